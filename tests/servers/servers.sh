@@ -1,0 +1,101 @@
+#!/bin/bash
+# Installs and runs vLLM (scripted forward pass) and llama.cpp (real weights) on a CPU. See README.md.
+set -euo pipefail
+
+die() { echo "servers.sh: $*" >&2; exit 2; }
+usage() {
+  die "usage: servers.sh vllm PORT [flags] | llama PORT [flags] | install [vllm|llama] | path vllm|vllm-rs|model"
+}
+
+case "${1:-} ${2:-}" in
+  "install " | "install vllm" | "install llama" | "path vllm" | "path vllm-rs" | "path model") ;;
+  *) [[ "${1:-} ${2:-}" =~ ^(vllm|llama)\ [0-9]+$ ]] || usage ;;
+esac
+here=$(dirname "$(realpath "${BASH_SOURCE[0]}")")
+dir=$(realpath -m "${SERVERS_DIR:-$here/../../.cache/servers}")
+[[ $dir/ != "$here"/* ]] || die "SERVERS_DIR must be outside $here"
+mkdir -p "$dir"
+
+export VLLM_NO_USAGE_STATS=1 DO_NOT_TRACK=1 HF_HUB_DISABLE_TELEMETRY=1
+export HF_HOME=$dir/cache/hf VLLM_CACHE_ROOT=$dir/cache/vllm VLLM_CONFIG_ROOT=$dir/cache/vllm LLAMA_CACHE=$dir/cache/llama
+
+uv() { UV_CACHE_DIR=$dir/cache/uv "$dir/tools/bin/uv" --no-config "$@"; }
+
+install_tools() {
+  python3 -m venv "$dir/tools"
+  "$dir/tools/bin/python" -m pip install -q --no-cache-dir uv
+  uv pip install -q -p "$dir/tools" huggingface_hub gguf ml_dtypes safetensors
+}
+
+install_model() {
+  "$dir/tools/bin/python" -c 'import sys, huggingface_hub as hub
+hub.snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", local_dir=sys.argv[1],
+                      allow_patterns=["*.json", "*.safetensors", "*.txt"])' "$dir/model"
+}
+
+install_vllm() {
+  local links=() link
+  # A 2.13.0+cpu wheel found there sorts above the index's 2.13.0, which is a CUDA build.
+  for link in ${PIP_FIND_LINKS:-}; do links+=(--find-links "$link"); done
+  uv venv -q -p "$dir/tools/bin/python" "$dir/vllm"
+  uv pip install -q -p "$dir/vllm" ${links[@]+"${links[@]}"} -r "$here/vllm-requirements.txt"
+  uv pip install -q -p "$dir/vllm" --no-deps vllm==0.36.0
+  uv pip uninstall -q -p "$dir/vllm" triton
+  # Build the plugin from a copy, because the build writes beside its sources.
+  mkdir "$dir/vllm/plugin"
+  cp -R "$here/pyproject.toml" "$here/scripted_gpu" "$dir/vllm/plugin"
+  chmod -R u+w "$dir/vllm/plugin"
+  uv pip install -q -p "$dir/vllm" "$dir/vllm/plugin"
+}
+
+install_llama() {
+  local mamba=${MAMBA_EXE:-micromamba}
+  command -v "$mamba" >/dev/null || die "installing llama.cpp needs micromamba: put it on PATH or set MAMBA_EXE"
+  MAMBA_ROOT_PREFIX=$dir/cache/mamba "$mamba" create -q -y -p "$dir/llama" --override-channels -c conda-forge 'llama.cpp=*=cpu*'
+  "$dir/tools/bin/python" "$here/to_gguf.py" "$dir/model" "$dir/llama/smol.gguf"
+}
+
+# need PART [FILE...]: install $dir/PART unless its stamp matches its recipe and those files.
+need() {
+  local part=$1 stamp=$dir/$1.stamp want; shift
+  want=$({ echo "$dir"; declare -f "install_$part"; cat /dev/null "$@"; } | cksum)
+  [[ -f $stamp && $(<"$stamp") == "$want" ]] && return
+  (
+    python3 -c 'import fcntl; fcntl.flock(9, fcntl.LOCK_EX)'  # one installer at a time
+    [[ -f $stamp && $(<"$stamp") == "$want" ]] && exit
+    [[ -e $stamp || ! -e $dir/$part ]] || die "$dir/$part exists and was not made by this script"
+    echo "servers.sh: installing $part into $dir"
+    : >"$stamp"
+    rm -rf "${dir:?}/$part"
+    "install_$part"
+    echo "$want" >"$stamp"
+  ) 9>"$dir/lock" >&2
+}
+need_model() { need tools; need model; }
+need_vllm() { need_model; need vllm "$here/vllm-requirements.txt" "$here/pyproject.toml" "$here"/scripted_gpu/*.py; }
+need_llama() { need_model; need llama "$here/to_gguf.py"; }
+
+case $1 in
+  install)
+    [[ ${2:-} == llama ]] || need_vllm
+    [[ ${2:-} == vllm ]] || need_llama
+    ;;
+  path)
+    case $2 in
+      model) need_model; echo "$dir/model" ;;
+      vllm) need_vllm; echo "$dir/vllm/bin/vllm" ;;
+      vllm-rs) need_vllm; realpath -e "$dir"/vllm/lib/python*/site-packages/vllm/vllm-rs ;;
+    esac
+    ;;
+  vllm)
+    need_vllm
+    export HF_HUB_OFFLINE=1 VLLM_HOST_IP=127.0.0.1 GLOO_SOCKET_IFNAME=lo OMP_NUM_THREADS=${OMP_NUM_THREADS:-1}
+    exec "$dir/vllm/bin/vllm" serve "$dir/model" --served-model-name smol \
+      --host 127.0.0.1 --port "$2" --max-model-len 2048 --enforce-eager "${@:3}"
+    ;;
+  llama)
+    need_llama
+    exec "$dir/llama/bin/llama-server" -m "$dir/llama/smol.gguf" --alias smol \
+      --host 127.0.0.1 --port "$2" -c 16384 -np 8 -t 1 --metrics "${@:3}"
+    ;;
+esac
