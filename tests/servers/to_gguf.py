@@ -5,7 +5,8 @@ import pathlib
 import sys
 
 import gguf
-import numpy as np  # ml_dtypes teaches NumPy bfloat16
+import ml_dtypes  # noqa: F401 (it teaches NumPy bfloat16)
+import numpy as np
 from safetensors.numpy import load_file
 
 src = pathlib.Path(sys.argv[1])
