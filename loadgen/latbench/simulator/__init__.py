@@ -1,0 +1,1 @@
+"""A vLLM look-alike, for trying and testing latbench without a GPU."""

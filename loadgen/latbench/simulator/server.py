@@ -1,0 +1,194 @@
+"""vLLM's HTTP API in front of the engine, which it drives in real time."""
+
+import asyncio
+import signal
+import ssl
+import time
+import zlib
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from http import HTTPStatus
+
+import msgspec
+from aiohttp import web
+from aiohttp.typedefs import Handler
+from prometheus_client import generate_latest
+
+from latbench import __version__
+from latbench.simulator.batching import Engine, Hardware, Request
+from latbench.simulator.metrics import GpuMetrics, VllmMetrics
+from latbench.simulator.prompts import Body
+from latbench.simulator.replies import Reply
+from latbench.simulator.settings import Settings
+
+OWNER = "latbench-simulator"
+MAX_BODY_BYTES = 16 << 20
+KEEP_ALIVE_S = 5  # vLLM's
+VOCABULARY = 50_000
+
+
+class Refusal(Exception):
+    def __init__(self, status: int, message: str, param: str | None = None) -> None:
+        kind = HTTPStatus(status).phrase.replace(" ", "").removesuffix("Error") + "Error"
+        error = {"message": message, "type": kind, "param": param, "code": status}
+        self.response = web.json_response({"error": error}, status=status)
+
+
+@dataclass(slots=True)
+class Client:
+    reply: Reply
+    stream: asyncio.Transport | None
+    heard_s: float | None = None
+    done: asyncio.Event = field(default_factory=asyncio.Event)
+
+
+class Server:
+    def __init__(self, hardware: Hardware, settings: Settings) -> None:
+        self._settings = settings
+        self._engine = Engine(hardware)
+        self._metrics = VllmMetrics(self._engine, settings)
+        self._gpu = GpuMetrics(self._engine)
+        self._clients: dict[Request, Client] = {}
+        self._arrival = asyncio.Event()
+        self._requests = 0
+
+    def application(self) -> web.Application:
+        app = web.Application(middlewares=[self._guard], client_max_size=MAX_BODY_BYTES)
+        pages: dict[str, Callable[[], web.Response]] = {
+            "/health": web.Response,
+            "/version": lambda: web.json_response({"version": f"{OWNER}-{__version__}"}),
+            "/v1/models": self._models,
+            "/metrics": lambda: web.Response(text=generate_latest(self._metrics).decode()),
+            "/dcgm/metrics": lambda: web.Response(text=self._gpu.exposition()),
+        }
+
+        async def page(http: web.Request) -> web.Response:
+            return pages[http.path]()
+
+        app.add_routes(web.get(path, page) for path in pages)
+        app.add_routes(web.post(path, self._complete) for path in ("/v1/chat/completions", "/v1/completions"))
+        app.router.add_post("/tokenize", self._tokenize)
+        return app
+
+    async def drive(self) -> None:
+        """Steps end on the engine's own timeline, so a late wake-up delays some tokens but never slows the server."""
+        while True:
+            await self._arrival.wait()
+            while self._engine.busy:
+                await asyncio.sleep(self._engine.begin_step() - time.monotonic())
+                for request in self._engine.end_step():
+                    self._deliver(request, self._clients[request])
+            self._arrival.clear()
+
+    def _deliver(self, request: Request, client: Client) -> None:
+        self._metrics.observe_tokens(request, client.heard_s)
+        client.heard_s = request.last_token_s
+        # Straight to the socket: waking the handler for each token would cost more than the rest of the server.
+        if client.stream and not client.stream.is_closing():
+            client.stream.write(b"".join(b"%x\r\n%b\r\n" % (len(event), event) for event in client.reply.events()))
+        if request.finished:
+            self._metrics.observe_finish(request, client.reply.stop_reason)
+            client.done.set()
+
+    @web.middleware
+    async def _guard(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+        key = self._settings.api_key
+        if key and request.path.startswith("/v1") and request.headers.get("Authorization") != f"Bearer {key}":
+            return web.json_response({"error": "Unauthorized"}, status=401)
+        try:
+            return await handler(request)
+        except Refusal as refusal:
+            return refusal.response
+        except web.HTTPNotFound:
+            return web.json_response({"detail": "Not Found"}, status=404)
+
+    def _models(self) -> web.Response:
+        models = self._settings.models
+        card = {"object": "model", "owned_by": OWNER, "root": models[0], "max_model_len": self._settings.max_model_len}
+        return web.json_response({"object": "list", "data": [{"id": name, **card} for name in models]})
+
+    async def _read(self, http: web.Request) -> Body:
+        try:
+            body = msgspec.json.decode(await http.read(), type=Body)
+        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+            raise Refusal(400, str(error)) from None
+        if body.model and body.model not in self._settings.models:
+            aliases = ", ".join(self._settings.models)
+            raise Refusal(404, f"The model `{body.model}` does not exist. Valid aliases: {aliases}.", "model")
+        return body
+
+    async def _tokenize(self, http: web.Request) -> web.Response:
+        body = await self._read(http)
+        tokens = [zlib.crc32(token.encode()) % VOCABULARY for token in body.tokens(chat=body.messages is not None)]
+        return web.json_response(
+            {"count": len(tokens), "max_model_len": self._settings.max_model_len, "tokens": tokens}
+        )
+
+    def _check(self, body: Body, prompt_tokens: int) -> None:
+        limit, error_rate = self._settings.max_model_len, self._settings.error_rate
+        if body.stream_options and not body.stream:
+            raise Refusal(400, "Stream options can only be defined when `stream=True`.", "stream_options")
+        if not prompt_tokens:
+            raise Refusal(400, "The prompt is empty. Give `messages` for a chat, or `prompt` for a completion.")
+        if prompt_tokens >= limit:
+            message = (
+                f"This model's maximum context length is {limit} tokens. However, your prompt contains at least "
+                f"{prompt_tokens} input tokens, which leaves no room for output. Please reduce its length."
+            )
+            raise Refusal(400, message, "input_tokens")
+        self._requests += 1
+        if int(self._requests * error_rate) > int((self._requests - 1) * error_rate):
+            raise Refusal(500, "A simulated failure, as --error-rate asked.")
+
+    async def _complete(self, http: web.Request) -> web.StreamResponse:
+        body, chat = await self._read(http), "chat" in http.path
+        arrived_s, prompt = time.monotonic(), body.tokens(chat)
+        self._check(body, len(prompt))
+        reply = Reply(body, prompt, chat, self._settings, arrived_s)
+        if not body.stream:
+            await self._generate(Client(reply, None))
+            return web.json_response(reply.whole())
+        if http.version < (1, 1):
+            raise Refusal(400, "Streams are chunked, so they need HTTP/1.1.")
+        response = web.StreamResponse(headers={"Content-Type": "text/event-stream; charset=utf-8"})
+        with suppress(ConnectionResetError):
+            await response.prepare(http)
+            await self._generate(Client(reply, http.transport))
+        return response
+
+    async def _generate(self, client: Client) -> None:
+        request = client.reply.request
+        self._clients[request] = client
+        self._engine.waiting.append(request)
+        self._arrival.set()
+        try:
+            await client.done.wait()
+        finally:
+            del self._clients[request]
+            if not request.finished:
+                self._engine.abort(request)
+
+
+async def serve(hardware: Hardware, settings: Settings, host: str, port: int, tls: ssl.SSLContext | None) -> None:
+    """Serve until SIGINT or SIGTERM, which cut running streams as they do in vLLM."""
+    server = Server(hardware, settings)
+    driver = asyncio.create_task(server.drive())
+    for number in (signal.SIGINT, signal.SIGTERM):
+        asyncio.get_running_loop().add_signal_handler(number, driver.cancel)
+    runner = web.AppRunner(
+        server.application(),
+        access_log=None,
+        handler_cancellation=True,
+        keepalive_timeout=KEEP_ALIVE_S,
+        shutdown_timeout=0.01,
+    )
+    await runner.setup()
+    try:
+        await web.TCPSite(runner, host, port, ssl_context=tls, backlog=4096).start()
+        address = f"[{host}]" if ":" in host else host
+        print(f"Simulated vLLM at {'https' if tls else 'http'}://{address}:{runner.addresses[0][1]}", flush=True)
+        with suppress(asyncio.CancelledError):
+            await driver
+    finally:
+        await runner.cleanup()

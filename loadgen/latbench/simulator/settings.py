@@ -1,0 +1,14 @@
+"""How the simulated server behaves, apart from its speed."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Settings:
+    models: tuple[str, ...] = ("simulated",)
+    max_model_len: int = 32_768
+    prefix_caching: bool = True
+    reasoning_tokens: int = 0
+    error_rate: float = 0.0
+    api_key: str | None = None
+    old_metric_names: bool = False
