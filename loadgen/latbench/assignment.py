@@ -1,0 +1,76 @@
+"""What a driver (the command or the operator) and a target's coordinator tell each other."""
+
+from typing import Protocol
+
+from latbench.result.base import Data, Text
+from latbench.result.run import TargetResult
+from latbench.spec.benchmark import BenchmarkSpec
+from latbench.spec.target import Target
+
+
+class Assignment(Data):
+    """One target's run. It names where secrets are found, and holds none."""
+
+    spec: BenchmarkSpec
+    target: str
+    workers: int
+    key_variable: str | None = None
+    """The environment variable with the API key, in the coordinator and in each worker."""
+    header_variables: dict[str, str] = {}
+    """By header name, the environment variable with its value."""
+    ca_file: str | None = None
+    data_file: str | None = None
+    """The path or URL of the dataset or trace. Only the coordinator reads it."""
+    managed: bool = False
+    """Whether latbench started the server."""
+    most_rate: float | None = None
+    """The administrator's cap, for loads that the manifest does not spell out: a replay or a search."""
+    most_concurrency: int | None = None
+
+    @property
+    def target_spec(self) -> Target:
+        return next(target for target in self.spec.targets if target.name == self.target)
+
+
+class Surroundings(Data):
+    """What can change during a run."""
+
+    urls: list[str]
+    """Requests are dealt evenly over these."""
+    server_name: str | None = None
+    """The name to verify certificates against, where the URLs hold pod addresses."""
+    pods: dict[str, str] = {}
+    """By name, the base URL of each ready pod, for its /metrics. With none, a lone URL's /metrics is tried."""
+    evicted: list[str] = []
+    """Target pods that Kubernetes has evicted or preempted since the run began."""
+    cancel: bool = False
+
+
+class Progress(Data):
+    stage: Text | None = None
+    step: Text = "Starting"
+    """Starting, Preflight, WarmingUp, Measuring or Draining."""
+    stages_done: int = 0
+    stages: int | None = None
+    percent: int = 0
+    sent: int = 0
+    failed: int = 0
+    in_flight: int = 0
+
+
+class Measurements(Data):
+    target: TargetResult
+    finished: bool = False
+
+
+class Site(Protocol):
+    """The coordinator's link to its driver. Calls may block, as they are made beside the load and not within it."""
+
+    def observe(self) -> Surroundings:
+        """Called about once a second. It must not raise: when cut off, it returns what it last saw."""
+
+    def show(self, progress: Progress) -> None:
+        """Called about once a second. It must not raise."""
+
+    def save(self, measurements: Measurements) -> None:
+        """Called after preflight, after each stage and at the end. It returns once they are safe."""

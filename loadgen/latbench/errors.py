@@ -1,0 +1,13 @@
+"""The two ways a run ends without a verdict on the server. Their messages are written for users."""
+
+
+class BadInput(Exception):
+    """The manifest, or a file or variable that it names, is wrong."""
+
+
+class CannotMeasure(Exception):
+    """The target or the surroundings keep a measurement from being made."""
+
+    def __init__(self, reason: str, message: str) -> None:
+        super().__init__(message)
+        self.reason = reason

@@ -1,0 +1,34 @@
+"""What all result models share."""
+
+from typing import Annotated, Any
+
+from pydantic import AfterValidator, BaseModel, ConfigDict
+from pydantic.alias_generators import to_camel
+
+MOST_TEXT = 1000
+
+
+def clip(text: str, limit: int = MOST_TEXT) -> str:
+    """Servers' text, cut to size and with nothing in it that a terminal would act on."""
+    shown = "".join(char if char.isprintable() else " " for char in text[: limit + 1])
+    return shown if len(shown) <= limit else shown[: limit - 1] + "…"
+
+
+Text = Annotated[str, AfterValidator(clip)]
+Figure = Annotated[float, AfterValidator(lambda value: float(f"{value:.7g}"))]
+
+
+class Data(BaseModel):
+    """A figure with no samples is None here and absent when stored: never zero, never NaN."""
+
+    model_config = ConfigDict(
+        alias_generator=lambda name: to_camel(name).replace("e2E", "e2e"),
+        validate_by_name=True,
+        serialize_by_alias=True,
+        allow_inf_nan=False,
+        use_attribute_docstrings=True,
+        defer_build=True,
+    )
+
+    def stored(self) -> dict[str, Any]:
+        return self.model_dump(mode="json", exclude_none=True)

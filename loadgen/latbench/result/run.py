@@ -1,0 +1,120 @@
+"""A whole run: its targets and its verdict."""
+
+from datetime import datetime
+from typing import Any, Literal
+
+from latbench.result.base import Data, Figure, Text
+from latbench.result.server import ServerFigures
+from latbench.result.stage import Problem, StageResult
+
+Phase = Literal["Passed", "Failed", "Error", "Cancelled"]
+EXIT_CODES: dict[Phase, int] = {"Passed": 0, "Failed": 1, "Error": 3, "Cancelled": 3}
+
+
+class ColdStart(Data):
+    """How long a managed server took to serve, in parts."""
+
+    scheduling_seconds: Figure | None = None
+    image_pull_seconds: Figure | None = None
+    model_load_seconds: Figure | None = None
+    first_request_seconds: Figure | None = None
+
+
+class Setup(Data):
+    """All that is needed to read the target's numbers, beside each stage's load and window."""
+
+    latbench_version: Text | None = None
+    simulated: bool = False
+    """True when the server was latbench's simulator: the figures then say nothing about any GPU."""
+    model: Text | None = None
+    server: Text | None = None
+    server_version: Text | None = None
+    max_model_len: int | None = None
+    args: list[Text] | None = None
+    image: Text | None = None
+    image_digest: Text | None = None
+    replicas: int | None = None
+    gpus_per_replica: int | None = None
+    gpu_product: Text | None = None
+    """As the node reports it."""
+    gpu_memory_mib: int | None = None
+    gpu_driver: Text | None = None
+    nodes: list[Text] | None = None
+    cache_config: dict[Text, Text] | None = None
+    api: Text | None = None
+    stream: bool | None = None
+    request_fields: list[Text] | None = None
+    """The optional request fields that the server took."""
+    token_counts: Literal["Usage", "Events"] | None = None
+    data_digest: Text | None = None
+    """Identifies the content of the dataset or trace."""
+    workers: int | None = None
+    seed: int | None = None
+    timestamps: Literal["Kernel", "Process"] | None = None
+    round_trip_ms: Figure | None = None
+    connect_ms: Figure | None = None
+    tls_ms: Figure | None = None
+    first_request_ms: Figure | None = None
+    cold_start: ColdStart | None = None
+
+
+class Tally(Data):
+    requests: int = 0
+    failed: int = 0
+    prompt_tokens: int = 0
+    output_tokens: int = 0
+
+
+class Totals(Data):
+    """Everything that was sent. The three parts add up to the server's own counters."""
+
+    preflight: Tally = Tally()
+    warmup: Tally = Tally()
+    measured: Tally = Tally()
+
+
+class Fault(Data):
+    """Why a target could not be measured to the end."""
+
+    reason: Text
+    message: Text
+    log: list[Text] | None = None
+    """The server's last log lines."""
+
+
+class TargetResult(Data):
+    name: Text
+    passed: bool = False
+    error: Fault | None = None
+    problems: list[Problem] = []
+    setup: Setup = Setup()
+    started: float | None = None
+    """Unix time just before the first request."""
+    ended: float | None = None
+    """Unix time just after the last reply."""
+    totals: Totals | None = None
+    server: ServerFigures | None = None
+    """The server's own metrics over the whole run."""
+    stages: list[StageResult] = []
+
+
+class Verdict(Data):
+    passed: bool
+    valid: bool
+    phase: Phase
+    reason: Text
+    """The leading cause in one word, such as ObjectivesMet, ObjectiveMissed or InvalidMeasurement."""
+    reasons: list[Text] = []
+    """Each cause in a sentence, the gravest first."""
+    notes: list[Text] = []
+    """What to know before trusting the verdict."""
+
+
+class Result(Data):
+    schema_version: Literal[1] = 1
+    name: Text
+    finished_at: datetime
+    verdict: Verdict
+    targets: list[TargetResult]
+    spec: dict[str, Any]
+    """The spec that was run."""

@@ -1,0 +1,74 @@
+"""What the server says of itself."""
+
+from typing import Literal
+
+from latbench.result.base import Data, Figure, Text
+
+
+class Gauge(Data):
+    mean: Figure
+    max: Figure
+
+
+class Replica(Data):
+    name: Text
+    requests: int | None = None
+    share: Figure | None = None
+    """Its part of the requests, from 0 to 1."""
+
+
+class ServerPoint(Data):
+    """The server's state at one moment."""
+
+    at_seconds: Figure
+    """Seconds after the start of the stage's window."""
+    running: Figure | None = None
+    waiting: Figure | None = None
+    kv_cache_usage: Figure | None = None
+    gpu_utilization: Figure | None = None
+
+
+class ServerFigures(Data):
+    """The server's own metrics over a stage, or over a whole run."""
+
+    source: Literal["Prometheus", "Scrape"] | None = None
+    missing: Text | None = None
+    """Why there are no figures."""
+    seconds: Figure | None = None
+    """The time between the first and last samples used. Counts cover this span, which can exceed the window."""
+    requests: int | None = None
+    prompt_tokens: int | None = None
+    output_tokens: int | None = None
+    other_requests: int | None = None
+    """Requests that the server finished meanwhile and that were not ours."""
+    queue_ms: Figure | None = None
+    """The mean per request, as are the times that follow."""
+    prefill_ms: Figure | None = None
+    decode_ms: Figure | None = None
+    ttft_ms: Figure | None = None
+    itl_ms: Figure | None = None
+    e2e_ms: Figure | None = None
+    running: Gauge | None = None
+    waiting: Gauge | None = None
+    kv_cache_usage: Gauge | None = None
+    """From 0 to 1, averaged over replicas."""
+    prefix_cache_hit_rate: Figure | None = None
+    speculation_acceptance_rate: Figure | None = None
+    preemptions: int | None = None
+    replicas: list[Replica] | None = None
+    timeline: list[ServerPoint] | None = None
+
+
+class GpuFigures(Data):
+    """DCGM's readings of the target's GPUs over a stage."""
+
+    missing: Text | None = None
+    """Why there are no figures."""
+    gpus: int | None = None
+    utilization: Figure | None = None
+    """The mean, from 0 to 1."""
+    memory_used_mib: Figure | None = None
+    """The most that one GPU held."""
+    power_watts: Figure | None = None
+    """The mean, summed over the GPUs."""
+    joules_per_output_token: Figure | None = None

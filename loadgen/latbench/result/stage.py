@@ -1,0 +1,184 @@
+"""One stage's figures."""
+
+from typing import Literal
+
+from latbench.result.base import Data, Figure, Text
+from latbench.result.cost import Cost
+from latbench.result.server import GpuFigures, ServerFigures
+from latbench.spec.objective import Metric
+
+
+class Percentile(Data):
+    percentile: float
+    value: Figure
+    low: Figure | None = None
+    """The true value is above this with 95% confidence. Absent with too few samples, as is high."""
+    high: Figure | None = None
+    """The true value is below this with 95% confidence."""
+
+
+class Latency(Data):
+    """Milliseconds over the requests that succeeded. A percentile is the sample of that rank."""
+
+    count: int
+    mean: Figure
+    min: Figure
+    p50: Figure
+    p90: Figure
+    p95: Figure
+    p99: Figure
+    max: Figure
+    stddev: Figure | None = None
+    curve: list[Percentile] | None = None
+
+
+class Lengths(Data):
+    """Tokens as the server counted them, over the requests that succeeded."""
+
+    total: int
+    mean: Figure
+    planned_mean: Figure | None = None
+
+
+class Requests(Data):
+    """sent = succeeded + failed. What was planned and not sent was held back by an abort."""
+
+    planned: int
+    sent: int
+    succeeded: int
+    failed: int
+
+
+class Failure(Data):
+    kind: Text
+    count: int
+    example: Text
+
+
+class Problem(Data):
+    kind: Text
+    effect: Literal["Invalid", "Failed", "NotComparable", "Note"]
+    """Invalid: the instrument was at fault. Failed: the server was. NotComparable: kept from rankings and baselines."""
+    message: Text
+
+
+class ObjectiveOutcome(Data):
+    metric: Metric
+    percentile: float
+    max_ms: Figure
+    met: bool
+    observed_ms: Figure | None = None
+    """The percentile with failures ranked slowest. Absent where a failure holds that rank."""
+    attainment: Figure | None = None
+    """The share within the limit, from 0 to 1."""
+    samples: int
+    enough_samples: bool
+
+
+class Figures(Data):
+    """What is reported for any set of requests."""
+
+    name: Text
+    requests: Requests
+    objectives: list[ObjectiveOutcome] = []
+    ttft_ms: Latency | None = None
+    ttfo_ms: Latency | None = None
+    tpot_ms: Latency | None = None
+    itl_ms: Latency | None = None
+    e2e_ms: Latency | None = None
+    prompt_tokens: Lengths | None = None
+    output_tokens: Lengths | None = None
+    planned_cache_hit_rate: Figure | None = None
+    """The share of prompt tokens that the workload repeats on purpose."""
+    cache_hit_rate: Figure | None = None
+    """The share of prompt tokens that replies report as cached."""
+
+    def latency(self, metric: Metric) -> Latency | None:
+        found: Latency | None = getattr(self, f"{metric}_ms")
+        return found
+
+
+class StageLoad(Data):
+    rate: Figure | None = None
+    ramp_to: Figure | None = None
+    arrivals: Literal["Poisson", "Constant", "Gamma", "Replay"] | None = None
+    concurrency: int | None = None
+
+
+class Window(Data):
+    """When the stage was measured. Moments are Unix time in seconds."""
+
+    start: float
+    seconds: Figure
+    warmup_seconds: Figure
+    drained: float
+    """When its last reply ended, or the next stage took over."""
+    after: float
+    """No other stage's load ran between this moment and the start."""
+
+
+class ClientFigures(Data):
+    """The instrument's check of itself."""
+
+    workers: int
+    offered_per_second: Figure | None = None
+    send_lag_ms: Latency | None = None
+    """How late requests left."""
+    connect_ms: Latency | None = None
+    """TCP and TLS set-up, over the requests that opened a connection."""
+    round_trip_ms: Figure | None = None
+    """The least TCP round trip to the target: the network floor under every latency."""
+    worker_cpu: Figure | None = None
+    """The busiest worker's share of one core."""
+    worker_starved: Figure | None = None
+    """The largest share of time that a worker was ready to run and had no core."""
+    worker_throttled: Figure | None = None
+    """The largest share of time that a worker's cgroup was held back by its CPU limit."""
+    longest_stall_ms: Figure | None = None
+    merged_reads: int = 0
+    """Reads that came late and returned several packets under one timestamp."""
+    tokens_per_event: Figure | None = None
+    timestamps: Literal["Kernel", "Process"] | None = None
+
+
+class Moment(Data):
+    """One slice of the window."""
+
+    at_seconds: Figure
+    """The slice's middle, in seconds after the start of the window."""
+    sent_per_second: Figure
+    failed_per_second: Figure
+    output_tokens_per_second: Figure
+    in_flight: int
+    ttft_p50_ms: Figure | None = None
+    ttft_p95_ms: Figure | None = None
+    e2e_p50_ms: Figure | None = None
+    e2e_p95_ms: Figure | None = None
+    replicas: int | None = None
+    """Ready pods."""
+
+
+class StageResult(Figures):
+    valid: bool
+    """False when the instrument or its surroundings were at fault; problems says how."""
+    judged: bool = True
+    passed: bool = False
+    problems: list[Problem] = []
+    load: StageLoad
+    window: Window
+    errors: list[Failure] = []
+    requests_per_second: Figure | None = None
+    output_tokens_per_second: Figure | None = None
+    goodput_per_second: Figure | None = None
+    classes: list[Figures] | None = None
+    turns: list[Figures] | None = None
+    client: ClientFigures
+    server: ServerFigures | None = None
+    gpu: GpuFigures | None = None
+    cost: Cost | None = None
+    timeline: list[Moment] | None = None
+
+    @property
+    def comparable(self) -> bool:
+        """Whether the stage may enter a ranking or a baseline."""
+        return not any(problem.effect in ("Invalid", "NotComparable") for problem in self.problems)

@@ -1,0 +1,139 @@
+"""Building blocks of the spec models. Each rule is stated once and holds both in Python and, as CEL, in the CRD."""
+
+import re
+from collections.abc import Callable
+from typing import Annotated, Any, ClassVar, NamedTuple, Self
+
+from pydantic import BaseModel, ConfigDict, Field, GetCoreSchemaHandler, model_validator
+from pydantic.alias_generators import to_camel
+from pydantic_core import core_schema
+
+
+class Rule(NamedTuple):
+    message: str
+    cel: str
+    holds: Callable[[Any], bool]
+
+    def check(self, value: Any) -> Any:
+        if not self.holds(value):
+            raise ValueError(self.message)
+        return value
+
+
+def _as_cel(*rules: Rule) -> dict[str, Any]:
+    return {"x-kubernetes-validations": [{"rule": rule.cel, "message": rule.message} for rule in rules]}
+
+
+def _count(fields: tuple[str, ...], comparison: str, allowed: set[int], message: str) -> Rule:
+    cel = " + ".join(f"(has(self.{to_camel(field)}) ? 1 : 0)" for field in fields)
+    return Rule(
+        f"{message}: {', '.join(map(to_camel, fields))}",
+        f"{cel} {comparison}",
+        lambda model: sum(getattr(model, field) is not None for field in fields) in allowed,
+    )
+
+
+def exactly_one(*fields: str) -> Rule:
+    return _count(fields, "== 1", {1}, "set exactly one of")
+
+
+def at_most_one(*fields: str) -> Rule:
+    return _count(fields, "<= 1", {0, 1}, "set at most one of")
+
+
+def needs(field: str, other: str) -> Rule:
+    return Rule(
+        f"{to_camel(field)} goes only with {to_camel(other)}",
+        f"!has(self.{to_camel(field)}) || has(self.{to_camel(other)})",
+        lambda model: getattr(model, field) is None or getattr(model, other) is not None,
+    )
+
+
+def unique_names(field: str) -> Rule:
+    def holds(model: Any) -> bool:
+        names = [item.name for item in getattr(model, field) or [] if item.name]
+        return len(names) == len(set(names))
+
+    items = f"self.{to_camel(field)}"
+    once = f"!has(a.name) || {items}.exists_one(b, has(b.name) && b.name == a.name)"
+    return Rule(f"give each of {to_camel(field)} its own name", f"!has({items}) || {items}.all(a, {once})", holds)
+
+
+def _add_rules(schema: dict[str, Any], model: type["Model"]) -> None:
+    if model.rules:
+        schema.update(_as_cel(*model.rules))
+
+
+class Model(BaseModel):
+    model_config = ConfigDict(
+        alias_generator=to_camel,
+        validate_by_name=True,
+        serialize_by_alias=True,
+        validate_default=True,
+        extra="forbid",
+        frozen=True,
+        allow_inf_nan=False,
+        use_attribute_docstrings=True,
+        defer_build=True,
+        json_schema_extra=_add_rules,
+    )
+    rules: ClassVar[tuple[Rule, ...]] = ()
+
+    @model_validator(mode="after")
+    def _follow_rules(self) -> Self:
+        for rule in self.rules:
+            rule.check(self)
+        return self
+
+
+_PART = "([0-9]+(?:[.][0-9]+)?)(ms|s|m|h)"
+_UNIT_S = {"ms": 0.001, "s": 1.0, "m": 60.0, "h": 3600.0}
+LONGEST_S = 24 * 3600
+
+
+class Duration(str):
+    """A length of time as Kubernetes spells it, such as 300ms or 1m30s."""
+
+    @property
+    def seconds(self) -> float:
+        return sum(float(number) * _UNIT_S[unit] for number, unit in re.findall(_PART, self))
+
+    @property
+    def ms(self) -> float:
+        return round(self.seconds * 1000, 6)
+
+    @classmethod
+    def __get_pydantic_core_schema__(cls, _type: Any, _handler: GetCoreSchemaHandler) -> core_schema.CoreSchema:
+        rule = Rule(
+            "write a duration with its unit, such as 300ms, 30s or 1m30s, of at most 24h",
+            f"self.matches('^({_PART})+$') && duration(self) <= duration('24h')",
+            lambda text: bool(re.fullmatch(f"({_PART})+", str(text)[:25])) and cls(text).seconds <= LONGEST_S,
+        )
+        text = core_schema.str_schema(max_length=24, metadata={"pydantic_js_extra": _as_cel(rule)})
+        return core_schema.no_info_after_validator_function(
+            cls, core_schema.no_info_before_validator_function(rule.check, text)
+        )
+
+
+def positive(field: str) -> Rule:
+    name = to_camel(field)
+    return Rule(
+        f"{name} must be longer than 0s",
+        f"!has(self.{name}) || !self.{name}.matches('^({_PART})+$') || duration(self.{name}) > duration('0s')",
+        lambda model: getattr(model, field) is None or getattr(model, field).seconds > 0,
+    )
+
+
+Name = Annotated[str, Field(max_length=40, pattern="^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$")]
+ObjectName = Annotated[str, Field(max_length=253, pattern="^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$")]
+Key = Annotated[str, Field(max_length=253, pattern="^[-._a-zA-Z0-9]+$")]
+FreeForm = dict[str, Any]
+
+
+class KeyRef(Model):
+    """One key of a Secret or ConfigMap in the benchmark's namespace."""
+
+    name: ObjectName
+    """The object's name."""
+    key: Key
+    """The key within it."""

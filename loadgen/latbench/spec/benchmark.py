@@ -1,0 +1,52 @@
+"""The LatencyBenchmark resource's spec."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, model_validator
+
+from latbench.spec.base import FreeForm, Model, unique_names
+from latbench.spec.load import MOST_STAGES, Load
+from latbench.spec.objective import Objectives
+from latbench.spec.stages import expand_stages
+from latbench.spec.target import Target
+from latbench.spec.workload import Workload
+
+GROUP = "latbench.dev"
+VERSION = "v1alpha1"
+KIND = "LatencyBenchmark"
+MOST_TARGETS = 10
+
+
+class BenchmarkSpec(Model):
+    """What to measure, under which load, and what counts as a pass. Only cancel and run can change later."""
+
+    rules = (unique_names("targets"),)
+    targets: Annotated[list[Target], Field(min_length=1, max_length=MOST_TARGETS)]
+    """The servers to measure. All get the same request lengths and arrival times."""
+    workload: Workload = Field(default_factory=Workload)
+    """What the requests hold."""
+    load: Load = Field(default_factory=Load)
+    """When the requests are sent."""
+    objectives: Objectives | None = None
+    """Latency limits that each stage of each target is judged by."""
+    max_error_rate: Annotated[float, Field(ge=0, le=1)] = 0.01
+    """The share of a stage's requests that may fail."""
+    pass_when: Literal["AllTargets", "AnyTarget"] = "AllTargets"
+    """Whether every target must pass, or one, as in a comparison."""
+    pod_template: FreeForm | None = None
+    """A partial pod template laid over the load pods, for node selectors, resources or annotations."""
+    ttl_seconds_after_finished: Annotated[int, Field(ge=0, le=2**31 - 1)] | None = None
+    """Deletes the benchmark and its result this long after it finished. Default: never."""
+    cancel: bool = False
+    """True stops the run and keeps the finished stages."""
+    run: Annotated[int, Field(ge=1, le=1_000_000)] = 1
+    """Raise it to run the benchmark again."""
+
+    @model_validator(mode="after")
+    def _be_measurable(self) -> Self:
+        if (count := len(expand_stages(self.load))) > MOST_STAGES:
+            raise ValueError(f"load.stages: the sweeps give {count} stages; the limit is {MOST_STAGES}")
+        objectives = [goal for part in (self, *(self.workload.mix or [])) for goal in part.objectives or []]
+        if not self.workload.stream and any(goal.metric != "e2e" for goal in objectives):
+            raise ValueError("objectives: without streaming only e2e can be measured; set workload.stream to true")
+        return self

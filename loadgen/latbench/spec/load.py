@@ -1,0 +1,143 @@
+"""When the requests are sent."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from latbench.spec.base import (
+    Duration,
+    Model,
+    Name,
+    Rule,
+    at_most_one,
+    exactly_one,
+    needs,
+    positive,
+    unique_names,
+)
+from latbench.spec.workload import File, Shape, Tokens
+
+MOST_STAGES = 40
+MOST_REQUESTS = 10_000_000
+Rate = Annotated[float, Field(ge=0, le=50_000)]
+Concurrency = Annotated[int, Field(ge=1, le=100_000)]
+_VALUES = Field(min_length=1, max_length=MOST_STAGES)
+
+
+class Sweep(Model):
+    """Repeats a stage once for each value."""
+
+    rules = (exactly_one("rate", "concurrency", "prompt_tokens", "output_tokens"),)
+    rate: Annotated[list[Annotated[Rate, Field(gt=0)]], _VALUES] | None = None
+    """Requests per second."""
+    concurrency: Annotated[list[Concurrency], _VALUES] | None = None
+    """Requests in flight."""
+    prompt_tokens: Annotated[list[Tokens], _VALUES] | None = None
+    """Prompt lengths."""
+    output_tokens: Annotated[list[Tokens], _VALUES] | None = None
+    """Reply lengths."""
+
+
+def _levels(stage: "Stage") -> int:
+    return sum(
+        getattr(part, field, None) is not None for part in (stage, stage.sweep) for field in ("rate", "concurrency")
+    )
+
+
+class Stage(Model):
+    """One level of load, measured and judged on its own."""
+
+    rules = (
+        Rule(
+            "set exactly one of: rate, concurrency, sweep.rate, sweep.concurrency",
+            "(has(self.rate) ? 1 : 0) + (has(self.concurrency) ? 1 : 0)"
+            " + (has(self.sweep) && (has(self.sweep.rate) || has(self.sweep.concurrency)) ? 1 : 0) == 1",
+            lambda stage: _levels(stage) == 1,
+        ),
+        Rule(
+            "rate must be above 0, unless the stage ramps up from it",
+            "!has(self.rate) || self.rate > 0.0 || has(self.rampTo) && self.rampTo > 0.0",
+            lambda stage: stage.rate != 0 or bool(stage.ramp_to),
+        ),
+        Rule(
+            "arrivals go only with a rate; a concurrency stage sends when a reply ends",
+            "!has(self.arrivals) || has(self.rate) || has(self.sweep) && has(self.sweep.rate)",
+            lambda stage: not stage.arrivals or stage.rate is not None or bool(stage.sweep and stage.sweep.rate),
+        ),
+        Rule(
+            "burstiness goes only with arrivals: Gamma",
+            "!has(self.burstiness) || has(self.arrivals) && self.arrivals == 'Gamma'",
+            lambda stage: stage.burstiness is None or stage.arrivals == "Gamma",
+        ),
+        needs("ramp_to", "rate"),
+        at_most_one("duration", "requests"),
+        positive("duration"),
+    )
+    name: Name | None = None
+    """The stage's name in results. Default: its load, such as rate-5."""
+    rate: Rate | None = None
+    """Requests per second, sent on schedule whether or not replies have come."""
+    ramp_to: Rate | None = None
+    """The rate at the stage's end. A neighbouring stage at the same rate runs on without a break."""
+    arrivals: Literal["Poisson", "Constant", "Gamma"] | None = None
+    """How the gaps between requests are distributed. Default: Poisson."""
+    burstiness: Annotated[float, Field(ge=0.01, le=100)] | None = None
+    """The Gamma shape, as in `vllm bench`: 1 is Poisson, and less is burstier. Default: 0.5."""
+    concurrency: Concurrency | None = None
+    """Requests kept in flight."""
+    duration: Duration | None = None
+    """How long the stage is measured. Default: 30s, unless requests is set."""
+    requests: Annotated[int, Field(ge=1, le=MOST_REQUESTS)] | None = None
+    """How many requests are measured."""
+    judge: bool = True
+    """False exempts the stage from the objectives and maxErrorRate, as for a deliberate overload."""
+    workload: Shape | None = None
+    """Overrides of the workload for this stage."""
+    sweep: Sweep | None = None
+    """Repeats the stage for several rates, concurrencies or lengths."""
+
+
+class Replay(Model):
+    """Sends the arrivals and lengths of a recorded trace."""
+
+    rules = (positive("duration"),)
+    trace: File
+    """An Azure LLM inference CSV, a Mooncake JSONL or a BurstGPT CSV."""
+    start_seconds: Annotated[float, Field(ge=0, le=1e9)] = 0
+    """Where the window starts, in trace time after the first row."""
+    duration: Duration | None = None
+    """The window's length in trace time. Default: to the last row."""
+    speed: Annotated[float, Field(ge=0.001, le=1e6)] = 1
+    """How many times faster than recorded the trace is sent."""
+
+
+class AbortWhen(Model):
+    """Ends a stage early, so that a struggling server is not pushed further. The stage then fails."""
+
+    rules = (positive("queue_time"),)
+    error_rate: Annotated[float, Field(ge=0, le=1)] = 0.5
+    """More than this share of the latest replies failed (the last 5 s, and at least 20). 1 never aborts."""
+    queue_time: Duration = Duration("20s")
+    """In a rate stage, ten requests have waited this much longer than the quickest for their first token."""
+
+
+class Load(Model):
+    """When the requests are sent."""
+
+    rules = (at_most_one("stages", "replay"), unique_names("stages"), positive("timeout"))
+    stages: Annotated[list[Stage], Field(min_length=1, max_length=MOST_STAGES)] | None = None
+    """The levels of load, in order. Default: concurrency 1, 4 and 16."""
+    replay: Replay | None = None
+    """A recorded trace, in place of stages."""
+    workers: Annotated[int, Field(ge=1, le=64)] | None = None
+    """Load processes per target, each using one core. Default: sized from the load."""
+    warmup: Duration = Duration("10s")
+    """Unmeasured load that runs unbroken into each stage. 0s turns it off."""
+    timeout: Duration = Duration("2m")
+    """A request that takes longer has failed."""
+    abort_when: AbortWhen = AbortWhen()
+    """When a stage ends early."""
+    reuse_connections: bool = True
+    """False opens a connection for each request, which spreads requests over a Service's pods."""
+    seed: Annotated[int, Field(ge=0, le=2**31 - 1)] = 0
+    """Fixes arrival times and lengths. Prompt text differs in every run regardless."""

@@ -1,0 +1,118 @@
+"""The servers to measure, and how to reach them."""
+
+from typing import Annotated, Literal
+from urllib.parse import urlsplit
+
+from pydantic import Field, field_validator
+
+from latbench.spec.base import KeyRef, Model, Name, ObjectName, exactly_one, needs
+from latbench.spec.workload import ExtraBody, ModelName
+
+Port = Annotated[int, Field(ge=1, le=65535)]
+Variable = Annotated[str, Field(max_length=128, pattern="^[A-Za-z_][A-Za-z0-9_]*$")]
+Money = Annotated[float, Field(ge=0, le=1e6)]
+
+
+class InCluster(Model):
+    """A server in the benchmark's namespace."""
+
+    name: ObjectName
+    """The object's name."""
+    port: Port | None = None
+    """The port of the API. Default: the only port, or the one named http, or else 8000."""
+    scheme: Literal["http", "https"] = "http"
+    """Whether the server speaks TLS."""
+
+
+class Credential(Model):
+    """A value that stays out of the manifest."""
+
+    rules = (exactly_one("secret_key_ref", "env"),)
+    secret_key_ref: KeyRef | None = None
+    """The Secret that holds it. In a cluster only."""
+    env: Variable | None = None
+    """The environment variable that holds it. For `latbench run` only."""
+
+
+class Header(Model):
+    """An HTTP header sent with every request."""
+
+    rules = (exactly_one("value", "value_from"),)
+    name: Annotated[str, Field(max_length=128, pattern="^[-A-Za-z0-9_.]+$")]
+    """The header's name."""
+    value: Annotated[str, Field(max_length=4096, pattern="^[ -~]*$")] | None = None
+    """Its value, in printable ASCII. It is stored with the result, so use valueFrom for a secret."""
+    value_from: Credential | None = None
+    """Where its secret value is kept."""
+
+    @field_validator("name")
+    @classmethod
+    def _leave_framing_alone(cls, name: str) -> str:
+        if name.lower() in {"content-length", "transfer-encoding", "accept-encoding", "connection", "upgrade"}:
+            raise ValueError(f"latbench sets the header {name} itself; remove it")
+        return name
+
+
+class CertificateAuthority(Model):
+    """PEM certificates that the server's certificate is verified against, in place of the system's."""
+
+    rules = (exactly_one("config_map_key_ref", "secret_key_ref", "path"),)
+    config_map_key_ref: KeyRef | None = None
+    """The ConfigMap that holds them. In a cluster only."""
+    secret_key_ref: KeyRef | None = None
+    """The Secret that holds them. In a cluster only."""
+    path: Annotated[str, Field(max_length=4096)] | None = None
+    """The file that holds them, relative to the manifest. For `latbench run` only."""
+
+
+class Price(Model):
+    """What the target costs, in any one currency. The parts that are set add up."""
+
+    per_gpu_hour: Money | None = None
+    """The price of one GPU for one hour."""
+    gpus: Annotated[int, Field(ge=1, le=4096)] | None = None
+    """The GPUs behind the target, over all replicas. Default: what its pods request, or else 1."""
+    per_million_input_tokens: Money | None = None
+    """The price of a million prompt tokens."""
+    per_million_output_tokens: Money | None = None
+    """The price of a million generated tokens."""
+    per_request: Money | None = None
+    """The price of one request."""
+
+
+class Target(Model):
+    """A server with an OpenAI-compatible API."""
+
+    rules = (exactly_one("service", "deployment", "url"), needs("pod_selector", "url"))
+    name: Name
+    """The target's name in results."""
+    service: InCluster | None = None
+    """A Service, reached through its cluster address as other clients reach it."""
+    deployment: InCluster | None = None
+    """A Deployment, whose ready pods are addressed directly and evenly."""
+    url: Annotated[str, Field(max_length=2048, pattern="^https?://[!-~]+$")] | None = None
+    """A gateway, router or hosted API, with or without /v1. A path prefix and a query string are kept."""
+    pod_selector: Annotated[dict[str, str], Field(min_length=1, max_length=16)] | None = None
+    """Labels of the pods behind url, which give the server metrics."""
+    model: ModelName | None = None
+    """The model to ask for. Default: the one model that the server lists."""
+    api_key: Credential | None = None
+    """The key, sent as a bearer token."""
+    headers: Annotated[list[Header], Field(max_length=16)] | None = None
+    """More HTTP headers."""
+    ca: CertificateAuthority | None = None
+    """A private certificate authority. TLS is always verified."""
+    extra_body: ExtraBody | None = None
+    """Fields added to each request to this target, over the workload's."""
+    price: Price | None = None
+    """What the target costs."""
+
+    @field_validator("url")
+    @classmethod
+    def _name_a_host(cls, url: str | None) -> str | None:
+        parts = urlsplit(url or "http://unset")
+        if parts.username is not None:
+            raise ValueError("a password in the URL would be stored with the result; use apiKey or headers")
+        if not parts.hostname or parts.port == 0:
+            raise ValueError("write a URL such as https://llm.example.com/v1")
+        return url

@@ -1,0 +1,181 @@
+"""What the requests hold."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, Discriminator, Field, Tag
+
+from latbench.spec.base import (
+    Duration,
+    FreeForm,
+    KeyRef,
+    Model,
+    Name,
+    ObjectName,
+    Rule,
+    at_most_one,
+    exactly_one,
+    unique_names,
+)
+from latbench.spec.objective import Objectives
+
+MOST_TOKENS = 2_000_000
+Tokens = Annotated[int, Field(ge=1, le=MOST_TOKENS, strict=True)]
+Weight = Annotated[float, Field(gt=0, le=1e9)]
+ModelName = Annotated[str, Field(min_length=1, max_length=256)]
+_OWNED = {
+    "model": "set the target's model",
+    "messages": "use workload.dataset",
+    "prompt": "use workload.dataset",
+    "stream": "set workload.stream",
+    "max_tokens": "set outputTokens",
+    "max_completion_tokens": "set outputTokens",
+    "n": "several choices in one reply have no single token timing",
+}
+
+
+def _leave_owned_fields(body: FreeForm) -> FreeForm:
+    for field in body.keys() & _OWNED.keys():
+        raise ValueError(f"remove {field}: {_OWNED[field]}")
+    return body
+
+
+ExtraBody = Annotated[FreeForm, AfterValidator(_leave_owned_fields)]
+
+
+class WeightedValue(Model):
+    """One length and its share."""
+
+    value: Tokens
+    """The length in tokens."""
+    weight: Weight = 1
+    """Its share, relative to the other weights."""
+
+
+class Distribution(Model):
+    """A distribution of lengths in tokens."""
+
+    rules = (
+        Rule(
+            "Uniform takes min and max, Normal and LogNormal take mean and stddev, and Weighted takes values",
+            "true",
+            lambda self: (
+                {field for field in ("mean", "stddev", "values") if getattr(self, field) is not None}
+                == {"Uniform": set(), "Weighted": {"values"}}.get(self.distribution, {"mean", "stddev"})
+                and (self.distribution != "Uniform" or self.max is not None)
+            ),
+        ),
+        Rule("min must not exceed max", "true", lambda self: self.min <= (self.max or MOST_TOKENS)),
+    )
+    distribution: Literal["Uniform", "Normal", "LogNormal", "Weighted"]
+    """The shape."""
+    mean: Annotated[float, Field(ge=1, le=MOST_TOKENS)] | None = None
+    """The mean length, for Normal and LogNormal."""
+    stddev: Annotated[float, Field(ge=0, le=MOST_TOKENS)] | None = None
+    """The standard deviation of the length, for Normal and LogNormal."""
+    min: Tokens = 1
+    """The shortest length. Shorter draws are raised to it."""
+    max: Tokens | None = None
+    """The longest length. Longer draws are lowered to it."""
+    values: Annotated[list[WeightedValue], Field(min_length=1, max_length=256)] | None = None
+    """The lengths, for Weighted."""
+
+
+def _length_form(value: Any) -> str:
+    return "<distribution>" if isinstance(value, dict | Distribution) else "<number>"
+
+
+Length = Annotated[
+    Annotated[Tokens, Tag("<number>")] | Annotated[Distribution, Tag("<distribution>")], Discriminator(_length_form)
+]
+
+
+class SharedPrefix(Model):
+    """Prompts that start alike, so that the prefix cache can serve the start."""
+
+    tokens: Tokens
+    """The length of the shared start. It is part of promptTokens."""
+    groups: Annotated[int, Field(ge=1, le=100_000)] = 1
+    """How many different starts there are. Each request draws one."""
+
+
+class Conversation(Model):
+    """Several turns, each carrying the server's earlier replies. Rates and counts then count conversations."""
+
+    turns: Annotated[int, Field(ge=1, le=50)]
+    """Requests per conversation. With a dataset, at most the row's user turns."""
+    think_time: Duration = Duration("0s")
+    """The pause between a reply and the next turn."""
+    turn_tokens: Length = 50
+    """New prompt tokens in each turn after the first."""
+
+
+class ClaimedFile(Model):
+    """A file on a PersistentVolumeClaim in the benchmark's namespace."""
+
+    claim_name: ObjectName
+    """The claim's name."""
+    path: Annotated[str, Field(min_length=1, max_length=1024)]
+    """The path within the volume."""
+
+
+class File(Model):
+    """A file, plain or gzipped, whose format is recognised by its content."""
+
+    rules = (exactly_one("path", "config_map", "persistent_volume_claim", "url"),)
+    path: Annotated[str, Field(min_length=1, max_length=4096)] | None = None
+    """A local file, relative to the manifest. For `latbench run` only."""
+    config_map: KeyRef | None = None
+    """A key of a ConfigMap. In a cluster only."""
+    persistent_volume_claim: ClaimedFile | None = None
+    """A file on a volume. In a cluster only."""
+    url: Annotated[str, Field(max_length=2048, pattern="^(https?|s3|gs|gcs)://[!-~]+$")] | None = None
+    """An http, https, s3 or gs URL."""
+
+
+class Dataset(File):
+    """Prompts from a file: plain text, CSV, JSONL with prompt or messages, OpenAI batch JSONL, or ShareGPT."""
+
+    verbatim: bool = False
+    """Send the prompts unchanged. By default six unique words lead each, so that a reused row misses the cache."""
+
+
+class Shape(Model):
+    """The make-up of requests. A field that is unset is inherited from the workload."""
+
+    prompt_tokens: Length | None = None
+    """Prompt length as the server counts it, chat template included: a number or a distribution. Default: 800."""
+    output_tokens: Length | None = None
+    """Reply length: a number or a distribution. Default: a dataset row's own, or else 100."""
+    shared_prefix: SharedPrefix | None = None
+    """A start that prompts share. By default they differ from their first token."""
+    conversation: Conversation | None = None
+    """Makes each request the first turn of a conversation."""
+    extra_body: ExtraBody | None = None
+    """Fields added to each request, such as temperature, tools or response_format. A null removes a field."""
+
+
+class RequestClass(Shape):
+    """One kind of request in a mix, with results of its own."""
+
+    name: Name
+    """The class's name in results."""
+    weight: Weight = 1
+    """Its share of requests, relative to the other weights."""
+    model: ModelName | None = None
+    """The model or LoRA adapter to ask for. Default: the target's."""
+    objectives: Objectives | None = None
+    """Objectives for this class alone, beside the benchmark's."""
+
+
+class Workload(Shape):
+    """What the requests hold."""
+
+    rules = (at_most_one("dataset", "prompt_tokens"), at_most_one("dataset", "shared_prefix"), unique_names("mix"))
+    api: Literal["Chat", "Completions"] = "Chat"
+    """The endpoint: /v1/chat/completions or /v1/completions."""
+    stream: bool = True
+    """Whether replies are streamed. Without streaming only E2E latency can be measured."""
+    dataset: Dataset | None = None
+    """Prompts from a file, in place of synthetic ones. A class or stage that sets promptTokens stays synthetic."""
+    mix: Annotated[list[RequestClass], Field(min_length=1, max_length=8)] | None = None
+    """Classes of request that are sent side by side."""
