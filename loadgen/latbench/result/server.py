@@ -34,6 +34,8 @@ class ServerFigures(Data):
     source: Literal["Prometheus", "Scrape"] | None = None
     missing: Text | None = None
     """Why there are no figures."""
+    incomplete: Text | None = None
+    """Why the counts may fall short, such as a pod that restarted or could not be read."""
     seconds: Figure | None = None
     """The time between the first and last samples used. Counts cover this span, which can exceed the window."""
     requests: int | None = None

@@ -1,0 +1,1 @@
+"""What servers and GPUs say of themselves: raw samples from a direct scrape or from Prometheus, and one analysis."""

@@ -1,0 +1,91 @@
+"""Asks Prometheus for the raw samples of named metrics."""
+
+import json
+import math
+from base64 import b64encode
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import requests
+from prometheus_api_client.exceptions import PrometheusApiClientException
+from prometheus_api_client.prometheus_connect import PrometheusConnect
+from urllib3 import Retry
+
+
+@dataclass(frozen=True)
+class PrometheusSettings:
+    """The administrator's settings. Files are read for each query, so that rotated secrets take effect."""
+
+    url: str = field(repr=False)
+    bearer_token_file: str | None = None
+    username: str | None = None
+    password_file: str | None = None
+    ca_file: str | None = None
+    tenant: str | None = None
+    tenant_header: str = "X-Scope-OrgID"
+    timeout_s: int = 10
+    gpu_period_s: float = 30
+    """How often the DCGM exporter reads the GPUs."""
+
+
+class Unavailable(Exception):
+    """Why Prometheus gave no samples, in words for a result: free of addresses and secrets."""
+
+
+class Raw(NamedTuple):
+    name: str
+    labels: dict[str, str]
+    points: list[tuple[float, float]]
+
+
+def selector(names: list[str], labels: dict[str, str]) -> str:
+    # A JSON string is also a PromQL string, so a label's value stays text whatever it holds.
+    matchers = (f"{label}={json.dumps(value, ensure_ascii=False)}" for label, value in labels.items())
+    return f'{{__name__=~"{"|".join(names)}",{",".join(matchers)}}}'
+
+
+def raw_samples(
+    settings: PrometheusSettings, names: list[str], labels: dict[str, str], start: float, end: float
+) -> list[Raw]:
+    query = f"{selector(names, labels)}[{max(1, math.ceil(end - start))}s]"
+    try:
+        with requests.Session() as session:
+            result = _connect(settings, session).custom_query(query, {"time": f"{end:.3f}"})
+        return [
+            Raw(row["metric"].pop("__name__"), row["metric"], [(float(at), float(v)) for at, v in row["values"]])
+            for row in result
+        ]
+    except requests.exceptions.SSLError as error:
+        raise Unavailable("its TLS certificate could not be verified; check the URL and the CA") from error
+    except requests.Timeout as error:
+        raise Unavailable(f"it did not answer within {settings.timeout_s:g}s") from error
+    except requests.ConnectionError as error:
+        raise Unavailable("it could not be reached; check the URL") from error
+    except (ValueError, LookupError, TypeError, AttributeError, PrometheusApiClientException) as error:
+        raise Unavailable(f"the query failed ({type(error).__name__}); check the URL and the credentials") from error
+    except OSError as error:
+        raise Unavailable(f"a file or the answer could not be read ({type(error).__name__})") from error
+
+
+def _connect(settings: PrometheusSettings, session: requests.Session) -> PrometheusConnect:
+    headers = {settings.tenant_header: settings.tenant} if settings.tenant else {}
+    if settings.bearer_token_file:
+        headers["Authorization"] = f"Bearer {Path(settings.bearer_token_file).read_text().strip()}"
+    elif settings.username:
+        password = Path(settings.password_file).read_text().rstrip("\r\n") if settings.password_file else ""
+        headers["Authorization"] = f"Basic {b64encode(f'{settings.username}:{password}'.encode()).decode()}"
+    session.verify = settings.ca_file or True
+    session.hooks["response"].append(_check)
+    return PrometheusConnect(
+        settings.url.rstrip("/"), headers, retry=Retry(1, read=False), session=session, timeout=settings.timeout_s
+    )
+
+
+def _check(response: requests.Response, **_: Any) -> None:
+    """Sees what the client library drops: the status as a number, and warnings that the data is partial."""
+    if response.status_code >= 400:
+        cure = "the credentials and tenant" if response.status_code in (401, 403) else "the URL and Prometheus's log"
+        raise Unavailable(f"it answered HTTP {response.status_code}; check {cure}")
+    if b'"warnings"' in response.content and response.json().get("warnings"):
+        raise Unavailable("it warned that its answer may be partial")

@@ -1,0 +1,167 @@
+"""Samples pods' /metrics directly. It may share a core with a worker, so it reads only the lines that it needs."""
+
+import re
+import ssl
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+from urllib.parse import urlsplit
+
+import requests
+import urllib3
+from requests.adapters import HTTPAdapter
+
+from latbench.metrics.series import MOST_PODS, NAMES, Outage, Pod, Series, signals
+
+TIMEOUT_S = 2.0
+MOST_BODY_BYTES = 4 * 2**20
+CHUNK_BYTES = 2**16
+CACHE_CONFIG = "vllm:cache_config_info"
+CACHE_LABELS = ("block_size", "cache_dtype", "enable_prefix_caching", "gpu_memory_utilization", "num_gpu_blocks")
+SEVERAL_REPLICAS = (
+    "the URL's /metrics went back or changed its start time, so it answers for several replicas or restarted; "
+    "set podSelector to name the pods behind it"
+)
+_LINE = re.compile(rf'\n({"|".join([*NAMES, CACHE_CONFIG])})(\{{(?:[^"}}\n]++|"(?:[^"\\\n]++|\\.)*+")*+\}})? ++(\S++)')
+
+
+class _NoSample(Exception):
+    def __init__(self, reason: str, lasting: bool = False) -> None:
+        super().__init__(reason)
+        self.lasting = lasting
+
+
+class _Tls(HTTPAdapter):
+    """Loads the certificate authorities once; requests would spend tens of milliseconds on it per connection."""
+
+    def __init__(self, verify: str | bool, server_name: str | None) -> None:
+        super().__init__(pool_connections=MOST_PODS)
+        self._ca_file = verify if isinstance(verify, str) else None
+        self._server_name = server_name
+        self._context: ssl.SSLContext | None = None
+
+    def build_connection_pool_key_attributes(self, request: Any, verify: Any, cert: Any = None) -> tuple[Any, Any]:
+        self._context = self._context or ssl.create_default_context(cafile=self._ca_file)
+        host, _ = super().build_connection_pool_key_attributes(request, verify, cert)
+        return host, {"ssl_context": self._context, "server_hostname": self._server_name}
+
+    def cert_verify(self, conn: Any, url: Any, verify: Any, cert: Any) -> None:
+        """The context verifies."""
+
+
+class Scraper:
+    def __init__(self, verify: str | bool, behind_balancer: bool = False, server_name: str | None = None) -> None:
+        """TLS is always verified: against the file that `verify` names, or else the system's authorities."""
+        self.series = Series()
+        self._behind_balancer = behind_balancer
+        self._session = requests.Session()
+        self._session.trust_env = False
+        self._session.mount("https://", _Tls(verify, server_name))
+        self._session.mount("http://", HTTPAdapter(pool_connections=MOST_PODS))
+        self._session.headers["Accept-Encoding"] = "identity"
+        if behind_balancer:
+            # A kept connection would stay with one replica, which would then pass for the whole target.
+            self._session.headers["Connection"] = "close"
+        self._refused: dict[str, str] = {}
+        self._reading: set[str] = set()
+        self._answers: dict[str, dict[str, float]] = {}
+        self._all_answered = False
+        self._cache_config: dict[str, str] = {}
+        self._one_at_a_time = threading.Lock()
+
+    def scrape(self, pods: dict[str, str]) -> None:
+        """Takes one sample of each pod, given by name and base URL. Never raises, and returns within TIMEOUT_S."""
+        with self._one_at_a_time:
+            if len(self.series.pods.keys() | self.series.outages.keys() | pods.keys()) > MOST_PODS:
+                self.series.unusable = f"the target has had more than {MOST_PODS} pods, the most that are scraped"
+            outcomes = {} if self.series.unusable else self._read_all(set(pods.values()) - self._refused.keys())
+            answers = {}
+            for name, url in ({} if self.series.unusable else pods).items():
+                at, found = outcomes.get(url) or (
+                    time.time(),
+                    self._refused.get(url, "/metrics did not answer in time"),
+                )
+                if isinstance(found, str):
+                    self.series.outages[name] = Outage(self.series.outages.get(name, (at,))[0], at, found)
+                    continue
+                pod = self.series.pods.setdefault(name, Pod())
+                pod.add(at, found)
+                answers[name] = found
+                if self._behind_balancer and pod.restarts:
+                    self.series.unusable = SEVERAL_REPLICAS
+            self._answers = {} if self.series.unusable else answers
+            self._all_answered = bool(self._answers) and len(answers) == len(pods)
+
+    def busy(self) -> int | None:
+        """Requests running or waiting at the last scrape."""
+        counts = [found["running"] + found.get("waiting", 0) for found in self._answers.values() if "running" in found]
+        return round(sum(counts)) if counts else None
+
+    def finished(self) -> int | None:
+        """Requests finished since the first scrape. None if a pod missed the last one, as its count would lag."""
+        ends = [(pod.samples[0].get("requests"), pod.samples[-1].get("requests")) for pod in self.series.pods.values()]
+        counts = [last - first for first, last in ends if first is not None and last is not None]
+        return round(sum(counts)) if self._all_answered and len(counts) == len(ends) else None
+
+    def cache_config(self) -> dict[str, str] | None:
+        return self._cache_config or None
+
+    def _read_all(self, urls: set[str]) -> dict[str, tuple[float, dict[str, float] | str]]:
+        outcomes: dict[str, tuple[float, dict[str, float] | str]] = {}
+        deadline = time.monotonic() + TIMEOUT_S
+
+        def read(url: str) -> None:
+            at = time.time()
+            try:
+                outcomes[url] = at, self._read(url, deadline)
+            except _NoSample as error:
+                outcomes[url] = at, str(error)
+                if error.lasting:
+                    self._refused[url] = str(error)
+            except (OSError, ValueError, urllib3.exceptions.HTTPError) as error:
+                outcomes[url] = at, f"/metrics could not be read ({type(error).__name__})"
+            finally:
+                self._reading.discard(url)
+
+        # Socket timeouts apply to each read, so only a thread that can be left behind bounds the whole.
+        urls = urls - self._reading
+        self._reading |= urls
+        threads = [threading.Thread(target=read, args=(url,), daemon=True) for url in urls]
+        for thread in threads:
+            thread.start()
+        for thread in threads:
+            thread.join(max(0, deadline - time.monotonic()))
+        return dict(outcomes)
+
+    def _read(self, base_url: str, deadline: float) -> dict[str, float]:
+        parts = urlsplit(base_url)
+        url = f"{parts.scheme}://{parts.netloc}{parts.path.rstrip('/').removesuffix('/v1')}/metrics"
+        proxies = requests.utils.get_environ_proxies(url) if self._behind_balancer else None
+        request = self._session.prepare_request(requests.Request("GET", url))
+        # Straight to the adapter, as a session reads a redirect's whole body even when it does not follow it.
+        with self._session.get_adapter(url).send(request, stream=True, timeout=TIMEOUT_S, proxies=proxies) as response:
+            if (status := response.status_code) != 200:
+                lasting = status == 501 or (status < 500 and status not in (408, 429))
+                raise _NoSample(f"/metrics answered HTTP {status}", lasting)
+            if found := signals(self._readings(response, deadline)):
+                return found
+        raise _NoSample("/metrics has none of vLLM's or llama.cpp's series", lasting=self._behind_balancer)
+
+    def _readings(self, response: requests.Response, deadline: float) -> Iterator[tuple[str, float]]:
+        rest, size = b"", 0
+        while chunk := response.raw.read1(CHUNK_BYTES, decode_content=False):
+            size += len(chunk)
+            if size > MOST_BODY_BYTES or len(rest) > CHUNK_BYTES:
+                raise _NoSample("/metrics is longer than 4 MiB or has a line over 64 KiB", lasting=True)
+            if time.monotonic() > deadline:
+                raise _NoSample("/metrics did not answer in time")
+            lines, _, rest = (rest + chunk).rpartition(b"\n")
+            for name, labels, value in _LINE.findall("\n" + lines.decode(errors="replace")):
+                if name == CACHE_CONFIG:
+                    config = re.findall(rf'[{{,]({"|".join(CACHE_LABELS)})="([^"]{{1,40}})"', labels)
+                    self._cache_config = {label: text for label, text in config if text != "None"}
+                else:
+                    with suppress(ValueError):
+                        yield name, float(value)
