@@ -4,6 +4,7 @@ from datetime import datetime
 from typing import Any, Literal
 
 from latbench.result.base import Data, Figure, Text
+from latbench.result.regression import Regression
 from latbench.result.server import ServerFigures
 from latbench.result.stage import Problem, StageResult
 
@@ -116,5 +117,7 @@ class Result(Data):
     finished_at: datetime
     verdict: Verdict
     targets: list[TargetResult]
+    regression: Regression | None = None
+    """The comparison with a baseline, where there is one."""
     spec: dict[str, Any]
     """The spec that was run."""

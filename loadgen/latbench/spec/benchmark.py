@@ -5,6 +5,7 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, model_validator
 
 from latbench.spec.base import FreeForm, Model, unique_names
+from latbench.spec.gate import Baseline, Gate
 from latbench.spec.load import MOST_STAGES, Load
 from latbench.spec.objective import Objectives
 from latbench.spec.stages import expand_stages
@@ -33,6 +34,10 @@ class BenchmarkSpec(Model):
     """The share of a stage's requests that may fail."""
     pass_when: Literal["AllTargets", "AnyTarget"] = "AllTargets"
     """Whether every target must pass, or one, as in a comparison."""
+    baseline: Baseline | None = None
+    """Earlier results that this run must not be slower than. In a cluster only: for files, use `latbench compare`."""
+    gate: Gate | None = None
+    """Which changes from the baseline, or from a schedule's history, count as a regression."""
     pod_template: FreeForm | None = None
     """A partial pod template laid over the load pods, for node selectors, resources or annotations."""
     ttl_seconds_after_finished: Annotated[int, Field(ge=0, le=2**31 - 1)] | None = None

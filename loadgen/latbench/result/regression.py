@@ -1,0 +1,54 @@
+"""How a run compares with its baseline."""
+
+from datetime import datetime
+from typing import Literal
+
+from latbench.result.base import Data, Figure, Text
+
+Outcome = Literal["Regressed", "Improved", "Unchanged"]
+
+
+class Finding(Data):
+    """One figure against its baseline. Latencies are in milliseconds."""
+
+    target: Text
+    stage: Text
+    """The stage's name, or `search` for a capacity."""
+    figure: Text
+    """A latency percentile such as `ttft.p95`, or throughput, goodput, errorRate or capacity."""
+    outcome: Outcome
+    value: Figure | None = None
+    """Failures are ranked slowest. Absent where they hold the percentile."""
+    baseline: Figure
+    change: Figure | None = None
+    """As a share of the baseline: 0.23 is 23% more."""
+    low: Figure
+    """From low to high, the figure counts as unchanged."""
+    high: Figure
+    method: Literal["History", "Intervals"]
+    """What the band comes from: the spread between runs or, with little history, the intervals within them."""
+    runs: int
+    """How many runs the baseline is the mean of."""
+
+
+class Change(Data):
+    """Something about a target that differs from its baseline, and may be the cause."""
+
+    target: Text
+    field: Text
+    """image, imageDigest, serverVersion, model, gpuDriver, latbenchVersion, or a flag of the server."""
+    before: Text | None = None
+    after: Text | None = None
+    since: datetime | None = None
+    """Set when the change is older than the last run that passed the gate: the first run that had it."""
+
+
+class Regression(Data):
+    outcome: Outcome | Literal["NotCompared"]
+    summary: Text
+    reasons: list[Text] = []
+    """What this comparison added to the verdict's reasons."""
+    notes: list[Text] = []
+    """Improvements, new baselines, and what was not compared."""
+    changes: list[Change] = []
+    findings: list[Finding] = []

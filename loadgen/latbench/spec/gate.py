@@ -1,0 +1,31 @@
+"""What a run is compared with, and which changes count as a regression."""
+
+from typing import Annotated, Literal, get_args
+
+from pydantic import Field
+
+from latbench.spec.base import Model, ObjectName, exactly_one
+
+GatedMetric = Literal["ttft", "ttfo", "tpot", "itl", "e2e", "throughput", "goodput", "errorRate", "capacity"]
+GatedPercentile = Literal[50, 90, 95, 99]
+
+
+class Baseline(Model):
+    """Earlier results in the benchmark's namespace."""
+
+    rules = (exactly_one("benchmark", "schedule"),)
+    benchmark: ObjectName | None = None
+    """A finished LatencyBenchmark."""
+    schedule: ObjectName | None = None
+    """A LatencyBenchmarkSchedule, whose history is used."""
+
+
+class Gate(Model):
+    """Which changes from the baseline count as a regression."""
+
+    min_change: Annotated[float, Field(ge=0, le=10)] = 0.05
+    """The smallest change worth reporting, as a share of the baseline. It must also exceed the noise."""
+    metrics: Annotated[list[GatedMetric], Field(min_length=1, max_length=9)] = list(get_args(GatedMetric))
+    """The figures that are judged. The fewer they are, the smaller the change that is caught."""
+    percentiles: Annotated[list[GatedPercentile], Field(min_length=1, max_length=4)] = [50, 95, 99]
+    """The percentiles of each latency that are judged, where a stage has enough requests for them."""
