@@ -1,8 +1,64 @@
 """What serving costs, in the currency of the manifest's prices."""
 
-from latbench.result.base import Data, Figure
+from typing import Literal
+
+from latbench.result.base import Data, Figure, Text
+
+Basis = Literal["MonthlyCost", "CostAtCapacity", "Capacity"]
 
 
 class Cost(Data):
     per_million_output_tokens: Figure | None = None
+    """The whole cost, prompts included, over the tokens generated."""
     per_thousand_requests: Figure | None = None
+
+
+class Standing(Data):
+    """One target's place in a comparison."""
+
+    name: Text
+    rank: int | None = None
+    """1 is best. Targets that the measurements cannot tell apart share a rank."""
+    unranked: Text | None = None
+    """Why it has no rank."""
+    stage: Text | None = None
+    """The stage that its figures come from."""
+    capacity_per_second: Figure | None = None
+    """Requests per second within the objectives, over all the replicas measured."""
+    lower_bound: bool | None = None
+    """True when its limit was not found: it may take more, and so cost less."""
+    cost: Cost | None = None
+    """At capacity."""
+    replicas: int | None = None
+    """How many the expected rate needs, with headroom."""
+    monthly_cost: Figure | None = None
+    """For 730 hours at the expected rate."""
+    break_even_per_second: Figure | None = None
+    """The rate from which it first costs less than the cheapest hosted API. Absent if it never does."""
+
+
+class Cheapest(Data):
+    """The target that costs least between two rates, by whole replicas with headroom."""
+
+    from_per_second: Figure
+    to_per_second: Figure
+    target: Text
+
+
+class Comparison(Data):
+    recommendation: Text
+    winner: Text | None = None
+    """Absent in a tie, and where no target qualifies."""
+    tied: list[Text] | None = None
+    basis: Basis
+    """What is ranked: the cost of the expected rate, the cost per request at capacity or, with no prices, capacity."""
+    simulated: bool = False
+    rate: Figure | None = None
+    """The expected rate."""
+    headroom: Figure
+    ranking: list[Standing]
+    """Best first, and then the unranked."""
+    cheapest_by_rate: list[Cheapest] | None = None
+    differences: list[Text] = []
+    """How the ranked targets differ other than by GPU."""
+    notes: list[Text] = []
