@@ -38,6 +38,8 @@ class BenchmarkSpec(Model):
     """Earlier results that this run must not be slower than. In a cluster only: for files, use `latbench compare`."""
     gate: Gate | None = None
     """Which changes from the baseline, or from a schedule's history, count as a regression."""
+    parallelism: Annotated[int, Field(ge=1, le=MOST_TARGETS)] | None = None
+    """In a cluster, the most targets under way at once. Default: all that share no server and fit."""
     pod_template: FreeForm | None = None
     """A partial pod template laid over the load pods, for node selectors, resources or annotations."""
     ttl_seconds_after_finished: Annotated[int, Field(ge=0, le=2**31 - 1)] | None = None

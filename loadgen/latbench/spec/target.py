@@ -6,6 +6,7 @@ from urllib.parse import urlsplit
 from pydantic import Field, field_validator
 
 from latbench.spec.base import KeyRef, Model, Name, ObjectName, exactly_one, needs
+from latbench.spec.vllm import Vllm
 from latbench.spec.workload import ExtraBody, ModelName
 
 Port = Annotated[int, Field(ge=1, le=65535)]
@@ -83,7 +84,7 @@ class Price(Model):
 class Target(Model):
     """A server with an OpenAI-compatible API."""
 
-    rules = (exactly_one("service", "deployment", "url"), needs("pod_selector", "url"))
+    rules = (exactly_one("service", "deployment", "url", "vllm"), needs("pod_selector", "url"))
     name: Name
     """The target's name in results."""
     service: InCluster | None = None
@@ -92,6 +93,8 @@ class Target(Model):
     """A Deployment, whose ready pods are addressed directly and evenly."""
     url: Annotated[str, Field(max_length=2048, pattern="^https?://[!-~]+$")] | None = None
     """A gateway, router or hosted API, with or without /v1. A path prefix and a query string are kept."""
+    vllm: Vllm | None = None
+    """A vLLM server that the operator starts, measures and removes. In a cluster only."""
     pod_selector: Annotated[dict[str, str], Field(min_length=1, max_length=16)] | None = None
     """Labels of the pods behind url, which give the server metrics."""
     model: ModelName | None = None
