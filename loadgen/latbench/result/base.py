@@ -15,7 +15,7 @@ def clip(text: str, limit: int = MOST_TEXT) -> str:
 
 
 Text = Annotated[str, AfterValidator(clip)]
-Figure = Annotated[float, AfterValidator(lambda value: float(f"{value:.7g}"))]
+Figure = Annotated[float, AfterValidator(lambda value: float(f"{value:.8g}"))]
 
 
 class Data(BaseModel):

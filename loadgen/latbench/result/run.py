@@ -4,6 +4,8 @@ from datetime import datetime
 from typing import Any, Literal
 
 from latbench.result.base import Data, Figure, Text
+from latbench.result.capacity import Capacity
+from latbench.result.cost import Comparison
 from latbench.result.regression import Regression
 from latbench.result.server import ServerFigures
 from latbench.result.stage import Problem, StageResult
@@ -96,6 +98,7 @@ class TargetResult(Data):
     totals: Totals | None = None
     server: ServerFigures | None = None
     """The server's own metrics over the whole run."""
+    capacity: Capacity | None = None
     stages: list[StageResult] = []
 
 
@@ -116,6 +119,7 @@ class Result(Data):
     name: Text
     finished_at: datetime
     verdict: Verdict
+    comparison: Comparison | None = None
     targets: list[TargetResult]
     regression: Regression | None = None
     """The comparison with a baseline, where there is one."""

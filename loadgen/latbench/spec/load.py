@@ -18,7 +18,7 @@ from latbench.spec.base import (
 from latbench.spec.workload import File, Shape, Tokens
 
 MOST_STAGES = 40
-MOST_REQUESTS = 10_000_000
+MOST_REQUESTS = 5_000_000
 Rate = Annotated[float, Field(ge=0, le=50_000)]
 Concurrency = Annotated[int, Field(ge=1, le=100_000)]
 _VALUES = Field(min_length=1, max_length=MOST_STAGES)
@@ -118,7 +118,7 @@ class AbortWhen(Model):
     error_rate: Annotated[float, Field(ge=0, le=1)] = 0.5
     """More than this share of the latest replies failed (the last 5 s, and at least 20). 1 never aborts."""
     queue_time: Duration = Duration("20s")
-    """In a rate stage, ten requests have waited this much longer than the quickest for their first token."""
+    """In a streamed rate stage, ten requests have waited this much longer for a token than an idle server took."""
 
 
 class Load(Model):
