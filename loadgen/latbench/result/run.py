@@ -67,6 +67,9 @@ class Tally(Data):
     prompt_tokens: int = 0
     output_tokens: int = 0
 
+    def __add__(self, other: "Tally") -> "Tally":
+        return Tally(**{name: count + getattr(other, name) for name, count in self})
+
 
 class Totals(Data):
     """Everything that was sent. The three parts add up to the server's own counters."""

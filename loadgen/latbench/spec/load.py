@@ -15,6 +15,7 @@ from latbench.spec.base import (
     positive,
     unique_names,
 )
+from latbench.spec.search import Search
 from latbench.spec.workload import File, Shape, Tokens
 
 MOST_STAGES = 40
@@ -124,9 +125,11 @@ class AbortWhen(Model):
 class Load(Model):
     """When the requests are sent."""
 
-    rules = (at_most_one("stages", "replay"), unique_names("stages"), positive("timeout"))
+    rules = (at_most_one("stages", "search", "replay"), unique_names("stages"), positive("timeout"))
     stages: Annotated[list[Stage], Field(min_length=1, max_length=MOST_STAGES)] | None = None
     """The levels of load, in order. Default: concurrency 1, 4 and 16."""
+    search: Search | None = None
+    """A search for the highest load that meets the objectives, in place of stages."""
     replay: Replay | None = None
     """A recorded trace, in place of stages."""
     workers: Annotated[int, Field(ge=1, le=64)] | None = None

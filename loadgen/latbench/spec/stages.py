@@ -41,7 +41,7 @@ def _load_name(stage: Stage) -> str:
 
 def expand_stages(load: Load) -> list[Stage]:
     """The stages in order. A replay or a search has none until it runs."""
-    if load.replay:
+    if load.replay or load.search:
         return []
     stages: list[Stage] = []
     taken: Counter[str] = Counter()

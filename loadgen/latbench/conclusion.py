@@ -1,0 +1,29 @@
+"""From measurements to the result. The command and the operator both end here."""
+
+from datetime import UTC, datetime
+
+from latbench.cost import stage_cost
+from latbench.judging import stage_failures, target_passes, verdict_of
+from latbench.metrics.findings import server_problems
+from latbench.ranking import compare_targets
+from latbench.result.run import Result, TargetResult
+from latbench.spec.benchmark import BenchmarkSpec
+
+
+def conclude(name: str, spec: BenchmarkSpec, targets: list[TargetResult], cancelled: bool = False) -> Result:
+    targets = [target.model_copy(deep=True) for target in targets]
+    prices = {target.name: target.price for target in spec.targets}
+    for target in targets:
+        for stage in target.stages:
+            stage.problems += [problem for problem in server_problems(stage, target) if problem not in stage.problems]
+            stage.cost = stage_cost(stage, prices[target.name], target.setup)
+            stage.passed = stage.valid and not any(stage_failures(stage, spec.max_error_rate))
+        target.passed = target_passes(target, spec) and not cancelled
+    return Result(
+        name=name,
+        finished_at=datetime.now(UTC).replace(microsecond=0),
+        verdict=verdict_of(spec, targets, cancelled),
+        comparison=compare_targets(spec, targets),
+        targets=targets,
+        spec=spec.model_dump(mode="json", exclude_none=True),
+    )

@@ -1,0 +1,97 @@
+"""Asks a target what it is: its models, their context, and its version."""
+
+import contextlib
+import json
+from dataclasses import dataclass, field
+from typing import Any
+
+import requests
+import urllib3
+
+from latbench.address import api_url, headers_of, redact
+from latbench.errors import CannotMeasure
+from latbench.events import complaint_in
+from latbench.files.rows import Message
+from latbench.plan import Route
+from latbench.tls import VerifiedTls
+
+_TIMEOUT_S = 10
+_MOST_BYTES = 16 << 20
+_SERVERS = {"latbench-simulator": "simulator", "vllm": "vLLM", "vllm-frontend-rs": "vLLM", "llamacpp": "llama.cpp"}
+
+
+@dataclass
+class Discovery:
+    route: Route
+    contexts: dict[str, int | None] = field(default_factory=dict)
+    """By listed model."""
+    server: str | None = None
+    version: str | None = None
+    _unlisted: str = "the server lists no model"
+    _can_tokenize: bool = True
+    _session: requests.Session = field(default_factory=requests.Session)
+
+    def look(self) -> None:
+        """A gateway need not answer any of this. What is wrong with it shows in the first real request."""
+        self._session.trust_env = self.route.may_use_proxy
+        self._session.mount("https://", VerifiedTls(self.route.ca_file, self.route.server_name))
+        status, listing = self._ask("models")
+        if status != 200:
+            self._unlisted = f"the list of models could not be read ({listing})"
+        elif isinstance(listing, dict) and isinstance(listing.get("data"), list):
+            for model in listing["data"]:
+                with contextlib.suppress(AttributeError, KeyError, TypeError, ValueError):
+                    context = model.get("max_model_len") or (model.get("meta") or {}).get("n_ctx")
+                    self.contexts[str(model["id"])] = int(context) if context else None
+                    self.server = self.server or _SERVERS.get(model.get("owned_by"))
+        if self.server:
+            _, found = self._ask("../props" if self.server == "llama.cpp" else "../version")
+            if isinstance(found, dict) and (version := found.get("version") or found.get("build_info")):
+                self.version = str(version)
+
+    def choose_model(self, wanted: str | None) -> str | None:
+        """None where the server could not be asked at all, which a request will explain better."""
+        listed = ", ".join(list(self.contexts)[:10])
+        # llama.cpp answers to any name, and gateways serve models that they do not list.
+        if wanted and self.server and wanted not in self.contexts:
+            raise CannotMeasure("UnknownModel", f"the server has no model {wanted!r}; it lists: {listed}")
+        if wanted or len(self.contexts) == 1:
+            return wanted or listed
+        if listed:
+            raise CannotMeasure(
+                "ModelNeeded", f"the server lists several models; set the target's model to one of: {listed}"
+            )
+        return None
+
+    def no_model(self) -> CannotMeasure:
+        return CannotMeasure("ModelNeeded", f"{self._unlisted}; set the target's model")
+
+    def count_tokens(self, model: str, messages: list[Message], text: str) -> int | None:
+        if self._can_tokenize:
+            prompt = {"messages": messages} if self.route.chat else {"prompt": text}
+            body = {"content": text} if self.server == "llama.cpp" else {"model": model, **prompt}
+            status, found = self._ask("../tokenize", body)
+            if isinstance(found, dict) and isinstance(found.get("tokens"), list):
+                return len(found["tokens"])
+            self._can_tokenize = status == 400
+        return None
+
+    def _ask(self, endpoint: str, body: dict[str, Any] | None = None) -> tuple[int, Any]:
+        """The status, and the reply's JSON or what went wrong. No redirect is followed: it would take the key."""
+        try:
+            with self._session.request(
+                "POST" if body else "GET",
+                api_url(self.route.urls[0], endpoint),
+                json=body,
+                headers=headers_of(self.route),
+                auth=lambda request: request,  # or ~/.netrc would replace the key
+                timeout=_TIMEOUT_S,
+                allow_redirects=False,
+                stream=True,
+            ) as response:
+                text = redact(self.route, response.raw.read(_MOST_BYTES, decode_content=True).decode(errors="replace"))
+            if response.status_code != 200:
+                return response.status_code, f"HTTP {response.status_code}: {complaint_in(text.encode())[:200]}"
+            return 200, json.loads(text)
+        except (OSError, ValueError, RecursionError, urllib3.exceptions.HTTPError) as error:
+            return 0, type(error).__name__

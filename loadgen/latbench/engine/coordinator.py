@@ -1,0 +1,121 @@
+"""Measures one target from start to end."""
+
+import logging
+import time
+from collections.abc import Callable
+
+import gevent
+
+from latbench import __version__
+from latbench.analysis import Course, tally
+from latbench.assignment import Assignment, Measurements, Site
+from latbench.engine.fleet import Fleet
+from latbench.engine.lap import Lap, Umpire
+from latbench.engine.preparation import prepare_run
+from latbench.engine.watch import Watch
+from latbench.errors import BadInput, CannotMeasure
+from latbench.ledger import Ledger
+from latbench.metrics.analysis import attach_server_figures
+from latbench.plan import Briefing, Reroute, Route
+from latbench.planning import Planner, first_leg
+from latbench.result.run import Fault, Setup, TargetResult, Totals
+from latbench.result.stage import StageResult
+from latbench.spec.load import Stage
+
+
+class Coordinator:
+    def __init__(
+        self, assignment: Assignment, site: Site, fleet: Fleet, on_course: Callable[[Course], None] | None = None
+    ) -> None:
+        """`on_course` is given each leg's records when the leg ends."""
+        self._assignment, self._site, self._fleet, self._on_course = assignment, site, fleet, on_course
+        self._spec = assignment.spec
+        self._watch = Watch(assignment, site)
+        workload = self._spec.workload
+        setup = Setup(latbench_version=__version__, api=workload.api, stream=workload.stream)
+        setup.workers, setup.seed = fleet.size, self._spec.load.seed
+        self._result = TargetResult(name=assignment.target, setup=setup)
+
+    def run(self) -> TargetResult:
+        """Never raises for a fault in measuring: that is part of the result."""
+        following = gevent.spawn(self._watch.follow_site)
+        scraping = gevent.spawn(self._watch.follow_server)
+        measuring = gevent.spawn(self._measure_or_explain)
+        gevent.wait([following, measuring], count=1)
+        gevent.killall([following, measuring, scraping])
+        self._fleet.dismiss()
+        result = attach_server_figures(self._result, self._watch.scraper.series, "Scrape")
+        self._site.save(Measurements(target=result, finished=True))
+        return result
+
+    def _measure_or_explain(self) -> None:
+        try:
+            self._measure()
+        except CannotMeasure as error:
+            self._result.error = Fault(reason=error.reason, message=str(error))
+        except BadInput as error:
+            self._result.error = Fault(reason="BadInput", message=str(error))
+        except Exception as error:
+            logging.exception("latbench itself failed")
+            self._result.error = Fault(reason="InternalError", message=f"latbench itself failed: {error!r}")
+
+    def _route(self) -> Route:
+        assignment, target = self._assignment, self._assignment.target_spec
+        return Route(
+            self._watch.now.urls,
+            chat=self._spec.workload.api == "Chat",
+            headers={header.name: header.value for header in target.headers or [] if header.value is not None},
+            key_variable=assignment.key_variable,
+            header_variables=assignment.header_variables,
+            ca_file=assignment.ca_file,
+            server_name=self._watch.now.server_name,
+            may_use_proxy=target.url is not None,
+            reuse_connections=self._spec.load.reuse_connections,
+        )
+
+    def _measure(self) -> None:
+        fleet, watch = self._fleet, self._watch
+        planner = prepare_run(self._assignment, self._route(), watch, self._result)
+        planner.keep_ids = self._on_course is not None
+        self._save()
+        dataset = self._spec.workload.dataset
+        fleet.muster(Briefing(0, fleet.size, planner.material.rows, verbatim=bool(dataset and dataset.verbatim)))
+        watch.on_move = lambda: fleet.order(Reroute(self._route())) if watch.now.urls else None
+        watch.on_move()
+        stages = planner.stages()
+        watch.progress.stages = len(stages)
+        while remaining := stages[len(self._result.stages) :]:
+            self._run_leg(planner, first_leg(remaining), self._spec.load.warmup.seconds)
+        self._result.ended = time.time()
+        watch.scrape()
+
+    def _run_leg(
+        self, planner: Planner, stages: list[Stage], warmup_s: float, umpire: Umpire | None = None
+    ) -> StageResult:
+        result = self._result
+        result.totals = totals = result.totals or Totals()
+        course = Course(self._spec, stages, planner.leg(stages, warmup_s), Ledger(self._fleet.size))
+        block = (result.setup.cache_config or {}).get("block_size", "")
+        course.replicas, course.cache_block_tokens = self._watch.replicas, int(block) or 1 if block.isdecimal() else 1
+        try:
+            for stage in Lap(course, self._fleet, self._watch, umpire).run():
+                result.stages.append(stage)
+                result.setup.timestamps = stage.client.timestamps or result.setup.timestamps
+                self._watch.progress.stages_done += 1
+                self._save()
+        finally:
+            records = course.ledger.records
+            totals.warmup += tally(records[records["segment"] == 0])
+            totals.measured += tally(records[records["segment"] > 0])
+            if self._on_course:
+                self._on_course(course)
+        self._fleet.raise_if_lost()
+        return result.stages[-1]
+
+    def _save(self) -> None:
+        self._site.save(Measurements(target=self._result))
+
+
+def coordinate(assignment: Assignment, site: Site, bind: str, port: int) -> TargetResult:
+    """For workers that someone else starts."""
+    return Coordinator(assignment, site, Fleet(assignment.workers, bind, port)).run()

@@ -1,0 +1,125 @@
+"""Drives the workers through one leg, and yields each stage's result as soon as it is complete."""
+
+import math
+import time
+from collections.abc import Callable, Iterator
+
+import gevent
+
+from latbench.abort import Lookout
+from latbench.analysis import Course, analyse
+from latbench.engine.fleet import Fleet, lost_message
+from latbench.engine.watch import Watch
+from latbench.metrics.analysis import stage_figures
+from latbench.plan import Go, Stop
+from latbench.result.stage import Problem, StageResult
+
+_CHECK_S = 0.25
+Umpire = Callable[[Course, float], Problem | None]
+"""Given the seconds since the leg began, may end it early."""
+
+
+class Lap:
+    def __init__(self, course: Course, fleet: Fleet, watch: Watch, umpire: Umpire | None = None) -> None:
+        self._course, self._fleet, self._watch, self._umpire = course, fleet, watch, umpire
+        self._segments = course.leg.segments
+        self._lookout = Lookout(course.spec.load.abort_when, course.ledger)
+        self._stop: Problem | None = None
+        self._last = len(course.stages)
+        self._evicted = set(watch.now.evicted)
+        self._began_s = 0.0
+
+    def run(self) -> Iterator[StageResult]:
+        course, fleet, watch, ledger = self._course, self._fleet, self._watch, self._course.ledger
+        fleet.order(course.leg)
+        fleet.wait_until_ready()
+        course.idle_at = time.time()
+        watch.scrape()
+        finished_before, busy_before = watch.scraper.finished(), watch.scraper.busy() or 0
+        fleet.order(Go())
+        course.origin, self._began_s = time.time(), time.monotonic()
+        edges_s = {edge_s for segment in self._segments[1:] for edge_s in (segment.start_s, segment.end_s)}
+        scrapes = [gevent.spawn_later(edge_s, watch.scrape) for edge_s in edges_s - {0, math.inf}]
+        done, check_at_s = 0, 0.0
+        try:
+            while not self._is_over():
+                if (report := fleet.receive(_CHECK_S)) and report[1]:
+                    ledger.add(report[0], report[1])
+                if (at_s := time.monotonic() - self._began_s) >= check_at_s:
+                    check_at_s = at_s + _CHECK_S
+                    self._check(at_s)
+                    self._show(at_s)
+                    while done + 1 < min(ledger.settled, self._last):
+                        yield self._result(done := done + 1)
+        finally:
+            gevent.killall(scrapes)
+        self._check(time.monotonic() - self._began_s, ended=True)
+        watch.scrape()
+        if ledger.failed and not fleet.lost:
+            watch.wait_until_drained(busy_before)
+        finished = watch.scraper.finished()
+        others = None if finished is None or finished_before is None or fleet.lost else finished - finished_before
+        for number in range(done + 1, self._last + 1):
+            result = self._result(number)
+            if result.server and others is not None:
+                result.server.other_requests = max(0, others - ledger.count)
+            yield result
+
+    def _is_over(self) -> bool:
+        latest = enumerate(self._course.ledger.latest)
+        return all(batch.settled == len(self._segments) or worker in self._fleet.lost for worker, batch in latest)
+
+    def _number_at(self, at_s: float) -> int:
+        return max(number for number, segment in enumerate(self._segments) if segment.start_s <= at_s)
+
+    def _check(self, at_s: float, ended: bool = False) -> None:
+        """Once all is sent, only a fault of the instrument still counts."""
+        course, last = self._course, self._segments[-1]
+        if lost := self._fleet.find_lost():
+            stop = Problem(kind="WorkerLost", effect="Invalid", message=lost_message(len(lost), self._fleet.size))
+        elif self._stop:
+            return
+        else:
+            found = self._lookout.check(at_s, open_ended=bool(last.concurrency))
+            found = found or (self._umpire(course, at_s) if self._umpire and not ended else None)
+            if not found or ((ended or at_s >= last.end_s) and found.effect != "Invalid"):
+                return
+            stop = found
+        if stop != self._stop:
+            self._stop, course.stopped_s = stop, min(at_s, course.stopped_s)
+            self._last = max(1, self._number_at(course.stopped_s))
+            self._fleet.order(Stop(cut=bool(lost) or stop.kind == "Abandoned"))
+
+    def _show(self, at_s: float) -> None:
+        course, progress = self._course, self._watch.progress
+        ledger, number = course.ledger, self._number_at(min(at_s, course.stopped_s))
+        segment = self._segments[max(number, 1)]
+        since_s = segment.start_s if number > 1 else 0
+        share = (at_s - since_s) / (segment.end_s - since_s)
+        if number and segment.end_s == math.inf:
+            share = (ledger.records["segment"][-(segment.count or 1) :] == number).sum() / (segment.count or 1)
+        progress.stage = course.stages[max(number, 1) - 1].name
+        progress.step = "Draining" if self._stop or at_s >= segment.end_s else "Measuring" if number else "WarmingUp"
+        progress.sent, progress.failed, progress.in_flight = (
+            ledger.count + ledger.in_flight,
+            ledger.failed,
+            ledger.in_flight,
+        )
+        if progress.stages:
+            progress.percent = max(
+                progress.percent, min(99, int(100 * (progress.stages_done + min(share, 1)) / progress.stages))
+            )
+
+    def _result(self, number: int) -> StageResult:
+        stop = self._stop
+        problems = [stop] if stop and (number == self._last or stop.effect == "Invalid") else []
+        if evicted := sorted(set(self._watch.now.evicted) - self._evicted):
+            message = (
+                f"Kubernetes evicted the target's pod {', '.join(evicted)}; protect it from disruption and run again"
+            )
+            problems.append(Problem(kind="TargetEvicted", effect="Invalid", message=message))
+        # In a thread, so that heartbeats go on while millions of records are sorted.
+        result: StageResult = gevent.get_hub().threadpool.apply(analyse, (self._course, number, problems))
+        following = result.window.drained if number < self._last else None
+        result.server = stage_figures(self._watch.scraper.series, result.window, "Scrape", following)
+        return result

@@ -1,0 +1,27 @@
+"""Runs a target's coordinator in this process, with its workers beside it."""
+
+import subprocess
+import sys
+from collections.abc import Callable
+
+from latbench.analysis import Course
+from latbench.assignment import Assignment, Site
+from latbench.engine.coordinator import Coordinator
+from latbench.engine.fleet import Fleet
+from latbench.result.run import TargetResult
+
+_LOOPBACK = "127.0.0.1"
+
+
+def run_here(assignment: Assignment, site: Site, on_course: Callable[[Course], None] | None) -> TargetResult:
+    fleet = Fleet(assignment.workers, _LOOPBACK, 0)
+    # -P: a folder named latbench where the user stands must not be imported.
+    command = [sys.executable, "-P", "-m", "latbench", "worker", "--coordinator", _LOOPBACK, "--port", str(fleet.port)]
+    # Ctrl-C is for the coordinator alone, which stops the workers once it has what they measured.
+    workers = [subprocess.Popen(command, stdin=subprocess.DEVNULL, process_group=0) for _ in range(fleet.size)]
+    try:
+        return Coordinator(assignment, site, fleet, on_course).run()
+    finally:
+        for worker in workers:
+            worker.kill()
+            worker.wait()

@@ -1,0 +1,69 @@
+"""Everything before the load: finds each fault that can be found early, and records the set-up."""
+
+import time
+
+import numpy as np
+
+from latbench.analysis import tally
+from latbench.assignment import Assignment
+from latbench.calls import plain_text
+from latbench.discovery import Discovery
+from latbench.engine.preflight import Preflight
+from latbench.engine.watch import Watch
+from latbench.errors import BadInput
+from latbench.material import prepare, read_file
+from latbench.plan import Route
+from latbench.planning import Planner
+from latbench.records import RECORD, pack
+from latbench.result.run import Setup, TargetResult, Totals
+from latbench.shapes import classes_in
+
+
+def prepare_run(assignment: Assignment, route: Route, watch: Watch, result: TargetResult) -> Planner:
+    spec, target, setup = assignment.spec, assignment.target_spec, result.setup
+    watch.progress.step = "Preflight"
+    file = read_file(spec, assignment.data_file)
+    discovery = Discovery(route)
+    discovery.look()
+    setup.server, setup.server_version = discovery.server, discovery.version
+    setup.simulated = discovery.server == "simulator"
+    preflight = Preflight(route, discovery, spec.load.timeout.seconds)
+    models = {shape.model: discovery.choose_model(shape.model or target.model) for shape in classes_in(spec, None)}
+    if not all(models.values()):
+        raise preflight.explain_silence()
+    setup.model = model = models.get(None) or next(filter(None, models.values()))
+    setup.max_model_len = min(
+        filter(None, (discovery.contexts.get(name or "") for name in models.values())), default=None
+    )
+
+    material = prepare(
+        spec, file, setup.max_model_len, lambda turns: discovery.count_tokens(model, turns, plain_text(turns))
+    )
+    result.problems, setup.data_digest = material.problems, material.digest
+    planner = Planner(spec, material, model, target.extra_body or {}, preflight.fit, discovery.contexts.get)
+    stages = planner.stages()
+    if (cap := assignment.most_rate) and spec.load.replay and (stages[0].rate or 0) > cap:
+        raise BadInput(f"load.replay: its mean rate is over the administrator's cap of {cap:g}; lower its speed")
+
+    watch.scrape()
+    setup.cache_config = watch.scraper.cache_config()
+    result.started = time.time()
+    try:
+        for stage in stages if stages else [None]:
+            planner.molds(stage)
+    finally:
+        result.totals = Totals(preflight=tally(np.frombuffer(pack(preflight.flights).records, RECORD)))
+    _describe(setup, preflight)
+    last = preflight.flights[-1].reply
+    planner.idle_ttft_s = (last.now_ns - last.start_ns) / 1e9
+    return planner
+
+
+def _describe(setup: Setup, preflight: Preflight) -> None:
+    replies = [flight.reply for flight in preflight.flights if flight.reply.finish_reason]
+    setup.first_request_ms = (replies[0].now_ns - replies[0].start_ns) / 1e6
+    setup.connect_ms = min(reply.connect_ns - reply.tls_ns for reply in replies) / 1e6
+    setup.tls_ms = min(reply.tls_ns for reply in replies) / 1e6 or None
+    setup.round_trip_ms = min(reply.round_trip_us for reply in replies) / 1e3 or None
+    setup.request_fields = sorted({name for fit in preflight.fits.values() for name in (*fit.fields, fit.limit_field)})
+    setup.token_counts = "Usage" if any(reply.usage for reply in replies) else "Events"

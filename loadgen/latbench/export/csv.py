@@ -1,0 +1,54 @@
+"""One row for each stage of each target, and for each of its request classes and turns."""
+
+import csv
+import io
+from collections.abc import Iterator
+from typing import Any
+
+from latbench.result.run import Result
+
+_LEADING = ["benchmark", "finishedAt", "target", "stage", "class", "turn"]
+
+
+def as_text(cell: str) -> str:
+    """A spreadsheet runs text that starts like a formula."""
+    return f"'{cell}" if cell.lstrip().startswith(("=", "+", "-", "@")) else cell
+
+
+def _cells(value: Any, path: str = "") -> Iterator[tuple[str, Any]]:
+    """Columns are named by their path in result.json. Lists have no place in a row."""
+    if isinstance(value, dict):
+        for key, inner in value.items():
+            yield from _cells(inner, f"{path}.{key}" if path else key)
+    elif isinstance(value, bool):
+        yield path, str(value).lower()
+    elif isinstance(value, str):
+        yield path, as_text(value)
+    elif not isinstance(value, list):
+        yield path, value
+
+
+def _rows(result: Result) -> Iterator[dict[str, Any]]:
+    run = result.stored()
+    for target in run["targets"]:
+        shared = {"benchmark": run["name"], "finishedAt": run["finishedAt"], "target": target["name"]}
+        target["setup"].pop("cacheConfig", None)
+        about = {key: target[key] for key in ("setup", "capacity", "error") if key in target}
+        if not target["stages"]:
+            yield shared | about
+        for stage in target["stages"]:
+            place = shared | {"stage": stage.pop("name")}
+            yield place | stage | {"problems": " ".join(each["kind"] for each in stage["problems"])} | about
+            for column, parts in (("class", "classes"), ("turn", "turns")):
+                for part in stage.get(parts, []):
+                    yield place | {column: part.pop("name"), "valid": stage["valid"]} | part | about
+
+
+def render_csv(result: Result) -> str:
+    rows = [dict(_cells(row)) for row in _rows(result)]
+    text = io.StringIO()
+    columns = dict.fromkeys([*_LEADING, *(column for row in rows for column in row)])
+    writer = csv.DictWriter(text, columns, lineterminator="\n")
+    writer.writeheader()
+    writer.writerows(rows)
+    return text.getvalue()

@@ -1,0 +1,81 @@
+"""Merges the workers' batches into one account of a leg."""
+
+from collections import defaultdict
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from latbench.percentiles import Sample
+from latbench.records import GAP_STEP, RECORD, SLICE_S, Batch, Health, Records
+
+
+def _grown(counts: NDArray[np.float64], size: int) -> NDArray[np.float64]:
+    return (
+        counts if size <= len(counts) else np.concatenate([counts, np.zeros(max(size - len(counts), len(counts) // 4))])
+    )
+
+
+class Ledger:
+    def __init__(self, workers: int) -> None:
+        self.latest = [Batch() for _ in range(workers)]
+        self.health: dict[int, dict[int, Health]] = defaultdict(dict)
+        """By segment, then by worker."""
+        self.errors: dict[int, dict[str, tuple[int, str]]] = defaultdict(dict)
+        """By segment, then by kind: the count and the first example."""
+        self.labels: list[tuple[str, str]] = []
+        self.count = self.failed = 0
+        self._records = np.empty(0, RECORD)
+        self._gaps: dict[tuple[int, int, int], NDArray[np.float64]] = defaultdict(lambda: np.zeros(0))
+        self._tokens = np.zeros(1)
+
+    def add(self, worker: int, batch: Batch) -> None:
+        self.latest[worker] = batch
+        self.labels += batch.labels
+        for segment, health in batch.health.items():
+            self.health[segment][worker] = health
+        for segment, kind, count, example in batch.errors:
+            before, example = self.errors[segment].get(kind, (0, example))
+            self.errors[segment][kind] = before + count, example
+            self.failed += count
+        records = np.frombuffer(batch.records, RECORD)
+        start, self.count = self.count, self.count + len(records)
+        if self.count > len(self._records):
+            self._records, earlier = np.empty(2 * self.count, RECORD), self._records[:start]
+            self._records[:start] = earlier
+        self._records[start : self.count] = records
+        for gaps in batch.gaps:
+            key, buckets = (gaps.segment, gaps.kind, gaps.turn), np.frombuffer(gaps.buckets, "u2")
+            self._gaps[key] = _grown(self._gaps[key], int(buckets.max(initial=0)) + 1)
+            self._gaps[key][buckets] += np.frombuffer(gaps.counts, "u4")
+        tokens = np.frombuffer(batch.tokens)
+        self._tokens = _grown(self._tokens, batch.first_slice + len(tokens))
+        self._tokens[batch.first_slice : batch.first_slice + len(tokens)] += tokens
+
+    @property
+    def records(self) -> Records:
+        """Every request that has ended, in about the order of ending."""
+        return self._records[: self.count]
+
+    @property
+    def in_flight(self) -> int:
+        return sum(batch.in_flight for batch in self.latest)
+
+    @property
+    def settled(self) -> int:
+        return min(batch.settled for batch in self.latest)
+
+    def gaps_ms(self, segment: int, kind: int | None = None, turn: int | None = None) -> Sample:
+        keys = [
+            key for key in list(self._gaps) if key[0] == segment and kind in (None, key[1]) and turn in (None, key[2])
+        ]
+        parts = [self._gaps[key] for key in keys]
+        total = np.zeros(max(map(len, parts), default=0))
+        for counts in parts:
+            total[: len(counts)] += counts
+        buckets = np.flatnonzero(total)
+        return Sample(np.exp(buckets * GAP_STEP) / 1e6, total[buckets])
+
+    def tokens_between(self, edges_s: ArrayLike) -> NDArray[np.float64]:
+        """How many tokens arrived between each two neighbouring moments."""
+        by_then = np.concatenate([[0], np.cumsum(self._tokens)])
+        return np.diff(np.asarray(np.interp(np.asarray(edges_s) / SLICE_S, np.arange(len(by_then)), by_then)))

@@ -1,0 +1,127 @@
+"""The user's dataset or trace, less the rows that the model cannot take. What is left out is counted and explained."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import numpy as np
+from msgspec.structs import replace
+
+from latbench.calls import DEFAULT_OUTPUT_TOKENS, plain_text
+from latbench.errors import BadInput
+from latbench.files.prompts import read_prompts
+from latbench.files.rows import Message, Prompts, Row, Skipped
+from latbench.files.traces import Trace, read_trace
+from latbench.lengths import table_of
+from latbench.plan import Recording
+from latbench.result.stage import Problem
+from latbench.shapes import all_classes
+from latbench.spec.benchmark import BenchmarkSpec
+
+_FRAMING_TOKENS = 16  # our unique lead, and a turn's part of the chat template
+_FEWEST_BYTES_PER_TOKEN = 3
+_MOST_BYTES_PER_TOKEN = 16
+TokenCounter = Callable[[list[Message]], int | None]
+
+
+@dataclass
+class Material:
+    rows: list[Row] = field(default_factory=list)
+    recording: Recording | None = None
+    seconds: float = 0
+    """How long the replay lasts."""
+    digest: str | None = None
+    problems: list[Problem] = field(default_factory=list)
+
+
+def read_file(spec: BenchmarkSpec, location: str | None) -> Prompts | Trace | None:
+    if location is None:
+        return None
+    if replay := spec.load.replay:
+        return read_trace(location, replay.start_seconds, replay.duration.seconds if replay.duration else None)
+    return read_prompts(location, spec.load.seed, conversations=any(shape.conversation for shape in all_classes(spec)))
+
+
+def prepare(
+    spec: BenchmarkSpec, file: Prompts | Trace | None, room: int | None = None, count: TokenCounter = lambda _: None
+) -> Material:
+    """`room` is the model's context, where known."""
+    if file is None:
+        return Material()
+    material = Material(digest=file.digest)
+    left_out = [str(skipped) for skipped in file.skipped]
+    if isinstance(file, Trace):
+        left_out += _take_trace(material, spec, file, room)
+    else:
+        left_out += _take_rows(material, spec, file.rows, room, count)
+    material.problems = [Problem(kind="RowsSkipped", effect="Note", message=message) for message in left_out]
+    material.problems += [Problem(kind="File", effect="Note", message=note) for note in file.notes]
+    return material
+
+
+def _size(messages: list[Message]) -> int:
+    return len(plain_text(messages).encode()) + _FRAMING_TOKENS * len(messages)
+
+
+def _take_rows(
+    material: Material, spec: BenchmarkSpec, rows: list[Row], room: int | None, count: TokenCounter
+) -> list[str]:
+    if room is None:
+        material.rows = rows
+        return []
+    shapes = [shape for shape in all_classes(spec) if shape.prompt_tokens is None]
+    asked = max((table_of(shape.output_tokens)[-1] for shape in shapes if shape.output_tokens), default=0)
+    own_length = any(not shape.output_tokens for shape in shapes)
+    most_turns = max((shape.conversation.turns for shape in shapes if shape.conversation), default=1)
+
+    def reply_tokens(recorded: int | None) -> int:
+        return max(asked, (recorded or DEFAULT_OUTPUT_TOKENS) if own_length else 0)
+
+    too_long, shortened, estimated = [], [], False
+    for row in rows:
+        size, reply = _size(row.messages), reply_tokens(row.output_tokens)
+        used = size // _FEWEST_BYTES_PER_TOKEN + 4 * _FRAMING_TOKENS
+        # A token holds at least one byte, so most rows need no tokenizer.
+        if size + 4 * _FRAMING_TOKENS + reply > room > size // _MOST_BYTES_PER_TOKEN:
+            counted = count(row.messages)
+            estimated |= counted is None
+            used = used if counted is None else counted + _FRAMING_TOKENS
+        if (used := used + reply) > room:
+            too_long.append(row.line)
+            continue
+        for kept, turn in enumerate(row.follow_ups[: most_turns - 1]):
+            used += _size([{"content": turn.content}]) // _FEWEST_BYTES_PER_TOKEN + _FRAMING_TOKENS
+            if (used := used + reply_tokens(turn.output_tokens)) > room:
+                shortened.append(row.line)
+                row = replace(row, follow_ups=row.follow_ups[:kept])
+                break
+        material.rows.append(row)
+    reason = f"prompt and reply exceed the model's context of {room:,} tokens"
+    if not material.rows:
+        raise BadInput(f"workload.dataset: no row can be sent, as {reason}")
+    guess = f", going by {_FEWEST_BYTES_PER_TOKEN} bytes a token"
+    found = [(too_long, reason + guess * estimated), (shortened, f"later turns only, where {reason}{guess}")]
+    return [str(Skipped(why, len(lines), sorted(lines)[:3])) for lines, why in found if lines]
+
+
+def _take_trace(material: Material, spec: BenchmarkSpec, trace: Trace, room: int | None) -> list[str]:
+    replay = spec.load.replay
+    assert replay
+    fits = trace.prompt_tokens.astype(np.int64) + trace.output_tokens <= (room or np.inf)
+    reason = f"prompt and reply exceed the model's context of {room or 0:,} tokens"
+    if not fits.any():
+        raise BadInput(f"load.replay: no row can be sent, as {reason}")
+    at_s, prompt_tokens = trace.at_s[fits] / replay.speed, trace.prompt_tokens[fits].astype("i4")
+    recording = Recording(at_s.tobytes(), prompt_tokens.tobytes(), trace.output_tokens[fits].astype("i4").tobytes())
+    if trace.blocks is not None and trace.block_offsets is not None:
+        sizes = np.diff(trace.block_offsets)
+        blocks, offsets = trace.blocks[np.repeat(fits, sizes)], np.concatenate([[0], np.cumsum(sizes[fits])])
+        repeated = np.ones(len(blocks), bool)
+        repeated[np.unique(blocks, return_index=True)[1]] = False
+        reusable = np.diff(np.concatenate([[0], np.cumsum(repeated)])[offsets]) * trace.block_tokens
+        recording.reusable_tokens = np.minimum(reusable, prompt_tokens).astype("i4").tobytes()
+        recording.blocks, recording.block_offsets = blocks.astype("i4").tobytes(), offsets.astype("i4").tobytes()
+        recording.block_tokens = trace.block_tokens
+    material.recording = recording
+    whole_s = max(float(at_s[-1]) * (1 + 1 / len(at_s)), 0.01)
+    material.seconds = min(replay.duration.seconds / replay.speed, whole_s) if replay.duration else whole_s
+    return [] if fits.all() else [f"{len(fits) - len(at_s):,} of the trace's rows skipped: {reason}"]

@@ -1,0 +1,127 @@
+"""What the coordinator hands to its workers. It is small whatever the run's length, and holds no secret."""
+
+import math
+from typing import Any
+
+from msgspec import Struct
+
+from latbench.files.rows import Row
+
+TABLE_SIZE = 4096
+Table = list[int]
+"""A distribution as its TABLE_SIZE evenly spaced quantiles, or a fixed value as a list of one."""
+
+
+class Route(Struct):
+    """How to reach a target."""
+
+    urls: list[str]
+    chat: bool
+    headers: dict[str, str] = {}
+    key_variable: str | None = None
+    header_variables: dict[str, str] = {}
+    ca_file: str | None = None
+    server_name: str | None = None
+    may_use_proxy: bool = False
+    reuse_connections: bool = True
+
+
+class Fit(Struct):
+    """What preflight learnt about one model's requests."""
+
+    fields: dict[str, Any] = {}
+    """The optional fields that the server takes."""
+    limit_field: str = "max_tokens"
+    overhead_tokens: float = 0
+    """What the chat template and any tool definitions add to a prompt."""
+    tokens_per_word: float = 1
+
+
+class Mold(Struct):
+    """How the requests of one class are made."""
+
+    name: str
+    body: dict[str, Any]
+    fit: Fit
+    prompt_tokens: Table | None
+    """None takes the prompt from a dataset row."""
+    output_tokens: Table | None
+    """None takes a dataset row's own, if it has one."""
+    prefix_tokens: int = 0
+    prefix_groups: int = 1
+    turns: int = 1
+    turn_tokens: Table = []
+    think_s: float = 0
+
+
+class Recording(Struct):
+    """A trace's columns as the bytes of arrays: float64 for at_s, and int32 for the rest."""
+
+    at_s: bytes
+    prompt_tokens: bytes
+    output_tokens: bytes
+    reusable_tokens: bytes = b""
+    blocks: bytes = b""
+    block_offsets: bytes = b""
+    block_tokens: int = 0
+
+
+class Segment(Struct):
+    """A warm-up or a stage. Times count from the start of its leg."""
+
+    molds: list[Mold]
+    picks: Table
+    """Which mold a request takes."""
+    seed: int
+    """Fixes arrivals and lengths, which are alike for all targets and runs."""
+    salt: int
+    """Makes the text unlike that of any other segment or run."""
+    start_s: float
+    end_s: float = math.inf
+    count: int | None = None
+    """Requests, or conversations, to start."""
+    rate: float = 0
+    end_rate: float = 0
+    shape: float = 1
+    """The Gamma shape of the gaps: 1 is Poisson and infinity is constant."""
+    concurrency: int = 0
+    recording: Recording | None = None
+    finish_conversations: bool = False
+
+
+class Leg(Struct, tag=True):
+    """Segments that run without a break, starting on a drained server."""
+
+    segments: list[Segment]
+    chat: bool
+    timeout_s: float
+    patience_s: float
+    """A request with no token after this long counts as stuck in a queue."""
+    prefix_salt: int
+    keep_ids: bool = False
+
+
+class Briefing(Struct, tag=True):
+    """What stays the same for a whole run."""
+
+    worker: int
+    workers: int
+    rows: list[Row]
+    verbatim: bool
+
+
+class Reroute(Struct, tag=True):
+    route: Route
+
+
+class Go(Struct, tag=True):
+    """Start the prepared leg. Each worker counts from this message, so their clocks need not agree."""
+
+
+class Stop(Struct, tag=True):
+    """Send no more. Requests in flight are drained, or cut off."""
+
+    cut: bool = False
+
+
+Order = Briefing | Reroute | Leg | Go | Stop

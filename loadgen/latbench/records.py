@@ -1,0 +1,157 @@
+"""What workers report: one compact record a request, in batches."""
+
+import math
+from array import array
+
+import numpy as np
+from msgspec import Struct, field
+from numpy.typing import NDArray
+
+from latbench.calls import Call
+from latbench.reply import Reply
+
+RECORD = np.dtype(
+    [
+        ("start_s", "f8"),  # from the start of the leg
+        *[(name, "f4") for name in ("lag_ms", "took_ms", "connect_ms", "ttft_ms", "ttfo_ms", "e2e_ms")],
+        *[(f"{name}_doubt_ms", "f4") for name in ("ttft", "ttfo", "e2e")],
+        *[(name, "i4") for name in ("prompt_tokens", "output_tokens", "cached_tokens", "events")],
+        *[(name, "i4") for name in ("planned_prompt_tokens", "planned_output_tokens", "reusable_tokens", "group")],
+        *[(name, "u1") for name in ("segment", "kind", "turn")],
+        *[(name, "?") for name in ("ok", "counted", "reasoned", "inline_thinking")],
+    ]
+)
+"""A time that a request lacks is NaN. cached_tokens and group are -1 where there is none."""
+Records = NDArray[np.void]
+GAP_STEP = math.log(1.001)
+"""Gaps between token events are counted in buckets 0.1% wide, from 1 ns up."""
+SLICE_S = 0.01
+"""Token arrivals are counted in slices this long."""
+
+
+class Health(Struct):
+    """A worker's check of itself during one segment."""
+
+    seconds: float = 0
+    cpu_s: float = 0
+    starved_s: float = 0
+    throttled_s: float = 0
+    longest_stall_s: float = 0
+    clock_step_s: float = 0
+    merged_reads: int = 0
+    unstamped_reads: int = 0
+    blurred_gaps: int = 0
+    round_trip_us: int | None = None
+
+
+class Gaps(Struct):
+    segment: int
+    kind: int
+    turn: int
+    buckets: bytes
+    counts: bytes
+
+
+class Batch(Struct):
+    records: bytes = b""
+    gaps: list[Gaps] = []
+    first_slice: int = 0
+    tokens: bytes = b""
+    """How many tokens arrived in each slice from first_slice on, as float64."""
+    errors: list[tuple[int, str, int, str]] = []
+    """Segment, kind, count and an example."""
+    labels: list[tuple[str, str]] = []
+    """For each record, if asked for: the reply's id and the kind of error."""
+    health: dict[int, Health] = field(default_factory=dict)
+    in_flight: int = 0
+    stuck: int = 0
+    behind_s: float = 0
+    settled: int = 0
+    """How many segments have all their requests reported."""
+
+
+class Flight(Struct, gc=False, eq=False):
+    """A request that has been sent."""
+
+    call: Call
+    reply: Reply
+    segment: int
+    start_s: float
+    lag_s: float
+    took_s: float = 0
+
+
+def _record(flight: Flight) -> tuple[float, ...]:
+    call, reply, usage = flight.call, flight.reply, flight.reply.usage
+    ok = reply.error is None
+    streamed = ok and bool(call.fields["stream"])
+    details = usage.prompt_tokens_details if usage else None
+    return (
+        flight.start_s,
+        flight.lag_s * 1e3,
+        flight.took_s * 1e3,
+        reply.connect_ns / 1e6 or math.nan,
+        (reply.times[0] - reply.start_ns) / 1e6 if streamed else math.nan,
+        (reply.answer_ns - reply.start_ns) / 1e6 if streamed and reply.answer_ns else math.nan,
+        (reply.times[-1] - reply.start_ns) / 1e6 if ok else math.nan,
+        *[doubt_ns / 1e6 for doubt_ns in reply.doubt_ns],
+        (usage.prompt_tokens if usage else None) or 0,
+        reply.output_tokens,
+        -1 if not details or details.cached_tokens is None else details.cached_tokens,
+        len(reply.times),
+        call.prompt_tokens,
+        0 if call.ends_by_itself else call.output_tokens,
+        call.reusable_tokens,
+        call.group,
+        flight.segment,
+        call.kind,
+        call.turn,
+        ok,
+        bool(usage and usage.completion_tokens),
+        reply.reasoned,
+        reply.inline_thinking,
+    )
+
+
+def _gaps(key: tuple[int, int, int], replies: list[Reply]) -> Gaps:
+    times = array("q")
+    left_out = []  # gap i lies between events i and i + 1
+    for reply in replies:
+        left_out += [len(times) + event - 1 for event in (0, *reply.blurred)]
+        times += reply.times
+    gaps_ns = np.delete(np.diff(times), [gap for gap in left_out if gap >= 0])
+    counts = np.bincount(np.rint(np.log(np.maximum(gaps_ns, 1)) / GAP_STEP).astype(np.intp))
+    buckets = np.flatnonzero(counts)
+    return Gaps(*key, buckets.astype("u2").tobytes(), counts[buckets].astype("u4").tobytes())
+
+
+def pack(flights: list[Flight], keep_ids: bool = False) -> Batch:
+    """Reduces ended requests to their records, their pooled gaps and their tokens' arrival times."""
+    if not flights:
+        return Batch()
+    records = np.array([_record(flight) for flight in flights], RECORD)
+    batch = Batch(records.tobytes())
+    if keep_ids:
+        batch.labels = [(flight.reply.id or "", (flight.reply.error or [""])[0]) for flight in flights]
+    groups: dict[tuple[int, int, int], list[Reply]] = {}
+    errors: dict[tuple[int, str], list[str]] = {}
+    times = array("q")
+    for flight in flights:
+        reply = flight.reply
+        times += reply.times
+        if reply.error:
+            errors.setdefault((flight.segment, reply.error[0]), []).append(reply.error[1])
+        elif len(reply.times) > 1:
+            groups.setdefault((flight.segment, flight.call.kind, flight.call.turn), []).append(reply)
+    batch.gaps = [_gaps(key, replies) for key, replies in groups.items()]
+    batch.errors = [(*key, len(examples), examples[0]) for key, examples in errors.items()]
+    if times:
+        events = records["events"]
+        since_s = (np.asarray(times) - np.repeat([flight.reply.start_ns for flight in flights], events)) / 1e9
+        # The clip matters only after a clock step.
+        at_s = np.repeat(records["start_s"], events) + since_s.clip(0, max(flight.took_s for flight in flights) + 1)
+        slices = (at_s / SLICE_S).astype(np.intp)
+        batch.first_slice = int(slices.min())
+        weights = np.repeat(records["output_tokens"] / np.maximum(events, 1), events)
+        batch.tokens = np.bincount(slices - batch.first_slice, weights).tobytes()
+    return batch

@@ -1,0 +1,256 @@
+"""Reads one HTTP reply into token arrival times, however its bytes are split. This is the hot path."""
+
+import contextlib
+from array import array
+
+import httptools
+
+from latbench.events import UNREADABLE, Choice, Delta, Usage, complaint_in, decode_event, decode_identity
+
+# Generous even for 20 log probabilities a token. No server can make a reply hold more than this.
+_SPARE_BYTES = 8 << 20
+_BYTES_PER_TOKEN = 8 << 10
+_ERROR_BYTES = 64 << 10
+
+
+class Reply:
+    """Times are nanoseconds on the wall clock, as the kernel's packet stamps are."""
+
+    __slots__ = [
+        "_budget",
+        "_held",
+        "_parser",
+        "_pending_ns",
+        "_running",
+        "_streamed",
+        "_thinking",
+        "_whole",
+        "answer_ns",
+        "blurred",
+        "connect_ns",
+        "done",
+        "doubt_ns",
+        "error",
+        "events",
+        "finish_reason",
+        "id",
+        "inline_thinking",
+        "keep_alive",
+        "now_ns",
+        "parts",
+        "reasoned",
+        "round_trip_us",
+        "start_ns",
+        "status",
+        "times",
+        "tls_ns",
+        "token_event",
+        "usage",
+    ]
+
+    def __init__(self, streamed: bool, most_tokens: int, keep_parts: bool = False, keep_id: bool = False) -> None:
+        self._parser: httptools.HttpResponseParser | None = httptools.HttpResponseParser(self)
+        self._budget = _SPARE_BYTES + _BYTES_PER_TOKEN * most_tokens
+        self._streamed = streamed
+        self._whole = not streamed
+        self._held = bytearray()
+        self._running = -1  # the server's running token count, where it sends one
+        self._pending_ns = 0
+        self._thinking: str | None = None
+        self.start_ns = self.now_ns = self.answer_ns = self.connect_ns = self.tls_ns = self.round_trip_us = 0
+        self.times = array("q")
+        """When each token event arrived."""
+        self.events = self.token_event = 0
+        """How many events there were of any kind, and which of them held the latest token."""
+        self.doubt_ns = [0, 0, 0]
+        """How much of TTFT, TTFO and E2E may be the worker's own delay."""
+        self.blurred: list[int] = []
+        """Token events whose time is in doubt."""
+        self.status = 0
+        self.done = self.keep_alive = self.reasoned = self.inline_thinking = False
+        self.finish_reason: str | None = None
+        self.usage: Usage | None = None
+        self.error: tuple[str, str] | None = None
+        self.parts: list[Delta] | None = [] if keep_parts else None
+        self.id: str | None = None if keep_id else ""
+
+    def feed(self, data: bytes, now_ns: int) -> None:
+        self.now_ns = now_ns
+        self._budget -= len(data)
+        try:
+            self._parser.feed_data(data)  # type: ignore[union-attr]
+        except (httptools.HttpParserError, httptools.HttpParserUpgrade) as error:
+            self.fail("BadReply", f"not a valid HTTP/1.1 reply: {error}")
+        if self._budget < 0:
+            self.fail("BadReply", "the reply is far larger than the tokens that were asked for")
+
+    def fail(self, kind: str, message: str) -> None:
+        self.keep_alive = False
+        if not self.done:
+            self.error = self.error or (kind, message)
+            self._end()
+
+    def closed(self) -> None:
+        """The server hung up, which is how some end a reply."""
+        self._conclude(cut=True)
+
+    def blur(self, first: int, doubt_ns: int, stamped: bool = True) -> bool:
+        """The last read came late. Doubts its tokens, from `first` on, but for one that the kernel's stamp is for."""
+        followed = self.done or self.token_event != self.events or not stamped
+        last = len(self.times) - (0 if followed else 1)
+        if last <= first:
+            return False
+        self.blurred += range(first, len(self.times))
+        for figure, affected in enumerate((first == 0, self.answer_ns == self.now_ns, followed)):
+            self.doubt_ns[figure] += doubt_ns if affected else 0
+        return True
+
+    @property
+    def output_tokens(self) -> int:
+        return (self.usage.completion_tokens if self.usage else None) or len(self.times)
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        name = name.lower()
+        if name == b"content-type" and b"application/json" in value:
+            self._whole = True
+        elif name == b"content-encoding" and value != b"identity":
+            self.fail("BadReply", "the reply is compressed, though that was not asked for")
+
+    def on_headers_complete(self) -> None:
+        if self._parser:
+            self.status = self._parser.get_status_code()
+            self._whole |= self.status > 200
+
+    def on_body(self, chunk: bytes) -> None:
+        if self._whole:
+            self._held += chunk
+            if self.status > 200 and len(self._held) > _ERROR_BYTES:
+                self._conclude()
+            return
+        if self._held or not chunk.endswith(b"\n"):
+            chunk = self._whole_lines(chunk)
+        for line in chunk.splitlines():
+            if line.startswith(b"data:"):
+                self._read_event(line[5:])
+            elif line and line.startswith(b"error:"):
+                self.fail("ErrorEvent", complaint_in(line[6:]))
+
+    def on_message_complete(self) -> None:
+        if self._parser and self.status >= 200:
+            self.keep_alive = self._parser.should_keep_alive()
+            self._conclude()
+
+    def _whole_lines(self, chunk: bytes) -> bytes:
+        end = max(chunk.rfind(b"\n"), chunk.rfind(b"\r")) + 1
+        if not end:
+            self._held += chunk
+            if len(self._held) > _SPARE_BYTES:
+                self.fail("BadReply", "an event is over 8 MiB long")
+            return b""
+        lines, self._held = bytes(self._held) + chunk[:end], bytearray(chunk[end:])
+        return lines
+
+    def _read_event(self, data: bytes) -> None:
+        if self.done:
+            return
+        self.events += 1
+        try:
+            event = decode_event(data)
+        except UNREADABLE as error:
+            if data.strip() not in (b"[DONE]", b""):
+                self.fail("BadReply", f"{error}: {data[:_ERROR_BYTES].decode(errors='replace')}")
+            return
+        if event.usage:
+            self.usage = event.usage
+        if event.choices and not event.error:
+            choice = event.choices[0]
+            delta = choice.delta
+            # Nearly every event is one more piece of an answer that has begun.
+            if self.answer_ns and (delta.content if delta else choice.text) and self.parts is None:
+                if event.usage:
+                    self._running = event.usage.completion_tokens or 0
+            elif not self._holds_token(choice, event.usage, data):
+                self.finish_reason = choice.finish_reason or self.finish_reason
+                return
+            self.times.append(self.now_ns)
+            self.token_event = self.events
+            if choice.finish_reason:
+                self.finish_reason = choice.finish_reason
+        elif complaint := event.complaint:
+            self.fail("ErrorEvent", complaint)
+
+    def _holds_token(self, choice: Choice, usage: Usage | None, data: bytes) -> bool:
+        delta = choice.delta or choice.message or Delta(content=choice.text)
+        if self.id is None:
+            self.id = ""
+            with contextlib.suppress(*UNREADABLE):
+                self.id = decode_identity(data).id[:256]
+        if self.parts is not None:
+            self.parts.append(delta)
+        before = self._running
+        # llama.cpp sends its one count on the finish event, which is no running count.
+        counted = usage is not None and usage.completion_tokens is not None
+        if usage and counted and (before >= 0 or not choice.finish_reason):
+            self._running = usage.completion_tokens or 0
+        if delta.content or delta.tool_calls or delta.refusal:
+            if not self.answer_ns and self._is_answer(delta.content):
+                self.answer_ns = self.now_ns
+            return True
+        if delta.reasoning or delta.reasoning_content:
+            self.reasoned = True
+            return True
+        if counted and self._running >= 0:
+            return self._running > max(before, 0)
+        if choice.finish_reason:
+            self._pending_ns = self.now_ns
+            return False
+        # Empty text is a real token: part of a character, a special token, or text that is held back.
+        return delta.role is None and (choice.delta is not None or choice.text is not None)
+
+    def _is_answer(self, text: str | None) -> bool:
+        """Without a reasoning parser on the server, thinking arrives as text between <think> tags."""
+        if text is None:
+            return True
+        if self._thinking is None:
+            if self.inline_thinking:
+                return not text.isspace()
+            if not text.lstrip().startswith("<think>"):
+                return True
+            self.reasoned = self.inline_thinking = True
+        _, closed, answer = (seen := (self._thinking or "") + text).partition("</think>")
+        self._thinking = None if closed else seen[-8:]
+        return bool(answer.strip())
+
+    def _conclude(self, cut: bool = False) -> None:
+        if self.done:
+            return
+        if self.status > 200:
+            self.error = f"HTTP {self.status}", complaint_in(self._held) or "the reply has no body"
+        elif self._held and self._whole:
+            self._read_event(bytes(self._held))
+            if self._streamed and self.finish_reason:
+                self.error = "NotStreamed", "the server sent the reply in one piece; set workload.stream to false"
+        elif self._held and not cut:
+            self.on_body(b"\n")
+        # An empty finish event holds the end-of-sequence token on some servers and none on others. The count tells.
+        if self._pending_ns and (self.output_tokens == len(self.times) + 1 or (self.output_tokens and not self.times)):
+            self.times.append(self._pending_ns)
+            self.token_event = self.events - 1
+        self.error = self.error or self._shortfall(cut)
+        self._end()
+
+    def _shortfall(self, cut: bool) -> tuple[str, str] | None:
+        if self.finish_reason in ("abort", "error"):
+            return "Aborted", f"the server ended the reply with finish_reason {self.finish_reason}"
+        if cut and not self.finish_reason:
+            return "Disconnected", f"the connection closed after {len(self.times)} token events"
+        if not self.times:
+            return "EmptyReply", "the reply held no token"
+        if not self.finish_reason:
+            return "Unfinished", f"the reply ended after {len(self.times)} token events with no finish reason"
+        return None
+
+    def _end(self) -> None:
+        self.done = True
+        self._parser = None  # it points back here, and a cycle would wait for the garbage collector
+        self._held = bytearray()

@@ -1,0 +1,105 @@
+"""The instrument's check of itself. A stage that passes is within 1 ms or 1% of the truth, whichever is larger."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from latbench.figures import latencies_ms
+from latbench.percentiles import Sample
+from latbench.records import Health, Records
+from latbench.result.stage import ClientFigures, Problem, StageResult
+from latbench.spec.objective import Metric
+
+_CLOCK_STEP_S = 0.0005
+_LAG_MS, _LAG_SHARE_OF_E2E = 25, 0.05
+_STALL_MS, _STALL_SHARE_OF_E2E, _STALL_SHARE_OF_WINDOW = 150, 0.1, 0.0025
+_MOST_BLURRED_GAPS = 0.05
+_TIMED: tuple[Metric, ...] = ("ttft", "ttfo", "e2e", "tpot")
+
+
+def tolerance_ms(figure_ms: float) -> float:
+    return max(1.0, figure_ms / 100)
+
+
+def client_figures(records: Records, health: list[Health], workers: int, offered_per_s: float) -> ClientFigures:
+    def worst(name: str) -> float | None:
+        return max((min(getattr(one, name) / one.seconds, 1) for one in health if one.seconds), default=None)
+
+    ok, events = records[records["ok"]], int(records["events"].sum(dtype=np.int64))
+    counted = ok[ok["counted"] & ~np.isnan(ok["ttft_ms"])]
+    unstamped = sum(one.unstamped_reads for one in health)
+    return ClientFigures(
+        workers=workers,
+        offered_per_second=offered_per_s,
+        send_lag_ms=Sample(records["lag_ms"]).summary(detailed=False),
+        connect_ms=Sample(records["connect_ms"]).summary(detailed=False),
+        round_trip_ms=min((one.round_trip_us / 1e3 for one in health if one.round_trip_us), default=None),
+        worker_cpu=worst("cpu_s"),
+        worker_starved=worst("starved_s"),
+        worker_throttled=worst("throttled_s"),
+        longest_stall_ms=max((one.longest_stall_s * 1e3 for one in health), default=None),
+        merged_reads=sum(one.merged_reads for one in health),
+        tokens_per_event=counted["output_tokens"].sum() / counted["events"].sum() if len(counted) else None,
+        timestamps=None if not events else "Process" if unstamped > events / 2 else "Kernel",
+    )
+
+
+def _cause(client: ClientFigures) -> str:
+    cpu, starved, throttled = client.worker_cpu or 0, client.worker_starved or 0, client.worker_throttled or 0
+    if throttled > 0.01:
+        return f"A worker's CPU limit throttled it {throttled:.0%} of the time: raise or remove the limit"
+    if starved > 0.1 and starved > cpu / 3:
+        return f"A worker waited for a core {starved:.0%} of the time: give each worker a core of its own"
+    if cpu + starved > 0.85:
+        return f"A worker used {cpu:.0%} of a core: raise load.workers"
+    return f"A worker was held up for {client.longest_stall_ms or 0:.0f} ms: run again, or on a quieter machine"
+
+
+def _doubted_figure(records: Records) -> str | None:
+    """Recomputes each figure as if every late read had done the most harm that it could."""
+    for metric in _TIMED:
+        measured = latencies_ms(records, metric)
+        if metric == "tpot":
+            doubts = np.maximum(records["ttft_doubt_ms"], records["e2e_doubt_ms"])
+            doubts = doubts / np.maximum(records["output_tokens"] - 1, 1)
+        else:
+            doubts = records[f"{metric}_doubt_ms"]
+        if not doubts.any():
+            continue
+        reported, least = (Sample(values).summary(detailed=False) for values in (measured, measured - doubts))
+        for name in ("p50", "p90", "p95", "p99", "mean") if reported else ():
+            if (doubt_ms := getattr(reported, name) - getattr(least, name)) > tolerance_ms(getattr(least, name)):
+                return f"{name} {metric.upper()} may be off by {doubt_ms:.1f} ms"
+    return None
+
+
+def _lateness(stage: StageResult) -> str | None:
+    lag, stall_ms = stage.client.send_lag_ms, stage.client.longest_stall_ms or 0
+    typical_ms = stage.e2e_ms.p50 if stage.e2e_ms else 0
+    if lag and lag.p99 > max(_LAG_MS, _LAG_SHARE_OF_E2E * typical_ms):
+        planned = f" of {stage.load.rate:.4g} planned" if stage.load.rate and stage.load.ramp_to is None else ""
+        offered = f"{stage.client.offered_per_second:.4g} a second were offered{planned}"
+        return f"requests left up to {lag.p99:.0f} ms late (p99), and {offered}"
+    if lag and typical_ms and stage.load.concurrency and lag.mean > tolerance_ms(typical_ms):
+        return f"users sat idle for {lag.mean:.1f} ms between requests, so fewer than planned were in flight"
+    if stall_ms > max(_STALL_MS, _STALL_SHARE_OF_E2E * typical_ms, _STALL_SHARE_OF_WINDOW * stage.window.seconds * 1e3):
+        return f"a worker sent and read nothing for {stall_ms:.0f} ms"
+    return None
+
+
+def _faults(stage: StageResult, records: Records, health: list[Health]) -> Iterator[tuple[str, str]]:
+    if (step_s := max((one.clock_step_s for one in health), default=0)) > _CLOCK_STEP_S:
+        yield "ClockStep", f"a worker's clock was set by {step_s * 1e3:.1f} ms. Let it be slewed instead, and run again"
+        return
+    if lateness := _lateness(stage):
+        yield "ClientBehind", f"{lateness}. {_cause(stage.client)}"
+    doubt = _doubted_figure(records)
+    blurred = sum(one.blurred_gaps for one in health) / max(int(records["events"].sum(dtype=np.int64)), 1)
+    if not doubt and blurred > _MOST_BLURRED_GAPS:
+        doubt = f"{blurred:.0%} of the gaps between tokens could not be timed"
+    if doubt:
+        yield "LateReads", f"{doubt}, because replies were read late. {_cause(stage.client)}"
+
+
+def instrument_problems(stage: StageResult, records: Records, health: list[Health]) -> list[Problem]:
+    return [Problem(kind=kind, effect="Invalid", message=message) for kind, message in _faults(stage, records, health)]
