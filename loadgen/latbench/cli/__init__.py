@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from latbench import __version__
-from latbench.cli import compare, pods, run, validate, worker
+from latbench.cli import compare, history, pods, run, validate, worker
 from latbench.errors import BadInput, CannotMeasure
 from latbench.simulator.command import simulate
 
@@ -28,6 +28,7 @@ def _latbench(
 
 for command in (run.run, validate.validate, compare.compare, simulate):
     app.command()(command)
+app.add_typer(history.history, name="history")
 for hidden in (worker.worker, pods.coordinator, pods.pod_worker):
     app.command(hidden=True)(hidden)
 
