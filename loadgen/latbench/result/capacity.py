@@ -1,0 +1,28 @@
+"""What a capacity search found."""
+
+from typing import Literal
+
+from latbench.result.base import Data, Figure, Text
+
+Limit = Literal["Server", "Cap", "Client", "Budget", "LowestLoad"]
+
+
+class Capacity(Data):
+    """The highest load that passed. Both rate and concurrency are absent when no capacity was established."""
+
+    rate: Figure | None = None
+    concurrency: int | None = None
+    stage: Text | None = None
+    """The stage that passed at this load, and holds its latency, throughput and cost."""
+    first_failing: Figure | None = None
+    """The lowest rate or concurrency that failed."""
+    binding: Text | None = None
+    """What failed there: an objective such as `ttft p95`, `error rate` or `growing queue`."""
+    limited_by: Limit
+    """Server: found within the tolerance. Cap, Client, Budget: the server may take more. LowestLoad: nothing passed."""
+    tolerance: Figure | None = None
+    """How far the true capacity may be from this one, as a share of it. Absent unless a higher load failed."""
+    message: Text
+    probes: int
+    load_seconds: Figure
+    """How long the probes kept the server busy, warm-up and drain included."""

@@ -1,0 +1,30 @@
+"""The search for the highest load that meets the objectives."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from latbench.spec.base import Duration, Model, Rule, positive
+
+By = Literal["Rate", "Concurrency"]
+
+
+class Search(Model):
+    """Finds the highest load that meets all objectives and maxErrorRate with no growing queue."""
+
+    rules = (
+        Rule(
+            "max must be at least 1 in a search by Concurrency",
+            "!has(self.max) || !has(self.by) || self.by != 'Concurrency' || self.max >= 1.0",
+            lambda search: search.max is None or search.by != "Concurrency" or search.max >= 1,
+        ),
+        positive("time_limit"),
+    )
+    by: By = "Rate"
+    """What is raised: requests per second with Poisson arrivals, or requests in flight."""
+    max: Annotated[float, Field(ge=0.01, le=50_000)] | None = None
+    """A rate or concurrency that no probe exceeds."""
+    tolerance: Annotated[float, Field(ge=0.01, le=0.5)] = 0.05
+    """How close to the true capacity the answer should be, as a share of it. Twice as much is up to 4 times quicker."""
+    time_limit: Duration = Duration("4h")
+    """The most load time for each target. A search that runs out reports what it has established."""
