@@ -103,7 +103,7 @@ def _increases(series: Series, span: _Span) -> tuple[dict[str, dict[str, float]]
             gaps.append(f"{name} has fewer than two samples in this time")
             continue
         first, last = pair
-        born = first is came and span.start <= (came.get("started") or 0) <= came.at
+        born = first is came and span.start <= (came.get("started") or -math.inf) <= came.at
         ends = {signal: (0 if born else first.get(signal), last.get(signal)) for signal in COUNTERS}
         increases[name] = {signal: b - a for signal, (a, b) in ends.items() if a is not None and b is not None}
         moments += [first.at, last.at]

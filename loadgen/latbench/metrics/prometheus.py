@@ -59,7 +59,7 @@ def add_prometheus(
 
     stages = []
     for stage, figures in zip(target.stages, all_stage_figures(target, series, "Prometheus"), strict=True):
-        server = _choose(stage.server, figures, _often_enough(series, figures, stage.window))
+        server = _choose(stage.server, figures, _often_enough(series, stage.window))
         stages.append(with_gpu_figures(stage.model_copy(update={"server": server}), gpus, settings.gpu_period_s))
     whole = run_figures(target, series, "Prometheus")
     # The direct scrape brackets the run exactly. Prometheus's wider span can take in the traffic before and after it.
@@ -82,12 +82,13 @@ def _counts(figures: ServerFigures) -> tuple[int | None, ...]:
     return figures.requests, figures.prompt_tokens, figures.output_tokens
 
 
-def _often_enough(series: Series, figures: ServerFigures, window: Window) -> bool:
-    return all(
-        sum(0 <= sample.at - window.start <= window.seconds for sample in series.pods[replica.name].samples)
-        >= LEAST_SAMPLES
-        for replica in figures.replicas or []
+def _often_enough(series: Series, window: Window) -> bool:
+    counts = (
+        sum(0 <= sample.at - window.start <= window.seconds for sample in pod.samples)
+        for pod in series.pods.values()
+        if pod.samples[0].at <= window.drained and pod.samples[-1].at >= window.start
     )
+    return min(counts, default=0) >= LEAST_SAMPLES
 
 
 def _choose(scraped: ServerFigures | None, stored: ServerFigures, as_good: bool) -> ServerFigures:
