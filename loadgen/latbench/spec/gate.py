@@ -23,7 +23,7 @@ class Baseline(Model):
 class Gate(Model):
     """Which changes from the baseline count as a regression."""
 
-    min_change: Annotated[float, Field(ge=0, le=10)] = 0.05
+    min_change: Annotated[float, Field(ge=0, le=1)] = 0.05
     """The smallest change worth reporting, as a share of the baseline. It must also exceed the noise."""
     metrics: Annotated[list[GatedMetric], Field(min_length=1, max_length=9)] = list(get_args(GatedMetric))
     """The figures that are judged. The fewer they are, the smaller the change that is caught."""

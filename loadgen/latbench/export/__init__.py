@@ -1,0 +1,1 @@
+"""One result in other formats. `formats.FORMATS` lists them."""

@@ -1,0 +1,77 @@
+"""JUnit XML: a test for the verdict, and one for each stage, objective and gated figure."""
+
+from collections.abc import Iterator
+from typing import Literal, NamedTuple
+from xml.etree.ElementTree import Element, SubElement, indent, tostring
+
+from latbench.export.words import describe_objective, objective_name
+from latbench.regression.wording import describe_finding, label
+from latbench.result.run import Result, TargetResult
+from latbench.result.stage import StageResult
+
+Mark = Literal["failure", "error", "skipped"] | None
+
+
+class Case(NamedTuple):
+    name: str
+    mark: Mark
+    text: str
+
+
+def _stage_cases(stage: StageResult, probe: bool) -> Iterator[Case]:
+    def mark(passed: bool) -> Mark:
+        if probe or (stage.valid and not stage.judged):
+            return "skipped"
+        return "error" if not stage.valid else None if passed else "failure"
+
+    counts = f"{stage.requests.succeeded} of {stage.requests.planned} requests succeeded"
+    details = [problem.message for problem in stage.problems] + [
+        f"{e.count} {e.kind}: {e.example}" for e in stage.errors
+    ]
+    yield Case(stage.name, mark(stage.passed), "\n".join([counts, *details]))
+    for part in (stage, *(stage.classes or [])):
+        for goal in part.objectives:
+            where = stage.name if part is stage else f"{stage.name}, {part.name}"
+            yield Case(f"{where}: {objective_name(goal)}", mark(goal.met), describe_objective(goal))
+
+
+def _target_cases(result: Result, target: TargetResult) -> Iterator[Case]:
+    if target.error:
+        yield Case("measurement", "error", f"{target.error.reason}: {target.error.message}")
+    if target.capacity:
+        yield Case("capacity", None if target.passed else "failure", target.capacity.message)
+    for stage in target.stages:
+        yield from _stage_cases(stage, probe=target.capacity is not None)
+    for finding in result.regression.findings if result.regression else []:
+        if finding.target == target.name:
+            mark: Mark = "failure" if finding.outcome == "Regressed" else None
+            yield Case(
+                f"{finding.stage}: {label(finding.figure)} against the baseline", mark, describe_finding(finding)
+            )
+
+
+def _counts(cases: list[Case]) -> dict[str, str]:
+    marks = [case.mark for case in cases]
+    counts = {"failures": marks.count("failure"), "errors": marks.count("error"), "skipped": marks.count("skipped")}
+    return {key: str(count) for key, count in {"tests": len(cases), **counts}.items()}
+
+
+def render_junit(result: Result) -> str:
+    verdict = result.verdict
+    mark: Mark = None if verdict.passed else "failure" if verdict.phase == "Failed" else "error"
+    suites = {result.name: [Case("verdict", mark, "\n".join([*(verdict.reasons or [verdict.reason]), *verdict.notes]))]}
+    for target in result.targets:
+        cases = list(_target_cases(result, target))
+        if verdict.passed:
+            # With passWhen AnyTarget a target may miss, and CI must still agree with the exit code.
+            cases = [case._replace(mark=case.mark and "skipped") for case in cases]
+        suites[f"{result.name}.{target.name}"] = cases
+    root = Element("testsuites", _counts([case for cases in suites.values() for case in cases]), name=result.name)
+    for name, cases in suites.items():
+        suite = SubElement(root, "testsuite", _counts(cases), name=name, timestamp=f"{result.finished_at:%Y-%m-%dT%X}")
+        for case in cases:
+            test = SubElement(suite, "testcase", classname=name, name=case.name)
+            message = {"message": case.text.partition("\n")[0]} if case.mark else {}
+            SubElement(test, case.mark or "system-out", message).text = case.text
+    indent(root)
+    return tostring(root, encoding="unicode", xml_declaration=True) + "\n"

@@ -1,0 +1,1 @@
+"""The regression gate: result -> readings -> baseline from the history -> findings -> verdict."""

@@ -1,0 +1,67 @@
+"""Which earlier runs a figure is compared with."""
+
+from typing import NamedTuple
+
+from latbench.regression.history import Entry, History, Reading
+
+# The level is fixed by the first runs, as one that followed the latest would follow a slow drift too.
+LEVEL_RUNS = 20
+SPREAD_BLOCKS = 5
+LASTING_IMPROVEMENT_RUNS = 3
+
+
+class Sample(NamedTuple):
+    value: float
+    error: float
+    entry: Entry
+
+
+class Baseline(NamedTuple):
+    level: list[Sample]
+    """The first runs since the last acceptance or lasting improvement."""
+    blocks: list[list[float]]
+    """Recent values, in groups that lie on one level. They give the spread."""
+    regressed: bool
+    """Whether the figure was last seen regressed."""
+
+
+def earlier(history: History, reading: Reading) -> list[tuple[Entry, Reading]]:
+    """The same target and stage in each run that has it."""
+    return [
+        (entry, old)
+        for entry in history.runs
+        for old in entry.readings
+        if old.stage == reading.stage and old.target == reading.target
+    ]
+
+
+def differences(old: Reading, new: Reading, figure: str) -> list[str]:
+    """What keeps the figure from being compared between two readings."""
+    if old.like == new.like:
+        return []
+    ignored = set() if figure in ("goodput", "capacity") else {"objectives"}
+    return sorted(key for key in {*old.like, *new.like} - ignored if old.like.get(key) != new.like.get(key))
+
+
+def baseline_of(figure: str, reading: Reading, series: list[tuple[Entry, Reading]]) -> Baseline:
+    levels: list[list[Sample]] = [[]]
+    improved: list[Sample] = []
+    regressed = False
+    for entry, old in series:
+        if figure not in old.values or differences(old, reading, figure):
+            continue
+        value = old.values[figure]
+        sample = [] if value is None else [Sample(value, old.errors.get(figure, 0), entry)]
+        regressed = figure in old.regressed and not entry.accepted
+        improved = improved + sample if figure in old.improved and not old.regressed else []
+        if entry.accepted or len(improved) == LASTING_IMPROVEMENT_RUNS:
+            levels.append(sample if entry.accepted else improved)
+            improved = []
+        elif not improved and not old.regressed:
+            levels[-1] += sample
+    blocks = [
+        [sample.value for sample in level[start : start + LEVEL_RUNS]]
+        for level in levels
+        for start in range(0, len(level), LEVEL_RUNS)
+    ]
+    return Baseline(levels[-1][:LEVEL_RUNS], [block for block in blocks if len(block) > 2][-SPREAD_BLOCKS:], regressed)

@@ -1,0 +1,53 @@
+"""Reads the results and histories that a user names."""
+
+import json
+from pathlib import Path
+
+from pydantic import ValidationError
+
+from latbench.errors import BadInput
+from latbench.regression.gate import history_of
+from latbench.regression.history import MOST_BYTES, History, parse_history
+from latbench.result.run import Result
+from latbench.spec.benchmark import BenchmarkSpec
+
+
+def _document(path: Path) -> object:
+    try:
+        with (path / "result.json" if path.is_dir() else path).open("rb") as file:
+            content = file.read(MOST_BYTES + 1)
+        if len(content) > MOST_BYTES:
+            raise BadInput(f"{path}: larger than the limit of {MOST_BYTES >> 20} MiB")
+        return json.loads(content)
+    except OSError as error:
+        raise BadInput(f"cannot read {error.filename}: {error.strerror}") from None
+    except (ValueError, RecursionError) as error:
+        raise BadInput(f"{path}: not JSON ({error}); name a result.json or an exported history") from None
+
+
+def _parse_result(document: object, path: Path) -> Result:
+    try:
+        result = Result.model_validate(document)
+        BenchmarkSpec.model_validate(result.spec)
+    except ValidationError as error:
+        first = error.errors()[0]
+        found = ": ".join(filter(None, [".".join(map(str, first["loc"])), first["msg"]]))
+        raise BadInput(f"{path}: not a result that this latbench can read ({found}); name a result.json") from None
+    return result
+
+
+def read_result(path: Path) -> Result:
+    """A result.json, or the directory that holds one."""
+    return _parse_result(_document(path), path)
+
+
+def read_history(paths: list[Path]) -> History:
+    """Results and exported histories, as one history."""
+    runs = []
+    for path in paths:
+        document = _document(path)
+        if isinstance(document, dict) and "formatVersion" in document:
+            runs += parse_history(document, str(path)).runs
+        else:
+            runs += history_of([_parse_result(document, path)]).runs
+    return History().merged(runs)

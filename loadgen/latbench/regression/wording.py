@@ -1,0 +1,51 @@
+"""Findings and changes in words."""
+
+from latbench.result.regression import Change, Finding
+
+_UNITS = {"throughput": " tokens/s", "goodput": " requests/s", "capacity": "", "errorRate": ""}
+_FIELDS = {
+    "imageDigest": "image digest",
+    "serverVersion": "server version",
+    "gpuDriver": "GPU driver",
+    "latbenchVersion": "latbench",
+}
+
+
+def number(value: float | None) -> str:
+    """Three significant digits or all whole ones, and nothing for a figure with no samples."""
+    return "" if value is None else f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+
+
+def label(figure: str) -> str:
+    metric, _, percentile = figure.partition(".")
+    return f"{percentile} {metric.upper()}" if percentile else figure.replace("errorRate", "error rate")
+
+
+def amount(figure: str, value: float) -> str:
+    return f"{number(value * 100)}%" if figure == "errorRate" else number(value)
+
+
+def unit(figure: str) -> str:
+    return _UNITS.get(figure, " ms")
+
+
+def describe_finding(finding: Finding) -> str:
+    """Such as: p95 TTFT +23% (180 to 221 ms)."""
+    figure, before = finding.figure, amount(finding.figure, finding.baseline)
+    if finding.value is None:
+        return f"{label(figure)} is held by failed requests (was {before}{unit(figure)})"
+    change = "" if finding.change is None or figure == "errorRate" else f" {finding.change:+.0%}"
+    return f"{label(figure)}{change} ({before} to {amount(figure, finding.value)}{unit(figure)})"
+
+
+def describe_change(change: Change) -> str:
+    """Such as: image v0.35.0 to v0.36.0."""
+    field, before, after = _FIELDS.get(change.field, change.field), change.before, change.after
+    since = f" (since {change.since:%Y-%m-%d})" if change.since else ""
+    if before is None or after is None:
+        return f"{field} {before or after or ''}".strip() + (" added" if before is None else " removed") + since
+    if change.field == "imageDigest":
+        before, after = (digest.rpartition(":")[2][:12] for digest in (before, after))
+    elif change.field == "image" and before.rpartition(":")[0] == after.rpartition(":")[0]:
+        before, after = (image.rpartition(":")[2] for image in (before, after))
+    return f"{field} {before or 'set'} to {after or 'set'}{since}"

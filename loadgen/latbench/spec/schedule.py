@@ -1,0 +1,85 @@
+"""The LatencyBenchmarkSchedule resource's spec, and the moments that it names."""
+
+from collections.abc import Iterator
+from datetime import UTC, datetime
+from typing import Annotated, Self
+from zoneinfo import ZoneInfo
+
+from cronsim import CronSim, CronSimError
+from pydantic import Field, field_validator, model_validator
+
+from latbench.spec.base import Model, Rule
+from latbench.spec.benchmark import BenchmarkSpec
+from latbench.spec.stages import expand_stages
+
+# A full history of this many fits one ConfigMap.
+MOST_GATED_STAGES = 40
+
+
+class ScheduleSpec(Model):
+    """Runs a benchmark again and again, and compares each run with the earlier ones."""
+
+    rules = (
+        Rule(
+            "write schedule as five cron fields (minute, hour, day, month, weekday), such as: 0 2 * * *",
+            "self.schedule.matches('^ *[^ ]+( +[^ ]+){4} *$')",
+            lambda spec: len(spec.schedule.split()) == 5,
+        ),
+        Rule(
+            "remove baseline, cancel and ttlSecondsAfterFinished from template: the schedule gates and prunes its runs",
+            "!has(self.template.baseline) && !has(self.template.ttlSecondsAfterFinished)"
+            " && !(has(self.template.cancel) && self.template.cancel)",
+            lambda spec: (
+                not (spec.template.baseline or spec.template.cancel)
+                and spec.template.ttl_seconds_after_finished is None
+            ),
+        ),
+    )
+    schedule: Annotated[str, Field(max_length=256)]
+    """When to run, as five cron fields, such as `0 2 * * *`."""
+    time_zone: Annotated[str, Field(max_length=64, pattern="^[A-Za-z][-+_/A-Za-z0-9]*$")] = "UTC"
+    """The IANA time zone of schedule, such as Europe/Berlin."""
+    template: BenchmarkSpec
+    """The spec of each run."""
+    suspend: bool = False
+    """True starts no more scheduled runs. A run in progress goes on."""
+    starting_deadline_seconds: Annotated[int, Field(ge=10, le=86_400)] = 3600
+    """How late a run may start. A slot that is missed by more is skipped."""
+    successful_runs_history_limit: Annotated[int, Field(ge=1, le=400)] = 3
+    """How many passed runs are kept with their full results. The history of figures outlives them."""
+    failed_runs_history_limit: Annotated[int, Field(ge=1, le=400)] = 5
+    """How many other finished runs are kept."""
+
+    @field_validator("time_zone")
+    @classmethod
+    def _know_the_zone(cls, name: str) -> str:
+        try:
+            ZoneInfo(name)
+        except (KeyError, ValueError, OSError):
+            raise ValueError(f"{name} is not a known time zone; write an IANA name such as Europe/Berlin") from None
+        return name
+
+    @model_validator(mode="after")
+    def _be_runnable(self) -> Self:
+        try:
+            next(self.slots(datetime(2000, 1, 1, tzinfo=UTC)))
+        except (CronSimError, StopIteration) as error:
+            cause = str(error).lower() or "it never matches"
+            raise ValueError(f"schedule: cannot use '{self.schedule}' ({cause}); write one such as 0 2 * * *") from None
+        count = len(self.template.targets) * len(expand_stages(self.template.load))
+        if count > MOST_GATED_STAGES:
+            raise ValueError(
+                f"template: targets times stages is {count}; the limit is {MOST_GATED_STAGES}, so use two schedules"
+            )
+        return self
+
+    def slots(self, after: datetime) -> Iterator[datetime]:
+        """The scheduled moments after this one, in UTC.
+
+        A fixed time of day that daylight saving skips runs as the gap ends, and one that it repeats runs once.
+        """
+        for local in CronSim(self.schedule, after.astimezone(ZoneInfo(self.time_zone))):
+            # Started in a repeated hour, cronsim offers that hour's first pass again.
+            if (slot := local.astimezone(UTC)) > after:
+                after = slot
+                yield slot
