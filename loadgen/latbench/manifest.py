@@ -93,7 +93,7 @@ def _show(value: Any, path: Steps = ()) -> str:
         return "a mapping" if isinstance(value, dict) else f"a list of {len(value)}"
     if isinstance(value, str) and _MAY_BE_SECRET.intersection(path):
         return "text (not shown, as it may be secret)"
-    text = json.dumps(value)
+    text = json.dumps(value, ensure_ascii=not str(value).isprintable())
     return text if len(text) <= 60 else text[:57] + "..."
 
 
@@ -108,6 +108,8 @@ def _explain(error: ErrorDetails, root: type[Model]) -> tuple[Steps, str]:
     advice = error["msg"].replace("Input should be", "it must be").replace("String should", "it must")
     if kind in _ADVICE:
         advice = _ADVICE[kind].format(fields=", ".join(_fields(root, path)), **context)
+    if kind == "string_pattern_mismatch" and context["pattern"].startswith("^[a-z0-9]("):
+        advice = "write lower-case letters, digits, '-' and '.', with a letter or digit at each end"
     if kind == "literal_error":
         advice = _suggest(found, re.findall("'(.*?)'", context["expected"])) or advice
     if kind == "value_error" and isinstance(found, dict):
@@ -181,14 +183,14 @@ def _all_manifests(data: bytes) -> list[Manifest]:
     taken = set()
     for document in read_documents(data):
         for manifest in _manifests(document):
-            if manifest.spec and (identity := (manifest.kind, manifest.namespace, manifest.name)) in taken:
+            if (identity := (manifest.kind, str(manifest.namespace), manifest.name)) in taken:
                 raise BadInput(f"line {document.line()}: a second {manifest.kind} named {manifest.name}; rename it")
             if manifest.spec:
                 taken.add(identity)
             manifests.append(manifest)
     if not taken:
-        found = ", ".join(sorted({manifest.kind for manifest in manifests})) or "no document"
-        raise BadInput(f"line 1: found {found}, but no {KIND}")
+        found = ", ".join(sorted({manifest.kind for manifest in manifests})) or "nothing"
+        raise BadInput(f"line 1: no {KIND} in the file; found {found}")
     return manifests
 
 

@@ -13,6 +13,12 @@ MOST_BYTES = 3 * 2**20  # The API server's own limit on a request.
 MOST_DEPTH = 64
 MOST_VALUES = 100_000
 _TOO_DEEP = f"nested more than {MOST_DEPTH} levels deep"
+_HINTS = {
+    rb"(?m)^ *\t.*\Z": "indent with spaces, not a tab",
+    rb"\xc2\xa0": "replace the no-break spaces, which come with text copied from a web page",
+    rb"```": "remove the Markdown fence",
+    rb"(?m)^ *//": "a comment starts with #",
+}
 Steps = Sequence[str | int]
 
 
@@ -120,7 +126,7 @@ def _documents(data: bytes) -> Iterator[Document]:
 
 def _as_yaml(data: bytes) -> bytes:
     """JSON is YAML, but for its way of escaping an emoji as two halves."""
-    if not data.lstrip().startswith(b"{"):
+    if not data.lstrip(b"\xef\xbb\xbf \t\r\n").startswith(b"{"):
         return data
     escape = rb"(\\u[dD][89abAB][0-9a-fA-F]{2}\\u[dD][c-fC-F][0-9a-fA-F]{2})|\\."
     return re.sub(escape, lambda found: json.loads(b'"%s"' % found[1]).encode() if found[1] else found[0], data)
@@ -139,8 +145,8 @@ def read_documents(data: bytes) -> list[Document]:
             problem += f" {error.context} from line {error.context_mark.line + 1}"
         if "nesting depth" in problem:  # libyaml looks ahead, and so can meet its own limit before ours.
             problem = _TOO_DEEP
-        if re.match(rb" *\t", b"".join(data.splitlines()[index : index + 1])):
-            problem = "indented with a tab, which YAML forbids; use spaces"
+        nearby = b"\n".join(data.splitlines()[max(0, index - 2) : index + 1])
+        problem += next((f"; {hint}" for sign, hint in _HINTS.items() if re.search(sign, nearby)), "")
         raise BadInput(f"line {index + 1}: {problem}") from None
     except yaml.reader.ReaderError as error:
         line = data.count(b"\n", 0, error.position) + 1

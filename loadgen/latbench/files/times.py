@@ -1,0 +1,113 @@
+"""Turns a trace's column of times into seconds."""
+
+import math
+import re
+from array import array
+from contextlib import suppress
+from datetime import datetime
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from latbench.errors import BadInput
+from latbench.files.source import quote
+
+_EPOCH = datetime(1970, 1, 1)
+_ISO = "write times as 2023-11-16 18:17:03.979"
+_DATE_AND_TIME = re.compile(
+    r"(.{6,40}?)[\sT,]+(\d\d?):([0-5]\d)(?::([0-5]\d(?:[.,]\d+)?))?\s*(?:([AP])\.?M\.?)?"
+    r"\s*(?:Z|UTC|GMT)?(?:([-+])(\d\d):?(\d\d)?)?",
+    re.IGNORECASE,
+)
+_CLEAR_DATES = ("%Y %m %d", "%d %b %Y", "%d %B %Y", "%b %d %Y", "%B %d %Y", "%d %b %y", "%a %d %b %Y")
+# The ways to read a date such as 01/02/2024. One file follows one of them.
+_ORDERS = [("%d %m %Y", "%d %m %y"), ("%m %d %Y", "%m %d %y")]
+
+
+def _midnight_s(date: str, order: tuple[str, ...]) -> float | None:
+    for layout in _CLEAR_DATES + order:
+        with suppress(ValueError):
+            return (datetime.strptime(" ".join(re.findall(r"[^\W_]+", date)), layout) - _EPOCH).total_seconds()
+    return None
+
+
+class Dates:
+    """Dates with a time of day. Whether the day or the month comes first is decided once all are known."""
+
+    def __init__(self) -> None:
+        self._seconds, self._days = array("d"), array("I")
+        self._dates: dict[str, tuple[int, int]] = {}  # The day's number and first line.
+        self._midnights_s = {order: [0.0] for order in _ORDERS}  # Day 0 stands for ISO times, which are complete.
+
+    def add(self, value: Any, line: int) -> None:
+        text = str(value).strip()
+        try:
+            moment = datetime.fromisoformat(text if ":" in text or "T" in text else "a date alone will not do")
+            day, seconds = 0, moment.timestamp() if moment.tzinfo else (moment - _EPOCH).total_seconds()
+        except ValueError:
+            day, seconds = self._split(text, line)
+        self._days.append(day)
+        self._seconds.append(seconds)
+
+    def _split(self, text: str, line: int) -> tuple[int, float]:
+        parts = _DATE_AND_TIME.fullmatch(text) if len(text) < 80 else None
+        if not parts or int(parts[2]) > (12 if parts[5] else 23):
+            raise BadInput(f"line {line}: the time {quote(text)} is not a date with a time of day; {_ISO}")
+        date, hour, minute, second, half, sign, zone_hours, zone_minutes = parts.groups()
+        hours = int(hour) % 12 + 12 * (half in "Pp") if half else int(hour)
+        seconds = hours * 3600 + int(minute) * 60 + float(second.replace(",", ".") if second else 0)
+        if sign:
+            seconds -= int(sign + "1") * (int(zone_hours) * 3600 + int(zone_minutes or 0) * 60)
+        if date not in self._dates:
+            self._meet(date, line)
+        return self._dates[date][0], seconds
+
+    def _meet(self, date: str, line: int) -> None:
+        self._dates[date] = len(self._dates) + 1, line
+        for order in list(self._midnights_s):
+            if (midnight_s := _midnight_s(date, order)) is None:
+                del self._midnights_s[order]
+            else:
+                self._midnights_s[order].append(midnight_s)
+        if not self._midnights_s:
+            raise BadInput(f"line {line}: {quote(date)} is no date, or is not written like those above it; {_ISO}")
+
+    def seconds(self) -> NDArray[np.float64]:
+        days = np.asarray(self._days)
+        first, *others = (np.array(midnights)[days] for midnights in self._midnights_s.values())
+        for other in others:
+            # Only gaps matter, so a trace within one day needs no decision.
+            if (differs := first - first[0] != other - other[0]).any():
+                date, (_, line) = list(self._dates.items())[max(days[differs.argmax()] - 1, 0)]
+                raise BadInput(f"line {line}: in {quote(date)} the day or the month may come first; {_ISO}")
+        return np.asarray(first + self._seconds)
+
+
+class Numbers:
+    """Times as numbers of one unit."""
+
+    def __init__(self, unit: str, separator: str) -> None:
+        self._unit, self._values = unit, array("d")
+        # Semicolons part the columns where a comma is the decimal mark, and there a point groups thousands.
+        self._doubtful = re.compile(r"[1-9]\d{0,2}" + ("[.,]" if separator == ";" else ",") + r"\d{3}")
+
+    def add(self, value: Any, line: int) -> None:
+        try:
+            number = float(value) if type(value) in (int, float) else self._parse(str(value).strip(), line)
+        except (ValueError, OverflowError):
+            number = math.nan
+        if not abs(number) < 1e14:
+            raise BadInput(f"line {line}: the time is {quote(value)}; write a number of {self._unit}")
+        self._values.append(number)
+
+    def _parse(self, text: str, line: int) -> float:
+        if text.isdecimal():
+            return float(text)
+        if self._doubtful.fullmatch(text):
+            raise BadInput(f"line {line}: the time {text} may have thousands or decimals; save the numbers unformatted")
+        return float("".join(text.split()).replace(",", "."))
+
+    def seconds(self) -> NDArray[np.float64]:
+        values = np.asarray(self._values)
+        return np.asarray((values - values.min()) / {"seconds": 1, "milliseconds": 1000}[self._unit])
