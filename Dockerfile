@@ -1,0 +1,20 @@
+FROM python:3.11-slim AS dependencies
+RUN python3 -m venv /opt/latbench
+COPY requirements.txt .
+RUN /opt/latbench/bin/pip install --no-cache-dir --no-deps -r requirements.txt
+
+# A layer of its own, so that a change to the source moves no dependency.
+FROM dependencies AS application
+WORKDIR /source
+COPY pyproject.toml README.md LICENSE ./
+COPY loadgen loadgen
+COPY operator operator
+RUN /opt/latbench/bin/pip install --no-cache-dir --no-deps --no-warn-script-location --root /application .
+
+FROM python:3.11-slim
+COPY --from=dependencies /opt/latbench /opt/latbench
+COPY --from=application /application/opt/latbench /opt/latbench
+# kopf asks for the user's name, which a numeric user has only through USER.
+ENV PATH=/opt/latbench/bin:$PATH USER=latbench HOME=/tmp PYTHONUNBUFFERED=1
+USER 10001:10001
+ENTRYPOINT ["latbench"]

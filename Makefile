@@ -1,0 +1,54 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALLED := .venv/.installed
+COMPILE := $(BIN)/uv pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate pyproject.toml
+
+.PHONY: help demo test lint e2e cluster cluster-down generate bench conformance lock
+
+help:
+	@sed -n 's/^\([-a-z0-9]*\):.*## \(.*\)/\1|\2/p' Makefile | awk -F'|' '{printf "make %-13s %s\n", $$1, $$2}'
+
+$(INSTALLED): requirements-dev.txt
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check --no-deps -r requirements-dev.txt
+	test -x $(BIN)/latbench || $(BIN)/python -m pip install --quiet --disable-pip-version-check --no-deps -e .
+	$(BIN)/python -m compileall -q loadgen operator
+	touch $@
+
+demo: $(INSTALLED) ## Run an example manifest against the simulator
+	@$(BIN)/latbench simulate --port 8321 >/dev/null & simulator=$$!; trap 'kill $$simulator' EXIT; \
+	until $(BIN)/python -c 'import socket; socket.create_connection(("127.0.0.1", 8321))' 2>/dev/null; do \
+	  kill -0 $$simulator || exit; sleep 0.2; done; \
+	$(BIN)/latbench run examples/demo.yaml --output results/demo
+
+test: $(INSTALLED) ## Unit, integration and operator tests; the last on a real kube-apiserver
+	$(BIN)/pytest $(ARGS)
+
+lint: $(INSTALLED) ## Style, types and import rules
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+e2e: $(INSTALLED) ## Tests on a three-node cluster (root, cgroup v1), or on E2E_KUBECONFIG with E2E_IMAGE
+	tests/cluster/run.sh test $(ARGS)
+
+cluster: ## Leave that cluster up, with the operator and simulated servers, to try things on
+	tests/cluster/run.sh up
+
+cluster-down: ## Stop it
+	tests/cluster/cluster.sh down
+
+generate: $(INSTALLED) ## Remake crds/ and docs/reference.md from the models
+	$(BIN)/python -m latbench_operator.generate
+
+bench: $(INSTALLED) ## Measure latbench's own accuracy and speed, and its peers'
+	PYTHONPATH=tests $(BIN)/python -m bench $(PARTS)
+
+conformance: $(INSTALLED) ## Tests against real vLLM and llama.cpp, on the CPU
+	$(BIN)/pytest tests/conformance $(ARGS)
+
+lock: $(INSTALLED) ## Remake the requirements files from pyproject.toml
+	test -x $(BIN)/uv || $(BIN)/python -m pip install --quiet uv
+	$(COMPILE) -o requirements.txt
+	$(COMPILE) --extra dev -c requirements.txt -o requirements-dev.txt

@@ -1,0 +1,28 @@
+# For `make cluster`: simulated servers stand in for vLLM on its two pools. The speeds and prices are made up.
+vllm:
+  image: latbench:dev
+  podTemplate:
+    spec:
+      containers:
+        - name: vllm
+          # The shell leaves vLLM's arguments unused.
+          command: [sh, -c, exec latbench simulate --host=0.0.0.0 $SIMULATOR, --]
+          resources: {requests: {cpu: 100m, memory: 128Mi}}
+  env:
+    - {name: POD_NAME, valueFrom: {fieldRef: {fieldPath: metadata.name}}}
+    - {name: POD_NAMESPACE, valueFrom: {fieldRef: {fieldPath: metadata.namespace}}}
+pools:
+  # Each step takes the same time whatever its batch, so the capacity is the batch limit: 20 and 40 requests at once.
+  a100:
+    nodeSelector: {nvidia.com/gpu.product: NVIDIA-A100-SXM4-80GB}
+    env: [{name: SIMULATOR, value: --step-ms=200 --sequence-ms=0 --prefill-token-ms=0 --max-num-seqs=20}]
+    price: {perGpuHour: 1}
+  h100:
+    nodeSelector: {nvidia.com/gpu.product: NVIDIA-H100-80GB-HBM3}
+    env: [{name: SIMULATOR, value: --step-ms=200 --sequence-ms=0 --prefill-token-ms=0 --max-num-seqs=40}]
+    price: {perGpuHour: 1.5}
+workload: {promptTokens: 50, outputTokens: 5}
+objectives: [{metric: ttft, percentile: 95, max: 500ms}]
+load:
+  warmup: 1s
+  search: {by: Concurrency}

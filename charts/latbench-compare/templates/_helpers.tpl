@@ -1,0 +1,34 @@
+{{/* The benchmark's spec, as JSON with sorted keys. */}}
+{{- define "compare.spec" -}}
+{{- $targets := list }}
+{{- range $name, $pool := .Values.pools }}
+{{- if kindIs "map" $pool }}
+{{- $shared := deepCopy ($.Values.vllm | default dict) }}
+{{- $vllm := mergeOverwrite (deepCopy $shared) (omit (deepCopy $pool) "price") }}
+{{- range list "args" "env" "tolerations" }}
+{{- $joined := concat (get $shared . | default list) (get $pool . | default list) }}
+{{- if $joined }}{{ $_ := set $vllm . $joined }}{{ end }}
+{{- end }}
+{{- if not (or $vllm.model $vllm.fromDeployment) }}{{ $_ := set $vllm "model" $.Values.model }}{{ end }}
+{{- $targets = append $targets (merge (dict "name" $name "vllm" $vllm) (pick $pool "price")) }}
+{{- end }}
+{{- end }}
+{{- $targets = concat $targets .Values.targets }}
+{{- if not $targets }}
+{{- fail "set pools to the GPU pools to compare; the chart's examples/ folder has values files to start from" }}
+{{- end }}
+{{- $spec := omit (deepCopy .Values) "model" "vllm" "pools" "run" "schedule" "podMonitor" "global" }}
+{{- $_ := set $spec "targets" $targets }}
+{{- $load := $spec.load | default dict }}
+{{- if not (or $load.stages $load.replay $load.search) }}{{ $_ := set $spec "load" (set $load "search" dict) }}{{ end }}
+{{- toJson $spec }}
+{{- end }}
+
+{{/* A spec cannot change, so each one gets a name of its own. */}}
+{{- define "compare.name" -}}
+{{ .Release.Name }}-{{ print (include "compare.spec" .) .Values.run | sha256sum | trunc 8 }}
+{{- end }}
+
+{{- define "compare.cron" -}}
+{{ (.Values.schedule | default dict).cron | default "" }}
+{{- end }}

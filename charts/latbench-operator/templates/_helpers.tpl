@@ -1,0 +1,49 @@
+{{- define "latbench.name" -}}
+{{- ternary .Release.Name (printf "%s-operator" .Release.Name) (hasSuffix "operator" .Release.Name) -}}
+{{- end }}
+
+{{/* For objects outside the release's namespace, where releases of one name could clash. */}}
+{{- define "latbench.globalName" -}}
+{{ include "latbench.name" . }}-{{ .Release.Namespace }}
+{{- end }}
+
+{{- define "latbench.selector" -}}
+app.kubernetes.io/name: latbench-operator
+app.kubernetes.io/instance: {{ .Release.Name | quote }}
+{{- end }}
+
+{{- define "latbench.labels" -}}
+{{ include "latbench.selector" . }}
+app.kubernetes.io/version: {{ .Chart.AppVersion | quote }}
+app.kubernetes.io/managed-by: {{ .Release.Service }}
+{{- end }}
+
+{{- define "latbench.image" -}}
+{{ .Values.image.repository }}:{{ .Values.image.tag | default .Chart.AppVersion }}
+{{- end }}
+
+{{/* The operator's Settings model. */}}
+{{- define "latbench.settings" -}}
+image: {{ include "latbench.image" . | quote }}
+imagePullPolicy: {{ .Values.image.pullPolicy }}
+imagePullSecrets: {{ toJson .Values.image.pullSecrets }}
+namespace: {{ .Values.watchNamespace | quote }}
+limits: {{ toJson .Values.limits }}
+podTemplate: {{ toJson .Values.loadPods.podTemplate }}
+schedulingTimeout: {{ .Values.loadPods.schedulingTimeout }}
+networkPolicy: {{ .Values.networkPolicy.fence }}
+{{- with .Values.prometheus }}
+{{- if .url }}
+prometheus:
+  url: {{ .url | quote }}
+  tenantHeader: {{ .tenantHeader | quote }}
+  timeoutS: {{ .timeoutSeconds }}
+  gpuPeriodS: {{ .gpuPeriodSeconds }}
+  tenant: {{ .tenant | default nil | toJson }}
+  username: {{ .username | default nil | toJson }}
+  bearerTokenFile: {{ if .bearerTokenSecret }}/etc/prometheus/token{{ end }}
+  passwordFile: {{ if .passwordSecret }}/etc/prometheus/password{{ end }}
+  caFile: {{ if .caConfigMap }}/etc/prometheus/ca.crt{{ end }}
+{{- end }}
+{{- end }}
+{{- end }}

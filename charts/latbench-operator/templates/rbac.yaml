@@ -1,0 +1,76 @@
+{{- $name := include "latbench.globalName" . }}
+{{- $role := ternary "ClusterRole" "Role" (empty .Values.watchNamespace) -}}
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: {{ include "latbench.name" . }}
+  namespace: {{ .Release.Namespace }}
+  labels: {{- include "latbench.labels" . | nindent 4 }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: {{ $role }}
+metadata:
+  name: {{ $name }}
+  {{- with .Values.watchNamespace }}
+  namespace: {{ quote . }}
+  {{- end }}
+  labels: {{- include "latbench.labels" . | nindent 4 }}
+rules:
+  - {apiGroups: [latbench.dev], resources: [latencybenchmarks], verbs: [get, list, watch, delete]}
+  - {apiGroups: [latbench.dev], resources: [latencybenchmarks/status], verbs: [update]}
+  - {apiGroups: [""], resources: [pods], verbs: [list, watch, create, delete]}
+  - {apiGroups: [""], resources: [configmaps], verbs: [get, list, watch, create, patch, delete]}
+  - {apiGroups: [""], resources: [events], verbs: [create]}
+  # To find a target's pods.
+  - {apiGroups: [""], resources: [services], verbs: [get]}
+  - {apiGroups: [apps], resources: [deployments], verbs: [get]}
+  # To let a coordinator write its own two ConfigMaps, and nothing else.
+  - {apiGroups: [""], resources: [serviceaccounts], verbs: [create]}
+  - {apiGroups: [rbac.authorization.k8s.io], resources: [roles, rolebindings], verbs: [create]}
+  {{- if .Values.networkPolicy.fence }}
+  - {apiGroups: [networking.k8s.io], resources: [networkpolicies], verbs: [create]}
+  {{- end }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: {{ $role }}Binding
+metadata:
+  name: {{ $name }}
+  {{- with .Values.watchNamespace }}
+  namespace: {{ quote . }}
+  {{- end }}
+  labels: {{- include "latbench.labels" . | nindent 4 }}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: {{ $role }}, name: {{ $name }}}
+subjects:
+  - {kind: ServiceAccount, name: {{ include "latbench.name" . }}, namespace: {{ quote .Release.Namespace }}}
+{{- if .Values.rbac.readNodes }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: {{ $name }}-nodes
+  labels: {{- include "latbench.labels" . | nindent 4 }}
+rules:
+  - {apiGroups: [""], resources: [nodes], verbs: [get]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: {{ $name }}-nodes
+  labels: {{- include "latbench.labels" . | nindent 4 }}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: {{ $name }}-nodes}
+subjects:
+  - {kind: ServiceAccount, name: {{ include "latbench.name" . }}, namespace: {{ quote .Release.Namespace }}}
+{{- end }}
+{{- if .Values.rbac.aggregate }}
+{{- range $to, $verbs := dict "view" "get, list, watch" "edit" "create, update, patch, delete, deletecollection" }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: {{ $name }}-{{ $to }}
+  labels: {{- include "latbench.labels" $ | nindent 4 }}
+    rbac.authorization.k8s.io/aggregate-to-{{ $to }}: "true"
+rules:
+  - {apiGroups: [latbench.dev], resources: [latencybenchmarks, latencybenchmarkschedules], verbs: [{{ $verbs }}]}
+{{- end }}
+{{- end }}

@@ -1,0 +1,57 @@
+"""The hidden commands that the operator runs in load pods."""
+
+import os
+import signal
+import socket
+import sys
+import time
+from pathlib import Path
+
+
+def _exit_on_sigterm() -> None:
+    # As PID 1, a process ignores every signal that it has no handler for. Finished stages are already saved.
+    signal.signal(signal.SIGTERM, lambda number, _: os._exit(128 + number))
+
+
+def coordinator(namespace: str, link: str, measurements: str) -> None:
+    """Run one target's load, as the operator has described it in a ConfigMap."""
+    _exit_on_sigterm()
+    # The engine patches the process, which must happen before anything imports ssl.
+    from latbench.engine.coordinator import coordinate
+
+    # isort: split
+    from latbench.assignment import Measurements
+    from latbench.cluster.api import Api
+    from latbench.cluster.link import COORDINATOR_PORT
+    from latbench.cluster.site import ConfigMapSite
+    from latbench.errors import CannotMeasure
+    from latbench.result.run import Fault, TargetResult
+
+    site = ConfigMapSite(Api.connect(), namespace, link, measurements)
+    try:
+        assignment = site.claim()
+        mounted = (Path(file) for file in (assignment.ca_file, assignment.data_file) if file and file.startswith("/"))
+        if absent := next((file for file in mounted if not file.is_file()), None):
+            kind, name, *key = absent.parts[3:]
+            message = f"{kind} {name} does not exist or does not hold {'/'.join(key)}"
+            target = TargetResult(name=assignment.target, error=Fault(reason="MissingReference", message=message))
+            site.save(Measurements(target=target, finished=True))
+        else:
+            coordinate(assignment, site, bind="0.0.0.0", port=COORDINATOR_PORT)
+    except CannotMeasure as error:
+        sys.exit(str(error))
+
+
+def pod_worker(coordinator_address: str) -> None:
+    """Be a worker once the coordinator listens, which can be long after this pod has started."""
+    _exit_on_sigterm()
+    from latbench.cli.worker import worker
+    from latbench.cluster.link import COORDINATOR_PORT
+
+    while True:
+        try:
+            socket.create_connection((coordinator_address, COORDINATOR_PORT), timeout=2).close()
+            break
+        except OSError:
+            time.sleep(0.2)
+    worker(coordinator=coordinator_address, port=COORDINATOR_PORT)

@@ -1,0 +1,47 @@
+"""The link: the ConfigMap through which the operator and one target's coordinator talk. Each key has one writer."""
+
+import json
+from contextlib import suppress
+from typing import Self
+
+from pydantic import ValidationError
+
+from latbench.assignment import Assignment, Progress, Surroundings
+from latbench.cluster.api import Object
+from latbench.result.base import Data
+from latbench.result.run import Setup
+
+COORDINATOR_PORT = 5557
+
+
+class Link(Data):
+    benchmark: str | None = None
+    assignment: Assignment | None = None
+    surroundings: Surroundings | None = None
+    """Its arrival tells the coordinator that every load pod is ready."""
+    setup: Setup | None = None
+    """The target's pods as the load found them. The operator's own note, as is seen."""
+    seen: dict[str, bool] = {}
+    """By name, each pod that has served, and whether it still counts as a replica."""
+    live: int = 0
+    """How many pods the target had at the last look, ready or not."""
+    claim: str | None = None
+    """Set by the one process that may send the load. The coordinator also writes progress and finished."""
+    progress: Progress | None = None
+    finished: bool = False
+
+    @classmethod
+    def read(cls, config_map: Object) -> Self:
+        """A key that does not parse counts as absent."""
+        link = cls()
+        for key, text in config_map.get("data", {}).items():
+            if key in cls.model_fields:
+                with suppress(ValidationError):
+                    setattr(link, key, getattr(cls.model_validate_json(f'{{"{key}": {text}}}'), key))
+        return link
+
+    def content(self) -> Object:
+        """The fields that were set, as a ConfigMap's content or a patch to it."""
+        return {
+            "data": {key: json.dumps(value) for key, value in self.stored().items() if key in self.model_fields_set}
+        }

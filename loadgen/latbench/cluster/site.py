@@ -1,0 +1,89 @@
+"""The coordinator's side of the link."""
+
+import logging
+import time
+import uuid
+from collections.abc import Callable
+from contextlib import suppress
+from typing import TypeVar
+
+from latbench.assignment import Assignment, Measurements, Progress, Surroundings
+from latbench.cluster.api import Api, ApiError
+from latbench.cluster.link import Link
+from latbench.cluster.status import status_of
+from latbench.cluster.storage import pack_measurements
+from latbench.errors import CannotMeasure
+from latbench.spec.benchmark import KIND
+
+_OUTAGE_S = 600
+_PROGRESS_EVERY_S = 2
+T = TypeVar("T")
+log = logging.getLogger(__name__)
+
+
+def _insist(call: Callable[[], T]) -> T:
+    """Outlasts an absent API server, and permissions that are yet to take effect or were withdrawn for a while."""
+    deadline = time.monotonic() + _OUTAGE_S
+    while True:
+        try:
+            return call()
+        except ApiError as error:
+            if error.status in (400, 404, 413, 422) or time.monotonic() > deadline:
+                raise CannotMeasure("ApiUnavailable", str(error)) from error
+            log.warning("%s; trying again", error)
+            time.sleep(0.5)
+
+
+class ConfigMapSite:
+    def __init__(self, api: Api, namespace: str, link: str, measurements: str) -> None:
+        self._api, self._namespace, self._link, self._measurements = api, namespace, link, measurements
+        self._claimant = uuid.uuid4().hex
+        self._surroundings = Surroundings(urls=[])
+        self._shown_at = -float("inf")
+
+    def claim(self) -> Assignment:
+        """Waits for the operator's go, and becomes the only process that will ever send this run's load."""
+        while not (assignment := _insist(self._try_claim)):
+            time.sleep(0.25)
+        return assignment
+
+    def _try_claim(self) -> Assignment | None:
+        if not (config_map := self._api.get("ConfigMap", self._namespace, self._link)):
+            raise CannotMeasure("RunOver", "the run is over")
+        link = Link.read(config_map)
+        if link.claim not in (None, self._claimant):
+            raise CannotMeasure("RunClaimed", "another coordinator has claimed this run, and load is never sent twice")
+        if not (link.benchmark and link.assignment and link.surroundings):
+            return None
+        unchanged = {"metadata": {"resourceVersion": config_map["metadata"]["resourceVersion"]}}
+        self._api.patch("ConfigMap", self._namespace, self._link, Link(claim=self._claimant).content() | unchanged)
+        # A second operator that lags behind could have made this link anew after the run's own was removed.
+        benchmark = self._api.get(KIND, self._namespace, link.benchmark)
+        running = [] if not benchmark else [t.name for t in status_of(benchmark).targets if t.phase == "Running"]
+        if (
+            not benchmark
+            or benchmark["spec"]["run"] != link.assignment.spec.run
+            or link.assignment.target not in running
+        ):
+            raise CannotMeasure("RunOver", "the run is over")
+        self._surroundings = link.surroundings
+        return link.assignment
+
+    def observe(self) -> Surroundings:
+        with suppress(ApiError):
+            config_map = self._api.get("ConfigMap", self._namespace, self._link)
+            cancelled = self._surroundings.model_copy(update={"cancel": True})
+            self._surroundings = Link.read(config_map or {}).surroundings or cancelled
+        return self._surroundings
+
+    def show(self, progress: Progress) -> None:
+        if time.monotonic() - self._shown_at >= _PROGRESS_EVERY_S:
+            self._shown_at = time.monotonic()
+            with suppress(ApiError):
+                self._api.patch("ConfigMap", self._namespace, self._link, Link(progress=progress).content())
+
+    def save(self, measurements: Measurements) -> None:
+        content = pack_measurements(measurements)
+        _insist(lambda: self._api.patch("ConfigMap", self._namespace, self._measurements, content))
+        if measurements.finished:
+            _insist(lambda: self._api.patch("ConfigMap", self._namespace, self._link, Link(finished=True).content()))

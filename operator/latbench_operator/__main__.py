@@ -1,0 +1,32 @@
+"""`python -m latbench_operator`."""
+
+import logging
+import os
+
+import kopf
+from pydantic import ValidationError
+
+from latbench.cluster.api import Api
+from latbench_operator.handlers import kopf_settings, register
+from latbench_operator.settings import Settings
+
+
+def main() -> None:
+    logging.basicConfig(level=logging.WARNING, format="%(asctime)s %(levelname)s %(message)s")
+    logging.getLogger("latbench_operator").setLevel(logging.INFO)
+    try:
+        settings = Settings.model_validate_json(os.environ.get("LATBENCH_SETTINGS", "{}"))
+    except ValidationError as error:
+        raise SystemExit(f"LATBENCH_SETTINGS, which the chart sets from its values, is wrong: {error}") from None
+    register(Api.connect(), settings)
+    kopf.run(
+        settings=kopf_settings(),
+        standalone=True,
+        clusterwide=not settings.namespace,
+        namespaces=[settings.namespace] if settings.namespace else [],
+        liveness_endpoint=os.environ.get("LATBENCH_HEALTH_URL"),
+    )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,87 @@
+"""The CustomResourceDefinitions."""
+
+from pydantic import BaseModel
+
+from latbench import __version__
+from latbench.cluster.api import Object
+from latbench.cluster.status import BenchmarkStatus
+from latbench.spec.benchmark import GROUP, KIND, VERSION, BenchmarkSpec
+from latbench_operator.generate.schema import RULES, structural, tree
+
+_MUTABLE = ("cancel", "run")
+
+
+def column(name: str, path: str, wide: bool = False, kind: str = "string") -> Object:
+    return {"name": name, "type": kind, "jsonPath": path} | ({"priority": 1} if wide else {})
+
+
+def definition(
+    kind: str, short_name: str, about: str, spec: Object, status: type[BaseModel], columns: list[Object], most_name: int
+) -> Object:
+    plural = f"{kind.lower()}s"
+    # Until the operator's first write, this default keeps `helm --wait` from taking the resource for ready.
+    status_schema = structural(tree(status)) | {"default": {"observedGeneration": -1}}
+    name_rule = f"self.metadata.name.size() <= {most_name}"
+    schema = {
+        "description": about,
+        "type": "object",
+        "required": ["spec"],
+        RULES: [{"rule": name_rule, "message": f"use a name of at most {most_name} characters, as it becomes a label"}],
+        "properties": {"spec": spec, "status": status_schema},
+    }
+    version = {
+        "name": VERSION,
+        "served": True,
+        "storage": True,
+        "subresources": {"status": {}},
+        "additionalPrinterColumns": [*columns, column("Age", ".metadata.creationTimestamp", kind="date")],
+        "schema": {"openAPIV3Schema": schema},
+    }
+    names = {
+        "kind": kind,
+        "plural": plural,
+        "singular": kind.lower(),
+        "shortNames": [short_name],
+        "categories": ["latbench"],
+    }
+    return {
+        "apiVersion": "apiextensions.k8s.io/v1",
+        "kind": "CustomResourceDefinition",
+        "metadata": {"name": f"{plural}.{GROUP}", "labels": {"app.kubernetes.io/version": __version__}},
+        "spec": {"group": GROUP, "scope": "Namespaced", "names": names, "versions": [version]},
+    }
+
+
+def _unchanged(field: str) -> Object:
+    return {
+        "rule": f"has(self.{field}) == has(oldSelf.{field}) && (!has(self.{field}) || self.{field} == oldSelf.{field})",
+        "message": "only cancel and run can change; apply the new spec under a new name, or delete this one first",
+        "fieldPath": f".{field}",
+    }
+
+
+def _benchmark() -> Object:
+    spec = structural(tree(BenchmarkSpec))
+    spec["properties"]["run"]["default"] = 1
+    spec["properties"]["run"][RULES] = [
+        {"rule": "self >= oldSelf", "message": "run can only rise; leave it out of a manifest that you apply again"}
+    ]
+    spec[RULES] = spec[RULES] + [_unchanged(field) for field in spec["properties"] if field not in _MUTABLE]
+    columns = [
+        column("Phase", ".status.phase"),
+        column("Progress", ".status.progress"),
+        column("TTFT-P50/95/99", ".status.summary.ttft"),
+        column("TPOT-P50/95/99", ".status.summary.tpot"),
+        column("E2E-P50/95/99", ".status.summary.e2e"),
+        column("Tok/s", ".status.summary.outputTokensPerSecond"),
+        column("Req/s", ".status.summary.requestsPerSecond", wide=True),
+        column("Target", ".status.summary.target", wide=True),
+        column("Stage", ".status.summary.stage", wide=True),
+        column("Message", ".status.message", wide=True),
+    ]
+    about = "Measures the latency of LLM servers under load, and judges it against objectives."
+    return definition(KIND, "lb", about, spec, BenchmarkStatus, columns, most_name=63)
+
+
+def definitions() -> list[Object]:
+    return [_benchmark()]

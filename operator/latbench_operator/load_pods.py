@@ -1,0 +1,203 @@
+"""The manifests of a target's coordinator and workers, and of what they may reach."""
+
+from pathlib import PurePosixPath
+
+from latbench import sizing
+from latbench.assignment import Assignment
+from latbench.cluster.api import Object
+from latbench.cluster.link import COORDINATOR_PORT
+from latbench.spec.base import KeyRef
+from latbench.spec.benchmark import GROUP, BenchmarkSpec
+from latbench.spec.target import Target
+from latbench.spec.workload import File
+from latbench_operator.children import Component, Family, name_of
+from latbench_operator.overlay import make_pod
+from latbench_operator.provenance import GPU_PRODUCT_LABELS
+from latbench_operator.settings import Settings
+
+CONTAINER = "latbench"
+_KEY_VARIABLE = "LATBENCH_API_KEY"
+_OFF_GPU_NODES = [
+    {"key": "nvidia.com/gpu.present", "operator": "NotIn", "values": ["true"]},
+    *({"key": key, "operator": "DoesNotExist"} for key in (*GPU_PRODUCT_LABELS, "kubernetes.azure.com/accelerator")),
+]
+_POD = {
+    "metadata": {
+        "annotations": {
+            # A mesh cannot route Locust's own protocol to a bare pod address.
+            "traffic.sidecar.istio.io/excludeInboundPorts": str(COORDINATOR_PORT),
+            "traffic.sidecar.istio.io/excludeOutboundPorts": str(COORDINATOR_PORT),
+            "config.linkerd.io/opaque-ports": str(COORDINATOR_PORT),
+        }
+    },
+    "spec": {
+        "affinity": {
+            "nodeAffinity": {
+                "requiredDuringSchedulingIgnoredDuringExecution": {
+                    "nodeSelectorTerms": [{"matchExpressions": _OFF_GPU_NODES}]
+                }
+            }
+        },
+        "enableServiceLinks": False,
+        "terminationGracePeriodSeconds": 5,
+        "securityContext": {"runAsNonRoot": True, "seccompProfile": {"type": "RuntimeDefault"}},
+        "volumes": [{"name": "tmp", "emptyDir": {}}],
+        "containers": [
+            {
+                "name": CONTAINER,
+                "terminationMessagePolicy": "FallbackToLogsOnError",
+                "volumeMounts": [{"name": "tmp", "mountPath": "/tmp"}],
+                "securityContext": {
+                    "allowPrivilegeEscalation": False,
+                    "readOnlyRootFilesystem": True,
+                    "capabilities": {"drop": ["ALL"]},
+                },
+            }
+        ],
+    },
+}
+
+
+def data_source(spec: BenchmarkSpec) -> File | None:
+    return spec.load.replay.trace if spec.load.replay else spec.workload.dataset
+
+
+def _mount(volume: str, source: Object, folder: str, file: str) -> tuple[str, Object]:
+    """A file's path, which names its source for error messages, and the template that puts it there."""
+    container = {"name": CONTAINER, "volumeMounts": [{"name": volume, "mountPath": folder, "readOnly": True}]}
+    template = {"spec": {"volumes": [{"name": volume, **source}], "containers": [container]}}
+    return str(PurePosixPath(folder, file.lstrip("/"))), template
+
+
+def _mount_key(volume: str, kind: str, ref: KeyRef) -> tuple[str, Object]:
+    # Optional, so that a missing one is reported by the coordinator; the kubelet would only keep the pod waiting.
+    items = {"items": [{"key": ref.key, "path": ref.key}], "optional": True}
+    source = (
+        {"secret": {"secretName": ref.name, **items}}
+        if kind == "Secret"
+        else {"configMap": {"name": ref.name, **items}}
+    )
+    return _mount(volume, source, f"/mnt/{volume}/{kind}/{ref.name}", ref.key)
+
+
+def _ca(target: Target) -> tuple[str | None, Object]:
+    if target.ca and target.ca.secret_key_ref:
+        return _mount_key("ca", "Secret", target.ca.secret_key_ref)
+    if target.ca and target.ca.config_map_key_ref:
+        return _mount_key("ca", "ConfigMap", target.ca.config_map_key_ref)
+    return None, {}
+
+
+def _data(spec: BenchmarkSpec) -> tuple[str | None, Object]:
+    file = data_source(spec)
+    if file and file.config_map:
+        return _mount_key("data", "ConfigMap", file.config_map)
+    if file and (claimed := file.persistent_volume_claim):
+        source = {"persistentVolumeClaim": {"claimName": claimed.claim_name, "readOnly": True}}
+        return _mount("data", source, f"/mnt/data/PersistentVolumeClaim/{claimed.claim_name}", claimed.path)
+    return file.url if file else None, {}
+
+
+def assign(spec: BenchmarkSpec, target: Target, settings: Settings) -> Assignment:
+    workers = sizing.workers_for(spec)
+    headers = [header.name for header in target.headers or [] if header.value_from]
+    return Assignment(
+        spec=spec,
+        target=target.name,
+        workers=min(workers, settings.limits.workers or workers),
+        key_variable=_KEY_VARIABLE if target.api_key else None,
+        header_variables={name: f"LATBENCH_HEADER_{index}" for index, name in enumerate(headers)},
+        ca_file=_ca(target)[0],
+        data_file=_data(spec)[0],
+        managed=bool(target.vllm),
+        most_rate=settings.limits.rate,
+        most_concurrency=settings.limits.concurrency,
+    )
+
+
+def _secret_variables(assignment: Assignment) -> list[Object]:
+    target = assignment.target_spec
+    credentials = {assignment.header_variables.get(header.name): header.value_from for header in target.headers or []}
+    return [
+        {"name": variable, "valueFrom": {"secretKeyRef": credential.secret_key_ref.model_dump()}}
+        for variable, credential in (credentials | {assignment.key_variable: target.api_key}).items()
+        if credential and credential.secret_key_ref
+    ]
+
+
+def _for_role(template: Object | None, role: Component) -> Object | None:
+    """A container named coordinator or worker shapes the main container of those pods alone."""
+    if not template or not (containers := template.get("spec", {}).get("containers")):
+        return template
+    shared = [container for container in containers if container.get("name") not in ("coordinator", "worker")]
+    own = [container | {"name": CONTAINER} for container in containers if container.get("name") == role]
+    return template | {"spec": template["spec"] | {"containers": shared + own}}
+
+
+def _pod(
+    child: Object, role: Component, assignment: Assignment, settings: Settings, args: list[str], *templates: Object
+) -> Object:
+    container = {
+        "name": CONTAINER,
+        "image": settings.image,
+        "imagePullPolicy": settings.image_pull_policy,
+        "args": args,
+        "env": _secret_variables(assignment),
+        "resources": {"requests": sizing.WORKER_REQUESTS if role == "worker" else sizing.COORDINATOR_REQUESTS},
+    }
+    # The pods may have to sit out every other target's run before their own.
+    deadline_s = len(assignment.spec.targets) * (sizing.longest_s(assignment.spec) + 3600)
+    users = [_for_role(template, role) for template in (settings.pod_template, assignment.spec.pod_template)]
+    spec = {"containers": [container], "imagePullSecrets": [{"name": name} for name in settings.image_pull_secrets]}
+    own: list[Object] = [_POD, {"spec": spec}, _ca(assignment.target_spec)[1], *templates]
+    return make_pod(child, deadline_s, *own, *users)
+
+
+def worker(family: Family, assignment: Assignment, settings: Settings, index: int, coordinator_ip: str) -> Object:
+    child = family.child("Pod", "worker", f"worker-{index}")
+    no_token = {"spec": {"automountServiceAccountToken": False}}
+    return _pod(child, "worker", assignment, settings, ["pod-worker", coordinator_ip], no_token)
+
+
+def coordinator(family: Family, assignment: Assignment, settings: Settings, link: Object) -> list[Object]:
+    """The coordinator's pod, after its rights and its fence. The link owns those, so they go when it does."""
+
+    def child(kind: str) -> Object:
+        return family.child(kind, "coordinator", owner=link)
+
+    name, config_maps = family.name("coordinator"), [family.name("link"), family.name("measurements")]
+    account = {"spec": {"serviceAccountName": name, "automountServiceAccountToken": True}}
+    args = ["coordinator", family.namespace, *config_maps]
+    pod = _pod(
+        family.child("Pod", "coordinator"),
+        "coordinator",
+        assignment,
+        settings,
+        args,
+        account,
+        _data(assignment.spec)[1],
+    )
+    rules = [
+        {"apiGroups": [""], "resources": ["configmaps"], "resourceNames": config_maps, "verbs": ["get", "patch"]},
+        {
+            "apiGroups": [GROUP],
+            "resources": ["latencybenchmarks"],
+            "resourceNames": [name_of(family.benchmark)],
+            "verbs": ["get"],
+        },
+    ]
+    # A podTemplate may bring its own account, as for a cloud identity that reads the dataset.
+    subject = {"kind": "ServiceAccount", "name": pod["spec"].get("serviceAccountName"), "namespace": family.namespace}
+    role = {"apiGroup": "rbac.authorization.k8s.io", "kind": "Role", "name": name}
+    workers_only = {
+        "from": [{"podSelector": {"matchLabels": family.labels("worker")}}],
+        "ports": [{"port": COORDINATOR_PORT}],
+    }
+    fence = {"podSelector": {"matchLabels": family.labels("coordinator")}, "ingress": [workers_only]}
+    return [
+        child("ServiceAccount"),
+        child("Role") | {"rules": rules},
+        child("RoleBinding") | {"subjects": [subject], "roleRef": role},
+        *([child("NetworkPolicy") | {"spec": fence}] if settings.network_policy else []),
+        pod,
+    ]

@@ -1,0 +1,71 @@
+"""Reads from the cluster all that a decision rests on. Nothing is cached, so nothing is stale after a restart."""
+
+from dataclasses import dataclass, field
+from datetime import datetime
+
+from latbench.cluster.api import Api, ApiError, Object
+from latbench.cluster.link import Link
+from latbench.cluster.status import TargetStatus
+from latbench.spec.benchmark import BenchmarkSpec
+from latbench.spec.target import Target
+from latbench_operator import tickets
+from latbench_operator.children import COMPONENT, Family
+from latbench_operator.endpoints import Endpoint, find_endpoint
+from latbench_operator.pods import is_ready
+from latbench_operator.settings import Settings
+from latbench_operator.trouble import Wait
+
+
+@dataclass
+class View:
+    """One target, as it stands now."""
+
+    family: Family
+    spec: BenchmarkSpec
+    target: Target
+    settings: Settings
+    now: datetime
+    status: TargetStatus
+    statuses: list[TargetStatus]
+    """Of all the benchmark's targets, this one included."""
+    pods: list[Object]
+    """Of the whole benchmark."""
+    endpoint: Endpoint | Wait = field(default_factory=Endpoint)
+    tickets: list[Object] = field(default_factory=list)
+    """Of the whole namespace, as are servers."""
+    servers: list[Object] = field(default_factory=list)
+    deployment: Object | None = None
+    """The one that a managed server is copied from."""
+    link_map: Object | None = None
+    link: Link = field(default_factory=Link)
+    nodes: list[Object] = field(default_factory=list)
+
+    @property
+    def age_s(self) -> float:
+        return (self.now - (self.status.since or self.now)).total_seconds()
+
+
+def _nodes(api: Api, pods: list[Object]) -> list[Object]:
+    try:
+        return list(filter(None, (api.get("Node", None, name) for name in {pod["spec"]["nodeName"] for pod in pods})))
+    except ApiError as error:
+        if error.status != 403:  # An install for one namespace may have no right to read nodes.
+            raise
+        return []
+
+
+def observe(api: Api, view: View) -> None:
+    """Fills in what the target's phase calls for."""
+    family, vllm, namespace = view.family, view.target.vllm, view.family.namespace
+    if view.status.phase in ("Queued", "Preparing"):
+        view.tickets = api.find("ConfigMap", namespace, tickets.SELECTOR, metadata_only=True)
+        if vllm:
+            view.servers = api.find("Pod", namespace, f"{COMPONENT}=server")
+        if vllm and vllm.from_deployment:
+            view.deployment = api.get("Deployment", namespace, vllm.from_deployment)
+    else:
+        view.link_map = api.get("ConfigMap", namespace, family.name("link"))
+        view.link = Link.read(view.link_map or {})
+    view.endpoint = find_endpoint(api, namespace, view.target, family.own(view.pods, "server"))
+    if view.status.phase == "Running" and not view.link.setup and isinstance(view.endpoint, Endpoint):
+        view.nodes = _nodes(api, list(filter(is_ready, view.endpoint.pods)))

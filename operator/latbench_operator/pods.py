@@ -1,0 +1,73 @@
+"""Reads a pod: which container serves, on what port and GPUs, and in what state."""
+
+from datetime import datetime
+
+from latbench.cluster.api import Object
+from latbench_operator.children import moment
+
+DEFAULT_PORT = 8000
+
+
+def gpu_limits(container: Object) -> dict[str, int]:
+    """Its extended resources, less network adapters, which are counted the same way."""
+    limits = container.get("resources", {}).get("limits", {})
+    adapters = ("rdma", "efa", "networking", "sriov", "mellanox")
+    return {
+        name: int(count)
+        for name, count in limits.items()
+        if "/" in name and str(count).isdigit() and not any(word in name for word in adapters)
+    }
+
+
+def main_container(pod: Object) -> Object:
+    """Of a pod or a pod template. A mesh may have put its sidecar first."""
+    containers: list[Object] = pod["spec"]["containers"]
+    return max(
+        containers, key=lambda c: (bool(gpu_limits(c)), c["name"] in ("latbench", "vllm"), "proxy" not in c["name"])
+    )
+
+
+def main_status(pod: Object) -> Object:
+    statuses: list[Object] = pod["status"].get("containerStatuses", [])
+    return next((status for status in statuses if status["name"] == main_container(pod)["name"]), {})
+
+
+def api_port(ports: list[Object], key: str) -> Object | None:
+    """The only port, or the one named http, or else port 8000."""
+    named = [port for port in ports if port.get("name") == "http"]
+    usual = [port for port in ports if port[key] == DEFAULT_PORT]
+    return ports[0] if len(ports) == 1 else next(iter(named + usual), None)
+
+
+def container_port(pod: Object) -> int:
+    port = api_port(main_container(pod).get("ports", []), "containerPort")
+    return int(port["containerPort"]) if port else DEFAULT_PORT
+
+
+def condition(pod: Object, kind: str) -> Object:
+    conditions: list[Object] = pod["status"].get("conditions", [])
+    return next((found for found in conditions if found["type"] == kind), {})
+
+
+def true_since(pod: Object, kind: str) -> datetime | None:
+    found = condition(pod, kind)
+    return moment(found.get("lastTransitionTime")) if found.get("status") == "True" else None
+
+
+def is_live(pod: Object) -> bool:
+    return pod["status"]["phase"] not in ("Succeeded", "Failed") and "deletionTimestamp" not in pod["metadata"]
+
+
+def is_ready(pod: Object) -> bool:
+    return is_live(pod) and condition(pod, "Ready").get("status") == "True" and "podIP" in pod["status"]
+
+
+def is_placed(pod: Object) -> bool:
+    return "nodeName" in pod["spec"]
+
+
+def eviction(pod: Object) -> str | None:
+    """Why Kubernetes is removing the pod, if it is."""
+    if (found := condition(pod, "DisruptionTarget")).get("status") == "True":
+        return f"{found.get('reason')}: {found.get('message', '')}"
+    return str(pod["status"].get("message", "")) if pod["status"].get("reason") == "Evicted" else None

@@ -1,0 +1,24 @@
+"""The administrator's settings. The chart passes them as JSON in LATBENCH_SETTINGS."""
+
+from latbench.metrics.prometheus import PrometheusSettings
+from latbench.spec.base import Duration, FreeForm, Model
+
+
+class Limits(Model):
+    rate: float | None = None
+    concurrency: int | None = None
+    workers: int | None = None
+
+
+class Settings(Model):
+    image: str
+    image_pull_policy: str = "IfNotPresent"
+    image_pull_secrets: list[str] = []
+    namespace: str | None = None
+    """The one namespace to serve. Default: all."""
+    limits: Limits = Limits()
+    pod_template: FreeForm = {}
+    """Laid over the load pods, under each benchmark's own."""
+    scheduling_timeout: Duration = Duration("5m")
+    network_policy: bool = True
+    prometheus: PrometheusSettings | None = None

@@ -1,0 +1,133 @@
+"""The status of a benchmark under way, and of one that has ended."""
+
+import json
+from datetime import datetime
+from typing import Any
+
+from latbench.cluster.api import Object
+from latbench.cluster.status import BenchmarkStatus, Summary, TargetStatus
+from latbench.result.base import clip
+from latbench.result.run import Result, TargetResult, Verdict
+from latbench.result.stage import Latency, StageResult
+from latbench_operator.conditions import conditions
+
+BUDGET_BYTES = 64 * 1024
+_BULKY = {"curve", "timeline", "classes", "turns", "client", "window", "cacheConfig"}
+_HEADLINE = {"name", "valid", "passed", "ttftMs", "tpotMs", "e2eMs", "p50", "p95", "p99"}
+_HEADLINE |= {"requestsPerSecond", "outputTokensPerSecond"}
+
+
+def _doing(target: TargetStatus) -> str:
+    if target.message or target.phase != "Running" or not (progress := target.progress):
+        return f"{target.name}: {target.message or target.phase}"
+    return f"{target.name}: {progress.step}" + (f" {progress.stage}" if progress.stage else "")
+
+
+def under_way(benchmark: Object, status: BenchmarkStatus, now: datetime) -> BenchmarkStatus:
+    phases = {target.phase for target in status.targets}
+    measuring = phases & {"Running", "Collecting", "Done"}
+    phase = "Running" if measuring else "Pending" if phases == {"Queued"} else "Preparing"
+    message = "; ".join(_doing(target) for target in status.targets if target.phase != "Done") or "storing the result"
+    percents = [100 if t.phase == "Done" else min(t.progress.percent, 100) if t.progress else 0 for t in status.targets]
+    states = {"Finished": False, "Valid": None, "Passed": None, "Reconciling": True, "Stalled": False}
+    changes = {
+        "observed_generation": benchmark["metadata"]["generation"],
+        "phase": phase,
+        "message": clip(message),
+        "progress": f"{sum(percents) // len(percents)}%",
+        "conditions": conditions(benchmark, states, phase, message, now),
+    }
+    return status.model_copy(update=changes)
+
+
+def _headline(target: TargetResult) -> StageResult | None:
+    """The stage at capacity, or else the first that failed, or else the last that was judged."""
+    judged = [stage for stage in target.stages if stage.judged] or target.stages
+    at_capacity = [stage for stage in target.stages if target.capacity and stage.name == target.capacity.stage]
+    return next(iter(at_capacity + [stage for stage in judged if not stage.passed] + judged[-1:]), None)
+
+
+def _number(value: float | None) -> str | None:
+    return None if value is None else f"{value:.0f}" if value >= 99.5 else f"{value:.1f}"
+
+
+def _percentiles(latency: Latency | None) -> str | None:
+    return f"{_number(latency.p50)}/{_number(latency.p95)}/{_number(latency.p99)}ms" if latency else None
+
+
+def _summary(result: Result) -> Summary | None:
+    """Of the first target that shares the verdict."""
+    for target in sorted(result.targets, key=lambda target: target.passed != result.verdict.passed):
+        if stage := _headline(target):
+            return Summary(
+                target=target.name,
+                stage=clip(stage.name, 100),
+                ttft=_percentiles(stage.ttft_ms),
+                tpot=_percentiles(stage.tpot_ms),
+                e2e=_percentiles(stage.e2e_ms),
+                requests_per_second=_number(stage.requests_per_second),
+                output_tokens_per_second=_number(stage.output_tokens_per_second),
+            )
+    return None
+
+
+def _pruned(value: Any, drop: set[str], keep: set[str] | None = None, most: int | None = None) -> Any:
+    """Without the keys in drop or outside keep, and with lists and texts cut to `most` items and 20 times that."""
+    if isinstance(value, dict):
+        kept = (key for key in value if key not in drop and (keep is None or key in keep))
+        return {key: _pruned(value[key], drop, keep, most) for key in kept}
+    if isinstance(value, list):
+        return [_pruned(item, drop, keep, most) for item in value[:most]]
+    return clip(value, 20 * most) if most and isinstance(value, str) else value
+
+
+def _figures(target: TargetResult, brevity: int) -> Object:
+    """From 0 to 4: all stages, their headline figures, the headline stage's, with less text, and no figures."""
+    figures: Object = _pruned(target.stored(), _BULKY)
+    if brevity >= 2:
+        figures["stages"] = [stage.stored() for stage in filter(None, [_headline(target)])]
+    if brevity >= 1:
+        figures["stages"] = _pruned(figures["stages"], _BULKY, _HEADLINE)
+    if brevity >= 3:
+        figures = _pruned(figures, {"server"}, most=5)
+    return figures if brevity < 4 else _pruned(figures, set(), {"name", "passed", "error", "reason", "message"})
+
+
+def ended(benchmark: Object, status: BenchmarkStatus, verdict: Verdict, now: datetime) -> BenchmarkStatus:
+    message = "; ".join(verdict.reasons[:3]) or verdict.reason
+    error = verdict.phase == "Error"
+    states = {
+        "Finished": True,
+        "Valid": verdict.valid,
+        "Passed": verdict.passed,
+        "Reconciling": False,
+        "Stalled": error,
+    }
+    changes = {
+        "observed_generation": benchmark["metadata"]["generation"],
+        "phase": verdict.phase,
+        "message": clip(message),
+        "progress": "100%" if verdict.phase in ("Passed", "Failed") else status.progress,
+        "conditions": conditions(benchmark, {**states}, verdict.reason, message, now),
+        "finished_at": now,
+        "verdict": _pruned(verdict.stored(), set(), most=10),
+        "targets": [],
+    }
+    return status.model_copy(update=changes)
+
+
+def with_figures(status: BenchmarkStatus, result: Result) -> BenchmarkStatus:
+    """As much of the result as the budget allows."""
+    for brevity in range(5):
+        targets = [TargetStatus(phase="Done", **_figures(target, brevity)) for target in result.targets]
+        parts = {
+            part: _pruned(result.stored().get(part), _BULKY, most=(None, 20, 10, 5, 1)[brevity])
+            for part in ("comparison", "regression")
+        }
+        changes = {"targets": targets, "summary": _summary(result), "abridged": brevity > 0 or None, **parts}
+        status = status.model_copy(update=changes)
+        # Counted with every character escaped that any encoder escapes.
+        text = json.dumps(status.stored(), separators=(",", ":"))
+        if len(text) + 5 * sum(map(text.count, "<>&")) <= BUDGET_BYTES:
+            break
+    return status

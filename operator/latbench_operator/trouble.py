@@ -1,0 +1,108 @@
+"""Why a pod is not running, in words, and how long that is worth waiting out."""
+
+from dataclasses import dataclass, replace
+
+from latbench.cluster.api import ApiError, Object
+from latbench.result.base import clip
+from latbench.result.run import Fault
+from latbench_operator.children import COMPONENT, label, name_of
+from latbench_operator.pods import condition, eviction, is_placed, main_status
+from latbench_operator.provenance import without_secrets
+
+# Long enough for an object that the same `kubectl apply` or Helm release creates just after the benchmark.
+MISSING_S = 5
+_QUOTA_S = 30
+_PULL_S = 60
+_FORBIDDEN_S = 300
+_MOST_LOG_BYTES = 1500
+
+
+@dataclass(frozen=True)
+class Wait:
+    reason: str
+    message: str
+    patience_s: float | None
+    """After this long the wait is the target's fault. None: another target's deadline bounds it."""
+    crowded: bool = False
+    """Whether it can end when other pods make room."""
+    log: list[str] | None = None
+
+    def fault(self) -> Fault:
+        return Fault(reason=self.reason, message=clip(self.message, 600), log=self.log)
+
+
+def ending(pod: Object) -> Wait | None:
+    """How a pod that we started has ended, if it has. A sidecar can keep the pod alive past its main container."""
+    role = label(pod, COMPONENT).capitalize()
+    subject = f"{role.lower()} pod {name_of(pod)}"
+    if (why := eviction(pod)) is not None:
+        return Wait(f"{role}Evicted", f"{subject} was evicted ({why})", 0)
+    if "deletionTimestamp" in pod["metadata"]:
+        return Wait(f"{role}Lost", f"{subject} was deleted", 0)
+    if reason := pod["status"].get("reason"):
+        return Wait(f"{role}Lost", f"{subject} was stopped by its node: {reason}: {pod['status'].get('message')}", 0)
+    ends = [status["state"].get("terminated", {}) for status in pod["status"].get("initContainerStatuses", [])]
+    failed_init = [end for end in ends if end.get("exitCode") and pod["status"]["phase"] == "Failed"]
+    if not (end := main_status(pod).get("state", {}).get("terminated") or next(iter(failed_init), None)):
+        return Wait(f"{role}Lost", f"{subject} has failed", 0) if pod["status"]["phase"] == "Failed" else None
+    tail = without_secrets(end.get("message", ""), pod).encode()[-_MOST_LOG_BYTES:].decode(errors="ignore")
+    log = [line for line in tail.splitlines() if line.strip()][-20:]
+    if end.get("reason") == "OOMKilled":
+        return Wait(f"{role}OutOfMemory", f"{subject} ran out of memory; raise its limit in podTemplate", 0, log=log)
+    if any("out of memory" in line.lower() for line in log) and role == "Server":
+        cure = "use more GPUs, a smaller model or a lower --max-model-len"
+        return Wait("ServerOutOfMemory", f"{subject} ran out of GPU memory; {cure}", 0, log=log)
+    last = f": {log[-1]}" if log else ""
+    return Wait(f"{role}Crashed", f"{subject} exited with code {end['exitCode']}{last}", 0, log=log or None)
+
+
+def _holdup(pod: Object, scheduling_s: float, starting_s: float) -> Wait:
+    subject = f"{label(pod, COMPONENT)} pod {name_of(pod)}"
+    if not is_placed(pod):
+        if not (why := condition(pod, "PodScheduled").get("message")):
+            return Wait("Scheduling", f"{subject} is waiting for the scheduler", starting_s)
+        if "persistentvolumeclaim" in why and "not found" in why:
+            return Wait("MissingReference", f"{subject} cannot start: {why}", MISSING_S)
+        if label(pod, COMPONENT) != "server" and "affinity" in why:
+            why += " Load pods stay off GPU nodes unless podTemplate sets another node affinity."
+        crowded = "Insufficient" in why or "Too many pods" in why
+        return Wait("Unschedulable", f"{subject} has no node: {why}", scheduling_s, crowded)
+    for status in (*pod["status"].get("initContainerStatuses", []), *pod["status"].get("containerStatuses", [])):
+        waiting = status["state"].get("waiting", {})
+        reason, why = waiting.get("reason", ""), waiting.get("message", "")
+        if "Image" in reason:
+            patience_s = _PULL_S if "Pull" in reason and "Never" not in reason else 0
+            return Wait("ImagePullFailed", f"{subject} cannot get image {status['image']}: {why}", patience_s)
+        if reason.startswith("CreateContainer"):
+            return Wait(
+                "MissingReference" if "Config" in reason else reason, f"{subject} cannot start: {why}", MISSING_S
+            )
+    hint = f"see kubectl describe pod {name_of(pod)}"
+    if "running" in main_status(pod).get("state", {}):
+        return Wait("NotReady", f"{subject} is running and not ready yet; {hint}", starting_s)
+    return Wait("ContainerCreating", f"{subject} is pulling its image or mounting its volumes; {hint}", starting_s)
+
+
+def worst(pods: list[Object], scheduling_s: float, starting_s: float) -> Wait:
+    """The gravest reason that these pods are not ready."""
+    waits = [ending(pod) or _holdup(pod, scheduling_s, starting_s) for pod in pods]
+    return min(waits, key=lambda wait: (wait.patience_s, wait.reason != "Unschedulable", wait.reason))
+
+
+def refusal(body: Object, error: ApiError) -> Wait:
+    """Why the API server would not create a child."""
+    message = f"cannot create {body['kind']} {name_of(body)}: {error}"
+    if "exceeded quota" in message:
+        return Wait("QuotaExceeded", message, _QUOTA_S, crowded=True)
+    if "cannot create resource" in message or "attempting to grant" in message:
+        return Wait("Forbidden", f"{message}; restore the operator's permissions", _FORBIDDEN_S)
+    # An admission webhook that is down gives a 500, and may come back.
+    return Wait("Refused", message, _FORBIDDEN_S if error.status >= 500 else MISSING_S if error.status == 403 else 0)
+
+
+def in_turn(wait: Wait, rivals: list[str]) -> Wait:
+    """A pod that only lacks room waits as long as other targets hold that room."""
+    if wait.crowded and rivals:
+        message = f"taking turns with {', '.join(sorted(set(rivals)))}: {wait.message}"
+        return replace(wait, reason="TakingTurns", message=message, patience_s=None)
+    return wait

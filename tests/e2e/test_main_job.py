@@ -1,0 +1,60 @@
+from support.cluster import until
+from support.control_plane import ROOT
+from support.deployed import SHORT, sent, shell, with_image
+
+
+def test_two_pools_are_measured_and_every_count_agrees_with_the_servers_own(ns, gpu_pools):
+    ns.kubectl("apply", "-f", "-", text=with_image((ROOT / "examples/cluster/simulated-servers.yaml").read_text()))
+    ns.kubectl("apply", "-f", ROOT / "examples/cluster/two-pools.yaml")
+    ns.kubectl("wait", "lb/two-pools", "--for=condition=Finished", "--timeout=200s")
+    status = ns.status("two-pools")
+    assert status["phase"] == "Passed", status["message"]
+    for target, product in zip(status["targets"], ["NVIDIA-A100-SXM4-80GB", "NVIDIA-H100-80GB-HBM3"], strict=True):
+        setup, steady = target["setup"], target["stages"][1]
+        assert (setup["gpuProduct"], setup["workers"], setup["simulated"]) == (product, 2, True)
+        assert sent(target) == ns.counted(target["name"])
+        assert [target["server"][key] for key in ("requests", "promptTokens", "outputTokens")] == sent(target)
+        assert (target["server"]["source"], steady["server"]["source"]) == ("Prometheus", "Prometheus")
+        assert steady["requests"]["succeeded"] == steady["requests"]["planned"] > 0
+        assert 50 <= steady["gpu"]["powerWatts"] <= 300
+    slow, fast = (target["stages"][0]["tpotMs"]["p50"] for target in status["targets"])
+    assert slow > fast
+    ns.emptied("two-pools")
+    until(lambda: not ns.find("Role") and not ns.find("NetworkPolicy"))
+
+
+def test_killing_the_operator_mid_run_changes_nothing_and_sends_no_load_twice(ns):
+    ns.serve("llm", "--api-key=sk-canary")
+    ns.create("Secret", "llm", stringData={"token": "sk-canary"})
+    ns.create("ConfigMap", "prompts", data={"prompts.jsonl": '{"prompt": "Why is the sky blue?"}\n'})
+    target = {"name": "llm", "service": {"name": "llm"}, "apiKey": {"secretKeyRef": {"name": "llm", "key": "token"}}}
+    workload = {"dataset": {"configMap": {"name": "prompts", "key": "prompts.jsonl"}}, "outputTokens": 5}
+    stages = [{"name": name, "rate": 3, "arrivals": "Constant", "requests": 18} for name in ("one", "two")]
+    ns.benchmark("steady", targets=[target], workload=workload, load={"warmup": "0s", "stages": stages})
+    ns.measuring("steady", "one")
+    operator = "--selector=app.kubernetes.io/name=latbench-operator"
+    shell("kubectl", "delete", "pod", "-n", "latbench", operator, "--grace-period=0", "--force")
+    status = ns.finished("steady")
+    assert status["phase"] == "Passed", status["message"]
+    [target] = status["targets"]
+    assert [stage["requests"]["succeeded"] for stage in target["stages"]] == [18, 18]
+    assert sent(target) == ns.counted("llm")
+    shown = ns.kubectl("get", "lb,events,configmaps", "-o", "yaml") + ns.result("steady").model_dump_json()
+    assert "sk-canary" not in shown
+
+
+def test_a_pod_that_is_added_during_a_ramp_takes_its_share_and_is_recorded(ns):
+    ns.serve("llm")
+    stages = [
+        {"name": "up", "rate": 1, "rampTo": 7, "duration": "14s"},
+        {"name": "down", "rate": 7, "rampTo": 1, "duration": "10s"},
+    ]
+    target = {"name": "llm", "deployment": {"name": "llm"}}
+    ns.benchmark("ramp", targets=[target], workload=SHORT, load={"warmup": "0s", "stages": stages})
+    ns.measuring("ramp", "up")
+    ns.patch("Deployment", "llm", spec={"replicas": 2})
+    status = ns.finished("ramp")
+    up, down = ns.result("ramp").targets[0].stages
+    assert (up.timeline[0].replicas, down.timeline[-1].replicas) == (1, 2)
+    assert [replica.requests > 0 for replica in down.server.replicas] == [True, True]
+    assert sent(status["targets"][0]) == ns.counted("llm")

@@ -1,0 +1,112 @@
+import json
+import time
+
+import pytest
+import yaml
+
+from latbench import __version__
+from latbench.manifest import parse_spec
+from latbench_operator.settings import Settings
+from support.control_plane import ROOT, render, run
+from support.stage_hand import Coordinator
+
+COMPARE = ROOT / "charts/latbench-compare"
+pytestmark = pytest.mark.usefixtures("plane")
+
+
+def test_the_charts_carry_the_packages_version():
+    for chart in (ROOT / "charts").iterdir():
+        about = yaml.safe_load((chart / "Chart.yaml").read_text())
+        assert about["version"] == about["appVersion"] == __version__
+
+
+def test_every_value_of_the_operator_chart_gives_objects_and_settings_that_are_accepted(plane):
+    values = {
+        "image": {"repository": "registry.example/latbench", "pullSecrets": ["pull"]},
+        "limits": {"rate": 2000000, "concurrency": 1000000},
+        "prometheus": {
+            "url": "https://prometheus.example",
+            "tenant": "a",
+            "username": "b",
+            "passwordSecret": {"name": "prometheus", "key": "password"},
+            "caConfigMap": {"name": "trust", "key": "ca.crt"},
+        },
+        "networkPolicy": {
+            "defaultDenyNamespaces": ["default"],
+            "apiServerCidrs": ["192.0.2.1/32"],
+            "targetSelector": {"matchLabels": {"app": "llm"}},
+            "extraEgress": [{"ports": [{"port": 443}]}],
+        },
+    }
+    manifests = render("latbench-operator", values, "full")
+    plane.kubectl("create", "--dry-run=server", "-f", "-", text=yaml.safe_dump_all(manifests))
+    assert sum(body["kind"] == "NetworkPolicy" for body in manifests) == 4
+    [pod] = [body["spec"]["template"]["spec"] for body in manifests if body["kind"] == "Deployment"]
+    settings = Settings.model_validate_json(pod["containers"][0]["env"][0]["value"])
+    assert (settings.limits.concurrency, settings.image_pull_secrets) == (1000000, ["pull"])
+    prometheus = settings.prometheus
+    assert (prometheus.password_file, prometheus.bearer_token_file) == ("/etc/prometheus/password", None)
+
+
+@pytest.mark.parametrize(
+    ("chart", "values", "words"),
+    [
+        ("latbench-operator", {"prometheus": {"ulr": "x"}}, "ulr"),
+        (
+            "latbench-operator",
+            {"networkPolicy": {"defaultDenyNamespaces": ["a"]}},
+            "needs networkPolicy.apiServerCidrs",
+        ),
+        ("latbench-compare", {}, "set pools"),
+        ("latbench-compare", {"pools": {"a": {"nodeSelecter": {}}}}, "nodeSelecter"),
+        ("latbench-compare", {"pools": {"a": {}}, "workload": {"promptToken": 5}}, "promptToken"),
+    ],
+)
+def test_wrong_values_are_named(chart, values, words):
+    with pytest.raises(RuntimeError, match=words):
+        render(chart, values)
+
+
+def test_each_example_of_values_gives_a_valid_search(plane):
+    examples = [yaml.safe_load(path.read_text()) for path in (COMPARE / "examples").iterdir()]
+    benchmarks = [body for values in examples for body in render("latbench-compare", values)]
+    plane.kubectl("create", "--dry-run=server", "-f", "-", text=yaml.safe_dump_all(benchmarks))
+    for values, benchmark in zip(examples, benchmarks, strict=True):
+        spec = parse_spec(benchmark["spec"])
+        assert spec.load.search and {target.name for target in spec.targets} == values["pools"].keys()
+
+
+def test_pools_add_to_the_shared_settings_and_a_schedule_wraps_the_same_spec():
+    values = {
+        "vllm": {"args": ["--a"], "gpus": 2, "nodeSelector": {"zone": "x"}},
+        "pools": {"one": {"args": ["--b"], "gpus": 1, "price": {"perGpuHour": 2}}, "two": {"nodeSelector": {"z": "y"}}},
+        "load": {"stages": [{"rate": 1}]},
+    }
+    [benchmark] = render("latbench-compare", values)
+    one, two = parse_spec(benchmark["spec"]).targets
+    assert (one.vllm.args, one.vllm.gpus, one.price.per_gpu_hour, two.vllm.args) == (["--a", "--b"], 1, 2, ["--a"])
+    assert (one.vllm.node_selector, two.vllm.node_selector) == ({"zone": "x"}, {"zone": "x", "z": "y"})
+    extras = {"schedule": {"cron": "0 2 * * *"}, "podMonitor": {"enabled": True}}
+    schedule, monitor = render("latbench-compare", values | extras)
+    assert (schedule["metadata"]["name"], monitor["kind"]) == ("latbench", "PodMonitor")
+    assert schedule["spec"] == {"schedule": "0 2 * * *", "timeZone": "UTC", "template": benchmark["spec"]}
+
+
+def test_an_upgrade_starts_a_new_comparison_and_cancels_the_unfinished_one_and_erases_nothing(plane, ns):
+    def helm(*args, **values):
+        return run("helm", *args, "-n", ns.name, text=json.dumps(values), env=plane.env)
+
+    def upgrade(url):
+        notes = helm("upgrade", "--install", "gpus", COMPARE, "-f", "-", targets=[{"name": "a", "url": url}])
+        return notes.split("kubectl wait lb/")[1].split()[0]
+
+    first = upgrade("http://one")
+    coordinator = Coordinator(ns, first)
+    assert upgrade("http://one") == first
+    time.sleep(1)  # Creation times are whole seconds.
+    second = upgrade("http://two")
+    ns.target_when(first, reason="Cancelling")
+    coordinator.finish()
+    assert f"{second} has taken its place" in ns.finished(first)["message"]
+    helm("uninstall", "gpus")
+    assert ns.result(first).targets[0].stages and ns.status(second)["phase"] != "Cancelled"

@@ -1,0 +1,118 @@
+import base64
+import gzip
+import json
+import random
+
+from latbench.assignment import Measurements
+from latbench.cluster.storage import MOST_MEASUREMENT_BYTES
+from latbench.result.run import Fault, TargetResult
+from support.cluster import conditions, until
+from support.stage_hand import Coordinator, new_pods, place, set_state, set_status, stage, stop
+
+
+def hosted(name):
+    return [{"name": "hosted", "url": f"https://{name}.example.com"}]
+
+
+def error_of(ns, name):
+    status = ns.finished(name)
+    assert status["phase"] == "Error"
+    assert [conditions(status)[kind]["status"] for kind in ("Stalled", "Valid", "Passed")] == ["True", "False", "False"]
+    until(lambda: not ns.children(name, "coordinator,worker,server"))
+    return status["message"]
+
+
+def test_a_spec_that_cannot_run_here_ends_at_once_with_the_cure(ns):
+    local_key = [hosted("a")[0] | {"apiKey": {"env": "KEY"}}]
+    cases = {
+        "in a cluster use secretKeyRef": {"targets": local_key},
+        "in a cluster use configMap,": {"workload": {"dataset": {"path": "/etc/passwd"}}},
+        "rate 101 is over the administrator's limit of 100": {"load": {"stages": [{"sweep": {"rate": [1, 101]}}]}},
+        "workers 5 is over": {"load": {"workers": 5}},
+        "did you mean LogNormal": {"workload": {"promptTokens": {"distribution": "Lognormal"}}},
+        "with named containers": {"podTemplate": {"spec": {"containers": "big"}}},
+        "write a pod template": {"podTemplate": {"nodeSelector": {}}},
+        "podSelector": {"targets": [hosted("b")[0] | {"podSelector": {"a b": "c"}}]},
+        "cannot unmarshal": {"podTemplate": {"spec": {"nodeSelector": 5}}},
+    }
+    for index, spec in enumerate(cases.values()):
+        ns.benchmark(f"bad-{index}", **{"targets": hosted(index)} | spec)
+    for index, words in enumerate(cases):
+        assert words in error_of(ns, f"bad-{index}")
+
+
+def test_pods_that_cannot_start_end_the_run_with_the_true_cause(ns):
+    ns.benchmark("no-service", targets=[{"name": "prod", "service": {"name": "qwen"}}])
+    ns.benchmark("privileged", targets=hosted("p"), podTemplate={"spec": {"hostPID": True}})
+    for name in ("no-node", "no-secret", "no-image"):
+        ns.benchmark(name, targets=hosted(name))
+    [pod] = new_pods(ns, "no-node", "coordinator")
+    set_status(ns, pod, conditions=[{"type": "PodScheduled", "status": "False", "message": "3 Insufficient cpu."}])
+    for name, waiting in (
+        ("no-secret", {"reason": "CreateContainerConfigError", "message": 'secret "llm" not found'}),
+        ("no-image", {"reason": "InvalidImageName", "message": "invalid reference format"}),
+    ):
+        [pod] = new_pods(ns, name, "coordinator")
+        place(ns, pod)
+        set_state(ns, pod, {"waiting": waiting})
+    assert "Service qwen does not exist" in error_of(ns, "no-service")
+    assert "violates PodSecurity" in error_of(ns, "privileged")
+    assert "Insufficient cpu" in error_of(ns, "no-node")
+    assert 'secret "llm" not found' in error_of(ns, "no-secret")
+    assert "invalid reference format" in error_of(ns, "no-image")
+
+
+def test_a_full_quota_is_named_and_the_run_goes_on_if_it_is_raised_in_time(ns):
+    quota = ns.create("ResourceQuota", "pods", spec={"hard": {"pods": "0"}})
+    ns.api.replace(quota | {"status": {"hard": {"pods": "0"}, "used": {"pods": "0"}}}, "status")
+    ns.benchmark("tight", targets=hosted("q"))
+    assert "exceeded quota" in ns.target_when("tight", reason="QuotaExceeded")["message"]
+    ns.api.delete(quota)
+    Coordinator(ns, "tight").finish()
+    assert ns.finished("tight")["phase"] == "Passed"
+
+
+def test_a_lost_coordinator_is_not_replaced_and_its_finished_stages_are_kept(ns):
+    ns.benchmark("lost", targets=hosted("l"))
+    coordinator = Coordinator(ns, "lost")
+    coordinator.report(stage("first"))
+    stop(ns, coordinator.pod, exitCode=137, reason="OOMKilled")
+    assert "ran out of memory" in error_of(ns, "lost")
+    assert [saved.name for saved in ns.result("lost").targets[0].stages] == ["first"]
+
+
+def test_the_fate_of_a_lost_worker_is_the_cause(ns):
+    ns.benchmark("short", targets=hosted("s"))
+    coordinator = Coordinator(ns, "short")
+    stop(ns, coordinator.workers[0], exitCode=137, reason="OOMKilled")
+    ns.target_when("short", reason="WorkerOutOfMemory")
+    target = TargetResult(name="hosted", error=Fault(reason="WorkerLost", message="a worker went silent"))
+    coordinator.save(Measurements(target=target, finished=True))
+    assert "ran out of memory" in error_of(ns, "short")
+
+
+def test_measurements_are_untrusted_input(ns):
+    for name, packed in {"junk": b"junk", "bomb": gzip.compress(b" " * 4 * MOST_MEASUREMENT_BYTES, 1)}.items():
+        ns.benchmark(name, targets=hosted(name))
+        _, link, measurements = Coordinator(ns, name).arguments
+        ns.patch("ConfigMap", measurements, binaryData={"measurements.json.gz": base64.b64encode(packed).decode()})
+        ns.patch("ConfigMap", link, data={"finished": "true", "progress": "[", "seen": "[" * 5000})
+        assert "was altered" in error_of(ns, name)
+
+
+def test_the_largest_run_with_hostile_text_fits_the_status_budget_and_is_stored_whole(ns):
+    draw = random.Random(0)
+    errors = [{"kind": "Http500", "count": 1, "example": "<😀" * 500_000}]
+
+    def timeline():
+        fields = ("atSeconds", "sentPerSecond", "failedPerSecond", "outputTokensPerSecond", "ttftP50Ms", "e2eP50Ms")
+        return [{"inFlight": 1, **{field: draw.random() for field in fields}} for _ in range(100)]
+
+    ns.benchmark("huge", targets=[{"name": f"t{n}", "url": f"http://host-{n}"} for n in range(10)])
+    for _ in range(10):
+        Coordinator(ns, "huge").finish(*(stage(f"stage-{n}", errors=errors, timeline=timeline()) for n in range(40)))
+    status = ns.finished("huge")
+    assert len(json.dumps(status)) <= 64 * 1024
+    assert status["abridged"] and all(target["stages"] for target in status["targets"])
+    assert len(status["resultConfigMaps"]) > 1
+    assert [len(target.stages[39].timeline) for target in ns.result("huge").targets] == [100] * 10

@@ -1,0 +1,70 @@
+"""Simulated servers on a cluster with real nodes."""
+
+import os
+import subprocess
+from collections import Counter
+
+from prometheus_client.parser import text_string_to_metric_families
+
+from support.cluster import Namespace, until
+
+# Stages check their own timing against the latency that they measure, so on a busy machine the server must be slow.
+SLOW = ("--step-ms=200", "--sequence-ms=0", "--prefill-token-ms=0")
+SHORT = {"promptTokens": 50, "outputTokens": 5}
+
+
+def shell(*command, text=None):
+    done = subprocess.run(command, input=text, capture_output=True, text=True)
+    assert not done.returncode, done.stderr
+    return done.stdout
+
+
+def with_image(text):
+    return text.replace("latbench:dev", os.environ["E2E_IMAGE"])
+
+
+class Playground(Namespace):
+    def kubectl(self, *args, text=None):
+        return shell("kubectl", "-n", self.name, *args, text=text)
+
+    def serve(self, name, *flags):
+        """A Deployment and a Service of simulators."""
+        container = {
+            "name": "vllm",
+            "image": os.environ["E2E_IMAGE"],
+            "args": ["simulate", "--host=0.0.0.0", *SLOW, *flags],
+            "ports": [{"containerPort": 8000}],
+            "readinessProbe": {"httpGet": {"path": "/health", "port": 8000}, "periodSeconds": 1, "timeoutSeconds": 20},
+        }
+        pod = {"metadata": {"labels": {"app": name}}, "spec": {"containers": [container]}}
+        self.create("Deployment", name, spec={"selector": {"matchLabels": {"app": name}}, "template": pod})
+        self.create("Service", name, spec={"selector": {"app": name}, "ports": [{"port": 8000}]})
+
+    def counted(self, app):
+        """The requests, prompt tokens and output tokens that an app's servers say they have handled."""
+        totals = Counter()
+        for pod in self.find("Pod", f"app={app}"):
+            path = f"/api/v1/namespaces/{self.name}/pods/{pod['metadata']['name']}:8000/proxy/metrics"
+            for family in text_string_to_metric_families(self.kubectl("get", "--raw", path)):
+                for sample in family.samples:
+                    totals[sample.name] += sample.value
+        return [totals[f"vllm:{name}_total"] for name in ("request_success", "prompt_tokens", "generation_tokens")]
+
+    def measuring(self, name, stage):
+        def there(status):
+            progress = status["targets"][0].get("progress", {})
+            return (progress.get("stage"), progress.get("step")) == (stage, "Measuring")
+
+        return self.when(name, there)
+
+    def emptied(self, name):
+        until(
+            lambda: not self.find("Pod", f"latbench.dev/benchmark={name}"), explain=lambda: self.kubectl("get", "pods")
+        )
+
+
+def sent(target):
+    """The same three counts as latbench has them, preflight and warm-up included."""
+    return [
+        sum(part[key] for part in target["totals"].values()) for key in ("requests", "promptTokens", "outputTokens")
+    ]
