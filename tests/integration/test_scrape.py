@@ -166,6 +166,18 @@ def test_a_pod_that_drips_its_headers_holds_up_no_scrape(monkeypatch):
     assert re.search("in time|Timeout", found.missing)
 
 
+def test_a_scrape_that_is_interrupted_does_not_cost_the_next_one_its_sample(monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    scraper = Scraper(True)
+    with exporter(lambda _: IDLE) as url:
+        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+            patch.setattr(threading.Thread, "start", interrupt)
+            scraper.scrape({"pod": url})
+        assert around(scraper, {"pod": url}).requests == 0
+
+
 def test_no_damage_to_a_body_makes_the_scraper_or_the_analysis_fail():
     lines = body(CAPTURES / "v0.36.0-rust-stub/metrics_1_after_8_ok.response").split(b"\n")
     lines = [line for line in lines if b"_bucket" not in line and not line.startswith(b"#")]

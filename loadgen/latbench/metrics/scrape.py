@@ -65,7 +65,7 @@ class Scraper:
             # A kept connection would stay with one replica, which would then pass for the whole target.
             self._session.headers["Connection"] = "close"
         self._refused: dict[str, str] = {}
-        self._reading: set[str] = set()
+        self._overdue: dict[str, threading.Thread] = {}
         self._answers: dict[str, dict[str, float]] = {}
         self._all_answered = False
         self._cache_config: dict[str, str] = {}
@@ -122,17 +122,15 @@ class Scraper:
                     self._refused[url] = str(error)
             except (OSError, ValueError, urllib3.exceptions.HTTPError) as error:
                 outcomes[url] = at, f"/metrics could not be read ({type(error).__name__})"
-            finally:
-                self._reading.discard(url)
 
         # Socket timeouts apply to each read, so only a thread that can be left behind bounds the whole.
-        urls = urls - self._reading
-        self._reading |= urls
-        threads = [threading.Thread(target=read, args=(url,), daemon=True) for url in urls]
-        for thread in threads:
+        stuck = {url: thread for url, thread in self._overdue.items() if thread.is_alive()}
+        threads = {url: threading.Thread(target=read, args=(url,), daemon=True) for url in urls - stuck.keys()}
+        for thread in threads.values():
             thread.start()
-        for thread in threads:
+        for thread in threads.values():
             thread.join(max(0, deadline - time.monotonic()))
+        self._overdue = stuck | {url: thread for url, thread in threads.items() if url not in outcomes}
         return dict(outcomes)
 
     def _read(self, base_url: str, deadline: float) -> dict[str, float]:
