@@ -16,6 +16,7 @@ from latbench.errors import BadInput
 from latbench.files.documents import MOST_BYTES, Document, Steps, read_documents
 from latbench.spec.base import FreeForm, Model, ObjectName
 from latbench.spec.benchmark import GROUP, KIND, VERSION, BenchmarkSpec
+from latbench.spec.schedule import ScheduleSpec
 
 SCHEDULE_KIND = f"{KIND}Schedule"
 MOST_PROBLEMS = 20
@@ -145,6 +146,10 @@ def parse_spec(raw: dict[str, Any]) -> BenchmarkSpec:
     return _parse(BenchmarkSpec, raw, ["spec"])
 
 
+def parse_schedule(raw: dict[str, Any]) -> ScheduleSpec:
+    return _parse(ScheduleSpec, raw, ["spec"])
+
+
 def _own_manifest(document: Document) -> Manifest:
     resource = _parse(_Resource, document.value, [], document)
     names = {"name": resource.metadata.get("name"), "namespace": resource.metadata.get("namespace") or None}
@@ -153,7 +158,7 @@ def _own_manifest(document: Document) -> Manifest:
     if resource.kind == KIND:
         spec = _parse(BenchmarkSpec, resource.spec, ["spec"], document)
     else:
-        spec = _parse(BenchmarkSpec, resource.spec.get("template"), ["spec", "template"], document)
+        spec = _parse(ScheduleSpec, resource.spec, ["spec"], document).template
     return Manifest(metadata.name, metadata.namespace, resource.kind, document.value, spec)
 
 

@@ -7,7 +7,7 @@ import pytest
 import yaml
 
 from latbench.errors import BadInput
-from latbench.manifest import parse_spec, read_manifest
+from latbench.manifest import parse_schedule, parse_spec, read_manifest
 
 CLEAN = """\
 apiVersion: latbench.dev/v1alpha1
@@ -80,6 +80,11 @@ def test_a_schedule_yields_its_template(read):
     document["spec"]["template"]["run"] = 0
     with pytest.raises(BadInput, match=r"spec\.template\.run: found 0"):
         read(json.dumps(document))
+
+
+def test_a_schedule_is_checked_beyond_its_template():
+    with pytest.raises(BadInput, match=r"spec\.timezone: unknown field; did you mean timeZone"):
+        parse_schedule({"schedule": "0 2 * * *", "timezone": "UTC", "template": {"targets": TARGETS}})
 
 
 def test_a_dash_reads_standard_input(monkeypatch):
