@@ -4,11 +4,11 @@ set -euo pipefail
 
 die() { echo "servers.sh: $*" >&2; exit 2; }
 usage() {
-  die "usage: servers.sh vllm PORT [flags] | llama PORT [flags] | install [vllm|llama] | path vllm|vllm-rs|model"
+  die "usage: servers.sh vllm PORT [flags] | llama PORT [flags] | install [vllm|llama] | path vllm|vllm-rs|model|uv"
 }
 
 case "${1:-} ${2:-}" in
-  "install " | "install vllm" | "install llama" | "path vllm" | "path vllm-rs" | "path model") ;;
+  "install " | "install vllm" | "install llama" | "path vllm" | "path vllm-rs" | "path model" | "path uv") ;;
   *) [[ "${1:-} ${2:-}" =~ ^(vllm|llama)\ [0-9]+$ ]] || usage ;;
 esac
 here=$(dirname "$(realpath "${BASH_SOURCE[0]}")")
@@ -83,6 +83,7 @@ case $1 in
   path)
     case $2 in
       model) need_model; echo "$dir/model" ;;
+      uv) need tools; echo "$dir/tools/bin/uv" ;;
       vllm) need_vllm; echo "$dir/vllm/bin/vllm" ;;
       vllm-rs) need_vllm; realpath -e "$dir"/vllm/lib/python*/site-packages/vllm/vllm-rs ;;
     esac

@@ -1,0 +1,42 @@
+"""Measures the chosen parts, then rewrites the tables and the plot of docs/benchmark.md from all stored runs."""
+
+import argparse
+import time
+from datetime import UTC, datetime
+
+from bench.ledger import TOOLS, Ledger
+from bench.page import write_page
+from bench.parts import PARTS
+
+UNFINISHED = 75
+
+
+def _moment(text):
+    return datetime.fromisoformat(text).astimezone()
+
+
+def main():
+    parser = argparse.ArgumentParser("python -m bench", description=__doc__)
+    parser.add_argument("parts", nargs="*", help=f"default: all of {', '.join(PARTS)}")
+    parser.add_argument(
+        "--tools", nargs="*", choices=TOOLS, default=list(TOOLS), help="default: all; none only rewrites"
+    )
+    parser.add_argument("--since", type=_moment, default=datetime.now(UTC), help="keep runs made after this ISO time")
+    parser.add_argument(
+        "--stop-after", type=float, default=float("inf"), help=f"start no run after so many seconds; exit {UNFINISHED}"
+    )
+    options = parser.parse_args()
+    if unknown := set(options.parts) - set(PARTS):
+        parser.error(f"no part is named {', '.join(unknown)}; choose from {', '.join(PARTS)}")
+    ledger = Ledger(tuple(options.tools), options.since, time.monotonic() + options.stop_after)
+    for name in options.parts or PARTS:
+        PARTS[name](ledger)
+    shown = write_page()
+    if ledger.unfinished:
+        return UNFINISHED
+    if not options.parts and options.tools:
+        ledger.save(shown)  # drops runs at rates that the ladders no longer reach
+    return 0
+
+
+raise SystemExit(main())

@@ -1,0 +1,167 @@
+"""The parts of the benchmark. Each asks the ledger for the runs that it needs and returns its table, head first."""
+
+from dataclasses import replace
+
+from bench.figures import ACCURATE_MS, held, kept_rate, middle, spread, values, verdict, worst_error_ms
+from bench.ledger import TOOLS
+from bench.trial import Load
+
+RATES = (20, 222, 750)
+LADDER = (20, 100, 222, 350, 500, 750, 1000, 1250, 1500, 2000, 2500)
+RIVALS = ("latbench", "vllm-rs")
+FAR_OFF_MS = 5
+
+
+def _far_off(run):
+    return worst_error_ms(run) > FAR_OFF_MS or not kept_rate(run)
+
+
+def _at_rate(ledger, tool, rate):
+    if tool in RIVALS:
+        return ledger.runs(tool, Load(rate=rate), repeats=3)
+    first = ledger.runs(tool, Load(rate=rate))
+    return ledger.runs(tool, Load(rate=rate), repeats=2) if all(worst_error_ms(run) < 20 for run in first) else first
+
+
+def accuracy_runs(ledger, tool):
+    """Runs by rate. A tool that is far off at the middle rate is spared the highest."""
+    low, medium, high = RATES
+    by_rate = {rate: _at_rate(ledger, tool, rate) for rate in (low, medium)}
+    if not all(map(_far_off, by_rate[medium])):
+        by_rate[high] = _at_rate(ledger, tool, high)
+    return by_rate
+
+
+def accuracy(ledger):
+    rows = [
+        [
+            TOOLS[tool].title,
+            rate,
+            middle(runs, "sent_per_s"),
+            middle(runs, "error_ms", "ttft", "p50"),
+            spread(runs, "error_ms", "ttft", "p99"),
+            spread(runs, "error_ms", "e2e", "p99"),
+            middle(runs, "client_cpu_percent"),
+        ]
+        for tool in TOOLS
+        for rate, runs in accuracy_runs(ledger, tool).items()
+    ]
+    return [["Client", "Asked/s", "Sent/s", "p50 TTFT error", "p99 TTFT error", "p99 E2E error", "CPU %"], *rows]
+
+
+def _climb(ledger, tool):
+    """The highest rate held, and the runs at the next. The climb starts from the best of the accuracy runs."""
+    best = max((rate for rate, runs in accuracy_runs(ledger, tool).items() if held(runs)), default=0)
+    for rate in (rate for rate in LADDER if rate > best):
+        if not held(runs := _at_rate(ledger, tool, rate)):
+            return best, runs
+        best = rate
+    return best, []
+
+
+def capacity(ledger):
+    rows = []
+    for tool in RIVALS:
+        best, beyond = _climb(ledger, tool)
+        runs = _at_rate(ledger, tool, best) if best else []
+        for outcome, found in ("highest held", runs), ("not held", beyond):
+            errors = [spread(found, "error_ms", metric, "p99") for metric in ("ttft", "e2e")]
+            cpu = [middle(found, f"{side}_cpu_percent") for side in ("client", "referee")]
+            own = verdict(found) if tool == "latbench" else ""
+            rows.append([TOOLS[tool].title, outcome, middle(found, "load", "rate"), *errors, *cpu, own])
+    head = ["Client", "", "Requests/s", "p99 TTFT error", "p99 E2E error", "CPU %", "Referee CPU %", "Own verdict"]
+    return [head, *rows]
+
+
+def _own_table(ledger, loads, repeats):
+    rows = []
+    for name, load in loads.items():
+        runs = ledger.runs("latbench", load, repeats)
+        errors = [middle(runs, "error_ms", metric, "p99") for metric in ("ttft", "e2e")]
+        joined = [middle(runs, "request_error_p99_ms", metric) for metric in ("ttft", "e2e")]
+        lag, cpu = middle(runs, "lag_p99_ms"), middle(runs, "client_cpu_percent")
+        rows.append([name, " / ".join(filter(None, errors)), " / ".join(filter(None, joined)), lag, cpu, verdict(runs)])
+    head = ["Load", "Error of p99, TTFT / E2E", "p99 of error, TTFT / E2E", "p99 send lag", "CPU %", "Own verdict"]
+    return [head, *rows]
+
+
+def requests(ledger):
+    loads = {f"{rate}/s": Load(rate=rate) for rate in RATES}
+    loads["222/s over TLS"] = Load(rate=222, server={"tls": True})
+    loads["222/s, delays varied by ±50%"] = Load(rate=222, server={"jitter": 0.5})
+    return _own_table(ledger, loads, repeats=3)
+
+
+def shapes(ledger):
+    base = Load(rate=222, seconds=5)
+    loads = {
+        "32,000-token prompts, 100/s": replace(base, rate=100, prompt_tokens=32_000),
+        "1-token replies, 1,000/s": replace(base, rate=1000, output_tokens=1),
+        "4,000-token replies, ITL 2 ms, 10/s": Load(rate=10, output_tokens=4000, server={"itl_ms": 2}),
+        "1,000 streams in lockstep, ITL 25 ms": replace(
+            base, rate=None, concurrency=1000, warmup_s=4, server={"lockstep": True, "itl_ms": 25}
+        ),
+        "4 tokens an event, 750/s": replace(base, rate=750, server={"tokens_per_event": 4}),
+        "Completions, 750/s": replace(base, rate=750, api="Completions"),
+        "Not streamed, 750/s": replace(base, rate=750, stream=False),
+        "Closed loop, 256 streams": replace(base, rate=None, concurrency=256),
+    }
+    return _own_table(ledger, loads, repeats=1)
+
+
+def footprint(ledger):
+    loads = {
+        "750/s for 7 s": Load(rate=750, seconds=7),
+        "750/s for 70 s": Load(rate=750, seconds=70),
+        "1,000/s, 11 tokens a second apart": Load(rate=1000, output_tokens=11, server={"ttft_ms": 500, "itl_ms": 1000}),
+    }
+    rows = []
+    for name, load in loads.items():
+        runs = ledger.runs("latbench", load)
+        paths = [["most_open_streams"], ["peak_mb", "child"], ["peak_mb", "command"], ["first_request_s"]]
+        rows.append([name, *(middle(runs, *path) for path in paths), verdict(runs)])
+    return [["Load", "Open streams", "Worker MB", "Coordinator MB", "First request, s", "Own verdict"], *rows]
+
+
+def _is_right(run):
+    return all(
+        abs(error) <= max(ACCURATE_MS, 0.01 * run["true_ms"][metric][percentile])
+        for metric, errors in run["error_ms"].items()
+        for percentile, error in errors.items()
+    )
+
+
+def validity(ledger):
+    best, _ = _climb(ledger, "latbench")
+    rows = []
+    for factor in (0.5, 1, 1.25, 1.5, 2, 3) if best else ():
+        for run in ledger.runs("latbench", Load(rate=round(factor * best), seconds=5)):
+            errors = [middle([run], "error_ms", metric, "p99") for metric in ("ttft", "e2e")]
+            right = "" if "error_ms" not in run else "yes" if _is_right(run) else "no"
+            rows.append(
+                [f"{factor}x", run["load"]["rate"], middle([run], "sent_per_s"), *errors, right, verdict([run])]
+            )
+    head = ["Of capacity", "Asked/s", "Sent/s", "p99 TTFT error", "p99 E2E error", "Within 1 ms or 1%", "Own verdict"]
+    return [head, *rows]
+
+
+def healthy(ledger):
+    best, _ = _climb(ledger, "latbench")
+    runs = ledger.runs("latbench", Load(rate=round(0.8 * best), seconds=5), repeats=20) if best else []
+    errors = [spread(runs, "error_ms", metric, "p99") for metric in ("ttft", "e2e")]
+    row = [middle(runs, "load", "rate"), len(runs), *errors, spread(runs, "lag_p99_ms"), verdict(runs)]
+    return [["Requests/s", "Runs", "p99 TTFT error", "p99 E2E error", "p99 send lag", "Own verdict"], row]
+
+
+def conditions(ledger):
+    """Describes the runs that the other parts have used."""
+    rows = []
+    for tool in TOOLS:
+        if runs := [run for run in ledger.used.values() if run["tool"] == tool]:
+            machines = ", ".join(sorted({run["machine"] for run in runs}))
+            noise = [values(runs, key) for key in ("other_cpu_percent", "steal_percent")]
+            rows.append([TOOLS[tool].title, len(runs), machines, *(f"{max(found):.1f}" for found in noise)])
+    return [["Client", "Runs", "Machine", "Other programs, most % of a core", "Steal, most % of a core"], *rows]
+
+
+PARTS = {part.__name__: part for part in (accuracy, capacity, requests, shapes, footprint, validity, healthy)}
