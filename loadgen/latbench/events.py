@@ -33,6 +33,7 @@ class Choice(Struct, gc=False):
     message: Delta | None = None
     text: str | None = None
     finish_reason: str | None = None
+    token_ids: list[int] | None = None
 
 
 class PromptDetails(Struct, gc=False):

@@ -16,37 +16,11 @@ _ERROR_BYTES = 64 << 10
 class Reply:
     """Times are nanoseconds on the wall clock, as the kernel's packet stamps are."""
 
-    __slots__ = [
-        "_budget",
-        "_held",
-        "_parser",
-        "_pending_ns",
-        "_running",
-        "_streamed",
-        "_thinking",
-        "_whole",
-        "answer_ns",
-        "blurred",
-        "connect_ns",
-        "done",
-        "doubt_ns",
-        "error",
-        "events",
-        "finish_reason",
-        "id",
-        "inline_thinking",
-        "keep_alive",
-        "now_ns",
-        "parts",
-        "reasoned",
-        "round_trip_us",
-        "start_ns",
-        "status",
-        "times",
-        "tls_ns",
-        "token_event",
-        "usage",
-    ]
+    __slots__ = (
+        "_budget _held _late_ns _parser _pending_ns _running _streamed _thinking _whole answer_doubt_ns answer_ns"
+        " blurred connect_ns done error events finish_reason first_doubt_ns id inline_thinking keep_alive now_ns parts"
+        " reasoned round_trip_us setup_doubt_ns start_ns status times tls_ns token_event usage"
+    ).split()
 
     def __init__(self, streamed: bool, most_tokens: int, keep_parts: bool = False, keep_id: bool = False) -> None:
         self._parser: httptools.HttpResponseParser | None = httptools.HttpResponseParser(self)
@@ -62,8 +36,8 @@ class Reply:
         """When each token event arrived."""
         self.events = self.token_event = 0
         """How many events there were of any kind, and which of them held the latest token."""
-        self.doubt_ns = [0, 0, 0]
-        """How much of TTFT, TTFO and E2E may be the worker's own delay."""
+        self.setup_doubt_ns = self.first_doubt_ns = self.answer_doubt_ns = self._late_ns = 0
+        """How much of the set-up, and of the first token's and the answer's times, may be the worker's own delay."""
         self.blurred: list[int] = []
         """Token events whose time is in doubt."""
         self.status = 0
@@ -75,10 +49,13 @@ class Reply:
         self.id: str | None = None if keep_id else ""
 
     def feed(self, data: bytes, now_ns: int) -> None:
+        if self._parser is None:
+            self.keep_alive = False
+            return
         self.now_ns = now_ns
         self._budget -= len(data)
         try:
-            self._parser.feed_data(data)  # type: ignore[union-attr]
+            self._parser.feed_data(data)
         except (httptools.HttpParserError, httptools.HttpParserUpgrade) as error:
             self.fail("BadReply", f"not a valid HTTP/1.1 reply: {error}")
         if self._budget < 0:
@@ -97,13 +74,20 @@ class Reply:
     def blur(self, first: int, doubt_ns: int, stamped: bool = True) -> bool:
         """The last read came late. Doubts its tokens, from `first` on, but for one that the kernel's stamp is for."""
         followed = self.done or self.token_event != self.events or not stamped
-        last = len(self.times) - (0 if followed else 1)
-        if last <= first:
+        tokens = len(self.times)
+        if tokens - first < (1 if followed else 2):
             return False
-        self.blurred += range(first, len(self.times))
-        for figure, affected in enumerate((first == 0, self.answer_ns == self.now_ns, followed)):
-            self.doubt_ns[figure] += doubt_ns if affected else 0
+        self.blurred += range(first, tokens)
+        self._late_ns = doubt_ns if followed else 0
+        if not first:
+            self.first_doubt_ns = doubt_ns
+        if self.answer_ns == self.now_ns:
+            self.answer_doubt_ns = doubt_ns
         return True
+
+    @property
+    def last_doubt_ns(self) -> int:
+        return self._late_ns if self.blurred and self.times[self.blurred[-1]] == self.times[-1] else 0
 
     @property
     def output_tokens(self) -> int:
@@ -199,6 +183,8 @@ class Reply:
         if delta.reasoning or delta.reasoning_content:
             self.reasoned = True
             return True
+        if choice.token_ids is not None:
+            return bool(choice.token_ids)
         if counted and self._running >= 0:
             return self._running > max(before, 0)
         if choice.finish_reason:

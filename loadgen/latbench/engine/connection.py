@@ -21,6 +21,7 @@ _read_stamp = Struct("@ll").unpack
 _TCP_INFO = Struct("=148xII")  # tcpi_min_rtt, tcpi_data_segs_in
 _READ, _WRITE = 1, 2
 _READ_BYTES = 1 << 16
+_MOST_UNPARSED = 24
 _NEGLIGIBLE_NS = 250_000
 _OUR_LIMITS = {errno.EMFILE, errno.ENFILE, errno.EADDRNOTAVAIL, errno.ENOBUFS, errno.ENOMEM}
 Steps = Iterator[int]
@@ -29,6 +30,11 @@ Steps = Iterator[int]
 
 class Connection:
     """`on_rest` is called whenever it has nothing in hand: it is ready, its reply has ended, or it has closed."""
+
+    __slots__ = (
+        "_address _incoming _on_rest _outgoing _packets _peer _pulse _reader _socket _steps _tls _tls_ns _unparsed"
+        " _waiter closed reply rested_s"
+    ).split()
 
     def __init__(self, address: Address, peer: Any, pulse: Pulse, on_rest: Callable[["Connection"], None]) -> None:
         self.reply: Reply | None = None
@@ -42,16 +48,19 @@ class Connection:
         self._tls: ssl.SSLObject | None = None
         self._packets = 0
         self._tls_ns = 0
+        self._unparsed: list[tuple[bytes, bytes]] | None = None
+        """Reads of one event each, with their stamps. None until the reply's first token."""
 
     def open(self) -> None:
         self._run(self._open())
 
     def send(self, request: bytes, reply: Reply) -> None:
-        self.reply = reply
+        self.reply, self._unparsed = reply, None
         self._run(self._deliver(request, reply))
 
     def fail(self, kind: str, message: str) -> None:
         if self.reply:
+            self._catch_up(self.reply)
             self.reply.fail(kind, message)
         self.close()
         self._on_rest(self)
@@ -82,7 +91,7 @@ class Connection:
         self._waiter.close()
         self._waiter = None
         if self.reply and (blind_ns := self._pulse.blind_ns(time_ns())) > _NEGLIGIBLE_NS:
-            self.reply.doubt_ns = [doubt_ns + blind_ns for doubt_ns in self.reply.doubt_ns]
+            self.reply.setup_doubt_ns += blind_ns
         self._run(steps)
 
     def _broke(self, error: OSError) -> None:
@@ -187,15 +196,38 @@ class Connection:
         except OSError as error:
             self._broke(error)
             return
-        reply = self.reply
-        if reply is None or not data:
-            if reply:
-                reply.closed()
-            self.close()
-            self._on_rest(self)
+        # Parsing a stream's events in a row is much cheaper than each on its own, with the processor's cache cold.
+        # A read that is one whole event in one HTTP chunk can wait: it has its stamp, and cannot end the reply.
+        unparsed = self._unparsed
+        if (
+            unparsed is not None
+            and stamps
+            and len(unparsed) < _MOST_UNPARSED
+            and data.find(b"\n\n") == len(data) - 4 > 0
+        ):
+            unparsed.append((data, stamps[0][2]))
             return
+        if reply := self.reply:
+            self._catch_up(reply)
+            self._parse(reply, data, stamps)
+            if not reply.done:
+                self._unparsed = [] if reply.times else None
+                return
+        if self._steps or not (reply and reply.keep_alive):
+            self.close()
+        self._unparsed = None
+        self._on_rest(self)
+
+    def _catch_up(self, reply: Reply) -> None:
+        for data, stamp in self._unparsed or ():
+            seconds, nanoseconds = _read_stamp(stamp)
+            reply.feed(data, seconds * 1_000_000_000 + nanoseconds)
+
+    def _parse(self, reply: Reply, data: bytes, stamps: list[tuple[int, int, bytes]]) -> None:
         tokens, events = len(reply.times), reply.events
-        if stamps:
+        if not data:
+            reply.closed()
+        elif stamps:
             seconds, nanoseconds = _read_stamp(stamps[0][2])
             reply.feed(data, seconds * 1_000_000_000 + nanoseconds)
             if reply.events - events > 1:
@@ -205,10 +237,6 @@ class Connection:
             self._pulse.unstamped_reads += 1
             if (blind_ns := self._pulse.blind_ns(reply.now_ns)) > _NEGLIGIBLE_NS:
                 reply.blur(tokens, blind_ns, stamped=False)
-        if reply.done:
-            if self._steps or not reply.keep_alive:
-                self.close()
-            self._on_rest(self)
 
     def _check_for_merging(self, reply: Reply, tokens: int) -> None:
         """A read carries only its last packet's stamp. The kernel's count tells whether there was more than one."""

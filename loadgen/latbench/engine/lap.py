@@ -19,6 +19,14 @@ Umpire = Callable[[Course, float], Problem | None]
 """Given the seconds since the leg began, may end it early."""
 
 
+def _share_out(other_requests: int, stages: list[StageResult]) -> None:
+    """Other clients' requests can be counted only between idle moments, so joined stages share them by time."""
+    total_s = sum(stage.window.seconds for stage in stages)
+    for stage in stages:
+        if stage.server:
+            stage.server.other_requests = math.ceil(other_requests * (stage.window.seconds / total_s if total_s else 1))
+
+
 class Lap:
     def __init__(self, course: Course, fleet: Fleet, watch: Watch, umpire: Umpire | None = None) -> None:
         self._course, self._fleet, self._watch, self._umpire = course, fleet, watch, umpire
@@ -40,7 +48,8 @@ class Lap:
         course.origin, self._began_s = time.time(), time.monotonic()
         edges_s = {edge_s for segment in self._segments[1:] for edge_s in (segment.start_s, segment.end_s)}
         scrapes = [gevent.spawn_later(edge_s, watch.scrape) for edge_s in edges_s - {0, math.inf}]
-        done, check_at_s = 0, 0.0
+        results: list[StageResult] = []
+        check_at_s = 0.0
         try:
             while not self._is_over():
                 if (report := fleet.receive(_CHECK_S)) and report[1]:
@@ -49,21 +58,20 @@ class Lap:
                     check_at_s = at_s + _CHECK_S
                     self._check(at_s)
                     self._show(at_s)
-                    while done + 1 < min(ledger.settled, self._last):
-                        yield self._result(done := done + 1)
+                    while len(results) + 1 < min(ledger.settled, self._last):
+                        results.append(self._result(len(results) + 1))
+                        yield results[-1]
         finally:
             gevent.killall(scrapes)
         self._check(time.monotonic() - self._began_s, ended=True)
         watch.scrape()
         if ledger.failed and not fleet.lost:
             watch.wait_until_drained(busy_before)
+        rest = [self._result(number) for number in range(len(results) + 1, self._last + 1)]
         finished = watch.scraper.finished()
-        others = None if finished is None or finished_before is None or fleet.lost else finished - finished_before
-        for number in range(done + 1, self._last + 1):
-            result = self._result(number)
-            if result.server and others is not None:
-                result.server.other_requests = max(0, others - ledger.count)
-            yield result
+        if finished is not None and finished_before is not None and not fleet.lost:
+            _share_out(max(0, finished - finished_before - ledger.count), results + rest)
+        yield from rest
 
     def _is_over(self) -> bool:
         latest = enumerate(self._course.ledger.latest)

@@ -1,0 +1,189 @@
+"""From replies with known times to figures and a verdict."""
+
+import json
+import math
+from array import array
+
+import numpy as np
+import pytest
+
+from latbench.analysis import Course, analyse
+from latbench.calls import first_call
+from latbench.conclusion import conclude
+from latbench.events import Usage
+from latbench.ledger import Ledger
+from latbench.manifest import parse_spec
+from latbench.material import Material
+from latbench.percentiles import Sample, bounding_ranks, samples_needed
+from latbench.plan import Briefing
+from latbench.planning import Planner
+from latbench.records import Flight, Health, pack
+from latbench.reply import Reply
+from latbench.result.run import Fault, TargetResult
+
+P95 = {"metric": "ttft", "percentile": 95, "max": "300ms"}
+
+
+def request(start_s=0.0, ttft_ms=100, gap_ms=10, events=10, tokens=10, error=None, segment=1, lag_s=0.0, doubt_ms=0):
+    reply = Reply(True, tokens)
+    reply.start_ns = 10**18
+    reply.times = array("q", [10**18 + round((ttft_ms + gap_ms * place) * 1e6) for place in range(events)])
+    reply.answer_ns, reply.error, reply.usage = reply.times[0], error and (error, "example"), Usage(800, tokens)
+    reply.first_doubt_ns = round(doubt_ms * 1e6)
+    return reply, segment, start_s, lag_s, (reply.times[-1] - 10**18) / 1e9
+
+
+def spec_of(stage=None, warmup="0s", targets=("t",), **spec):
+    load = {"warmup": warmup, "stages": [stage or {"concurrency": 1, "duration": "10s"}]}
+    targets = [{"name": name, "url": "http://h"} for name in targets]
+    return parse_spec({"targets": targets, "load": load, "workload": {"outputTokens": 10}, **spec})
+
+
+def measure(*by_worker, health=None, **spec):
+    spec = spec_of(**spec)
+    planner = Planner(spec, Material())
+    leg, ledger = planner.leg(planner.stages(), spec.load.warmup.seconds), Ledger(len(by_worker))
+    call = first_call(leg, leg.segments[1], 0, Briefing(0, 1, [], False))
+    for worker, requests in enumerate(by_worker):
+        batch = pack([Flight(call, *one) for one in requests])
+        batch.health = {1: health or Health(seconds=10)}
+        ledger.add(worker, batch)
+    stage = analyse(Course(spec, planner.stages(), leg, ledger), 1, [])
+    result = conclude("test", spec, [TargetResult(name="t", stages=[stage])])
+    return result.targets[0].stages[0], result.verdict
+
+
+def kinds(stage):
+    return {problem.kind for problem in stage.problems}
+
+
+def test_tpot_leaves_out_the_wait_for_the_first_token():
+    stage, _ = measure([request(ttft_ms=1000, gap_ms=20, events=11, tokens=11)])
+    assert (stage.ttft_ms.p50, stage.tpot_ms.p50, stage.e2e_ms.p50) == (1000, 20, 1200)
+    assert (stage.itl_ms.count, stage.itl_ms.p99) == (10, pytest.approx(20, rel=0.001))
+
+
+def test_bundled_tokens_give_gaps_by_event_and_rates_by_token():
+    stage, _ = measure([request(gap_ms=40, events=25, tokens=100)])
+    assert (stage.itl_ms.p50, stage.tpot_ms.p50) == (pytest.approx(40, rel=0.001), pytest.approx(960 / 99))
+    assert (stage.client.tokens_per_event, stage.output_tokens_per_second) == (4, 10)
+
+
+def test_a_figure_with_no_samples_is_absent_and_one_token_has_no_tpot():
+    stage, verdict = measure([request(events=1, tokens=1)], objectives=[{"metric": "tpot", "max": "1s"}])
+    assert not {"tpotMs", "itlMs"} & stage.stored().keys()
+    assert not verdict.passed
+    json.dumps(stage.stored(), allow_nan=False)
+
+
+def test_a_buffered_stream_is_flagged_and_has_no_decode_speed():
+    for events in (200, 1):
+        stage, _ = measure([request(gap_ms=0, events=events, tokens=200)])
+        assert "StreamBuffered" in kinds(stage) and stage.tpot_ms is stage.itl_ms is None and not stage.comparable
+
+
+def test_percentiles_come_from_all_workers_requests_together():
+    stage, _ = measure([request(ttft_ms=10)] * 989, [request(ttft_ms=5000)] * 11)
+    assert (stage.ttft_ms.p95, stage.ttft_ms.p99, stage.requests.sent) == (10, 5000, 1000)
+
+
+def test_throughput_counts_what_arrives_inside_the_window_and_latency_what_was_planned_in_it():
+    warm = request(start_s=0.005, ttft_ms=500, gap_ms=1000, segment=0)
+    late = request(start_s=10.005, ttft_ms=500, gap_ms=1000)
+    stage, _ = measure([warm, late], warmup="2s")
+    assert (stage.output_tokens_per_second, stage.requests_per_second) == ((8 + 2) / 10, 0.1)
+    assert (stage.requests.sent, stage.e2e_ms.max) == (1, 9500)
+
+
+def test_failures_stay_out_of_percentiles_and_count_against_objectives():
+    requests = [request()] * 80 + [request(ttft_ms=400)] * 10 + [request(ttft_ms=1, error="HTTP 500")] * 10
+    stage, verdict = measure(requests, objectives=[P95], maxErrorRate=0.5)
+    [goal] = stage.objectives
+    assert (stage.ttft_ms.count, stage.ttft_ms.min, stage.goodput_per_second) == (90, 100, 8)
+    assert (goal.attainment, goal.met, goal.observed_ms, verdict.reason) == (0.8, False, None, "ObjectiveMissed")
+    assert [(error.kind, error.count) for error in stage.errors] == [("HTTP 500", 10)]
+
+
+@pytest.mark.parametrize(("slow", "passed"), [(5, True), (6, False)])
+def test_an_objective_allows_exactly_its_share(slow, passed):
+    stage, verdict = measure([request(ttft_ms=300)] * (100 - slow) + [request(ttft_ms=301)] * slow, objectives=[P95])
+    assert verdict.passed == passed == (stage.ttft_ms.p95 <= 300)
+
+
+def test_requests_that_were_never_sent_count_against_objectives():
+    stage, verdict = measure([request()] * 90, stage={"rate": 10, "duration": "10s"}, objectives=[P95])
+    assert (stage.requests.planned, stage.objectives[0].attainment, verdict.passed) == (100, 0.9, False)
+
+
+def test_too_few_samples_are_named_beside_the_verdict():
+    _, verdict = measure([request()] * 58, objectives=[P95])
+    assert verdict.passed and "58 samples and needs 59" in verdict.notes[0]
+    assert not measure([request()] * 59, objectives=[P95])[1].notes
+
+
+def test_an_unjudged_stage_is_exempt_unless_nothing_succeeded():
+    unjudged = {"concurrency": 1, "judge": False}
+    assert measure([request(ttft_ms=999)], stage=unjudged, objectives=[P95])[1].passed
+    assert measure([request(error="Timeout")], stage=unjudged, maxErrorRate=1)[1].reason == "NothingSucceeded"
+    assert measure([request(error="Timeout")], maxErrorRate=1)[1].reason == "NothingSucceeded"
+
+
+def test_short_replies_keep_a_stage_out_of_comparisons():
+    stage, verdict = measure([request(events=4, tokens=4)])
+    assert verdict.passed and "OutputLength" in kinds(stage) and not stage.comparable
+
+
+@pytest.mark.parametrize(("ttft_ms", "valid"), [(100, False), (2000, True)])
+def test_a_hiccup_voids_a_stage_only_where_it_matters(ttft_ms, valid):
+    stage, verdict = measure([request(ttft_ms=ttft_ms)] * 95 + [request(ttft_ms=ttft_ms + 5, doubt_ms=5)] * 5)
+    assert stage.valid == verdict.valid == verdict.passed == valid
+
+
+@pytest.mark.parametrize(
+    ("health", "cure"),
+    [
+        ({"throttled_s": 3}, "CPU limit"),
+        ({"starved_s": 5, "cpu_s": 4}, "core of its own"),
+        ({"cpu_s": 9.9}, "load.workers"),
+    ],
+)
+def test_a_late_worker_is_named_with_its_cure(health, cure):
+    stage, verdict = measure([request(lag_s=0.5)], health=Health(seconds=10, **health))
+    assert (verdict.phase, verdict.reason) == ("Error", "InvalidMeasurement")
+    assert cure in stage.problems[0].message
+
+
+def test_the_verdict_follows_its_precedence():
+    good, bad = (measure([request(ttft_ms=ttft_ms)], objectives=[P95])[0] for ttft_ms in (1, 999))
+    passing, failing = TargetResult(name="a", stages=[good]), TargetResult(name="b", stages=[bad])
+    broken = TargetResult(name="c", error=Fault(reason="Unreachable", message="no"))
+
+    def phase(*targets, cancelled=False, **spec):
+        return conclude("test", spec_of(targets="abc", **spec), list(targets), cancelled).verdict.phase
+
+    assert [phase(passing), phase(passing, failing), phase(passing, failing, broken)] == ["Passed", "Failed", "Error"]
+    assert phase(passing, failing, broken, cancelled=True) == "Cancelled"
+    assert [phase(passing, failing, passWhen="AnyTarget"), phase(failing, passWhen="AnyTarget")] == ["Passed", "Failed"]
+
+
+def test_percentiles_equal_numpy_s_for_raw_values_and_for_histograms():
+    rng = np.random.default_rng(0)
+    for size in (1, 2, 19, 20, 101, 1000):
+        values = rng.lognormal(3, 1, size).round()
+        for sample in (Sample(values), Sample(*np.unique(values, return_counts=True))):
+            summary = sample.summary()
+            assert [summary.p50, summary.p90, summary.p99] == list(
+                np.percentile(values, [50, 90, 99], method="inverted_cdf")
+            )
+            assert summary.mean == pytest.approx(values.mean())
+
+
+@pytest.mark.parametrize("count", [10, 58, 59, 298, 299, 900])
+@pytest.mark.parametrize("percentile", [50, 95, 99])
+def test_confidence_bounds_are_the_tightest_that_hold_95_percent_each(percentile, count):
+    share = percentile / 100
+    chances = [math.comb(count, under) * share**under * (1 - share) ** (count - under) for under in range(count + 1)]
+    low, high = bounding_ranks(percentile, count)
+    assert sum(chances[:low]) <= 0.05 < sum(chances[: low + 1])
+    assert sum(chances[high:]) <= 0.05 < sum(chances[high - 1 :])
+    assert (high <= count) == (count >= samples_needed(percentile))

@@ -1,0 +1,220 @@
+import json
+import random
+import re
+import tracemalloc
+from pathlib import Path
+
+import pytest
+
+from latbench.events import join_answer
+from latbench.reply import Reply
+from support.scripted import event, usage
+
+CAPTURES = Path(__file__).parents[1] / "captures"
+EXCHANGES = sorted(
+    path.with_suffix("") for path in CAPTURES.glob("*/*.request") if b"completions HTTP" in path.read_bytes()[:40]
+)
+HEAD = b"HTTP/1.1 200 OK\r\ntransfer-encoding: chunked\r\n\r\n"
+MS = 1_000_000
+
+
+def chunk(data):
+    return b"%x\r\n%b\r\n" % (len(data), data)
+
+
+def read(*timed, **options):
+    reply = Reply(True, 100, **options)
+    reply.feed(HEAD, 1)
+    for at_ms, data in timed:
+        reply.feed(chunk(data), at_ms * MS)
+    reply.feed(b"0\r\n\r\n", 10**6 * MS)
+    return reply
+
+
+def times_ms(reply):
+    return [time / MS for time in reply.times]
+
+
+def replay(exchange, pieces=None):
+    """Each recorded read keeps its time, and `pieces` cuts it further."""
+    request, response = (Path(f"{exchange}.{end}").read_bytes() for end in ("request", "response"))
+    reply = Reply(b'"stream": true' in request, 4096)
+    for recv in json.loads(Path(f"{exchange}.recv.json").read_text())["recvs"]:
+        data = response[recv["offset"] : recv["offset"] + recv["length"]]
+        for piece in pieces(data) if pieces else [data]:
+            reply.feed(piece, round(recv["ms"] * MS))
+    reply.closed()
+    return reply
+
+
+def essence(reply):
+    return list(reply.times), reply.answer_ns, reply.output_tokens, reply.finish_reason, reply.error, reply.usage
+
+
+def name_of(exchange):
+    return f"{exchange.parent.name}/{exchange.name}"
+
+
+@pytest.mark.parametrize("exchange", EXCHANGES, ids=name_of)
+def test_a_recorded_exchange_gives_its_record_however_the_bytes_are_split(exchange):
+    reply, response = replay(exchange), Path(f"{exchange}.response").read_bytes()
+    status = int(response[9:12])
+    if status != 200:
+        assert reply.error[0] == f"HTTP {status}"
+        assert reply.error[1] and not reply.error[1].startswith("{")
+    elif b'{"error"' in response:
+        assert reply.error[0] == "ErrorEvent"
+    elif "sigterm" in exchange.name:
+        assert reply.error[0] == "Disconnected"
+    else:
+        assert reply.error is None
+        counts = re.findall(rb'"completion_tokens": ?(\d+)', response)
+        texts = re.findall(rb'"(?:content|text)":"[^"]', response)
+        assert reply.output_tokens == (int(counts[-1]) if counts else len(texts))
+        # In these the server bundles tokens or its parsers swallow some.
+        bundled = "speculative|interval|tool_call$|reasoning|chat_per_request|multibyte|stop_string|n_2"
+        if b"data:" in response and not re.search(bundled, exchange.name):
+            assert len(reply.times) == reply.output_tokens
+
+    def at_random(data):
+        cuts = sorted(rng.sample(range(len(data) + 1), min(len(data), rng.randint(1, 12))))
+        return [data[start:end] for start, end in zip([0, *cuts], [*cuts, len(data)], strict=True) if start < end]
+
+    rng = random.Random(exchange.name)
+    for pieces in (lambda data: [bytes([byte]) for byte in data], *[at_random] * 5):
+        assert essence(replay(exchange, pieces)) == essence(reply)
+
+
+def test_recorded_times_are_those_of_the_tokens_and_not_of_the_headers_or_the_role():
+    assert times_ms(replay(CAPTURES / "v0.32.0-cpu-model/chat_long_prefill"))[0] == pytest.approx(2218, abs=1)
+    assert len(replay(CAPTURES / "v0.32.0-cpu-model-speculative/completions_speculative").times) == 9
+    assert len(replay(CAPTURES / "v0.36.0-rust-stub/chat_request_stream_interval_4").times) == 4
+    thinking = replay(CAPTURES / "v0.36.0-python-stub-features/chat_reasoning")
+    assert thinking.reasoned and thinking.answer_ns > thinking.times[0]
+    assert replay(CAPTURES / "v0.36.0-python-stub-features/chat_reasoning_cut_by_length").answer_ns == 0
+
+
+def test_the_role_event_and_comments_are_not_tokens():
+    role = event({"role": "assistant", "content": ""})
+    reply = read((1, b": ping\n\n"), (5, role), (200, event("a")), (220, event("b", "stop")), (300, usage(9, 2)))
+    assert (times_ms(reply), reply.error, reply.keep_alive) == ([200, 220], None, True)
+
+
+@pytest.mark.parametrize("field", ["reasoning", "reasoning_content"])
+def test_reasoning_is_the_first_token_and_the_answer_is_timed_apart(field):
+    reply = read((100, event({field: "hm"})), (3000, event("yes", "stop")))
+    assert (times_ms(reply)[0], reply.answer_ns / MS) == (100, 3000)
+
+
+def test_thinking_as_plain_text_is_not_the_answer():
+    pieces = ["<think>", "hm", "</thi", "nk>", "\n\n", "Yes"]
+    reply = read(*[(10 + place, event(text)) for place, text in enumerate(pieces)], (20, event(finish="stop")))
+    assert (times_ms(reply)[0], reply.answer_ns / MS, reply.inline_thinking) == (10, 15, True)
+
+
+def test_a_running_count_reveals_tokens_that_a_parser_holds_back():
+    def running(count, content, finish=None):
+        return event(content, finish, usage={"completion_tokens": count})
+
+    reply = read(
+        (5, running(0, {"role": "assistant"})),
+        (50, running(3, {})),
+        (90, running(4, "a")),
+        (95, running(4, {}, "stop")),
+    )
+    assert (times_ms(reply), reply.output_tokens) == ([50, 90], 4)
+
+
+@pytest.mark.parametrize(
+    ("events", "kind"),
+    [
+        ([*[event("a")] * 5, b'data: {"error": {"message": "died"}}\n\n', b"data: [DONE]\n\n"], "ErrorEvent"),
+        ([event("a"), b'error: {"message": "died"}\n\n'], "ErrorEvent"),
+        ([b"data: [DONE]\n\n"], "EmptyReply"),
+        ([event("a"), b"data: [DONE]\n\n"], "Unfinished"),
+        ([event("a"), event(finish="abort")], "Aborted"),
+        ([event("a"), b"data: {oops\n\n", event("b", "stop")], "BadReply"),
+        ([b"data: " + b'{"x":' * 100_000 + b"\n\n"], "BadReply"),
+        ([event("a", "stop"), usage(1, 2**40)], "BadReply"),
+    ],
+    ids=range(8),
+)
+def test_http_200_is_not_success(events, kind):
+    assert read(*enumerate(events, 1)).error[0] == kind
+
+
+@pytest.mark.parametrize("ending", [b"\r\n\r\n", b"\r\r", b"\n"])
+def test_any_line_ending_and_a_missing_space_are_read(ending):
+    events = [data.replace(b"\n\n", ending).replace(b"data: ", b"data:") for data in (event("a"), event("b", "stop"))]
+    assert times_ms(read(*enumerate(events, 1))) == [1, 2]
+
+
+def test_an_interim_reply_is_skipped():
+    reply = Reply(True, 1)
+    reply.feed(b"HTTP/1.1 100 Continue\r\n\r\n" + HEAD + chunk(event("a", "stop")) + b"0\r\n\r\n", MS)
+    assert (reply.done, reply.error) == (True, None)
+
+
+def test_a_tool_call_is_put_together_for_the_next_turn():
+    opening = {"tool_calls": [{"index": 0, "id": "c1", "function": {"name": "f"}}]}
+    pieces = [{"tool_calls": [{"index": 0, "function": {"arguments": text}}]} for text in ('{"a"', ": 1}")]
+    reply = read(*enumerate(map(event, [opening, *pieces]), 1), (9, event(finish="tool_calls")), keep_parts=True)
+    call = {"id": "c1", "type": "function", "function": {"name": "f", "arguments": '{"a": 1}'}}
+    assert join_answer(reply.parts) == {"role": "assistant", "content": "", "tool_calls": [call]}
+
+
+def test_a_late_read_doubts_only_the_tokens_that_its_stamp_is_not_for():
+    reply = Reply(True, 9)
+    reply.feed(HEAD + chunk(event({"role": "assistant"}) + event("a")), MS)
+    assert not reply.blur(0, 7)
+    reply = Reply(True, 9)
+    reply.feed(HEAD + chunk(event("a") + event("b")), MS)
+    assert reply.blur(0, 7) and (reply.first_doubt_ns, reply.last_doubt_ns) == (7, 0)
+    reply.feed(chunk(event("c", "stop") + usage(1, 3)), 2 * MS)
+    assert reply.blur(2, 5) and reply.last_doubt_ns == 5
+
+
+def test_no_damage_to_a_reply_raises_or_leaves_it_open():
+    rng = random.Random(1)
+    responses = [Path(f"{exchange}.response").read_bytes()[:4000] for exchange in EXCHANGES]
+    oddities = [b"null", b"[]", b"{}", b'""', b"-1", b"1e999", b"\xff", b"\r\n", b"\n\n", b"0\r\n\r\n", b"data:"]
+    outcomes = set()
+    for _ in range(4000):
+        data = bytearray(rng.choice(responses))
+        for _ in range(rng.randint(1, 4)):
+            at = rng.randrange(len(data))
+            patch = rng.choice([rng.randbytes(rng.randint(1, 4)), *oddities])
+            data[at : at + rng.choice([len(patch), len(patch), 0, 30])] = patch
+        reply = Reply(rng.random() < 0.9, 16, keep_parts=True, keep_id=True)
+        for start in range(0, len(data), step := rng.randint(50, 2000)):
+            reply.feed(bytes(data[start : start + step]), start + 1)
+        reply.closed()
+        assert reply.done and (reply.error or (reply.times and reply.finish_reason))
+        join_answer(reply.parts)
+        outcomes.add(reply.error and reply.error[0])
+    assert {None, "BadReply", "Disconnected"} <= outcomes
+
+
+@pytest.mark.parametrize(
+    ("opening", "repeated"),
+    [
+        (b"HTTP/1.1 200 OK\r\nx: ", b"a" * 65536),
+        (b"HTTP/1.1 200 OK\r\n", b"x: y\r\n" * 10000),
+        (HEAD, chunk(b"a" * 65536)),
+        (HEAD, chunk(event("a") * 1000)),
+        (HEAD, chunk(b": ping\n" * 9000)),
+        (b"HTTP/1.1 500 No\r\n\r\n", b"a" * 65536),
+        (b"HTTP/1.1 200 OK\r\ncontent-type: application/json\r\n\r\n", b" " * 65536),
+    ],
+    ids=["header", "headers", "line", "events", "comments", "error", "body"],
+)
+def test_an_endless_reply_fails_in_bounded_memory(opening, repeated):
+    tracemalloc.start()
+    reply = Reply(True, 16)
+    reply.feed(opening, 1)
+    for _ in range(200):
+        reply.feed(repeated, 2)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert reply.error
+    assert peak < 20e6
