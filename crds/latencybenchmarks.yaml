@@ -934,7 +934,8 @@ spec:
                         - Concurrency
                         type: string
                       max:
-                        description: A rate or concurrency that no probe exceeds.
+                        description: The highest rate or concurrency to try. Every search starts with a few requests, one
+                          at a time.
                         maximum: 50000
                         minimum: 0.01
                         type: number

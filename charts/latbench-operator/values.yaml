@@ -37,6 +37,17 @@ prometheus:
   # How often the DCGM exporter reads the GPUs.
   gpuPeriodSeconds: 30
 
+# For schedules. The first two need the Prometheus Operator's CRDs.
+monitoring:
+  serviceMonitor: false
+  prometheusRule: false
+  # A ConfigMap labelled grafana_dashboard, for Grafana's sidecar.
+  dashboard: false
+  # Added to those three, such as the label that your Prometheus selects them by.
+  labels: {}
+  # How long after a slot LatbenchRunOverdue fires, if there has been no valid run.
+  overdueHours: 6
+
 networkPolicy:
   # Gives each coordinator a policy that opens Locust's port to its own workers alone.
   fence: true

@@ -8,6 +8,8 @@ from pydantic import ValidationError
 
 from latbench.cluster.api import Api
 from latbench_operator.handlers import kopf_settings, register
+from latbench_operator.monitoring import Metrics
+from latbench_operator.pods import base_url
 from latbench_operator.settings import Settings
 
 
@@ -18,13 +20,16 @@ def main() -> None:
         settings = Settings.model_validate_json(os.environ.get("LATBENCH_SETTINGS", "{}"))
     except ValidationError as error:
         raise SystemExit(f"LATBENCH_SETTINGS, which the chart sets from its values, is wrong: {error}") from None
-    register(Api.connect(), settings)
+    register(Api.connect(), settings, metrics := Metrics())
+    if address := os.environ.get("LATBENCH_METRICS_ADDRESS"):
+        metrics.serve(address)
+    address = os.environ.get("POD_IP")
     kopf.run(
         settings=kopf_settings(),
         standalone=True,
         clusterwide=not settings.namespace,
         namespaces=[settings.namespace] if settings.namespace else [],
-        liveness_endpoint=os.environ.get("LATBENCH_HEALTH_URL"),
+        liveness_endpoint=f"{base_url('http', address, 8080)}/healthz" if address else None,
     )
 
 

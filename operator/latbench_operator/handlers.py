@@ -12,8 +12,10 @@ from latbench.cluster.status import status_of
 from latbench.spec.benchmark import GROUP, VERSION
 from latbench_operator import tickets
 from latbench_operator.children import BENCHMARK, RUN, label
+from latbench_operator.monitoring import Metrics
 from latbench_operator.passes import Passes
 from latbench_operator.reconcile import expires_in_s, reconcile
+from latbench_operator.schedules.handlers import register_schedules
 from latbench_operator.settings import Settings
 
 STALLED_S = 600
@@ -30,7 +32,8 @@ def kopf_settings() -> kopf.OperatorSettings:
     return settings
 
 
-def register(api: Api, settings: Settings) -> None:
+def register(api: Api, settings: Settings, metrics: Metrics) -> None:
+    schedules = register_schedules(api, metrics)
     benchmarks = Passes(partial(reconcile, api, settings))
     holders: dict[str | None, dict[str, str]] = defaultdict(dict)  # By namespace and ticket, the benchmark.
 
@@ -56,6 +59,6 @@ def register(api: Api, settings: Settings) -> None:
 
     @kopf.on.probe()
     async def reconciling(**_: Any) -> bool:
-        if benchmarks.longest_pass_s() > STALLED_S:
+        if max(benchmarks.longest_pass_s(), schedules.longest_pass_s()) > STALLED_S:
             raise kopf.PermanentError(f"a reconcile has taken more than {STALLED_S}s")
         return True

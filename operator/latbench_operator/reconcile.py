@@ -20,6 +20,7 @@ from latbench_operator.collect import collect, store_result, target_result
 from latbench_operator.conditions import announce
 from latbench_operator.decide import Step, decide, within_patience
 from latbench_operator.observe import View, observe
+from latbench_operator.schedules.baseline import check_baseline, gated
 from latbench_operator.settings import Settings
 from latbench_operator.status import ended, under_way, with_figures
 
@@ -92,7 +93,7 @@ def _finish(
     api: Api, benchmark: Object, spec: BenchmarkSpec, status: BenchmarkStatus, now: datetime
 ) -> BenchmarkStatus:
     targets = [target_result(api, benchmark, target, spec.cancel) for target in status.targets]
-    result = conclude(name_of(benchmark), spec, targets, cancelled=spec.cancel)
+    result = gated(api, benchmark, conclude(name_of(benchmark), spec, targets, cancelled=spec.cancel))
     if status.cancelled_because:
         result.verdict.reasons.insert(0, status.cancelled_because)
     try:
@@ -120,6 +121,7 @@ def _next_status(
         spec = parse_spec(benchmark["spec"])
         if not status.run:
             admit(spec, settings.limits)
+            check_baseline(api, benchmark)
             fresh.targets = [TargetStatus(name=target.name, phase="Queued", since=now) for target in spec.targets]
             return under_way(benchmark, fresh, now), 0
     except BadInput as error:

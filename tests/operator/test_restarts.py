@@ -5,6 +5,7 @@ import json
 from latbench.spec.benchmark import KIND
 from support.cluster import until
 from support.control_plane import render
+from support.scheduled import Scheduled
 from support.stage_hand import Coordinator, add_server, stage
 
 SERVICE = [{"name": "prod", "service": {"name": "llm"}}]
@@ -39,6 +40,7 @@ def test_an_install_for_one_namespace_uses_every_verb_that_it_is_given_and_needs
         Coordinator(bare, "all").finish()
         Coordinator(bare, "all").finish()
         until(lambda: not bare.get(KIND, "all"))
+        Scheduled(bare, {"targets": SERVICE}).after(lambda run: Coordinator(bare, run).finish())
     made = calls(plane, "narrow-operator")
     assert [call["requestURI"] for call in made if call.get("responseStatus", {}).get("code") == 403] == []
     used = {

@@ -42,6 +42,7 @@ def stage(name="steady", ttft=180.0, planned=1000, failed=0, **fields):
         "objectives": [goal | {"samples": planned, "enoughSamples": True}],
         "ttftMs": latency(ttft, good) if good else None,
         "tpotMs": latency(12, good) if good else None,
+        "e2eMs": latency(1500, good) if good else None,
         "outputTokensPerSecond": good,
         "goodputPerSecond": good / 100,
     } | fields

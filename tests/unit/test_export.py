@@ -13,7 +13,7 @@ from markdown_it import MarkdownIt
 from latbench.export.formats import FORMATS, render_schema
 from latbench.result.base import clip
 from latbench.result.run import Result
-from support.nightly import Schedule, latency, night
+from support.nightly import Schedule, night
 
 HOSTILE = st.text(st.sampled_from("=+-@<>&\"'|`*_[]()!#\\~:/.,;\n\r\t\x00\x1b\ufffe 1a"), min_size=1, max_size=30)
 
@@ -92,5 +92,5 @@ def test_a_target_that_was_never_measured_keeps_its_cause(name):
 def test_the_schema_declares_every_key_under_its_stored_name():
     schema = json.loads(render_schema())
     declared = {key for model in (schema, *schema["$defs"].values()) for key in model.get("properties", {})}
-    stored = render("json", Schedule(2).run(e2eMs=latency(900)))
+    stored = render("json", Schedule(2).run())
     assert {"e2eMs", "findings"} <= set(re.findall(r'"(\w+)":', stored.partition('"spec":')[0])) <= declared

@@ -15,7 +15,7 @@ def outcomes(result):
 def test_a_slowdown_fails_the_run_and_names_the_change():
     result = Schedule(20).run(Gate(percentiles=[95]), ttft=221, setup={"image": "vllm/vllm-openai:v0.36.0"})
     assert (result.verdict.passed, result.verdict.phase, result.verdict.reason) == (False, "Failed", "Regressed")
-    assert result.verdict.reasons == ["p95 TTFT +23% (180 to 221 ms) on h100, steady; image v0.35.0 to v0.36.0"]
+    assert result.verdict.reasons == ["p95 TTFT +23% (180 to 221 ms) on h100/steady; image v0.35.0 to v0.36.0"]
 
 
 def test_flags_drivers_and_digests_are_named():

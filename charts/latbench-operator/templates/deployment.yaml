@@ -39,9 +39,12 @@ spec:
           env:
             - name: LATBENCH_SETTINGS
               value: {{ include "latbench.settings" . | fromYaml | toJson | replace "$" "$$" | quote }}
-            - name: LATBENCH_HEALTH_URL
-              value: http://:8080/healthz
+            - name: POD_IP
+              valueFrom: {fieldRef: {fieldPath: status.podIP}}
+            - name: LATBENCH_METRICS_ADDRESS
+              value: 0.0.0.0:9090
           ports:
+            - {name: metrics, containerPort: 9090}
             - {name: health, containerPort: 8080}
           startupProbe:
             httpGet: {path: /healthz, port: health}

@@ -71,7 +71,7 @@ def _sentences(findings: list[Finding], changes: list[Change], outcome: str) -> 
         more = f", and {len(rest)} more figure{'s' * (len(rest) > 1)}" if rest else ""
         causes = [describe_change(change) for change in changes if change.target == target]
         cause = ", ".join(causes) or "no change of image, version, flags or driver was seen"
-        sentences.append(f"{describe_finding(worst)} on {target}, {worst.stage}{more}; {cause}")
+        sentences.append(f"{describe_finding(worst)} on {target}/{worst.stage}{more}; {cause}")
     return sentences
 
 

@@ -129,7 +129,7 @@ def _target_readings(spec: BenchmarkSpec, target: TargetResult) -> Iterator[Read
     fault = target.error.message if target.error else _disturbance(target.problems)
     for name, (cause, figures) in parts.items():
         if cause := fault or cause:
-            yield f"{target.name}, {name} is neither compared nor added to the baseline: {cause}"
+            yield f"{target.name}/{name} is neither compared nor added to the baseline: {cause}"
             continue
         yield Reading(
             target=target.name,

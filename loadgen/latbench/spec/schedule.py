@@ -12,6 +12,7 @@ from latbench.spec.base import Model, Rule
 from latbench.spec.benchmark import BenchmarkSpec
 from latbench.spec.stages import expand_stages
 
+SCHEDULE_KIND = "LatencyBenchmarkSchedule"
 # A full history of this many fits one ConfigMap.
 MOST_GATED_STAGES = 40
 

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import yaml
 
+from latbench.export.formats import render_schema
 from latbench_operator.generate.compare_values import values_schema
 from latbench_operator.generate.crds import definitions
 from latbench_operator.generate.reference import reference
@@ -13,6 +14,7 @@ from latbench_operator.generate.reference import reference
 def generated() -> dict[str, str]:
     """Each generated file's content, by its path."""
     files = {"docs/reference.md": reference(), "charts/latbench-compare/values.schema.json": values_schema()}
+    files["docs/result.schema.json"] = render_schema()
     for crd in definitions():
         # Through JSON, so that shared parts are written out and not as YAML aliases.
         text = yaml.safe_dump(json.loads(json.dumps(crd)), sort_keys=False, width=120)

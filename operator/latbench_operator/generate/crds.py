@@ -6,7 +6,9 @@ from latbench import __version__
 from latbench.cluster.api import Object
 from latbench.cluster.status import BenchmarkStatus
 from latbench.spec.benchmark import GROUP, KIND, VERSION, BenchmarkSpec
+from latbench.spec.schedule import SCHEDULE_KIND, ScheduleSpec
 from latbench_operator.generate.schema import RULES, structural, tree
+from latbench_operator.schedules.status import ScheduleStatus
 
 _MUTABLE = ("cancel", "run")
 
@@ -83,5 +85,23 @@ def _benchmark() -> Object:
     return definition(KIND, "lb", about, spec, BenchmarkStatus, columns, most_name=63)
 
 
+def _schedule() -> Object:
+    columns = [
+        column("Schedule", ".spec.schedule"),
+        column("Zone", ".spec.timeZone", wide=True),
+        column("State", '.status.conditions[?(@.type=="Ready")].reason'),
+        column("Verdict", ".status.lastRun.phase"),
+        column("Regressed", '.status.conditions[?(@.type=="Regressed")].status'),
+        column("Last", ".status.lastRun.finishedAt", kind="date"),
+        column("Next", ".status.nextScheduleTime"),
+        column("Runs", ".status.historyRuns", kind="integer"),
+        column("Active", ".status.active", wide=True),
+        column("Message", ".status.message", wide=True),
+    ]
+    about = "Runs a benchmark on a cron schedule, and fails the run that is slower than the earlier ones."
+    # A run's name adds 14 characters for its slot.
+    return definition(SCHEDULE_KIND, "lbs", about, structural(tree(ScheduleSpec)), ScheduleStatus, columns, 63 - 14)
+
+
 def definitions() -> list[Object]:
-    return [_benchmark()]
+    return [_benchmark(), _schedule()]

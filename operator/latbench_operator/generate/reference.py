@@ -7,13 +7,16 @@ from pydantic import BaseModel
 from latbench.cluster.api import Object
 from latbench.cluster.status import BenchmarkStatus
 from latbench.spec.benchmark import BenchmarkSpec
+from latbench.spec.schedule import ScheduleSpec
 from latbench_operator.generate.schema import RULES, describe, tree
+from latbench_operator.schedules.status import ScheduleStatus
 
-_ROOTS: list[type[BaseModel]] = [BenchmarkSpec, BenchmarkStatus]
+_ROOTS: list[type[BaseModel]] = [BenchmarkSpec, BenchmarkStatus, ScheduleSpec, ScheduleStatus]
 _INTRODUCTION = """# Field reference
 
 Generated from the models by `make generate`. `kubectl explain lb.spec --recursive` shows the same fields.
 A LatencyBenchmark (`latbench.dev/v1alpha1`) has a [spec](#benchmarkspec) and a [status](#benchmarkstatus).
+A LatencyBenchmarkSchedule has its own [spec](#schedulespec) and [status](#schedulestatus).
 A duration is written with its unit, such as `300ms` or `1m30s`, and is at most `24h`.
 """
 

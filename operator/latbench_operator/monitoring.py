@@ -1,0 +1,90 @@
+"""The operator's /metrics. Only schedules have series, so the labels are bounded by what users have declared."""
+
+from collections.abc import Iterator
+from datetime import datetime
+
+from prometheus_client import CollectorRegistry, start_http_server
+from prometheus_client.core import GaugeMetricFamily
+
+from latbench import __version__
+from latbench.regression.findings import judge
+from latbench.regression.history import Entry, History
+from latbench.regression.record import unresolved
+from latbench.spec.gate import Gate
+from latbench.spec.schedule import ScheduleSpec
+
+_HELP = {
+    "operator_info": "The operator's version.",
+    "schedule_suspended": "1 while the schedule is suspended.",
+    "schedule_stalled": "1 while the schedule cannot start runs. Its status says why.",
+    "schedule_regressed": "1 from a regression until it is fixed or accepted.",
+    "schedule_last_run_info": "The phase and reason of the latest finished run.",
+    "schedule_last_run_timestamp_seconds": "When the latest run finished.",
+    "schedule_due_timestamp_seconds": "The first slot after the latest valid run.",
+    "latency_seconds": "A latency percentile of the latest valid run, with failures ranked slowest.",
+    "output_tokens_per_second": "The throughput of the latest valid run.",
+    "goodput_per_second": "Requests per second within the objectives, in the latest valid run.",
+    "error_ratio": "The share of the latest valid run's requests that failed.",
+    "capacity": "The rate or concurrency that the latest valid search found.",
+    "change_ratio": "How far a gated figure is from its baseline: 0.2 is 20% more.",
+}
+_NAMES = {
+    "throughput": "output_tokens_per_second",
+    "goodput": "goodput_per_second",
+    "errorRate": "error_ratio",
+    "capacity": "capacity",
+}
+Sample = tuple[str, dict[str, str], float]
+
+
+def _figures(entry: Entry, history: History, settings: Gate) -> Iterator[Sample]:
+    for reading in entry.readings:
+        place = {"target": reading.target, "stage": reading.stage}
+        for figure, value in reading.values.items():
+            metric, _, percentile = figure.partition(".p")
+            if percentile:
+                seconds = float("inf") if value is None else value / 1000
+                yield "latency_seconds", place | {"metric": metric, "percentile": percentile}, seconds
+            elif figure in _NAMES and value is not None:
+                yield _NAMES[figure], place, value
+    before = History(runs=[run for run in history.runs if run.finished_at < entry.finished_at])
+    for each in judge(entry, before, settings):
+        if each.change is not None:
+            yield "change_ratio", {"target": each.target, "stage": each.stage, "figure": each.figure}, each.change
+
+
+def schedule_samples(spec: ScheduleSpec, history: History, created: datetime) -> Iterator[Sample]:
+    """All from the history, so that a restart loses none."""
+    yield "schedule_suspended", {}, spec.suspend
+    yield "schedule_stalled", {}, 0
+    yield "schedule_regressed", {}, unresolved(history, spec.template) is not None
+    valid = [run.finished_at for run in history.runs if run.readings]
+    if due := next(spec.slots(max([created, *valid])), None):
+        yield "schedule_due_timestamp_seconds", {}, due.timestamp()
+    for last in history.runs[-1:]:
+        yield "schedule_last_run_info", {"phase": last.phase, "reason": last.reason}, 1
+        yield "schedule_last_run_timestamp_seconds", {}, last.finished_at.timestamp()
+    if entry := history.last_gated:
+        yield from _figures(entry, history, spec.template.gate or Gate())
+
+
+class Metrics:
+    def __init__(self) -> None:
+        self.schedules: dict[tuple[str, str], list[Sample]] = {}
+        """By namespace and name."""
+
+    def collect(self) -> Iterator[GaugeMetricFamily]:
+        families = {name: GaugeMetricFamily(f"latbench_{name}", text) for name, text in _HELP.items()}
+        families["operator_info"].add_sample("latbench_operator_info", {"version": __version__}, 1)
+        for (namespace, schedule), samples in list(self.schedules.items()):
+            for name, labels, value in samples:
+                families[name].add_sample(
+                    f"latbench_{name}", {"namespace": namespace, "schedule": schedule} | labels, value
+                )
+        yield from families.values()
+
+    def serve(self, address: str) -> None:
+        host, _, port = address.rpartition(":")
+        registry = CollectorRegistry()
+        registry.register(self)
+        start_http_server(int(port), host, registry)

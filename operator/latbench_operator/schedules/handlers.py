@@ -1,0 +1,30 @@
+"""Wakes a schedule when it changes, and when one of its runs starts, ends or goes."""
+
+from functools import partial
+from typing import Any
+
+import kopf
+
+from latbench.cluster.api import Api
+from latbench.spec.benchmark import GROUP, VERSION
+from latbench_operator.children import label
+from latbench_operator.monitoring import Metrics
+from latbench_operator.passes import Passes
+from latbench_operator.schedules.decide import SCHEDULE, is_active
+from latbench_operator.schedules.reconcile import reconcile_schedule
+
+
+def register_schedules(api: Api, metrics: Metrics) -> Passes:
+    schedules = Passes(partial(reconcile_schedule, api, metrics))
+
+    @kopf.on.event(GROUP, VERSION, "latencybenchmarkschedules")
+    async def schedule_changed(namespace: str | None, name: str, **_: Any) -> None:
+        schedules.wake(str(namespace), name)
+
+    @kopf.on.event(GROUP, VERSION, "latencybenchmarks", labels={SCHEDULE: kopf.PRESENT})
+    async def run_changed(event: kopf.RawEvent, namespace: str | None, **_: Any) -> None:
+        run = dict(event["object"])
+        if event["type"] != "MODIFIED" or not is_active(run):
+            schedules.wake(str(namespace), label(run, SCHEDULE))
+
+    return schedules

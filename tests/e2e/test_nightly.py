@@ -1,0 +1,32 @@
+from latbench.spec.benchmark import KIND
+from support.cluster import conditions
+from support.deployed import SHORT
+from support.scheduled import Scheduled
+
+TEMPLATE = {
+    "targets": [{"name": "copy", "vllm": {"fromDeployment": "llm"}}],
+    "workload": SHORT,
+    "load": {"warmup": "0s", "stages": [{"concurrency": 4, "requests": 16}]},
+}
+
+
+def test_a_schedule_is_green_then_red_for_a_slower_server_and_green_once_that_is_accepted(ns, gpu_pools):
+    ns.serve("llm", "--slowdown=1")
+    schedule = Scheduled(ns, TEMPLATE)
+    schedule.after()
+    status = schedule.after()
+    assert (status["historyRuns"], status["lastRun"]["phase"]) == (2, "Passed"), status["message"]
+    assert status["message"].startswith("No regression")
+
+    slower = ns.get("Deployment", "llm")
+    slower["spec"]["template"]["spec"]["containers"][0]["args"][-1] = "--slowdown=1.25"
+    ns.patch("Deployment", "llm", spec=slower["spec"])
+    status = schedule.after()
+    assert conditions(status)["Regressed"]["status"] == "True", status["message"]
+    assert "; --slowdown 1 to 1.25" in ns.get(KIND, status["lastRun"]["name"])["status"]["message"]
+
+    ns.kubectl(*status["message"].partition("To accept it: kubectl ")[2].split())
+    schedule.when(lambda status: conditions(status)["Regressed"]["status"] == "False")
+    status = schedule.after()
+    assert status["message"].startswith("No regression") and conditions(status)["Passed"]["status"] == "True"
+    assert ns.counted("llm") == [0, 0, 0]
