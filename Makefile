@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed
 COMPILE := $(BIN)/uv pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate pyproject.toml
 
-.PHONY: help demo test lint e2e cluster cluster-down generate bench conformance lock
+.PHONY: help demo test browser lint e2e cluster cluster-down generate bench conformance lock
 
 help:
 	@sed -n 's/^\([-a-z0-9]*\):.*## \(.*\)/\1|\2/p' Makefile | awk -F'|' '{printf "make %-13s %s\n", $$1, $$2}'
@@ -15,14 +15,14 @@ $(INSTALLED): requirements-dev.txt
 	$(BIN)/python -m compileall -q loadgen operator
 	touch $@
 
-demo: $(INSTALLED) ## Run an example manifest against the simulator
-	@$(BIN)/latbench simulate --port 8321 >/dev/null & simulator=$$!; trap 'kill $$simulator' EXIT; \
-	until $(BIN)/python -c 'import socket; socket.create_connection(("127.0.0.1", 8321))' 2>/dev/null; do \
-	  kill -0 $$simulator || exit; sleep 0.2; done; \
-	$(BIN)/latbench run examples/demo.yaml --output results/demo
+demo: $(INSTALLED) ## Compare three simulated GPU pools, and write a report
+	@$(BIN)/python examples/demo.py
 
 test: $(INSTALLED) ## Unit, integration and operator tests; the last on a real kube-apiserver
 	$(BIN)/pytest $(ARGS)
+
+browser: $(INSTALLED) ## Open reports in headless Chromium, which must be installed
+	$(BIN)/pytest tests/browser $(ARGS)
 
 lint: $(INSTALLED) ## Style, types and import rules
 	$(BIN)/ruff check
@@ -50,5 +50,5 @@ conformance: $(INSTALLED) ## Tests against real vLLM and llama.cpp, on the CPU
 
 lock: $(INSTALLED) ## Remake the requirements files from pyproject.toml
 	test -x $(BIN)/uv || $(BIN)/python -m pip install --quiet uv
-	$(COMPILE) -o requirements.txt
+	$(COMPILE) --extra cloud -o requirements.txt
 	$(COMPILE) --extra dev -c requirements.txt -o requirements-dev.txt

@@ -1,16 +1,21 @@
-# `make demo` runs this against three simulated servers. The GPU names and prices are made up.
+# Which pool serves 100 requests/s within the objectives at the lowest cost?
+# `make demo` starts three simulators and runs this against them. The pools and their prices are made up.
 apiVersion: latbench.dev/v1alpha1
 kind: LatencyBenchmark
 metadata: {name: demo}
 spec:
   targets:
-    - {name: simulated, url: "http://127.0.0.1:8321"}
-  workload: {promptTokens: 800, outputTokens: 50}
+    - {name: sim-small, url: "http://127.0.0.1:8001", price: {perGpuHour: 1.10}}
+    - {name: sim-medium, url: "http://127.0.0.1:8002", price: {perGpuHour: 1.45}}
+    - {name: sim-large, url: "http://127.0.0.1:8003", price: {perGpuHour: 2.60}}
+  workload: {promptTokens: 200, outputTokens: 16}
   load:
-    warmup: 1s
+    # Seconds, so that the demo is quick. A real comparison takes minutes a stage, or `search: {}` in their place.
+    warmup: 500ms
     stages:
-      - {name: single, concurrency: 1, duration: 3s}
-      - {name: up, rate: 1, rampTo: 10, duration: 3s}
-      - {name: sustained, rate: 10, duration: 4s}
+      - {sweep: {rate: [16, 26, 36, 46]}, duration: 2s, arrivals: Constant}
   objectives:
-    - {metric: ttft, percentile: 95, max: 300ms}
+    - {metric: ttft, percentile: 90, max: 250ms}
+    - {metric: e2e, percentile: 90, max: 750ms}
+  demand: {rate: 100}
+  passWhen: AnyTarget

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from latbench import __version__
-from latbench.cli import compare, history, pods, run, validate, worker
+from latbench.cli import compare, history, pods, report, run, validate, worker
 from latbench.errors import BadInput, CannotMeasure
 from latbench.simulator.command import simulate
 
@@ -26,7 +26,7 @@ def _latbench(
     """Measure LLM serving latency. Exit codes: 0 passed, 1 failed, 2 bad input, 3 could not measure."""
 
 
-for command in (run.run, validate.validate, compare.compare, simulate):
+for command in (run.run, validate.validate, report.report, compare.compare, simulate):
     app.command()(command)
 app.add_typer(history.history, name="history")
 for hidden in (worker.worker, pods.coordinator, pods.pod_worker):

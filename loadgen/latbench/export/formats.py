@@ -19,6 +19,13 @@ def render_json(result: Result) -> str:
     return result.model_dump_json(exclude_none=True, indent=2) + "\n"
 
 
+def render_html(result: Result) -> str:
+    # Imported here, as this module loads before a run's first request.
+    from latbench.report import render
+
+    return render(result)
+
+
 def render_schema() -> str:
     """The JSON Schema of result.json, as published in docs/result.schema.json."""
     schema = {"$schema": "https://json-schema.org/draft/2020-12/schema", **Result.model_json_schema()}
@@ -27,6 +34,7 @@ def render_schema() -> str:
 
 FORMATS = {
     "json": Format("result.json", render_json),
+    "html": Format("report.html", render_html),
     "markdown": Format("summary.md", render_markdown),
     "junit": Format("junit.xml", render_junit),
     "csv": Format("stages.csv", render_csv),

@@ -1,0 +1,142 @@
+"""The top of the report: the answer, its key figures, and any reason to doubt them."""
+
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from latbench.diagnosis import describe_load, explain
+from latbench.judging import SIMULATED
+from latbench.regression.wording import number
+from latbench.report.outline import Outline, Subject
+from latbench.result.stage import StageResult
+
+
+class Tile(NamedTuple):
+    label: str
+    value: str
+    unit: str = ""
+    remark: str = ""
+    tone: str = ""
+
+
+def _alone(subject: Subject, stage: StageResult) -> str:
+    target, name = subject.target, subject.name
+    if capacity := target.capacity:
+        if not capacity.stage:
+            return f"No load was found at which {name} meets the objectives."
+        bound = "up to" if capacity.limited_by == "Server" else "at least"
+        return f"{name} serves {bound} {describe_load(stage)} within the objectives."
+    goals = [goal for part in (stage, *(stage.classes or [])) for goal in part.objectives]
+    if not target.passed:
+        missed = stage.requests.succeeded and not all(goal.met for goal in goals)
+        return f"{name} {'misses the objectives' if missed else 'fails'} at {describe_load(stage)}."
+    if goals and stage.judged:
+        return f"{name} meets the objectives at {describe_load(stage)}."
+    what, latency = ("first token", stage.ttft_ms) if stage.ttft_ms else ("reply", stage.e2e_ms)
+    within = f", and 95% got their {what} within {number(latency.p95)} ms" if latency else ""
+    return f"{name} served {stage.requests.succeeded:,} requests at {describe_load(stage)}{within}."
+
+
+def _measured(run: Outline) -> tuple[str, str]:
+    comparison = run.result.comparison
+    if not run.several and run.key_stages:
+        capacity = run.subjects[0].target.capacity
+        return _alone(*run.key_stages[0]), capacity.message if capacity else ""
+    if comparison:
+        # The page has its own label for a simulation.
+        claim, *terms = comparison.recommendation.split(": ", 1 + comparison.simulated)[comparison.simulated :] or [""]
+        return claim.rstrip(".") + ".", "".join(terms)
+    passed, count = [subject.name for subject in run.subjects if subject.target.passed], len(run.subjects)
+    if len(passed) < count:
+        return f"{len(passed) or 'None'} of {count} targets passed.", f"Passed: {', '.join(passed)}." * bool(passed)
+    if run.result.verdict.reason == "Measured":
+        return f"{count} targets were measured, with no objectives to judge them by.", ""
+    return f"All {count} targets meet the objectives.", ""
+
+
+def headline(run: Outline) -> tuple[str, str]:
+    """The answer in a sentence, and a line that backs it."""
+    verdict, regression = run.result.verdict, run.result.regression
+    if verdict.phase == "Cancelled":
+        return "The run was cancelled, so there is no verdict.", "The stages that had finished are below."
+    if verdict.phase == "Error":
+        if not run.key_stages:
+            return "Nothing could be measured.", ""
+        if verdict.reason == "InvalidMeasurement":
+            return "These numbers cannot be trusted.", "The fault was the instrument's, or that of its surroundings."
+        return "The run ended with an error, so there is no verdict.", "What was measured is below."
+    if regression and regression.outcome == "Regressed" and verdict.reason == "Regressed":
+        return "This run is worse than its baseline.", regression.summary
+    claim, backing = _measured(run)
+    return claim, backing or (regression.summary if regression else "")
+
+
+def reasons(run: Outline) -> list[str]:
+    """In a comparison that passed, the losers' misses are no news: the tables have them."""
+    verdict = run.result.verdict
+    return [] if verdict.passed else [reason for reason in verdict.reasons if reason != headline(run)[1]]
+
+
+def _doubts(run: Outline) -> Iterator[str]:
+    result = run.result
+    elsewhere = {SIMULATED, *(result.regression.notes if result.regression else [])}
+    if result.comparison:
+        yield from result.comparison.notes
+        yield from result.comparison.differences
+    for subject in run.subjects:
+        target, key = subject.target, subject.key_stage
+        yield from (f"{target.name}: {problem.message}" for problem in target.problems if problem.effect != "Failed")
+        for stage in target.stages:
+            for problem in stage.problems:
+                # A preemption is a finding about the server, and takes nothing from the figures.
+                bears = problem.effect == "Note" and stage is key and problem.kind != "Preemptions"
+                if bears or problem.effect in ("Invalid", "NotComparable"):
+                    yield f"{target.name}/{stage.name}: {problem.message}"
+    yield from (note for note in result.verdict.notes if note not in elsewhere)
+
+
+def doubts(run: Outline) -> list[str]:
+    told = set(reasons(run))
+    return [doubt for doubt in dict.fromkeys(_doubts(run)) if doubt not in told]
+
+
+def fold(lines: list[str], most: int) -> tuple[list[str], list[str]]:
+    """What to show and what to fold away. Lines that differ only by their subject and numbers show once."""
+    kinds: dict[str, str] = {}
+    for line in lines:
+        kinds.setdefault(re.sub(r"^\S+|[\d.,]+", "", line), line)
+    shown = lines if len(lines) <= 2 else list(kinds.values())[:most]
+    return shown, [line for line in lines if line not in shown]
+
+
+def diagnosis(run: Outline) -> list[str]:
+    subjects = [run.lead] if run.lead else [subject for subject in run.subjects if not subject.target.passed]
+    return [f"{subject.name}/" * run.several + line for subject in subjects for line in explain(subject.target)]
+
+
+def tiles(run: Outline) -> Iterator[Tile]:
+    if not (run.lead and (stage := run.lead.key_stage) and stage.valid):
+        return
+    standing = run.lead.standing
+    if standing and standing.monthly_cost is not None:
+        replicas = (
+            f"{standing.replicas} replica{'s' * (standing.replicas != 1)}" if standing.replicas else "billed by use"
+        )
+        yield Tile("Cost a month", number(standing.monthly_cost), "", replicas)
+    if standing and standing.capacity_per_second:
+        capacity = "≥ " * bool(standing.lower_bound) + number(standing.capacity_per_second)
+        yield Tile("Capacity", capacity, "requests/s", "within the objectives")
+    elif stage.requests_per_second:
+        tokens = f"{number(stage.output_tokens_per_second or 0)} output tokens/s"
+        yield Tile("Throughput", number(stage.requests_per_second), "requests/s", tokens)
+    for goal in stage.objectives:
+        value = ("none", "") if goal.observed_ms is None else (number(goal.observed_ms), "ms")
+        remark = f"{'within' if goal.met else 'misses'} the limit of {number(goal.max_ms)} ms"
+        yield Tile(f"p{goal.percentile:g} {goal.metric.upper()}", *value, remark, "good" if goal.met else "bad")
+    if not stage.objectives:
+        for name, latency in (("TTFT", stage.ttft_ms), ("TPOT", stage.tpot_ms), ("E2E", stage.e2e_ms)):
+            if latency:
+                yield Tile(f"p95 {name}", number(latency.p95), "ms", f"median {number(latency.p50)} ms")
+    requests = stage.requests
+    tone = "bad" if requests.failed > run.spec.max_error_rate * requests.sent else ""
+    yield Tile("Failed requests", f"{requests.failed:,}", "", f"of {requests.sent:,} in {stage.name}", tone)

@@ -1,0 +1,50 @@
+"""All that is needed to read the numbers, and to get them again."""
+
+import re
+
+import yaml
+
+from latbench.regression.wording import number
+from latbench.report.outline import Outline
+from latbench.result.run import Result
+from latbench.spec.benchmark import GROUP, KIND, VERSION
+
+_SPELLINGS = {"gpu": "GPU", "gpus": "GPUs", "api": "API", "tls": "TLS", "len": "length", "args": "flags"}
+_UNITS = {" ms": ", ms", " mib": ", MiB", " seconds": ", s"}
+
+
+def _heading(field: str) -> str:
+    text = " ".join(_SPELLINGS.get(word, word) for word in field.split("_"))
+    text = re.sub(f"({'|'.join(_UNITS)})$", lambda found: _UNITS[found[0]], text)
+    return text if text.startswith("latbench") else text[0].upper() + text[1:]
+
+
+def _text(value: object) -> str:
+    match value:
+        case bool():
+            return "yes" if value else "no"
+        case float():
+            return number(value)
+        case list():
+            return " ".join(value)
+        case dict():
+            return "; ".join(f"{key.replace('_', ' ')} {_text(item)}" for key, item in value.items())
+    return str(value)
+
+
+def fields(run: Outline) -> tuple[dict[str, str], dict[str, dict[str, str]]]:
+    """The set-up that all targets share, and then each one's own."""
+    own = {}
+    for subject in run.subjects:
+        known = subject.target.setup.model_dump(by_alias=False, exclude_none=True)
+        own[subject.name] = {_heading(field): text for field, value in known.items() if (text := _text(value))}
+    first = next(iter(own.values()), {})
+    shared = {key: text for key, text in first.items() if all(setup.get(key) == text for setup in own.values())}
+    return shared, {name: {key: setup[key] for key in setup if key not in shared} for name, setup in own.items()}
+
+
+def manifest(result: Result) -> str:
+    """With every default written out, so that a later release runs the same load."""
+    spec = {field: value for field, value in result.spec.items() if field not in ("cancel", "run")}
+    resource = {"apiVersion": f"{GROUP}/{VERSION}", "kind": KIND, "metadata": {"name": result.name}, "spec": spec}
+    return yaml.safe_dump(resource, sort_keys=False, default_flow_style=None, width=110)

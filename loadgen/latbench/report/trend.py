@@ -1,0 +1,101 @@
+"""A figure's course over a history, with the band that this run was judged by."""
+
+from collections import defaultdict
+from itertools import pairwise
+from typing import NamedTuple
+
+from latbench.regression.baseline import baseline_of, differences
+from latbench.regression.changes import changes_of
+from latbench.regression.gate import gate
+from latbench.regression.history import Entry, History, Reading
+from latbench.regression.record import entry_of
+from latbench.regression.wording import describe_change, label, unit
+from latbench.report.charts import Chart, Series, short
+from latbench.result.regression import Finding
+from latbench.result.run import Result
+from latbench.spec.gate import Gate
+
+MOST_STAGES = 12
+MOST_REGRESSED = 2
+_USUAL = ("capacity", "ttft.p95", "tpot.p95", "e2e.p95", "throughput", "errorRate")
+Course = list[tuple[Entry, Reading]]
+
+
+class Trend(NamedTuple):
+    charts: list[Chart]
+    events: list[tuple[Entry, str]]
+
+
+class Trends(NamedTuple):
+    runs: list[Entry]
+    by_stage: dict[str, Trend]
+    left_out: int
+
+
+def _events(course: Course) -> list[tuple[Entry, str]]:
+    events = []
+    for (before, old), (entry, new) in pairwise(course):
+        # Marked as accepted, because the gate would look past a run that regressed.
+        previous = History(runs=[before.model_copy(update={"accepted": True})])
+        told = [describe_change(change) for change in changes_of(new.target, entry, previous, regressed=False)]
+        told += [f"{key} changed" for key in differences(old, new, "capacity")]
+        told += ["accepted as the new baseline"] * entry.accepted
+        if told:
+            events.append((entry, ", ".join(told)))
+    return events
+
+
+def _chart(figure: str, course: Course, finding: Finding | None, events: list[tuple[Entry, str]]) -> Chart:
+    scale = 100 if figure == "errorRate" else 1
+    series = Series(name=label(figure), colour=0, points=[], dots=[])
+    for entry, reading in course:
+        at, value = int(entry.finished_at.timestamp()), reading.values.get(figure)
+        series["points"].append((at, None if value is None else short(value * scale)))
+        if value is not None and figure in reading.regressed:
+            series["dots"].append((at, value * scale, "alarm", f"{entry.name}: regressed"))
+    chart = Chart(
+        title=label(figure) if "." in figure else label(figure).capitalize(),
+        scale="date",
+        x="Date",
+        y="Failed, %" if figure == "errorRate" else unit(figure).strip() or "Requests/s, or in flight",
+        series=[series],
+        spans=[
+            (at, at, f"{mark}: {text}")
+            for mark, (entry, text) in enumerate(events, 1)
+            for at in [entry.finished_at.timestamp()]
+        ],
+    )
+    if finding:
+        level = baseline_of(figure, course[-1][1], course[:-1]).level
+        since = (level[0].entry if level else course[0][0]).finished_at.timestamp()
+        chart["band"] = since, finding.low * scale, finding.baseline * scale, finding.high * scale
+    return chart
+
+
+def _trend(course: Course, findings: dict[str, Finding]) -> Trend:
+    latest, events = course[-1][1], _events(course)
+    regressed = sorted(latest.regressed, key=lambda figure: figure not in _USUAL)[:MOST_REGRESSED]
+    figures = [figure for figure in dict.fromkeys([*regressed, *_USUAL]) if figure in latest.values]
+    return Trend([_chart(figure, course, findings.get(figure), events) for figure in figures], events)
+
+
+def trends(result: Result, history: History) -> Trends:
+    """Up to this run: a later one would not be what its band was made from."""
+    history = History(runs=[entry for entry in history.runs if entry.finished_at <= result.finished_at])
+    if not result.regression:
+        result = gate(result, history, Gate.model_validate(result.spec.get("gate") or {}))
+    runs = history.merged([entry_of(result)]).runs
+    courses: dict[tuple[str, str], Course] = defaultdict(list)
+    for entry in runs:
+        for reading in entry.readings:
+            courses[reading.target, reading.stage].append((entry, reading))
+    findings: dict[tuple[str, str], dict[str, Finding]] = defaultdict(dict)
+    for finding in result.regression.findings if result.regression else []:
+        findings[finding.target, finding.stage][finding.figure] = finding
+    keys = sorted(
+        (key for key, course in courses.items() if len(course) > 1),
+        key=lambda key: (courses[key][-1][0].finished_at, bool(courses[key][-1][1].regressed)),
+        reverse=True,
+    )
+    by_stage = {"/".join(key): _trend(courses[key], findings[key]) for key in keys[:MOST_STAGES]}
+    return Trends(runs, by_stage, len(keys) - len(by_stage))

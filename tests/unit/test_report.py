@@ -1,0 +1,160 @@
+import re
+from html import unescape
+
+import pytest
+
+from latbench.manifest import read_manifest
+from latbench.regression.history import History
+from latbench.report import answer, charts, render, setup
+from latbench.report.outline import outline
+from latbench.report.timeline import MOST_POINTS, timelines
+from latbench.report.trend import trends
+from latbench.result.stage import Problem
+from latbench.spec.benchmark import BenchmarkSpec
+from support import reports
+from support.nightly import Schedule, night
+
+
+def claim(result):
+    return unescape(re.search("<h1>(.*)</h1>", render(result))[1])
+
+
+def sections(html):
+    return set(re.findall('<section id="(.*?)"', html))
+
+
+def searched(**capacity):
+    found = {"limitedBy": "Server", "message": "found", "probes": 3, "loadSeconds": 200} | capacity
+    return reports.run((5, 15, 25), target={"capacity": found})
+
+
+@pytest.mark.parametrize(
+    ("make", "sentence"),
+    [
+        (reports.run, "pool-a meets the objectives at 10 requests/s."),
+        (lambda: reports.run((10, 25, 30)), "pool-a misses the objectives at 25 requests/s."),
+        (lambda: reports.run(failed=60), "pool-a fails at 10 requests/s."),
+        (lambda: reports.run(cancelled=True), "The run was cancelled, so there is no verdict."),
+        (reports.unreachable, "Nothing could be measured."),
+        (lambda: searched(rate=15, stage="rate-15"), "pool-a serves up to 15 requests/s within the objectives."),
+        (
+            lambda: searched(rate=15, stage="rate-15", limitedBy="Cap"),
+            "pool-a serves at least 15 requests/s within the objectives.",
+        ),
+        (lambda: searched(limitedBy="LowestLoad"), "No load was found at which pool-a meets the objectives."),
+        (lambda: reports.nights(30)[0], "This run is worse than its baseline."),
+        (
+            lambda: reports.run((15, 20, 25), 3),
+            "pool-c is the cheapest that meets the objectives at 150 requests/s, judged by the loads tested.",
+        ),
+    ],
+)
+def test_the_report_opens_with_the_answer(make, sentence):
+    assert claim(make()) == sentence
+
+
+def test_an_invalid_run_shows_no_key_figures_and_no_percentiles():
+    stage = reports.stage(0, 10) | {"valid": False, "problems": [{"kind": "Late", "effect": "Invalid", "message": "x"}]}
+    result = reports.run(target={"stages": [stage]})
+    run = outline(result)
+    assert claim(result) == "These numbers cannot be trusted."
+    assert (list(answer.tiles(run)), charts.curves(run.key_stages), answer.diagnosis(run)) == ([], [], [])
+
+
+def test_a_doubt_stands_before_the_first_section():
+    result = reports.run()
+    result.targets[0].stages[0].problems = [Problem(kind="Other", effect="NotComparable", message="others sent too")]
+    assert "pool-a/rate-10: others sent too" in render(result).partition("<section")[0]
+
+
+def test_lines_of_one_kind_do_not_push_another_out_of_sight():
+    lines = [f"pool-{letter}: p95 TTFT is {number} ms" for number, letter in enumerate("abcdef")] + ["pool-g: crashed"]
+    assert answer.fold(lines, 4) == ([lines[0], lines[-1]], lines[1:-1])
+
+
+def test_only_simulated_targets_are_labelled_so():
+    result = reports.run(targets=2)
+    assert "The figures here say nothing about any GPU" in render(result)
+    result.targets[0].setup.simulated = False
+    assert "The figures of pool-b say nothing about any GPU" in render(result)
+    result.targets[1].setup.simulated = False
+    assert '<p class="banner">' not in render(result)
+
+
+def test_a_section_appears_only_where_the_run_has_its_data():
+    always = {"setup", "definitions", "manifest"}
+    assert sections(render(reports.unreachable())) == always
+    assert sections(render(night(1))) == always | {"stages", "percentiles"}
+    assert sections(render(*reports.nights(30))) == always | {"stages", "percentiles", "trend", "baseline"}
+    compared = {"ranking", "load", "stages", "time", "percentiles", "timeline"}
+    assert sections(render(reports.run((5, 10), 2))) == always | compared
+
+
+def test_the_load_chart_marks_the_objective_the_capacity_and_the_failures():
+    chart = charts.load_charts(outline(searched(rate=15, stage="rate-15")))[0]
+    assert chart["limits"] == [(None, 400)]
+    assert [(x, look) for x, _, look, _ in chart["series"][0]["dots"]] == [
+        (5, "passed"),
+        (15, "capacity"),
+        (20, "failed"),
+    ]
+
+
+def test_a_latency_is_shown_as_its_objective_saw_it():
+    stage = reports.run().targets[0].stages[0]
+    stage.objectives[0].observed_ms = None
+    assert charts.reading_ms(stage, "ttft", 95) is None
+    assert charts.reading_ms(stage, "tpot", 95) == stage.tpot_ms.p95
+
+
+def test_a_curve_ends_where_its_samples_do():
+    points = charts.curves(outline(reports.run((2,))).key_stages)[0]["series"][0]["points"]
+    assert points[-1][0] == 99, "120 requests hold no p99.5"
+
+
+def test_a_condensed_timeline_keeps_its_spike():
+    result = reports.run(range(1, 21))
+    result.targets[0].stages[3].timeline[17].ttft_p95_ms = 54321
+    points = timelines(outline(result))["pool-a"][1]["series"][1]["points"]
+    assert (3 * 75 + 17.5, 54321) in points
+    assert len(points) <= MOST_POINTS + 20
+
+
+def test_the_trend_has_the_gates_band_and_the_changes_to_the_set_up():
+    result, history = reports.nights(60)
+    [trend] = trends(result, history).by_stage.values()
+    [finding] = [finding for finding in result.regression.findings if finding.figure == "ttft.p95"]
+    chart, accepted = trend.charts[0], history.runs[20].finished_at.timestamp()
+    assert chart["band"] == (accepted, finding.low, finding.baseline, finding.high)
+    assert (len(chart["series"][0]["points"]), len(chart["series"][0]["dots"])) == (60, 5)
+    assert [(entry.name, text) for entry, text in trend.events] == [
+        ("night-20", "image v1 to v2, accepted as the new baseline"),
+        ("night-40", "image v2 to v3"),
+        ("night-55", "image v3 to v4"),
+    ]
+
+
+def test_the_trend_of_an_older_run_ends_with_it():
+    assert trends(night(5), Schedule(12).history).runs[-1].name == "night-5"
+    assert "trend" not in sections(render(night(5), History()))
+
+
+def test_the_manifest_reads_back_as_the_spec_that_was_run(tmp_path):
+    result = reports.run((5, 10), 2)
+    spec = BenchmarkSpec.model_validate(result.spec)
+    result.spec |= {"cancel": True, "run": 3}
+    (tmp_path / "again.yaml").write_text(setup.manifest(result))
+    assert [manifest.spec for manifest in read_manifest(tmp_path / "again.yaml")] == [spec]
+
+
+def test_hostile_text_opens_no_tag():
+    html = render(*reports.hostile())
+    assert "<img" not in html
+    assert "<!--" not in html
+    assert reports.HOSTILE in unescape(html)
+
+
+def test_the_largest_run_with_a_full_history_fits_five_megabytes():
+    result, (_, history) = reports.largest(), reports.nights()
+    result.finished_at = history.runs[-1].finished_at
+    assert len(render(result, history).encode()) < 5e6
