@@ -105,13 +105,15 @@ def _remarks(target: TargetResult) -> Iterator[str]:
     yield from (problem.message for problem in target.problems if problem.effect != "Failed")
     yield from target.error.log or [] if target.error else []
     for stage in target.stages:
+        if target.capacity and target.capacity.stage not in (None, stage.name) and stage.valid:
+            continue  # A search's other probes are meant to fail, or to be brief.
         if stage.planned_cache_hit_rate:
             observed = stage.cache_hit_rate or (stage.server and stage.server.prefix_cache_hit_rate)
             seen = "unknown" if observed is None else f"{observed:.0%}"
             yield f"{stage.name}: prefix-cache hits planned {stage.planned_cache_hit_rate:.0%}, observed {seen}"
         yield from (f"{stage.name}: {error.count} x {error.kind}: {error.example[:200]}" for error in stage.errors[:3])
         for problem in stage.problems:
-            if problem.effect in ("Note", "NotComparable") or (problem.effect == "Failed" and not stage.judged):
+            if problem.effect in ("Note", "NotComparable") or target.capacity or not stage.judged:
                 yield f"{stage.name}: {problem.message}"
 
 
