@@ -8,7 +8,7 @@ from contextlib import contextmanager
 import requests
 from prometheus_client.parser import text_string_to_metric_families
 
-COMMAND = [sys.executable, "-c", "import typer, latbench.simulator.command as c; typer.run(c.simulate)"]
+COMMAND = [sys.executable, "-m", "latbench", "simulate"]
 
 
 @contextmanager

@@ -17,7 +17,7 @@ class Capacity(Data):
     first_failing: Figure | None = None
     """The lowest rate or concurrency that failed."""
     binding: Text | None = None
-    """What failed there: an objective such as `ttft p95`, `error rate` or `growing queue`."""
+    """What failed there: an objective such as `p95 TTFT within 300ms`, `error rate` or `growing queue`."""
     limited_by: Limit
     """Server: found within the tolerance. Cap, Client, Budget: the server may take more. LowestLoad: nothing passed."""
     tolerance: Figure | None = None

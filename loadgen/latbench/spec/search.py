@@ -23,8 +23,10 @@ class Search(Model):
     by: By = "Rate"
     """What is raised: requests per second with Poisson arrivals, or requests in flight."""
     max: Annotated[float, Field(ge=0.01, le=50_000)] | None = None
-    """A rate or concurrency that no probe exceeds."""
+    """The highest rate or concurrency to try. Every search starts with a few requests, one at a time."""
     tolerance: Annotated[float, Field(ge=0.01, le=0.5)] = 0.05
     """How close to the true capacity the answer should be, as a share of it. Twice as much is up to 4 times quicker."""
-    time_limit: Duration = Duration("4h")
+    allow_other_traffic: bool = False
+    """Search even while other clients use the server. It will be overloaded, for them too."""
+    time_limit: Duration = Duration("8h")
     """The most load time for each target. A search that runs out reports what it has established."""

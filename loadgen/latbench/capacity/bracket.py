@@ -1,0 +1,69 @@
+"""Where the probes so far put the capacity, and how sure that is.
+
+Distances between loads are natural logarithms, so 0.05 is about 5%. The constants are set by bench/capacity_study.py.
+"""
+
+import math
+from collections.abc import Sequence
+
+from latbench.capacity.evidence import ERRORS, QUEUE, Outcome
+
+_SIGMAS = 2.5
+_NEARBY = 0.1
+_FLATTEST_SLOPE = 0.3
+_TAIL_DOUBT = 0.5
+
+
+def distance(low: Outcome, high: Outcome) -> float:
+    return math.log(high.probe.level / low.probe.level)
+
+
+def least_doubt(outcome: Outcome) -> float:
+    """Times the root of the request count. A short probe can miss a rare burst, or be one, and not show it."""
+    tail = min((margin.tail for margin in outcome.margins.values() if margin.excess > -math.log(2)), default=1)
+    return max(1, _TAIL_DOUBT / math.sqrt(tail))
+
+
+class Bracket:
+    """`high` is the lowest load that did not pass, and `low` the highest passing one under it."""
+
+    def __init__(self, history: Sequence[Outcome]) -> None:
+        self._valid = [outcome for outcome in history if outcome.valid]
+        # A load's latest probe is its longest, and overrules the others.
+        latest = sorted({each.probe.level: each for each in history}.values(), key=lambda each: each.probe.level)
+        self.high = next((each for each in latest if not each.passed), None)
+        self.passing = [each for each in latest if not self.high or each.probe.level < self.high.probe.level]
+        self.low = self.passing[-1] if self.passing else None
+
+    def doubt(self, outcome: Outcome) -> float:
+        """How far the capacity may lie on the other side of this probe than it says."""
+        least = least_doubt(outcome) / math.sqrt(outcome.probe.requests)
+        return max(self.chance(outcome), least) if outcome.valid else 0
+
+    def chance(self, outcome: Outcome) -> float:
+        """The doubt that the probe's own scatter leaves. Under zero, its verdict is beyond chance."""
+        if outcome.passed:
+            return max((self._reach(outcome, name, 1) for name in outcome.margins), default=0)
+        return self._reach(outcome, self.binding(outcome), -1)
+
+    def binding(self, outcome: Outcome) -> str:
+        """What a failed probe failed most surely."""
+        failed = [name for name, margin in outcome.margins.items() if margin.failed]
+        return min(failed, key=lambda name: self._reach(outcome, name, -1))
+
+    def _reach(self, outcome: Outcome, name: str, side: int) -> float:
+        margin = outcome.margins[name]
+        if name in (ERRORS, QUEUE):  # Both rise in step with an overload.
+            return _SIGMAS * margin.noise + side * margin.excess
+        others = [(each, each.margins[name], distance(each, outcome)) for each in self._valid if name in each.margins]
+        # Latency bends upwards with load, so a chord from below never overstates its slope.
+        rises = [
+            (margin.excess - other.excess - math.hypot(margin.noise, other.noise)) / below
+            for _, other, below in others
+            if below > _NEARBY / 2
+        ]
+        # A lucky probe also looks steadier than it is, so it is taken to be as noisy as its neighbours.
+        nearby = [(each.probe.requests, other.noise) for each, other, below in others if abs(below) < _NEARBY]
+        variance = sum((count * noise) ** 2 for count, noise in nearby) / sum(count for count, _ in nearby)
+        noise = max(margin.noise, math.sqrt(variance / outcome.probe.requests))
+        return (_SIGMAS * noise + side * margin.excess) / max([_FLATTEST_SLOPE, *rises])

@@ -1,0 +1,95 @@
+"""What one probe's requests say about its load: how far it is from each limit, and how much of that is chance."""
+
+import math
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from latbench.percentiles import rank_of
+from latbench.spec.search import By
+
+Floats = NDArray[np.float64]
+ERRORS, QUEUE = "error rate", "growing queue"
+_BATCHES = 8
+# An overloaded queue's trend has a standard error of this over the root of the request count: 0.5 from Poisson
+# arrivals with a fixed total, and the rest from uneven requests.
+_TREND_NOISE = 0.7
+
+
+class Probe(NamedTuple):
+    by: By
+    level: float
+    requests: int
+    warmup_s: float
+    longest: bool = False
+    """Whether it is as long as the time limit lets a probe be, so that its verdict has to stand."""
+
+
+class Margin(NamedTuple):
+    """How far a figure is above its limit, with a standard error."""
+
+    excess: float
+    noise: float
+    failed: bool
+    tail: float = 1
+    """The share of requests that decide the figure."""
+
+
+class Outcome(NamedTuple):
+    probe: Probe
+    margins: Mapping[str, Margin]
+    latency_s: float
+    """How long a request, or a whole conversation, took on average."""
+    load_s: float
+    enough_samples: bool = True
+    valid: bool = True
+
+    @property
+    def passed(self) -> bool:
+        return self.valid and not any(margin.failed for margin in self.margins.values())
+
+
+class Series(NamedTuple):
+    """One objective's figure for each request, in the order sent. A failure is infinitely slow."""
+
+    percentile: float
+    max_ms: float
+    values_ms: Floats
+
+
+def latency_margin(series: Series) -> Margin:
+    """The logarithm of the percentile over its limit."""
+    # Neighbouring requests wait in the same queue, so only long runs of them are independent.
+    parts = [series.values_ms, *np.array_split(series.values_ms, min(_BATCHES, len(series.values_ms)))]
+    ranks = [rank_of(series.percentile, len(part)) - 1 for part in parts]
+    found_ms = np.array([np.partition(part, rank)[rank] for part, rank in zip(parts, ranks, strict=True)])
+    whole, *batches = np.log(np.clip(found_ms / max(series.max_ms, 1e-9), 0.001, 10)).tolist()
+    noise = float(np.std(batches)) / math.sqrt(max(1, len(batches) - 1))
+    return Margin(whole, noise, bool(found_ms[0] > series.max_ms), max(0.001, 1 - series.percentile / 100))
+
+
+def error_margin(failed: int, sent: int, max_error_rate: float) -> Margin:
+    share = failed / sent
+    return Margin(share - max_error_rate, math.sqrt(share * (1 - share) / sent), failed > max_error_rate * sent)
+
+
+def queue_margin(sent_s: Floats, took_s: Floats) -> Margin:
+    """The seconds that latency gains each second, which is the share by which the server is overloaded."""
+    third = len(sent_s) // 3
+    span_s = float(sent_s[-third:].mean() - sent_s[:third].mean()) if third >= 3 else 0
+    if span_s <= 0:
+        return Margin(0, 1, failed=False)
+    early, late = took_s[:third], took_s[-third:]
+    trend = float(late.mean() - early.mean()) / span_s
+    noise = math.hypot(math.sqrt((early.var() + late.var()) / third) / span_s, _TREND_NOISE / math.sqrt(len(sent_s)))
+    return Margin(trend, noise, failed=trend > 1.5 * noise)
+
+
+def clearly_failed(planned: int, objectives: Iterable[Series], queue: Margin | None) -> bool:
+    """Whether a probe of `planned` requests is not worth finishing, given those that have ended."""
+    return (queue is not None and queue.excess > 5 * queue.noise) or any(
+        np.count_nonzero(values_ms > max_ms) > 2 + 2 * planned * (1 - percentile / 100)
+        for percentile, max_ms, values_ms in objectives
+    )

@@ -1,0 +1,139 @@
+"""Runs a search as stages, and reads each stage's records as evidence."""
+
+import math
+from collections.abc import Callable, Iterator
+
+import numpy as np
+
+from latbench.analysis import Course
+from latbench.assignment import Assignment
+from latbench.capacity.evidence import (
+    ERRORS,
+    QUEUE,
+    Margin,
+    Outcome,
+    Probe,
+    Series,
+    clearly_failed,
+    error_margin,
+    latency_margin,
+    queue_margin,
+)
+from latbench.capacity.finding import capacity_of, stage_name
+from latbench.capacity.search import MOST_LEVEL, next_probe
+from latbench.figures import good, latencies_ms
+from latbench.judging import stage_failures
+from latbench.records import Records
+from latbench.result.capacity import Capacity
+from latbench.result.stage import Problem, StageResult
+from latbench.spec.load import Stage
+from latbench.spec.objective import Objective
+from latbench.spec.search import Search
+
+RunStage = Callable[[Stage, float, Callable[[Course, float], Problem | None]], tuple[Course, StageResult]]
+"""Runs a stage on a drained server, after so many seconds of warm-up and under an umpire."""
+
+
+def find_capacity(search: Search, assignment: Assignment, run: RunStage) -> Capacity:
+    allowed = assignment.most_rate if search.by == "Rate" else assignment.most_concurrency
+    search = search.model_copy(update={"max": min(search.max or MOST_LEVEL, allowed or MOST_LEVEL)})
+    history: list[Outcome] = []
+    while isinstance(probe := next_probe(search, history), Probe):
+        name = stage_name(len(history) + 1, probe.by, probe.level)
+        stage = Stage.model_validate({"name": name, probe.by.lower(): probe.level, "requests": probe.requests})
+        left_s = search.time_limit.seconds - sum(outcome.load_s for outcome in history)
+        warmup_s = probe.warmup_s if history else min(assignment.spec.load.warmup.seconds, left_s / 4)
+        course, result = run(stage, warmup_s, _Umpire(left_s))
+        if any(problem.kind == "TimeLimit" for problem in result.problems):
+            load_s = result.window.drained - course.origin
+            found = capacity_of(search, history, "Budget")
+            return found.model_copy(update={"probes": found.probes + 1, "load_seconds": found.load_seconds + load_s})
+        history.append(_outcome(probe, course, result))
+        if (queue := history[-1].margins.get(QUEUE)) and queue.failed:
+            message = f"the queue was growing: latency rose by {queue.excess * 1000:.3g} ms each second"
+            result.problems.append(Problem(kind="QueueGrowing", effect="Failed", message=message))
+    return capacity_of(search, history, probe)
+
+
+class _Umpire:
+    def __init__(self, left_s: float) -> None:
+        self._left_s, self._seen = left_s, 0
+
+    def __call__(self, course: Course, at_s: float) -> Problem | None:
+        if at_s > 1.1 * self._left_s:  # A closed loop's length is only an estimate.
+            return Problem(kind="TimeLimit", effect="Failed", message="stopped at load.search.timeLimit")
+        # Looking only after each 5% more requests keeps the work in proportion to the probe.
+        if course.ledger.count <= 1.05 * self._seen:
+            return None
+        self._seen, records = course.ledger.count, _ended(course)
+        objectives = [series for _, series in _series(course, records)]
+        if clearly_failed(_turns(course) * (course.stages[0].requests or 0), objectives, _queue(course, records)):
+            message = "the search abandoned this probe once it had clearly failed, and cut off its open requests"
+            return Problem(kind="Abandoned", effect="Failed", message=message)
+        return None
+
+
+def _turns(course: Course) -> int:
+    return max(mold.turns for mold in course.leg.segments[1].molds)
+
+
+def _ended(course: Course) -> Records:
+    """The measured requests in the order sent, without those that were open when the probe was stopped."""
+    records = course.ledger.records
+    records = records[(records["segment"] == 1) & (records["start_s"] + records["took_ms"] / 1e3 <= course.stopped_s)]
+    return np.take(records, np.argsort(records["start_s"]))
+
+
+def _objectives(course: Course) -> Iterator[tuple[str, Objective, int | None]]:
+    """Each objective's name, and the class of requests that it is for."""
+    parts = [("", course.spec.objectives, None)]
+    classes = [
+        (f" of {shape.name}", shape.objectives, kind) for kind, shape in enumerate(course.spec.workload.mix or [])
+    ]
+    for suffix, objectives, kind in (*parts, *classes):
+        for goal in objectives or []:
+            yield f"p{goal.percentile:g} {goal.metric.upper()} within {goal.max}{suffix}", goal, kind
+
+
+def _series(course: Course, records: Records) -> Iterator[tuple[str, Series]]:
+    for name, goal, kind in _objectives(course):
+        if goal.metric != "itl":
+            own = records if kind is None else records[records["kind"] == kind]
+            values_ms = latencies_ms(own, goal.metric)
+            exempt = np.isnan(values_ms) & good(own, [goal])
+            if len(values_ms := np.nan_to_num(values_ms[~exempt], nan=math.inf)):
+                yield name, Series(goal.percentile, goal.max.ms, values_ms)
+
+
+def _queue(course: Course, records: Records) -> Margin | None:
+    """A closed loop has no queue to grow. Later turns are left out, since they are longer."""
+    first = records[records["ok"] & (records["turn"] == 0)]
+    return queue_margin(first["start_s"], latencies_ms(first, "e2e") / 1e3) if course.stages[0].rate else None
+
+
+def _outcome(probe: Probe, course: Course, result: StageResult) -> Outcome:
+    records, spec = _ended(course), course.spec
+    margins = {name: latency_margin(series) for name, series in _series(course, records)}
+    for name, goal, kind in _objectives(course):
+        gaps_ms = course.ledger.gaps_ms(1, kind) if goal.metric == "itl" else None
+        if gaps_ms and (found_ms := gaps_ms.percentile(goal.percentile)):
+            margins[name] = latency_margin(Series(goal.percentile, goal.max.ms, np.array([found_ms])))
+    if len(records):
+        margins[ERRORS] = error_margin(int((~records["ok"]).sum()), len(records), spec.max_error_rate)
+    if queue := _queue(course, records):
+        margins[QUEUE] = queue
+    # The stage's own verdict has the last word, as when abortWhen ended it.
+    failure = next(stage_failures(result, spec.max_error_rate), None)
+    if failure and not any(margin.failed for margin in margins.values()):
+        margins[failure[1] if failure[0] == "ObjectiveMissed" else failure[0]] = Margin(1, 0, failed=True)
+    busy_s = float(records["took_ms"].sum(dtype=np.float64)) / 1e3 / max(1, int((records["turn"] == 0).sum()))
+    thinking_s = max((mold.turns - 1) * mold.think_s for mold in course.leg.segments[1].molds)
+    judged = [goal for part in (result, *(result.classes or [])) for goal in part.objectives]
+    return Outcome(
+        probe,
+        margins,
+        latency_s=max(busy_s + thinking_s, 1e-4),
+        load_s=result.window.drained - course.origin,
+        enough_samples=all(goal.enough_samples for goal in judged),
+        valid=result.valid,
+    )

@@ -1,0 +1,122 @@
+"""Chooses each probe from those before it: bisection whose probes grow only as the bracket narrows."""
+
+import math
+from collections.abc import Sequence
+
+from latbench.capacity.bracket import Bracket, distance, least_doubt
+from latbench.capacity.evidence import Outcome, Probe
+from latbench.result.capacity import Limit
+from latbench.spec.load import MOST_REQUESTS, MOST_STAGES
+from latbench.spec.search import By, Search
+
+MOST_LEVEL = 50_000
+_FEWEST_REQUESTS = 16
+_SHORTEST_S = 2
+_LATENCIES_MEASURED, _LATENCIES_WARMING, _SHARE_WARMING = 8, 3, 0.1
+_IDLE_IN_FLIGHT = 1 / 32
+_REQUESTS_TO_GIVE_UP = 100
+_CLIENT_WIDTH = 0.2
+_LONG_PROBES = 11
+
+Step = tuple[float, float]
+"""A level and the requests that it should get."""
+
+
+def bracket_of(history: Sequence[Outcome], by: By) -> Bracket:
+    return Bracket([outcome for outcome in history if outcome.probe.by == by])
+
+
+def next_probe(search: Search, history: Sequence[Outcome]) -> Probe | Limit:
+    """The probe to run, or why the search is over."""
+    if not history:
+        return Probe("Concurrency", 1, _FEWEST_REQUESTS // 2, 0)
+    last, tolerance = history[-1], math.log1p(search.tolerance)
+    # Lone requests come first in any search: they give it a scale, and show whether any load can pass.
+    lone = bracket_of(history, "Concurrency").low
+    by = search.by if lone else "Concurrency"
+    bracket, cap = bracket_of(history, by), search.max or MOST_LEVEL
+    latency_s = (bracket.low or lone or last).latency_s
+    step: Step | Limit
+    if not last.valid and [each.probe[:2] for each in history if not each.valid].count(last.probe[:2]) == 1:
+        by, step = last.probe.by, (last.probe.level, last.probe.requests)  # It may have been a hiccup.
+    elif bracket.low and bracket.high:
+        step = _narrow(bracket, bracket.low, bracket.high, tolerance)
+    elif bracket.low:
+        level = _level(by, 2 * bracket.low.probe.level, cap)
+        step = (level, 0) if level > bracket.low.probe.level else _confirm(bracket, bracket.low, tolerance) or "Cap"
+    elif bracket.high:
+        step = _descend(bracket, bracket.high, _IDLE_IN_FLIGHT / latency_s if by == "Rate" else 1, tolerance)
+    else:
+        step = _level(by, 1 / latency_s, cap), 0
+    if isinstance(step, str):
+        return step
+    left_s = search.time_limit.seconds - sum(outcome.load_s for outcome in history)
+    longest_s = search.time_limit.seconds / _LONG_PROBES
+    if any(each.probe[:2] == (by, step[0]) and each.probe.longest for each in history):
+        longest_s = math.inf  # It had too few samples for its percentile.
+    return _sized(by, step, latency_s, longest_s, left_s) if len(history) < MOST_STAGES else "Budget"
+
+
+def _level(by: By, load: float, cap: float = math.inf) -> float:
+    return min(float(f"{load:.3g}"), cap) if by == "Rate" else int(min(round(load), cap))
+
+
+def _longer(outcome: Outcome, doubt: float, goal: float) -> Step:
+    return outcome.probe.level, outcome.probe.requests * min(4, max(2, (doubt / goal) ** 2))
+
+
+def _curable_doubt(bracket: Bracket, outcome: Outcome, tolerance: float) -> float:
+    return min(bracket.doubt(outcome), tolerance / 2 if outcome.probe.longest else math.inf)
+
+
+def _confirm(bracket: Bracket, low: Outcome, goal: float) -> Step | None:
+    doubt = _curable_doubt(bracket, low, goal)
+    return _longer(low, doubt, goal) if doubt > goal or not low.enough_samples else None
+
+
+def _descend(bracket: Bracket, high: Outcome, lowest: float, tolerance: float) -> Step | Limit:
+    if high.probe.level > lowest:
+        return _level(high.probe.by, high.probe.level / 2), 0
+    if not high.valid:
+        return "Client"
+    if not high.probe.longest and (high.probe.requests < _REQUESTS_TO_GIVE_UP or bracket.chance(high) > tolerance):
+        return _longer(high, math.inf, tolerance)
+    return "LowestLoad"
+
+
+def _narrow(bracket: Bracket, low: Outcome, high: Outcome, tolerance: float) -> Step | Limit:
+    """Probe an end again while its doubt is wider than the bracket, and otherwise split the bracket."""
+    width = distance(low, high)
+    low_doubt, high_doubt = (_curable_doubt(bracket, end, tolerance) for end in (low, high))
+    if low_doubt > (goal := max(width, tolerance)):
+        return _longer(low, low_doubt, goal)
+    if not high.valid and width < _CLIENT_WIDTH:
+        return _confirm(bracket, low, tolerance) or "Client"
+    if width + high_doubt <= tolerance:
+        return _confirm(bracket, low, tolerance) or "Server"
+    if high_doubt > (goal := max(width, tolerance - width)):
+        return _longer(high, high_doubt, goal)
+    drop = width / 2
+    if high.probe.requests > 4 * low.probe.requests and bracket.chance(high) > 0:  # A long probe failed narrowly.
+        drop = min(drop, max(2 * high_doubt, tolerance / 2))
+    for load in (high.probe.level / math.exp(drop), high.probe.level / math.exp(width / 2)):
+        if low.probe.level < (level := _level(low.probe.by, load)) < high.probe.level:
+            needed = (least_doubt(low) / max(width / 2, tolerance)) ** 2
+            return level, max(needed + 1, min(low.probe.requests, high.probe.requests))
+    # No level lies between, as with 4 and 5 requests in flight.
+    if high_doubt > (goal := max(width / 2, tolerance)):
+        return _longer(high, high_doubt, goal)
+    return _confirm(bracket, low, goal) or ("Server" if high.valid else "Client")
+
+
+def _sized(by: By, step: Step, latency_s: float, longest_s: float, left_s: float) -> Probe | Limit:
+    level, requests = step
+    per_s = level if by == "Rate" else level / latency_s
+    # A probe of more than half the longest length could not be bettered, so it gets all of it.
+    longest = requests / per_s > longest_s / 2
+    shortest_s = max(_SHORTEST_S, _LATENCIES_MEASURED * latency_s, _FEWEST_REQUESTS / per_s)
+    wanted_s = max(longest_s if longest else requests / per_s, shortest_s)
+    # A rate needs time to build its queue. A closed loop has it once all users have joined.
+    warmup_s = max(_LATENCIES_WARMING * latency_s, _SHARE_WARMING * min(wanted_s, left_s) if by == "Rate" else 0)
+    seconds = min(wanted_s, left_s - warmup_s - latency_s, MOST_REQUESTS / per_s)
+    return Probe(by, level, round(per_s * seconds), warmup_s, longest) if seconds > wanted_s / 2 else "Budget"

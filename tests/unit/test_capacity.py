@@ -1,0 +1,151 @@
+import math
+from functools import partial
+
+import numpy as np
+import pytest
+from pydantic import ValidationError
+
+from latbench.capacity.evidence import QUEUE, Margin, Outcome, Series, clearly_failed, queue_margin
+from latbench.simulator.batching import Hardware, Request, serve_in_virtual_time
+from latbench.spec.search import Search
+from support.virtual_search import run_probe, run_search
+
+# Four slots, each freed after five steps of 10 ms.
+HARDWARE, SATURATION = Hardware(max_num_seqs=4, sequence_ms=0, prefill_token_ms=0), 80
+
+
+def engine(slowdown):
+    def serve(arrived_s):
+        requests = [Request(at_s, 10, 5) for at_s in arrived_s.tolist()]
+        serve_in_virtual_time(Hardware(**{**vars(HARDWARE), "slowdown": slowdown}), requests)
+        return *np.array([(each.first_token_s, each.last_token_s) for each in requests]).T, 4
+
+    return serve
+
+
+def search_engine(seed, objective, slowdown=1, **settings):
+    outcome_of = partial(run_probe, serve=engine(slowdown), objective=objective, rng=np.random.default_rng(seed))
+    return run_search(Search(**settings), outcome_of)
+
+
+def exact(capacity, latency_s=0.5, valid=lambda probe: True):
+    """A server without noise, whose latency is in proportion to the load."""
+
+    def outcome_of(probe, by):
+        excess = math.log(probe.level / capacity) if probe.by == by or capacity < 0.01 else -1
+        per_s = probe.level if probe.by == "Rate" else probe.level / latency_s
+        margins = {"p95 TTFT": Margin(excess, 0, excess > 0, 0.05)}
+        load_s = probe.warmup_s + probe.requests / per_s
+        return Outcome(probe, margins, latency_s, load_s, probe.requests >= 59, valid(probe))
+
+    return outcome_of
+
+
+def search_exact(outcome_of, **settings):
+    search = Search(**settings)
+    return run_search(search, partial(outcome_of, by=search.by))
+
+
+@pytest.mark.parametrize(("seed", "slowdown"), [(0, 0.16), (1, 1), (2, 10), (3, 160)])
+def test_a_growing_queue_ends_the_search_at_saturation_with_no_objective(seed, slowdown):
+    found, _ = search_engine(seed, None, slowdown, time_limit="24h")
+    assert found.rate == pytest.approx(SATURATION / slowdown, rel=0.05)
+    assert (found.limited_by, found.binding) == ("Server", QUEUE)
+
+
+def test_the_search_finds_the_rate_at_which_a_long_run_just_meets_the_objective():
+    arrived_s = np.cumsum(np.random.default_rng(0).exponential(1 / 60, 100_000))
+    limit_ms = 1000 * np.percentile(engine(1)(arrived_s)[0] - arrived_s, 95)
+    for seed in range(2):
+        found, history = search_engine(seed, ("ttft", 95, limit_ms))
+        assert found.rate == pytest.approx(60, rel=0.05)
+        assert found.rate < found.first_failing <= 1.05 * found.rate
+        near_s = sum(each.load_s for each in history[1:] if abs(each.probe.level / 60 - 1) < 0.15)
+        assert near_s > 0.6 * found.load_seconds
+
+
+@pytest.mark.parametrize("capacity", [1.3, 7, 499, 20_000])
+def test_the_stage_at_capacity_is_the_last_probe_that_passed_there(capacity):
+    found, history = search_exact(exact(capacity), time_limit="24h")
+    assert capacity / 1.05 <= found.rate <= capacity < found.first_failing
+    assert found.tolerance <= 0.05
+    named = history[int(found.stage.split("-")[1]) - 1]
+    assert (named.probe.level, named.passed, named.enough_samples) == (found.rate, True, True)
+
+
+@pytest.mark.parametrize("capacity", [1, 4, 16, 23])
+def test_a_search_by_concurrency_ends_on_neighbouring_whole_numbers(capacity):
+    found, _ = search_exact(exact(capacity + 0.5), by="Concurrency")
+    assert (found.concurrency, found.first_failing, found.rate) == (capacity, capacity + 1, None)
+
+
+def test_no_probe_exceeds_the_cap_and_the_result_is_a_lower_bound():
+    found, history = search_exact(exact(100), max=12.5)
+    assert max(each.probe.level for each in history) == found.rate == 12.5
+    assert (found.limited_by, found.first_failing, found.tolerance) == ("Cap", None, None)
+    assert "at least 12.5 requests/s" in found.message
+
+
+def test_a_server_that_fails_lone_requests_has_no_capacity():
+    found, history = search_exact(exact(0.001))
+    assert (found.limited_by, found.rate, found.stage, found.binding) == ("LowestLoad", None, None, "p95 TTFT")
+    assert {each.probe.by for each in history} == {"Concurrency"}
+
+
+def test_invalid_probes_make_the_client_the_limit_and_never_a_failing_level():
+    found, _ = search_exact(exact(1000, valid=lambda probe: probe.level < 300))
+    assert (found.limited_by, found.first_failing) == ("Client", None)
+    assert 240 < found.rate < 300
+
+
+def test_one_invalid_probe_is_repeated_and_changes_nothing():
+    validity = iter([True, True, False])
+    found, history = search_exact(exact(100, valid=lambda probe: next(validity, True)))
+    assert history[2].probe[:3] == history[3].probe[:3]
+    assert (found.limited_by, found.rate) == ("Server", search_exact(exact(100))[0].rate)
+
+
+def test_a_search_short_of_time_closes_its_bracket_and_reports_a_wider_tolerance():
+    found, _ = search_exact(exact(7), time_limit="5m")
+    assert (found.limited_by, found.load_seconds <= 300, found.tolerance > 0.05) == ("Server", True, True)
+    assert 7 / 1.05 <= found.rate <= 7
+
+
+def test_too_few_samples_establish_no_capacity():
+    found, history = search_exact(exact(100), time_limit="30s")
+    assert all(each.passed for each in history)
+    assert (found.limited_by, found.rate) == ("Budget", None)
+
+
+@pytest.mark.parametrize("seed", range(100))
+def test_random_verdicts_end_the_search_within_its_limits(seed):
+    rng = np.random.default_rng(seed)
+
+    def outcome_of(probe):
+        excess = rng.normal(-0.2)
+        margins = {"p99 E2E": Margin(excess, rng.random() / 10, excess > 0, 0.01)}
+        return Outcome(probe, margins, 10 ** rng.uniform(-3, 1), 1, rng.random() < 0.8, rng.random() < 0.9)
+
+    search = Search(by=rng.choice(["Rate", "Concurrency"]).item(), max=rng.choice([1, 3.7, 5000]), tolerance=0.3)
+    found, history = run_search(search, outcome_of)
+    assert found.probes <= 40
+    assert all(0 < each.probe.level <= search.max and each.probe.requests > 0 for each in history)
+
+
+@pytest.mark.parametrize(("load", "alarms"), [(0.5, 0), (0.9, 0), (1.1, 20)])
+def test_a_queue_is_called_growing_only_under_overload(load, alarms):
+    probes = (np.sort(np.random.default_rng(seed).random(1000)) * 1000 / (load * SATURATION) for seed in range(20))
+    assert sum(queue_margin(sent_s, engine(1)(sent_s)[1] - sent_s).failed for sent_s in probes) == alarms
+
+
+def test_a_probe_is_abandoned_only_when_no_later_request_could_save_it():
+    def slow(count):
+        return [Series(95, 100, np.full(count, math.inf))]
+
+    assert not clearly_failed(1000, slow(51), None)
+    assert clearly_failed(1000, slow(110), None)
+
+
+def test_a_concurrency_cap_under_one_is_refused():
+    with pytest.raises(ValidationError, match="max must be at least 1"):
+        Search(by="Concurrency", max=0.5)
