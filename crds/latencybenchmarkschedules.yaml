@@ -932,9 +932,13 @@ spec:
                             maximum: 0.5
                             minimum: 0.01
                             type: number
+                          allowOtherTraffic:
+                            description: 'Search even while other clients use the server. It will be overloaded, for them
+                              too. Default: false.'
+                            type: boolean
                           timeLimit:
                             description: 'The most load time for each target. A search that runs out reports what it has established.
-                              Default: 4h.'
+                              Default: 8h.'
                             maxLength: 24
                             type: string
                             x-kubernetes-validations:

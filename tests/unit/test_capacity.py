@@ -105,6 +105,12 @@ def test_one_invalid_probe_is_repeated_and_changes_nothing():
     assert (found.limited_by, found.rate) == ("Server", search_exact(exact(100))[0].rate)
 
 
+def test_only_two_invalid_probes_in_a_row_blame_the_client():
+    validity = iter([False, True, False])
+    found, _ = search_exact(exact(0.001, valid=lambda probe: next(validity, True)))
+    assert found.limited_by == "LowestLoad"
+
+
 def test_a_search_short_of_time_closes_its_bracket_and_reports_a_wider_tolerance():
     found, _ = search_exact(exact(7), time_limit="5m")
     assert (found.limited_by, found.load_seconds <= 300, found.tolerance > 0.05) == ("Server", True, True)

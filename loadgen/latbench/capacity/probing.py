@@ -67,7 +67,10 @@ class _Umpire:
             return None
         self._seen, records = course.ledger.count, _ended(course)
         objectives = [series for _, series in _series(course, records)]
-        if clearly_failed(_turns(course) * (course.stages[0].requests or 0), objectives, _queue(course, records)):
+        planned = _turns(course) * (course.stages[0].requests or 0)
+        # Over the first few requests, a burst of arrivals looks like an overload.
+        queue = _queue(course, records) if len(records) > planned / 10 else None
+        if clearly_failed(planned, objectives, queue):
             message = "the search abandoned this probe once it had clearly failed, and cut off its open requests"
             return Problem(kind="Abandoned", effect="Failed", message=message)
         return None

@@ -37,7 +37,7 @@ def next_probe(search: Search, history: Sequence[Outcome]) -> Probe | Limit:
     bracket, cap = bracket_of(history, by), search.max or MOST_LEVEL
     latency_s = (bracket.low or lone or last).latency_s
     step: Step | Limit
-    if not last.valid and [each.probe[:2] for each in history if not each.valid].count(last.probe[:2]) == 1:
+    if not last.valid and [each.probe[:2] for each in history[-2:] if not each.valid].count(last.probe[:2]) == 1:
         by, step = last.probe.by, (last.probe.level, last.probe.requests)  # It may have been a hiccup.
     elif bracket.low and bracket.high:
         step = _narrow(bracket, bracket.low, bracket.high, tolerance)
