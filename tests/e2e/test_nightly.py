@@ -5,8 +5,9 @@ from support.scheduled import Scheduled
 
 TEMPLATE = {
     "targets": [{"name": "copy", "vllm": {"fromDeployment": "llm"}}],
-    "workload": SHORT,
-    "load": {"warmup": "0s", "stages": [{"concurrency": 4, "requests": 16}]},
+    "workload": SHORT | {"outputTokens": 3},
+    # One at a time: with more, whether a request catches a step or waits for the next is left to chance.
+    "load": {"warmup": "0s", "stages": [{"concurrency": 1, "requests": 8}]},
 }
 
 

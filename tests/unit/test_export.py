@@ -2,7 +2,6 @@ import csv
 import io
 import json
 import re
-from html import unescape
 from xml.etree import ElementTree
 
 import pytest
@@ -32,9 +31,12 @@ def carrying(text):
     )
 
 
-def tags(markdown):
-    tokens = MarkdownIt("commonmark").enable(["table", "strikethrough"]).parse(markdown)
-    return [each.type for token in tokens for each in (token, *(token.children or [])) if each.type != "text"]
+def parsed(result):
+    """The kinds of markup in the Markdown, and its text."""
+    tokens = MarkdownIt("commonmark").enable(["table", "strikethrough"]).parse(render("markdown", result))
+    flat = [each for token in tokens for each in (token, *(token.children or []))]
+    text = "".join(each.content for each in flat if each.type == "text").replace("\u2060", "")
+    return [each.type for each in flat if each.type != "text"], text
 
 
 @settings(derandomize=True, max_examples=60, deadline=None)
@@ -42,12 +44,15 @@ def tags(markdown):
 @example("<script>alert(1)</script> [x](http://x) ![x](y) | `z` **b**")
 @example("=cmd|' /C calc'!A0")
 @example("1. one")
+@example("1.")
+@example("\\|")
 @example("---")
 def test_hostile_text_stays_text_in_every_format(text):
     result, shown = carrying(text), clip(text)
     if shown.strip():
-        assert tags(render("markdown", result)) == tags(render("markdown", carrying("plain")))
-        assert shown.strip() in unescape(render("markdown", result))
+        markup, words = parsed(result)
+        assert markup == parsed(carrying("plain"))[0]
+        assert words.count(shown.strip()) >= 5
     assert ElementTree.fromstring(render("junit", result)).findall(".//testcase")[1].get("name") == shown
     [row] = csv.DictReader(io.StringIO(render("csv", result)))
     assert row["setup.model"] in (shown, f"'{shown}")
@@ -57,13 +62,13 @@ def test_hostile_text_stays_text_in_every_format(text):
 
 def test_markdown_makes_no_link_or_mention_of_a_servers_text():
     markdown = render("markdown", carrying("@team see https://evil.example or www.evil.example #1"))
-    assert not any(active in markdown for active in ("@team", "https://", "www.", " #1"))
+    assert not any(active in markdown for active in ("@team", "https://", "www.", "#1"))
 
 
 def test_markdown_leads_with_the_verdict_and_the_regressed_figures():
     lines = render("markdown", Schedule(20).run(ttft=221)).splitlines()
     assert lines[0] == "# night-21: Failed (Regressed)"
-    assert "| h100 | steady | p95 TTFT | 180 ms | 221 ms | +22.8% | 171 to 189 | Regressed |" in map(unescape, lines)
+    assert "| h100 | steady | p95 TTFT | 180 ms | 221 ms | +22.8% | 171 to 189 | Regressed |" in lines
 
 
 def test_junit_fails_for_the_verdict_and_each_regressed_figure():

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Iterator
+from html import escape
 
 from latbench.export.words import describe_objective, objective_name
 from latbench.regression.wording import amount, label, number, unit
@@ -10,12 +11,14 @@ from latbench.result.run import Result, TargetResult
 from latbench.result.stage import StageResult
 
 MOST_FINDINGS = 100
-# Markup, and what would become a link, a mention or an emoji. An entity is text to every renderer.
-_ACTIVE = re.compile(r"[\\`*_\[\]<>&|~#!$@]|:(?=\S)|(?<=www)\.|^[-+=]|(?<=\d)[.)](?= )", re.IGNORECASE)
+# Markup, and what would become a link or an emoji.
+_ACTIVE = re.compile(r"[\\`*_\[\]|~#$]|:(?=\S)|(?<=www)\.|^[-+=](?!\d)|(?<=\d)[.)](?= |$)", re.IGNORECASE)
 
 
 def _text(text: str) -> str:
-    return _ACTIVE.sub(lambda found: f"&#{ord(found[0])};", text.strip())
+    escaped = escape(_ACTIVE.sub(r"\\\g<0>", text.strip()), quote=False)
+    # Forges find mentions after rendering, so only a word joiner stops one.
+    return re.sub(r"[@#]", r"\g<0>&NoBreak;", escaped)
 
 
 def _table(header: list[str], rows: Iterable[list[str]]) -> str:
@@ -55,7 +58,7 @@ def _target(target: TargetResult) -> Iterator[str]:
     setup = target.setup
     yield f"## {_text(target.name)}"
     about = [setup.model, " ".join(filter(None, [setup.server, setup.server_version])), setup.image, setup.gpu_product]
-    yield _text(", ".join(filter(None, [*about, "simulated: these figures describe no GPU" * setup.simulated])))
+    yield _text(", ".join(filter(None, [*about, "a simulation that describes no GPU" * setup.simulated])))
     if target.capacity:
         yield f"**Capacity:** {_text(target.capacity.message)}"
     if rows := [_stage_cells(stage) for stage in target.stages]:
