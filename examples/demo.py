@@ -10,7 +10,7 @@ LATBENCH = [sys.executable, "-m", "latbench"]
 POOLS = {
     "http://127.0.0.1:8001": "--slowdown 2.2 --kv-tokens 2600",
     "http://127.0.0.1:8002": "--slowdown 1.5 --kv-tokens 2600",
-    "http://127.0.0.1:8003": "--slowdown 1.05 --max-num-seqs 10",
+    "http://127.0.0.1:8003": "--slowdown 0.9",
 }
 
 

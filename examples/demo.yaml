@@ -7,13 +7,13 @@ spec:
   targets:
     - {name: sim-small, url: "http://127.0.0.1:8001", price: {perGpuHour: 1.10}}
     - {name: sim-medium, url: "http://127.0.0.1:8002", price: {perGpuHour: 1.45}}
-    - {name: sim-large, url: "http://127.0.0.1:8003", price: {perGpuHour: 2.60}}
+    - {name: sim-large, url: "http://127.0.0.1:8003", price: {perGpuHour: 3.40}}
   workload: {promptTokens: 200, outputTokens: 16}
   load:
     # Seconds, so that the demo is quick. A real comparison takes minutes a stage, or `search: {}` in their place.
     warmup: 500ms
     stages:
-      - {sweep: {rate: [16, 26, 36, 46]}, duration: 2s, arrivals: Constant}
+      - {sweep: {rate: [16, 26, 36]}, duration: 2s, arrivals: Constant}
   objectives:
     - {metric: ttft, percentile: 90, max: 250ms}
     - {metric: e2e, percentile: 90, max: 750ms}
