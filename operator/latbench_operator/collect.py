@@ -6,7 +6,7 @@ from latbench.cluster.status import TargetStatus
 from latbench.cluster.storage import pack_measurements, pack_result, unpack_measurements
 from latbench.errors import CannotMeasure
 from latbench.metrics.prometheus import add_prometheus, caught_up
-from latbench.result.run import Fault, Result, TargetResult
+from latbench.result.run import Fault, Result, Setup, TargetResult
 from latbench.result.stage import Problem
 from latbench_operator import trouble
 from latbench_operator.children import Family, digest, name_of
@@ -26,7 +26,8 @@ def _saved(api: Api, family: Family) -> Measurements | None:
 
 
 def _with_pods(view: View, target: TargetResult) -> TargetResult:
-    setup = target.setup.model_copy(update={key: value for key, value in view.link.setup or () if value is not None})
+    known = {key: value for key, value in view.link.setup or () if value != Setup.model_fields[key].default}
+    setup = target.setup.model_copy(update=known)
     if setup.cold_start and setup.first_request_ms is not None:
         setup.cold_start.first_request_seconds = round(setup.first_request_ms / 1000, 3)
     problems, error = [*target.problems], target.error

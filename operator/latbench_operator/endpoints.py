@@ -9,7 +9,7 @@ from latbench.cluster.api import Api, ApiError, Object
 from latbench.cluster.link import Link
 from latbench.spec.target import InCluster, Target
 from latbench_operator.children import label, name_of
-from latbench_operator.pods import api_port, container_port, eviction, is_live, is_ready
+from latbench_operator.pods import api_port, base_url, container_port, eviction, is_live, is_ready
 from latbench_operator.trouble import MISSING_S, Wait
 
 
@@ -27,8 +27,7 @@ class Endpoint:
     def pod_url(self, pod: Object) -> str:
         named = {p.get("name"): p["containerPort"] for c in pod["spec"]["containers"] for p in c.get("ports", [])}
         port = named.get(self.port) if isinstance(self.port, str) else self.port
-        address = pod["status"]["podIP"]
-        return f"{self.scheme}://{f'[{address}]' if ':' in address else address}:{port or container_port(pod)}"
+        return base_url(self.scheme, pod["status"]["podIP"], port or container_port(pod))
 
     def shared_things(self, namespace: str) -> set[str]:
         """Two targets share a server if these overlap: its host, and the workloads that own its pods."""

@@ -156,7 +156,7 @@ def _pod(
 def worker(family: Family, assignment: Assignment, settings: Settings, index: int, coordinator_ip: str) -> Object:
     child = family.child("Pod", "worker", f"worker-{index}")
     no_token = {"spec": {"automountServiceAccountToken": False}}
-    return _pod(child, "worker", assignment, settings, ["pod-worker", coordinator_ip], no_token)
+    return _pod(child, "worker", assignment, settings, ["pod-worker", coordinator_ip, str(COORDINATOR_PORT)], no_token)
 
 
 def coordinator(family: Family, assignment: Assignment, settings: Settings, link: Object) -> list[Object]:

@@ -44,6 +44,10 @@ def container_port(pod: Object) -> int:
     return int(port["containerPort"]) if port else DEFAULT_PORT
 
 
+def base_url(scheme: str, address: str, port: int) -> str:
+    return f"{scheme}://[{address}]:{port}" if ":" in address else f"{scheme}://{address}:{port}"
+
+
 def condition(pod: Object, kind: str) -> Object:
     conditions: list[Object] = pod["status"].get("conditions", [])
     return next((found for found in conditions if found["type"] == kind), {})

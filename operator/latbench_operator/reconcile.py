@@ -25,8 +25,9 @@ from latbench_operator.settings import Settings
 from latbench_operator.status import ended, under_way, with_figures
 
 _STORE_S = 120
-# Waits that are part of any healthy start.
-_ROUTINE = {"Queued", "TakingTurns", "NotReady", "ContainerCreating", "LateReplicas", "Cancelling", "Scheduling"}
+# Waits that are part of any healthy start, which get no Event, and those whose Event is no warning.
+_ROUTINE = {"TakingTurns", "NotReady", "ContainerCreating", "LateReplicas", "Cancelling", "Scheduling"}
+_NORMAL = {"Queued", "TargetNotReady"}
 log = logging.getLogger(__name__)
 
 
@@ -152,8 +153,8 @@ def _announce_changes(api: Api, benchmark: Object, status: BenchmarkStatus, now:
     for old, new in zip(before.targets, [] if status.finished_at else status.targets, strict=False):
         if new.error and not old.error:
             announce(api, benchmark, new.error.reason, f"{new.name}: {new.error.message}", now, warning=True)
-        elif new.reason not in (None, old.reason) and (new.reason == "Queued" or new.reason not in _ROUTINE):
-            announce(api, benchmark, new.reason or "", f"{new.name}: {new.message}", now, new.reason != "Queued")
+        elif new.reason and new.reason != old.reason and new.reason not in _ROUTINE:
+            announce(api, benchmark, new.reason, f"{new.name}: {new.message}", now, new.reason not in _NORMAL)
         elif new.phase == "Running" != old.phase:
             announce(api, benchmark, "Started", f"{new.name}: the load pods are ready", now)
 

@@ -12,6 +12,7 @@ from latbench.result.stage import Latency, StageResult
 from latbench_operator.conditions import conditions
 
 BUDGET_BYTES = 64 * 1024
+_PASSED = {"ObjectivesMet": "every objective was met", "Measured": "measured, with no objectives to judge by"}
 _BULKY = {"curve", "timeline", "classes", "turns", "client", "window", "cacheConfig"}
 _HEADLINE = {"name", "valid", "passed", "ttftMs", "tpotMs", "e2eMs", "p50", "p95", "p99"}
 _HEADLINE |= {"requestsPerSecond", "outputTokensPerSecond"}
@@ -28,7 +29,7 @@ def under_way(benchmark: Object, status: BenchmarkStatus, now: datetime) -> Benc
     measuring = phases & {"Running", "Collecting", "Done"}
     phase = "Running" if measuring else "Pending" if phases == {"Queued"} else "Preparing"
     message = "; ".join(_doing(target) for target in status.targets if target.phase != "Done") or "storing the result"
-    percents = [100 if t.phase == "Done" else min(t.progress.percent, 100) if t.progress else 0 for t in status.targets]
+    percents = [min(target.progress.percent, 100) if target.progress else 0 for target in status.targets]
     states = {"Finished": False, "Valid": None, "Passed": None, "Reconciling": True, "Stalled": False}
     changes = {
         "observed_generation": benchmark["metadata"]["generation"],
@@ -94,7 +95,7 @@ def _figures(target: TargetResult, brevity: int) -> Object:
 
 
 def ended(benchmark: Object, status: BenchmarkStatus, verdict: Verdict, now: datetime) -> BenchmarkStatus:
-    message = "; ".join(verdict.reasons[:3]) or verdict.reason
+    message = "; ".join(verdict.reasons[:3]) or _PASSED.get(verdict.reason, verdict.reason)
     error = verdict.phase == "Error"
     states = {
         "Finished": True,

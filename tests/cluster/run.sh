@@ -22,7 +22,7 @@ fi
 # The CRDs go first: the garbage collector takes up to a minute to notice a new kind.
 on_cluster kubectl apply --server-side --force-conflicts -f crds
 sed "s|prometheus:local|$PROMETHEUS_IMAGE|" tests/cluster/prometheus.yaml | on_cluster kubectl apply -f -
-on_cluster helm upgrade --install latbench charts/latbench-operator --namespace latbench --skip-crds --wait \
+on_cluster helm upgrade --install latbench charts/latbench-operator --namespace latbench --skip-crds --wait --timeout 2m \
   --values tests/cluster/values.yaml --set "image.repository=${E2E_IMAGE%:*},image.tag=${E2E_IMAGE##*:}" >/dev/null
 on_cluster kubectl rollout status --namespace latbench deployment/prometheus --timeout 2m
 

@@ -19,8 +19,8 @@ def api():
 def ns(api):
     playground = Playground(api, security="baseline")
     yield playground
-    print(shell("kubectl", "get", "lb,pods,events", "-o", "wide", "-n", playground.name))
-    print(shell("kubectl", "logs", "-n", "latbench", "deployment/latbench-operator", "--tail=30"))
+    print(shell("kubectl", "get", "lb,pods", "-o", "wide", "-n", playground.name))
+    print(shell("kubectl", "logs", "-n", "latbench", "deployment/latbench-operator", "--tail=12"))
     api.delete(playground.body)
 
 

@@ -38,6 +38,7 @@ def test_a_run_ends_with_its_figures_in_the_status_and_only_its_result_left(plan
             "gpusPerReplica": 2,
             "imageDigest": "sha256:abc",
             "replicas": 1,
+            "simulated": True,
             "args": ["Qwen/Qwen3-4B", "--api-key", "***", "***", "--max-num-batched-tokens", "8192"],
         }.items()
     )

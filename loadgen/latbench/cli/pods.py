@@ -42,16 +42,15 @@ def coordinator(namespace: str, link: str, measurements: str) -> None:
         sys.exit(str(error))
 
 
-def pod_worker(coordinator_address: str) -> None:
+def pod_worker(coordinator_address: str, port: int) -> None:
     """Be a worker once the coordinator listens, which can be long after this pod has started."""
     _exit_on_sigterm()
-    from latbench.cli.worker import worker
-    from latbench.cluster.link import COORDINATOR_PORT
+    from latbench.engine.worker import work
 
     while True:
         try:
-            socket.create_connection((coordinator_address, COORDINATOR_PORT), timeout=2).close()
+            socket.create_connection((coordinator_address, port), timeout=2).close()
             break
         except OSError:
             time.sleep(0.2)
-    worker(coordinator=coordinator_address, port=COORDINATOR_PORT)
+    work(coordinator_address, port)

@@ -39,7 +39,7 @@ class ConfigMapSite:
         self._api, self._namespace, self._link, self._measurements = api, namespace, link, measurements
         self._claimant = uuid.uuid4().hex
         self._surroundings = Surroundings(urls=[])
-        self._shown_at = -float("inf")
+        self._progress, self._shown_at = Progress(), -float("inf")
 
     def claim(self) -> Assignment:
         """Waits for the operator's go, and becomes the only process that will ever send this run's load."""
@@ -77,6 +77,7 @@ class ConfigMapSite:
         return self._surroundings
 
     def show(self, progress: Progress) -> None:
+        self._progress = progress
         if time.monotonic() - self._shown_at >= _PROGRESS_EVERY_S:
             self._shown_at = time.monotonic()
             with suppress(ApiError):
@@ -86,4 +87,5 @@ class ConfigMapSite:
         content = pack_measurements(measurements)
         _insist(lambda: self._api.patch("ConfigMap", self._namespace, self._measurements, content))
         if measurements.finished:
-            _insist(lambda: self._api.patch("ConfigMap", self._namespace, self._link, Link(finished=True).content()))
+            last = Link(finished=True, progress=self._progress).content()
+            _insist(lambda: self._api.patch("ConfigMap", self._namespace, self._link, last))
