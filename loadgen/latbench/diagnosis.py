@@ -9,7 +9,8 @@ from latbench.result.run import TargetResult
 from latbench.result.stage import StageResult
 
 MOST = 0.5
-FULL_CACHE = 0.9
+NEARLY_ALL = 0.75
+FULL_CACHE = 0.95
 NOTABLE_CACHE_HITS = 0.2
 NOTICEABLE_MS = 20
 STALL_GAPS = 5
@@ -41,9 +42,10 @@ def split_time(stage: StageResult) -> Split | None:
 def describe_load(stage: StageResult) -> str:
     load = stage.load
     if load.concurrency:
-        return f"{load.concurrency:,} in flight"
+        return f"concurrency {load.concurrency:,}"
     rate = stage.client.offered_per_second or 0 if load.rate is None else load.rate
-    return number(rate) + ("" if load.ramp_to is None else f" to {number(load.ramp_to)}") + " requests/s"
+    unit = "conversations/s" if stage.turns and load.rate is not None else "requests/s"
+    return f"{number(rate)} {unit}" if load.ramp_to is None else f"{number(rate)} to {number(load.ramp_to)} {unit}"
 
 
 def pressure(stage: StageResult) -> float:
@@ -56,8 +58,8 @@ def _queue_cause(stage: StageResult) -> str:
         return ""
     if cache.max >= FULL_CACHE:
         return f", and the KV cache is full ({cache.max:.0%} at its peak)"
-    running = f"at most {stage.server.running.max:,.0f} requests run at once and " if stage.server.running else ""
-    return f", while {running}the KV cache peaks at {cache.max:.0%}"
+    running = f" and running requests at {stage.server.running.max:,.0f}" if stage.server.running else ""
+    return f", while the KV cache peaks at {cache.max:.0%}{running}"
 
 
 def _time(stage: StageResult) -> Iterator[str]:
@@ -78,7 +80,7 @@ def _time(stage: StageResult) -> Iterator[str]:
     if split.prefill_ms > MOST * e2e_ms and stage.prompt_tokens:
         tokens = number(stage.prompt_tokens.mean)
         yield f"{split.prefill_ms / e2e_ms:.0%} of E2E {at} is the prefill of {tokens} prompt tokens."
-    if split.decode_ms > MOST * e2e_ms and stage.output_tokens:
+    if split.decode_ms > NEARLY_ALL * e2e_ms and stage.output_tokens:
         tokens = number(stage.output_tokens.mean)
         yield f"{split.decode_ms / e2e_ms:.0%} of E2E {at} is the decoding of {tokens} output tokens."
 

@@ -17,14 +17,16 @@ from latbench.regression.files import read_result
 from support.simulator import simulator
 
 EIGHT = {"concurrency": 8, "requests": 24}
+# Long enough to hold a scrape of the gauges, which comes every 2 s.
+SAMPLED = {"concurrency": 8, "duration": "4s"}
 SHORT = {"promptTokens": 50, "outputTokens": 10}
 # By name: the simulator's flags, the stage, and its workload.
 CASES = {
-    "batch": ("--max-num-seqs 2", EIGHT, SHORT),
-    "cache": ("--kv-tokens 800", EIGHT, {"promptTokens": 380, "outputTokens": 10}),
-    "behind": ("--max-num-seqs 2", {"rate": 32, "arrivals": "Constant", "duration": "2s"}, SHORT),
+    "batch": ("--max-num-seqs 2", SAMPLED, SHORT),
+    "cache": ("--kv-tokens 800", SAMPLED, {"promptTokens": 380, "outputTokens": 10}),
+    "behind": ("--max-num-seqs 2", {"rate": 36, "arrivals": "Constant", "duration": "2s"}, SHORT),
     "prefill": ("", {"concurrency": 1, "requests": 5}, {"promptTokens": 4000, "outputTokens": 2}),
-    "decode": ("", EIGHT, SHORT),
+    "decode": ("", EIGHT, SHORT | {"outputTokens": 30}),
     "stall": ("--prefill-token-ms 0.4", {"rate": 8, "requests": 8}, {"promptTokens": 200, "outputTokens": 25}),
     "reasoning": ("--reasoning-tokens 15", EIGHT, {"promptTokens": 50, "outputTokens": 20}),
     "prefix": ("", {"concurrency": 2, "requests": 10}, SHORT | {"sharedPrefix": {"tokens": 400}, "promptTokens": 500}),
@@ -80,15 +82,15 @@ def stages(tmp_path_factory):
 @pytest.mark.parametrize(
     ("case", "sentence"),
     [
-        ("batch", r"\d+% of TTFT at 8 in flight is queueing, while .*the KV cache peaks at \d%"),
-        ("cache", r"\d+% of TTFT at 8 in flight is queueing, and the KV cache is full"),
+        ("batch", r"\d+% of TTFT at concurrency 8 is queueing, while the KV cache peaks at \d%"),
+        ("cache", r"\d+% of TTFT at concurrency 8 is queueing, and the KV cache is full"),
         ("behind", r"falls behind: it finished [\d.]+ of the [\d.]+ requests/s offered"),
-        ("prefill", r"\d+% of E2E at 1 in flight is the prefill of 4,000 prompt tokens"),
-        ("decode", r"\d+% of E2E at 8 in flight is the decoding of 10 output tokens"),
+        ("prefill", r"\d+% of E2E at concurrency 1 is the prefill of 4,000 prompt tokens"),
+        ("decode", r"\d+% of E2E at concurrency 8 is the decoding of 30 output tokens"),
         ("stall", r"Streams stall: 1 gap in 100 between tokens lasts \d+"),
         ("reasoning", "Reasoning delays the answer"),
         ("prefix", r"[5-8]\d% of prompt tokens came from the prefix cache"),
-        ("far", r"\d+% of TTFT at 4 in flight \(\d+ ms\) is spent outside the engine"),
+        ("far", r"\d+% of TTFT at concurrency 4 \(\d+ ms\) is spent outside the engine"),
     ],
 )
 def test_a_condition_is_named(stages, case, sentence):

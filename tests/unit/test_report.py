@@ -61,6 +61,20 @@ def test_an_invalid_run_shows_no_key_figures_and_no_percentiles():
     assert (list(answer.tiles(run)), charts.curves(run.key_stages), answer.diagnosis(run)) == ([], [], [])
 
 
+def test_a_priced_target_that_failed_leads_with_the_stage_that_failed():
+    result = reports.run((10, 25), 2)
+    result.targets.pop()
+    result.verdict = reports.run((10, 25)).verdict
+    assert answer.headline(outline(result)) == (
+        "pool-a misses the objectives at 25 requests/s.",
+        "It passes at 10 requests/s.",
+    )
+
+
+def test_a_cancelled_comparison_shows_no_winners_figures():
+    assert list(answer.tiles(outline(reports.run(targets=2, cancelled=True)))) == []
+
+
 def test_a_doubt_stands_before_the_first_section():
     result = reports.run()
     result.targets[0].stages[0].problems = [Problem(kind="Other", effect="NotComparable", message="others sent too")]

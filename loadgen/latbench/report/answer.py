@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from latbench.diagnosis import describe_load, explain
+from latbench.diagnosis import describe_load, explain, pressure
 from latbench.judging import SIMULATED
 from latbench.regression.wording import number
 from latbench.report.outline import Outline, Subject
@@ -25,9 +25,12 @@ def _alone(subject: Subject, stage: StageResult) -> str:
         if not capacity.stage:
             return f"No load was found at which {name} meets the objectives."
         bound = "up to" if capacity.limited_by == "Server" else "at least"
-        return f"{name} serves {bound} {describe_load(stage)} within the objectives."
+        load = f"{capacity.concurrency:,} users at once" if capacity.concurrency else describe_load(stage)
+        return f"{name} serves {bound} {load} within the objectives."
     goals = [goal for part in (stage, *(stage.classes or [])) for goal in part.objectives]
     if not target.passed:
+        if stage.passed:
+            return f"{name} failed during the run."
         missed = stage.requests.succeeded and not all(goal.met for goal in goals)
         return f"{name} {'misses the objectives' if missed else 'fails'} at {describe_load(stage)}."
     if goals and stage.judged:
@@ -40,8 +43,12 @@ def _alone(subject: Subject, stage: StageResult) -> str:
 def _measured(run: Outline) -> tuple[str, str]:
     comparison = run.result.comparison
     if not run.several and run.key_stages:
-        capacity = run.subjects[0].target.capacity
-        return _alone(*run.key_stages[0]), capacity.message if capacity else ""
+        subject, key = run.key_stages[0]
+        held = [stage for stage in run.stages if stage.judged and stage.passed and pressure(stage) < pressure(key)]
+        backing = f"It passes at {describe_load(max(held, key=pressure))}." if held and not key.passed else ""
+        if capacity := subject.target.capacity:
+            backing = capacity.message[:1].upper() + capacity.message[1:] + "."
+        return _alone(subject, key), backing
     if comparison:
         # The page has its own label for a simulation.
         claim, *terms = comparison.recommendation.split(": ", 1 + comparison.simulated)[comparison.simulated :] or [""]
@@ -63,7 +70,13 @@ def headline(run: Outline) -> tuple[str, str]:
         if not run.key_stages:
             return "Nothing could be measured.", ""
         if verdict.reason == "InvalidMeasurement":
-            return "These numbers cannot be trusted.", "The fault was the instrument's, or that of its surroundings."
+            void, count = sum(not stage.valid for stage in run.stages), len(run.stages)
+            which = "Some of these" if void < count else "These"
+            where = f" in {void} of {count} stages" * (count > 1)
+            return (
+                f"{which} numbers cannot be trusted.",
+                f"The load generator or its surroundings were at fault{where}.",
+            )
         return "The run ended with an error, so there is no verdict.", "What was measured is below."
     if regression and regression.outcome == "Regressed" and verdict.reason == "Regressed":
         return "This run is worse than its baseline.", regression.summary
@@ -123,6 +136,8 @@ def tiles(run: Outline) -> Iterator[Tile]:
             f"{standing.replicas} replica{'s' * (standing.replicas != 1)}" if standing.replicas else "billed by use"
         )
         yield Tile("Cost a month", number(standing.monthly_cost), "", replicas)
+    elif standing and standing.cost and (per_million := standing.cost.per_million_output_tokens) is not None:
+        yield Tile("Cost at capacity", number(per_million), "", "per million output tokens")
     if standing and standing.capacity_per_second:
         capacity = "≥ " * bool(standing.lower_bound) + number(standing.capacity_per_second)
         yield Tile("Capacity", capacity, "requests/s", "within the objectives")
@@ -131,7 +146,7 @@ def tiles(run: Outline) -> Iterator[Tile]:
         yield Tile("Throughput", number(stage.requests_per_second), "requests/s", tokens)
     for goal in stage.objectives:
         value = ("none", "") if goal.observed_ms is None else (number(goal.observed_ms), "ms")
-        remark = f"{'within' if goal.met else 'misses'} the limit of {number(goal.max_ms)} ms"
+        remark = f"{'within' if goal.met else 'misses'} {number(goal.max_ms)} ms"
         yield Tile(f"p{goal.percentile:g} {goal.metric.upper()}", *value, remark, "good" if goal.met else "bad")
     if not stage.objectives:
         for name, latency in (("TTFT", stage.ttft_ms), ("TPOT", stage.tpot_ms), ("E2E", stage.e2e_ms)):

@@ -66,8 +66,10 @@ class Outline:
 
     @property
     def lead(self) -> Subject | None:
-        """The only target, or the recommended one."""
-        winner = self.result.comparison.winner if self.result.comparison else None
+        """The only target, or the one that the headline recommends."""
+        comparison, verdict = self.result.comparison, self.result.verdict
+        stands = verdict.phase in ("Passed", "Failed") and verdict.reason != "Regressed"
+        winner = comparison.winner if comparison and stands else None
         return next((one for one in self.subjects if one.name == winner or not self.several), None)
 
     @cached_property
@@ -96,6 +98,8 @@ class Outline:
 
 def outline(result: Result) -> Outline:
     standings = {standing.name: standing for standing in result.comparison.ranking} if result.comparison else {}
+    if len(result.targets) == 1 and not result.targets[0].passed:
+        standings = {}  # The news is the stage that failed, and not the price of one that passed.
     places = {name: place for place, name in enumerate(standings)}
     subjects = [
         Subject(target, place % COLOURS, standings.get(target.name)) for place, target in enumerate(result.targets)

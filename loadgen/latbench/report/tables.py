@@ -75,11 +75,13 @@ def stages(run: Outline, pairs: list[Pair], with_target: bool) -> Iterator[Row]:
             text = number(reading_ms(stage, metric, percentile)) or "none" * missed
             median = f"p50 {number(latency.p50)}" if latency else ""
             row[f"p{percentile:g} {metric.upper()}, ms"] = Cell(text, median, "bad miss" * missed)
+        requests = stage.requests
+        erring = requests.failed > run.spec.max_error_rate * requests.sent
         yield row | {
             "Requests/s": number(stage.requests_per_second),
             "Goodput/s": number(stage.goodput_per_second) if run.spec.objectives else "",
             "Output tokens/s": number(stage.output_tokens_per_second),
-            "Succeeded": Cell(f"{stage.requests.succeeded:,}", f"of {stage.requests.planned:,}"),
+            "Succeeded": Cell(f"{requests.succeeded:,}", f"of {requests.planned:,}", "bad miss" * erring),
             "Cost per million output tokens": number(stage.cost.per_million_output_tokens if stage.cost else None),
         }
 
