@@ -10,7 +10,7 @@ from latbench.figures import good, summarise
 from latbench.ledger import Ledger
 from latbench.percentiles import Sample
 from latbench.plan import Leg
-from latbench.records import Records
+from latbench.records import ITL_SAMPLE, Records
 from latbench.result.run import Tally
 from latbench.result.stage import Failure, Figures, Moment, Problem, StageLoad, StageResult, Window
 from latbench.spec.benchmark import BenchmarkSpec
@@ -18,6 +18,7 @@ from latbench.spec.load import Stage
 from latbench.validity import client_figures, instrument_problems
 
 _MOST_MOMENTS = 60
+_FEWEST_SAMPLED = 30
 
 
 @dataclass
@@ -155,7 +156,11 @@ def analyse(course: Course, number: int, problems: list[Problem]) -> StageResult
         tokens_until_s = end_s + 1 if segment.end_s == np.inf else end_s
         result.output_tokens_per_second = float(ledger.tokens_between([start_s, tokens_until_s])[0]) / seconds
         result.timeline = _timeline(course, start_s, end_s)
-    result.problems = [*problems, *instrument_problems(result, records, health)]
+    sampled = ledger.needs_sample(number) and int(records["sampled"].sum()) >= _FEWEST_SAMPLED
+    result.problems = [*problems, *instrument_problems(result, records, health, ledger.blurred_share(number, sampled))]
+    if sampled:
+        message = f"a worker was too busy to time every token, so ITL is from a random 1 in {ITL_SAMPLE} of the streams"
+        result.problems.append(Problem(kind="ItlSampled", effect="Note", message=message))
     result.problems += caveats(result, records, buffered, start_s)
     result.valid = all(problem.effect != "Invalid" for problem in result.problems)
     return result

@@ -61,7 +61,8 @@ def caveats(stage: StageResult, records: Records, buffered: bool, warm_s: float)
             "NoAnswer", f"{unanswered} of {len(ok)} replies were all thinking and have no TTFO; raise outputTokens"
         )
     unfilled_s = stage.e2e_ms.p50 / 1e3 - warm_s if stage.e2e_ms else 0
-    if stage.load.rate is not None and unfilled_s > 0.02 * stage.window.seconds:
+    queueing = any(problem.effect == "Failed" for problem in stage.problems)
+    if stage.load.rate is not None and unfilled_s > max(0.1, 0.02 * stage.window.seconds) and not queueing:
         yield note(
             "ShortWarmup",
             f"a reply takes {unfilled_s:.1f} s longer than the warm-up, so the server was still filling and"

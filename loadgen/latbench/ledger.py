@@ -8,6 +8,8 @@ from numpy.typing import ArrayLike, NDArray
 from latbench.percentiles import Sample
 from latbench.records import GAP_STEP, RECORD, SLICE_S, Batch, Health, Records
 
+MOST_BLURRED = 0.05
+
 
 def _grown(counts: NDArray[np.float64], size: int) -> NDArray[np.float64]:
     return (
@@ -25,7 +27,7 @@ class Ledger:
         self.labels: list[tuple[str, str]] = []
         self.count = self.failed = 0
         self._records = np.empty(0, RECORD)
-        self._gaps: dict[tuple[int, int, int], NDArray[np.float64]] = defaultdict(lambda: np.zeros(0))
+        self._gaps: dict[tuple[int, int, int, bool], NDArray[np.float64]] = defaultdict(lambda: np.zeros(0))
         self._tokens = np.zeros(1)
 
     def add(self, worker: int, batch: Batch) -> None:
@@ -44,7 +46,7 @@ class Ledger:
             self._records[:start] = earlier
         self._records[start : self.count] = records
         for gaps in batch.gaps:
-            key, buckets = (gaps.segment, gaps.kind, gaps.turn), np.frombuffer(gaps.buckets, "u2")
+            key, buckets = (gaps.segment, gaps.kind, gaps.turn, gaps.sampled), np.frombuffer(gaps.buckets, "u2")
             self._gaps[key] = _grown(self._gaps[key], int(buckets.max(initial=0)) + 1)
             self._gaps[key][buckets] += np.frombuffer(gaps.counts, "u4")
         tokens = np.frombuffer(batch.tokens)
@@ -64,11 +66,25 @@ class Ledger:
     def settled(self) -> int:
         return min(batch.settled for batch in self.latest)
 
+    def blurred_share(self, segment: int, sampled_only: bool = False) -> float:
+        """How many of the token events came in late reads."""
+        records = self.records
+        chosen = (records["segment"] == segment) & (records["sampled"] | (not sampled_only))
+        return float(
+            records["blurred"][chosen].sum(dtype=np.int64) / max(records["events"][chosen].sum(dtype=np.int64), 1)
+        )
+
+    def needs_sample(self, segment: int) -> bool:
+        """Late reads swallow short gaps more often than long ones, so the gaps that they leave would mislead."""
+        return self.blurred_share(segment) > MOST_BLURRED
+
     def gaps_ms(self, segment: int, kind: int | None = None, turn: int | None = None) -> Sample:
-        keys = [
-            key for key in list(self._gaps) if key[0] == segment and kind in (None, key[1]) and turn in (None, key[2])
+        wanted = segment, kind, turn, self.needs_sample(segment) or None
+        parts = [
+            counts
+            for key, counts in list(self._gaps.items())
+            if all(part in (None, own) for part, own in zip(wanted, key, strict=True))
         ]
-        parts = [self._gaps[key] for key in keys]
         total = np.zeros(max(map(len, parts), default=0))
         for counts in parts:
             total[: len(counts)] += counts

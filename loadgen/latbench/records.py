@@ -15,16 +15,18 @@ RECORD = np.dtype(
         ("start_s", "f8"),  # from the start of the leg
         *[(name, "f4") for name in ("lag_ms", "took_ms", "connect_ms", "ttft_ms", "ttfo_ms", "e2e_ms")],
         *[(f"{name}_doubt_ms", "f4") for name in ("ttft", "ttfo", "e2e")],
-        *[(name, "i4") for name in ("prompt_tokens", "output_tokens", "cached_tokens", "events")],
+        *[(name, "i4") for name in ("prompt_tokens", "output_tokens", "cached_tokens", "events", "blurred")],
         *[(name, "i4") for name in ("planned_prompt_tokens", "planned_output_tokens", "reusable_tokens", "group")],
         *[(name, "u1") for name in ("segment", "kind", "turn")],
-        *[(name, "?") for name in ("ok", "counted", "reasoned", "inline_thinking")],
+        *[(name, "?") for name in ("ok", "sampled", "counted", "reasoned", "inline_thinking")],
     ]
 )
 """A time that a request lacks is NaN. cached_tokens and group are -1 where there is none."""
 Records = NDArray[np.void]
 GAP_STEP = math.log(1.001)
 """Gaps between token events are counted in buckets 0.1% wide, from 1 ns up."""
+ITL_SAMPLE = 16
+"""One stream in so many is always read promptly, so that ITL can be told when the others are not."""
 SLICE_S = 0.01
 """Token arrivals are counted in slices this long."""
 
@@ -40,7 +42,6 @@ class Health(Struct):
     clock_step_s: float = 0
     merged_reads: int = 0
     unstamped_reads: int = 0
-    blurred_gaps: int = 0
     round_trip_us: int | None = None
 
 
@@ -48,6 +49,7 @@ class Gaps(Struct):
     segment: int
     kind: int
     turn: int
+    sampled: bool
     buckets: bytes
     counts: bytes
 
@@ -101,6 +103,7 @@ def _record(flight: Flight) -> tuple[float, ...]:
         reply.output_tokens,
         -1 if not details or details.cached_tokens is None else details.cached_tokens,
         len(reply.times),
+        len(reply.blurred),
         call.prompt_tokens,
         0 if call.ends_by_itself else call.output_tokens,
         call.reusable_tokens,
@@ -109,19 +112,21 @@ def _record(flight: Flight) -> tuple[float, ...]:
         call.kind,
         call.turn,
         ok,
+        reply.sampled,
         bool(usage and usage.completion_tokens),
         reply.reasoned,
         reply.inline_thinking,
     )
 
 
-def _gaps(key: tuple[int, int, int], replies: list[Reply]) -> Gaps:
-    times = array("q")
-    left_out = []  # gap i lies between events i and i + 1
+def _gaps(key: tuple[int, int, int, bool], replies: list[Reply]) -> Gaps:
+    times, left_out = array("q"), array("q")
     for reply in replies:
-        left_out += [len(times) + event - 1 for event in (0, *reply.blurred)]
+        if reply.blurred:
+            left_out.frombytes((np.asarray(reply.blurred) + len(times)).tobytes())
+        left_out.append(len(times))
         times += reply.times
-    gaps_ns = np.delete(np.diff(times), [gap for gap in left_out if gap >= 0])
+    gaps_ns = np.delete(np.diff(times, prepend=0), left_out)  # each event's gap from the one before
     counts = np.bincount(np.rint(np.log(np.maximum(gaps_ns, 1)) / GAP_STEP).astype(np.intp))
     buckets = np.flatnonzero(counts)
     return Gaps(*key, buckets.astype("u2").tobytes(), counts[buckets].astype("u4").tobytes())
@@ -135,7 +140,7 @@ def pack(flights: list[Flight], keep_ids: bool = False) -> Batch:
     batch = Batch(records.tobytes())
     if keep_ids:
         batch.labels = [(flight.reply.id or "", (flight.reply.error or [""])[0]) for flight in flights]
-    groups: dict[tuple[int, int, int], list[Reply]] = {}
+    groups: dict[tuple[int, int, int, bool], list[Reply]] = {}
     errors: dict[tuple[int, str], list[str]] = {}
     times = array("q")
     for flight in flights:
@@ -144,7 +149,7 @@ def pack(flights: list[Flight], keep_ids: bool = False) -> Batch:
         if reply.error:
             errors.setdefault((flight.segment, reply.error[0]), []).append(reply.error[1])
         elif len(reply.times) > 1:
-            groups.setdefault((flight.segment, flight.call.kind, flight.call.turn), []).append(reply)
+            groups.setdefault((flight.segment, flight.call.kind, flight.call.turn, reply.sampled), []).append(reply)
     batch.gaps = [_gaps(key, replies) for key, replies in groups.items()]
     batch.errors = [(*key, len(examples), examples[0]) for key, examples in errors.items()]
     if times:

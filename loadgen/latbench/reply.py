@@ -11,21 +11,24 @@ from latbench.events import UNREADABLE, Choice, Delta, Usage, complaint_in, deco
 _SPARE_BYTES = 8 << 20
 _BYTES_PER_TOKEN = 8 << 10
 _ERROR_BYTES = 64 << 10
+_LAST_TOKENS = 6
 
 
 class Reply:
     """Times are nanoseconds on the wall clock, as the kernel's packet stamps are."""
 
     __slots__ = (
-        "_budget _held _late_ns _parser _pending_ns _running _streamed _thinking _whole answer_doubt_ns answer_ns"
-        " blurred connect_ns done error events finish_reason first_doubt_ns id inline_thinking keep_alive now_ns parts"
-        " reasoned round_trip_us setup_doubt_ns start_ns status times tls_ns token_event usage"
+        "_budget _held _late_ns _most_tokens _parser _pending_ns _running _streamed _thinking _whole answer_doubt_ns"
+        " answer_ns blurred connect_ns done error events finish_reason first_doubt_ns id inline_thinking keep_alive"
+        " now_ns parts reasoned round_trip_us sampled setup_doubt_ns start_ns status times tls_ns token_event usage"
     ).split()
 
     def __init__(self, streamed: bool, most_tokens: int, keep_parts: bool = False, keep_id: bool = False) -> None:
         self._parser: httptools.HttpResponseParser | None = httptools.HttpResponseParser(self)
         self._budget = _SPARE_BYTES + _BYTES_PER_TOKEN * most_tokens
-        self._streamed = streamed
+        self._streamed, self._most_tokens = streamed, most_tokens
+        self.sampled = False
+        """Whether this is one of the streams whose every gap is timed even when the worker is at its limit."""
         self._whole = not streamed
         self._held = bytearray()
         self._running = -1  # the server's running token count, where it sends one
@@ -38,7 +41,7 @@ class Reply:
         """How many events there were of any kind, and which of them held the latest token."""
         self.setup_doubt_ns = self.first_doubt_ns = self.answer_doubt_ns = self._late_ns = 0
         """How much of the set-up, and of the first token's and the answer's times, may be the worker's own delay."""
-        self.blurred: list[int] = []
+        self.blurred = array("q")
         """Token events whose time is in doubt."""
         self.status = 0
         self.done = self.keep_alive = self.reasoned = self.inline_thinking = False
@@ -77,13 +80,20 @@ class Reply:
         tokens = len(self.times)
         if tokens - first < (1 if followed else 2):
             return False
-        self.blurred += range(first, tokens)
+        self.blurred.extend(range(first, tokens))
         self._late_ns = doubt_ns if followed else 0
         if not first:
             self.first_doubt_ns = doubt_ns
         if self.answer_ns == self.now_ns:
             self.answer_doubt_ns = doubt_ns
         return True
+
+    @property
+    def is_urgent(self) -> bool:
+        """Whether the next token's own time matters. Those in mid-stream can be read late, several at once."""
+        if self.done or self.sampled or not self.answer_ns:
+            return not self.done
+        return bool(self.blurred) and max(len(self.times), self._running) + _LAST_TOKENS >= self._most_tokens
 
     @property
     def last_doubt_ns(self) -> int:

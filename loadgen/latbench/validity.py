@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from latbench.figures import latencies_ms
+from latbench.ledger import MOST_BLURRED
 from latbench.percentiles import Sample
 from latbench.records import Health, Records
 from latbench.result.stage import ClientFigures, Problem, StageResult
@@ -13,7 +14,6 @@ from latbench.spec.objective import Metric
 _CLOCK_STEP_S = 0.0005
 _LAG_MS, _LAG_SHARE_OF_E2E = 25, 0.05
 _STALL_MS, _STALL_SHARE_OF_E2E, _STALL_SHARE_OF_WINDOW = 150, 0.1, 0.0025
-_MOST_BLURRED_GAPS = 0.05
 _TIMED: tuple[Metric, ...] = ("ttft", "ttfo", "e2e", "tpot")
 
 
@@ -87,19 +87,22 @@ def _lateness(stage: StageResult) -> str | None:
     return None
 
 
-def _faults(stage: StageResult, records: Records, health: list[Health]) -> Iterator[tuple[str, str]]:
+def _faults(stage: StageResult, records: Records, health: list[Health], blurred: float) -> Iterator[tuple[str, str]]:
     if (step_s := max((one.clock_step_s for one in health), default=0)) > _CLOCK_STEP_S:
         yield "ClockStep", f"a worker's clock was set by {step_s * 1e3:.1f} ms. Let it be slewed instead, and run again"
         return
     if lateness := _lateness(stage):
         yield "ClientBehind", f"{lateness}. {_cause(stage.client)}"
     doubt = _doubted_figure(records)
-    blurred = sum(one.blurred_gaps for one in health) / max(int(records["events"].sum(dtype=np.int64)), 1)
-    if not doubt and blurred > _MOST_BLURRED_GAPS:
+    if not doubt and blurred > MOST_BLURRED:
         doubt = f"{blurred:.0%} of the gaps between tokens could not be timed"
     if doubt:
         yield "LateReads", f"{doubt}, because replies were read late. {_cause(stage.client)}"
 
 
-def instrument_problems(stage: StageResult, records: Records, health: list[Health]) -> list[Problem]:
-    return [Problem(kind=kind, effect="Invalid", message=message) for kind, message in _faults(stage, records, health)]
+def instrument_problems(stage: StageResult, records: Records, health: list[Health], blurred: float) -> list[Problem]:
+    """`blurred` is the share of the gaps behind ITL that could not be timed."""
+    return [
+        Problem(kind=kind, effect="Invalid", message=message)
+        for kind, message in _faults(stage, records, health, blurred)
+    ]

@@ -41,6 +41,16 @@ def test_a_reply_may_end_by_closing_and_lack_usage_over_ipv6(tmp_path):
     assert "NoUsage" in found.problems and "promptTokens" not in found.stage
 
 
+def test_a_server_that_hangs_up_unannounced_after_each_reply_loses_no_request(tmp_path):
+    def like_llama_cpp(handler, body):
+        handler.stream(events_for(body))
+        handler.close_connection = True
+
+    with scripted(like_llama_cpp) as server:
+        found = run(tmp_path, server.url, workload=SHORT)
+    assert found.stage["requests"]["succeeded"] == found.stage["client"]["connectMs"]["count"] == 6
+
+
 def test_rate_limits_are_failures_that_end_the_stage_and_the_key_stays_hidden(tmp_path):
     numbers = count()
 

@@ -153,6 +153,16 @@ def test_a_late_worker_is_named_with_its_cure(health, cure):
     assert cure in stage.problems[0].message
 
 
+@pytest.mark.parametrize(("sampled", "valid"), [(30, True), (29, False)])
+def test_when_most_reads_are_late_itl_comes_from_the_streams_that_were_read_promptly(sampled, valid):
+    prompt, late = request(gap_ms=10), request(gap_ms=40)
+    prompt[0].sampled = True
+    late[0].blurred.extend([2, 3, 4])
+    stage, _ = measure([prompt] * sampled + [late] * 400)
+    assert (stage.itl_ms.count, stage.itl_ms.max) == (9 * sampled, pytest.approx(10, rel=0.001))
+    assert (stage.valid, kinds(stage)) == (valid, {"ItlSampled" if valid else "LateReads"})
+
+
 def test_the_verdict_follows_its_precedence():
     good, bad = (measure([request(ttft_ms=ttft_ms)], objectives=[P95])[0] for ttft_ms in (1, 999))
     passing, failing = TargetResult(name="a", stages=[good]), TargetResult(name="b", stages=[bad])

@@ -33,12 +33,12 @@ class Connection:
 
     __slots__ = (
         "_address _incoming _on_rest _outgoing _packets _peer _pulse _reader _socket _steps _tls _tls_ns _unparsed"
-        " _waiter closed reply rested_s"
+        " _urgent _waiter closed reply rested_s"
     ).split()
 
     def __init__(self, address: Address, peer: Any, pulse: Pulse, on_rest: Callable[["Connection"], None]) -> None:
         self.reply: Reply | None = None
-        self.closed = False
+        self.closed = self._urgent = False
         self.rested_s = 0.0
         self._address, self._peer, self._pulse, self._on_rest = address, peer, pulse, on_rest
         self._socket: Any = None
@@ -66,11 +66,19 @@ class Connection:
         self._on_rest(self)
 
     def close(self) -> None:
+        self._urge(False)
         for part in (self._waiter, self._reader, self._socket):
             if part is not None:
                 part.close()
         self._waiter = self._reader = self._socket = self._steps = None
         self.closed = True
+
+    def _urge(self, urgent: bool) -> None:
+        if urgent and not self._urgent:
+            self._pulse.urgent.register(self._socket.fileno(), _READ, self._read)
+        elif self._urgent and not urgent:
+            self._pulse.urgent.unregister(self._socket.fileno())
+        self._urgent = urgent
 
     def _run(self, steps: Steps) -> None:
         self._steps = steps
@@ -112,6 +120,7 @@ class Connection:
             self._tls.write(request)
             request = self._outgoing.read()
         yield from self._write(request, reply)
+        self._urge(True)
         reply.round_trip_us = self._tcp_info()[0]
 
     def _write(self, data: bytes, reply: Reply | None = None) -> Steps:
@@ -186,6 +195,12 @@ class Connection:
         return plain
 
     def _read(self) -> None:
+        pulse = self._pulse
+        pulse.reads_to_peek -= 1
+        if not pulse.reads_to_peek:
+            pulse.peek()
+            if self.closed:
+                return
         try:
             data, stamps, _, _ = self._socket.recvmsg(_READ_BYTES, 64)
             self._packets += 1
@@ -210,6 +225,7 @@ class Connection:
         if reply := self.reply:
             self._catch_up(reply)
             self._parse(reply, data, stamps)
+            self._urge(reply.is_urgent)
             if not reply.done:
                 self._unparsed = [] if reply.times else None
                 return
@@ -235,16 +251,17 @@ class Connection:
         else:
             reply.feed(data, time_ns())
             self._pulse.unstamped_reads += 1
-            if (blind_ns := self._pulse.blind_ns(reply.now_ns)) > _NEGLIGIBLE_NS:
+            if (blind_ns := self._pulse.blind_ns(reply.now_ns, self._urgent)) > _NEGLIGIBLE_NS:
                 reply.blur(tokens, blind_ns, stamped=False)
 
     def _check_for_merging(self, reply: Reply, tokens: int) -> None:
         """A read carries only its last packet's stamp. The kernel's count tells whether there was more than one."""
-        if (blind_ns := self._pulse.blind_ns(reply.now_ns)) > _NEGLIGIBLE_NS:
-            packets = self._tcp_info()[1]
-            if packets != self._packets and reply.blur(tokens, blind_ns):
-                self._pulse.merged_reads += 1
-            self._packets = packets
+        if (blind_ns := self._pulse.blind_ns(reply.now_ns, self._urgent)) > _NEGLIGIBLE_NS:
+            if self._urgent or not reply.blurred:
+                reads, self._packets = self._packets, self._tcp_info()[1]
+                if reads == self._packets:
+                    return
+            self._pulse.merged_reads += reply.blur(tokens, blind_ns)
 
     def _tcp_info(self) -> tuple[int, ...]:
         info = self._socket.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _TCP_INFO.size) if _LINUX else b""

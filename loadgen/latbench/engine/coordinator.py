@@ -5,10 +5,12 @@ import time
 from collections.abc import Callable
 
 import gevent
+from msgspec.structs import replace
 
 from latbench import __version__
 from latbench.analysis import Course, tally
 from latbench.assignment import Assignment, Measurements, Site
+from latbench.capacity.probing import find_capacity
 from latbench.engine.fleet import Fleet
 from latbench.engine.lap import Lap, Umpire
 from latbench.engine.preparation import prepare_run
@@ -16,11 +18,14 @@ from latbench.engine.watch import Watch
 from latbench.errors import BadInput, CannotMeasure
 from latbench.ledger import Ledger
 from latbench.metrics.analysis import attach_server_figures
+from latbench.metrics.findings import shared_with_others
 from latbench.plan import Briefing, Reroute, Route
 from latbench.planning import Planner, first_leg
+from latbench.result.capacity import Capacity
 from latbench.result.run import Fault, Setup, TargetResult, Totals
 from latbench.result.stage import StageResult
 from latbench.spec.load import Stage
+from latbench.spec.search import Search
 
 
 class Coordinator:
@@ -75,23 +80,43 @@ class Coordinator:
 
     def _measure(self) -> None:
         fleet, watch = self._fleet, self._watch
-        planner = prepare_run(self._assignment, self._route(), watch, self._result)
+        route = self._route()
+        planner = prepare_run(self._assignment, route, watch, self._result)
         planner.keep_ids = self._on_course is not None
         self._save()
         dataset = self._spec.workload.dataset
         fleet.muster(Briefing(0, fleet.size, planner.material.rows, verbatim=bool(dataset and dataset.verbatim)))
-        watch.on_move = lambda: fleet.order(Reroute(self._route())) if watch.now.urls else None
+        watch.on_move = lambda: fleet.order(Reroute(replace(route, urls=watch.now.urls))) if watch.now.urls else None
         watch.on_move()
         stages = planner.stages()
-        watch.progress.stages = len(stages)
+        watch.progress.stages = len(stages) or None
+        if search := self._spec.load.search:
+            self._result.capacity = self._search(planner, search)
         while remaining := stages[len(self._result.stages) :]:
             self._run_leg(planner, first_leg(remaining), self._spec.load.warmup.seconds)
         self._result.ended = time.time()
         watch.scrape()
 
-    def _run_leg(
-        self, planner: Planner, stages: list[Stage], warmup_s: float, umpire: Umpire | None = None
-    ) -> StageResult:
+    def _search(self, planner: Planner, search: Search) -> Capacity:
+        """A search overloads the server on purpose, which others who use it would feel."""
+
+        def refuse_if(shared: bool) -> None:
+            if shared and not (search.allow_other_traffic or self._assignment.managed):
+                raise CannotMeasure(
+                    "OtherTraffic",
+                    "the server has other traffic, and a search would overload it; measure a copy"
+                    " (vllm.fromDeployment), or set load.search.allowOtherTraffic",
+                )
+
+        def probe(stage: Stage, warmup_s: float, umpire: Umpire) -> tuple[Course, StageResult]:
+            course = self._run_leg(planner, [stage], warmup_s, umpire)
+            refuse_if(shared_with_others(self._result.stages[-1]))
+            return course, self._result.stages[-1]
+
+        refuse_if(self._watch.sees_other_traffic())
+        return find_capacity(search, self._assignment, probe)
+
+    def _run_leg(self, planner: Planner, stages: list[Stage], warmup_s: float, umpire: Umpire | None = None) -> Course:
         result = self._result
         result.totals = totals = result.totals or Totals()
         course = Course(self._spec, stages, planner.leg(stages, warmup_s), Ledger(self._fleet.size))
@@ -110,7 +135,7 @@ class Coordinator:
             if self._on_course:
                 self._on_course(course)
         self._fleet.raise_if_lost()
-        return result.stages[-1]
+        return course
 
     def _save(self) -> None:
         self._site.save(Measurements(target=self._result))

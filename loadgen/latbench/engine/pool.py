@@ -51,6 +51,10 @@ class Pool:
             self._opening.add(spare := self._new())
             spare.open()
 
+    @property
+    def idle(self) -> int:
+        return len(self._idle)
+
     def cut(self, reply: Reply, kind: str, message: str) -> None:
         self._busy[reply].fail(kind, message)
 

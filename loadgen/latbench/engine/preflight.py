@@ -5,6 +5,7 @@ import secrets
 from itertools import product
 from typing import Any
 
+import gevent
 from gevent.event import Event
 
 from latbench.calls import Call
@@ -20,6 +21,7 @@ from latbench.reply import Reply
 _FEW_WORDS = 32
 _MORE_WORDS = 160
 _CONNECT_S = 10
+_HANG_UP_S = 0.02
 # A cold engine can take a minute over its first request, however short the benchmark's own timeout is.
 _LEAST_TIMEOUT_S = 120
 _REJECTED = ("HTTP 400", "HTTP 422")
@@ -34,6 +36,8 @@ _ADVICE = {
 
 
 class Preflight:
+    """Turns off the route's reuse of connections if the server does not keep them."""
+
     def __init__(self, route: Route, discovery: Discovery, timeout_s: float) -> None:
         self.flights: list[Flight] = []
         self.fits: dict[str, Fit] = {}
@@ -83,6 +87,10 @@ class Preflight:
                 pool.cut(reply, "ConnectFailed", f"no connection within {_CONNECT_S} s")
             if not ended.wait(self._timeout_s):
                 pool.cut(reply, "Timeout", f"no reply to a one-token request within {self._timeout_s:g} s")
+            if not reply.error and not self.fits:
+                # llama.cpp hangs up after each stream without saying that it will, which would lose the next request.
+                gevent.sleep(_HANG_UP_S)
+                self._route.reuse_connections &= bool(pool.idle)
         finally:
             pool.retire()
         self.flights.append(Flight(call, reply, 0, 0, 0))

@@ -4,8 +4,10 @@ from collections.abc import Callable
 from time import time_ns
 
 import gevent
+from gevent.monkey import get_original
 
 _TICK_NS = 1_100_000  # epoll waits in whole milliseconds
+_READS_A_PEEK = 24
 
 
 class Pulse:
@@ -14,7 +16,10 @@ class Pulse:
         self.merged_reads = self.unstamped_reads = self.longest_turn_ns = 0
         self.on_turn: Callable[[], bool] = lambda: False
         """Runs before each poll, and says whether it has more to do at once."""
-        self._polled_ns = self._looked_ns = 0
+        self.urgent = get_original("selectors", "DefaultSelector")()
+        """Sockets, with their readers, that must not wait for a long turn to end."""
+        self.reads_to_peek = _READS_A_PEEK
+        self._polled_ns = self._looked_ns = self._peeked_ns = 0
         self._tick = self.loop.timer(0.0005, 0.0005)
         self._hurry = self.loop.idle()
         self._before_poll = self.loop.prepare()
@@ -29,12 +34,20 @@ class Pulse:
         for watcher in (self._tick, self._hurry, self._before_poll):
             watcher.stop()
 
+    def peek(self) -> None:
+        """Breaks into a long turn for what cannot wait: urgent sockets, and requests that are due."""
+        began_ns, self.reads_to_peek = time_ns(), -1
+        for key, _ in self.urgent.select(0):
+            key.data()
+        self.on_turn()
+        self._peeked_ns, self.reads_to_peek = began_ns, _READS_A_PEEK
+
     def _woke_ns(self) -> int:
         """When the latest poll returned, not believing that it slept past a tick."""
         return min(int(self.loop.now() * 1e9), self._polled_ns + _TICK_NS)
 
     def _turn(self) -> None:
-        self._looked_ns = self._woke_ns()
+        self._looked_ns, self.reads_to_peek = self._woke_ns(), _READS_A_PEEK
         if self.on_turn():
             self._hurry.start(int)
         elif self._hurry.active:
@@ -44,9 +57,10 @@ class Pulse:
             self.longest_turn_ns = now_ns - self._polled_ns
         self._polled_ns = now_ns
 
-    def blind_ns(self, until_ns: int) -> int:
+    def blind_ns(self, until_ns: int, urgent: bool = False) -> int:
         """How long before `until_ns` a socket may have been ready with nobody looking.
 
         The poll before this one found it quiet, and a poll that is asleep wakes at once.
         """
-        return max(0, until_ns - self._looked_ns - max(0, self._woke_ns() - self._polled_ns))
+        blind_ns = until_ns - self._looked_ns - max(0, self._woke_ns() - self._polled_ns)
+        return max(0, min(blind_ns, until_ns - self._peeked_ns) if urgent else blind_ns)

@@ -3,13 +3,14 @@
 import math
 from collections import Counter
 from collections.abc import Callable
+from random import random
 from time import monotonic, time_ns
 
 from latbench.agenda import Agenda
 from latbench.engine.pool import Pool
 from latbench.engine.pulse import Pulse
 from latbench.plan import Briefing, Leg, Route
-from latbench.records import Batch, Flight, Health, pack
+from latbench.records import ITL_SAMPLE, Batch, Flight, Health, pack
 from latbench.reply import Reply
 from latbench.vitals import clock_step_s, read_vitals
 
@@ -45,7 +46,9 @@ class Sender:
         self._stopped = True
         self._agenda.close()
         for reply, (_, pool) in list(self._flights.items()) if cut else []:
-            pool.cut(reply, "CutOff", "the run was stopped")
+            pool.cut(
+                reply, "CutOff", "latbench ended the stage early and closed the request; the server was not at fault"
+            )
 
     def close(self) -> None:
         for pool in self._pools:
@@ -59,6 +62,7 @@ class Sender:
             if call:
                 body = call.body(self._leg.chat)
                 reply = Reply(call.fields["stream"], call.output_tokens, call.turn + 1 < call.turns, self._leg.keep_ids)
+                reply.sampled = random() * ITL_SAMPLE < 1
                 self._sent += 1
                 self._open[due.segment] += 1
                 pool = self._pools[self._sent % len(self._pools)]
@@ -105,11 +109,9 @@ class Sender:
         batch.in_flight = len(self._flights)
         batch.stuck = sum(not flight.reply.times for flight, _ in self._older_than(self._leg.patience_s))
         batch.behind_s = max(0, now_s - self._agenda.next_s)
-        for flight in ended:
-            self._health[flight.segment].blurred_gaps += len(flight.reply.blurred)
         current = self._agenda.segment_at(now_s)
         self._check_health(current)
-        batch.health = {number: self._health[number] for number in {current, *(flight.segment for flight in ended)}}
+        batch.health = {number: self._health[number] for number in range(max(0, current - 1), current + 1)}
         batch.settled = next(
             (number for number in range(len(self._health)) if not self._is_settled(number, now_s)), len(self._health)
         )

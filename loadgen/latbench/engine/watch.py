@@ -42,6 +42,15 @@ class Watch:
     def scrape(self) -> None:
         self.scraper.scrape(self.now.pods or ({} if self.replicas else {"url": self.now.urls[0]}))
 
+    def sees_other_traffic(self) -> bool:
+        """Looks for two seconds while we send nothing. One request is likelier a health check."""
+        self.scrape()
+        if (before := self.scraper.finished()) is None:
+            return False
+        gevent.sleep(_SCRAPE_S)
+        self.scrape()
+        return (self.scraper.finished() or 0) - before + (self.scraper.busy() or 0) > 1
+
     def wait_until_drained(self, busy_before: int) -> None:
         """A server goes on with requests that we gave up on until it notices."""
         deadline = time.monotonic() + _DRAIN_S

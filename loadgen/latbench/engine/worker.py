@@ -37,12 +37,11 @@ class LoadUser(User):
         match self._orders.get():
             case Briefing() as briefing:
                 self._briefing = briefing
+                gc.freeze()  # what lives this long needs no tracing, and a collection would stall the loop
             case Reroute(route):
                 self._route = route
             case Leg() as leg:
                 sender = Sender(leg, self._briefing, self._route, self._announce)
-                # What lives this long needs no tracing, and a collection would stall the loop.
-                gc.freeze()
                 self._report(None)
                 while not isinstance(order := self._orders.get(), Go):
                     self._obey(order, sender)

@@ -1,0 +1,51 @@
+"""A capacity search on the real measuring path."""
+
+import pytest
+
+from support.runs import finish, run, start, wait_for_line, write_manifest
+from support.simulator import simulator
+
+WORKLOAD = {"promptTokens": 50, "outputTokens": 5}
+
+
+@pytest.fixture(scope="module")
+def url():
+    # Eight at a time, each for five steps of 20 ms: 80 requests a second at most, and a queue from the ninth user on.
+    with simulator("--max-num-seqs", 8, "--step-ms", 20, "--sequence-ms", 0, "--prefill-token-ms", 0) as url:
+        yield url
+
+
+def search(folder, url, objective, **settings):
+    """A busy machine can hold the worker up, and the search then rightly blames its client. Runs again."""
+    for _ in range(3):
+        load = {"search": {"tolerance": 0.3, "timeLimit": "90s", **settings}}
+        found = run(folder, url, stages=None, load=load, workload=WORKLOAD, objectives=[objective])
+        if found.target["capacity"]["limitedBy"] != "Client":
+            break
+    assert found.code == 0 and found.target["capacity"]["message"] in found.output, found.output
+    return found.target["capacity"]
+
+
+def test_a_search_by_rate_brackets_the_server_s_limit(tmp_path, url):
+    capacity = search(tmp_path, url, {"metric": "ttft", "percentile": 90, "max": "300ms"})
+    assert capacity["firstFailing"] > capacity["rate"] == pytest.approx(76, rel=0.3)
+
+
+def test_a_search_by_concurrency_stops_at_the_user_s_cap(tmp_path, url):
+    capacity = search(tmp_path, url, {"metric": "itl", "percentile": 50, "max": "100ms"}, by="Concurrency", max=2)
+    assert (capacity["concurrency"], capacity["limitedBy"]) == (2, "Cap")
+
+
+def test_other_traffic_is_pointed_out_and_a_search_beside_it_is_refused(tmp_path, url):
+    (tmp_path / "other").mkdir()
+    other = write_manifest(tmp_path / "other", url, [{"concurrency": 3, "duration": "2m"}], workload=WORKLOAD)
+    process = start(other)
+    try:
+        wait_for_line(process, "measuring")
+        beside = run(tmp_path, url, stages=[{"concurrency": 1, "duration": "1s"}], workload=WORKLOAD).problems
+        refused = run(tmp_path, url, stages=None, load={"search": {}}, workload=WORKLOAD)
+    finally:
+        process.terminate()
+        finish(process, other)
+    assert beside["OtherTraffic"]["effect"] == "NotComparable"
+    assert (refused.code, refused.target["error"]["reason"], refused.target["stages"]) == (3, "OtherTraffic", [])
