@@ -1198,6 +1198,51 @@ spec:
                         maximum: 0.9
                         minimum: 0
                         type: number
+                  archive:
+                    description: A volume or an object store that also gets the result, the report and, on request, the records.
+                    type: object
+                    x-kubernetes-validations:
+                    - message: 'set exactly one of: url, persistentVolumeClaim'
+                      rule: '(has(self.url) ? 1 : 0) + (has(self.persistentVolumeClaim) ? 1 : 0) == 1'
+                    - message: secretRef goes only with url
+                      rule: '!has(self.secretRef) || has(self.url)'
+                    properties:
+                      url:
+                        description: An existing bucket and a prefix, such as s3://benchmarks/latbench or gs://benchmarks.
+                        maxLength: 512
+                        pattern: ^(s3|gs|gcs)://[A-Za-z0-9_][-._=A-Za-z0-9]*(/[A-Za-z0-9_][-._=A-Za-z0-9]*)*/?$
+                        type: string
+                      persistentVolumeClaim:
+                        description: A folder on a volume. In a cluster only.
+                        required:
+                        - claimName
+                        type: object
+                        properties:
+                          claimName:
+                            description: The claim's name.
+                            maxLength: 253
+                            pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
+                            type: string
+                          path:
+                            description: 'The folder within the volume. Default: its root. Default: .'
+                            maxLength: 512
+                            pattern: ^/?([A-Za-z0-9_][-._=A-Za-z0-9]*(/[A-Za-z0-9_][-._=A-Za-z0-9]*)*/?)?$
+                            type: string
+                      secretRef:
+                        description: 'Its keys are the upload''s environment, such as AWS_ACCESS_KEY_ID. Default: the pod''s
+                          or your own identity.'
+                        required:
+                        - name
+                        type: object
+                        properties:
+                          name:
+                            description: The Secret's name.
+                            maxLength: 253
+                            pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
+                            type: string
+                      records:
+                        description: 'True also keeps a CSV row for each request. Default: false.'
+                        type: boolean
                   podTemplate:
                     description: A partial pod template laid over the load pods, for node selectors, resources or annotations.
                     type: object
@@ -1260,7 +1305,7 @@ spec:
                   type: object
                   properties:
                     type:
-                      description: Finished, Valid, Passed, Reconciling or Stalled.
+                      description: Finished, Valid, Passed, Reconciling, Stalled or Archived.
                       type: string
                     status:
                       description: Whether it holds.

@@ -12,7 +12,7 @@ BENCHMARK = f"{GROUP}/benchmark"
 RUN = f"{GROUP}/run"
 TARGET = f"{GROUP}/target"
 COMPONENT = f"{GROUP}/component"
-Component = Literal["coordinator", "worker", "server", "ticket", "link", "measurements", "result"]
+Component = Literal["coordinator", "worker", "server", "ticket", "link", "measurements", "result", "archiver"]
 
 
 def digest(*parts: object) -> str:

@@ -7,7 +7,7 @@ from latbench.cluster.status import BenchmarkStatus
 from latbench_operator.children import COMPONENT, RUN, TARGET, label, moment
 
 _COLLECTING = {"ticket", "server", "link", "measurements"}
-_KEPT = {"Collecting": _COLLECTING, "Done": {"measurements"}}
+_KEPT = {"Collecting": _COLLECTING, "Done": {"measurements", "archiver"}}
 
 
 def _is_wanted(child: Object, run: str | None, status: BenchmarkStatus) -> bool:

@@ -5,14 +5,15 @@ from pathlib import PurePosixPath
 from latbench import sizing
 from latbench.assignment import Assignment
 from latbench.cluster.api import Object
+from latbench.cluster.gpus import GPU_PRODUCT_LABELS
 from latbench.cluster.link import COORDINATOR_PORT
 from latbench.spec.base import KeyRef
 from latbench.spec.benchmark import GROUP, BenchmarkSpec
 from latbench.spec.target import Target
 from latbench.spec.workload import File
+from latbench_operator.archive_access import access
 from latbench_operator.children import Component, Family, name_of
 from latbench_operator.overlay import make_pod
-from latbench_operator.provenance import GPU_PRODUCT_LABELS
 from latbench_operator.settings import Settings
 
 CONTAINER = "latbench"
@@ -126,12 +127,24 @@ def _secret_variables(assignment: Assignment) -> list[Object]:
 
 
 def _for_role(template: Object | None, role: Component) -> Object | None:
-    """A container named coordinator or worker shapes the main container of those pods alone."""
+    """A container named coordinator, worker or archiver shapes the main container of those pods alone."""
     if not template or not (containers := template.get("spec", {}).get("containers")):
         return template
-    shared = [container for container in containers if container.get("name") not in ("coordinator", "worker")]
+    shared = [
+        container for container in containers if container.get("name") not in ("coordinator", "worker", "archiver")
+    ]
     own = [container | {"name": CONTAINER} for container in containers if container.get("name") == role]
     return template | {"spec": template["spec"] | {"containers": shared + own}}
+
+
+def own_pod(
+    child: Object, role: Component, spec: BenchmarkSpec, settings: Settings, deadline_s: float, *templates: Object
+) -> Object:
+    """A pod of our image, with the administrator's and the benchmark's podTemplate laid over it."""
+    container = {"name": CONTAINER, "image": settings.image, "imagePullPolicy": settings.image_pull_policy}
+    image = {"containers": [container], "imagePullSecrets": [{"name": name} for name in settings.image_pull_secrets]}
+    users = [_for_role(template, role) for template in (settings.pod_template, spec.pod_template)]
+    return make_pod(child, deadline_s, _POD, {"spec": image}, *templates, *users)
 
 
 def _pod(
@@ -139,18 +152,23 @@ def _pod(
 ) -> Object:
     container = {
         "name": CONTAINER,
-        "image": settings.image,
-        "imagePullPolicy": settings.image_pull_policy,
         "args": args,
         "env": _secret_variables(assignment),
         "resources": {"requests": sizing.WORKER_REQUESTS if role == "worker" else sizing.COORDINATOR_REQUESTS},
     }
     # The pods may have to sit out every other target's run before their own.
     deadline_s = len(assignment.spec.targets) * (sizing.longest_s(assignment.spec) + 3600)
-    users = [_for_role(template, role) for template in (settings.pod_template, assignment.spec.pod_template)]
-    spec = {"containers": [container], "imagePullSecrets": [{"name": name} for name in settings.image_pull_secrets]}
-    own: list[Object] = [_POD, {"spec": spec}, _ca(assignment.target_spec)[1], *templates]
-    return make_pod(child, deadline_s, *own, *users)
+    own: list[Object] = [{"spec": {"containers": [container]}}, _ca(assignment.target_spec)[1], *templates]
+    return own_pod(child, role, assignment.spec, settings, deadline_s, *own)
+
+
+def _records(benchmark: Object, spec: BenchmarkSpec) -> Object:
+    if not (spec.archive and spec.archive.records):
+        return {}
+    # A pod that has one claim as two volumes may never start.
+    read, written = (file := data_source(spec)) and file.persistent_volume_claim, spec.archive.persistent_volume_claim
+    shared = read and written and read.claim_name == written.claim_name
+    return access(benchmark, spec.archive, CONTAINER, "data" if shared else "archive")
 
 
 def worker(family: Family, assignment: Assignment, settings: Settings, index: int, coordinator_ip: str) -> Object:
@@ -176,6 +194,7 @@ def coordinator(family: Family, assignment: Assignment, settings: Settings, link
         args,
         account,
         _data(assignment.spec)[1],
+        _records(family.benchmark, assignment.spec),
     )
     rules = [
         {"apiGroups": [""], "resources": ["configmaps"], "resourceNames": config_maps, "verbs": ["get", "patch"]},

@@ -5,20 +5,11 @@ from collections.abc import Iterable
 from datetime import datetime
 
 from latbench.cluster.api import Object
+from latbench.cluster.gpus import GPU_PRODUCT_LABELS
 from latbench.result.run import ColdStart, Setup
 from latbench_operator.children import moment
 from latbench_operator.pods import gpu_limits, main_container, main_status, true_since
 
-# Most exact first.
-GPU_PRODUCT_LABELS = (
-    "nvidia.com/gpu.product",
-    "amd.com/gpu.product-name",
-    "gpu.nvidia.com/model",
-    "cloud.google.com/gke-accelerator",
-    "karpenter.k8s.aws/instance-gpu-name",
-    "eks.amazonaws.com/instance-gpu-name",
-    "karpenter.azure.com/sku-gpu-name",
-)
 _DRIVER_LABELS = ("nvidia.com/cuda.driver-version.full", "amd.com/gpu.driver-version")
 _SECRET_NAME = r"(?:api[-_]?key|[-_]key|token|secret|password)"
 # A flag may take several values, as --api-key does. A name and its value may also sit in a script, JSON or a log line.
@@ -28,6 +19,7 @@ _SECRETS = (
     re.compile(r"://[^/\s\0:@]*:([^/\s\0@]+)@"),
 )
 _MOST_ARGS = 128
+_MOST_ARG_CHARACTERS = 4096
 
 
 def _mask(text: str) -> str:
@@ -42,7 +34,8 @@ def _mask(text: str) -> str:
 
 def _command_line(pod: Object) -> str:
     container = main_container(pod)
-    return "\0".join([*container.get("command", []), *container.get("args", [])][:_MOST_ARGS])
+    args = [*container.get("command", []), *container.get("args", [])]
+    return "\0".join(arg[:_MOST_ARG_CHARACTERS] for arg in args[:_MOST_ARGS])
 
 
 def without_secrets(log: str, pod: Object) -> str:

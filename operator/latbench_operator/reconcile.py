@@ -13,6 +13,7 @@ from latbench.result.run import Fault, Verdict
 from latbench.spec.benchmark import KIND, BenchmarkSpec
 from latbench_operator import trouble
 from latbench_operator.admission import admit
+from latbench_operator.archiving import go_on_archiving, start_archiving
 from latbench_operator.cancel import cancel_cause
 from latbench_operator.children import BENCHMARK, COMPONENT, RUN, Family, name_of, run_id
 from latbench_operator.cleanup import clean_up
@@ -68,11 +69,14 @@ def _advance(api: Api, view: View) -> tuple[TargetStatus, float]:
         observe(api, view)
         step = collect(api, view) if before.phase == "Collecting" else _apply(api, view, decide(view))
         step = within_patience(view, step)
-    except ApiError:
-        raise
+    except ApiError as error:
+        if error.status != 403:
+            raise
+        step = within_patience(view, Step(before.phase, trouble.forbidden(str(error))))
     except Exception as error:
-        fault = Fault(reason="InternalError", message=_defect(view.family.benchmark, error))
-        step = Step("Done" if before.phase == "Collecting" else "Collecting", fault=fault)
+        step = Step("Collecting", fault=Fault(reason="InternalError", message=_defect(view.family.benchmark, error)))
+    if step.fault and before.phase == "Collecting":
+        step = replace(step, phase="Done")
     reason = step.wait.reason if step.wait else None
     after = TargetStatus(
         name=before.name,
@@ -105,6 +109,8 @@ def _finish(
             return with_figures(ended(benchmark, status, verdict, now), result)
         raise
     status = status.model_copy(update={"result_config_maps": names})
+    if spec.archive:
+        return start_archiving(benchmark, spec.archive, status, now)
     return with_figures(ended(benchmark, status, result.verdict, now), result)
 
 
@@ -127,11 +133,13 @@ def _next_status(
             return under_way(benchmark, fresh, now), 0
     except BadInput as error:
         return ended(benchmark, fresh, _error("InvalidSpec", str(error)), now), 0
-    if not status.cancelled_because and (cause := cancel_cause(api, benchmark, status)):
+    if not (status.cancelled_because or status.archive) and (cause := cancel_cause(api, benchmark, status)):
         return under_way(benchmark, status.model_copy(update={"cancelled_because": cause}), now), 0
     spec = spec.model_copy(update={"cancel": bool(status.cancelled_because)})
     if all(target.phase == "Done" for target in status.targets):
         try:
+            if status.archive:
+                return go_on_archiving(api, settings, benchmark, spec, pods, now)
             return _finish(api, benchmark, spec, status, now), 0
         except ApiError:
             raise

@@ -24,11 +24,13 @@ def _doing(target: TargetStatus) -> str:
     return f"{target.name}: {progress.step}" + (f" {progress.stage}" if progress.stage else "")
 
 
-def under_way(benchmark: Object, status: BenchmarkStatus, now: datetime) -> BenchmarkStatus:
+def under_way(
+    benchmark: Object, status: BenchmarkStatus, now: datetime, last: str = "storing the result"
+) -> BenchmarkStatus:
     phases = {target.phase for target in status.targets}
     measuring = phases & {"Running", "Collecting", "Done"}
     phase = "Running" if measuring else "Pending" if phases == {"Queued"} else "Preparing"
-    message = "; ".join(_doing(target) for target in status.targets if target.phase != "Done") or "storing the result"
+    message = "; ".join(_doing(target) for target in status.targets if target.phase != "Done") or last
     percents = [min(target.progress.percent, 100) if target.progress else 0 for target in status.targets]
     states = {"Finished": False, "Valid": None, "Passed": None, "Reconciling": True, "Stalled": False}
     changes = {
@@ -84,9 +86,9 @@ def _pruned(value: Any, drop: set[str], keep: set[str] | None = None, most: int 
 
 def _figures(target: TargetResult, brevity: int) -> Object:
     """From 0 to 4: all stages, their headline figures, the headline stage's, with less text, and no figures."""
-    figures: Object = _pruned(target.stored(), _BULKY)
     if brevity >= 2:
-        figures["stages"] = [stage.stored() for stage in filter(None, [_headline(target)])]
+        target = target.model_copy(update={"stages": list(filter(None, [_headline(target)]))})
+    figures: Object = _pruned(target.stored(), _BULKY)
     if brevity >= 1:
         figures["stages"] = _pruned(figures["stages"], _BULKY, _HEADLINE)
     if brevity >= 3:
@@ -97,7 +99,7 @@ def _figures(target: TargetResult, brevity: int) -> Object:
 def ended(benchmark: Object, status: BenchmarkStatus, verdict: Verdict, now: datetime) -> BenchmarkStatus:
     message = "; ".join(verdict.reasons[:3]) or _PASSED.get(verdict.reason, verdict.reason)
     error = verdict.phase == "Error"
-    states = {
+    states: dict[str, bool | None] = {
         "Finished": True,
         "Valid": verdict.valid,
         "Passed": verdict.passed,
@@ -109,7 +111,7 @@ def ended(benchmark: Object, status: BenchmarkStatus, verdict: Verdict, now: dat
         "phase": verdict.phase,
         "message": clip(message),
         "progress": "100%" if verdict.phase in ("Passed", "Failed") else status.progress,
-        "conditions": conditions(benchmark, {**states}, verdict.reason, message, now),
+        "conditions": conditions(benchmark, states, verdict.reason, message, now),
         "finished_at": now,
         "verdict": _pruned(verdict.stored(), set(), most=10),
         "targets": [],
@@ -119,10 +121,11 @@ def ended(benchmark: Object, status: BenchmarkStatus, verdict: Verdict, now: dat
 
 def with_figures(status: BenchmarkStatus, result: Result) -> BenchmarkStatus:
     """As much of the result as the budget allows."""
+    wholes = result.model_copy(update={"targets": []}).stored()
     for brevity in range(5):
         targets = [TargetStatus(phase="Done", **_figures(target, brevity)) for target in result.targets]
         parts = {
-            part: _pruned(result.stored().get(part), _BULKY, most=(None, 20, 10, 5, 1)[brevity])
+            part: _pruned(wholes.get(part), _BULKY, most=(None, 20, 10, 5, 1)[brevity])
             for part in ("comparison", "regression")
         }
         changes = {"targets": targets, "summary": _summary(result), "abridged": brevity > 0 or None, **parts}

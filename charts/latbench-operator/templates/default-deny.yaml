@@ -1,5 +1,5 @@
 {{- $policy := .Values.networkPolicy }}
-{{- $load := `{matchExpressions: [{key: latbench.dev/component, operator: In, values: [coordinator, worker]}]}` }}
+{{- $load := `{matchExpressions: [{key: latbench.dev/component, operator: In, values: [coordinator, worker, archiver]}]}` }}
 {{- $servers := `{matchLabels: {latbench.dev/component: server}}` }}
 {{- $coordinators := `{matchLabels: {latbench.dev/component: coordinator}}` }}
 {{- $dns := `{ports: [{port: 53, protocol: UDP}, {port: 53, protocol: TCP}]}` }}

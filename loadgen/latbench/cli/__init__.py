@@ -1,12 +1,16 @@
 """The `latbench` command. Each command imports what it needs when it runs, so that help is quick."""
 
+import os
+import shlex
 import sys
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from latbench import __version__
-from latbench.cli import compare, history, pods, report, run, validate, worker
+from latbench.cli import apply, archiver, compare, doctor, history, pods, report, run, show, validate, worker
+from latbench.cli.kube import Context, Kubeconfig, Namespace
 from latbench.errors import BadInput, CannotMeasure
 from latbench.simulator.command import simulate
 
@@ -21,21 +25,38 @@ def _show_version(wanted: bool) -> None:
 
 @app.callback()
 def _latbench(
+    ctx: typer.Context,
     version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version.")] = False,
+    namespace: Namespace = None,
+    context: Context = None,
+    kubeconfig: Kubeconfig = None,
 ) -> None:
     """Measure LLM serving latency. Exit codes: 0 passed, 1 failed, 2 bad input, 3 could not measure."""
+    # As with kubectl, these options may also come before the command.
+    given = {"namespace": namespace, "context": context, "kubeconfig": kubeconfig}
+    ctx.default_map = {
+        ctx.invoked_subcommand or "": given | dict.fromkeys(("show", "export", "import", "accept"), given)
+    }
 
 
-for command in (run.run, validate.validate, report.report, compare.compare, simulate):
+for command in (run.run, apply.apply, show.show, report.report, compare.compare, validate.validate, doctor.doctor):
     app.command()(command)
+app.command()(simulate)
 app.add_typer(history.history, name="history")
-for hidden in (worker.worker, pods.coordinator, pods.pod_worker):
+for hidden in (worker.worker, pods.coordinator, pods.pod_worker, archiver.archiver):
     app.command(hidden=True)(hidden)
 
 
 def main() -> None:
     try:
-        app(prog_name="latbench")
+        app(prog_name="kubectl latbench" if Path(sys.argv[0]).name == "kubectl-latbench" else "latbench")
     except (BadInput, CannotMeasure) as error:
         print(f"latbench: {error}", file=sys.stderr)
         sys.exit(2 if isinstance(error, BadInput) else 3)
+
+
+def complete_for_kubectl() -> None:
+    """kubectl passes the words after `kubectl latbench`, and reads a candidate from each line."""
+    words = ["latbench", *sys.argv[1:]]
+    os.environ.update(_LATBENCH_COMPLETE="complete_bash", COMP_WORDS=shlex.join(words), COMP_CWORD=str(len(words) - 1))
+    app(prog_name="latbench")

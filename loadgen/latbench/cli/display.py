@@ -1,6 +1,7 @@
 """Progress and results in a terminal."""
 
 from collections.abc import Iterator
+from textwrap import wrap
 from time import monotonic
 
 from rich import box
@@ -10,24 +11,28 @@ from rich.table import Table
 from rich.text import Text
 
 from latbench.assignment import Progress
+from latbench.diagnosis import explain
 from latbench.regression.wording import number
-from latbench.result.run import Result, TargetResult
+from latbench.result.base import clip
+from latbench.result.run import Result, TargetResult, Verdict
 from latbench.result.stage import Figures, Latency, StageResult
 
 _PLAIN_EVERY_S = 10
 _COLOURS = {"Passed": "green", "Failed": "red", "Error": "red", "Cancelled": "yellow"}
+_COLOURS |= {"ok": "green", "warn": "yellow", "fail": "red", "unknown": "dim"}
+_LATENCY = " ms\np50/95/99"
 _STEPS = {"WarmingUp": "warming up"}
 
 
 def _console(stderr: bool = False) -> Console:
     console = Console(stderr=stderr, markup=False, emoji=False, highlight=False)
     if not console.is_terminal:
-        console.width = 200
+        console.width = 1000
     return console
 
 
 class Ticker:
-    """One line that keeps changing on a terminal; otherwise a line now and then."""
+    """Lines that keep changing on a terminal; otherwise they are printed now and then."""
 
     def __init__(self) -> None:
         self._console = _console(stderr=True)
@@ -45,23 +50,29 @@ class Ticker:
     def say(self, line: str) -> None:
         self._console.print(line, soft_wrap=True)
 
-    def show(self, target: str, progress: Progress) -> None:
-        place = f"{target}/{progress.stage}" if progress.stage else target
-        line = f"{place}: {_STEPS.get(progress.step, progress.step.lower())}"
-        self.tell(
-            line,
-            f"{progress.percent:3d}% " * bool(progress.stages)
-            + line
-            + f", {progress.sent:,} sent, {progress.failed:,} failed, {progress.in_flight:,} in flight"
-            * bool(progress.sent),
-        )
-
-    def tell(self, state: str, line: str) -> None:
+    def tell(self, state: str, lines: str) -> None:
+        """Piped, the lines are printed at once only if the state has changed."""
         if self._console.is_terminal:
-            self._live.update(Text(line), refresh=True)
+            self._live.update(Text(lines), refresh=True)
         elif state != self._last[0] or monotonic() > self._last[1] + _PLAIN_EVERY_S:
             self._last = state, monotonic()
-            self.say(line)
+            self.say(lines)
+
+
+def progress_words(target: str, progress: Progress) -> tuple[str, str]:
+    """As for Ticker.tell."""
+    place = f"{target}/{progress.stage}" if progress.stage else target
+    state = f"{place}: {_STEPS.get(progress.step, progress.step.lower())}"
+    counts = f", {progress.sent:,} sent, {progress.failed:,} failed, {progress.in_flight:,} in flight"
+    return state, f"{progress.percent:3d}% " * bool(progress.stages) + state + counts * bool(progress.sent)
+
+
+def _hang(console: Console, lead: Text | str, words: str) -> None:
+    """A terminal gets the words wrapped beside the lead. A pipe gets one line, for grep."""
+    lead = Text(lead) if isinstance(lead, str) else lead
+    room = max(console.width - len(lead), 20)
+    lines = wrap(words, room, break_long_words=False, break_on_hyphens=False) if console.is_terminal else [words]
+    console.print(lead + ("\n" + " " * len(lead)).join(lines), soft_wrap=True)
 
 
 def _percentiles(latency: Latency | None) -> str:
@@ -74,34 +85,59 @@ def _outcome(stage: StageResult) -> Text:
     return Text("pass", "green") if stage.passed else Text("fail", "red" if stage.judged else "dim")
 
 
-def _cells(name: str, figures: Figures, metrics: list[str]) -> list[str]:
-    requests = f"{figures.requests.succeeded:,}/{figures.requests.planned:,}"
-    return [name, requests, *(_percentiles(getattr(figures, f"{metric}_ms")) for metric in metrics)]
-
-
-def _table(target: TargetResult) -> Table:
+def _rows(target: TargetResult) -> Iterator[dict[str, Text]]:
+    """By heading, the cells of each stage, and of its classes and turns."""
     thinks = any(one.ttfo_ms and one.ttft_ms and one.ttfo_ms.p50 > 1.05 * one.ttft_ms.p50 for one in target.stages)
     streamed = target.setup.stream is not False
     metrics = [*["ttft"] * streamed, *["ttfo"] * thinks, *["tpot"] * streamed, "e2e"]
+
+    def cells(name: str, figures: Figures, style: str = "") -> dict[str, Text]:
+        row = {"stage": name, "ok": f"{figures.requests.succeeded:,}/{figures.requests.planned:,}"}
+        row |= {f"{metric.upper()}{_LATENCY}": _percentiles(getattr(figures, f"{metric}_ms")) for metric in metrics}
+        return {heading: Text(cell, style) for heading, cell in row.items()}
+
+    for stage in target.stages:
+        rates = {"req/s": stage.requests_per_second, "tok/s": stage.output_tokens_per_second}
+        totals = {heading: Text(number(rate) or "-") for heading, rate in rates.items()}
+        yield cells(stage.name, stage) | totals | {"": _outcome(stage)}
+        for part in (*(stage.classes or []), *(stage.turns or [])):
+            yield cells(f"  {part.name}", part, "dim")
+
+
+def _table(rows: list[dict[str, Text]], headings: list[str]) -> Table:
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     table.add_column("stage", overflow="fold")
-    for heading in ("ok", *(f"{metric.upper()} ms\np50/95/99" for metric in metrics), "req/s", "tok/s", ""):
-        table.add_column(heading, justify="right", overflow="fold")
-    for stage in target.stages:
-        rates = (
-            "-" if rate is None else number(rate)
-            for rate in (stage.requests_per_second, stage.output_tokens_per_second)
-        )
-        table.add_row(*_cells(stage.name, stage, metrics), *rates, _outcome(stage))
-        for part in (*(stage.classes or []), *(stage.turns or [])):
-            table.add_row(*_cells(f"  {part.name}", part, metrics), style="dim")
+    for heading in headings:
+        table.add_column(heading, justify="right", no_wrap=True)
+    for row in rows:
+        table.add_row(*(row.get(heading) for heading in ("stage", *headings)))
     return table
+
+
+def _tables(console: Console, target: TargetResult) -> Iterator[Table]:
+    """One table if it fits. Otherwise the latencies go below, in as many as it takes: a number is never cut."""
+    rows = list(_rows(target))
+
+    def fits(headings: list[str]) -> bool:
+        unbounded = console.options.update_width(10_000)
+        return console.measure(_table(rows, headings), options=unbounded).maximum <= console.width
+
+    headings = list(rows[0])[1:]
+    groups = [headings]
+    if not fits(headings):
+        groups = [[heading for heading in headings if _LATENCY not in heading], []]
+        for heading in (heading for heading in headings if _LATENCY in heading):
+            if groups[-1] and not fits([*groups[-1], heading]):
+                groups.append([])
+            groups[-1].append(heading)
+    return (_table(rows, group) for group in groups)
 
 
 def _remarks(target: TargetResult) -> Iterator[str]:
     """What the verdict's own reasons leave unsaid."""
     if target.capacity:
         yield target.capacity.message
+    yield from explain(target)
     yield from (problem.message for problem in target.problems if problem.effect != "Failed")
     yield from target.error.log or [] if target.error else []
     for stage in target.stages:
@@ -118,19 +154,32 @@ def _remarks(target: TargetResult) -> Iterator[str]:
 
 
 def show_result(result: Result) -> None:
-    console, verdict = _console(), result.verdict
+    console = _console()
     for target in result.targets:
         setup = target.setup
         about = [setup.model, "SIMULATED" if setup.simulated else setup.server, setup.gpu_product]
         if target.stages:
             console.print(Text.assemble((target.name, "bold"), "  ", ", ".join(filter(None, about))))
-            console.print(_table(target))
+            for table in _tables(console, target):
+                console.print(table)
         for remark in _remarks(target):
-            console.print(f"  {remark}", soft_wrap=True)
+            _hang(console, "  ", remark)
         if target.stages:
             console.print()
     if result.comparison:
-        console.print(result.comparison.recommendation, soft_wrap=True)
+        _hang(console, "", result.comparison.recommendation)
+    show_verdict(result.verdict)
+
+
+def show_verdict(verdict: Verdict) -> None:
+    console = _console()
     console.print(Text.assemble((verdict.phase, f"bold {_COLOURS[verdict.phase]}"), f" ({verdict.reason})"))
     for line in (*verdict.reasons, *verdict.notes):
-        console.print(f"  {line}", soft_wrap=True)
+        _hang(console, "  ", line)
+
+
+def show_finding(topic: str, state: str, found: str, fix: str) -> None:
+    console = _console()
+    _hang(console, Text.assemble((f"{state:8}", _COLOURS[state]), f"{topic:13}"), clip(found))
+    if fix:
+        _hang(console, f"{'fix: ':>21}", clip(fix))

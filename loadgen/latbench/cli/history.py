@@ -1,13 +1,12 @@
 """`latbench history`."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
-from typer import Argument, Option, Typer, echo
+from typer import Argument, Typer, echo
 
-from latbench.errors import BadInput, CannotMeasure
+from latbench.cli.kube import Context, Kubeconfig, Namespace, cluster
+from latbench.errors import BadInput
 
 if TYPE_CHECKING:
     from latbench.cluster.api import Api
@@ -15,28 +14,8 @@ if TYPE_CHECKING:
 
 history = Typer(help="Show, export, import and accept the runs of a LatencyBenchmarkSchedule.", no_args_is_help=True)
 Schedule = Annotated[str, Argument(help="The schedule's name.")]
-Namespace = Annotated[str | None, Option("--namespace", "-n", help="Default: the context's.")]
-Context = Annotated[str | None, Option(help="The kubeconfig context. Default: the current one.")]
 
 # The commands import what they need, so that `latbench --help` stays fast.
-
-
-@contextmanager
-def _cluster(context: str | None, namespace: str | None) -> Iterator[tuple["Api", str]]:
-    from kubernetes import config
-
-    from latbench.cluster.api import Api, ApiError
-
-    try:
-        if not namespace:
-            contexts, current = config.list_kube_config_contexts()  # type: ignore[no-untyped-call]
-            chosen = next((each for each in contexts if each["name"] == context), current)
-            namespace = str(chosen["context"].get("namespace", "default"))
-        yield Api.connect(context=context), namespace
-    except config.ConfigException as error:
-        raise BadInput(f"cannot use the kubeconfig: {error}") from None
-    except ApiError as error:
-        raise CannotMeasure("ApiError", str(error)) from None
 
 
 def _existing(api: "Api", namespace: str, schedule: str) -> "History":
@@ -49,9 +28,11 @@ def _existing(api: "Api", namespace: str, schedule: str) -> "History":
 
 
 @history.command()
-def show(schedule: Schedule, namespace: Namespace = None, context: Context = None) -> None:
+def show(
+    schedule: Schedule, namespace: Namespace = None, context: Context = None, kubeconfig: Kubeconfig = None
+) -> None:
     """Print each run's verdict, oldest first."""
-    with _cluster(context, namespace) as (api, namespace):
+    with cluster(namespace, context, kubeconfig) as (api, namespace):
         runs = _existing(api, namespace, schedule).runs
     rows = [("FINISHED (UTC)", "RUN", "VERDICT", "SUMMARY")]
     for run in runs:
@@ -63,9 +44,11 @@ def show(schedule: Schedule, namespace: Namespace = None, context: Context = Non
 
 
 @history.command()
-def export(schedule: Schedule, namespace: Namespace = None, context: Context = None) -> None:
+def export(
+    schedule: Schedule, namespace: Namespace = None, context: Context = None, kubeconfig: Kubeconfig = None
+) -> None:
     """Print the history as JSON, for `latbench history import` or `latbench compare`."""
-    with _cluster(context, namespace) as (api, namespace):
+    with cluster(namespace, context, kubeconfig) as (api, namespace):
         echo(_existing(api, namespace, schedule).exported(), nl=False)
 
 
@@ -75,13 +58,14 @@ def import_(
     files: Annotated[list[Path], Argument(help="Exported histories or results.")],
     namespace: Namespace = None,
     context: Context = None,
+    kubeconfig: Kubeconfig = None,
 ) -> None:
     """Add runs to a schedule's history, which keeps what it has. The schedule need not exist yet."""
     from latbench.regression.files import read_history
     from latbench.regression.store import import_history
 
     runs = read_history(files).runs
-    with _cluster(context, namespace) as (api, namespace):
+    with cluster(namespace, context, kubeconfig) as (api, namespace):
         echo(f"The history of {schedule} now has {len(import_history(api, namespace, schedule, runs).runs)} runs.")
 
 
@@ -91,11 +75,12 @@ def accept(
     run: Annotated[str | None, Argument(help="The run's name. Default: the latest valid run.")] = None,
     namespace: Namespace = None,
     context: Context = None,
+    kubeconfig: Kubeconfig = None,
 ) -> None:
     """Make a run the new baseline, which clears a regression."""
     from latbench.regression.store import ACCEPT, annotate
 
-    with _cluster(context, namespace) as (api, namespace):
+    with cluster(namespace, context, kubeconfig) as (api, namespace):
         found = _existing(api, namespace, schedule)
         run = run or (found.last_gated or found.runs[-1]).name
         found.accepting(run)

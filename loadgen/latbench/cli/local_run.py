@@ -1,15 +1,18 @@
 """The driver of a local run: it is the coordinator's site, and keeps the output folder up to date."""
 
+import secrets
 import signal
 from collections.abc import Callable
+from datetime import UTC, datetime
 from pathlib import Path
 
 from latbench.analysis import Course
+from latbench.archive import UploadFailed, run_folder, upload
 from latbench.assignment import Assignment, Measurements, Progress, Site, Surroundings
-from latbench.cli.display import Ticker, show_result
+from latbench.cli.display import Ticker, progress_words, show_result
+from latbench.cli.output import prepare_folder, write_files
 from latbench.conclusion import conclude
 from latbench.errors import BadInput
-from latbench.export.formats import FORMATS
 from latbench.export.records import append_records
 from latbench.local import assign
 from latbench.result.run import Result, TargetResult
@@ -24,20 +27,19 @@ class LocalRun:
             raise BadInput(
                 "baseline names an object in a cluster; remove it, and use `latbench compare` on the results"
             )
+        if (archive := spec.archive) and (archive.persistent_volume_claim or archive.secret_ref):
+            raise BadInput("archive names an object in a cluster; here, use a url, with credentials in the environment")
+        keep_records |= bool(archive and archive.records)
         self._name, self._spec, self._output = name, spec, output
         self._assignments = [assign(spec, target, folder) for target in spec.targets]
         self._records = output / "records.csv" if keep_records else None
         self._targets: dict[str, TargetResult] = {}
         self._cancelled = False
         self._ticker = Ticker()
-        try:
-            output.mkdir(parents=True, exist_ok=True)
-            (probe := output / ".partial").touch()
-            probe.unlink()
-        except OSError as error:
-            raise BadInput(f"--output: cannot write to {output}: {error.strerror}") from None
+        prepare_folder(output)
 
     def measure(self, engine: Engine) -> Result:
+        started_at = datetime.now(UTC)
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, self._cancel)
         if self._records:
@@ -47,16 +49,30 @@ class LocalRun:
                 if not self._cancelled:
                     self._current = assignment.target_spec
                     engine(assignment, self, self._keep_records if self._records else None)
-        result = self._write(self._cancelled, "json", "html")
+        result = self._conclude(self._cancelled)
+        files = write_files(result, self._output, "json", "html")
         show_result(result)
         self._ticker.say(f"Wrote result.json and report.html to {self._output}")
+        if archive := self._spec.archive:
+            folder = run_folder(str(archive.url), self._name, started_at, secrets.token_hex(4))
+            self._archive([*files, *([self._records] if self._records and archive.records else [])], folder)
         return result
+
+    def _archive(self, files: list[Path], folder: str) -> None:
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        try:
+            upload(files, folder)
+        except UploadFailed as error:
+            self._ticker.say(f"Archive: failed, and the result is still in {self._output}: {error}")
+        else:
+            self._ticker.say(f"Archive: written to {folder}")
 
     def observe(self) -> Surroundings:
         return Surroundings(urls=[self._current.url or ""], cancel=self._cancelled)
 
     def show(self, progress: Progress) -> None:
-        self._ticker.show(self._current.name, progress)
+        self._ticker.tell(*progress_words(self._current.name, progress))
 
     def save(self, measurements: Measurements) -> None:
         target = measurements.target
@@ -66,7 +82,7 @@ class LocalRun:
         self._targets[target.name] = target
         if target.stages and not measurements.finished:
             # If this process is killed, the file holds the finished stages, and says that the run did not end.
-            self._write(True, "json")
+            write_files(self._conclude(True), self._output, "json")
 
     def _cancel(self, number: int, _frame: object) -> None:
         self._cancelled = True
@@ -76,9 +92,5 @@ class LocalRun:
         if self._records:
             append_records(self._records, self._current.name, course)
 
-    def _write(self, cancelled: bool, *formats: str) -> Result:
-        result = conclude(self._name, self._spec, list(self._targets.values()), cancelled)
-        for form in (FORMATS[name] for name in formats if name in FORMATS):
-            (partial := self._output / ".partial").write_text(form.render(result), encoding="utf-8")
-            partial.replace(self._output / form.file_name)
-        return result
+    def _conclude(self, cancelled: bool) -> Result:
+        return conclude(self._name, self._spec, list(self._targets.values()), cancelled)

@@ -5,6 +5,7 @@ import signal
 import socket
 import sys
 import time
+from functools import partial
 from pathlib import Path
 
 
@@ -17,17 +18,18 @@ def coordinator(namespace: str, link: str, measurements: str) -> None:
     """Run one target's load, as the operator has described it in a ConfigMap."""
     _exit_on_sigterm()
     # The engine patches the process, which must happen before anything imports ssl.
-    from latbench.engine.coordinator import coordinate
+    from latbench.engine.coordinator import Coordinator
+    from latbench.engine.fleet import Fleet
 
     # isort: split
     from latbench.assignment import Measurements
     from latbench.cluster.api import Api
     from latbench.cluster.link import COORDINATOR_PORT
-    from latbench.cluster.site import ConfigMapSite
+    from latbench.cluster.records import RecordingSite
     from latbench.errors import CannotMeasure
     from latbench.result.run import Fault, TargetResult
 
-    site = ConfigMapSite(Api.connect(), namespace, link, measurements)
+    site = RecordingSite(Api.connect(), namespace, link, measurements)
     try:
         assignment = site.claim()
         mounted = (Path(file) for file in (assignment.ca_file, assignment.data_file) if file and file.startswith("/"))
@@ -37,7 +39,9 @@ def coordinator(namespace: str, link: str, measurements: str) -> None:
             target = TargetResult(name=assignment.target, error=Fault(reason="MissingReference", message=message))
             site.save(Measurements(target=target, finished=True))
         else:
-            coordinate(assignment, site, bind="0.0.0.0", port=COORDINATOR_PORT)
+            archive = assignment.spec.archive
+            on_course = partial(site.keep_records, assignment.target) if archive and archive.records else None
+            Coordinator(assignment, site, Fleet(assignment.workers, "0.0.0.0", COORDINATOR_PORT), on_course).run()
     except CannotMeasure as error:
         sys.exit(str(error))
 

@@ -3,9 +3,11 @@
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
 
-from typer import Argument, Option, echo
+from typer import Option, echo
 
-from latbench.errors import BadInput
+from latbench.cli.kube import Context, Kubeconfig, Namespace, cluster
+from latbench.cli.source import Source, find, is_file
+from latbench.errors import BadInput, CannotMeasure
 
 if TYPE_CHECKING:
     from latbench.regression.history import History
@@ -16,7 +18,7 @@ _BY_SUFFIX: dict[str, FormatName] = {".md": "markdown", ".xml": "junit", ".csv":
 
 
 def report(
-    source: Annotated[Path, Argument(metavar="RESULT", help="A result.json, or the folder that holds one.")],
+    source: Source,
     form: Annotated[
         FormatName | None, Option("--format", help="Default: as the output's name ends, or else html.")
     ] = None,
@@ -26,13 +28,36 @@ def report(
     history: Annotated[
         list[Path] | None, Option(help="An exported history or an earlier result, to draw the trend. Can be repeated.")
     ] = None,
+    namespace: Namespace = None,
+    context: Context = None,
+    kubeconfig: Kubeconfig = None,
 ) -> None:
-    """Write a result as a report, or in another format."""
+    """Write a result as a report, or in another format.
+
+    For a schedule, this is its latest run, with the trend of its history.
+    """
     from latbench.regression.files import read_history, read_result
 
-    if output and output.resolve() in [path.resolve() for path in (source, source / "result.json", *(history or []))]:
+    inputs = [*([Path(source), Path(source, "result.json")] if is_file(source) else []), *(history or [])]
+    if output and output.resolve() in map(Path.resolve, inputs):
         raise BadInput(f"--output: {output} is an input and would be overwritten; choose another name")
-    write_report(read_result(source), read_history(history) if history else None, form, output)
+    earlier = read_history(history) if history else None
+    if is_file(source):
+        return write_report(read_result(Path(source)), earlier, form, output)
+
+    from latbench.cluster.status import status_of
+    from latbench.cluster.storage import read_result as read_stored
+    from latbench.regression.store import load_history
+
+    with cluster(namespace, context, kubeconfig) as (api, namespace):
+        benchmark, schedule = find(api, namespace, source)
+        if not (result := read_stored(api, benchmark)):
+            status = status_of(benchmark)
+            why = f"it is {status.phase}: {status.message or 'waiting for the operator'}"
+            raise CannotMeasure("NoResult", f"{benchmark['metadata']['name']} has no result; {why}")
+        if schedule:
+            earlier = load_history(api, namespace, schedule).merged(earlier.runs if earlier else [])
+    return write_report(result, earlier, form, output)
 
 
 def write_report(result: "Result", history: "History | None", form: FormatName | None, output: Path | None) -> None:

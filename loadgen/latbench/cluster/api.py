@@ -46,6 +46,11 @@ def _path(kind: str, namespace: str | None, name: str = "") -> str:
     return "/" + "/".join(filter(None, [*parts, plural, name]))
 
 
+def in_pod(kubeconfig: str | None, context: str | None) -> bool:
+    """Whether to sign in as the pod's service account."""
+    return "KUBERNETES_SERVICE_HOST" in os.environ and not (kubeconfig or context or os.environ.get("KUBECONFIG"))
+
+
 class Api:
     """A namespace of None means every namespace, or a kind that has none."""
 
@@ -59,16 +64,22 @@ class Api:
     def connect(cls, kubeconfig: str | None = None, context: str | None = None) -> Self:
         """Signs in as the pod's service account in a pod, and otherwise as kubectl would."""
         configuration = client.Configuration()
-        if "KUBERNETES_SERVICE_HOST" in os.environ and not (kubeconfig or context or os.environ.get("KUBECONFIG")):
+        if in_pod(kubeconfig, context):
             config.load_incluster_config(client_configuration=configuration)  # type: ignore[no-untyped-call]
         else:
             config.load_kube_config(kubeconfig, context, client_configuration=configuration)  # type: ignore[no-untyped-call]
         return cls(configuration)
 
     def call(
-        self, method: str, path: str, body: Object | None = None, query: Object | None = None, accept: str = _JSON
+        self,
+        method: str,
+        path: str,
+        body: Object | None = None,
+        query: Object | None = None,
+        accept: str = _JSON,
+        patch_type: str = "application/merge-patch+json",
     ) -> Object:
-        content_type = "application/merge-patch+json" if method == "PATCH" else _JSON
+        content_type = patch_type if method == "PATCH" else _JSON
         _, url, headers, _, _ = self._client.param_serialize(
             method,
             path,

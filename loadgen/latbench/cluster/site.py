@@ -83,9 +83,12 @@ class ConfigMapSite:
             with suppress(ApiError):
                 self._api.patch("ConfigMap", self._namespace, self._link, Link(progress=progress).content())
 
-    def save(self, measurements: Measurements) -> None:
+    def store(self, measurements: Measurements) -> None:
         content = pack_measurements(measurements)
         _insist(lambda: self._api.patch("ConfigMap", self._namespace, self._measurements, content))
+
+    def save(self, measurements: Measurements) -> None:
+        self.store(measurements)
         if measurements.finished:
             last = Link(finished=True, progress=self._progress).content()
             _insist(lambda: self._api.patch("ConfigMap", self._namespace, self._link, last))

@@ -16,7 +16,7 @@ Message = Annotated[str, AfterValidator(clip)]
 
 class Condition(Data):
     type: str
-    """Finished, Valid, Passed, Reconciling or Stalled."""
+    """Finished, Valid, Passed, Reconciling, Stalled or Archived."""
     status: Literal["True", "False", "Unknown"]
     """Whether it holds."""
     reason: str
@@ -73,6 +73,15 @@ class Summary(Data):
     """Generated tokens per second."""
 
 
+class ArchiveStatus(Data):
+    """This run's folder in the archive. The condition Archived says whether the files got there."""
+
+    location: str
+    """A URL, or CLAIM:/FOLDER."""
+    since: datetime
+    """When archiving began."""
+
+
 class BenchmarkStatus(Data):
     """The progress and outcome of the latest run."""
 
@@ -106,6 +115,8 @@ class BenchmarkStatus(Data):
     """The result's comparison with the baseline."""
     abridged: bool | None = None
     """True when figures or stages were left out to keep the status small. The stored result has them all."""
+    archive: ArchiveStatus | None = None
+    """Where spec.archive puts this run's files."""
     result_config_maps: list[str] | None = None
     """The ConfigMaps whose key result.json.gz, joined in this order, holds the whole result."""
 

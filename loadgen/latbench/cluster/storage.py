@@ -20,7 +20,7 @@ PART_BYTES = 900_000  # A ConfigMap holds 1 MiB.
 MOST_MEASUREMENT_BYTES = 16 << 20
 MOST_RESULT_BYTES = 256 << 20
 _MEASUREMENTS = "measurements.json.gz"
-_RESULT = "result.json.gz"
+RESULT_KEY = "result.json.gz"
 # What a target's stages give up, in this order, to fit one ConfigMap. One write is what makes a save atomic.
 _DETAIL = {
     "turns": "the figures for each turn",
@@ -75,7 +75,7 @@ def unpack_measurements(config_map: Object | None) -> Measurements | None:
 def pack_result(result: Result) -> list[Object]:
     """The contents of the ConfigMaps that hold it."""
     packed = gzip.compress(_json(result), 6, mtime=0)
-    return [_content(_RESULT, packed[start : start + PART_BYTES]) for start in range(0, len(packed), PART_BYTES)]
+    return [_content(RESULT_KEY, packed[start : start + PART_BYTES]) for start in range(0, len(packed), PART_BYTES)]
 
 
 def read_result(api: Api, benchmark: Object) -> Result | None:
@@ -85,4 +85,4 @@ def read_result(api: Api, benchmark: Object) -> Result | None:
         if not (part := api.get("ConfigMap", benchmark["metadata"]["namespace"], name)):
             raise CannotMeasure("UnreadableData", f"ConfigMap {name}, which held the result, is gone")
         parts.append(part)
-    return _unpack(Result, parts, _RESULT, MOST_RESULT_BYTES) if parts else None
+    return _unpack(Result, parts, RESULT_KEY, MOST_RESULT_BYTES) if parts else None

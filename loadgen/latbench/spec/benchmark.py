@@ -4,9 +4,10 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
+from latbench.spec.archive import Archive
 from latbench.spec.base import FreeForm, Model, unique_names
-from latbench.spec.gate import Baseline, Gate
 from latbench.spec.demand import Demand
+from latbench.spec.gate import Baseline, Gate
 from latbench.spec.load import MOST_STAGES, Load
 from latbench.spec.objective import Objectives
 from latbench.spec.stages import expand_stages
@@ -43,6 +44,8 @@ class BenchmarkSpec(Model):
     """In a cluster, the most targets under way at once. Default: all that share no server and fit."""
     demand: Demand | None = None
     """The traffic that you expect, by which targets with a price are sized and ranked."""
+    archive: Archive | None = None
+    """A volume or an object store that also gets the result, the report and, on request, the records."""
     pod_template: FreeForm | None = None
     """A partial pod template laid over the load pods, for node selectors, resources or annotations."""
     ttl_seconds_after_finished: Annotated[int, Field(ge=0, le=2**31 - 1)] | None = None

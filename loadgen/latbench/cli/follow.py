@@ -1,0 +1,93 @@
+"""Follows a benchmark in a cluster to its end, and shows how it ended."""
+
+import shlex
+from pathlib import Path
+from time import monotonic, sleep
+
+from typer import Exit, echo
+
+from latbench.cli.display import Ticker, progress_words, show_result, show_verdict
+from latbench.cluster.api import Api, ApiError, Object
+from latbench.cluster.status import BenchmarkStatus, TargetStatus, status_of
+from latbench.cluster.storage import read_result
+from latbench.errors import CannotMeasure
+from latbench.result.run import Result, Verdict
+from latbench.spec.benchmark import KIND
+
+_POLL_S = 0.5
+_OUTAGE_S = 600
+_UNSEEN_HINT_S = 10
+_UNSEEN_S = 180
+INTERRUPTED = 130
+
+
+def _target_line(target: TargetStatus) -> tuple[str, str]:
+    if target.phase == "Running" and target.progress and not target.message:
+        return progress_words(target.name, target.progress)
+    doing = target.error.message if target.error else target.message or target.phase.lower()
+    return f"{target.name}: {target.reason or target.phase}", f"{target.name}: {doing}"
+
+
+def status_words(status: BenchmarkStatus) -> tuple[str, str]:
+    """As for Ticker.tell."""
+    states, lines = zip(*map(_target_line, status.targets), strict=True) if status.targets else ((), ())
+    if all(target.phase == "Done" for target in status.targets):
+        return (status.message or "waiting for the operator",) * 2
+    return "\n".join(states), "\n".join(lines)
+
+
+def follow(api: Api, benchmark: Object) -> Object:
+    """Returns it once it has finished."""
+    metadata = benchmark["metadata"]
+    name, heard_at, seen_at = metadata["name"], monotonic(), monotonic()
+    with Ticker() as ticker:
+        while not (status := status_of(benchmark)).finished_at:
+            state, line = status_words(status)
+            if status.run:
+                seen_at = monotonic()
+            elif monotonic() - seen_at > _UNSEEN_S:
+                raise CannotMeasure("NoOperator", f"no operator has taken {name} up; `latbench doctor` says why")
+            elif monotonic() - seen_at > _UNSEEN_HINT_S:
+                state = line = f"{line}, which is slow; `latbench doctor` checks it"
+            if monotonic() - heard_at > _UNSEEN_HINT_S:
+                state = line = "the Kubernetes API does not answer; the run goes on without it"
+            ticker.tell(state, line)
+            sleep(_POLL_S)
+            try:
+                found = api.get(KIND, metadata["namespace"], name)
+            except ApiError as error:
+                if (0 < error.status < 500 and error.status != 429) or monotonic() - heard_at > _OUTAGE_S:
+                    raise
+                seen_at = monotonic()
+                continue
+            if not found or found["metadata"]["uid"] != metadata["uid"]:
+                raise CannotMeasure("Deleted", f"{name} was deleted, by someone or by its ttlSecondsAfterFinished")
+            benchmark, heard_at = found, monotonic()
+    return benchmark
+
+
+def show_ending(api: Api, benchmark: Object) -> tuple[Verdict, Result | None]:
+    """A benchmark that was refused, or whose result could not be stored, has only a verdict."""
+    status, result = status_of(benchmark), read_result(api, benchmark)
+    verdict = result.verdict if result else Verdict.model_validate(status.verdict)
+    show_result(result) if result else show_verdict(verdict)
+    for condition in status.conditions:
+        if condition.type == "Archived":
+            echo(f"Archive: {condition.message}", err=True)
+    return verdict, result
+
+
+def leave(benchmarks: list[Object], context: str | None, kubeconfig: Path | None) -> Exit:
+    """After Ctrl-C."""
+    for benchmark in benchmarks:
+        name, options = benchmark["metadata"]["name"], ["-n", benchmark["metadata"]["namespace"]]
+        options += ["--context", context] if context else []
+        options += ["--kubeconfig", str(kubeconfig)] if kubeconfig else []
+        where = shlex.join(options)
+        echo(f"\n{name} goes on in the cluster.", err=True)
+        echo(f"To follow it:\n  latbench show lb/{name} --wait {where}", err=True)
+        echo(
+            f"""To cancel it:\n  kubectl patch lb/{name} --type merge -p '{{"spec":{{"cancel":true}}}}' {where}""",
+            err=True,
+        )
+    return Exit(INTERRUPTED)
