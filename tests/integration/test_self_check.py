@@ -35,7 +35,8 @@ def begin(tmp_path):
 
 def assert_void(found, kinds, cause):
     assert (found.code, found.stage["valid"], found.result["verdict"]["valid"]) == (3, False, False)
-    assert any(cause in found.problems[kind]["message"] for kind in kinds & found.problems.keys()), found.problems
+    problems = found.stage["problems"]
+    assert any(problem["kind"] in kinds and cause in problem["message"] for problem in problems), problems
     requests = found.stage["requests"]
     assert requests["sent"] == requests["succeeded"] + requests["failed"]
 
@@ -56,7 +57,7 @@ def test_a_starved_worker(begin):
     ) as hog:
         os.sched_setaffinity(hog.pid, core)
         os.sched_setaffinity(worker.pid, core)
-        worker.nice(10)
+        worker.nice(8)
         try:
             found = result()
         finally:

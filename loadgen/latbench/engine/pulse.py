@@ -8,14 +8,16 @@ from gevent.monkey import get_original
 
 _TICK_NS = 1_100_000  # epoll waits in whole milliseconds
 _READS_A_PEEK = 24
+# A burst of requests must not keep replies unread, or make a turn so long that heartbeats stop.
+_SENDS_A_TURN, _SENDS_A_PEEK = 32, 6
 
 
 class Pulse:
     def __init__(self) -> None:
         self.loop = gevent.get_hub().loop
         self.merged_reads = self.unstamped_reads = self.longest_turn_ns = 0
-        self.on_turn: Callable[[], bool] = lambda: False
-        """Runs before each poll, and says whether it has more to do at once."""
+        self.on_turn: Callable[[int], bool] = lambda most: False
+        """Sends at most so many requests that are due, and says whether more are."""
         self.urgent = get_original("selectors", "DefaultSelector")()
         """Sockets, with their readers, that must not wait for a long turn to end."""
         self.reads_to_peek = _READS_A_PEEK
@@ -39,7 +41,7 @@ class Pulse:
         began_ns, self.reads_to_peek = time_ns(), -1
         for key, _ in self.urgent.select(0):
             key.data()
-        self.on_turn()
+        self.on_turn(_SENDS_A_PEEK)
         self._peeked_ns, self.reads_to_peek = began_ns, _READS_A_PEEK
 
     def _woke_ns(self) -> int:
@@ -48,7 +50,7 @@ class Pulse:
 
     def _turn(self) -> None:
         self._looked_ns, self.reads_to_peek = self._woke_ns(), _READS_A_PEEK
-        if self.on_turn():
+        if self.on_turn(_SENDS_A_TURN):
             self._hurry.start(int)
         elif self._hurry.active:
             self._hurry.stop()

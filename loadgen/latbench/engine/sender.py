@@ -14,8 +14,6 @@ from latbench.records import ITL_SAMPLE, Batch, Flight, Health, pack
 from latbench.reply import Reply
 from latbench.vitals import clock_step_s, read_vitals
 
-_MOST_SENDS_A_TURN = 32  # so that a burst does not keep replies unread
-
 
 class Sender:
     def __init__(self, leg: Leg, briefing: Briefing, route: Route, on_end: Callable[[Flight], None]) -> None:
@@ -54,8 +52,8 @@ class Sender:
         for pool in self._pools:
             pool.retire()
 
-    def _send_due(self) -> bool:
-        for _ in range(_MOST_SENDS_A_TURN):
+    def _send_due(self, most: int) -> bool:
+        for _ in range(most):
             if self._agenda.next_s > monotonic() - self._origin_s:
                 return False
             due, call = self._agenda.pop()

@@ -59,7 +59,8 @@ class BenchmarkSpec(Model):
     def _be_measurable(self) -> Self:
         if (count := len(expand_stages(self.load))) > MOST_STAGES:
             raise ValueError(f"load.stages: the sweeps give {count} stages; the limit is {MOST_STAGES}")
-        objectives = [goal for part in (self, *(self.workload.mix or [])) for goal in part.objectives or []]
+        by_class = [goal for shape in self.workload.mix or [] for goal in shape.objectives or []]
+        objectives = [*(self.objectives or []), *by_class]
         if not self.workload.stream and any(goal.metric != "e2e" for goal in objectives):
             raise ValueError("objectives: without streaming only e2e can be measured; set workload.stream to true")
         return self
