@@ -7,13 +7,16 @@ from functools import partial
 from typing import Literal, NamedTuple
 from urllib.parse import urlsplit
 
+from pydantic.alias_generators import to_camel
+
 from latbench import __version__
 from latbench.cluster.api import Api, ApiError, Object
 from latbench.cluster.gpus import GPU_PRODUCT_LABELS
 from latbench.metrics.gpu import GPU_NAMES
 from latbench.metrics.series import GAUGES
-from latbench.spec.benchmark import GROUP, KIND
-from latbench.spec.schedule import SCHEDULE_KIND
+from latbench.spec.base import Model
+from latbench.spec.benchmark import GROUP, KIND, BenchmarkSpec
+from latbench.spec.schedule import SCHEDULE_KIND, ScheduleSpec
 
 _INSTALL = "helm upgrade --install latbench charts/latbench-operator -n latbench --create-namespace"
 _UPGRADE_CRDS = "kubectl apply --server-side --force-conflicts -f crds/ (Helm never upgrades CRDs)"
@@ -43,15 +46,23 @@ class Finding(NamedTuple):
     fix: str = ""
 
 
+def _absent_fields(crd: Object, spec: type[Model]) -> list[str]:
+    """Builds between releases share a version."""
+    known = crd["spec"]["versions"][0]["schema"]["openAPIV3Schema"]["properties"]["spec"]["properties"]
+    return [field for field in map(to_camel, spec.model_fields) if field not in known]
+
+
 def _crds(api: Api, operator: Object | None) -> Iterator[Finding]:
     wanted = operator["metadata"]["labels"].get("app.kubernetes.io/version") if operator else __version__
-    for kind, name in ((KIND, _BENCHMARKS), (SCHEDULE_KIND, _SCHEDULES)):
+    for kind, name, spec in ((KIND, _BENCHMARKS, BenchmarkSpec), (SCHEDULE_KIND, _SCHEDULES, ScheduleSpec)):
         if not (crd := api.get("CustomResourceDefinition", None, name)):
             yield Finding("fail", f"{kind} is missing", _UPGRADE_CRDS)
         elif (version := crd["metadata"].get("labels", {}).get("app.kubernetes.io/version")) != wanted:
             yield Finding("fail" if operator else "warn", f"{kind} is version {version}, not {wanted}", _UPGRADE_CRDS)
         elif version != __version__:
             yield Finding("warn", f"{kind} is version {version}; this command is {__version__}", f"install {version}")
+        elif absent := _absent_fields(crd, spec):
+            yield Finding("fail", f"{kind} lacks the fields {', '.join(absent)}", _UPGRADE_CRDS)
         else:
             yield Finding("ok", f"{kind} {version}")
 

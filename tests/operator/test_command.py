@@ -96,8 +96,7 @@ def test_a_schedule_is_reported_with_its_history(ns, start, tmp_path):
     assert end(start("report", schedule.name, "-o", "schedule.html"))[0] == 0
     assert end(start("report", f"lb/{last}", "-o", "run.html"))[0] == 0
     with_history, without = ((tmp_path / name).read_text() for name in ("schedule.html", "run.html"))
-    assert last in with_history
-    assert len(with_history) > len(without)
+    assert ("2 runs since" in with_history, "runs since" in without) == (True, False)
 
 
 def test_an_api_server_that_is_absent_or_refuses_gives_one_line(plane, bare, start, tmp_path):

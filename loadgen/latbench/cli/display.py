@@ -160,7 +160,8 @@ def show_result(result: Result) -> None:
         about = [setup.model, "SIMULATED" if setup.simulated else setup.server, setup.gpu_product]
         if target.stages:
             console.print(Text.assemble((target.name, "bold"), "  ", ", ".join(filter(None, about))))
-            for table in _tables(console, target):
+            for index, table in enumerate(_tables(console, target)):
+                console.line(bool(index))
                 console.print(table)
         for remark in _remarks(target):
             _hang(console, "  ", remark)

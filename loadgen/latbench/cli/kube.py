@@ -62,6 +62,8 @@ def cluster(namespace: str | None, context: str | None, kubeconfig: Path | None)
     try:
         yield api, checked_name(namespace or default, "a namespace")
     except ApiError as error:
+        if "not declared in schema" in str(error):  # Server-side apply gives this the status 500.
+            raise BadInput(f"{error}; remove the field, or upgrade its CRD (see `latbench doctor`)") from None
         why = str(error) if error.status else f"cannot reach {api.configuration.host} ({_root_cause(error)})"
         message = "; ".join(filter(None, [why, _CURES.get(error.status)]))
         raise BadInput(message) if error.status in (400, 404, 422) else CannotMeasure("ApiError", message) from None
