@@ -33,7 +33,7 @@ def _shares(count: int, shape: float, seed: int) -> Iterator[NDArray[np.float64]
 def due_times(segment: Segment) -> Iterator[NDArray[np.float64]]:
     """Seconds from the start of the leg, in blocks."""
     if segment.recording:
-        recorded = np.frombuffer(segment.recording.at_s)[: segment.count]
+        recorded = np.frombuffer(segment.recording.at_s)
         for done in range(0, len(recorded), _BLOCK):
             yield segment.start_s + recorded[done : done + _BLOCK]
         return

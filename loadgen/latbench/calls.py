@@ -129,7 +129,7 @@ def first_call(leg: Leg, segment: Segment, index: int, briefing: Briefing) -> Ca
         call.prompt_tokens = _pick(mold.prompt_tokens or [], prompt_draw)
         call.output_tokens = _output_tokens(mold, output_draw, None)
     words = _words(mold, call.prompt_tokens - mold.fit.overhead_tokens)
-    if recording and recording.blocks:
+    if recording and recording.block_offsets:
         text = _recorded_text(recording, index, words, _words(mold, recording.block_tokens), segment.salt)
         call.reusable_tokens = _ints(recording.reusable_tokens)[index]
     elif mold.prefix_tokens and words > TAG_WORDS:

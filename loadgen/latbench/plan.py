@@ -65,6 +65,14 @@ class Recording(Struct):
     block_offsets: bytes = b""
     block_tokens: int = 0
 
+    def first(self, rows: int) -> "Recording":
+        offsets = self.block_offsets[: 4 * (rows + 1)]
+        blocks = self.blocks[: 4 * memoryview(offsets).cast("i")[-1]] if offsets else b""
+        prompt, output, reusable = (
+            column[: 4 * rows] for column in (self.prompt_tokens, self.output_tokens, self.reusable_tokens)
+        )
+        return Recording(self.at_s[: 8 * rows], prompt, output, reusable, blocks, offsets, self.block_tokens)
+
 
 class Segment(Struct):
     """A warm-up or a stage. Times count from the start of its leg."""

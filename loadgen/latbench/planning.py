@@ -69,6 +69,7 @@ class Planner:
         if warmup.recording:
             warmup.end_s = min(warmup_s, self.material.seconds)
             warmup.count = int(np.searchsorted(np.frombuffer(warmup.recording.at_s), warmup.end_s))
+            warmup.recording = warmup.recording.first(warmup.count)
         elif not first.concurrency:
             warmup.end_rate, warmup.count = warmup.rate, math.ceil(warmup.rate * warmup_s)
         segments = [warmup]

@@ -12,7 +12,7 @@ from latbench.calls import first_call, next_call
 from latbench.errors import BadInput
 from latbench.lengths import table_of
 from latbench.manifest import parse_spec
-from latbench.material import Material
+from latbench.material import Material, prepare, read_file
 from latbench.plan import Briefing, Route
 from latbench.planning import Planner, first_leg
 from latbench.prompts import WORDS, passage, question
@@ -164,6 +164,21 @@ def test_a_later_turn_carries_the_answer_and_answers_its_tool_calls():
         "c1",
         1000,
     )
+
+
+def test_a_trace_s_prompts_share_just_the_blocks_that_its_ids_share(tmp_path):
+    ids = [[1, 2, 3], [1, 2, 4], [5, 2, 6], [1, 7, 8], [], [1, 2, 3]]
+    rows = [
+        {"timestamp": row, "input_length": 1536, "output_length": 1, "hash_ids": own} for row, own in enumerate(ids)
+    ]
+    (path := tmp_path / "trace.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    spec = parse_spec({"targets": [{"name": "t", "url": "http://h"}], "load": {"replay": {"trace": {"path": "x"}}}})
+    planner = Planner(spec, prepare(spec, read_file(spec, str(path))))
+    calls = calls_of(planner.leg(planner.stages(), 10), 6)
+    texts = [call.messages[0]["content"].split() for call in calls]
+    assert {len(text) for text in texts} == {1536}
+    shared = [sum(text[:end] == texts[0][:end] for end in (512, 1024, 1536)) for text in texts[1:]]
+    assert shared == [call.reusable_tokens // 512 for call in calls[1:]] == [2, 0, 1, 0, 3]
 
 
 def test_lengths_past_the_context_are_refused_because_vllm_would_cut_them():

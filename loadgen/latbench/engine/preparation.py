@@ -39,6 +39,7 @@ def prepare_run(assignment: Assignment, route: Route, watch: Watch, result: Targ
     material = prepare(
         spec, file, setup.max_model_len, lambda turns: discovery.count_tokens(model, turns, plain_text(turns))
     )
+    del file  # a trace can take hundreds of megabytes
     result.problems, setup.data_digest = material.problems, material.digest
     planner = Planner(spec, material, model, target.extra_body or {}, preflight.fit, discovery.contexts.get)
     stages = planner.stages()
