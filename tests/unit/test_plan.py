@@ -210,6 +210,20 @@ def test_a_url_works_with_or_without_its_version(url, expected):
     assert api_url(url, "models") == expected
 
 
+@pytest.mark.parametrize(
+    "target",
+    [
+        {"url": "https://me:canary@h"},
+        {"url": "https://h/v1?api_key=canary"},
+        {"url": "https://h", "headers": [{"name": "Authorization", "value": "Bearer canary"}]},
+    ],
+)
+def test_a_secret_that_would_be_stored_with_the_result_is_refused_and_not_repeated(target):
+    with pytest.raises(BadInput, match="stored with the result") as refusal:
+        parse_spec({"targets": [{"name": "t", **target}]})
+    assert "canary" not in str(refusal.value)
+
+
 def test_a_key_cannot_add_a_header(monkeypatch):
     monkeypatch.setenv("KEY", "abc\n")
     assert b"authorization: Bearer abc\r\n" in address_of(Route([], True, key_variable="KEY"), "http://h").head

@@ -22,8 +22,8 @@ def run(
 
     # isort: split
     from latbench.cli.local_run import LocalRun
+    from latbench.cli.output import exit_code
     from latbench.manifest import read_manifest
-    from latbench.result.run import EXIT_CODES
 
     benchmarks = [(manifest.name, manifest.spec) for manifest in read_manifest(file) if manifest.spec]
     output = output or Path("results", time.strftime("%Y%m%d-%H%M%S"))
@@ -34,7 +34,7 @@ def run(
     code = 0
     for one in runs:
         verdict = one.measure(run_here).verdict
-        code = max(code, 2 if verdict.reason == "BadInput" else EXIT_CODES[verdict.phase])
+        code = max(code, exit_code(verdict))
         if verdict.phase == "Cancelled":
             break
     raise Exit(code)

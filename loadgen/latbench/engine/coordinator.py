@@ -28,6 +28,10 @@ from latbench.spec.load import Stage
 from latbench.spec.search import Search
 
 
+def _own_fault(error: BaseException) -> Fault:
+    return Fault(reason="InternalError", message=f"latbench itself failed: {error!r}")
+
+
 class Coordinator:
     def __init__(
         self, assignment: Assignment, site: Site, fleet: Fleet, on_course: Callable[[Course], None] | None = None
@@ -47,6 +51,8 @@ class Coordinator:
         scraping = gevent.spawn(self._watch.follow_server)
         measuring = gevent.spawn(self._measure_or_explain)
         gevent.wait([following, measuring], count=1)
+        if following.exception:  # the stages so far must not pass for the whole run
+            self._result.error = _own_fault(following.exception)
         gevent.killall([following, measuring, scraping])
         self._fleet.dismiss()
         result = attach_server_figures(self._result, self._watch.scraper.series, "Scrape")
@@ -62,7 +68,7 @@ class Coordinator:
             self._result.error = Fault(reason="BadInput", message=str(error))
         except Exception as error:
             logging.exception("latbench itself failed")
-            self._result.error = Fault(reason="InternalError", message=f"latbench itself failed: {error!r}")
+            self._result.error = _own_fault(error)
 
     def _route(self) -> Route:
         assignment, target = self._assignment, self._assignment.target_spec
@@ -139,8 +145,3 @@ class Coordinator:
 
     def _save(self) -> None:
         self._site.save(Measurements(target=self._result))
-
-
-def coordinate(assignment: Assignment, site: Site, bind: str, port: int) -> TargetResult:
-    """For workers that someone else starts."""
-    return Coordinator(assignment, site, Fleet(assignment.workers, bind, port)).run()

@@ -1,14 +1,16 @@
 """The servers to measure, and how to reach them."""
 
-from typing import Annotated, Literal
-from urllib.parse import urlsplit
+import re
+from typing import Annotated, Literal, Self
+from urllib.parse import parse_qs, urlsplit
 
-from pydantic import Field, field_validator
+from pydantic import Field, field_validator, model_validator
 
 from latbench.spec.base import KeyRef, Model, Name, ObjectName, exactly_one, needs
 from latbench.spec.vllm import Vllm
 from latbench.spec.workload import ExtraBody, ModelName
 
+_SECRET_NAME = re.compile("(authorization|api[-_]?key|subscription[-_]key|^key|token|secret|password)$", re.I)
 Port = Annotated[int, Field(ge=1, le=65535)]
 Variable = Annotated[str, Field(max_length=128, pattern="^[A-Za-z_][A-Za-z0-9_]*$")]
 Money = Annotated[float, Field(ge=0, le=1e6)]
@@ -52,6 +54,12 @@ class Header(Model):
         if name.lower() in {"content-length", "transfer-encoding", "accept-encoding", "connection", "upgrade"}:
             raise ValueError(f"latbench sets the header {name} itself; remove it")
         return name
+
+    @model_validator(mode="after")
+    def _keep_secrets_out(self) -> Self:
+        if self.value and _SECRET_NAME.search(self.name):
+            raise ValueError(f"the value of {self.name} would be stored with the result; use valueFrom, or apiKey")
+        return self
 
 
 class CertificateAuthority(Model):
@@ -114,8 +122,8 @@ class Target(Model):
     @classmethod
     def _name_a_host(cls, url: str | None) -> str | None:
         parts = urlsplit(url or "http://unset")
-        if parts.username is not None:
-            raise ValueError("a password in the URL would be stored with the result; use apiKey or headers")
+        if parts.username is not None or any(_SECRET_NAME.search(name) for name in parse_qs(parts.query)):
+            raise ValueError("a password or key in the URL would be stored with the result; use apiKey or headers")
         if not parts.hostname or parts.port == 0:
             raise ValueError("write a URL such as https://llm.example.com/v1")
         return url

@@ -1,0 +1,69 @@
+"""Whether one coordinator keeps up with 64 workers' reports: `PYTHONPATH=tests python -m bench.coordinator_study`.
+
+Sixty-four workers at full load need as many cores. So 64 real Locust worker runners share one process here, and each
+sends, ten times a second, a real batch of 75 requests of 100 tokens: the reports of 48,000 requests a second in all.
+"""
+
+from latbench.engine import new_environment  # patches the process, so it comes first
+
+# isort: split
+import subprocess
+import sys
+import time
+from array import array
+
+import gevent
+import msgspec
+import numpy as np
+
+from latbench.calls import Call
+from latbench.engine.fleet import Fleet
+from latbench.engine.worker import LoadUser
+from latbench.ledger import Ledger
+from latbench.plan import Briefing, Fit, Mold
+from latbench.records import Flight, pack
+from latbench.reply import Reply
+
+WORKERS, REPORTS, REPORT_S, REQUESTS, TOKENS = 64, 100, 0.1, 75, 100
+
+
+def batch() -> bytes:
+    call, flights = Call(Mold("all", {"stream": True}, Fit(), None, None), [], TOKENS), []
+    for gaps_ns in np.random.default_rng(0).lognormal(np.log(1e7), 0.2, (REQUESTS, TOKENS)):
+        reply = Reply(True, TOKENS)
+        reply.times = array("q", np.cumsum(gaps_ns).astype(int))
+        flights.append(Flight(call, reply, 1, 0, 0, 1))
+    return msgspec.msgpack.encode(pack(flights))
+
+
+def report(port: int) -> None:
+    runners = [new_environment(LoadUser).create_worker_runner("127.0.0.1", port) for _ in range(WORKERS)]
+    data = batch()
+    while not all(runner.user_count for runner in runners):
+        gevent.sleep(REPORT_S)
+    began = time.monotonic() + 1
+    for number in range(REPORTS):
+        gevent.sleep(began + number * REPORT_S - time.monotonic())
+        for runner in runners:
+            runner.send_message("report", data)
+    gevent.sleep(60)
+
+
+def coordinate() -> None:
+    fleet, ledger = Fleet(WORKERS, "127.0.0.1", 0), Ledger(WORKERS)
+    with subprocess.Popen([sys.executable, "-m", "bench.coordinator_study", str(fleet.port)]) as workers:
+        try:
+            fleet.muster(Briefing(0, WORKERS, [], verbatim=False))
+            began = None
+            while ledger.count < WORKERS * REPORTS * REQUESTS and (found := fleet.receive(30)):
+                began = began or (time.monotonic(), time.process_time())
+                ledger.add(*found)
+        finally:
+            workers.kill()
+    seconds, cpu_s = time.monotonic() - began[0], time.process_time() - began[1]
+    print(f"{ledger.count:,} records, sent over {(REPORTS - 1) * REPORT_S:.1f} s, merged in {seconds:.1f} s")
+    print(f"with {cpu_s / seconds:.0%} of one core")
+
+
+if __name__ == "__main__":
+    report(int(sys.argv[1])) if sys.argv[1:] else coordinate()
