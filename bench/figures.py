@@ -3,6 +3,7 @@
 from statistics import median
 
 ACCURATE_MS = 1
+ON_TIME_TTFT_MS = 110
 
 
 def dig(run, *path):
@@ -43,10 +44,15 @@ def kept_rate(run):
     return run["sent_per_s"] >= run["load"]["rate"] * (0.99 - 3 / run["succeeded"] ** 0.5)
 
 
+def referee_kept_up(run):
+    """A referee that is behind still tells the truth, but its tokens come more slowly than the rate implies."""
+    return run["true_ms"]["ttft"]["p50"] <= ON_TIME_TTFT_MS
+
+
 def held(runs):
     """Whether most runs kept their rate and were accurate. A stage that latbench itself rejects has not held."""
     good = [run for run in runs if kept_rate(run) and worst_error_ms(run) <= ACCURATE_MS and run.get("valid", True)]
-    return len(good) > len(runs) / 2
+    return sum(map(referee_kept_up, good)) > len(runs) / 2
 
 
 def verdict(runs):

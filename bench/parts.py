@@ -66,10 +66,12 @@ def capacity(ledger):
         runs = _at_rate(ledger, tool, best) if best else []
         for outcome, found in ("highest held", runs), ("not held", beyond):
             errors = [spread(found, "error_ms", metric, "p99") for metric in ("ttft", "e2e")]
-            cpu = [middle(found, f"{side}_cpu_percent") for side in ("client", "referee")]
+            strain = [middle(found, f"{side}_cpu_percent") for side in ("client", "referee")]
+            strain.append(middle(found, "true_ms", "ttft", "p50"))
             own = verdict(found) if tool == "latbench" else ""
-            rows.append([TOOLS[tool].title, outcome, middle(found, "load", "rate"), *errors, *cpu, own])
-    head = ["Client", "", "Requests/s", "p99 TTFT error", "p99 E2E error", "CPU %", "Referee CPU %", "Own verdict"]
+            rows.append([TOOLS[tool].title, outcome, middle(found, "load", "rate"), *errors, *strain, own])
+    head = ["Client", "", "Requests/s", "p99 TTFT error", "p99 E2E error"]
+    head += ["CPU %", "Referee CPU %", "True p50 TTFT", "Own verdict"]
     return [head, *rows]
 
 
@@ -97,7 +99,7 @@ def shapes(ledger):
     loads = {
         "32,000-token prompts, 100/s": replace(base, rate=100, prompt_tokens=32_000),
         "1-token replies, 1,000/s": replace(base, rate=1000, output_tokens=1),
-        "4,000-token replies, ITL 2 ms, 10/s": Load(rate=10, output_tokens=4000, server={"itl_ms": 2}),
+        "4,000-token replies, ITL 1 ms, 10/s": Load(rate=10, warmup_s=5, output_tokens=4000, server={"itl_ms": 1}),
         "1,000 streams in lockstep, ITL 25 ms": replace(
             base, rate=None, concurrency=1000, warmup_s=4, server={"lockstep": True, "itl_ms": 25}
         ),
@@ -138,10 +140,10 @@ def validity(ledger):
         for run in ledger.runs("latbench", Load(rate=round(factor * best), seconds=5)):
             errors = [middle([run], "error_ms", metric, "p99") for metric in ("ttft", "e2e")]
             right = "" if "error_ms" not in run else "yes" if _is_right(run) else "no"
-            rows.append(
-                [f"{factor}x", run["load"]["rate"], middle([run], "sent_per_s"), *errors, right, verdict([run])]
-            )
-    head = ["Of capacity", "Asked/s", "Sent/s", "p99 TTFT error", "p99 E2E error", "Within 1 ms or 1%", "Own verdict"]
+            seen = [middle([run], *path) for path in (["load", "rate"], ["sent_per_s"], ["true_ms", "ttft", "p99"])]
+            rows.append([f"{factor}x", *seen, *errors, right, verdict([run])])
+    head = ["Of capacity", "Asked/s", "Sent/s", "True p99 TTFT", "p99 TTFT error", "p99 E2E error"]
+    head += ["Within 1 ms or 1%", "Own verdict"]
     return [head, *rows]
 
 

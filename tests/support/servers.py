@@ -1,6 +1,7 @@
 """Real vLLM and llama.cpp on the CPU, installed on first use by tests/servers/servers.sh."""
 
 import os
+import signal
 import socket
 import subprocess
 import time
@@ -29,7 +30,9 @@ def real_server(kind, log, *flags, env=None):
     url, command = f"http://127.0.0.1:{port}", [SCRIPT, kind, str(port), *flags]
     with (
         log.open("w") as output,
-        subprocess.Popen(command, stdout=output, stderr=output, env=os.environ | (env or {})) as process,
+        subprocess.Popen(
+            command, stdout=output, stderr=output, env=os.environ | (env or {}), process_group=0
+        ) as process,
     ):
         try:
             deadline_s = time.monotonic() + START_DEADLINE_S
@@ -39,7 +42,9 @@ def real_server(kind, log, *flags, env=None):
                 time.sleep(0.2)
             yield url
         finally:
-            process.terminate()
+            # llama-server can hang in its own clean-up, and vLLM has children.
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
 
 
 def _is_ready(url):
