@@ -89,13 +89,17 @@ def worst(pods: list[Object], scheduling_s: float, starting_s: float) -> Wait:
     return min(waits, key=lambda wait: (wait.patience_s, wait.reason != "Unschedulable", wait.reason))
 
 
+def forbidden(message: str) -> Wait:
+    return Wait("Forbidden", f"{message}; restore the operator's permissions", _FORBIDDEN_S)
+
+
 def refusal(body: Object, error: ApiError) -> Wait:
     """Why the API server would not create a child."""
     message = f"cannot create {body['kind']} {name_of(body)}: {error}"
     if "exceeded quota" in message:
         return Wait("QuotaExceeded", message, _QUOTA_S, crowded=True)
     if "cannot create resource" in message or "attempting to grant" in message:
-        return Wait("Forbidden", f"{message}; restore the operator's permissions", _FORBIDDEN_S)
+        return forbidden(message)
     # An admission webhook that is down gives a 500, and may come back.
     return Wait("Refused", message, _FORBIDDEN_S if error.status >= 500 else MISSING_S if error.status == 403 else 0)
 

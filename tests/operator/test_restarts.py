@@ -30,6 +30,19 @@ def test_a_run_outlives_its_operator_and_two_at_once_make_one_set_of_pods(plane,
     assert bare.result("steady").verdict.passed
 
 
+def test_a_withdrawn_permission_is_named_and_the_run_goes_on_once_it_is_back(plane, bare):
+    add_server(bare)
+    with plane.operator({"watchNamespace": bare.name}, release="docked"):
+        [role] = bare.find("Role")
+        name, rules = role["metadata"]["name"], role["rules"]
+        bare.patch("Role", name, rules=[rule for rule in rules if rule["resources"] != ["services"]])
+        bare.benchmark("patient", targets=SERVICE)
+        assert 'cannot get resource "services"' in bare.target_when("patient", reason="Forbidden")["message"]
+        bare.patch("Role", name, rules=rules)
+        Coordinator(bare, "patient").finish()
+        assert bare.finished("patient")["phase"] == "Passed"
+
+
 def test_an_install_for_one_namespace_uses_every_verb_that_it_is_given_and_needs_no_other(plane, bare):
     values = {"watchNamespace": bare.name, "rbac": {"aggregate": False}}
     add_server(bare)

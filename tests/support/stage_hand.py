@@ -4,7 +4,7 @@ import itertools
 
 from latbench.assignment import Measurements
 from latbench.cluster.site import ConfigMapSite
-from latbench.result.run import TargetResult
+from latbench.result.run import Setup, TargetResult
 from latbench.result.stage import StageResult
 from support.cluster import until
 
@@ -104,7 +104,7 @@ class Coordinator(ConfigMapSite):
         self.assignment = self.claim()
 
     def report(self, *stages, finished=False):
-        target = TargetResult(name=self.assignment.target, stages=list(stages))
+        target = TargetResult(name=self.assignment.target, setup=Setup(simulated=True), stages=list(stages))
         self.save(Measurements(target=target, finished=finished))
 
     def finish(self, *stages):
