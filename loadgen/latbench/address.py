@@ -14,6 +14,9 @@ from latbench.plan import Route
 from latbench.reply import Reply
 from latbench.tls import tls_context
 
+# Shorter keys are stand-ins such as EMPTY or vllm, and hiding those would mangle what the server says.
+_SHORTEST_SECRET = 6
+
 
 def api_url(url: str, endpoint: str) -> str:
     """A path that holds a version, or ends in /openai or a deployment's name, is the API's root as it stands."""
@@ -48,7 +51,8 @@ def redact(route: Route, text: str) -> str:
     for variable in filter(None, [route.key_variable, *route.header_variables.values()]):
         secret = _secret(variable)
         for form in (secret, secret.split()[-1]):  # a header's value may be a scheme and a key
-            text = text.replace(form, "[hidden]")
+            if len(form) >= _SHORTEST_SECRET:
+                text = text.replace(form, "[hidden]")
     return text
 
 

@@ -6,6 +6,7 @@ from itertools import pairwise
 import numpy as np
 
 from latbench.caveats import caveats, is_buffered
+from latbench.coverage import coverage_problems
 from latbench.figures import good, summarise
 from latbench.ledger import Ledger
 from latbench.percentiles import Sample
@@ -146,12 +147,16 @@ def analyse(course: Course, number: int, problems: list[Problem]) -> StageResult
         client=client_figures(records, health, len(ledger.latest), offered / seconds if seconds else 0),
     )
     if seconds:
-        completed = everything[(ends_s >= start_s) & (ends_s < end_s)]
-        within = good(completed, spec.objectives or [])
+        done = ((ends_s >= start_s) & (ends_s < end_s)).astype(np.float64)
+        if segment.concurrency:
+            # A few users finish in step, so whole completions would depend on where the window happens to end.
+            inside_s = ends_s.clip(start_s, end_s) - everything["start_s"].clip(start_s, end_s)
+            np.divide(inside_s, ends_s - everything["start_s"], out=done, where=ends_s > everything["start_s"])
+        within = good(everything, spec.objectives or [])
         for kind, shape in enumerate(spec.workload.mix or []):
-            within &= (completed["kind"] != kind) | good(completed, shape.objectives or [])
-        result.requests_per_second = int(completed["ok"].sum()) / seconds
-        result.goodput_per_second = int(within.sum()) / seconds
+            within &= (everything["kind"] != kind) | good(everything, shape.objectives or [])
+        result.requests_per_second = float(done[everything["ok"]].sum()) / seconds
+        result.goodput_per_second = float(done[within].sum()) / seconds
         # The last reply's tokens lie in a slice that ends after it.
         tokens_until_s = end_s + 1 if segment.end_s == np.inf else end_s
         result.output_tokens_per_second = float(ledger.tokens_between([start_s, tokens_until_s])[0]) / seconds
@@ -161,6 +166,8 @@ def analyse(course: Course, number: int, problems: list[Problem]) -> StageResult
     if sampled:
         message = f"a worker was too busy to time every token, so ITL is from a random 1 in {ITL_SAMPLE} of the streams"
         result.problems.append(Problem(kind="ItlSampled", effect="Note", message=message))
-    result.problems += caveats(result, records, buffered, start_s)
+    result.problems += caveats(result, records, buffered)
+    warmup = everything[(everything["segment"] == 0) & (number == 1)]
+    result.problems += coverage_problems(result, segment, warmup, spec.max_error_rate, course.stopped_s < segment.end_s)
     result.valid = all(problem.effect != "Invalid" for problem in result.problems)
     return result

@@ -31,9 +31,7 @@ def _length_problem(records: Records, part: str, cure: str) -> Iterator[Problem]
             )
 
 
-def caveats(stage: StageResult, records: Records, buffered: bool, warm_s: float) -> Iterator[Problem]:
-    """`warm_s` is how long load had run before the stage."""
-
+def caveats(stage: StageResult, records: Records, buffered: bool) -> Iterator[Problem]:
     def note(kind: str, message: str) -> Problem:
         return Problem(kind=kind, effect="Note", message=message)
 
@@ -59,14 +57,6 @@ def caveats(stage: StageResult, records: Records, buffered: bool, warm_s: float)
     if unanswered := int((ok["reasoned"] & (ok["ttft_ms"] > 0) & ~(ok["ttfo_ms"] > 0)).sum()):
         yield note(
             "NoAnswer", f"{unanswered} of {len(ok)} replies were all thinking and have no TTFO; raise outputTokens"
-        )
-    unfilled_s = stage.e2e_ms.p50 / 1e3 - warm_s if stage.e2e_ms else 0
-    queueing = any(problem.effect == "Failed" for problem in stage.problems)
-    if stage.load.rate is not None and unfilled_s > max(0.1, 0.02 * stage.window.seconds) and not queueing:
-        yield note(
-            "ShortWarmup",
-            f"a reply takes {unfilled_s:.1f} s longer than the warm-up, so the server was still filling and"
-            " throughput reads low; raise load.warmup",
         )
     if stage.client.timestamps == "Process":
         yield note(

@@ -47,7 +47,7 @@ class Discovery:
         if self.server:
             _, found = self._ask("../props" if self.server == "llama.cpp" else "../version")
             if isinstance(found, dict) and (version := found.get("version") or found.get("build_info")):
-                self.version = str(version)
+                self.version = redact(self.route, str(version))
 
     def choose_model(self, wanted: str | None) -> str | None:
         """None where the server could not be asked at all, which a request will explain better."""
@@ -89,9 +89,9 @@ class Discovery:
                 allow_redirects=False,
                 stream=True,
             ) as response:
-                text = redact(self.route, response.raw.read(_MOST_BYTES, decode_content=True).decode(errors="replace"))
-            if response.status_code != 200:
-                return response.status_code, f"HTTP {response.status_code}: {complaint_in(text.encode())[:200]}"
+                text = response.raw.read(_MOST_BYTES, decode_content=True).decode(errors="replace")
+            if (status := response.status_code) != 200:
+                return status, f"HTTP {status}: {redact(self.route, complaint_in(text.encode()))[:200]}"
             return 200, json.loads(text)
         except (OSError, ValueError, RecursionError, urllib3.exceptions.HTTPError) as error:
             return 0, type(error).__name__

@@ -39,7 +39,8 @@ def stage_failures(stage: StageResult, max_error_rate: float) -> Iterator[Cause]
     requests = stage.requests
     example = "".join(f" ({error.kind}: {error.example[:200]})" for error in stage.errors[:1])
     if not requests.succeeded:
-        yield "NothingSucceeded", f"none of {requests.sent} requests succeeded{example}"
+        if requests.sent or not any(problem.effect == "Failed" for problem in stage.problems):
+            yield "NothingSucceeded", f"none of {requests.sent} requests succeeded{example}"
         return
     if requests.failed > max_error_rate * requests.sent:
         yield (
@@ -93,6 +94,8 @@ def _notes(targets: list[TargetResult]) -> Iterator[str]:
     if any(target.setup.simulated for target in targets):
         yield SIMULATED
     for target in targets:
+        if target.stages and not any(stage.judged for stage in target.stages):
+            yield f"{target.name}: every stage has judge: false, so nothing was judged"
         for stage in target.stages if not target.capacity else []:
             for name, goal in _objectives(stage):
                 if stage.judged and goal.samples and not goal.enough_samples:
@@ -106,7 +109,8 @@ def verdict_of(spec: BenchmarkSpec, targets: list[TargetResult], cancelled: bool
         cause for target in targets if target.stages or not cancelled for cause in target_failures(target, spec)
     ]
     enough_passed = spec.pass_when == "AnyTarget" and any(target.passed for target in targets)
-    has_objectives = spec.objectives or any(shape.objectives for shape in spec.workload.mix or [])
+    judged = [stage for target in targets for stage in target.stages if stage.judged]
+    has_objectives = any(any(_objectives(stage)) for stage in judged)
     phase: Phase
     if cancelled:
         phase, reason = "Cancelled", "Cancelled"

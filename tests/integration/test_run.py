@@ -9,7 +9,7 @@ import pytest
 import trustme
 
 from support.referee import referee
-from support.runs import finish, run, run_undisturbed, start, wait_for_line, write_manifest
+from support.runs import Run, finish, run, run_undisturbed, start, wait_for_line, write_manifest
 from support.simulator import scrape, simulator
 
 SHORT = {"promptTokens": 200, "outputTokens": 8}
@@ -105,6 +105,15 @@ def test_ctrl_c_keeps_the_finished_stages_and_stops_the_load(tmp_path, url):
     found = finish(process, manifest)  # the pipe closes only when the workers have gone too
     assert (found.code, found.result["verdict"]["phase"]) == (3, "Cancelled")
     assert [stage["name"] for stage in found.target["stages"]] == ["first"]
+
+
+def test_a_closed_pipe_loses_nothing_and_a_short_key_mangles_nothing(tmp_path, url):
+    manifest = write_manifest(tmp_path, url, workload=SHORT, target={"apiKey": {"env": "KEY"}})
+    process = start(manifest, env={**os.environ, "KEY": "simula"})
+    process.stdout.close()
+    found = Run(process.wait(), "", tmp_path / "out")
+    assert found.stage["requests"]["succeeded"] == 6 and found.target["setup"]["simulated"]
+    assert found.code == (0 if found.stage["valid"] else 3)
 
 
 def test_a_slow_reply_fails_at_the_timeout(tmp_path, url):

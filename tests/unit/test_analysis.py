@@ -90,9 +90,43 @@ def test_percentiles_come_from_all_workers_requests_together():
 def test_throughput_counts_what_arrives_inside_the_window_and_latency_what_was_planned_in_it():
     warm = request(start_s=0.005, ttft_ms=500, gap_ms=1000, segment=0)
     late = request(start_s=10.005, ttft_ms=500, gap_ms=1000)
-    stage, _ = measure([warm, late], warmup="2s")
+    stage, _ = measure([warm, late], warmup="2s", stage={"rate": 0.1, "duration": "10s"})
     assert (stage.output_tokens_per_second, stage.requests_per_second) == ((8 + 2) / 10, 0.1)
     assert (stage.requests.sent, stage.e2e_ms.max) == (1, 9500)
+
+
+def test_a_closed_loop_counts_each_request_by_its_share_of_the_window():
+    stage, _ = measure([request(start_s, ttft_ms=2910) for start_s in (0, 3, 6, 9)])
+    assert stage.requests_per_second == pytest.approx(1 / 3)
+
+
+@pytest.mark.parametrize(("error", "effect"), [("Timeout", "Failed"), (None, "NotComparable")])
+def test_users_who_hang_in_the_warm_up_do_not_vanish(error, effect):
+    stuck = request(1, ttft_ms=5000, error=error, segment=0)
+    stage, verdict = measure([stuck, *[request(3)] * 50], stage={"concurrency": 2, "duration": "10s"}, warmup="2s")
+    assert [problem.effect for problem in stage.problems if problem.kind == "UsersStuck"] == [effect]
+    assert verdict.passed == (error is None)
+
+
+def test_replies_that_outlast_the_stage_are_no_failure_of_the_server():
+    stage, verdict = measure([request(0, ttft_ms=20_000, segment=0)], warmup="1s")
+    assert (kinds(stage), verdict.phase) == ({"NoRequests"}, "Error")
+
+
+@pytest.mark.parametrize("stage", [{"concurrency": 64, "requests": 1}, {"rate": 0.05, "duration": "2s"}])
+def test_a_load_that_could_not_be_reached_is_not_comparable(stage):
+    assert "LoadDiffers" in kinds(measure([request()], stage=stage)[0])
+
+
+def test_a_warm_up_shorter_than_a_conversation_is_not_comparable():
+    workload = {"outputTokens": 10, "conversation": {"turns": 4, "thinkTime": "3s"}}
+    stage, _ = measure([request(1)], stage={"rate": 0.1, "duration": "10s"}, warmup="1s", workload=workload)
+    assert kinds(stage) == {"ShortWarmup"} and not stage.comparable
+
+
+def test_a_file_s_password_and_signature_stay_out_of_the_result():
+    spec = spec_of(workload={"dataset": {"url": "https://me:canary@h/a.jsonl?signature=canary"}})
+    assert conclude("test", spec, []).spec["workload"]["dataset"]["url"] == "https://h/a.jsonl"
 
 
 def test_failures_stay_out_of_percentiles_and_count_against_objectives():
@@ -123,7 +157,7 @@ def test_too_few_samples_are_named_beside_the_verdict():
 
 def test_an_unjudged_stage_is_exempt_unless_nothing_succeeded():
     unjudged = {"concurrency": 1, "judge": False}
-    assert measure([request(ttft_ms=999)], stage=unjudged, objectives=[P95])[1].passed
+    assert measure([request(ttft_ms=999)], stage=unjudged, objectives=[P95])[1].reason == "Measured"
     assert measure([request(error="Timeout")], stage=unjudged, maxErrorRate=1)[1].reason == "NothingSucceeded"
     assert measure([request(error="Timeout")], maxErrorRate=1)[1].reason == "NothingSucceeded"
 

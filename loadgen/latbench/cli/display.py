@@ -1,5 +1,6 @@
 """Progress and results in a terminal."""
 
+import os
 from collections.abc import Iterator
 from textwrap import wrap
 from time import monotonic
@@ -24,8 +25,14 @@ _LATENCY = " ms\np50/95/99"
 _STEPS = {"WarmingUp": "warming up"}
 
 
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        """A reader that has had enough, such as head, must not end the run or change its exit code."""
+        os.dup2(os.open(os.devnull, os.O_WRONLY), self.file.fileno())
+
+
 def _console(stderr: bool = False) -> Console:
-    console = Console(stderr=stderr, markup=False, emoji=False, highlight=False)
+    console = _Console(stderr=stderr, markup=False, emoji=False, highlight=False)
     if not console.is_terminal:
         console.width = 1000
     return console
@@ -82,7 +89,7 @@ def _percentiles(latency: Latency | None) -> str:
 def _outcome(stage: StageResult) -> Text:
     if not stage.valid:
         return Text("invalid", "yellow")
-    return Text("pass", "green") if stage.passed else Text("fail", "red" if stage.judged else "dim")
+    return Text("pass", "green") if stage.passed else Text("fail", "red") if stage.judged else Text("exempt", "dim")
 
 
 def _rows(target: TargetResult) -> Iterator[dict[str, Text]]:

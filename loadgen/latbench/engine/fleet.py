@@ -1,5 +1,6 @@
 """The Locust master: the coordinator's line to its workers."""
 
+from collections.abc import Callable
 from time import monotonic
 from typing import Any
 
@@ -21,6 +22,8 @@ class Fleet:
     def __init__(self, size: int, bind: str, port: int) -> None:
         self.size = size
         self.lost: set[int] = set()
+        self.has_died: Callable[[], bool] = lambda: False
+        """For a driver that can see its workers' processes."""
         self._reports = Queue()
         self._numbers: dict[str, int] = {}
         self._runner: Any = new_environment(LoadUser).create_master_runner(bind, port)
@@ -30,6 +33,8 @@ class Fleet:
     def muster(self, briefing: Briefing) -> None:
         deadline = monotonic() + JOIN_S
         while (joined := len(self._runner.clients.ready)) < self.size:
+            if self.has_died():
+                raise CannotMeasure("WorkerLost", "a worker ended before it had joined the run")
             if monotonic() > deadline:
                 raise CannotMeasure("WorkersMissing", f"only {joined} of {self.size} workers joined in {JOIN_S} s")
             self.receive(0.005)

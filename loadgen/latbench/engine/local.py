@@ -19,6 +19,7 @@ def run_here(assignment: Assignment, site: Site, on_course: Callable[[Course], N
     command = [sys.executable, "-P", "-m", "latbench", "worker", "--coordinator", _LOOPBACK, "--port", str(fleet.port)]
     # Ctrl-C is for the coordinator alone, which stops the workers once it has what they measured.
     workers = [subprocess.Popen(command, stdin=subprocess.DEVNULL, process_group=0) for _ in range(fleet.size)]
+    fleet.has_died = lambda: any(worker.poll() is not None for worker in workers)
     try:
         return Coordinator(assignment, site, fleet, on_course).run()
     finally:

@@ -19,7 +19,8 @@ from latbench.records import Flight
 from latbench.reply import Reply
 
 _FEW_WORDS = 32
-_MORE_WORDS = 160
+_MORE_WORDS = 48
+_USUAL_TOKENS = 256
 _CONNECT_S = 10
 _HANG_UP_S = 0.02
 # A cold engine can take a minute over its first request, however short the benchmark's own timeout is.
@@ -49,7 +50,7 @@ class Preflight:
         if key not in self.fits:
             fit, few = self._find_fields(body)
             if few:
-                words = max(prompt_tokens - (few - _FEW_WORDS), _MORE_WORDS)
+                words = max((prompt_tokens or _USUAL_TOKENS) - (few - _FEW_WORDS), _MORE_WORDS)
                 more = _prompt_tokens(_checked(self._send(body, fit, words)))
                 fit.tokens_per_word = (more - few) / (words - _FEW_WORDS) if more > few else 1
                 fit.overhead_tokens = few - fit.tokens_per_word * _FEW_WORDS
@@ -78,6 +79,7 @@ class Preflight:
 
     def _send(self, body: dict[str, Any], fit: Fit, words: int) -> Reply:
         message = {"role": "user", "content": question(secrets.randbits(48), words)}
+        body = {name: value for name, value in body.items() if name != "min_tokens"}
         call = Call(Mold("preflight", body, fit, None, None), [message], output_tokens=1)
         reply, ended = Reply(body["stream"], most_tokens=1000), Event()
         pool = Pool(self._route, self._route.urls[0], Pulse(), lambda _: ended.set())
