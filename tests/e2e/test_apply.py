@@ -14,6 +14,9 @@ from support.runs import LATBENCH
 
 def test_apply_runs_a_benchmark_whose_files_are_then_on_the_claim(ns, api, request):
     ns.serve("llm")
+    # With a pod's name, the simulator's DCGM series name it, as doctor wants.
+    ns.kubectl("set", "env", "deployment/llm", "POD_NAME=llm")
+    ns.kubectl("rollout", "status", "deployment/llm")
     size = {"storage": "1Gi"}
     claim = {"accessModes": ["ReadWriteOnce"], "storageClassName": ""}
     # /tmp is the one folder of a node that anyone may write to; fsGroup does not apply to a hostPath.
