@@ -162,7 +162,8 @@ def analyse(course: Course, number: int, problems: list[Problem]) -> StageResult
         result.output_tokens_per_second = float(ledger.tokens_between([start_s, tokens_until_s])[0]) / seconds
         result.timeline = _timeline(course, start_s, end_s)
     sampled = ledger.needs_sample(number) and int(records["sampled"].sum()) >= _FEWEST_SAMPLED
-    result.problems = [*problems, *instrument_problems(result, records, health, ledger.blurred_share(number, sampled))]
+    blurred = 0 if buffered else ledger.blurred_share(number, sampled)
+    result.problems = [*problems, *instrument_problems(result, records, health, blurred)]
     if sampled:
         message = f"a worker was too busy to time every token, so ITL is from a random 1 in {ITL_SAMPLE} of the streams"
         result.problems.append(Problem(kind="ItlSampled", effect="Note", message=message))

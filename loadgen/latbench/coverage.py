@@ -35,8 +35,8 @@ def _stragglers(stage: StageResult, segment: Segment, warmup: Records, max_error
         share = overhang_s[stuck].clip(max=stage.window.seconds).sum() / (segment.concurrency * stage.window.seconds)
         if share > _NOTABLE:
             message = (
-                f"users spent {share:.0%} of the window in warm-up requests of up to {warmup['took_ms'].max() / 1e3:.1f}"
-                " s, far slower than any that was measured; raise load.warmup if the server was cold"
+                f"users spent {share:.0%} of the window in warm-up requests far slower than any that was measured (up"
+                f" to {warmup['took_ms'].max() / 1e3:.1f} s); raise load.warmup if the server was cold"
             )
             yield Problem(kind="UsersStuck", effect="NotComparable", message=message)
 

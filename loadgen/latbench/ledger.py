@@ -67,12 +67,11 @@ class Ledger:
         return min(batch.settled for batch in self.latest)
 
     def blurred_share(self, segment: int, sampled_only: bool = False) -> float:
-        """How many of the token events came in late reads."""
+        """How many of the gaps between token events could not be timed."""
         records = self.records
-        chosen = (records["segment"] == segment) & (records["sampled"] | (not sampled_only))
-        return float(
-            records["blurred"][chosen].sum(dtype=np.int64) / max(records["events"][chosen].sum(dtype=np.int64), 1)
-        )
+        chosen = (records["segment"] == segment) & records["ok"] & (records["sampled"] | (not sampled_only))
+        gaps = (records["events"][chosen] - 1).sum(dtype=np.int64)
+        return float(records["blurred"][chosen].sum(dtype=np.int64) / max(gaps, 1))
 
     def needs_sample(self, segment: int) -> bool:
         """Late reads swallow short gaps more often than long ones, so the gaps that they leave would mislead."""

@@ -12,13 +12,14 @@ _SPARE_BYTES = 8 << 20
 _BYTES_PER_TOKEN = 8 << 10
 _ERROR_BYTES = 64 << 10
 _LAST_TOKENS = 6
+_HARMLESS_NS = 1_000_000
 
 
 class Reply:
     """Times are nanoseconds on the wall clock, as the kernel's packet stamps are."""
 
     __slots__ = (
-        "_budget _held _late_ns _most_tokens _parser _pending_ns _running _streamed _thinking _whole answer_doubt_ns"
+        "_budget _held _late _most_tokens _parser _pending_ns _running _streamed _thinking _whole answer_doubt_ns"
         " answer_ns blurred connect_ns done error events finish_reason first_doubt_ns id inline_thinking keep_alive"
         " now_ns parts reasoned round_trip_us sampled setup_doubt_ns start_ns status times tls_ns token_event usage"
     ).split()
@@ -33,16 +34,17 @@ class Reply:
         self._held = bytearray()
         self._running = -1  # the server's running token count, where it sends one
         self._pending_ns = 0
+        self._late = 0, 0  # the stamp of the latest late read, and the doubt about its last token
         self._thinking: str | None = None
         self.start_ns = self.now_ns = self.answer_ns = self.connect_ns = self.tls_ns = self.round_trip_us = 0
         self.times = array("q")
         """When each token event arrived."""
         self.events = self.token_event = 0
         """How many events there were of any kind, and which of them held the latest token."""
-        self.setup_doubt_ns = self.first_doubt_ns = self.answer_doubt_ns = self._late_ns = 0
+        self.setup_doubt_ns = self.first_doubt_ns = self.answer_doubt_ns = 0
         """How much of the set-up, and of the first token's and the answer's times, may be the worker's own delay."""
         self.blurred = array("q")
-        """Token events whose time is in doubt."""
+        """Token events whose gap from the one before is in doubt."""
         self.status = 0
         self.done = self.keep_alive = self.reasoned = self.inline_thinking = False
         self.finish_reason: str | None = None
@@ -80,8 +82,9 @@ class Reply:
         tokens = len(self.times)
         if tokens - first < (1 if followed else 2):
             return False
-        self.blurred.extend(range(first, tokens))
-        self._late_ns = doubt_ns if followed else 0
+        if doubt_ns > _HARMLESS_NS:
+            self.blurred.extend(range(first or 1, tokens))
+        self._late = self.now_ns, doubt_ns if followed else 0
         if not first:
             self.first_doubt_ns = doubt_ns
         if self.answer_ns == self.now_ns:
@@ -97,7 +100,7 @@ class Reply:
 
     @property
     def last_doubt_ns(self) -> int:
-        return self._late_ns if self.blurred and self.times[self.blurred[-1]] == self.times[-1] else 0
+        return self._late[1] if self.times and self.times[-1] == self._late[0] else 0
 
     @property
     def output_tokens(self) -> int:
