@@ -1,7 +1,7 @@
 FROM python:3.11-slim AS dependencies
 RUN python3 -m venv /opt/latbench
-COPY requirements.txt .
-RUN /opt/latbench/bin/pip install --no-cache-dir --no-deps -r requirements.txt
+COPY requirements.txt /opt/latbench/
+RUN /opt/latbench/bin/pip install --no-cache-dir --no-deps -r /opt/latbench/requirements.txt
 
 # A layer of its own, so that a change to the source moves no dependency.
 FROM dependencies AS application
@@ -11,8 +11,7 @@ COPY loadgen loadgen
 COPY operator operator
 RUN /opt/latbench/bin/pip install --no-cache-dir --no-deps --no-warn-script-location --root /application .
 
-FROM python:3.11-slim
-COPY --from=dependencies /opt/latbench /opt/latbench
+FROM dependencies
 COPY --from=application /application/opt/latbench /opt/latbench
 # kopf asks for the user's name, which a numeric user has only through USER.
 ENV PATH=/opt/latbench/bin:$PATH USER=latbench HOME=/tmp PYTHONUNBUFFERED=1

@@ -8,5 +8,5 @@ loadPods:
   podTemplate:
     spec:
       containers:
-        - name: latbench
-          resources: {requests: {cpu: 100m}}
+        - {name: latbench, resources: {requests: {cpu: 50m}}}
+        - {name: worker, resources: {requests: {cpu: 250m}}}

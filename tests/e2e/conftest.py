@@ -21,6 +21,7 @@ def ns(api):
     yield playground
     print(shell("kubectl", "get", "lb,pods", "-o", "wide", "-n", playground.name))
     print(shell("kubectl", "logs", "-n", "latbench", "deployment/latbench-operator", "--tail=12"))
+    playground.kubectl("delete", "lbs,lb,deployments", "--all", "--wait=false")
     api.delete(playground.body)
 
 

@@ -12,12 +12,13 @@ def install(ns, release, *flags):
     return notes.split("kubectl wait lb/")[1].split()[0]
 
 
+@pytest.mark.timeout(600)
 def test_one_helm_install_finds_each_pools_capacity_and_the_cheapest_which_follows_the_prices(ns, gpu_pools):
-    winners = {install(ns, "cheap"): "h100", install(ns, "dear", "--set=pools.h100.price.perGpuHour=3"): "a100"}
+    winners = {install(ns, "cheap"): "h100", install(ns, "dear", "--set=pools.h100.price.perGpuHour=5"): "a100"}
     for name, winner in winners.items():
-        status = ns.finished(name, timeout_s=280)
+        status = ns.measured(name)
         assert status["comparison"].get("winner") == winner, status["comparison"]
-        for target, known in zip(ns.result(name).targets, (20, 40), strict=True):
+        for target, known in zip(ns.result(name).targets, (2, 4), strict=True):
             assert target.capacity.concurrency == pytest.approx(known, rel=0.1)
             assert target.name.upper() in target.setup.gpu_product
             assert None not in dict(target.setup.cold_start).values()
@@ -42,7 +43,7 @@ def test_targets_that_do_not_fit_together_take_turns_and_one_that_crashes_stops_
     targets.append(target("broken", "echo loading; echo no such model; exit 1"))
     load = {"warmup": "0s", "stages": [{"concurrency": 2, "requests": 4}]}
     ns.benchmark("crowd", targets=targets, workload={"promptTokens": 50, "outputTokens": 3}, load=load)
-    ns.finished("crowd")
+    ns.measured("crowd")
     a, b, broken = ns.result("crowd").targets
     assert (a.passed, b.passed, a.setup.replicas, b.setup.replicas) == (True, True, 2, 2)
     assert a.ended < b.started or b.ended < a.started

@@ -64,7 +64,12 @@ def test_a_disturbed_run_ends_promptly_keeps_its_finished_stage_and_leaves_no_lo
 
 def test_an_evicted_target_pod_makes_the_stage_invalid(ns):
     ns.serve("llm")
-    load = {"warmup": "0s", "abortWhen": {"errorRate": 1}, "stages": [{"name": "only", "rate": 2, "duration": "12s"}]}
+    load = {
+        "warmup": "0s",
+        "timeout": "4s",
+        "abortWhen": {"errorRate": 1},
+        "stages": [{"name": "only", "rate": 2, "duration": "12s"}],
+    }
     ns.benchmark("drained", targets=[{"name": "llm", "deployment": {"name": "llm"}}], workload=SHORT, load=load)
     ns.measuring("drained", "only")
     name = ns.find("Pod", "app=llm")[0]["metadata"]["name"]
@@ -114,6 +119,6 @@ def test_load_pods_run_under_the_restricted_level_and_a_sidecar_that_never_exits
     ns.benchmark(
         "meshed", targets=service("llm"), workload=SHORT, load=load, podTemplate={"spec": {"containers": [sidecar]}}
     )
-    status = ns.finished("meshed")
+    status = ns.measured("meshed")
     assert status["phase"] == "Passed", status["message"]
     ns.emptied("meshed")

@@ -1,3 +1,5 @@
+from operator import sub
+
 from support.cluster import until
 from support.control_plane import ROOT
 from support.deployed import SHORT, sent, shell, with_image
@@ -5,14 +7,16 @@ from support.deployed import SHORT, sent, shell, with_image
 
 def test_two_pools_are_measured_and_every_count_agrees_with_the_servers_own(ns, gpu_pools):
     ns.kubectl("apply", "-f", "-", text=with_image((ROOT / "examples/cluster/simulated-servers.yaml").read_text()))
+    ns.await_scrapes(pods=2)
     ns.kubectl("apply", "-f", ROOT / "examples/cluster/two-pools.yaml")
     ns.kubectl("wait", "lb/two-pools", "--for=condition=Finished", "--timeout=200s")
-    status = ns.status("two-pools")
+    earlier = {"a100": [0, 0, 0], "h100": [0, 0, 0]}
+    status = ns.measured("two-pools", lambda: earlier.update({app: ns.counted(app) for app in earlier}))
     assert status["phase"] == "Passed", status["message"]
     for target, product in zip(status["targets"], ["NVIDIA-A100-SXM4-80GB", "NVIDIA-H100-80GB-HBM3"], strict=True):
         setup, steady = target["setup"], target["stages"][1]
         assert (setup["gpuProduct"], setup["workers"], setup["simulated"]) == (product, 2, True)
-        assert sent(target) == ns.counted(target["name"])
+        assert sent(target) == list(map(sub, ns.counted(target["name"]), earlier[target["name"]]))
         assert [target["server"][key] for key in ("requests", "promptTokens", "outputTokens")] == sent(target)
         assert (target["server"]["source"], steady["server"]["source"]) == ("Prometheus", "Prometheus")
         assert steady["requests"]["succeeded"] == steady["requests"]["planned"] > 0

@@ -3,6 +3,7 @@
 import os
 import subprocess
 from collections import Counter
+from urllib.parse import quote
 
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -49,6 +50,21 @@ class Playground(Namespace):
                 for sample in family.samples:
                     totals[sample.name] += sample.value
         return [totals[f"vllm:{name}_total"] for name in ("request_success", "prompt_tokens", "generation_tokens")]
+
+    def measured(self, name, before_rerun=lambda: None):
+        """The nodes share the host's cores, so a worker can be starved. The run rightly says so, and is repeated."""
+        for run in (2, 3):
+            if "waited for a core" not in (status := self.finished(name, timeout_s=200))["message"]:
+                return status
+            before_rerun()
+            self.patch("LatencyBenchmark", name, spec={"run": run})
+        return self.finished(name, timeout_s=200)
+
+    def await_scrapes(self, pods):
+        """Prometheus takes some seconds to discover a pod."""
+        query = quote(f'vllm:num_requests_running{{namespace="{self.name}"}}')
+        path = f"/api/v1/namespaces/latbench/services/prometheus:9090/proxy/api/v1/query?query={query}"
+        until(lambda: len(self.api.call("GET", path)["data"]["result"]) == pods)
 
     def measuring(self, name, stage):
         def there(status):

@@ -12,17 +12,17 @@ vllm:
     - {name: POD_NAME, valueFrom: {fieldRef: {fieldPath: metadata.name}}}
     - {name: POD_NAMESPACE, valueFrom: {fieldRef: {fieldPath: metadata.namespace}}}
 pools:
-  # Each step takes the same time whatever its batch, so the capacity is the batch limit: 20 and 40 requests at once.
+  # Each step takes the same time whatever its batch, so the capacity is the batch limit: 2 and 4 requests at once.
   a100:
     nodeSelector: {nvidia.com/gpu.product: NVIDIA-A100-SXM4-80GB}
-    env: [{name: SIMULATOR, value: --step-ms=200 --sequence-ms=0 --prefill-token-ms=0 --max-num-seqs=20}]
+    env: [{name: SIMULATOR, value: --step-ms=100 --sequence-ms=0 --prefill-token-ms=0 --max-num-seqs=2}]
     price: {perGpuHour: 1}
   h100:
     nodeSelector: {nvidia.com/gpu.product: NVIDIA-H100-80GB-HBM3}
-    env: [{name: SIMULATOR, value: --step-ms=200 --sequence-ms=0 --prefill-token-ms=0 --max-num-seqs=40}]
-    price: {perGpuHour: 1.5}
+    env: [{name: SIMULATOR, value: --step-ms=100 --sequence-ms=0 --prefill-token-ms=0 --max-num-seqs=4}]
+    price: {perGpuHour: 1.1}
 workload: {promptTokens: 50, outputTokens: 5}
-objectives: [{metric: ttft, percentile: 95, max: 500ms}]
+objectives: [{metric: ttft, percentile: 90, max: 270ms}]
 load:
   warmup: 1s
-  search: {by: Concurrency}
+  search: {by: Concurrency, tolerance: 0.1, timeLimit: 2m}

@@ -2,7 +2,6 @@
 {{- define "compare.spec" -}}
 {{- $targets := list }}
 {{- range $name, $pool := .Values.pools }}
-{{- if kindIs "map" $pool }}
 {{- $shared := deepCopy ($.Values.vllm | default dict) }}
 {{- $vllm := mergeOverwrite (deepCopy $shared) (omit (deepCopy $pool) "price") }}
 {{- range list "args" "env" "tolerations" }}
@@ -11,7 +10,6 @@
 {{- end }}
 {{- if not (or $vllm.model $vllm.fromDeployment) }}{{ $_ := set $vllm "model" $.Values.model }}{{ end }}
 {{- $targets = append $targets (merge (dict "name" $name "vllm" $vllm) (pick $pool "price")) }}
-{{- end }}
 {{- end }}
 {{- $targets = concat $targets .Values.targets }}
 {{- if not $targets }}

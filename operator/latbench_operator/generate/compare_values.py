@@ -31,7 +31,7 @@ class PodMonitor(Model):
 class Values(BenchmarkSpec):
     model: str = ""
     vllm: Vllm | None = None
-    pools: Annotated[dict[Name, Pool | None], Field(max_length=MOST_TARGETS)] = {}
+    pools: Annotated[dict[Name, Pool], Field(max_length=MOST_TARGETS)] = {}
     targets: list[Target] = []
     schedule: Schedule | None = None
     pod_monitor: PodMonitor | None = None
