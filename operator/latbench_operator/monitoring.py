@@ -47,7 +47,7 @@ def _figures(entry: Entry, history: History, settings: Gate) -> Iterator[Sample]
                 yield "latency_seconds", place | {"metric": metric, "percentile": percentile}, seconds
             elif figure in _NAMES and value is not None:
                 yield _NAMES[figure], place, value
-    before = History(runs=[run for run in history.runs if run.finished_at < entry.finished_at])
+    before = History(runs=history.runs[: history.runs.index(entry)])
     for each in judge(entry, before, settings):
         if each.change is not None:
             yield "change_ratio", {"target": each.target, "stage": each.stage, "figure": each.figure}, each.change

@@ -3,8 +3,9 @@ from support.cluster import conditions
 from support.deployed import SHORT
 from support.scheduled import Scheduled
 
+POOL = {"nvidia.com/gpu.product": "NVIDIA-H100-80GB-HBM3"}
 TEMPLATE = {
-    "targets": [{"name": "copy", "vllm": {"fromDeployment": "llm"}}],
+    "targets": [{"name": "copy", "vllm": {"fromDeployment": "llm", "nodeSelector": POOL}}],
     "workload": SHORT | {"outputTokens": 3},
     # One at a time: with more, whether a request catches a step or waits for the next is left to chance.
     "load": {"warmup": "0s", "stages": [{"concurrency": 1, "requests": 8}]},

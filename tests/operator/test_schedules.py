@@ -80,12 +80,13 @@ def test_after_downtime_only_the_latest_slot_runs(ns):
 
 def test_a_one_off_is_gated_by_a_schedule_or_a_benchmark_and_joins_no_history(ns):
     first = night(Scheduled(ns, SPEC), 180)["lastRun"]["name"]
-    for name, baseline, ttft, reason in (
-        ("slow", {"schedule": "nightly"}, 240, "Regressed"),
-        ("same", {"benchmark": first}, 181, "ObjectivesMet"),
+    for name, baseline, ttft, regressed in (
+        ("slow", {"schedule": "nightly"}, 240, True),
+        ("same", {"benchmark": first}, 181, False),
     ):
         ns.benchmark(name, **SPEC, baseline=baseline)
-        assert conditions(measure(ns, name, ttft))["Passed"]["reason"] == reason
+        passed = conditions(measure(ns, name, ttft))["Passed"]
+        assert (passed["reason"] == "Regressed", passed["status"]) == (regressed, str(not regressed))
     assert len(load_history(ns.api, ns.name, "nightly").runs) == 1
     for kind in ("schedule", "benchmark"):
         ns.benchmark(kind, **SPEC, baseline={kind: "typo"})

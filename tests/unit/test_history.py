@@ -38,6 +38,12 @@ def test_importing_twice_adds_nothing_and_keeps_acceptances():
     assert history.merged(accepted.runs) == accepted.merged(history.runs[::-1]) == accepted
 
 
+def test_runs_that_end_in_the_same_second_keep_their_order():
+    history = Schedule(1).history
+    later = history.runs[0].model_copy(update={"name": "a"})
+    assert [run.name for run in history.merged([later]).merged([]).runs] == ["night-1", "a"]
+
+
 def test_only_a_valid_run_can_be_accepted():
     schedule = Schedule(1)
     with pytest.raises(BadInput, match="no valid run named night-2"):

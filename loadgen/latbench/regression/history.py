@@ -60,7 +60,8 @@ class History(Data):
             kept = known.setdefault((entry.finished_at, entry.name), entry)
             if entry.accepted:
                 known[entry.finished_at, entry.name] = kept.model_copy(update={"accepted": True})
-        return History(runs=[known[key] for key in sorted(known)])
+        # The sort is stable, so runs that ended in the same second stay in the order of their recording.
+        return History(runs=sorted(known.values(), key=lambda entry: entry.finished_at))
 
     def accepting(self, name: str) -> "History":
         """With the named run as the new normal."""

@@ -104,7 +104,7 @@ def _advance(
     if step.start and api.create(step.start):
         notices.append(Notice("RunStarted", name_of(step.start)))
     if step.missed:
-        cause = "the operator was away, the schedule was suspended, or an earlier run was still going"
+        cause = "the operator was away, the schedule was suspended or edited, or an earlier run was still going"
         notices.append(Notice("SlotMissed", f"no run started for {step.missed:%Y-%m-%d %H:%M} UTC: {cause}", True))
     for run in surplus(spec, runs):
         api.delete(run)
