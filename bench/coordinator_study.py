@@ -16,13 +16,13 @@ import gevent
 import msgspec
 import numpy as np
 
-from latbench.calls import Call
+from latbench.analysis.ledger import Ledger
+from latbench.analysis.records import Flight, pack
 from latbench.engine.fleet import Fleet
 from latbench.engine.worker import LoadUser
-from latbench.ledger import Ledger
-from latbench.plan import Briefing, Fit, Mold
-from latbench.records import Flight, pack
-from latbench.reply import Reply
+from latbench.planning.calls import Call
+from latbench.planning.orders import Briefing, Fit, Mold
+from latbench.wire.reply import Reply
 
 WORKERS, REPORTS, REPORT_S, REQUESTS, TOKENS = 64, 100, 0.1, 75, 100
 

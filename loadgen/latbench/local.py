@@ -2,14 +2,14 @@
 
 from pathlib import Path
 
-from latbench.address import headers_of
 from latbench.assignment import Assignment
 from latbench.errors import BadInput
-from latbench.plan import Route
-from latbench.sizing import workers_for
+from latbench.planning.orders import Route
+from latbench.planning.sizing import workers_for
 from latbench.spec.benchmark import BenchmarkSpec
 from latbench.spec.target import Credential, Target
-from latbench.tls import tls_context
+from latbench.wire.address import headers_of
+from latbench.wire.tls import tls_context
 
 
 def data_file(spec: BenchmarkSpec, folder: Path) -> str | None:

@@ -6,8 +6,8 @@ from datetime import UTC, datetime
 
 from latbench.cluster.api import Api, ApiError, Object
 from latbench.cluster.status import BenchmarkStatus, TargetStatus, status_of
-from latbench.conclusion import conclude
 from latbench.errors import BadInput
+from latbench.judging.conclusion import conclude
 from latbench.manifest import parse_spec
 from latbench.result.run import Fault, Verdict
 from latbench.spec.benchmark import KIND, BenchmarkSpec

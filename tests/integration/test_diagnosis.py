@@ -12,7 +12,7 @@ from contextlib import ExitStack, contextmanager, suppress
 
 import pytest
 
-from latbench.diagnosis import diagnose
+from latbench.judging.diagnosis import diagnose
 from latbench.regression.files import read_result
 from support.simulator import simulator
 

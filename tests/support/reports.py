@@ -3,7 +3,7 @@
 import random
 from datetime import timedelta
 
-from latbench.conclusion import conclude
+from latbench.judging.conclusion import conclude
 from latbench.regression.gate import gate
 from latbench.regression.history import History
 from latbench.regression.record import entry_of

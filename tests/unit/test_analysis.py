@@ -7,19 +7,19 @@ from array import array
 import numpy as np
 import pytest
 
-from latbench.analysis import Course, analyse
-from latbench.calls import first_call
-from latbench.conclusion import conclude
-from latbench.events import Usage
-from latbench.ledger import Ledger
+from latbench.analysis.ledger import Ledger
+from latbench.analysis.percentiles import Sample, bounding_ranks, samples_needed
+from latbench.analysis.records import Flight, Health, pack
+from latbench.analysis.stage import Course, analyse
+from latbench.judging.conclusion import conclude
 from latbench.manifest import parse_spec
-from latbench.material import Material
-from latbench.percentiles import Sample, bounding_ranks, samples_needed
-from latbench.plan import Briefing
-from latbench.planning import Planner
-from latbench.records import Flight, Health, pack
-from latbench.reply import Reply
+from latbench.planning.calls import first_call
+from latbench.planning.material import Material
+from latbench.planning.orders import Briefing
+from latbench.planning.planner import Planner
 from latbench.result.run import Fault, TargetResult
+from latbench.wire.events import Usage
+from latbench.wire.reply import Reply
 
 P95 = {"metric": "ttft", "percentile": 95, "max": "300ms"}
 

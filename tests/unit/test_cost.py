@@ -2,8 +2,8 @@ import random
 
 import pytest
 
-from latbench.cost import Offer, break_even, cheapest_by_rate, stage_cost
-from latbench.ranking import compare_targets
+from latbench.judging.cost import Offer, break_even, cheapest_by_rate, stage_cost
+from latbench.judging.ranking import compare_targets
 from latbench.result.capacity import Capacity
 from latbench.result.run import Fault, Setup, TargetResult
 from latbench.result.stage import Moment, ObjectiveOutcome, Problem

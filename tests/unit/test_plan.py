@@ -6,19 +6,19 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from latbench.address import address_of, api_url
-from latbench.arrivals import deal, due_times
-from latbench.calls import first_call, next_call
 from latbench.errors import BadInput
-from latbench.lengths import table_of
 from latbench.manifest import parse_spec
-from latbench.material import Material, prepare, read_file
-from latbench.plan import Briefing, Route
-from latbench.planning import Planner, first_leg
-from latbench.prompts import WORDS, passage, question
-from latbench.sizing import workers_for
+from latbench.planning.arrivals import deal, due_times
+from latbench.planning.calls import first_call, next_call
+from latbench.planning.lengths import table_of
+from latbench.planning.material import Material, prepare, read_file
+from latbench.planning.orders import Briefing, Route
+from latbench.planning.planner import Planner, first_leg
+from latbench.planning.prompts import WORDS, passage, question
+from latbench.planning.sizing import workers_for
 from latbench.spec.stages import expand_stages
 from latbench.spec.workload import Distribution
+from latbench.wire.address import address_of, api_url
 
 ALONE = Briefing(0, 1, [], False)
 

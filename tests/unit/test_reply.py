@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from latbench.events import join_answer
-from latbench.reply import Reply
+from latbench.wire.events import join_answer
+from latbench.wire.reply import Reply
 from support.scripted import event, usage
 
 CAPTURES = Path(__file__).parents[1] / "captures"

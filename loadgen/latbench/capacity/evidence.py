@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from latbench.percentiles import rank_of
+from latbench.analysis.percentiles import rank_of
 from latbench.spec.search import By
 
 Floats = NDArray[np.float64]

@@ -5,7 +5,9 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from latbench.analysis import Course
+from latbench.analysis.figures import good, latencies_ms
+from latbench.analysis.records import Records
+from latbench.analysis.stage import Course
 from latbench.assignment import Assignment
 from latbench.capacity.evidence import (
     ERRORS,
@@ -21,9 +23,7 @@ from latbench.capacity.evidence import (
 )
 from latbench.capacity.finding import capacity_of, stage_name
 from latbench.capacity.search import MOST_LEVEL, next_probe
-from latbench.figures import good, latencies_ms
-from latbench.judging import stage_failures
-from latbench.records import Records
+from latbench.judging.verdict import stage_failures
 from latbench.result.capacity import Capacity
 from latbench.result.stage import Problem, StageResult
 from latbench.spec.load import Stage

@@ -12,7 +12,7 @@ from rich.table import Table
 from rich.text import Text
 
 from latbench.assignment import Progress
-from latbench.diagnosis import explain
+from latbench.judging.diagnosis import explain
 from latbench.regression.wording import number
 from latbench.result.base import clip
 from latbench.result.run import Result, TargetResult, Verdict

@@ -6,14 +6,14 @@ from collections.abc import Callable
 from datetime import UTC, datetime
 from pathlib import Path
 
-from latbench.analysis import Course
+from latbench.analysis.stage import Course
 from latbench.archive import UploadFailed, run_folder, upload
 from latbench.assignment import Assignment, Measurements, Progress, Site, Surroundings
 from latbench.cli.display import Ticker, progress_words, show_result
 from latbench.cli.output import prepare_folder, write_files
-from latbench.conclusion import conclude
 from latbench.errors import BadInput
 from latbench.export.records import append_records
+from latbench.judging.conclusion import conclude
 from latbench.local import assign
 from latbench.result.run import Result, TargetResult
 from latbench.spec.benchmark import BenchmarkSpec

@@ -6,7 +6,7 @@ from latbench.cli.run import ManifestFile
 def validate(file: ManifestFile) -> None:
     """Check a manifest and its data with no server, and print the plan."""
     from latbench.manifest import read_manifest
-    from latbench.outline import outline
+    from latbench.planning.outline import outline
 
     for manifest in read_manifest(file):
         if manifest.spec:

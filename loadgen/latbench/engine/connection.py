@@ -11,9 +11,9 @@ from struct import Struct
 from time import time_ns
 from typing import Any
 
-from latbench.address import Address
 from latbench.engine.pulse import Pulse
-from latbench.reply import Reply
+from latbench.wire.address import Address
+from latbench.wire.reply import Reply
 
 _LINUX = sys.platform == "linux"
 _SO_TIMESTAMPNS = 35

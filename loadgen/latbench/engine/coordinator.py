@@ -8,7 +8,8 @@ import gevent
 from msgspec.structs import replace
 
 from latbench import __version__
-from latbench.analysis import Course, tally
+from latbench.analysis.ledger import Ledger
+from latbench.analysis.stage import Course, tally
 from latbench.assignment import Assignment, Measurements, Site
 from latbench.capacity.probing import find_capacity
 from latbench.engine.fleet import Fleet
@@ -16,11 +17,10 @@ from latbench.engine.lap import Lap, Umpire
 from latbench.engine.preparation import prepare_run
 from latbench.engine.watch import Watch
 from latbench.errors import BadInput, CannotMeasure
-from latbench.ledger import Ledger
 from latbench.metrics.analysis import attach_server_figures
 from latbench.metrics.findings import shared_with_others
-from latbench.plan import Briefing, Reroute, Route
-from latbench.planning import Planner, first_leg
+from latbench.planning.orders import Briefing, Reroute, Route
+from latbench.planning.planner import Planner, first_leg
 from latbench.result.capacity import Capacity
 from latbench.result.run import Fault, Setup, TargetResult, Totals
 from latbench.result.stage import StageResult

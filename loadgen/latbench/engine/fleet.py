@@ -8,11 +8,11 @@ import msgspec
 from gevent.queue import Empty, Queue
 from locust.runners import STATE_MISSING
 
+from latbench.analysis.records import Batch
 from latbench.engine import new_environment
 from latbench.engine.worker import LoadUser
 from latbench.errors import CannotMeasure
-from latbench.plan import Briefing, Order
-from latbench.records import Batch
+from latbench.planning.orders import Briefing, Order
 
 JOIN_S = 600
 _decode_report = msgspec.msgpack.Decoder(Batch | None).decode

@@ -6,12 +6,12 @@ from collections.abc import Callable, Iterator
 
 import gevent
 
-from latbench.abort import Lookout
-from latbench.analysis import Course, analyse
+from latbench.analysis.abort import Lookout
+from latbench.analysis.stage import Course, analyse
 from latbench.engine.fleet import Fleet, lost_message
 from latbench.engine.watch import Watch
 from latbench.metrics.analysis import stage_figures
-from latbench.plan import Go, Stop
+from latbench.planning.orders import Go, Stop
 from latbench.result.stage import Problem, StageResult
 
 _CHECK_S = 0.25

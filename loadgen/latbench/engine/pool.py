@@ -5,11 +5,11 @@ from collections.abc import Callable
 from time import monotonic
 from typing import Any
 
-from latbench.address import Address, address_of, redact_reply
 from latbench.engine.connection import Connection
 from latbench.engine.pulse import Pulse
-from latbench.plan import Route
-from latbench.reply import Reply
+from latbench.planning.orders import Route
+from latbench.wire.address import Address, address_of, redact_reply
+from latbench.wire.reply import Reply
 
 # vLLM and llama.cpp close an idle connection after 5 s, unannounced, and a request that meets that is lost.
 _IDLE_S = 4.0

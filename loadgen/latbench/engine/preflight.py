@@ -8,15 +8,15 @@ from typing import Any
 import gevent
 from gevent.event import Event
 
-from latbench.calls import Call
-from latbench.discovery import Discovery
+from latbench.analysis.records import Flight
 from latbench.engine.pool import Pool
 from latbench.engine.pulse import Pulse
 from latbench.errors import CannotMeasure
-from latbench.plan import Fit, Mold, Route
-from latbench.prompts import question
-from latbench.records import Flight
-from latbench.reply import Reply
+from latbench.planning.calls import Call
+from latbench.planning.orders import Fit, Mold, Route
+from latbench.planning.prompts import question
+from latbench.wire.discovery import Discovery
+from latbench.wire.reply import Reply
 
 _FEW_WORDS = 32
 _MORE_WORDS = 48

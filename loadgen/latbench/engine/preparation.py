@@ -4,19 +4,19 @@ import time
 
 import numpy as np
 
-from latbench.analysis import tally
+from latbench.analysis.records import RECORD, pack
+from latbench.analysis.stage import tally
 from latbench.assignment import Assignment
-from latbench.calls import plain_text
-from latbench.discovery import Discovery
 from latbench.engine.preflight import Preflight
 from latbench.engine.watch import Watch
 from latbench.errors import BadInput
-from latbench.material import prepare, read_file
-from latbench.plan import Route
-from latbench.planning import Planner
-from latbench.records import RECORD, pack
+from latbench.planning.calls import plain_text
+from latbench.planning.material import prepare, read_file
+from latbench.planning.orders import Route
+from latbench.planning.planner import Planner
+from latbench.planning.shapes import classes_in
 from latbench.result.run import Setup, TargetResult, Totals
-from latbench.shapes import classes_in
+from latbench.wire.discovery import Discovery
 
 
 def prepare_run(assignment: Assignment, route: Route, watch: Watch, result: TargetResult) -> Planner:

@@ -6,13 +6,13 @@ from collections.abc import Callable
 from random import random
 from time import monotonic, time_ns
 
-from latbench.agenda import Agenda
+from latbench.analysis.records import ITL_SAMPLE, Batch, Flight, Health, pack
+from latbench.analysis.vitals import clock_step_s, read_vitals
 from latbench.engine.pool import Pool
 from latbench.engine.pulse import Pulse
-from latbench.plan import Briefing, Leg, Route
-from latbench.records import ITL_SAMPLE, Batch, Flight, Health, pack
-from latbench.reply import Reply
-from latbench.vitals import clock_step_s, read_vitals
+from latbench.planning.agenda import Agenda
+from latbench.planning.orders import Briefing, Leg, Route
+from latbench.wire.reply import Reply
 
 
 class Sender:

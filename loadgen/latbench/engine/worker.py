@@ -9,10 +9,10 @@ import msgspec
 from gevent.queue import Empty, Queue
 from locust import User, runners, task
 
+from latbench.analysis.records import Batch, Flight
 from latbench.engine import new_environment
 from latbench.engine.sender import Sender
-from latbench.plan import Briefing, Go, Leg, Order, Reroute, Stop
-from latbench.records import Batch, Flight
+from latbench.planning.orders import Briefing, Go, Leg, Order, Reroute, Stop
 
 _REPORT_S = 0.1
 _ORPHANED_S = 8

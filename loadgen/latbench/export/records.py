@@ -5,9 +5,9 @@ from pathlib import Path
 
 import numpy as np
 
-from latbench.analysis import Course
+from latbench.analysis.figures import latencies_ms
+from latbench.analysis.stage import Course
 from latbench.export.csv import as_text
-from latbench.figures import latencies_ms
 
 _TIMES = ("lag_ms", "connect_ms", "ttft_ms", "ttfo_ms", "tpot_ms", "e2e_ms")
 _COUNTS = ("prompt_tokens", "output_tokens", "events")

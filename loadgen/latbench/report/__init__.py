@@ -7,7 +7,7 @@ from pathlib import Path
 
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
-from latbench.diagnosis import diagnose, split_time
+from latbench.judging.diagnosis import diagnose, split_time
 from latbench.regression.history import History
 from latbench.regression.wording import describe_change, number
 from latbench.report import answer, charts, setup, tables

@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from latbench.diagnosis import describe_load, explain, pressure
-from latbench.judging import SIMULATED
+from latbench.judging.diagnosis import describe_load, explain, pressure
+from latbench.judging.verdict import SIMULATED
 from latbench.regression.wording import number
 from latbench.report.outline import Outline, Subject
 from latbench.result.stage import StageResult

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 from operator import attrgetter
 from typing import Literal, NotRequired, TypedDict
 
-from latbench.diagnosis import describe_load, pressure
+from latbench.judging.diagnosis import describe_load, pressure
 from latbench.report.outline import Outline, Pair, Subject
 from latbench.result.stage import StageResult
 from latbench.spec.objective import Metric

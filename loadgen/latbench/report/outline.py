@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from functools import cached_property
 
-from latbench.diagnosis import pressure, telling_stage
+from latbench.judging.diagnosis import pressure, telling_stage
 from latbench.result.cost import Standing
 from latbench.result.run import Result, TargetResult
 from latbench.result.stage import StageResult

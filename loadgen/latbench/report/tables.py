@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from latbench.diagnosis import describe_load
 from latbench.export.words import describe_objective, objective_name
+from latbench.judging.diagnosis import describe_load
 from latbench.regression.wording import amount, label, number, unit
 from latbench.report.charts import TITLES, metrics_of, reading_ms, yardsticks
 from latbench.report.outline import Outline, Pair, Subject

@@ -7,8 +7,8 @@ import numpy as np
 from msgspec import Struct, field
 from numpy.typing import NDArray
 
-from latbench.calls import Call
-from latbench.reply import Reply
+from latbench.planning.calls import Call
+from latbench.wire.reply import Reply
 
 RECORD = np.dtype(
     [

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 from numpy.typing import NDArray
 
-from latbench.plan import Segment
+from latbench.planning.orders import Segment
 
 _BLOCK = 1024
 

@@ -8,8 +8,8 @@ from typing import Any
 import msgspec
 
 from latbench.files.rows import Message, Row, Turn
-from latbench.plan import Briefing, Leg, Mold, Recording, Segment, Table
-from latbench.prompts import TAG_WORDS, passage, question, tag
+from latbench.planning.orders import Briefing, Leg, Mold, Recording, Segment, Table
+from latbench.planning.prompts import TAG_WORDS, passage, question, tag
 
 DEFAULT_OUTPUT_TOKENS = 100
 BYTES_PER_TOKEN = 4

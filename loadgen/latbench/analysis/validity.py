@@ -4,10 +4,10 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from latbench.figures import latencies_ms
-from latbench.ledger import MOST_BLURRED
-from latbench.percentiles import Sample
-from latbench.records import Health, Records
+from latbench.analysis.figures import latencies_ms
+from latbench.analysis.ledger import MOST_BLURRED
+from latbench.analysis.percentiles import Sample
+from latbench.analysis.records import Health, Records
 from latbench.result.stage import ClientFigures, Problem, StageResult
 from latbench.spec.objective import Metric
 

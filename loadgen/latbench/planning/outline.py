@@ -7,13 +7,13 @@ from pathlib import Path
 
 import numpy as np
 
-from latbench.calls import BYTES_PER_TOKEN, first_call, plain_text
+from latbench.analysis.percentiles import Sample
 from latbench.local import data_file
-from latbench.material import prepare, read_file
-from latbench.percentiles import Sample
-from latbench.plan import Briefing, Leg, Segment
-from latbench.planning import Planner, first_leg
-from latbench.sizing import workers_for
+from latbench.planning.calls import BYTES_PER_TOKEN, first_call, plain_text
+from latbench.planning.material import prepare, read_file
+from latbench.planning.orders import Briefing, Leg, Segment
+from latbench.planning.planner import Planner, first_leg
+from latbench.planning.sizing import workers_for
 from latbench.spec.benchmark import BenchmarkSpec
 from latbench.spec.load import Stage
 

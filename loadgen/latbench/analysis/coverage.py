@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
-from latbench.plan import Segment
-from latbench.records import Records
+from latbench.analysis.records import Records
+from latbench.planning.orders import Segment
 from latbench.result.stage import Problem, StageResult
 
 _NOTABLE = 0.02

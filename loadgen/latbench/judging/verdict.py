@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from latbench.percentiles import Sample, rank_of, samples_needed
+from latbench.analysis.percentiles import Sample, rank_of, samples_needed
 from latbench.result.run import Phase, TargetResult, Verdict
 from latbench.result.stage import ObjectiveOutcome, StageResult
 from latbench.spec.benchmark import BenchmarkSpec

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
-from latbench.percentiles import Sample
-from latbench.records import Records
+from latbench.analysis.percentiles import Sample
+from latbench.analysis.records import Records
 from latbench.result.stage import Problem, StageResult
 
 _AT_ONCE_MS = 0.1

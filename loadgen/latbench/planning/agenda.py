@@ -7,11 +7,11 @@ from bisect import bisect_right
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from latbench.arrivals import deal
-from latbench.calls import Call, first_call, next_call
-from latbench.events import join_answer
-from latbench.plan import Briefing, Leg
-from latbench.reply import Reply
+from latbench.planning.arrivals import deal
+from latbench.planning.calls import Call, first_call, next_call
+from latbench.planning.orders import Briefing, Leg
+from latbench.wire.events import join_answer
+from latbench.wire.reply import Reply
 
 
 class Due(NamedTuple):

@@ -3,8 +3,17 @@
 import math
 from dataclasses import dataclass, replace
 
-from latbench.cost import MONTH_S, Offer, break_even, cheapest_by_rate, cost_at, rent_per_s, replicas_of, request_price
-from latbench.differences import differences
+from latbench.judging.cost import (
+    MONTH_S,
+    Offer,
+    break_even,
+    cheapest_by_rate,
+    cost_at,
+    rent_per_s,
+    replicas_of,
+    request_price,
+)
+from latbench.judging.differences import differences
 from latbench.result.cost import Basis, Cheapest, Comparison, Standing
 from latbench.result.run import TargetResult
 from latbench.result.stage import StageResult

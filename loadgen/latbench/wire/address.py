@@ -10,9 +10,9 @@ from requests.utils import get_environ_proxies, select_proxy
 
 from latbench import __version__
 from latbench.errors import BadInput
-from latbench.plan import Route
-from latbench.reply import Reply
-from latbench.tls import tls_context
+from latbench.planning.orders import Route
+from latbench.wire.reply import Reply
+from latbench.wire.tls import tls_context
 
 # Shorter keys are stand-ins such as EMPTY or vllm, and hiding those would mangle what the server says.
 _SHORTEST_SECRET = 6

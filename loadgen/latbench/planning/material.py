@@ -8,15 +8,15 @@ import numpy as np
 from msgspec.structs import replace
 from numpy.typing import NDArray
 
-from latbench.calls import DEFAULT_OUTPUT_TOKENS, plain_text
 from latbench.errors import BadInput
 from latbench.files.prompts import read_prompts
 from latbench.files.rows import Message, Prompts, Row, Skipped
 from latbench.files.traces import Trace, read_trace
-from latbench.lengths import table_of
-from latbench.plan import Recording
+from latbench.planning.calls import DEFAULT_OUTPUT_TOKENS, plain_text
+from latbench.planning.lengths import table_of
+from latbench.planning.orders import Recording
+from latbench.planning.shapes import all_classes
 from latbench.result.stage import Problem
-from latbench.shapes import all_classes
 from latbench.spec.benchmark import BenchmarkSpec
 
 _FRAMING_TOKENS = 16  # our unique lead, and a turn's part of the chat template

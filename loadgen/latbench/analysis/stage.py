@@ -5,18 +5,18 @@ from itertools import pairwise
 
 import numpy as np
 
-from latbench.caveats import caveats, is_buffered
-from latbench.coverage import coverage_problems
-from latbench.figures import good, summarise
-from latbench.ledger import Ledger
-from latbench.percentiles import Sample
-from latbench.plan import Leg
-from latbench.records import ITL_SAMPLE, Records
+from latbench.analysis.caveats import caveats, is_buffered
+from latbench.analysis.coverage import coverage_problems
+from latbench.analysis.figures import good, summarise
+from latbench.analysis.ledger import Ledger
+from latbench.analysis.percentiles import Sample
+from latbench.analysis.records import ITL_SAMPLE, Records
+from latbench.analysis.validity import client_figures, instrument_problems
+from latbench.planning.orders import Leg
 from latbench.result.run import Tally
 from latbench.result.stage import Failure, Figures, Moment, Problem, StageLoad, StageResult, Window
 from latbench.spec.benchmark import BenchmarkSpec
 from latbench.spec.load import Stage
-from latbench.validity import client_figures, instrument_problems
 
 _MOST_MOMENTS = 60
 _FEWEST_SAMPLED = 30

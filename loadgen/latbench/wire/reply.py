@@ -5,7 +5,7 @@ from array import array
 
 import httptools
 
-from latbench.events import UNREADABLE, Choice, Delta, Usage, complaint_in, decode_event, decode_identity
+from latbench.wire.events import UNREADABLE, Choice, Delta, Usage, complaint_in, decode_event, decode_identity
 
 # Generous even for 20 log probabilities a token. No server can make a reply hold more than this.
 _SPARE_BYTES = 8 << 20

@@ -3,9 +3,9 @@
 import math
 from statistics import fmean
 
-from latbench.calls import DEFAULT_OUTPUT_TOKENS
-from latbench.lengths import table_of
-from latbench.shapes import DEFAULT_PROMPT_TOKENS, classes_in
+from latbench.planning.calls import DEFAULT_OUTPUT_TOKENS
+from latbench.planning.lengths import table_of
+from latbench.planning.shapes import DEFAULT_PROMPT_TOKENS, classes_in
 from latbench.spec.base import LONGEST_S
 from latbench.spec.benchmark import BenchmarkSpec
 from latbench.spec.load import Stage

@@ -9,12 +9,12 @@ from zlib import crc32
 
 import numpy as np
 
-from latbench.calls import DEFAULT_OUTPUT_TOKENS
 from latbench.errors import BadInput
-from latbench.lengths import table_of, weighted_table
-from latbench.material import Material
-from latbench.plan import Fit, Leg, Mold, Segment
-from latbench.shapes import classes_in
+from latbench.planning.calls import DEFAULT_OUTPUT_TOKENS
+from latbench.planning.lengths import table_of, weighted_table
+from latbench.planning.material import Material
+from latbench.planning.orders import Fit, Leg, Mold, Segment
+from latbench.planning.shapes import classes_in
 from latbench.spec.base import LONGEST_S
 from latbench.spec.benchmark import BenchmarkSpec
 from latbench.spec.load import MOST_REQUESTS, Stage

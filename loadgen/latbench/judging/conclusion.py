@@ -4,10 +4,10 @@ import re
 from datetime import UTC, datetime
 from typing import Any
 
-from latbench.cost import stage_cost
-from latbench.judging import stage_failures, target_passes, verdict_of
+from latbench.judging.cost import stage_cost
+from latbench.judging.ranking import compare_targets
+from latbench.judging.verdict import stage_failures, target_passes, verdict_of
 from latbench.metrics.findings import server_problems
-from latbench.ranking import compare_targets
 from latbench.result.run import Result, TargetResult
 from latbench.spec.benchmark import BenchmarkSpec
 

@@ -8,7 +8,7 @@ from statistics import NormalDist
 import numpy as np
 from numpy.typing import NDArray
 
-from latbench.plan import TABLE_SIZE, Table
+from latbench.planning.orders import TABLE_SIZE, Table
 from latbench.spec.workload import MOST_TOKENS, Distribution
 
 _SHARES = (np.arange(TABLE_SIZE) + 0.5) / TABLE_SIZE

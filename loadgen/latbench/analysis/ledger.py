@@ -5,8 +5,8 @@ from collections import defaultdict
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from latbench.percentiles import Sample
-from latbench.records import GAP_STEP, RECORD, SLICE_S, Batch, Health, Records
+from latbench.analysis.percentiles import Sample
+from latbench.analysis.records import GAP_STEP, RECORD, SLICE_S, Batch, Health, Records
 
 MOST_BLURRED = 0.05
 

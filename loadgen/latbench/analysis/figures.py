@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from latbench.judging import judge_objective
-from latbench.percentiles import Sample
-from latbench.records import Records
+from latbench.analysis.percentiles import Sample
+from latbench.analysis.records import Records
+from latbench.judging.verdict import judge_objective
 from latbench.result.stage import Figures, Lengths, Requests
 from latbench.spec.objective import METRICS, Metric, Objective
 

@@ -8,12 +8,12 @@ from typing import Any
 import requests
 import urllib3
 
-from latbench.address import api_url, headers_of, redact
 from latbench.errors import CannotMeasure
-from latbench.events import complaint_in
 from latbench.files.rows import Message
-from latbench.plan import Route
-from latbench.tls import VerifiedTls
+from latbench.planning.orders import Route
+from latbench.wire.address import api_url, headers_of, redact
+from latbench.wire.events import complaint_in
+from latbench.wire.tls import VerifiedTls
 
 _TIMEOUT_S = 10
 _MOST_BYTES = 16 << 20

@@ -1,0 +1,1 @@
+"""From figures to a verdict, a cost, a ranking and a diagnosis."""
