@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass, field, replace
 
-from latbench import sizing
 from latbench.cluster.api import Object
 from latbench.cluster.link import Link
 from latbench.cluster.status import TargetPhase
+from latbench.planning import sizing
 from latbench.result.run import Fault
 from latbench_operator import load_pods, tickets, trouble
 from latbench_operator.children import RUN, TARGET, label, name_of

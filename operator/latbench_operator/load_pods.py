@@ -2,11 +2,11 @@
 
 from pathlib import PurePosixPath
 
-from latbench import sizing
 from latbench.assignment import Assignment
 from latbench.cluster.api import Object
 from latbench.cluster.gpus import GPU_PRODUCT_LABELS
 from latbench.cluster.link import COORDINATOR_PORT
+from latbench.planning import sizing
 from latbench.spec.base import KeyRef
 from latbench.spec.benchmark import GROUP, BenchmarkSpec
 from latbench.spec.target import Target

@@ -2,8 +2,8 @@
 
 import re
 
-from latbench import sizing
 from latbench.cluster.api import Object
+from latbench.planning import sizing
 from latbench.spec.benchmark import BenchmarkSpec
 from latbench.spec.vllm import IMAGE, Vllm
 from latbench_operator.children import Family
