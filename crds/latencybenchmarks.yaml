@@ -1303,7 +1303,7 @@ spec:
                 description: What is happening, or why it ended as it did.
                 type: string
               progress:
-                description: How much of the load has been sent, such as 40%.
+                description: How much of the load has been sent, such as 40%, or how many probes a search has made.
                 type: string
               conditions:
                 description: Finished turns True on every ending, Valid says whether to trust the numbers, and Passed is the

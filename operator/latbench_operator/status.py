@@ -6,6 +6,7 @@ from typing import Any
 
 from latbench.cluster.api import Object
 from latbench.cluster.status import BenchmarkStatus, Summary, TargetStatus
+from latbench.judging.verdict import SIMULATED
 from latbench.result.base import clip
 from latbench.result.run import Result, TargetResult, Verdict
 from latbench.result.stage import Latency, StageResult
@@ -24,6 +25,14 @@ def _doing(target: TargetStatus) -> str:
     return f"{target.name}: {progress.step}" + (f" {progress.stage}" if progress.stage else "")
 
 
+def _progress(benchmark: Object, status: BenchmarkStatus) -> str:
+    """A search does not know how many probes it will need."""
+    reports = [target.progress for target in status.targets if target.progress]
+    if "search" in benchmark["spec"].get("load", {}):
+        return f"{sum(report.stages_done for report in reports)} probes"
+    return f"{sum(min(report.percent, 100) for report in reports) // len(status.targets)}%"
+
+
 def under_way(
     benchmark: Object, status: BenchmarkStatus, now: datetime, last: str = "storing the result"
 ) -> BenchmarkStatus:
@@ -31,13 +40,12 @@ def under_way(
     measuring = phases & {"Running", "Collecting", "Done"}
     phase = "Running" if measuring else "Pending" if phases == {"Queued"} else "Preparing"
     message = "; ".join(_doing(target) for target in status.targets if target.phase != "Done") or last
-    percents = [min(target.progress.percent, 100) if target.progress else 0 for target in status.targets]
     states = {"Finished": False, "Valid": None, "Passed": None, "Reconciling": True, "Stalled": False}
     changes = {
         "observed_generation": benchmark["metadata"]["generation"],
         "phase": phase,
         "message": clip(message),
-        "progress": f"{sum(percents) // len(percents)}%",
+        "progress": _progress(benchmark, status),
         "conditions": conditions(benchmark, states, phase, message, now),
     }
     return status.model_copy(update=changes)
@@ -98,6 +106,7 @@ def _figures(target: TargetResult, brevity: int) -> Object:
 
 def ended(benchmark: Object, status: BenchmarkStatus, verdict: Verdict, now: datetime) -> BenchmarkStatus:
     message = "; ".join(verdict.reasons[:3]) or _PASSED.get(verdict.reason, verdict.reason)
+    message += " (simulated server)" * (SIMULATED in verdict.notes)
     error = verdict.phase == "Error"
     states: dict[str, bool | None] = {
         "Finished": True,

@@ -1,6 +1,6 @@
 from latbench.spec.benchmark import KIND
 from support.cluster import conditions
-from support.deployed import SHORT
+from support.deployed import SHORT, held_up
 from support.scheduled import Scheduled
 
 POOL = {"nvidia.com/gpu.product": "NVIDIA-H100-80GB-HBM3"}
@@ -14,21 +14,30 @@ TEMPLATE = {
 
 def test_a_schedule_is_green_then_red_for_a_slower_server_and_green_once_that_is_accepted(ns, gpu_pools):
     ns.serve("llm", "--slowdown=1")
-    schedule = Scheduled(ns, TEMPLATE)
-    schedule.after()
-    status = schedule.after()
-    assert (status["historyRuns"], status["lastRun"]["phase"]) == (2, "Passed"), status["message"]
+    schedule, runs = Scheduled(ns, TEMPLATE), []
+
+    def night():
+        """A run whose worker was held up is rightly left out of the baseline, so another takes its place."""
+        for _ in range(3):
+            status = schedule.after(runs.append)
+            if not held_up(ns.get(KIND, status["lastRun"]["name"])["status"]):
+                break
+        return status
+
+    night()
+    status = night()
+    assert (status["historyRuns"], status["lastRun"]["phase"]) == (len(runs), "Passed"), status["message"]
     assert status["message"].startswith("No regression")
 
     slower = ns.get("Deployment", "llm")
     slower["spec"]["template"]["spec"]["containers"][0]["args"][-1] = "--slowdown=1.25"
     ns.patch("Deployment", "llm", spec=slower["spec"])
-    status = schedule.after()
+    status = night()
     assert conditions(status)["Regressed"]["status"] == "True", status["message"]
     assert "; --slowdown 1 to 1.25" in ns.get(KIND, status["lastRun"]["name"])["status"]["message"]
 
     ns.kubectl(*status["message"].partition("To accept it: kubectl ")[2].split())
     schedule.when(lambda status: conditions(status)["Regressed"]["status"] == "False")
-    status = schedule.after()
+    status = night()
     assert status["message"].startswith("No regression") and conditions(status)["Passed"]["status"] == "True"
     assert ns.counted("llm") == [0, 0, 0]

@@ -14,6 +14,10 @@ SLOW = ("--step-ms=200", "--sequence-ms=0", "--prefill-token-ms=0")
 SHORT = {"promptTokens": 50, "outputTokens": 5}
 
 
+def held_up(status):
+    return any(cause in status["message"] for cause in ("waited for a core", "was held up"))
+
+
 def shell(*command, text=None):
     done = subprocess.run(command, input=text, capture_output=True, text=True)
     assert not done.returncode, done.stderr
@@ -54,7 +58,7 @@ class Playground(Namespace):
     def measured(self, name, before_rerun=lambda: None):
         """The nodes share the host's cores, so a worker can be starved. The run rightly says so, and is repeated."""
         for run in (2, 3):
-            if "waited for a core" not in (status := self.finished(name, timeout_s=200))["message"]:
+            if not held_up(status := self.finished(name, timeout_s=200)):
                 return status
             before_rerun()
             self.patch("LatencyBenchmark", name, spec={"run": run})

@@ -94,7 +94,7 @@ class BenchmarkStatus(Data):
     message: Message | None = None
     """What is happening, or why it ended as it did."""
     progress: str | None = None
-    """How much of the load has been sent, such as 40%."""
+    """How much of the load has been sent, such as 40%, or how many probes a search has made."""
     conditions: Conditions = []
     """Finished turns True on every ending, Valid says whether to trust the numbers, and Passed is the verdict."""
     started_at: datetime | None = None
