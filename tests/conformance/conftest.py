@@ -46,11 +46,13 @@ def run_latbench(url, folder, warmup, stages):
     return json.loads((folder / "result.json").read_text())["targets"][0]
 
 
-def run_vllm_bench(url, folder):
+def run_vllm_bench(url, folder, kind):
     flags = f"""bench serve --backend openai-chat --endpoint /v1/chat/completions --base-url {url} --model smol
     --dataset-name random --random-input-len {PROMPT_TOKENS - TEMPLATE_TOKENS} --random-output-len {OUTPUT_TOKENS}
     --num-prompts {REQUESTS} --max-concurrency 1 --ignore-eos --percentile-metrics ttft,tpot,itl,e2el
     --disable-tqdm --save-result --result-filename vllm-bench.json"""
+    if kind == "llama":  # it closes a connection after a stream, and vllm bench loses the request that reuses it
+        flags += " --header Connection=close"
     subprocess.run([server_path("vllm"), *flags.split(), "--tokenizer", server_path("model")], cwd=folder, check=True)
     return json.loads((folder / "vllm-bench.json").read_text())
 
@@ -69,7 +71,7 @@ def run(server_name, tmp_path_factory):
         warmed = run_latbench(url, folder / "warmed", "1s", [{"concurrency": 2, "requests": 2}])
         target = run_latbench(url, folder / "latbench", "0s", STAGES)
         counted = {name: value - before.get(name, 0) for name, value in scrape(url).items()}
-        return Run(kind, warmed, target, counted, run_vllm_bench(url, folder))
+        return Run(kind, warmed, target, counted, run_vllm_bench(url, folder, kind))
 
 
 @pytest.fixture(scope="session")
