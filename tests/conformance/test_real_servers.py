@@ -51,9 +51,10 @@ def test_means_agree_with_the_servers_sums_over_each_stage(run, agree, metric):
     tolerance = {"rel": 0.03} if metric == "itl" else {"rel": 0.02, "abs": 5}
     for stage in run.target["stages"]:
         what = f"Mean {metric.upper()}, {stage['name']} / server's sums"
-        theirs_ms = stage["server"][f"{metric}Ms"]
-        if run.kind == "llama":  # its decoding time is divided by tokens, and a reply has one gap fewer than that
-            theirs_ms *= stage["outputTokens"]["total"] / stage["itlMs"]["count"]
+        if run.kind == "llama":  # a reply has one gap fewer than it has tokens
+            theirs_ms = stage["server"]["decodePerTokenMs"] * stage["outputTokens"]["total"] / stage["itlMs"]["count"]
+        else:
+            theirs_ms = stage["server"][f"{metric}Ms"]
         agree(what, stage[f"{metric}Ms"]["mean"], theirs_ms, **tolerance)
 
 

@@ -89,7 +89,8 @@ def test_llama_cpp_gives_tokens_and_queue_but_no_request_counts():
     text = "llamacpp:tokens_predicted_total {}\nllamacpp:tokens_predicted_seconds_total {}\n"
     text += "llamacpp:requests_processing 4\nllamacpp:requests_deferred 2\n"
     scraper, found = between(text.format(10, 1), text.format(110, 3))
-    assert (found.output_tokens, found.itl_ms, found.requests, found.replicas[0].share) == (100, 20, None, 1)
+    assert (found.output_tokens, found.decode_per_token_ms, found.replicas[0].share) == (100, 20, 1)
+    assert found.requests is found.itl_ms is None
     assert (scraper.busy(), scraper.finished()) == (6, None)
 
 

@@ -154,6 +154,7 @@ def _figures(series: Series, span: _Span, source: Source, with_timeline: bool) -
         decode_ms=mean_ms("decode"),
         ttft_ms=mean_ms("ttft"),
         itl_ms=mean_ms("itl"),
+        decode_per_token_ms=ratio("generating_s", "output_tokens", 1000),
         e2e_ms=mean_ms("e2e"),
         running=_gauge(levels["running"]),
         waiting=_gauge(levels["waiting"]),

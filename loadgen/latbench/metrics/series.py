@@ -20,6 +20,7 @@ COUNTERS = {
     "requests": ["vllm:request_success_total"],
     "prompt_tokens": ["vllm:prompt_tokens_total", "llamacpp:prompt_tokens_total"],
     "output_tokens": ["vllm:generation_tokens_total", "llamacpp:tokens_predicted_total"],
+    "generating_s": ["llamacpp:tokens_predicted_seconds_total"],
     "preemptions": ["vllm:num_preemptions_total"],
     "cache_queries": ["vllm:prefix_cache_queries_total", "vllm:gpu_prefix_cache_queries_total"],
     "cache_hits": ["vllm:prefix_cache_hits_total", "vllm:gpu_prefix_cache_hits_total"],
@@ -31,8 +32,6 @@ COUNTERS = {
         for part in ("sum", "count")
     },
 }
-COUNTERS["itl_sum"].append("llamacpp:tokens_predicted_seconds_total")
-COUNTERS["itl_count"].append("llamacpp:tokens_predicted_total")
 GAUGES = {
     "running": ["vllm:num_requests_running", "llamacpp:requests_processing"],
     "waiting": ["vllm:num_requests_waiting", "llamacpp:requests_deferred"],

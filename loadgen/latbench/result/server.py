@@ -50,6 +50,8 @@ class ServerFigures(Data):
     ttft_ms: Figure | None = None
     itl_ms: Figure | None = None
     e2e_ms: Figure | None = None
+    decode_per_token_ms: Figure | None = None
+    """llama.cpp's decoding time over all its tokens. A reply has one gap fewer, so this is a little under ITL."""
     running: Gauge | None = None
     waiting: Gauge | None = None
     kv_cache_usage: Gauge | None = None
