@@ -31,8 +31,8 @@ class Sender:
 
     def reroute(self, route: Route) -> None:
         """Fresh connections also let a Service bring its new pods into the load."""
-        old, self._pools = self._pools, [Pool(route, url, self.pulse, self._end) for url in route.urls] or self._pools
-        for pool in old if route.urls else []:
+        old, self._pools = self._pools, [Pool(route, url, self.pulse, self._end) for url in route.urls]
+        for pool in old:
             pool.retire()
 
     def start(self) -> None:

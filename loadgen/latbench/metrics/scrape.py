@@ -1,19 +1,19 @@
 """Samples pods' /metrics directly. It may share a core with a worker, so it reads only the lines that it needs."""
 
 import re
-import ssl
 import threading
 import time
 from collections.abc import Iterator
 from contextlib import suppress
-from typing import Any
 from urllib.parse import urlsplit
 
 import requests
 import urllib3
 from requests.adapters import HTTPAdapter
 
+from latbench.errors import BadInput
 from latbench.metrics.series import MOST_PODS, NAMES, Outage, Pod, Series, signals
+from latbench.wire.tls import VerifiedTls
 
 TIMEOUT_S = 2.0
 MOST_BODY_BYTES = 4 * 2**20
@@ -33,24 +33,6 @@ class _NoSample(Exception):
         self.lasting = lasting
 
 
-class _Tls(HTTPAdapter):
-    """Loads the certificate authorities once; requests would spend tens of milliseconds on it per connection."""
-
-    def __init__(self, verify: str | bool, server_name: str | None) -> None:
-        super().__init__(pool_connections=MOST_PODS)
-        self._ca_file = verify if isinstance(verify, str) else None
-        self._server_name = server_name
-        self._context: ssl.SSLContext | None = None
-
-    def build_connection_pool_key_attributes(self, request: Any, verify: Any, cert: Any = None) -> tuple[Any, Any]:
-        self._context = self._context or ssl.create_default_context(cafile=self._ca_file)
-        host, _ = super().build_connection_pool_key_attributes(request, verify, cert)
-        return host, {"ssl_context": self._context, "server_hostname": self._server_name}
-
-    def cert_verify(self, conn: Any, url: Any, verify: Any, cert: Any) -> None:
-        """The context verifies."""
-
-
 class Scraper:
     def __init__(self, verify: str | bool, behind_balancer: bool = False, server_name: str | None = None) -> None:
         """TLS is always verified: against the file that `verify` names, or else the system's authorities."""
@@ -58,7 +40,9 @@ class Scraper:
         self._behind_balancer = behind_balancer
         self._session = requests.Session()
         self._session.trust_env = False
-        self._session.mount("https://", _Tls(verify, server_name))
+        self._session.mount(
+            "https://", VerifiedTls(verify if isinstance(verify, str) else None, server_name, MOST_PODS)
+        )
         self._session.mount("http://", HTTPAdapter(pool_connections=MOST_PODS))
         self._session.headers["Accept-Encoding"] = "identity"
         if behind_balancer:
@@ -120,7 +104,7 @@ class Scraper:
                 outcomes[url] = at, str(error)
                 if error.lasting:
                     self._refused[url] = str(error)
-            except (OSError, ValueError, urllib3.exceptions.HTTPError) as error:
+            except (BadInput, OSError, ValueError, urllib3.exceptions.HTTPError) as error:
                 outcomes[url] = at, f"/metrics could not be read ({type(error).__name__})"
 
         # Socket timeouts apply to each read, so only a thread that can be left behind bounds the whole.
