@@ -723,6 +723,10 @@ spec:
                     - message: give each of stages its own name
                       rule: '!has(self.stages) || self.stages.all(a, !has(a.name) || self.stages.exists_one(b, has(b.name)
                         && b.name == a.name))'
+                    - message: the limit is 40 stages, and each value of a sweep is one; use two benchmarks
+                      rule: '!has(self.stages) || self.stages.map(s, has(s.sweep) ? (has(s.sweep.rate) ? size(s.sweep.rate)
+                        : 0) + (has(s.sweep.concurrency) ? size(s.sweep.concurrency) : 0) + (has(s.sweep.promptTokens) ? size(s.sweep.promptTokens)
+                        : 0) + (has(s.sweep.outputTokens) ? size(s.sweep.outputTokens) : 0) : 1).sum() <= 40'
                     - message: timeout must be longer than 0s
                       rule: '!has(self.timeout) || !self.timeout.matches(''^(([0-9]+(?:[.][0-9]+)?)(ms|s|m|h))+$'') || duration(self.timeout)
                         > duration(''0s'')'

@@ -16,9 +16,9 @@ from latbench.errors import BadInput
 from latbench.files.documents import MOST_BYTES, Document, Steps, read_documents
 from latbench.spec.base import FreeForm, Model, ObjectName
 from latbench.spec.benchmark import GROUP, KIND, VERSION, BenchmarkSpec
-from latbench.spec.schedule import ScheduleSpec
+from latbench.spec.schedule import LONGEST_NAMES, SCHEDULE_KIND, ScheduleSpec
+from latbench.spec.size import MOST_DEPTH, TOO_DEEP, is_too_deep
 
-SCHEDULE_KIND = f"{KIND}Schedule"
 MOST_PROBLEMS = 20
 _FREE_FORM = {"extraBody", "podTemplate"}
 _MAY_BE_SECRET = {"apiKey", "headers", "url", "env"}
@@ -34,6 +34,7 @@ _ADVICE = {
     "string_pattern_mismatch": "write text that matches {pattern}",
     "too_short": "write at least {min_length}",
     "too_long": "write at most {max_length}",
+    "string_too_long": "write at most {max_length} characters",
     "value_error": "{error}",
 }
 M = TypeVar("M", bound=Model)
@@ -141,13 +142,20 @@ def _parse(model: type[M], raw: Any, at: Steps, document: Document | None = None
     raise BadInput("\n".join(lines))
 
 
+def _parse_stored(model: type[M], raw: dict[str, Any]) -> M:
+    """The API server does not limit nesting."""
+    if is_too_deep(raw, MOST_DEPTH - 1):
+        raise BadInput(f"spec: {TOO_DEEP}; flatten extraBody or podTemplate")
+    return _parse(model, raw, ["spec"])
+
+
 def parse_spec(raw: dict[str, Any]) -> BenchmarkSpec:
     """Raises BadInput with one line for each problem."""
-    return _parse(BenchmarkSpec, raw, ["spec"])
+    return _parse_stored(BenchmarkSpec, raw)
 
 
 def parse_schedule(raw: dict[str, Any]) -> ScheduleSpec:
-    return _parse(ScheduleSpec, raw, ["spec"])
+    return _parse_stored(ScheduleSpec, raw)
 
 
 def _own_manifest(document: Document) -> Manifest:
@@ -155,6 +163,9 @@ def _own_manifest(document: Document) -> Manifest:
     names = {"name": resource.metadata.get("name"), "namespace": resource.metadata.get("namespace") or None}
     names["name"] = names["name"] or str(resource.metadata.get("generateName", "")).rstrip("-.") or None
     metadata = _parse(_Metadata, names, ["metadata"], document)
+    if len(metadata.name) > (most := LONGEST_NAMES[resource.kind]):
+        line = document.line(["metadata", "name"])
+        raise BadInput(f"line {line}: metadata.name: use at most {most} characters, as it becomes a label")
     if resource.kind == KIND:
         spec = _parse(BenchmarkSpec, resource.spec, ["spec"], document)
     else:

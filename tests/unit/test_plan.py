@@ -13,10 +13,10 @@ from latbench.planning.calls import first_call, next_call
 from latbench.planning.lengths import table_of
 from latbench.planning.material import Material, prepare, read_file
 from latbench.planning.orders import Briefing, Route
-from latbench.planning.planner import Planner, first_leg
+from latbench.planning.planner import Planner
 from latbench.planning.prompts import WORDS, passage, question
 from latbench.planning.sizing import workers_for
-from latbench.spec.stages import expand_stages
+from latbench.spec.stages import expand_stages, first_leg
 from latbench.spec.workload import Distribution
 from latbench.wire.address import address_of, api_url
 

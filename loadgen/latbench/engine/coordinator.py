@@ -20,12 +20,13 @@ from latbench.errors import BadInput, CannotMeasure
 from latbench.metrics.analysis import attach_server_figures
 from latbench.metrics.findings import shared_with_others
 from latbench.planning.orders import Briefing, Reroute, Route
-from latbench.planning.planner import Planner, first_leg
+from latbench.planning.planner import Planner
 from latbench.result.capacity import Capacity
 from latbench.result.run import Fault, Setup, TargetResult, Totals
 from latbench.result.stage import StageResult
 from latbench.spec.load import Stage
 from latbench.spec.search import Search
+from latbench.spec.stages import first_leg
 
 
 def _own_fault(error: BaseException) -> Fault:

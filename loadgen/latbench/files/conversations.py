@@ -5,14 +5,13 @@ from typing import Any
 
 from latbench.errors import BadInput
 from latbench.files.responses import as_chat
-from latbench.files.rows import Message, Row, Turn
+from latbench.files.rows import BYTES_PER_TOKEN, Message, Row, Turn
 from latbench.files.skips import Unsendable
 from latbench.files.source import quote
 from latbench.files.tables import count, plain_name
+from latbench.spec.size import TOO_DEEP, is_too_deep
 from latbench.spec.workload import MOST_TOKENS
 
-BYTES_PER_TOKEN = 4
-MOST_DEPTH = 64
 # Plain names, in order of preference.
 CHAT_FIELDS = ("messages", "conversations", "conversation")
 PROMPT_FIELDS = ("prompt", "instruction", "question", "query", "input", "text")
@@ -31,12 +30,9 @@ _ROLES = {
 }
 
 
-def _check_depth(value: Any, depth: int = 0) -> None:
-    if depth > MOST_DEPTH:
-        raise Unsendable(f"nested more than {MOST_DEPTH} levels deep")
-    if isinstance(value, dict | list):
-        for part in value.values() if isinstance(value, dict) else value:
-            _check_depth(part, depth + 1)
+def _check_depth(value: Any) -> None:
+    if is_too_deep(value):
+        raise Unsendable(TOO_DEEP)
 
 
 def _is_empty(content: Any) -> bool:

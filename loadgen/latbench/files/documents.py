@@ -8,11 +8,10 @@ from typing import Any, NamedTuple
 import yaml
 
 from latbench.errors import BadInput
+from latbench.spec.size import MOST_DEPTH, TOO_DEEP
 
 MOST_BYTES = 3 * 2**20  # The API server's own limit on a request.
-MOST_DEPTH = 64
 MOST_VALUES = 100_000
-_TOO_DEEP = f"nested more than {MOST_DEPTH} levels deep"
 _HINTS = {
     rb"(?m)^ *\t.*\Z": "indent with spaces, not a tab",
     rb"\xc2\xa0": "replace the no-break spaces, which come with text copied from a web page",
@@ -96,7 +95,7 @@ def _check_limits(data: bytes) -> None:
 
 def _check_depth(part: yaml.Node | yaml.Event, depth: int) -> None:
     if depth > MOST_DEPTH:
-        raise BadInput(f"line {_line(part)}: {_TOO_DEEP}")
+        raise BadInput(f"line {_line(part)}: {TOO_DEEP}")
 
 
 def _check_keys(node: yaml.Node, depth: int = 0) -> None:
@@ -144,7 +143,7 @@ def read_documents(data: bytes) -> list[Document]:
         if error.context_mark and error.context_mark.line != index:
             problem += f" {error.context} from line {error.context_mark.line + 1}"
         if "nesting depth" in problem:  # libyaml looks ahead, and so can meet its own limit before ours.
-            problem = _TOO_DEEP
+            problem = TOO_DEEP
         nearby = b"\n".join(data.splitlines()[max(0, index - 2) : index + 1])
         problem += next((f"; {hint}" for sign, hint in _HINTS.items() if re.search(sign, nearby)), "")
         raise BadInput(f"line {index + 1}: {problem}") from None

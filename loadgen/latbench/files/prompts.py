@@ -10,9 +10,9 @@ from typing import Any
 import msgspec
 
 from latbench.errors import BadInput
-from latbench.files.conversations import BYTES_PER_TOKEN, CHAT_FIELDS, FIELDS, PROMPT_FIELDS, Records
+from latbench.files.conversations import CHAT_FIELDS, FIELDS, PROMPT_FIELDS, Records
 from latbench.files.objects import is_json, read_objects
-from latbench.files.rows import Prompts, Row
+from latbench.files.rows import BYTES_PER_TOKEN, Prompts, Row
 from latbench.files.skips import Skips, Unsendable
 from latbench.files.source import Text, open_text, quote
 from latbench.files.tables import Header, find_header, read_table

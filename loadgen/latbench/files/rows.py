@@ -4,6 +4,8 @@ from typing import Any
 
 from msgspec import Struct
 
+BYTES_PER_TOKEN = 4
+"""The estimate, where text has to be counted without a tokenizer."""
 Message = dict[str, Any]
 Content = str | list[dict[str, Any]]
 

@@ -16,6 +16,8 @@ from typing import NamedTuple
 from latbench.errors import BadInput
 
 CHUNK_BYTES = 2**20
+MOST_FILE_BYTES = 4 * 2**30
+MOST_LINES = 50_000_000
 MOST_ROW_CHARS = 16 * 2**20
 _URL = re.compile("(https?|s3|gs|gcs)://")
 _NOT_DATA = {
@@ -76,11 +78,35 @@ def _download(url: str) -> Iterator[io.BufferedReader]:
                 raise BadInput("the download failed: " + re.sub(r"\?\S+", "", cause)) from None
 
 
-def _decode(file: io.BufferedIOBase) -> Iterator[str]:
+def _check_size(size: int) -> None:
+    if size > MOST_FILE_BYTES:
+        raise BadInput(f"larger than the limit of {MOST_FILE_BYTES >> 30} GiB, unpacked; split the file")
+
+
+def _unpack(file: io.BufferedReader) -> Iterator[tuple[int, bytes]]:
+    """The file in pieces, each with the line that it starts in. The last is empty."""
+    plain = gzip.GzipFile(fileobj=file) if file.peek(1).startswith(b"\x1f") else file
+    size, line = 0, 1
+    while data := plain.read(CHUNK_BYTES):
+        yield line, data
+        size, line = size + len(data), line + (data.count(b"\n") or data.count(b"\r"))
+        _check_size(size)
+        if line - data.endswith((b"\n", b"\r")) > MOST_LINES:
+            raise BadInput(f"more than the limit of {MOST_LINES:,} lines; split the file")
+    yield line, b""
+
+
+def _check_limits_first(file: io.BufferedReader) -> None:
+    """Counting takes a second where parsing up to the limit would take minutes."""
+    _check_size(os.fstat(file.fileno()).st_size)
+    for _ in _unpack(file):
+        pass
+    file.seek(0)
+
+
+def _decode(file: io.BufferedReader) -> Iterator[str]:
     decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder("utf-8-sig")(), translate=True)
-    line = 1
-    while True:
-        data = file.read(CHUNK_BYTES)
+    for line, data in _unpack(file):
         try:
             chunk = decoder.decode(data, final=not data)
         except UnicodeDecodeError as error:
@@ -89,10 +115,7 @@ def _decode(file: io.BufferedIOBase) -> Iterator[str]:
         if (at := chunk.find("\0")) >= 0:
             line += chunk.count("\n", 0, at)
             raise BadInput(f"line {line}: binary data; {_SAVE_AS_TEXT}")
-        line += chunk.count("\n")
         yield chunk
-        if not data:
-            return
 
 
 @contextmanager
@@ -102,7 +125,9 @@ def open_text(location: str) -> Iterator[Text]:
     name = re.sub(r"\?.*|(?<=//)[^/]*@", "", location) if remote else location  # A URL may carry a signature.
     try:
         with _download(location) if remote else open(location, "rb") as file:
-            chunks = _decode(gzip.GzipFile(fileobj=file) if file.peek(1).startswith(b"\x1f") else file)
+            if file.seekable():
+                _check_limits_first(file)
+            chunks = _decode(file)
             head = next(chunks)
             for pattern, problem in _NOT_DATA.items():
                 if re.match(pattern, head):

@@ -20,7 +20,6 @@ from latbench.files.tables import count, find_header, plain_name, read_table
 from latbench.files.times import Dates, Numbers
 from latbench.spec.workload import MOST_TOKENS
 
-MOST_ROWS = 50_000_000
 LONGEST_TICK_S = 5.0
 _BLOCK_SIZES = (512, 256, 128, 64, 32, 16, 1024)  # Mooncake's own comes first.
 Floats = NDArray[np.float64]
@@ -113,8 +112,6 @@ class _Columns:
             self.lines.append(line)
             if len(values) > 3:
                 self._add_blocks(values[3], line)
-            if len(self.lines) > MOST_ROWS:
-                raise BadInput(f"line {line}: more than the limit of {MOST_ROWS:,} rows; split the file")
         if not self.lines:
             raise BadInput("the trace has no rows")
 

@@ -7,12 +7,11 @@ from typing import Any
 
 import msgspec
 
-from latbench.files.rows import Message, Row, Turn
+from latbench.files.rows import BYTES_PER_TOKEN, Message, Row, Turn
 from latbench.planning.orders import Briefing, Leg, Mold, Recording, Segment, Table
 from latbench.planning.prompts import TAG_WORDS, passage, question, tag
 
 DEFAULT_OUTPUT_TOKENS = 100
-BYTES_PER_TOKEN = 4
 # Forcing such a reply to a length would run it past its closing bracket.
 _SELF_ENDING = frozenset({"tools", "functions", "response_format", "structured_outputs", "guided_json"})
 _KEY = Struct("<QQQ").pack

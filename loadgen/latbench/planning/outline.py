@@ -8,14 +8,16 @@ from pathlib import Path
 import numpy as np
 
 from latbench.analysis.percentiles import Sample
+from latbench.files.rows import BYTES_PER_TOKEN
 from latbench.local import data_file
-from latbench.planning.calls import BYTES_PER_TOKEN, first_call, plain_text
+from latbench.planning.calls import first_call, plain_text
 from latbench.planning.material import prepare, read_file
-from latbench.planning.orders import Briefing, Leg, Segment
-from latbench.planning.planner import Planner, first_leg
+from latbench.planning.orders import Briefing, Fit, Leg, Segment
+from latbench.planning.planner import Planner
 from latbench.planning.sizing import workers_for
 from latbench.spec.benchmark import BenchmarkSpec
 from latbench.spec.load import Stage
+from latbench.spec.stages import first_leg
 
 _DRAWS = 500
 
@@ -59,7 +61,8 @@ def outline(name: str, spec: BenchmarkSpec, folder: Path) -> Iterator[str]:
         yield "Its file is in the cluster, so the file and the plan are checked when it runs."
         return
     file = read_file(spec, data_file(spec, folder))
-    planner = Planner(spec, prepare(spec, file))
+    # Only the lengths are wanted, so one word stands for a synthetic prompt of any length.
+    planner = Planner(spec, prepare(spec, file), fit=lambda body, prompt_tokens: Fit(tokens_per_word=math.inf))
     if file:
         yield f"{file.format}, {file.total:,} rows."
     yield from (problem.message for problem in planner.material.problems)

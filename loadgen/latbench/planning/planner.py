@@ -15,26 +15,12 @@ from latbench.planning.lengths import table_of, weighted_table
 from latbench.planning.material import Material
 from latbench.planning.orders import Fit, Leg, Mold, Segment
 from latbench.planning.shapes import classes_in
-from latbench.spec.base import LONGEST_S
 from latbench.spec.benchmark import BenchmarkSpec
-from latbench.spec.load import MOST_REQUESTS, Stage
-from latbench.spec.stages import expand_stages, length_s, mean_rate
+from latbench.spec.load import Stage
+from latbench.spec.stages import expand_stages, length_s, mean_rate, overreach
 from latbench.spec.workload import RequestClass
 
 _SHAPES = {None: 1.0, "Poisson": 1.0, "Gamma": 0.5, "Constant": math.inf}
-
-
-def _runs_on(stage: Stage, following: Stage) -> bool:
-    ends_at = stage.rate if stage.ramp_to is None else stage.ramp_to
-    return ends_at is not None and ends_at == following.rate and (stage.ramp_to, following.ramp_to) != (None, None)
-
-
-def first_leg(stages: list[Stage]) -> list[Stage]:
-    """The first stage, and those that a ramp joins to it."""
-    size = 1
-    while size < len(stages) and _runs_on(stages[size - 1], stages[size]):
-        size += 1
-    return stages[:size]
 
 
 @dataclass
@@ -52,12 +38,11 @@ class Planner:
         if not (recording := self.material.recording):
             return expand_stages(self.spec.load)
         count, seconds = len(recording.at_s) // 8, self.material.seconds
-        if count > MOST_REQUESTS or seconds > LONGEST_S:
-            raise BadInput(
-                f"load.replay: {count:,} requests over {seconds / 3600:.1f}h is past the limit of {MOST_REQUESTS:,}"
-                " requests and 24h; set a duration or a higher speed"
-            )
-        return [Stage.model_construct(name="replay", rate=count / seconds, requests=count)]
+        stages = [Stage.model_construct(name="replay", rate=count / seconds, requests=count)]
+        # Its warm-up is a part of the trace, and so within the limit if the trace is.
+        for problem in overreach(stages, 0, self.spec.workload):
+            raise BadInput(f"load.replay: {problem} with duration or speed")
+        return stages
 
     def molds(self, stage: Stage | None) -> list[Mold]:
         return [self._mold(shape) for shape in classes_in(self.spec, stage)]

@@ -8,7 +8,7 @@ from latbench.planning.lengths import table_of
 from latbench.planning.shapes import DEFAULT_PROMPT_TOKENS, classes_in
 from latbench.spec.base import LONGEST_S
 from latbench.spec.benchmark import BenchmarkSpec
-from latbench.spec.load import Stage
+from latbench.spec.load import MOST_STAGES, MOST_WORKERS, Stage
 from latbench.spec.stages import expand_stages, length_s
 
 WORKER_REQUESTS = {"cpu": "1", "memory": "384Mi"}
@@ -18,8 +18,9 @@ _EVENTS_PER_S = 40_000
 _EVENTS_A_REQUEST = 20
 _PROMPT_TOKENS_AN_EVENT = 1000
 _EVENTS_PER_S_A_STREAM = 100
-_MOST_WORKERS = 64
 _PREPARING_S = 1800
+_BETWEEN_STAGES_S = 60
+_SEARCH_OVERRUN = 1.1  # A probe is stopped a tenth past the time that was left for it.
 
 
 def _events_per_s(spec: BenchmarkSpec, stage: Stage) -> float:
@@ -36,20 +37,29 @@ def _events_per_s(spec: BenchmarkSpec, stage: Stage) -> float:
 def workers_for(spec: BenchmarkSpec) -> int:
     """A replay or a search gets one worker by default, as its load is not known beforehand."""
     needed = max((_events_per_s(spec, stage) for stage in expand_stages(spec.load)), default=0) / _EVENTS_PER_S
-    return spec.load.workers or min(max(math.ceil(needed), 1), _MOST_WORKERS)
+    return spec.load.workers or min(max(math.ceil(needed), 1), MOST_WORKERS)
+
+
+def _longest_reply_s(spec: BenchmarkSpec, stage: Stage) -> float:
+    """Of a whole conversation, where there is one."""
+    timeout_s = spec.load.timeout.seconds
+    talks = [shape.conversation for shape in classes_in(spec, stage) if shape.conversation]
+    return min(
+        max((talk.turns * (timeout_s + talk.think_time.seconds) for talk in talks), default=timeout_s), LONGEST_S
+    )
 
 
 def longest_s(spec: BenchmarkSpec) -> float:
     """An upper bound on one target's run, for deadlines."""
-    load, total_s = spec.load, float(_PREPARING_S)
-    timeout_s = load.timeout.seconds
+    load = spec.load
+    total_s = _PREPARING_S + 2 * load.timeout.seconds
     if replay := load.replay:
-        total_s += load.warmup.seconds + (replay.duration.seconds / replay.speed if replay.duration else LONGEST_S)
-    if load.search:
-        total_s += 2 * load.search.time_limit.seconds
+        replay_s = replay.duration.seconds / replay.speed if replay.duration else LONGEST_S
+        total_s += load.warmup.seconds + min(replay_s, LONGEST_S)
+    if search := load.search:
+        total_s += _SEARCH_OVERRUN * search.time_limit.seconds + MOST_STAGES * _BETWEEN_STAGES_S
     for stage in expand_stages(load):
-        talks = [shape.conversation for shape in classes_in(spec, stage) if shape.conversation]
-        one_s = max((talk.turns * (timeout_s + talk.think_time.seconds) for talk in talks), default=timeout_s)
+        one_s = _longest_reply_s(spec, stage)
         rounds = math.ceil((stage.requests or 0) / (stage.concurrency or 1)) + 1
-        total_s += load.warmup.seconds + (length_s(stage) or min(rounds * one_s, LONGEST_S)) + one_s + 60
-    return total_s + 2 * timeout_s
+        total_s += load.warmup.seconds + (length_s(stage) or min(rounds * one_s, LONGEST_S)) + one_s + _BETWEEN_STAGES_S
+    return total_s

@@ -8,9 +8,10 @@ from latbench.spec.archive import Archive
 from latbench.spec.base import FreeForm, Model, unique_names
 from latbench.spec.demand import Demand
 from latbench.spec.gate import Baseline, Gate
-from latbench.spec.load import MOST_STAGES, Load
+from latbench.spec.load import Load
 from latbench.spec.objective import Objectives
-from latbench.spec.stages import expand_stages
+from latbench.spec.size import json_bytes
+from latbench.spec.stages import expand_stages, overreach
 from latbench.spec.target import Target
 from latbench.spec.workload import Workload
 
@@ -18,6 +19,8 @@ GROUP = "latbench.dev"
 VERSION = "v1alpha1"
 KIND = "LatencyBenchmark"
 MOST_TARGETS = 10
+# A resource also holds kubectl's copy of its spec, the names of its fields, and its status, all within etcd's 1.5 MiB.
+MOST_SPEC_BYTES = 256 << 10
 
 
 class BenchmarkSpec(Model):
@@ -57,8 +60,12 @@ class BenchmarkSpec(Model):
 
     @model_validator(mode="after")
     def _be_measurable(self) -> Self:
-        if (count := len(expand_stages(self.load))) > MOST_STAGES:
-            raise ValueError(f"load.stages: the sweeps give {count} stages; the limit is {MOST_STAGES}")
+        for problem in overreach(expand_stages(self.load), self.load.warmup.seconds, self.workload):
+            raise ValueError(problem)
+        # Without cancel and run, so that changing them never carries a spec over the limit.
+        if (size := json_bytes(self.model_dump(exclude_none=True, exclude={"cancel", "run"}))) > MOST_SPEC_BYTES:
+            limit = f"the limit is {MOST_SPEC_BYTES >> 10} KiB"
+            raise ValueError(f"it is {size:,} bytes as JSON; {limit}, so shorten extraBody, podTemplate or headers")
         by_class = [goal for shape in self.workload.mix or [] for goal in shape.objectives or []]
         objectives = [*(self.objectives or []), *by_class]
         if not self.workload.stream and any(goal.metric != "e2e" for goal in objectives):

@@ -3,6 +3,7 @@
 from typing import Annotated, Literal
 
 from pydantic import Field
+from pydantic.alias_generators import to_camel
 
 from latbench.spec.base import (
     Duration,
@@ -20,15 +21,17 @@ from latbench.spec.workload import File, Shape, Tokens
 
 MOST_STAGES = 40
 MOST_REQUESTS = 5_000_000
+MOST_WORKERS = 64
 Rate = Annotated[float, Field(ge=0, le=50_000)]
 Concurrency = Annotated[int, Field(ge=1, le=100_000)]
 _VALUES = Field(min_length=1, max_length=MOST_STAGES)
+_SWEPT = ("rate", "concurrency", "prompt_tokens", "output_tokens")
 
 
 class Sweep(Model):
     """Repeats a stage once for each value."""
 
-    rules = (exactly_one("rate", "concurrency", "prompt_tokens", "output_tokens"),)
+    rules = (exactly_one(*_SWEPT),)
     rate: Annotated[list[Annotated[Rate, Field(gt=0)]], _VALUES] | None = None
     """Requests per second."""
     concurrency: Annotated[list[Concurrency], _VALUES] | None = None
@@ -122,17 +125,29 @@ class AbortWhen(Model):
     """In a streamed rate stage, ten requests have waited this much longer for a token than an idle server took."""
 
 
+def _few_stages() -> Rule:
+    def unrolled(stage: Stage) -> int:
+        return sum(len(values or []) for _, values in stage.sweep) if stage.sweep else 1
+
+    sizes = " + ".join(f"(has(s.sweep.{name}) ? size(s.sweep.{name}) : 0)" for name in map(to_camel, _SWEPT))
+    return Rule(
+        f"the limit is {MOST_STAGES} stages, and each value of a sweep is one; use two benchmarks",
+        f"!has(self.stages) || self.stages.map(s, has(s.sweep) ? {sizes} : 1).sum() <= {MOST_STAGES}",
+        lambda load: sum(map(unrolled, load.stages or [])) <= MOST_STAGES,
+    )
+
+
 class Load(Model):
     """When the requests are sent."""
 
-    rules = (at_most_one("stages", "search", "replay"), unique_names("stages"), positive("timeout"))
+    rules = (at_most_one("stages", "search", "replay"), unique_names("stages"), _few_stages(), positive("timeout"))
     stages: Annotated[list[Stage], Field(min_length=1, max_length=MOST_STAGES)] | None = None
     """The levels of load, in order. Default: concurrency 1, 4 and 16."""
     search: Search | None = None
     """A search for the highest load that meets the objectives, in place of stages."""
     replay: Replay | None = None
     """A recorded trace, in place of stages."""
-    workers: Annotated[int, Field(ge=1, le=64)] | None = None
+    workers: Annotated[int, Field(ge=1, le=MOST_WORKERS)] | None = None
     """Load processes per target, each using one core. Default: sized from the load."""
     warmup: Duration = Duration("10s")
     """Unmeasured load that runs unbroken into each stage. 0s turns it off."""

@@ -9,10 +9,12 @@ from cronsim import CronSim, CronSimError
 from pydantic import Field, field_validator, model_validator
 
 from latbench.spec.base import Model, Rule
-from latbench.spec.benchmark import BenchmarkSpec
+from latbench.spec.benchmark import KIND, BenchmarkSpec
 from latbench.spec.stages import expand_stages
 
 SCHEDULE_KIND = "LatencyBenchmarkSchedule"
+# A name becomes a label, and a schedule adds 14 characters to make the name of a run.
+LONGEST_NAMES = {KIND: 63, SCHEDULE_KIND: 63 - 14}
 # A full history of this many fits one ConfigMap.
 MOST_GATED_STAGES = 40
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from latbench.spec.base import LONGEST_S, Duration
 from latbench.spec.load import MOST_REQUESTS, Load, Stage
-from latbench.spec.workload import Shape
+from latbench.spec.workload import Shape, Workload
 
 
 def mean_rate(stage: Stage) -> float:
@@ -52,8 +52,45 @@ def expand_stages(load: Load) -> list[Stage]:
                 taken[name] += 1
                 name = f"{name}.{taken[name]}"
             taken[name] = 1
-            seconds = length_s(stage) or 0
-            if seconds > LONGEST_S or seconds * mean_rate(stage) > MOST_REQUESTS:
-                raise ValueError(f"stage {name}: the limit is 24h and {MOST_REQUESTS:,} requests; shorten it")
             stages.append(stage.model_copy(update={"name": name}))
     return stages
+
+
+def _runs_on(stage: Stage, following: Stage) -> bool:
+    ends_at = stage.rate if stage.ramp_to is None else stage.ramp_to
+    return ends_at is not None and ends_at == following.rate and (stage.ramp_to, following.ramp_to) != (None, None)
+
+
+def first_leg(stages: list[Stage]) -> list[Stage]:
+    """The first stage, and those that a ramp joins to it."""
+    size = 1
+    while size < len(stages) and _runs_on(stages[size - 1], stages[size]):
+        size += 1
+    return stages[:size]
+
+
+def _most_turns(workload: Workload, stage: Stage) -> int:
+    override = stage.workload.conversation if stage.workload else None
+    talks = [override or shape.conversation or workload.conversation for shape in workload.mix or [workload]]
+    return max(talk.turns if talk else 1 for talk in talks)
+
+
+def _requests(workload: Workload, stage: Stage) -> int:
+    """0 for a timed closed loop, where the server's speed decides."""
+    return (stage.requests or round(mean_rate(stage) * (length_s(stage) or 0))) * _most_turns(workload, stage)
+
+
+def overreach(stages: list[Stage], warmup_s: float, workload: Workload) -> Iterator[str]:
+    """What is past a limit. Requests are limited by the leg, as the coordinator holds a leg's records until it ends."""
+    limit = f"the limit is {MOST_REQUESTS:,}, counting every turn"
+    for stage in stages:
+        if (seconds := length_s(stage) or 0) > LONGEST_S:
+            yield f"stage {stage.name} would take {seconds / 3600:,.1f}h; the limit is 24h, so shorten it"
+    while stages:
+        leg = first_leg(stages)
+        first, stages = leg[0], stages[len(leg) :]
+        if (count := sum(_requests(workload, stage) for stage in leg)) > MOST_REQUESTS:
+            joined = ", with the stages that a ramp joins to it," * (len(leg) > 1)
+            yield f"stage {first.name}{joined} would send {count:,} requests; {limit}, so shorten it"
+        if (count := round((first.rate or 0) * warmup_s) * _most_turns(workload, first)) > MOST_REQUESTS:
+            yield f"the warm-up of stage {first.name} would send {count:,} requests; {limit}, so shorten load.warmup"

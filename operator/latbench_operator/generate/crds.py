@@ -6,7 +6,7 @@ from latbench import __version__
 from latbench.cluster.api import Object
 from latbench.cluster.status import BenchmarkStatus
 from latbench.spec.benchmark import GROUP, KIND, VERSION, BenchmarkSpec
-from latbench.spec.schedule import SCHEDULE_KIND, ScheduleSpec
+from latbench.spec.schedule import LONGEST_NAMES, SCHEDULE_KIND, ScheduleSpec
 from latbench_operator.generate.schema import RULES, structural, tree
 from latbench_operator.schedules.status import ScheduleStatus
 
@@ -18,9 +18,9 @@ def column(name: str, path: str, wide: bool = False, kind: str = "string") -> Ob
 
 
 def definition(
-    kind: str, short_name: str, about: str, spec: Object, status: type[BaseModel], columns: list[Object], most_name: int
+    kind: str, short_name: str, about: str, spec: Object, status: type[BaseModel], columns: list[Object]
 ) -> Object:
-    plural = f"{kind.lower()}s"
+    plural, most_name = f"{kind.lower()}s", LONGEST_NAMES[kind]
     # Until the operator's first write, this default keeps `helm --wait` from taking the resource for ready.
     status_schema = structural(tree(status)) | {"default": {"observedGeneration": -1}}
     name_rule = f"self.metadata.name.size() <= {most_name}"
@@ -82,7 +82,7 @@ def _benchmark() -> Object:
         column("Message", ".status.message", wide=True),
     ]
     about = "Measures the latency of LLM servers under load, and judges it against objectives."
-    return definition(KIND, "lb", about, spec, BenchmarkStatus, columns, most_name=63)
+    return definition(KIND, "lb", about, spec, BenchmarkStatus, columns)
 
 
 def _schedule() -> Object:
@@ -99,8 +99,7 @@ def _schedule() -> Object:
         column("Message", ".status.message", wide=True),
     ]
     about = "Runs a benchmark on a cron schedule, and fails the run that is slower than the earlier ones."
-    # A run's name adds 14 characters for its slot.
-    return definition(SCHEDULE_KIND, "lbs", about, structural(tree(ScheduleSpec)), ScheduleStatus, columns, 63 - 14)
+    return definition(SCHEDULE_KIND, "lbs", about, structural(tree(ScheduleSpec)), ScheduleStatus, columns)
 
 
 def definitions() -> list[Object]:
