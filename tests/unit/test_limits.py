@@ -18,7 +18,8 @@ CLEAN = json.dumps(benchmark())
 MANIFESTS = {
     "A manifest, with aliases expanded": CLEAN.ljust,
     "Keys and values of a manifest, with aliases expanded": lambda n: (
-        f"{CLEAN}\n---\napiVersion: v1\nkind: Other\na: &a [{'1,' * 99}]\nb: [{'*a,' * (n // 100 - 2)}{'1,' * (n % 100 + 74)}]"
+        f"{CLEAN}\n---\napiVersion: v1\nkind: Other\n"
+        f"a: &a [{'1,' * 99}]\nb: [{'*a,' * (n // 100 - 2)}{'1,' * (n % 100 + 74)}]"
     ),
 }
 

@@ -71,7 +71,8 @@ def first_leg(stages: list[Stage]) -> list[Stage]:
 
 def _most_turns(workload: Workload, stage: Stage) -> int:
     override = stage.workload.conversation if stage.workload else None
-    talks = [override or shape.conversation or workload.conversation for shape in workload.mix or [workload]]
+    shapes: list[Shape] = [*(workload.mix or [])] or [workload]
+    talks = [override or shape.conversation or workload.conversation for shape in shapes]
     return max(talk.turns if talk else 1 for talk in talks)
 
 
