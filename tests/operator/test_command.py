@@ -13,7 +13,7 @@ import yaml
 from latbench.cluster.api import API_VERSION
 from latbench.doctor import OPERATOR_RIGHTS, examine
 from latbench.spec.benchmark import KIND
-from support.control_plane import free_port, render
+from support.control_plane import free_port, render, run
 from support.runs import LATBENCH, wait_for_line
 from support.scheduled import Scheduled
 from support.stage_hand import Coordinator, stage
@@ -114,6 +114,17 @@ def test_an_api_server_that_is_absent_or_refuses_gives_one_line(plane, bare, sta
     for options, (wanted, words) in cases.items():
         code, output = end(start("show", "voice", *options))
         assert (code, words in output, output.count("\n"), "canary" in output) == (wanted, True, 1, False), output
+
+
+def test_of_several_kubeconfigs_the_first_current_context_counts_as_for_kubectl(plane, bare, tmp_path):
+    config = json.loads(Path(plane.kubeconfig).read_text())
+    for name in ("first", "last"):
+        contexts = [{"name": name, "context": config["contexts"][0]["context"] | {"namespace": name}}]
+        (tmp_path / name).write_text(json.dumps(config | {"contexts": contexts, "current-context": name}))
+    env = plane.env | {"KUBECONFIG": ":".join(str(tmp_path / name) for name in ("absent", "first", "last"))}
+    assert run("kubectl", "config", "current-context", env=env).strip() == "first"
+    done = subprocess.run([*LATBENCH, "show", "voice"], env=env, capture_output=True, text=True)
+    assert "namespace first has no voice" in done.stderr
 
 
 def test_doctor_names_what_is_missing_and_checks_every_right_that_the_chart_gives(plane, ns, start):

@@ -1,5 +1,6 @@
 """The options that choose a cluster, as kubectl spells them, and what its refusals mean to a user."""
 
+import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -34,19 +35,30 @@ def checked_name(name: object, what: str) -> str:
     return str(name)
 
 
-def _connect(kubeconfig: str | None, context: str | None) -> tuple["Api", str]:
-    from kubernetes.config.kube_config import KUBE_CONFIG_DEFAULT_LOCATION, KubeConfigMerger
+def _chosen_context(kubeconfig: str | None, context: str | None) -> tuple[str, str]:
+    """Its name and namespace. Of several files kubectl heeds the first with a current context, the client the last."""
+    import yaml
 
+    listed = kubeconfig or os.environ.get("KUBECONFIG") or "~/.kube/config"
+    paths = [Path(path).expanduser() for path in listed.split(os.pathsep)]
+    files = [yaml.safe_load(path.read_bytes()) or {} for path in paths if path.is_file()]
+    if not files:
+        raise ValueError(f"there is no {listed}")
+    context = context or next(filter(None, (file.get("current-context") for file in files)), None)
+    for entry in (entry for file in files for entry in file.get("contexts") or []):
+        if entry["name"] == context:
+            return entry["name"], entry["context"].get("namespace") or "default"
+    raise ValueError(f"it has no context {context}" if context else "it has no current context")
+
+
+def _connect(kubeconfig: str | None, context: str | None) -> tuple["Api", str]:
     from latbench.cluster.api import Api, in_pod
 
     try:
-        api = Api.connect(kubeconfig, context)
         if in_pod(kubeconfig, context):
-            return api, _POD_NAMESPACE.read_text().strip()
-        # Not list_kube_config_contexts, which needs a current context even when another is chosen.
-        merged = KubeConfigMerger(kubeconfig or KUBE_CONFIG_DEFAULT_LOCATION).config  # type: ignore[no-untyped-call]
-        chosen = merged["contexts"].get_with_name(context or merged["current-context"])
-        return api, chosen["context"].safe_get("namespace") or "default"
+            return Api.connect(), _POD_NAMESPACE.read_text().strip()
+        context, namespace = _chosen_context(kubeconfig, context)
+        return Api.connect(kubeconfig, context), namespace
     except Exception as error:  # The loader lets through whatever a malformed file causes.
         # A YAML error goes on to quote the file, tokens and all.
         why = str(error).partition("\n")[0].rstrip(".")
