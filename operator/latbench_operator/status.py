@@ -6,10 +6,12 @@ from typing import Any
 
 from latbench.cluster.api import Object
 from latbench.cluster.status import BenchmarkStatus, Summary, TargetStatus
+from latbench.judging.headline import headline_stage
 from latbench.judging.verdict import SIMULATED
 from latbench.result.base import clip
 from latbench.result.run import Result, TargetResult, Verdict
-from latbench.result.stage import Latency, StageResult
+from latbench.result.stage import Latency
+from latbench.result.words import number, percentiles
 from latbench_operator.conditions import conditions
 
 BUDGET_BYTES = 64 * 1024
@@ -51,33 +53,22 @@ def under_way(
     return status.model_copy(update=changes)
 
 
-def _headline(target: TargetResult) -> StageResult | None:
-    """The stage at capacity, or else the first that failed, or else the last that was judged."""
-    judged = [stage for stage in target.stages if stage.judged] or target.stages
-    at_capacity = [stage for stage in target.stages if target.capacity and stage.name == target.capacity.stage]
-    return next(iter(at_capacity + [stage for stage in judged if not stage.passed] + judged[-1:]), None)
-
-
-def _number(value: float | None) -> str | None:
-    return None if value is None else f"{value:.0f}" if value >= 99.5 else f"{value:.1f}"
-
-
 def _percentiles(latency: Latency | None) -> str | None:
-    return f"{_number(latency.p50)}/{_number(latency.p95)}/{_number(latency.p99)}ms" if latency else None
+    return f"{percentiles(latency)}ms" if latency else None
 
 
 def _summary(result: Result) -> Summary | None:
     """Of the first target that shares the verdict."""
     for target in sorted(result.targets, key=lambda target: target.passed != result.verdict.passed):
-        if stage := _headline(target):
+        if stage := headline_stage(target):
             return Summary(
                 target=target.name,
                 stage=clip(stage.name, 100),
                 ttft=_percentiles(stage.ttft_ms),
                 tpot=_percentiles(stage.tpot_ms),
                 e2e=_percentiles(stage.e2e_ms),
-                requests_per_second=_number(stage.requests_per_second),
-                output_tokens_per_second=_number(stage.output_tokens_per_second),
+                requests_per_second=number(stage.requests_per_second) or None,
+                output_tokens_per_second=number(stage.output_tokens_per_second) or None,
             )
     return None
 
@@ -95,7 +86,7 @@ def _pruned(value: Any, drop: set[str], keep: set[str] | None = None, most: int 
 def _figures(target: TargetResult, brevity: int) -> Object:
     """From 0 to 4: all stages, their headline figures, the headline stage's, with less text, and no figures."""
     if brevity >= 2:
-        target = target.model_copy(update={"stages": list(filter(None, [_headline(target)]))})
+        target = target.model_copy(update={"stages": list(filter(None, [headline_stage(target)]))})
     figures: Object = _pruned(target.stored(), _BULKY)
     if brevity >= 1:
         figures["stages"] = _pruned(figures["stages"], _BULKY, _HEADLINE)

@@ -44,7 +44,7 @@ def test_a_run_ends_with_its_figures_in_the_status_and_only_its_result_left(plan
     )
     assert ns.result("voice").targets[0].stages[0].e2e_ms.p99 == 120
     row = plane.kubectl("get", "lb", "-n", ns.name).splitlines()[1].split()
-    assert row[:7] == ["voice", "Passed", "100%", *["48.0/70.0/120ms"] * 3, "500"]
+    assert row[:7] == ["voice", "Passed", "100%", *["48/70/120ms"] * 3, "500"]
     until(lambda: not ns.children("voice", LOAD_PODS) and len(ns.find("ConfigMap")) == 1)
     assert ns.events("voice") >= {"Started", "Passed"}
 

@@ -53,6 +53,10 @@ def measure(*by_worker, health=None, **spec):
     return result.targets[0].stages[0], result.verdict
 
 
+def misleads(stage):
+    return any(problem.misleads for problem in stage.problems)
+
+
 def kinds(stage):
     return {problem.kind for problem in stage.problems}
 
@@ -79,7 +83,7 @@ def test_a_figure_with_no_samples_is_absent_and_one_token_has_no_tpot():
 def test_a_buffered_stream_is_flagged_and_has_no_decode_speed():
     for events in (200, 1):
         stage, _ = measure([request(gap_ms=0, events=events, tokens=200)])
-        assert "StreamBuffered" in kinds(stage) and stage.tpot_ms is stage.itl_ms is None and not stage.comparable
+        assert "StreamBuffered" in kinds(stage) and stage.tpot_ms is stage.itl_ms is None and misleads(stage)
 
 
 def test_percentiles_come_from_all_workers_requests_together():
@@ -121,7 +125,7 @@ def test_a_load_that_could_not_be_reached_is_not_comparable(stage):
 def test_a_warm_up_shorter_than_a_conversation_is_not_comparable():
     workload = {"outputTokens": 10, "conversation": {"turns": 4, "thinkTime": "3s"}}
     stage, _ = measure([request(1)], stage={"rate": 0.1, "duration": "10s"}, warmup="1s", workload=workload)
-    assert kinds(stage) == {"ShortWarmup"} and not stage.comparable
+    assert kinds(stage) == {"ShortWarmup"} and misleads(stage)
 
 
 def test_a_file_s_password_and_signature_stay_out_of_the_result():
@@ -164,7 +168,7 @@ def test_an_unjudged_stage_is_exempt_unless_nothing_succeeded():
 
 def test_short_replies_keep_a_stage_out_of_comparisons():
     stage, verdict = measure([request(events=4, tokens=4)])
-    assert verdict.passed and "OutputLength" in kinds(stage) and not stage.comparable
+    assert verdict.passed and "OutputLength" in kinds(stage) and misleads(stage)
 
 
 @pytest.mark.parametrize(("ttft_ms", "valid"), [(100, False), (2000, True)])

@@ -202,3 +202,22 @@ def test_differences_other_than_the_gpu_are_pointed_out():
         "mean output tokens: 100 (a100); 60 (h100)",
     ]
     assert compare({"small": 1, "big": 1}, POOLS).differences == []
+
+
+def test_a_class_s_objective_counts_as_one_and_needs_its_samples():
+    def ranked(samples):
+        fields = {"metric": "ttft", "percentile": 95, "max_ms": 1, "met": True}
+        goal = ObjectiveOutcome(**fields, samples=samples, enough_samples=samples >= 59)
+        stage = stage_at(classes=[stage_at(name="chat", objectives=[goal])])
+        return compare({"a": 1}, [TargetResult(name="a", stages=[stage])])
+
+    assert "too few requests" in ranked(10).ranking[0].unranked
+    assert not any("no objectives" in note for note in ranked(100).notes)
+
+
+@pytest.mark.parametrize(("kind", "rank"), [("OtherTraffic", None), ("ShortWarmup", 1)])
+def test_of_a_search_s_failing_probes_only_one_with_other_traffic_costs_it_its_rank(kind, rank):
+    target = searched("a", 10)
+    problem = Problem(kind=kind, effect="NotComparable", message="m")
+    target.stages.append(stage_at(11, passed=False, problems=[problem]))
+    assert compare({"a": 1}, [target]).ranking[0].rank == rank

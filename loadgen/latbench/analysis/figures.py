@@ -6,10 +6,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from latbench.analysis.percentiles import Sample
+from latbench.analysis.percentiles import Sample, rank_of, samples_needed
 from latbench.analysis.records import Records
-from latbench.judging.verdict import judge_objective
-from latbench.result.stage import Figures, Lengths, Requests
+from latbench.result.stage import Figures, Lengths, ObjectiveOutcome, Requests
 from latbench.spec.objective import METRICS, Metric, Objective
 
 
@@ -35,6 +34,21 @@ def good(records: Records, objectives: Sequence[Objective]) -> NDArray[np.bool_]
         if goal.metric != "itl":
             passed &= (latencies_ms(records, goal.metric) <= goal.max.ms) | _exempt(records, goal.metric)
     return passed
+
+
+def judge_objective(objective: Objective, sample: Sample, count: int) -> ObjectiveOutcome:
+    """Of `count` requests, those that are not in the sample rank as slower than any limit."""
+    within, rank = sample.within(objective.max.ms), rank_of(objective.percentile, count)
+    return ObjectiveOutcome(
+        metric=objective.metric,
+        percentile=objective.percentile,
+        max_ms=objective.max.ms,
+        met=within >= rank,
+        observed_ms=sample.at_rank(rank),
+        attainment=within / count if count else None,
+        samples=count,
+        enough_samples=count >= samples_needed(objective.percentile),
+    )
 
 
 def _lengths(counted: NDArray[Any], planned: NDArray[Any]) -> Lengths | None:

@@ -26,6 +26,7 @@ from latbench.capacity.search import MOST_LEVEL, next_probe
 from latbench.judging.verdict import stage_failures
 from latbench.result.capacity import Capacity
 from latbench.result.stage import Problem, StageResult
+from latbench.result.words import percentile_name
 from latbench.spec.load import Stage
 from latbench.spec.objective import Objective
 from latbench.spec.search import Search
@@ -95,7 +96,7 @@ def _objectives(course: Course) -> Iterator[tuple[str, Objective, int | None]]:
     ]
     for suffix, objectives, kind in (*parts, *classes):
         for goal in objectives or []:
-            yield f"p{goal.percentile:g} {goal.metric.upper()} within {goal.max}{suffix}", goal, kind
+            yield f"{percentile_name(goal.metric, goal.percentile)} within {goal.max}{suffix}", goal, kind
 
 
 def _series(course: Course, records: Records) -> Iterator[tuple[str, Series]]:
@@ -131,12 +132,11 @@ def _outcome(probe: Probe, course: Course, result: StageResult) -> Outcome:
         margins[failure[1] if failure[0] == "ObjectiveMissed" else failure[0]] = Margin(1, 0, failed=True)
     busy_s = float(records["took_ms"].sum(dtype=np.float64)) / 1e3 / max(1, int((records["turn"] == 0).sum()))
     thinking_s = max((mold.turns - 1) * mold.think_s for mold in course.leg.segments[1].molds)
-    judged = [goal for part in (result, *(result.classes or [])) for goal in part.objectives]
     return Outcome(
         probe,
         margins,
         latency_s=max(busy_s + thinking_s, 1e-4),
         load_s=result.window.drained - course.origin,
-        enough_samples=all(goal.enough_samples for goal in judged),
+        enough_samples=result.enough_samples,
         valid=result.valid,
     )

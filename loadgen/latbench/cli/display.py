@@ -13,14 +13,16 @@ from rich.text import Text
 
 from latbench.assignment import Progress
 from latbench.judging.diagnosis import explain
-from latbench.regression.wording import number
 from latbench.result.base import clip
 from latbench.result.run import Result, TargetResult, Verdict
-from latbench.result.stage import Figures, Latency, StageResult
+from latbench.result.stage import Figures
+from latbench.result.words import number, outcome, percentiles
+from latbench.spec.objective import METRICS
 
 _PLAIN_EVERY_S = 10
 _COLOURS = {"Passed": "green", "Failed": "red", "Error": "red", "Cancelled": "yellow"}
 _COLOURS |= {"ok": "green", "warn": "yellow", "fail": "red", "unknown": "dim"}
+_COLOURS |= {"passed": "green", "failed": "red", "not judged": "dim", "invalid": "yellow"}
 _LATENCY = " ms\np50/95/99"
 _STEPS = {"WarmingUp": "warming up"}
 
@@ -82,32 +84,23 @@ def _hang(console: Console, lead: Text | str, words: str) -> None:
     console.print(lead + ("\n" + " " * len(lead)).join(lines), soft_wrap=True)
 
 
-def _percentiles(latency: Latency | None) -> str:
-    return "/".join(map(number, (latency.p50, latency.p95, latency.p99))) if latency else "-"
-
-
-def _outcome(stage: StageResult) -> Text:
-    if not stage.valid:
-        return Text("invalid", "yellow")
-    return Text("pass", "green") if stage.passed else Text("fail", "red") if stage.judged else Text("exempt", "dim")
-
-
 def _rows(target: TargetResult) -> Iterator[dict[str, Text]]:
     """By heading, the cells of each stage, and of its classes and turns."""
     thinks = any(one.ttfo_ms and one.ttft_ms and one.ttfo_ms.p50 > 1.05 * one.ttft_ms.p50 for one in target.stages)
     streamed = target.setup.stream is not False
-    metrics = [*["ttft"] * streamed, *["ttfo"] * thinks, *["tpot"] * streamed, "e2e"]
+    shown = {"ttft": streamed, "ttfo": thinks, "tpot": streamed, "e2e": True}
+    metrics = [metric for metric in METRICS if shown.get(metric)]
 
     def cells(name: str, figures: Figures, style: str = "") -> dict[str, Text]:
         row = {"stage": name, "ok": f"{figures.requests.succeeded:,}/{figures.requests.planned:,}"}
-        row |= {f"{metric.upper()}{_LATENCY}": _percentiles(getattr(figures, f"{metric}_ms")) for metric in metrics}
+        row |= {f"{metric.upper()}{_LATENCY}": percentiles(figures.latency(metric)) or "-" for metric in metrics}
         return {heading: Text(cell, style) for heading, cell in row.items()}
 
     for stage in target.stages:
         rates = {"req/s": stage.requests_per_second, "tok/s": stage.output_tokens_per_second}
         totals = {heading: Text(number(rate) or "-") for heading, rate in rates.items()}
-        yield cells(stage.name, stage) | totals | {"": _outcome(stage)}
-        for part in (*(stage.classes or []), *(stage.turns or [])):
+        yield cells(stage.name, stage) | totals | {"": Text(outcome(stage), _COLOURS[outcome(stage)])}
+        for part in stage.parts:
             yield cells(f"  {part.name}", part, "dim")
 
 
@@ -151,7 +144,7 @@ def _remarks(target: TargetResult) -> Iterator[str]:
         if target.capacity and target.capacity.stage not in (None, stage.name) and stage.valid:
             continue  # A search's other probes are meant to fail, or to be brief.
         if stage.planned_cache_hit_rate:
-            observed = stage.cache_hit_rate or (stage.server and stage.server.prefix_cache_hit_rate)
+            observed = stage.observed_cache_hit_rate
             seen = "unknown" if observed is None else f"{observed:.0%}"
             yield f"{stage.name}: prefix-cache hits planned {stage.planned_cache_hit_rate:.0%}, observed {seen}"
         yield from (f"{stage.name}: {error.count} x {error.kind}: {error.example[:200]}" for error in stage.errors[:3])

@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from typing import Literal, NamedTuple
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
-from latbench.export.words import describe_objective, objective_name
 from latbench.regression.wording import describe_finding, label
 from latbench.result.run import Result, TargetResult
 from latbench.result.stage import StageResult
+from latbench.result.words import describe_objective, objective_name
 
 Mark = Literal["failure", "error", "skipped"] | None
 
@@ -29,10 +29,9 @@ def _stage_cases(stage: StageResult, probe: bool) -> Iterator[Case]:
         f"{e.count} {e.kind}: {e.example}" for e in stage.errors
     ]
     yield Case(stage.name, mark(stage.passed), "\n".join([counts, *details]))
-    for part in (stage, *(stage.classes or [])):
-        for goal in part.objectives:
-            where = stage.name if part is stage else f"{stage.name}, {part.name}"
-            yield Case(f"{where}: {objective_name(goal)}", mark(goal.met), describe_objective(goal))
+    for part, goal in stage.goals():
+        where = f"{stage.name}, {part}" if part else stage.name
+        yield Case(f"{where}: {objective_name(goal)}", mark(goal.met), describe_objective(goal))
 
 
 def _target_cases(result: Result, target: TargetResult) -> Iterator[Case]:

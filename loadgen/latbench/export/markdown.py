@@ -4,11 +4,12 @@ import re
 from collections.abc import Iterable, Iterator
 from html import escape
 
-from latbench.export.words import describe_objective, objective_name
-from latbench.regression.wording import amount, label, number, unit
+from latbench.regression.wording import finding_cells, label
+from latbench.result.cost import Comparison
 from latbench.result.regression import Regression
 from latbench.result.run import Result, TargetResult
 from latbench.result.stage import StageResult
+from latbench.result.words import USUAL_METRICS, describe_objective, number, objective_name, outcome, percentiles
 
 MOST_FINDINGS = 100
 # Markup, and what would become a link or an emoji.
@@ -21,9 +22,9 @@ def _text(text: str) -> str:
     return re.sub(r"[@#]", r"\g<0>&NoBreak;", escaped)
 
 
-def _table(header: list[str], rows: Iterable[list[str]]) -> str:
-    """Columns that are empty in every row are left out."""
-    columns = [column for column in zip(header, *rows, strict=True) if any(column[1:])]
+def _table(rows: list[dict[str, str]]) -> str:
+    """A row maps headings to cells. Columns that are empty in every row are left out."""
+    columns = [column for column in zip(*rows[:1], *(row.values() for row in rows), strict=True) if any(column[1:])]
     lines = [" | ".join(map(_text, row)) for row in zip(*columns, strict=True)]
     return (
         "\n".join(f"| {line} |" for line in [lines[0], " | ".join(["---"] * len(columns)), *lines[1:]]) if lines else ""
@@ -35,16 +36,12 @@ def _list(items: Iterable[str]) -> str:
 
 
 def _stage_cells(stage: StageResult) -> dict[str, str]:
-    outcome = (
-        "invalid" if not stage.valid else "not judged" if not stage.judged else "passed" if stage.passed else "failed"
-    )
     latencies = {
-        f"{name} p50 / p95 / p99 ms": " / ".join(map(number, (ms.p50, ms.p95, ms.p99))) if ms else ""
-        for name, ms in (("TTFT", stage.ttft_ms), ("TPOT", stage.tpot_ms), ("E2E", stage.e2e_ms))
+        f"{metric.upper()} p50 / p95 / p99 ms": percentiles(stage.latency(metric), " / ") for metric in USUAL_METRICS
     }
     return {
         "Stage": stage.name,
-        "Outcome": outcome,
+        "Outcome": outcome(stage),
         "Succeeded": f"{stage.requests.succeeded:,} of {stage.requests.planned:,}",
         **latencies,
         "Requests/s": number(stage.requests_per_second),
@@ -61,17 +58,19 @@ def _target(target: TargetResult) -> Iterator[str]:
     yield _text(", ".join(filter(None, [*about, "a simulation that describes no GPU" * setup.simulated])))
     if target.capacity:
         yield f"**Capacity:** {_text(target.capacity.message)}"
-    if rows := [_stage_cells(stage) for stage in target.stages]:
-        yield _table(list(rows[0]), [list(row.values()) for row in rows])
+    yield _table([_stage_cells(stage) for stage in target.stages])
     yield _table(
-        ["Stage", "Class", "Objective", "Outcome"],
         [
-            [stage.name, "" if part is stage else part.name, objective_name(goal), describe_objective(goal)]
+            {
+                "Stage": stage.name,
+                "Class": part or "",
+                "Objective": objective_name(goal),
+                "Outcome": describe_objective(goal),
+            }
             for stage in target.stages
             if not target.capacity or stage.name == target.capacity.stage
-            for part in (stage, *(stage.classes or []))
-            for goal in part.objectives
-        ],
+            for part, goal in stage.goals()
+        ]
     )
     remarks = [target.error.message] if target.error else []
     remarks += [problem.message for problem in target.problems]
@@ -81,26 +80,25 @@ def _target(target: TargetResult) -> Iterator[str]:
     yield _list(remarks)
 
 
+def _comparison(comparison: Comparison) -> Iterator[str]:
+    yield "## Recommendation"
+    yield _text(comparison.recommendation)
+    unranked = [f"{each.name} has no rank: {each.unranked}" for each in comparison.ranking if each.unranked]
+    yield _list([*unranked, *comparison.notes, *comparison.differences])
+
+
 def _regression(regression: Regression) -> Iterator[str]:
     yield "## Against the baseline"
     yield _text(regression.summary)
     order = ["Regressed", "Improved", "Unchanged"]
     findings = sorted(regression.findings, key=lambda finding: order.index(finding.outcome))
     yield _table(
-        ["Target", "Stage", "Figure", "Baseline", "This run", "Change", "Unchanged within", "Outcome"],
         [
-            [
-                each.target,
-                each.stage,
-                label(each.figure),
-                amount(each.figure, each.baseline) + unit(each.figure),
-                "failed requests" if each.value is None else amount(each.figure, each.value) + unit(each.figure),
-                "" if each.change is None else f"{each.change:+.1%}",
-                f"{amount(each.figure, each.low)} to {amount(each.figure, each.high)}",
-                each.outcome,
-            ]
+            {"Target": each.target, "Stage": each.stage, "Figure": label(each.figure)}
+            | finding_cells(each)
+            | {"Outcome": each.outcome}
             for each in findings[:MOST_FINDINGS]
-        ],
+        ]
     )
     if len(findings) > MOST_FINDINGS:
         yield f"result.json has {len(findings) - MOST_FINDINGS} more."
@@ -112,6 +110,7 @@ def render_markdown(result: Result) -> str:
         f"# {_text(result.name)}: {verdict.phase} ({_text(verdict.reason)})",
         _list(verdict.reasons + verdict.notes),
     ]
+    blocks += _comparison(result.comparison) if result.comparison else []
     blocks += _regression(result.regression) if result.regression else []
     blocks += [block for target in result.targets for block in _target(target)]
     return "\n\n".join(filter(None, blocks)) + "\n"

@@ -3,10 +3,11 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from latbench.judging.headline import telling_stage
 from latbench.metrics.findings import shared_with_others
-from latbench.regression.wording import number
 from latbench.result.run import TargetResult
 from latbench.result.stage import StageResult
+from latbench.result.words import describe_load, number
 
 MOST = 0.5
 NEARLY_ALL = 0.75
@@ -37,20 +38,6 @@ def split_time(stage: StageResult) -> Split | None:
     waited_ms = stage.ttft_ms.mean if stage.ttft_ms else stage.e2e_ms.mean - server.decode_ms
     split = Split(max(0, waited_ms - before_ms), server.queue_ms, server.prefill_ms, server.decode_ms)
     return split if sum(split) and abs(sum(split) / stage.e2e_ms.mean - 1) <= MISMATCH else None
-
-
-def describe_load(stage: StageResult) -> str:
-    load = stage.load
-    if load.concurrency:
-        return f"concurrency {load.concurrency:,}"
-    rate = stage.client.offered_per_second or 0 if load.rate is None else load.rate
-    unit = "conversations/s" if stage.turns and load.rate is not None else "requests/s"
-    return f"{number(rate)} {unit}" if load.ramp_to is None else f"{number(rate)} to {number(load.ramp_to)} {unit}"
-
-
-def pressure(stage: StageResult) -> float:
-    """Requests in flight by Little's law. Unlike throughput, it keeps rising past the server's limit."""
-    return (stage.client.offered_per_second or 0) * stage.e2e_ms.mean / 1e3 if stage.e2e_ms else float("inf")
 
 
 def _queue_cause(stage: StageResult) -> str:
@@ -112,23 +99,16 @@ def _tokens(stage: StageResult) -> Iterator[str]:
             f"Reasoning delays the answer: it starts after a median of {number(stage.ttfo_ms.p50)} ms, and the first"
             f" token comes after {number(stage.ttft_ms.p50)} ms."
         )
-    hits = stage.cache_hit_rate
-    if hits is None and server and not (shared_with_others(stage) or server.preemptions):
-        hits = server.prefix_cache_hit_rate
-    if hits and hits >= NOTABLE_CACHE_HITS:
+    hits = stage.observed_cache_hit_rate
+    # The server's own rate also counts others' prompts, and a preempted request's second reading.
+    ours = stage.cache_hit_rate is not None or not (shared_with_others(stage) or (server and server.preemptions))
+    if hits and ours and hits >= NOTABLE_CACHE_HITS:
         yield f"{hits:.0%} of prompt tokens came from the prefix cache, and needed no prefill."
 
 
 def diagnose(stage: StageResult) -> list[str]:
     """Shares are of the mean. An invalid stage has no diagnosis, as its figures describe the instrument."""
     return [*_backlog(stage), *_time(stage), *_tokens(stage)] if stage.valid else []
-
-
-def telling_stage(target: TargetResult) -> StageResult | None:
-    """The lightest load that failed, which shows what gives way first; or else the heaviest."""
-    valid = [stage for stage in target.stages if stage.valid]
-    failed = [stage for stage in valid if stage.judged and not stage.passed]
-    return min(failed, key=pressure) if failed else max(valid, key=pressure, default=None)
 
 
 def explain(target: TargetResult) -> list[str]:

@@ -14,9 +14,11 @@ from latbench.judging.cost import (
     request_price,
 )
 from latbench.judging.differences import differences
+from latbench.judging.flaws import flaw_of
 from latbench.result.cost import Basis, Cheapest, Comparison, Standing
 from latbench.result.run import TargetResult
 from latbench.result.stage import StageResult
+from latbench.result.words import counted, number
 from latbench.spec.benchmark import BenchmarkSpec
 from latbench.spec.demand import Demand
 from latbench.spec.stages import expand_stages
@@ -103,14 +105,12 @@ def _entry(spec: BenchmarkSpec, target: TargetResult, price: Price | None) -> _E
     capacity, alike = target.capacity, _like_the_first(spec)
     passing = [stage for stage in target.stages if stage.judged and stage.passed and alike.get(stage.name, True)]
     if capacity:
-        passing = [stage for stage in target.stages if stage.name == capacity.stage]
+        passing = list(filter(None, [target.capacity_stage]))
     if not passing:
         return target.error.message if target.error else capacity.message if capacity else "no stage passed"
-    if flaws := [problem for problem in target.problems if problem.effect in ("Invalid", "NotComparable")]:
-        return flaws[0].message
-    if not (comparable := [stage for stage in passing if stage.comparable]):
-        return next(flaw.message for flaw in passing[-1].problems if flaw.effect in ("Invalid", "NotComparable"))
-    if not (proven := [stage for stage in comparable if all(goal.enough_samples for goal in stage.objectives)]):
+    if not (comparable := [stage for stage in passing if not flaw_of(target, stage)]):
+        return str(flaw_of(target, passing[-1]))
+    if not (proven := [stage for stage in comparable if stage.enough_samples]):
         return "its passing stages have too few requests for the objectives' percentiles; make them longer"
     stage = max(proven, key=lambda stage: stage.requests_per_second or 0)
     # A search's rate is free of one probe's arrival noise, but counts conversations where the workload has them.
@@ -140,7 +140,7 @@ def _standing(entry: _Entry, rank: int | None, demand: Demand, offers: list[Offe
     hosted = min((offer for offer in offers if not offer.scales), key=lambda offer: offer.per_request, default=None)
     unranked = "it has no price" if not entry.price else "its price is empty, or it did not count the priced tokens"
     if offer:
-        unranked = f"it meets the objectives only up to {_shown(entry.per_second)} requests/s"
+        unranked = f"it meets the objectives only up to {number(entry.per_second)} requests/s"
     return Standing(
         name=entry.target.name,
         rank=rank,
@@ -166,7 +166,7 @@ def _notes(spec: BenchmarkSpec, ranked: list[_Entry], demand: Demand) -> list[st
     notes = []
     for entry in ranked:
         name, offer = entry.target.name, entry.offer(demand.headroom)
-        tested = f"{_shown(entry.per_second)} requests/s"
+        tested = f"{number(entry.per_second)} requests/s"
         if offer and not offer.scales:
             if entry.lower_bound and (demand.rate or 0) > entry.per_second:
                 notes.append(f"{name} was tested only up to {tested}; check its rate limits")
@@ -175,7 +175,7 @@ def _notes(spec: BenchmarkSpec, ranked: list[_Entry], demand: Demand) -> list[st
             notes.append(f"{name}'s capacity of {tested} is a lower bound, so it may rank better; {cure}")
     if not all(_like_the_first(spec).values()):
         notes.append("the stages have different workloads; only those with the first judged stage's are compared")
-    if ranked and not any(entry.stage.objectives for entry in ranked):
+    if ranked and not any(any(entry.stage.goals()) for entry in ranked):
         notes.append("no objectives are set, so the ranking allows any latency")
     return notes
 
@@ -185,7 +185,7 @@ def _sentence(standings: list[Standing], basis: Basis, demand: Demand) -> str:
     others = [standing for standing in standings if standing.rank and standing.rank > 1]
     if not first:
         return "No target can be recommended; the ranking gives each one's reason."
-    load = f"{_shown(demand.rate)} requests/s" if demand.rate else "capacity"
+    load = f"{number(demand.rate)} requests/s" if demand.rate else "capacity"
     where = "" if basis == "Capacity" else f" at {load}"
     if any(standing.lower_bound for standing in first + others):
         where += ", judged by the loads tested"
@@ -201,12 +201,8 @@ def _sentence(standings: list[Standing], basis: Basis, demand: Demand) -> str:
 
 def _terms(standing: Standing, basis: Basis) -> str:
     if standing.monthly_cost is not None:
-        replicas = f" on {standing.replicas} replica{'s' * (standing.replicas != 1)}" if standing.replicas else ""
-        return f"{_shown(standing.monthly_cost)} a month{replicas}"
+        replicas = f" on {counted(standing.replicas, 'replica')}" if standing.replicas else ""
+        return f"{number(standing.monthly_cost)} a month{replicas}"
     if basis == "CostAtCapacity" and standing.cost:
-        return f"{_shown(standing.cost.per_thousand_requests or 0)} per 1,000 requests"
-    return f"{_shown(standing.capacity_per_second or 0)} requests/s"
-
-
-def _shown(number: float) -> str:
-    return f"{number:,.0f}" if number >= 100 else f"{number:.3g}"
+        return f"{number(standing.cost.per_thousand_requests or 0)} per 1,000 requests"
+    return f"{number(standing.capacity_per_second or 0)} requests/s"

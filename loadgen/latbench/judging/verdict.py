@@ -2,36 +2,20 @@
 
 from collections.abc import Iterator
 
-from latbench.analysis.percentiles import Sample, rank_of, samples_needed
+from latbench.analysis.percentiles import samples_needed
 from latbench.result.run import Phase, TargetResult, Verdict
 from latbench.result.stage import ObjectiveOutcome, StageResult
+from latbench.result.words import observed, percentile_name
 from latbench.spec.benchmark import BenchmarkSpec
-from latbench.spec.objective import Objective
 
 Cause = tuple[str, str]
 """A reason in one word, and in a sentence."""
 SIMULATED = "Simulated: the server was latbench's simulator, so these figures say nothing about any GPU."
 
 
-def judge_objective(objective: Objective, sample: Sample, count: int) -> ObjectiveOutcome:
-    """Of `count` requests, those that are not in the sample rank as slower than any limit."""
-    within, rank = sample.within(objective.max.ms), rank_of(objective.percentile, count)
-    return ObjectiveOutcome(
-        metric=objective.metric,
-        percentile=objective.percentile,
-        max_ms=objective.max.ms,
-        met=within >= rank,
-        observed_ms=sample.at_rank(rank),
-        attainment=within / count if count else None,
-        samples=count,
-        enough_samples=count >= samples_needed(objective.percentile),
-    )
-
-
 def _objectives(stage: StageResult) -> Iterator[tuple[str, ObjectiveOutcome]]:
-    for part in (stage, *(stage.classes or [])):
-        for goal in part.objectives:
-            yield f"p{goal.percentile:g} {goal.metric.upper()}" + ("" if part is stage else f" of {part.name}"), goal
+    for part, goal in stage.goals():
+        yield percentile_name(goal.metric, goal.percentile) + (f" of {part}" if part else ""), goal
 
 
 def stage_failures(stage: StageResult, max_error_rate: float) -> Iterator[Cause]:
@@ -49,11 +33,7 @@ def stage_failures(stage: StageResult, max_error_rate: float) -> Iterator[Cause]
         )
     for name, goal in _objectives(stage):
         if not goal.met:
-            found = (
-                "held by a request that failed or lacks it"
-                if goal.observed_ms is None
-                else f"{goal.observed_ms:.5g} ms"
-            )
+            found = "held by a request that failed or lacks it" if goal.observed_ms is None else f"{observed(goal)} ms"
             yield (
                 "ObjectiveMissed",
                 f"{name} is {found if goal.samples else 'unmeasured'}; the limit is {goal.max_ms:g} ms",
@@ -110,7 +90,7 @@ def verdict_of(spec: BenchmarkSpec, targets: list[TargetResult], cancelled: bool
     ]
     enough_passed = spec.pass_when == "AnyTarget" and any(target.passed for target in targets)
     judged = [stage for target in targets for stage in target.stages if stage.judged]
-    has_objectives = any(any(_objectives(stage)) for stage in judged)
+    has_objectives = any(any(stage.goals()) for stage in judged)
     phase: Phase
     if cancelled:
         phase, reason = "Cancelled", "Cancelled"

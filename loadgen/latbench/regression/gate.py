@@ -12,6 +12,7 @@ from latbench.regression.readings import read
 from latbench.regression.wording import describe_change, describe_finding, label
 from latbench.result.regression import Change, Finding, Regression
 from latbench.result.run import Result, Verdict
+from latbench.result.words import counted
 from latbench.spec.gate import Gate
 
 
@@ -68,7 +69,7 @@ def _sentences(findings: list[Finding], changes: list[Change], outcome: str) -> 
             by_target[finding.target].append(finding)
     sentences = []
     for target, (worst, *rest) in by_target.items():
-        more = f", and {len(rest)} more figure{'s' * (len(rest) > 1)}" if rest else ""
+        more = f", and {counted(len(rest), 'more figure')}" if rest else ""
         causes = [describe_change(change) for change in changes if change.target == target]
         cause = ", ".join(causes) or "no change of image, version, flags or driver was seen"
         sentences.append(f"{describe_finding(worst)} on {target}/{worst.stage}{more}; {cause}")
@@ -98,7 +99,7 @@ def _compare(result: Result, history: History, settings: Gate, required: bool) -
     despite = f", with {', '.join(dict.fromkeys(map(describe_change, changes)))}" if changes else ""
     return Regression(
         outcome="Regressed" if reasons else "Improved" if improvements else "Unchanged",
-        summary=[*reasons, *improvements, f"No regression in {len(findings)} figures{despite}"][0],
+        summary=[*reasons, *improvements, f"No regression in {counted(len(findings), 'figure')}{despite}"][0],
         reasons=reasons,
         notes=improvements + notes,
         changes=changes,

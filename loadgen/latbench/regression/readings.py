@@ -8,10 +8,11 @@ from typing import Any, get_args
 
 import numpy as np
 
+from latbench.judging.flaws import flaw_of
 from latbench.regression.history import Entry, Reading
 from latbench.result.capacity import Capacity
 from latbench.result.run import Result, Setup, TargetResult
-from latbench.result.stage import Latency, Problem, StageResult
+from latbench.result.stage import Latency, StageResult
 from latbench.spec.benchmark import BenchmarkSpec
 from latbench.spec.gate import GatedPercentile
 from latbench.spec.objective import METRICS
@@ -39,7 +40,7 @@ def _percentiles(latency: Latency | None, planned: int, answered: int) -> Iterat
             yield percentile, float(np.interp(rank, ranks, values)), abs(math.log(ratio)) / (2 * _Z_95)
 
 
-def _stage_figures(stage: StageResult, has_objectives: bool) -> Iterator[Measured]:
+def _stage_figures(stage: StageResult) -> Iterator[Measured]:
     planned, succeeded = stage.requests.planned, stage.requests.succeeded
     for metric in METRICS:
         latency = stage.latency(metric)
@@ -50,7 +51,7 @@ def _stage_figures(stage: StageResult, has_objectives: bool) -> Iterator[Measure
             yield f"{metric}.p{percentile}", value, error
     yield "errorRate", 1 - succeeded / planned, 0.5 / math.sqrt(planned)
     rates = {"throughput": stage.output_tokens_per_second or 0.0}
-    if has_objectives:
+    if any(stage.goals()):
         rates["goodput"] = stage.goodput_per_second or 0.0
     for figure, rate in rates.items():
         counted = succeeded if figure == "throughput" else min(rate * stage.window.seconds, planned)
@@ -110,25 +111,19 @@ def _setup(setup: Setup) -> dict[str, str]:
     return fields
 
 
-def _disturbance(problems: list[Problem]) -> str | None:
-    return next((problem.message for problem in problems if problem.effect in ("Invalid", "NotComparable")), None)
-
-
 def _target_readings(spec: BenchmarkSpec, target: TargetResult) -> Iterator[Reading | str]:
     """A sentence stands in for each stage that cannot be compared."""
     parts: dict[str, tuple[str | None, list[Measured]]] = {}
     if target.capacity:
         figures = list(_capacity_figures(target.capacity))
-        probes = [problem for stage in target.stages for problem in stage.problems if stage.valid]
-        parts["search"] = _disturbance(probes) if figures else target.capacity.message, figures
+        parts["search"] = flaw_of(target, target.capacity_stage) if figures else target.capacity.message, figures
     else:
         for stage in target.stages:
             if stage.judged and stage.requests.planned:
-                parts[stage.name] = _disturbance(stage.problems), list(_stage_figures(stage, bool(spec.objectives)))
+                parts[stage.name] = flaw_of(target, stage), list(_stage_figures(stage))
     likes = _like(spec, target)
-    fault = target.error.message if target.error else _disturbance(target.problems)
     for name, (cause, figures) in parts.items():
-        if cause := fault or cause:
+        if cause:
             yield f"{target.name}/{name} is neither compared nor added to the baseline: {cause}"
             continue
         yield Reading(

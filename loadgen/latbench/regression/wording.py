@@ -1,6 +1,7 @@
 """Findings and changes in words."""
 
 from latbench.result.regression import Change, Finding
+from latbench.result.words import number
 
 _UNITS = {"throughput": " tokens/s", "goodput": " requests/s", "capacity": "", "errorRate": ""}
 _FIELDS = {
@@ -9,11 +10,6 @@ _FIELDS = {
     "gpuDriver": "GPU driver",
     "latbenchVersion": "latbench",
 }
-
-
-def number(value: float | None) -> str:
-    """Three significant digits or all whole ones, and nothing for a figure with no samples."""
-    return "" if value is None else f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
 
 
 def label(figure: str) -> str:
@@ -36,6 +32,17 @@ def describe_finding(finding: Finding) -> str:
         return f"{label(figure)} is held by failed requests (was {before}{unit(figure)})"
     change = "" if finding.change is None or figure == "errorRate" else f" {finding.change:+.0%}"
     return f"{label(figure)}{change} ({before} to {amount(figure, finding.value)}{unit(figure)})"
+
+
+def finding_cells(finding: Finding) -> dict[str, str]:
+    """By heading, for a table."""
+    figure, value = finding.figure, finding.value
+    return {
+        "Baseline": amount(figure, finding.baseline) + unit(figure),
+        "This run": "failed requests" if value is None else amount(figure, value) + unit(figure),
+        "Change": "" if finding.change is None else f"{finding.change:+.1%}",
+        "Unchanged within": f"{amount(figure, finding.low)} to {amount(figure, finding.high)}",
+    }
 
 
 def describe_change(change: Change) -> str:

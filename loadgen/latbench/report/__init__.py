@@ -9,12 +9,13 @@ from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
 from latbench.judging.diagnosis import diagnose, split_time
 from latbench.regression.history import History
-from latbench.regression.wording import describe_change, number
+from latbench.regression.wording import describe_change
 from latbench.report import answer, charts, setup, tables
 from latbench.report.outline import outline
 from latbench.report.timeline import timelines
 from latbench.report.trend import trends
 from latbench.result.run import Result
+from latbench.result.words import number
 
 _HERE = Path(__file__).parent
 

@@ -4,11 +4,12 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from latbench.judging.diagnosis import describe_load, explain, pressure
+from latbench.judging.diagnosis import explain
+from latbench.judging.headline import pressure
 from latbench.judging.verdict import SIMULATED
-from latbench.regression.wording import number
 from latbench.report.outline import Outline, Subject
 from latbench.result.stage import StageResult
+from latbench.result.words import USUAL_METRICS, counted, describe_load, number, observed, percentile_name
 
 
 class Tile(NamedTuple):
@@ -27,7 +28,7 @@ def _alone(subject: Subject, stage: StageResult) -> str:
         bound = "up to" if capacity.limited_by == "Server" else "at least"
         load = f"{capacity.concurrency:,} users at once" if capacity.concurrency else describe_load(stage)
         return f"{name} serves {bound} {load} within the objectives."
-    goals = [goal for part in (stage, *(stage.classes or [])) for goal in part.objectives]
+    goals = [goal for _, goal in stage.goals()]
     if not target.passed:
         if stage.passed:
             return f"{name} failed during the run."
@@ -103,7 +104,7 @@ def _doubts(run: Outline) -> Iterator[str]:
             for problem in stage.problems:
                 # A preemption is a finding about the server, and takes nothing from the figures.
                 bears = problem.effect == "Note" and stage is key and problem.kind != "Preemptions"
-                if bears or problem.effect in ("Invalid", "NotComparable"):
+                if bears or problem.misleads:
                     yield f"{target.name}/{stage.name}: {problem.message}"
     yield from (note for note in result.verdict.notes if note not in elsewhere)
 
@@ -132,9 +133,7 @@ def tiles(run: Outline) -> Iterator[Tile]:
         return
     standing = run.lead.standing
     if standing and standing.monthly_cost is not None:
-        replicas = (
-            f"{standing.replicas} replica{'s' * (standing.replicas != 1)}" if standing.replicas else "billed by use"
-        )
+        replicas = counted(standing.replicas, "replica") if standing.replicas else "billed by use"
         yield Tile("Cost a month", number(standing.monthly_cost), "", replicas)
     elif standing and standing.cost and (per_million := standing.cost.per_million_output_tokens) is not None:
         yield Tile("Cost at capacity", number(per_million), "", "per million output tokens")
@@ -145,13 +144,13 @@ def tiles(run: Outline) -> Iterator[Tile]:
         tokens = f"{number(stage.output_tokens_per_second or 0)} output tokens/s"
         yield Tile("Throughput", number(stage.requests_per_second), "requests/s", tokens)
     for goal in stage.objectives:
-        value = ("none", "") if goal.observed_ms is None else (number(goal.observed_ms), "ms")
-        remark = f"{'within' if goal.met else 'misses'} {number(goal.max_ms)} ms"
-        yield Tile(f"p{goal.percentile:g} {goal.metric.upper()}", *value, remark, "good" if goal.met else "bad")
+        value = ("none", "") if goal.observed_ms is None else (observed(goal), "ms")
+        remark = f"{'within' if goal.met else 'misses'} {number(goal.max_ms, 8)} ms"
+        yield Tile(percentile_name(goal.metric, goal.percentile), *value, remark, "good" if goal.met else "bad")
     if not stage.objectives:
-        for name, latency in (("TTFT", stage.ttft_ms), ("TPOT", stage.tpot_ms), ("E2E", stage.e2e_ms)):
-            if latency:
-                yield Tile(f"p95 {name}", number(latency.p95), "ms", f"median {number(latency.p50)} ms")
+        for metric in USUAL_METRICS:
+            if latency := stage.latency(metric):
+                yield Tile(percentile_name(metric, 95), number(latency.p95), "ms", f"median {number(latency.p50)} ms")
     requests = stage.requests
     tone = "bad" if requests.failed > run.spec.max_error_rate * requests.sent else ""
     yield Tile("Failed requests", f"{requests.failed:,}", "", f"of {requests.sent:,} in {stage.name}", tone)

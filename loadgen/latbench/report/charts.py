@@ -4,9 +4,10 @@ from collections.abc import Callable, Iterable, Sequence
 from operator import attrgetter
 from typing import Literal, NotRequired, TypedDict
 
-from latbench.judging.diagnosis import describe_load, pressure
+from latbench.judging.headline import pressure
 from latbench.report.outline import Outline, Pair, Subject
 from latbench.result.stage import StageResult
+from latbench.result.words import describe_load, percentile_name
 from latbench.spec.objective import Metric
 from latbench.spec.stages import expand_stages
 
@@ -100,7 +101,7 @@ def _against_latency(
         for subject in run.subjects
     ]
     goals = [goal for goal in run.spec.objectives or [] if (goal.metric, goal.percentile) == stick]
-    y = f"p{stick[1]:g} {stick[0].upper()}, ms"
+    y = f"{percentile_name(*stick)}, ms"
     return Chart(title=title, scale="linear", x=x, y=y, series=series, limits=[(None, goal.max.ms) for goal in goals])
 
 

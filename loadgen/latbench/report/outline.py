@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from functools import cached_property
 
-from latbench.judging.diagnosis import pressure, telling_stage
+from latbench.judging.headline import headline_stage
 from latbench.result.cost import Standing
 from latbench.result.run import Result, TargetResult
 from latbench.result.stage import StageResult
@@ -24,18 +24,12 @@ class Subject:
 
     @cached_property
     def capacity_stage(self) -> StageResult | None:
-        name = self.standing.stage if self.standing else None
-        name = name or (self.target.capacity.stage if self.target.capacity else None)
-        return next((stage for stage in self.target.stages if stage.name == name), None)
+        """The one that it is ranked by, or that its search found."""
+        return self.target.stage(self.standing.stage if self.standing else None) or self.target.capacity_stage
 
     @cached_property
     def key_stage(self) -> StageResult | None:
-        """The stage that stands for the target: its capacity, or what it failed at, or its heaviest judged load."""
-        stages = self.target.stages
-        passed = [stage for stage in stages if stage.judged and stage.passed] if self.target.passed else []
-        if self.capacity_stage or passed:
-            return self.capacity_stage or max(passed, key=pressure)
-        return telling_stage(self.target) or next(iter(stages), None)
+        return self.capacity_stage or headline_stage(self.target)
 
 
 Pair = tuple[Subject, StageResult]

@@ -4,9 +4,9 @@ import re
 
 import yaml
 
-from latbench.regression.wording import number
 from latbench.report.outline import Outline
 from latbench.result.run import Result
+from latbench.result.words import number
 from latbench.spec.benchmark import GROUP, KIND, VERSION
 
 _SPELLINGS = {"gpu": "GPU", "gpus": "GPUs", "api": "API", "tls": "TLS", "len": "length", "args": "flags"}

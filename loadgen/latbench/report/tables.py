@@ -3,16 +3,25 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from latbench.export.words import describe_objective, objective_name
-from latbench.judging.diagnosis import describe_load
-from latbench.regression.wording import amount, label, number, unit
+from latbench.regression.wording import finding_cells, label
 from latbench.report.charts import TITLES, metrics_of, reading_ms, yardsticks
 from latbench.report.outline import Outline, Pair, Subject
 from latbench.result.regression import Regression
 from latbench.result.run import TargetResult
 from latbench.result.stage import StageResult
+from latbench.result.words import (
+    USUAL_METRICS,
+    describe_load,
+    describe_objective,
+    number,
+    objective_name,
+    observed,
+    outcome,
+    percentile_name,
+)
 
 MOST_FINDINGS = 40
+_PILLS = {"passed": "pill good", "failed": "pill bad", "not judged": "pill", "invalid": "pill warn"}
 
 
 class Cell(NamedTuple):
@@ -39,14 +48,6 @@ def _target(run: Outline, subject: Subject) -> Cell:
     return Cell(subject.name, about, f"name key c{subject.colour}")
 
 
-def _outcome(stage: StageResult) -> Cell:
-    if not stage.valid:
-        return Cell("invalid", tone="pill warn")
-    if not stage.judged:
-        return Cell("not judged", tone="pill")
-    return Cell("passed", tone="pill good") if stage.passed else Cell("failed", tone="pill bad")
-
-
 def ranking(run: Outline) -> Iterator[Row]:
     standings = [(subject, subject.standing) for subject in run.subjects if subject.standing]
     dearest = max((standing.monthly_cost or 0 for _, standing in standings), default=0)
@@ -67,19 +68,20 @@ def ranking(run: Outline) -> Iterator[Row]:
 def stages(run: Outline, pairs: list[Pair], with_target: bool) -> Iterator[Row]:
     sticks = yardsticks(run)
     for subject, stage in pairs:
+        word = outcome(stage)
         row: Row = {"Target": _target(run, subject)} if with_target else {}
-        row |= {"Stage": Cell(stage.name, describe_load(stage), "name"), "Outcome": _outcome(stage)}
+        row |= {"Stage": Cell(stage.name, describe_load(stage), "name"), "Outcome": Cell(word, tone=_PILLS[word])}
         for metric, percentile in sticks:
             goals = [goal for goal in stage.objectives if (goal.metric, goal.percentile) == (metric, percentile)]
             missed, latency = not all(goal.met for goal in goals), stage.latency(metric)
-            text = number(reading_ms(stage, metric, percentile)) or "none" * missed
+            text = (observed(goals[0]) or "none") if goals else number(reading_ms(stage, metric, percentile))
             median = f"p50 {number(latency.p50)}" if latency else ""
-            row[f"p{percentile:g} {metric.upper()}, ms"] = Cell(text, median, "bad miss" * missed)
+            row[f"{percentile_name(metric, percentile)}, ms"] = Cell(text, median, "bad miss" * missed)
         requests = stage.requests
         erring = requests.failed > run.spec.max_error_rate * requests.sent
         yield row | {
             "Requests/s": number(stage.requests_per_second),
-            "Goodput/s": number(stage.goodput_per_second) if run.spec.objectives else "",
+            "Goodput/s": number(stage.goodput_per_second) if any(stage.goals()) else "",
             "Output tokens/s": number(stage.output_tokens_per_second),
             "Succeeded": Cell(f"{requests.succeeded:,}", f"of {requests.planned:,}", "bad miss" * erring),
             "Cost per million output tokens": number(stage.cost.per_million_output_tokens if stage.cost else None),
@@ -97,10 +99,11 @@ def latencies(stage: StageResult) -> Iterator[Row]:
 def parts(target: TargetResult) -> Iterator[Row]:
     """Classes and turns."""
     for stage in target.stages:
-        for part in (*(stage.classes or []), *(stage.turns or [])):
+        for part in stage.parts:
             row: Row = {"Part": Cell(part.name, stage.name, "name")}
-            for name, latency in (("TTFT", part.ttft_ms), ("TPOT", part.tpot_ms), ("E2E", part.e2e_ms)):
-                row[f"p95 {name}, ms"] = number(latency.p95 if latency else None)
+            for metric in USUAL_METRICS:
+                latency = part.latency(metric)
+                row[f"{percentile_name(metric, 95)}, ms"] = number(latency.p95 if latency else None)
             goals = "; ".join(f"{objective_name(goal)} {describe_objective(goal)}" for goal in part.objectives)
             yield row | {
                 "Succeeded": f"{part.requests.succeeded:,} of {part.requests.planned:,}",
@@ -116,13 +119,12 @@ def conditions(target: TargetResult) -> Iterator[Row]:
 
     for stage in target.stages:
         server, gpu, client = stage.server, stage.gpu, stage.client
-        hits = server.prefix_cache_hit_rate if server and stage.cache_hit_rate is None else stage.cache_hit_rate
         yield {
             "Stage": Cell(stage.name, stage.load.arrivals or "", "name"),
             "Window, s": Cell(number(stage.window.seconds), f"warm-up {number(stage.window.warmup_seconds)}"),
             "Prompt tokens": number(stage.prompt_tokens.mean if stage.prompt_tokens else None),
             "Output tokens": number(stage.output_tokens.mean if stage.output_tokens else None),
-            "Prefix-cache hits": percent(hits),
+            "Prefix-cache hits": percent(stage.observed_cache_hit_rate),
             "Drafts accepted": percent(server.speculation_acceptance_rate if server else None),
             "Peak KV cache": percent(server.kv_cache_usage.max if server and server.kv_cache_usage else None),
             "GPU use": percent(gpu.utilization if gpu else None),
@@ -155,12 +157,10 @@ def findings(regression: Regression) -> Iterator[Row]:
     """The figures that moved."""
     moved = [finding for finding in regression.findings if finding.outcome != "Unchanged"]
     for each in sorted(moved, key=lambda finding: finding.outcome != "Regressed")[:MOST_FINDINGS]:
-        figure, tone = each.figure, "bad" if each.outcome == "Regressed" else "good"
+        cells, tone = finding_cells(each), "bad" if each.outcome == "Regressed" else "good"
         yield {
-            "Figure": Cell(label(figure), f"{each.target}/{each.stage}", "name"),
+            "Figure": Cell(label(each.figure), f"{each.target}/{each.stage}", "name"),
             "Outcome": Cell(each.outcome.lower(), tone=f"pill {tone}"),
-            "Change": Cell("" if each.change is None else f"{each.change:+.0%}", tone=tone),
-            "This run": "failed requests" if each.value is None else amount(figure, each.value) + unit(figure),
-            "Baseline": amount(figure, each.baseline) + unit(figure),
-            "Unchanged within": f"{amount(figure, each.low)} to {amount(figure, each.high)}",
+            "Change": Cell(cells.pop("Change"), tone=tone),
+            **cells,
         }

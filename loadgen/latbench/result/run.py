@@ -104,6 +104,13 @@ class TargetResult(Data):
     capacity: Capacity | None = None
     stages: list[StageResult] = []
 
+    def stage(self, name: str | None) -> StageResult | None:
+        return next((stage for stage in self.stages if stage.name == name), None)
+
+    @property
+    def capacity_stage(self) -> StageResult | None:
+        return self.stage(self.capacity.stage) if self.capacity else None
+
 
 class Verdict(Data):
     passed: bool

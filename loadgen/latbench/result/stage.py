@@ -1,5 +1,6 @@
 """One stage's figures."""
 
+from collections.abc import Iterator
 from typing import Literal
 
 from latbench.result.base import Data, Figure, Text
@@ -60,6 +61,10 @@ class Problem(Data):
     effect: Literal["Invalid", "Failed", "NotComparable", "Note"]
     """Invalid: the instrument was at fault. Failed: the server was. NotComparable: kept from rankings and baselines."""
     message: Text
+
+    @property
+    def misleads(self) -> bool:
+        return self.effect in ("Invalid", "NotComparable")
 
 
 class ObjectiveOutcome(Data):
@@ -179,6 +184,19 @@ class StageResult(Figures):
     timeline: list[Moment] | None = None
 
     @property
-    def comparable(self) -> bool:
-        """Whether the stage may enter a ranking or a baseline."""
-        return not any(problem.effect in ("Invalid", "NotComparable") for problem in self.problems)
+    def parts(self) -> list[Figures]:
+        return [*(self.classes or []), *(self.turns or [])]
+
+    @property
+    def observed_cache_hit_rate(self) -> float | None:
+        """As the replies report it, or else as the server does, over all its clients."""
+        return self.server.prefix_cache_hit_rate if self.server and self.cache_hit_rate is None else self.cache_hit_rate
+
+    def goals(self) -> Iterator[tuple[str | None, ObjectiveOutcome]]:
+        """Every objective that the stage is held to, with the name of the class that it is for, if any."""
+        yield from ((None, goal) for goal in self.objectives)
+        yield from ((part.name, goal) for part in self.classes or [] for goal in part.objectives)
+
+    @property
+    def enough_samples(self) -> bool:
+        return all(goal.enough_samples for _, goal in self.goals())
