@@ -7,10 +7,11 @@ from array import array
 import numpy as np
 import pytest
 
+from latbench.analysis.course import Course
 from latbench.analysis.ledger import Ledger
 from latbench.analysis.percentiles import Sample, bounding_ranks, samples_needed
 from latbench.analysis.records import Flight, Health, pack
-from latbench.analysis.stage import Course, analyse
+from latbench.analysis.stage import analyse
 from latbench.judging.conclusion import conclude
 from latbench.manifest import parse_spec
 from latbench.planning.calls import first_call
@@ -235,3 +236,8 @@ def test_confidence_bounds_are_the_tightest_that_hold_95_percent_each(percentile
     assert sum(chances[:low]) <= 0.05 < sum(chances[: low + 1])
     assert sum(chances[high:]) <= 0.05 < sum(chances[high - 1 :])
     assert (high <= count) == (count >= samples_needed(percentile))
+
+
+def test_the_rarest_kinds_of_error_are_counted_as_one():
+    stage, _ = measure([request(error=f"Http{status}") for status in (503, 503, *range(600, 700))])
+    assert [(error.kind, error.count) for error in stage.errors[::10]] == [("Http503", 2), ("Other", 91)]

@@ -6,6 +6,7 @@ import pytest
 from pydantic import ValidationError
 
 from latbench.capacity.evidence import QUEUE, Margin, Outcome, Series, clearly_failed, queue_margin
+from latbench.capacity.finding import capacity_of
 from latbench.simulator.batching import Hardware, Request, serve_in_virtual_time
 from latbench.spec.search import Search
 from support.virtual_search import run_probe, run_search
@@ -155,3 +156,16 @@ def test_a_probe_is_abandoned_only_when_no_later_request_could_save_it():
 def test_a_concurrency_cap_under_one_is_refused():
     with pytest.raises(ValidationError, match="max must be at least 1"):
         Search(by="Concurrency", max=0.5)
+
+
+def test_an_interrupted_search_reports_its_passes_as_a_bound_and_says_how_sure_it_is():
+    found, history = search_exact(exact(100))
+    bounds = [capacity_of(Search(), history[:count], "Interrupted") for count in range(len(history) + 1)]
+    assert (bounds[0].rate, bounds[-1].rate) == (None, found.rate)
+    assert all(bound.rate <= 100 and "at least" in bound.message for bound in bounds if bound.rate)
+    assert "too high" in next(bound for bound in bounds if bound.rate).message
+    assert "too high" not in bounds[-1].message
+
+
+def test_a_rare_class_s_probe_is_abandoned_by_its_own_share():
+    assert clearly_failed(1000, [Series(95, 100, np.full(13, math.inf), share=0.1)], None)

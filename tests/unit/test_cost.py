@@ -221,3 +221,9 @@ def test_of_a_search_s_failing_probes_only_one_with_other_traffic_costs_it_its_r
     problem = Problem(kind=kind, effect="NotComparable", message="m")
     target.stages.append(stage_at(11, passed=False, problems=[problem]))
     assert compare({"a": 1}, [target]).ranking[0].rank == rank
+
+
+def test_an_interrupted_search_is_not_ranked_and_the_recommendation_says_that_it_is_left_out():
+    found = compare({"small": 1, "big": 1}, [POOLS[0], searched("big", 40, "Interrupted")])
+    assert [(standing.name, standing.rank) for standing in found.ranking] == [("small", 1), ("big", None)]
+    assert found.recommendation.endswith("This leaves out big, which could not be measured to the end.")

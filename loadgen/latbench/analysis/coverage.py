@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from latbench.analysis.course import ends_s
 from latbench.analysis.records import Records
 from latbench.planning.orders import Segment
 from latbench.result.stage import Problem, StageResult
@@ -25,7 +26,7 @@ def _unfilled(stage: StageResult, segment: Segment) -> Iterator[Problem]:
 
 def _stragglers(stage: StageResult, segment: Segment, warmup: Records, max_error_rate: float) -> Iterator[Problem]:
     """A user who hangs in a warm-up request is missing from the window, and from the stage's own figures."""
-    overhang_s = warmup["start_s"] + warmup["took_ms"] / 1e3 - segment.start_s
+    overhang_s = ends_s(warmup) - segment.start_s
     failed = int((~warmup["ok"] & (overhang_s > 0)).sum())
     if failed > max_error_rate * (failed + stage.requests.sent):
         message = f"{failed} requests from the warm-up failed inside the window, and held their users until then"

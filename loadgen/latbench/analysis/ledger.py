@@ -1,6 +1,7 @@
 """Merges the workers' batches into one account of a leg."""
 
 from collections import defaultdict
+from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -15,6 +16,24 @@ def _grown(counts: NDArray[np.float64], size: int) -> NDArray[np.float64]:
     return (
         counts if size <= len(counts) else np.concatenate([counts, np.zeros(max(size - len(counts), len(counts) // 4))])
     )
+
+
+@dataclass(frozen=True)
+class PooledGaps:
+    """One segment's gaps between token events."""
+
+    histograms: list[tuple[int, int, NDArray[np.float64]]]
+    """Each with its class and turn."""
+    sampled: bool
+    """Whether they are only those of the streams that were read promptly."""
+
+    def sample_ms(self, kind: int | None = None, turn: int | None = None) -> Sample:
+        parts = [counts for of, at, counts in self.histograms if kind in (None, of) and turn in (None, at)]
+        total = np.zeros(max(map(len, parts), default=0))
+        for counts in parts:
+            total[: len(counts)] += counts
+        buckets = np.flatnonzero(total)
+        return Sample(np.exp(buckets * GAP_STEP) / 1e6, total[buckets])
 
 
 class Ledger:
@@ -73,22 +92,15 @@ class Ledger:
         gaps = (records["events"][chosen] - 1).sum(dtype=np.int64)
         return float(records["blurred"][chosen].sum(dtype=np.int64) / max(gaps, 1))
 
-    def needs_sample(self, segment: int) -> bool:
-        """Late reads swallow short gaps more often than long ones, so the gaps that they leave would mislead."""
-        return self.blurred_share(segment) > MOST_BLURRED
-
-    def gaps_ms(self, segment: int, kind: int | None = None, turn: int | None = None) -> Sample:
-        wanted = segment, kind, turn, self.needs_sample(segment) or None
-        parts = [
-            counts
-            for key, counts in list(self._gaps.items())
-            if all(part in (None, own) for part, own in zip(wanted, key, strict=True))
+    def gaps(self, segment: int) -> PooledGaps:
+        # Late reads swallow short gaps more often than long ones, so the gaps that they leave would mislead.
+        sampled = self.blurred_share(segment) > MOST_BLURRED
+        histograms = [
+            (kind, turn, counts)
+            for (own, kind, turn, in_sample), counts in list(self._gaps.items())
+            if own == segment and (in_sample or not sampled)
         ]
-        total = np.zeros(max(map(len, parts), default=0))
-        for counts in parts:
-            total[: len(counts)] += counts
-        buckets = np.flatnonzero(total)
-        return Sample(np.exp(buckets * GAP_STEP) / 1e6, total[buckets])
+        return PooledGaps(histograms, sampled)
 
     def tokens_between(self, edges_s: ArrayLike) -> NDArray[np.float64]:
         """How many tokens arrived between each two neighbouring moments."""

@@ -57,6 +57,13 @@ class Series(NamedTuple):
     percentile: float
     max_ms: float
     values_ms: Floats
+    share: float = 1
+    """Of the probe's requests, for a class's objective."""
+
+    @property
+    def tail(self) -> float:
+        """The share of the probe's requests that may be slower."""
+        return self.share * (1 - self.percentile / 100)
 
 
 def latency_margin(series: Series) -> Margin:
@@ -67,7 +74,7 @@ def latency_margin(series: Series) -> Margin:
     found_ms = np.array([np.partition(part, rank)[rank] for part, rank in zip(parts, ranks, strict=True)])
     whole, *batches = np.log(np.clip(found_ms / max(series.max_ms, 1e-9), 0.001, 10)).tolist()
     noise = float(np.std(batches)) / math.sqrt(max(1, len(batches) - 1))
-    return Margin(whole, noise, bool(found_ms[0] > series.max_ms), max(0.001, 1 - series.percentile / 100))
+    return Margin(whole, noise, bool(found_ms[0] > series.max_ms), max(0.001, series.tail))
 
 
 def error_margin(failed: int, sent: int, max_error_rate: float) -> Margin:
@@ -90,6 +97,5 @@ def queue_margin(sent_s: Floats, took_s: Floats) -> Margin:
 def clearly_failed(planned: int, objectives: Iterable[Series], queue: Margin | None) -> bool:
     """Whether a probe of `planned` requests is not worth finishing, given those that have ended."""
     return (queue is not None and queue.excess > 5 * queue.noise) or any(
-        np.count_nonzero(values_ms > max_ms) > 2 + 2 * planned * (1 - percentile / 100)
-        for percentile, max_ms, values_ms in objectives
+        np.count_nonzero(each.values_ms > each.max_ms) > 2 + 2 * planned * each.tail for each in objectives
     )

@@ -7,6 +7,7 @@ from latbench.capacity.bracket import distance
 from latbench.capacity.evidence import Outcome
 from latbench.capacity.search import bracket_of
 from latbench.result.capacity import Capacity, Limit
+from latbench.result.words import rate_unit
 from latbench.spec.search import By, Search
 
 _CAVEATS: dict[Limit, str] = {
@@ -15,6 +16,7 @@ _CAVEATS: dict[Limit, str] = {
     "Client": "; the load generator could not measure a higher load validly, so raise load.workers",
     "Budget": "; the search ended early (it has load.search.timeLimit and 40 probes), so raise timeLimit or tolerance",
     "LowestLoad": "; even the lowest load fails",
+    "Interrupted": "; the search did not finish",
 }
 
 
@@ -22,31 +24,38 @@ def stage_name(number: int, by: By, level: float) -> str:
     return f"probe-{number}-{by.lower()}-{level:g}"
 
 
-def _load(outcome: Outcome) -> str:
-    probe = outcome.probe
-    return f"{probe.level:g} requests/s" if probe.by == "Rate" else f"concurrency {probe.level:g}"
+def _share(doubt: float) -> float:
+    return round(math.expm1(min(5, doubt)), 3)
 
 
-def capacity_of(search: Search, history: Sequence[Outcome], limit: Limit) -> Capacity:
+def capacity_of(search: Search, history: Sequence[Outcome], limit: Limit, converses: bool = False) -> Capacity:
+    def load(outcome: Outcome) -> str:
+        level = outcome.probe.level
+        return f"{level:g} {rate_unit(converses)}" if outcome.probe.by == "Rate" else f"concurrency {level:g}"
+
     by = search.by if bracket_of(history, "Concurrency").low else "Concurrency"
     bracket = bracket_of(history, by)
     low = next((each for each in reversed(bracket.passing) if each.enough_samples), None)
     high = bracket.high if bracket.high and bracket.high.valid else None
+    bracketed = high is not None and limit != "Interrupted"
     found = Capacity(
         limited_by=limit, message="", probes=len(history), load_seconds=sum(each.load_s for each in history)
     )
-    message = f"capacity is {'' if high else 'at least '}{_load(low)}" if low else "no capacity was established"
+    message = f"capacity is {'' if bracketed else 'at least '}{load(low)}" if low else "no capacity was established"
     if low:
         found.rate, found.concurrency = (low.probe.level, None) if by == "Rate" else (None, int(low.probe.level))
         found.stage = stage_name(1 + [each is low for each in history].index(True), by, low.probe.level)
-    if low and high:
+    if low and high and bracketed:
         gap = 0 if by == "Concurrency" and high.probe.level == low.probe.level + 1 else distance(low, high)
-        found.tolerance = round(math.expm1(min(5, max(bracket.doubt(low), gap + bracket.doubt(high)))), 3)
+        found.tolerance = _share(max(bracket.doubt(low), gap + bracket.doubt(high)))
         message += f" (within {found.tolerance:.1%})"
+    elif low and (doubt := bracket.doubt(low)) > math.log1p(search.tolerance):
+        found.tolerance = _share(doubt)
+        message += f" (by a short probe, which may be {found.tolerance:.0%} too high)"
     if high:
         # A level in the other unit would be misread as one in the search's own.
         found.first_failing = high.probe.level if by == search.by else None
         found.binding = bracket.binding(high)
-        message += f"; {_load(high)} fails on {found.binding}"
+        message += f"; {load(high)} fails on {found.binding}"
     found.message = message + _CAVEATS[limit]
     return found

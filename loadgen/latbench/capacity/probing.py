@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
+from latbench.analysis.course import Course, ends_s
 from latbench.analysis.figures import good, latencies_ms
 from latbench.analysis.records import Records
-from latbench.analysis.stage import Course
 from latbench.assignment import Assignment
 from latbench.capacity.evidence import (
     ERRORS,
@@ -24,6 +24,7 @@ from latbench.capacity.evidence import (
 from latbench.capacity.finding import capacity_of, stage_name
 from latbench.capacity.search import MOST_LEVEL, next_probe
 from latbench.judging.verdict import stage_failures
+from latbench.planning.shapes import has_conversations
 from latbench.result.capacity import Capacity
 from latbench.result.stage import Problem, StageResult
 from latbench.result.words import percentile_name
@@ -35,11 +36,14 @@ RunStage = Callable[[Stage, float, Callable[[Course, float], Problem | None]], t
 """Runs a stage on a drained server, after so many seconds of warm-up and under an umpire."""
 
 
-def find_capacity(search: Search, assignment: Assignment, run: RunStage) -> Capacity:
+def find_capacity(search: Search, assignment: Assignment, run: RunStage) -> Iterator[Capacity]:
+    """Before each probe, what stands if the search is interrupted there; and last, what it found."""
+    converses = has_conversations(assignment.spec)
     allowed = assignment.most_rate if search.by == "Rate" else assignment.most_concurrency
     search = search.model_copy(update={"max": min(search.max or MOST_LEVEL, allowed or MOST_LEVEL)})
     history: list[Outcome] = []
     while isinstance(probe := next_probe(search, history), Probe):
+        yield capacity_of(search, history, "Interrupted", converses)
         name = stage_name(len(history) + 1, probe.by, probe.level)
         stage = Stage.model_validate({"name": name, probe.by.lower(): probe.level, "requests": probe.requests})
         left_s = search.time_limit.seconds - sum(outcome.load_s for outcome in history)
@@ -47,13 +51,14 @@ def find_capacity(search: Search, assignment: Assignment, run: RunStage) -> Capa
         course, result = run(stage, warmup_s, _Umpire(left_s))
         if any(problem.kind == "TimeLimit" for problem in result.problems):
             load_s = result.window.drained - course.origin
-            found = capacity_of(search, history, "Budget")
-            return found.model_copy(update={"probes": found.probes + 1, "load_seconds": found.load_seconds + load_s})
+            found = capacity_of(search, history, "Budget", converses)
+            yield found.model_copy(update={"probes": found.probes + 1, "load_seconds": found.load_seconds + load_s})
+            return
         history.append(_outcome(probe, course, result))
         if (queue := history[-1].margins.get(QUEUE)) and queue.failed:
             message = f"the queue was growing: latency rose by {queue.excess * 1000:.3g} ms each second"
             result.problems.append(Problem(kind="QueueGrowing", effect="Failed", message=message))
-    return capacity_of(search, history, probe)
+    yield capacity_of(search, history, probe, converses)
 
 
 class _Umpire:
@@ -84,7 +89,7 @@ def _turns(course: Course) -> int:
 def _ended(course: Course) -> Records:
     """The measured requests in the order sent, without those that were open when the probe was stopped."""
     records = course.ledger.records
-    records = records[(records["segment"] == 1) & (records["start_s"] + records["took_ms"] / 1e3 <= course.stopped_s)]
+    records = records[(records["segment"] == 1) & (ends_s(records) <= course.stopped_s)]
     return np.take(records, np.argsort(records["start_s"]))
 
 
@@ -106,7 +111,7 @@ def _series(course: Course, records: Records) -> Iterator[tuple[str, Series]]:
             values_ms = latencies_ms(own, goal.metric)
             exempt = np.isnan(values_ms) & good(own, [goal])
             if len(values_ms := np.nan_to_num(values_ms[~exempt], nan=math.inf)):
-                yield name, Series(goal.percentile, goal.max.ms, values_ms)
+                yield name, Series(goal.percentile, goal.max.ms, values_ms, len(own) / len(records))
 
 
 def _queue(course: Course, records: Records) -> Margin | None:
@@ -119,7 +124,7 @@ def _outcome(probe: Probe, course: Course, result: StageResult) -> Outcome:
     records, spec = _ended(course), course.spec
     margins = {name: latency_margin(series) for name, series in _series(course, records)}
     for name, goal, kind in _objectives(course):
-        gaps_ms = course.ledger.gaps_ms(1, kind) if goal.metric == "itl" else None
+        gaps_ms = course.ledger.gaps(1).sample_ms(kind) if goal.metric == "itl" else None
         if gaps_ms and (found_ms := gaps_ms.percentile(goal.percentile)):
             margins[name] = latency_margin(Series(goal.percentile, goal.max.ms, np.array([found_ms])))
     if len(records):
@@ -127,7 +132,9 @@ def _outcome(probe: Probe, course: Course, result: StageResult) -> Outcome:
     if queue := _queue(course, records):
         margins[QUEUE] = queue
     # The stage's own verdict has the last word, as when abortWhen ended it.
-    failure = next(stage_failures(result, spec.max_error_rate), None)
+    # A short probe may draw no request of a rare class, which leaves it short of samples and is no failure.
+    drawn = result.model_copy(update={"classes": [part for part in result.classes or [] if part.requests.planned]})
+    failure = next(stage_failures(drawn, spec.max_error_rate), None)
     if failure and not any(margin.failed for margin in margins.values()):
         margins[failure[1] if failure[0] == "ObjectiveMissed" else failure[0]] = Margin(1, 0, failed=True)
     busy_s = float(records["took_ms"].sum(dtype=np.float64)) / 1e3 / max(1, int((records["turn"] == 0).sum()))

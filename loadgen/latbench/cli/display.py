@@ -157,9 +157,13 @@ def show_result(result: Result) -> None:
     console = _console()
     for target in result.targets:
         setup = target.setup
-        about = [setup.model, "SIMULATED" if setup.simulated else setup.server, setup.gpu_product]
+        about = [setup.model and f"model {setup.model}", None if setup.simulated else setup.server, setup.gpu_product]
         if target.stages:
-            console.print(Text.assemble((target.name, "bold"), "  ", ", ".join(filter(None, about))))
+            console.print(
+                Text.assemble(
+                    (target.name, "bold"), "  ", ", ".join(filter(None, about)), " (SIMULATED)" * setup.simulated
+                )
+            )
             for index, table in enumerate(_tables(console, target)):
                 console.line(bool(index))
                 console.print(table)

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from datetime import UTC, datetime
 from pathlib import Path
 
-from latbench.analysis.stage import Course
+from latbench.analysis.course import Course
 from latbench.archive import UploadFailed, run_folder, upload
 from latbench.assignment import Assignment, Measurements, Progress, Site, Surroundings
 from latbench.cli.display import Ticker, progress_words, show_result

@@ -4,7 +4,7 @@ import os
 import tempfile
 from pathlib import Path
 
-from latbench.analysis.stage import Course
+from latbench.analysis.course import Course
 from latbench.archive import FOLDER_VARIABLE, SECRET_VARIABLE, UploadFailed, upload
 from latbench.assignment import Measurements
 from latbench.cluster.site import ConfigMapSite

@@ -13,12 +13,11 @@ from latbench.cluster.api import Api, Object
 from latbench.cluster.status import status_of
 from latbench.errors import CannotMeasure
 from latbench.result.base import Data
-from latbench.result.run import Result
+from latbench.result.run import MOST_RESULT_BYTES, Result
 from latbench.result.stage import Problem
 
 PART_BYTES = 900_000  # A ConfigMap holds 1 MiB.
 MOST_MEASUREMENT_BYTES = 16 << 20
-MOST_RESULT_BYTES = 256 << 20
 _MEASUREMENTS = "measurements.json.gz"
 RESULT_KEY = "result.json.gz"
 # What a target's stages give up, in this order, to fit one ConfigMap. One write is what makes a save atomic.

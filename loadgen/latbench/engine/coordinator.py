@@ -8,8 +8,8 @@ import gevent
 from msgspec.structs import replace
 
 from latbench import __version__
+from latbench.analysis.course import Course, tally
 from latbench.analysis.ledger import Ledger
-from latbench.analysis.stage import Course, tally
 from latbench.assignment import Assignment, Measurements, Site
 from latbench.capacity.probing import find_capacity
 from latbench.engine.fleet import Fleet
@@ -21,7 +21,6 @@ from latbench.metrics.analysis import attach_server_figures
 from latbench.metrics.findings import shared_with_others
 from latbench.planning.orders import Briefing, Reroute, Route
 from latbench.planning.planner import Planner
-from latbench.result.capacity import Capacity
 from latbench.result.run import Fault, Setup, TargetResult, Totals
 from latbench.result.stage import StageResult
 from latbench.spec.load import Stage
@@ -98,13 +97,13 @@ class Coordinator:
         stages = planner.stages()
         watch.progress.stages = len(stages) or None
         if search := self._spec.load.search:
-            self._result.capacity = self._search(planner, search)
+            self._search(planner, search)
         while remaining := stages[len(self._result.stages) :]:
             self._run_leg(planner, first_leg(remaining), self._spec.load.warmup.seconds)
         self._result.ended = time.time()
         watch.scrape()
 
-    def _search(self, planner: Planner, search: Search) -> Capacity:
+    def _search(self, planner: Planner, search: Search) -> None:
         """A search overloads the server on purpose, which others who use it would feel."""
 
         def refuse_if(shared: bool) -> None:
@@ -121,7 +120,9 @@ class Coordinator:
             return course, self._result.stages[-1]
 
         refuse_if(self._watch.sees_other_traffic())
-        return find_capacity(search, self._assignment, probe)
+        for capacity in find_capacity(search, self._assignment, probe):
+            self._result.capacity = capacity
+            self._save()
 
     def _run_leg(self, planner: Planner, stages: list[Stage], warmup_s: float, umpire: Umpire | None = None) -> Course:
         result = self._result

@@ -7,7 +7,8 @@ from collections.abc import Callable, Iterator
 import gevent
 
 from latbench.analysis.abort import Lookout
-from latbench.analysis.stage import Course, analyse
+from latbench.analysis.course import Course
+from latbench.analysis.stage import analyse
 from latbench.engine.fleet import Fleet, lost_message
 from latbench.engine.watch import Watch
 from latbench.metrics.analysis import stage_figures

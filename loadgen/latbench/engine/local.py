@@ -4,7 +4,7 @@ import subprocess
 import sys
 from collections.abc import Callable
 
-from latbench.analysis.stage import Course
+from latbench.analysis.course import Course
 from latbench.assignment import Assignment, Site
 from latbench.engine.coordinator import Coordinator
 from latbench.engine.fleet import Fleet

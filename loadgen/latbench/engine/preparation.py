@@ -4,8 +4,8 @@ import time
 
 import numpy as np
 
+from latbench.analysis.course import tally
 from latbench.analysis.records import RECORD, pack
-from latbench.analysis.stage import tally
 from latbench.assignment import Assignment
 from latbench.engine.preflight import Preflight
 from latbench.engine.watch import Watch

@@ -38,7 +38,8 @@ def _target_cases(result: Result, target: TargetResult) -> Iterator[Case]:
     if target.error:
         yield Case("measurement", "error", f"{target.error.reason}: {target.error.message}")
     if target.capacity:
-        yield Case("capacity", None if target.passed else "failure", target.capacity.message)
+        missed: Mark = "error" if target.interrupted else "failure"
+        yield Case("capacity", None if target.passed else missed, target.capacity.message)
     for stage in target.stages:
         yield from _stage_cases(stage, probe=target.capacity is not None)
     for finding in result.regression.findings if result.regression else []:

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import numpy as np
 
+from latbench.analysis.course import Course
 from latbench.analysis.figures import latencies_ms
-from latbench.analysis.stage import Course
 from latbench.export.csv import as_text
 
 _TIMES = ("lag_ms", "connect_ms", "ttft_ms", "ttfo_ms", "tpot_ms", "e2e_ms")

@@ -21,11 +21,13 @@ def _without_signatures(spec: dict[str, Any]) -> dict[str, Any]:
 
 
 def conclude(name: str, spec: BenchmarkSpec, targets: list[TargetResult], cancelled: bool = False) -> Result:
-    targets = [target.model_copy(deep=True) for target in targets]
+    # Copied only as deep as they are changed, since a local run concludes after each stage.
+    targets = [each.model_copy(update={"stages": [stage.model_copy() for stage in each.stages]}) for each in targets]
     prices = {target.name: target.price for target in spec.targets}
     for target in targets:
         for stage in target.stages:
-            stage.problems += [problem for problem in server_problems(stage, target) if problem not in stage.problems]
+            found = [problem for problem in server_problems(stage, target) if problem not in stage.problems]
+            stage.problems = stage.problems + found
             stage.cost = stage_cost(stage, prices[target.name], target.setup)
             stage.passed = stage.valid and not any(stage_failures(stage, spec.max_error_rate))
         target.passed = target_passes(target, spec) and not cancelled

@@ -8,6 +8,8 @@ def flaw_of(target: TargetResult, stage: StageResult | None) -> str | None:
     """Why the stage cannot be compared with others, if it cannot. For a search, give the stage at capacity."""
     if target.error:
         return target.error.message
+    if target.capacity and target.interrupted:
+        return target.capacity.message
     problems = [*target.problems, *(stage.problems if stage else [])]
     if target.capacity:
         # Others' requests can have failed a probe that would have passed. What else an overload brings is no flaw.

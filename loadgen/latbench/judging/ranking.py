@@ -15,6 +15,7 @@ from latbench.judging.cost import (
 )
 from latbench.judging.differences import differences
 from latbench.judging.flaws import flaw_of
+from latbench.planning.shapes import has_conversations
 from latbench.result.cost import Basis, Cheapest, Comparison, Standing
 from latbench.result.run import TargetResult
 from latbench.result.stage import StageResult
@@ -79,8 +80,12 @@ def compare_targets(spec: BenchmarkSpec, targets: list[TargetResult]) -> Compari
     standings = [_standing(entry, ranks.get(entry.target.name), demand, offers) for entry in entries]
     first = [standing for standing in standings if standing.rank == 1]
     simulated = any(target.setup.simulated for target in targets)
+    sentence = _sentence(standings, basis, demand)
+    whole = {target.name for target in targets if target.stages and not (target.error or target.interrupted)}
+    if first and (rest := [name for name in prices if name not in whole]):
+        sentence += f" This leaves out {', '.join(rest)}, which could not be measured to the end."
     return Comparison(
-        recommendation=("Simulated, not measured on GPUs: " if simulated else "") + _sentence(standings, basis, demand),
+        recommendation="Simulated, not measured on GPUs: " * simulated + sentence,
         winner=first[0].name if len(first) == 1 else None,
         tied=[standing.name for standing in first] if len(first) > 1 else None,
         basis=basis,
@@ -114,8 +119,7 @@ def _entry(spec: BenchmarkSpec, target: TargetResult, price: Price | None) -> _E
         return "its passing stages have too few requests for the objectives' percentiles; make them longer"
     stage = max(proven, key=lambda stage: stage.requests_per_second or 0)
     # A search's rate is free of one probe's arrival noise, but counts conversations where the workload has them.
-    converses = any(shape.conversation for shape in (spec.workload, *(spec.workload.mix or [])))
-    per_second = (capacity.rate if capacity and not converses else None) or stage.requests_per_second
+    per_second = (capacity.rate if capacity and not has_conversations(spec) else None) or stage.requests_per_second
     if not per_second:
         return "no request finished within a passing stage's window"
     tolerance = min(0.9, (capacity.tolerance if capacity else None) or STAGE_TOLERANCE)

@@ -56,7 +56,9 @@ def target_failures(target: TargetResult, spec: BenchmarkSpec) -> Iterator[Cause
         if problem.effect == "Failed":
             yield problem.kind, f"{target.name}: {problem.message}"
     if target.capacity:
-        if not target.capacity.stage:
+        if target.interrupted:
+            yield "SearchInterrupted", f"{target.name}: {target.capacity.message}"
+        elif not target.capacity.stage:
             yield "NoCapacity", f"{target.name}: {target.capacity.message}"
         return
     judged = [stage for stage in target.stages if stage.judged and stage.valid]

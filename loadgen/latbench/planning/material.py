@@ -15,7 +15,7 @@ from latbench.files.traces import Trace, read_trace
 from latbench.planning.calls import DEFAULT_OUTPUT_TOKENS, plain_text
 from latbench.planning.lengths import table_of
 from latbench.planning.orders import Recording
-from latbench.planning.shapes import all_classes
+from latbench.planning.shapes import all_classes, has_conversations
 from latbench.result.stage import Problem
 from latbench.spec.benchmark import BenchmarkSpec
 
@@ -41,7 +41,7 @@ def read_file(spec: BenchmarkSpec, location: str | None) -> Prompts | Trace | No
         return None
     if replay := spec.load.replay:
         return read_trace(location, replay.start_seconds, replay.duration.seconds if replay.duration else None)
-    return read_prompts(location, spec.load.seed, conversations=any(shape.conversation for shape in all_classes(spec)))
+    return read_prompts(location, spec.load.seed, conversations=has_conversations(spec))
 
 
 def prepare(

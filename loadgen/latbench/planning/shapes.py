@@ -24,3 +24,7 @@ def classes_in(spec: BenchmarkSpec, stage: Stage | None) -> list[RequestClass]:
 def all_classes(spec: BenchmarkSpec) -> list[RequestClass]:
     stages: list[Stage | None] = [*expand_stages(spec.load)]
     return [shape for stage in stages or [None] for shape in classes_in(spec, stage)]
+
+
+def has_conversations(spec: BenchmarkSpec) -> bool:
+    return any(shape.conversation for shape in all_classes(spec))

@@ -1,23 +1,25 @@
 """Reads the results and histories that a user names."""
 
 import json
+import os
 from pathlib import Path
 
 from pydantic import ValidationError
 
 from latbench.errors import BadInput
 from latbench.regression.gate import history_of
-from latbench.regression.history import MOST_BYTES, History, parse_history
-from latbench.result.run import Result
+from latbench.regression.history import History, parse_history
+from latbench.result.run import MOST_RESULT_BYTES, Result
 from latbench.spec.benchmark import BenchmarkSpec
 
 
 def _document(path: Path) -> object:
     try:
         with (path / "result.json" if path.is_dir() else path).open("rb") as file:
-            content = file.read(MOST_BYTES + 1)
-        if len(content) > MOST_BYTES:
-            raise BadInput(f"{path}: larger than the limit of {MOST_BYTES >> 20} MiB")
+            # A pipe has no size to ask for.
+            too_large = os.fstat(file.fileno()).st_size > MOST_RESULT_BYTES
+            if too_large or len(content := file.read(MOST_RESULT_BYTES + 1)) > MOST_RESULT_BYTES:
+                raise BadInput(f"{path}: larger than the limit of {MOST_RESULT_BYTES >> 20} MiB")
         return json.loads(content)
     except OSError as error:
         raise BadInput(f"cannot read {error.filename}: {error.strerror}") from None

@@ -65,8 +65,15 @@ def _measured(run: Outline) -> tuple[str, str]:
 def headline(run: Outline) -> tuple[str, str]:
     """The answer in a sentence, and a line that backs it."""
     verdict, regression = run.result.verdict, run.result.regression
+    bounds = [
+        f"For {target.name}, {target.capacity.message}. "
+        for target in run.result.targets
+        if target.capacity and target.interrupted and target.capacity.stage
+    ]
     if verdict.phase == "Cancelled":
-        return "The run was cancelled, so there is no verdict.", "The stages that had finished are below."
+        return "The run was cancelled, so there is no verdict.", "".join(
+            bounds
+        ) + "The stages that had finished are below."
     if verdict.phase == "Error":
         if not run.key_stages:
             return "Nothing could be measured.", ""
@@ -78,7 +85,7 @@ def headline(run: Outline) -> tuple[str, str]:
                 f"{which} numbers cannot be trusted.",
                 f"The load generator or its surroundings were at fault{where}.",
             )
-        return "The run ended with an error, so there is no verdict.", "What was measured is below."
+        return "The run ended with an error, so there is no verdict.", "".join(bounds) + "What was measured is below."
     if regression and regression.outcome == "Regressed" and verdict.reason == "Regressed":
         return "This run is worse than its baseline.", regression.summary
     claim, backing = _measured(run)

@@ -4,7 +4,7 @@ from typing import Literal
 
 from latbench.result.base import Data, Figure, Text
 
-Limit = Literal["Server", "Cap", "Client", "Budget", "LowestLoad"]
+Limit = Literal["Server", "Cap", "Client", "Budget", "LowestLoad", "Interrupted"]
 
 
 class Capacity(Data):
@@ -19,9 +19,12 @@ class Capacity(Data):
     binding: Text | None = None
     """What failed there: an objective such as `p95 TTFT within 300ms`, `error rate` or `growing queue`."""
     limited_by: Limit
-    """Server: found within the tolerance. Cap, Client, Budget: the server may take more. LowestLoad: nothing passed."""
+    """Server: found within the tolerance. Cap, Client, Budget: the server may take more. LowestLoad: nothing passed.
+
+    Interrupted: the search was cancelled or met a fault, so this is a lower bound, and is never ranked or gated.
+    """
     tolerance: Figure | None = None
-    """How far the true capacity may be from this one, as a share of it. Absent unless a higher load failed."""
+    """How far the true capacity may be from this one, as a share of it. Absent from a lower bound that is sure."""
     message: Text
     probes: int
     load_seconds: Figure

@@ -11,6 +11,7 @@ from latbench.result.server import ServerFigures
 from latbench.result.stage import Problem, StageResult
 
 Phase = Literal["Passed", "Failed", "Error", "Cancelled"]
+MOST_RESULT_BYTES = 256 << 20
 EXIT_CODES: dict[Phase, int] = {"Passed": 0, "Failed": 1, "Error": 3, "Cancelled": 3}
 
 
@@ -106,6 +107,10 @@ class TargetResult(Data):
 
     def stage(self, name: str | None) -> StageResult | None:
         return next((stage for stage in self.stages if stage.name == name), None)
+
+    @property
+    def interrupted(self) -> bool:
+        return bool(self.capacity and self.capacity.limited_by == "Interrupted")
 
     @property
     def capacity_stage(self) -> StageResult | None:

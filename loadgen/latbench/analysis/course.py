@@ -1,0 +1,45 @@
+"""A leg with its records: what every stage's result is made from."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+from numpy.typing import NDArray
+
+from latbench.analysis.ledger import Ledger
+from latbench.analysis.records import Records
+from latbench.planning.orders import Leg
+from latbench.result.run import Tally
+from latbench.spec.benchmark import BenchmarkSpec
+from latbench.spec.load import Stage
+
+
+@dataclass
+class Course:
+    """A leg, and what came of it. Stage n is segment n + 1."""
+
+    spec: BenchmarkSpec
+    stages: list[Stage]
+    leg: Leg
+    ledger: Ledger
+    idle_at: float = 0
+    """Unix time at which the server was last seen without our load."""
+    origin: float = 0
+    """Unix time at which the leg began."""
+    stopped_s: float = float("inf")
+    cache_block_tokens: int = 1
+    replicas: list[tuple[float, int]] = field(default_factory=list)
+    """Each change in the number of ready pods, with its Unix time."""
+
+
+def tally(records: Records) -> Tally:
+    return Tally(
+        requests=len(records),
+        failed=int((~records["ok"]).sum()),
+        prompt_tokens=int(records["prompt_tokens"].sum(dtype=np.int64)),
+        output_tokens=int(records["output_tokens"].sum(dtype=np.int64)),
+    )
+
+
+def ends_s(records: Records) -> NDArray[np.float64]:
+    """When each request ended, from the start of the leg."""
+    return np.asarray(records["start_s"] + records["took_ms"] / 1e3)
