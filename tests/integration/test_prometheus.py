@@ -10,8 +10,8 @@ import pytest
 import requests
 import trustme
 
-from latbench.metrics.prometheus import PrometheusSettings, add_prometheus, caught_up
-from latbench.metrics.promql import Unavailable, raw_samples
+from latbench.metrics.prometheus import add_prometheus, caught_up
+from latbench.metrics.promql import PrometheusSettings, Unavailable, raw_samples
 from latbench.result.run import Tally, TargetResult, Totals
 from latbench.result.server import Replica, ServerFigures
 from support.cluster import until
@@ -51,6 +51,9 @@ def history(t0):
         server("a", range(2, 400, 15), service="second-job"),
         server("a", often, namespace="other"),
         server("a-2", often),
+        server("theirs", often, namespace="other"),
+        gpu(300, UUID="4", Hostname="n", namespace="ns", pod="dcgm", exported_namespace="other", exported_pod="theirs"),
+        gpu(300, UUID="5", Hostname="n", namespace="other", pod="theirs"),
         server(AWKWARD_POD, often),
         server("rare", range(0, 401, 60)),
         server("recreated", range(0, 201, 5), address="old"),
@@ -114,6 +117,23 @@ def test_only_the_named_pod_of_the_namespace_counts_and_only_once(real, pod):
     assert (stage.requests, stage.running.mean, stage.incomplete) == (240, 6, None)
 
 
+@pytest.mark.parametrize(
+    "pod", ["theirs", "dcgm", "", ".*", 'theirs",namespace="other', 'x"} or {pod="theirs', 'x"}[1h] or {a="\\']
+)
+def test_no_pod_name_reaches_the_series_or_gpus_of_another_namespace(real, pod):
+    theirs = add_prometheus(measured(real.t0), real.settings, "other", ["theirs"])
+    assert (theirs.server.requests, theirs.stages[0].gpu.gpus) == (600, 2)
+    ours = add_prometheus(measured(real.t0), real.settings, "ns", [pod])
+    assert (ours.problems, ours.server.source, ours.stages[0].gpu.gpus) == ([], None, None)
+
+
+def test_times_that_a_coordinator_made_up_cannot_keep_the_operator_asking(real, monkeypatch):
+    monkeypatch.setattr("latbench.metrics.prometheus.READING_S", 0.2)
+    target = TargetResult(name="t", started=0, ended=1e300)
+    assert caught_up(target, real.settings, "ns", ["a"])
+    assert "took more than" in add_prometheus(target, real.settings, "ns", ["a"]).server.missing
+
+
 def test_a_pod_that_is_recreated_under_its_name_keeps_its_counts(real):
     server = add_prometheus(measured(real.t0), real.settings, "ns", ["recreated"]).server
     assert (server.requests, server.incomplete) == (2 * (150 + 145), "recreated restarted")
@@ -168,7 +188,8 @@ def test_a_live_servers_counts_are_exact_once_prometheus_has_caught_up(real):
     [("rare", 370, 380, False), ("rare", 370, 425, True), ("a", 370, 380, True), ("unknown", 370, 371, True)],
 )
 def test_the_wait_for_a_last_sample_lasts_one_scrape_interval_at_most(real, monkeypatch, pod, ended, now, expected):
-    monkeypatch.setattr("latbench.metrics.prometheus.time", SimpleNamespace(time=lambda: real.t0 + now))
+    clock = SimpleNamespace(time=lambda: real.t0 + now, monotonic=time.monotonic)
+    monkeypatch.setattr("latbench.metrics.prometheus.time", clock)
     assert caught_up(TargetResult(name="t", ended=real.t0 + ended), real.settings, "ns", [pod]) is expected
 
 
@@ -179,6 +200,7 @@ def test_the_wait_for_a_last_sample_lasts_one_scrape_interval_at_most(real, monk
         ({"ca_file": None}, "TLS certificate"),
         ({"password_file": "no-such-file"}, "FileNotFoundError"),
         ({"url": "no-scheme"}, "check the URL"),
+        ({"url": f"http://127.0.0.1:{free_port()}"}, "the operator cannot connect to it"),
     ],
 )
 def test_a_prometheus_that_cannot_be_used_leaves_a_note_and_the_scraped_figures(real, change, cause):

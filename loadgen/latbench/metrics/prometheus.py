@@ -4,7 +4,7 @@ import math
 import time
 from collections import defaultdict
 from collections.abc import Collection, Iterator
-from itertools import pairwise
+from itertools import chain, pairwise
 from statistics import median
 
 from latbench.metrics.analysis import all_stage_figures, replacing, run_figures
@@ -15,26 +15,44 @@ from latbench.result.run import TargetResult
 from latbench.result.server import GpuFigures, ServerFigures
 from latbench.result.stage import Problem, Window
 
-__all__ = ["PrometheusSettings", "add_prometheus", "caught_up"]
-
 LONGEST_INTERVAL_S = 60
 INGEST_S = 2
 """A sample carries the time at which its scrape began, and shows a little later."""
 QUERY_S = 2 * 3600
+READING_S = 120
+"""The most that one target may keep the operator asking. Its times and pods are what a coordinator wrote."""
 LEAST_SAMPLES = 4
 SERVER_LABELS = {"engine", "model_name", "finished_reason"}
 """The labels that tell a server's own series apart. All others come from whoever scraped it."""
 
 
+class _Reader:
+    """Reads the series of one namespace's pods between two moments, and no others."""
+
+    def __init__(self, settings: PrometheusSettings, namespace: str, start: float, end: float) -> None:
+        self._settings, self._namespace, self._start, self._end = settings, namespace, start, end
+        self._deadline = time.monotonic() + READING_S
+
+    def read(self, names: list[str], pod: str, prefix: str = "", **labels: str) -> Iterator[list[Raw]]:
+        """A long run is read in parts, so that no one answer is large."""
+        labels |= {f"{prefix}namespace": self._namespace, f"{prefix}pod": pod}
+        start = self._start
+        while start < self._end:
+            if time.monotonic() > self._deadline:
+                raise Unavailable(f"reading this run's samples took more than {READING_S}s")
+            yield raw_samples(self._settings, names, labels, start, min(self._end, start + QUERY_S))
+            start += QUERY_S
+
+
 def caught_up(target: TargetResult, settings: PrometheusSettings, namespace: str, pods: Collection[str]) -> bool:
     """False while a scrape from after the run's end is still due. It never sleeps or raises: ask again later."""
     now = time.time()
-    if target.ended is None or now > target.ended + LONGEST_INTERVAL_S + INGEST_S:
+    if target.ended is None or abs(now - target.ended) > LONGEST_INTERVAL_S + INGEST_S or len(pods) > MOST_PODS:
         return True
-    since = target.ended - 3 * LONGEST_INTERVAL_S
+    reader = _Reader(settings, namespace, target.ended - 3 * LONGEST_INTERVAL_S, now)
     try:
         for pod in pods:
-            rows = raw_samples(settings, GAUGES["running"], {"namespace": namespace, "pod": pod}, since, now)
+            [rows] = reader.read(GAUGES["running"], pod)
             if (moments := [at for at, _ in _scrapes(rows)]) and moments[-1] < target.ended:
                 interval_s = median([b - a for a, b in pairwise(moments)] or [LONGEST_INTERVAL_S])
                 if now < moments[-1] + interval_s + INGEST_S:
@@ -50,10 +68,10 @@ def add_prometheus(
     """`pods` names every pod that served during the run. It blocks for its queries, and never raises."""
     if not pods or len(pods) > MOST_PODS or target.started is None or target.ended is None:
         return target
-    periods = list(_periods(target.started - LONGEST_INTERVAL_S, target.ended + LONGEST_INTERVAL_S + INGEST_S))
+    start, end = target.started - LONGEST_INTERVAL_S, target.ended + LONGEST_INTERVAL_S + INGEST_S
+    reader = _Reader(settings, namespace, start, end)
     try:
-        series = _server_series(settings, namespace, pods, periods)
-        gpus = _gpus(settings, namespace, pods, periods)
+        series, gpus = _server_series(reader, pods), _gpus(reader, pods)
     except Unavailable as error:
         return _without_prometheus(target, f"Prometheus was not used: {error}")
 
@@ -103,12 +121,6 @@ def _choose(scraped: ServerFigures | None, stored: ServerFigures, as_good: bool)
     return scraped
 
 
-def _periods(start: float, end: float) -> Iterator[tuple[float, float]]:
-    """A long run is read in parts, so that no one answer is large."""
-    for index in range(math.ceil((end - start) / QUERY_S)):
-        yield start + index * QUERY_S, min(end, start + (index + 1) * QUERY_S)
-
-
 def _scrapes(rows: list[Raw]) -> list[tuple[float, dict[str, float]]]:
     """One pod's scrapes. Where several jobs or Prometheus replicas overlap, only the most frequent one counts."""
     jobs: dict[frozenset[tuple[str, str]], dict[float, list[tuple[str, float]]]] = defaultdict(dict)
@@ -125,14 +137,12 @@ def _scrapes(rows: list[Raw]) -> list[tuple[float, dict[str, float]]]:
     return sorted(scrapes.items())
 
 
-def _server_series(
-    settings: PrometheusSettings, namespace: str, pods: Collection[str], periods: list[tuple[float, float]]
-) -> Series:
+def _server_series(reader: _Reader, pods: Collection[str]) -> Series:
     series = Series()
     for name in pods:
         pod = Pod()
-        for period in periods:
-            for at, found in _scrapes(raw_samples(settings, NAMES, {"namespace": namespace, "pod": name}, *period)):
+        for rows in reader.read(NAMES, name):
+            for at, found in _scrapes(rows):
                 pod.add(at, found)
         if pod.samples:
             series.pods[name] = pod
@@ -141,18 +151,12 @@ def _server_series(
     return series
 
 
-def _gpus(
-    settings: PrometheusSettings, namespace: str, pods: Collection[str], periods: list[tuple[float, float]]
-) -> list[Gpu]:
+def _gpus(reader: _Reader, pods: Collection[str]) -> list[Gpu]:
     gpus: dict[tuple[str | None, ...], Gpu] = {}
     for pod in pods:
         # Unless the scrape honours the exporter's labels, `pod` names the exporter and the workload's is renamed.
-        scopes = (
-            {"exported_namespace": namespace, "exported_pod": pod},
-            {"namespace": namespace, "pod": pod, "exported_pod": ""},
-        )
-        rows = (row for scope in scopes for span in periods for row in raw_samples(settings, GPU_NAMES, scope, *span))
-        for name, labels, points in rows:
+        answers = chain(reader.read(GPU_NAMES, pod, prefix="exported_"), reader.read(GPU_NAMES, pod, exported_pod=""))
+        for name, labels, points in chain.from_iterable(answers):
             host = labels.get("hostname") or labels.get("Hostname")
             identity = labels.get("UUID") or host, labels.get("gpu"), labels.get("GPU_I_ID")
             gpu = gpus.setdefault(identity, Gpu(partition="GPU_I_ID" in labels))

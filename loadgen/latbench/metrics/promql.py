@@ -12,6 +12,8 @@ from prometheus_api_client.exceptions import PrometheusApiClientException
 from prometheus_api_client.prometheus_connect import PrometheusConnect
 from urllib3 import Retry
 
+_CONNECT_S = 4
+
 
 @dataclass(frozen=True)
 class PrometheusSettings:
@@ -58,10 +60,11 @@ def raw_samples(
         ]
     except requests.exceptions.SSLError as error:
         raise Unavailable("its TLS certificate could not be verified; check the URL and the CA") from error
+    except requests.ConnectionError as error:
+        cure = "check the URL, and that any NetworkPolicy or firewall allows this as egress and as ingress"
+        raise Unavailable(f"the operator cannot connect to it; {cure}") from error
     except requests.Timeout as error:
         raise Unavailable(f"it did not answer within {settings.timeout_s:g}s") from error
-    except requests.ConnectionError as error:
-        raise Unavailable("it could not be reached; check the URL") from error
     except (ValueError, LookupError, TypeError, AttributeError, PrometheusApiClientException) as error:
         raise Unavailable(f"the query failed ({type(error).__name__}); check the URL and the credentials") from error
     except OSError as error:
@@ -77,9 +80,9 @@ def _connect(settings: PrometheusSettings, session: requests.Session) -> Prometh
         headers["Authorization"] = f"Basic {b64encode(f'{settings.username}:{password}'.encode()).decode()}"
     session.verify = settings.ca_file or True
     session.hooks["response"].append(_check)
-    return PrometheusConnect(
-        settings.url.rstrip("/"), headers, retry=Retry(1, read=False), session=session, timeout=settings.timeout_s
-    )
+    timeouts: Any = min(_CONNECT_S, settings.timeout_s), settings.timeout_s
+    url = settings.url.rstrip("/")
+    return PrometheusConnect(url, headers, retry=Retry(1, read=False), session=session, timeout=timeouts)
 
 
 def _check(response: requests.Response, **_: Any) -> None:
