@@ -14,7 +14,13 @@ _ITEM_KEYS = {
     "imagePullSecrets": "name",
     "volumeMounts": "mountPath",
 }
-_DO_NOT_EVICT = {"cluster-autoscaler.kubernetes.io/safe-to-evict": "false", "karpenter.sh/do-not-disrupt": "true"}
+_ANNOTATIONS = {
+    "cluster-autoscaler.kubernetes.io/safe-to-evict": "false",
+    "karpenter.sh/do-not-disrupt": "true",
+    # A server downloads its model, and the archiver uploads, as soon as it starts, and neither is started again.
+    "proxy.istio.io/config": '{"holdApplicationUntilProxyStarts": true}',
+    "config.linkerd.io/proxy-await": "enabled",
+}
 
 
 def _merge(under: Any, over: Any, field: str = "") -> Any:
@@ -43,7 +49,7 @@ def overlay(*templates: Object | None) -> Object:
 
 def make_pod(child: Object, deadline_s: float, *templates: Object | None) -> Object:
     """No template can change whose pod it is, make it restart, or let it outlive its deadline."""
-    template = overlay({"metadata": {"annotations": _DO_NOT_EVICT}}, *templates)
+    template = overlay({"metadata": {"annotations": _ANNOTATIONS}}, *templates)
     metadata = {key: template.get("metadata", {}).get(key) for key in ("labels", "annotations")}
     fixed = {"restartPolicy": "Never", "activeDeadlineSeconds": round(deadline_s)}
     return overlay({"metadata": metadata, "spec": template["spec"]}, child, {"spec": fixed})
