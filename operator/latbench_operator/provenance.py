@@ -1,50 +1,24 @@
 """What a target's pods and nodes say about the thing that was measured."""
 
-import re
 from collections.abc import Iterable
 from datetime import datetime
 
 from latbench.cluster.api import Object
 from latbench.cluster.gpus import GPU_PRODUCT_LABELS
+from latbench.masking import masked
 from latbench.result.run import ColdStart, Setup
 from latbench_operator.children import moment
 from latbench_operator.pods import gpu_limits, main_container, main_status, true_since
 
 _DRIVER_LABELS = ("nvidia.com/cuda.driver-version.full", "amd.com/gpu.driver-version")
-_SECRET_NAME = r"(?:api[-_]?key|[-_]key|token|secret|password)"
-# A flag may take several values, as --api-key does. A name and its value may also sit in a script, JSON or a log line.
-_SECRETS = (
-    re.compile(rf"(?<![\w-])--[\w-]*?{_SECRET_NAME}((?:[\s\0]+(?!--)[^\s\0]+)+)", re.IGNORECASE),
-    re.compile(rf"""{_SECRET_NAME}["']?(?:=|: ?)(\[[^\]\0]*\]|[^\s\0,}}]+)""", re.IGNORECASE),
-    re.compile(r"://[^/\s\0:@]*:([^/\s\0@]+)@"),
-)
 _MOST_ARGS = 128
 _MOST_ARG_CHARACTERS = 4096
 
 
-def _mask(text: str) -> str:
-    def hide(match: re.Match[str]) -> str:
-        start, end = (at - match.start() for at in match.span(1))
-        return match[0][:start] + re.sub(r"[^\s\0]+", "***", match[1]) + match[0][end:]
-
-    for pattern in _SECRETS:
-        text = pattern.sub(hide, text)
-    return text
-
-
-def _command_line(pod: Object) -> str:
+def _command_line(pod: Object) -> list[str] | None:
     container = main_container(pod)
     args = [*container.get("command", []), *container.get("args", [])]
-    return "\0".join(arg[:_MOST_ARG_CHARACTERS] for arg in args[:_MOST_ARGS])
-
-
-def without_secrets(log: str, pod: Object) -> str:
-    """Masks what looks like a key, and wherever it stands any key from the pod's command line."""
-    line = _command_line(pod)
-    keys = [key for pattern in _SECRETS for found in pattern.findall(line) for key in re.findall(r"[^\s\0]{6,}", found)]
-    for key in keys:
-        log = log.replace(key, "***")
-    return "\n".join(map(_mask, log.splitlines()))
+    return masked([arg[:_MOST_ARG_CHARACTERS] for arg in args[:_MOST_ARGS]]) or None
 
 
 def _distinct(values: Iterable[str | None]) -> str | None:
@@ -81,7 +55,7 @@ def setup_of(pods: list[Object], nodes: list[Object], managed: bool) -> Setup:
     memory = _node_label(nodes, ["nvidia.com/gpu.memory"]) or ""
     last = max(pods, key=lambda pod: str(true_since(pod, "Ready")))
     return Setup(
-        args=_mask(line).split("\0") if (line := _command_line(last)) else None,
+        args=_command_line(last),
         image=_distinct(main_container(pod)["image"] for pod in pods),
         image_digest=_distinct(main_status(pod).get("imageID", "").rpartition("@")[2] for pod in pods),
         replicas=len(pods),

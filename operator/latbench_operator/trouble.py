@@ -3,11 +3,11 @@
 from dataclasses import dataclass, replace
 
 from latbench.cluster.api import ApiError, Object
+from latbench.masking import masked_log
 from latbench.result.base import clip
 from latbench.result.run import Fault
 from latbench_operator.children import COMPONENT, label, name_of
-from latbench_operator.pods import condition, eviction, is_placed, main_status
-from latbench_operator.provenance import without_secrets
+from latbench_operator.pods import condition, eviction, is_placed, main_container, main_status
 
 # Long enough for an object that the same `kubectl apply` or Helm release creates just after the benchmark.
 MISSING_S = 5
@@ -45,7 +45,8 @@ def ending(pod: Object) -> Wait | None:
     failed_init = [end for end in ends if end.get("exitCode") and pod["status"]["phase"] == "Failed"]
     if not (end := main_status(pod).get("state", {}).get("terminated") or next(iter(failed_init), None)):
         return Wait(f"{role}Lost", f"{subject} has failed", 0) if pod["status"]["phase"] == "Failed" else None
-    tail = without_secrets(end.get("message", ""), pod).encode()[-_MOST_LOG_BYTES:].decode(errors="ignore")
+    output = masked_log(end.get("message", ""), main_container(pod))
+    tail = output.encode()[-_MOST_LOG_BYTES:].decode(errors="ignore")
     log = [line for line in tail.splitlines() if line.strip()][-20:]
     if end.get("reason") == "OOMKilled":
         return Wait(f"{role}OutOfMemory", f"{subject} ran out of memory; raise its limit in podTemplate", 0, log=log)

@@ -9,12 +9,14 @@ import pytest
 from latbench.errors import BadInput
 from latbench.files import download
 from latbench.files.prompts import read_prompts
+from support.exporter import exporter
 
 SIGNED = "/a%20b.gz?signature=hush%2F*::x"
 REPLIES = {  # Status, body, and bytes that are promised but never sent.
     SIGNED: (200, gzip.compress(b"one\ntwo\n"), 0),
     "/cut?hush": (200, b"one\ntwo\n", 100),
     "/private?hush": (403, b"", 0),
+    "/garbled?hush": (1000, b"", 0),
     "/absent?hush": (404, b"", 0),
     "/malformed?hush": (200, b'{"prompt": 1}\n' * 200_000, 0),
 }
@@ -23,7 +25,7 @@ REPLIES = {  # Status, body, and bytes that are promised but never sent.
 class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         status, body, missing = REPLIES[self.path]
-        self.send_response(status)
+        self.send_response(status, f"about {self.path.partition('?')[2]}")
         self.send_header("Content-Length", str(len(body) + missing))
         self.end_headers()
         self.wfile.write(body)
@@ -46,12 +48,33 @@ def test_a_signed_url_is_fetched_as_written_even_in_a_process_that_gevent_has_pa
 
 @pytest.mark.parametrize(
     ("path", "message"),
-    [("/cut", "download failed"), ("/private", "403"), ("/absent", "no such file"), ("/malformed", "line 1: prompt")],
+    {
+        "/cut": "download failed",
+        "/private": "403",
+        "/garbled": "download failed",
+        "/absent": "no such file",
+        "/malformed": "line 1: prompt",
+    }.items(),
 )
-def test_a_failure_is_explained_without_the_signature(url, path, message):
+def test_a_failure_is_explained_without_the_password_or_signature(url, path, message):
     with pytest.raises(BadInput, match=f"{url}{path}.*{message}") as error:
-        read_prompts(f"{url}{path}?hush", 0)
+        read_prompts(f"{url.replace('://', '://me:hush@')}{path}?hush", 0)
     assert "hush" not in str(error.value)
+
+
+def test_a_redirect_to_another_server_is_followed_without_the_password(url):
+    seen = []
+
+    def answer(request):
+        seen.append(request.headers["Authorization"])
+        if request.path == "/there":
+            return "one\n"
+        request.wfile.write(f"HTTP/1.1 302 Found\r\nLocation: {second}/there\r\nContent-Length: 0\r\n\r\n".encode())
+        return None
+
+    with exporter(answer) as first, exporter(answer) as second:
+        assert read_prompts(first.replace("://", "://me:hush@") + "/here", 0).total == 1
+    assert seen == ["Basic bWU6aHVzaA==", None]
 
 
 @pytest.mark.parametrize(("scheme", "package"), [("s3", "s3fs"), ("gs", "gcsfs")])

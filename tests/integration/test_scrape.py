@@ -41,7 +41,7 @@ def around(scraper, pods, load=lambda: None):
 
 
 def between(*bodies, **options):
-    scraper, answers = Scraper(True, **options), cycle(bodies)
+    scraper, answers = Scraper(**options), cycle(bodies)
     with exporter(lambda _: next(answers)) as url:
         return scraper, around(scraper, {"pod": url})
 
@@ -53,7 +53,7 @@ def test_recorded_vllm_scrapes_give_the_counts_that_were_sent(server):
     assert (found.requests, found.prompt_tokens, found.output_tokens, found.preemptions) == (8, 320, 128, 0)
     assert found.e2e_ms == pytest.approx(found.ttft_ms + 15 * found.itl_ms, rel=0.05)
     assert found.decode_ms == pytest.approx(15 * found.itl_ms, rel=0.001)
-    assert (scraper.finished(), scraper.busy(), scraper.cache_config()["enable_prefix_caching"]) == (8, 0, "True")
+    assert (scraper.finished(), scraper.busy(), scraper.cache_config["enable_prefix_caching"]) == (8, 0, "True")
 
 
 @pytest.mark.parametrize("capture", sorted(CAPTURES.glob("v*/metrics_*.response")), ids=lambda path: path.stem)
@@ -74,7 +74,7 @@ def test_figures_equal_a_live_servers_counters_under_old_and_new_names(flags):
             for _ in range(4):
                 requests.post(f"{url}/v1/completions", json=request, timeout=60).raise_for_status()
 
-        found, own = around(Scraper(True), {"pod": f"{url}/v1/?key=1"}, load), scrape(url)
+        found, own = around(Scraper(), {"pod": f"{url}/v1/?key=1"}, load), scrape(url)
     assert (found.requests, found.prompt_tokens, found.output_tokens) == (4, 400, 36)
     assert found.ttft_ms == pytest.approx(1000 * own["time_to_first_token_seconds_sum"] / 4)
     assert found.prefix_cache_hit_rate == 3 * 96 / 400
@@ -103,7 +103,7 @@ def test_label_values_and_exemplars_are_never_read_as_samples():
 def test_an_address_that_refuses_is_not_asked_again_and_no_redirect_is_followed(status, asked):
     paths = []
     with exporter(lambda request: paths.append(request.path) or (status, "")) as url:
-        found = around(Scraper(True), {"pod": url})
+        found = around(Scraper(), {"pod": url})
     assert paths == ["/metrics"] * asked
     assert found.stored() == {"missing": f"pod: /metrics answered HTTP {status}"}
 
@@ -124,7 +124,7 @@ def test_a_url_that_answers_for_several_replicas_gives_no_figures_and_names_the_
 def test_a_balancer_is_asked_on_a_new_connection_each_time():
     ports = set()
     with exporter(lambda request: ports.add(request.client_address) or IDLE) as url:
-        around(Scraper(True, behind_balancer=True), {"url": url})
+        around(Scraper(behind_balancer=True), {"url": url})
     assert len(ports) == 2
 
 
@@ -138,7 +138,7 @@ def test_tls_is_verified_against_the_given_authority_and_name(tmp_path):
     with exporter(lambda _: IDLE, authority.issue_cert("llm.example")) as url:
         assert around(Scraper(ca_file, server_name="llm.example"), {"pod": url}).requests == 0
         assert "SSLError" in around(Scraper(ca_file), {"pod": url}).missing
-        assert "SSLError" in around(Scraper(True, server_name="llm.example"), {"pod": url}).missing
+        assert "SSLError" in around(Scraper(server_name="llm.example"), {"pod": url}).missing
 
 
 @pytest.mark.parametrize("piece", [b"x" * 1000, b"vllm:request_success_total 1\n" * 100], ids=["line", "lines"])
@@ -149,7 +149,7 @@ def test_an_endless_body_is_given_up(piece):
             request.wfile.write(piece)
 
     with exporter(flood) as url:
-        assert "longer than 4 MiB" in around(Scraper(True), {"pod": url}).missing
+        assert "longer than 4 MiB" in around(Scraper(), {"pod": url}).missing
 
 
 def test_a_pod_that_drips_its_headers_holds_up_no_scrape(monkeypatch):
@@ -162,7 +162,7 @@ def test_a_pod_that_drips_its_headers_holds_up_no_scrape(monkeypatch):
             request.wfile.write(b"x")
 
     with exporter(drip) as url:
-        found = around(Scraper(True), {"pod": url})
+        found = around(Scraper(), {"pod": url})
         done.set()
     assert re.search("in time|Timeout", found.missing)
 
@@ -171,7 +171,7 @@ def test_a_scrape_that_is_interrupted_does_not_cost_the_next_one_its_sample(monk
     def interrupt(*_):
         raise KeyboardInterrupt
 
-    scraper = Scraper(True)
+    scraper = Scraper()
     with exporter(lambda _: IDLE) as url:
         with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
             patch.setattr(threading.Thread, "start", interrupt)
@@ -190,4 +190,4 @@ def test_no_damage_to_a_body_makes_the_scraper_or_the_analysis_fail():
 
     with exporter(damaged) as url:
         for _ in range(20):
-            assert (around(Scraper(True), {"pod": url}).requests or 0) >= 0
+            assert (around(Scraper(), {"pod": url}).requests or 0) >= 0

@@ -8,7 +8,8 @@ from typing import Any
 from latbench.engine.connection import Connection
 from latbench.engine.pulse import Pulse
 from latbench.planning.orders import Route
-from latbench.wire.address import Address, address_of, redact_reply
+from latbench.wire.address import Address, address_of
+from latbench.wire.keys import redact_reply
 from latbench.wire.reply import Reply
 
 # vLLM and llama.cpp close an idle connection after 5 s, unannounced, and a request that meets that is lost.

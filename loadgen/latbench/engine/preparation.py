@@ -8,6 +8,7 @@ from latbench.analysis.course import tally
 from latbench.analysis.records import RECORD, pack
 from latbench.assignment import Assignment
 from latbench.engine.preflight import Preflight
+from latbench.engine.reach import blocked_hop
 from latbench.engine.watch import Watch
 from latbench.errors import BadInput
 from latbench.planning.calls import plain_text
@@ -17,12 +18,15 @@ from latbench.planning.planner import Planner
 from latbench.planning.shapes import classes_in
 from latbench.result.run import Setup, TargetResult, Totals
 from latbench.wire.discovery import Discovery
+from latbench.wire.keys import redact
 
 
 def prepare_run(assignment: Assignment, route: Route, watch: Watch, result: TargetResult) -> Planner:
     spec, target, setup = assignment.spec, assignment.target_spec, result.setup
     watch.progress.step = "Preflight"
     file = read_file(spec, assignment.data_file)
+    if blocked := blocked_hop(route, "the coordinator"):
+        raise blocked
     discovery = Discovery(route)
     discovery.look()
     setup.server, setup.server_version = discovery.server, discovery.version
@@ -47,7 +51,7 @@ def prepare_run(assignment: Assignment, route: Route, watch: Watch, result: Targ
         raise BadInput(f"load.replay: its mean rate is over the administrator's cap of {cap:g}; lower its speed")
 
     watch.scrape()
-    setup.cache_config = watch.scraper.cache_config()
+    setup.cache_config = {label: redact(route, text) for label, text in watch.scraper.cache_config.items()} or None
     result.started = time.time()
     try:
         for stage in stages if stages else [None]:

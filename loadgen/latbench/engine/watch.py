@@ -22,7 +22,7 @@ class Watch:
         self.replicas = [(0.0, len(self.now.pods))] if self.now.pods else []
         self.on_move: Callable[[], None] = lambda: None
         """Called when the target's addresses or pods change."""
-        self.scraper = Scraper(assignment.ca_file or True, not self.now.pods, self.now.server_name)
+        self.scraper = Scraper(assignment.ca_file, not self.now.pods, self.now.server_name)
 
     def follow_site(self) -> None:
         """Returns when the run is cancelled."""

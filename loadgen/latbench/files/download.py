@@ -2,6 +2,7 @@
 
 import shutil
 import sys
+from http.client import responses
 from typing import Any
 
 import aiohttp
@@ -30,7 +31,11 @@ def main(url: str) -> None:
     except FileNotFoundError:
         sys.exit("the server has no such file")
     except aiohttp.ClientResponseError as error:
-        sys.exit(f"the server answered {error.status} {error.message}".replace("\n", " "))
+        sys.exit(f"the server answered {error.status} {responses.get(error.status, '')}")
+    except aiohttp.ClientConnectorError as error:
+        sys.exit(f"{error}; check the URL, and that a NetworkPolicy or firewall allows the download")
+    except (aiohttp.ClientError, ValueError) as error:
+        sys.exit(type(error).__name__)  # Its text can quote the URL or the server, and so a password or a signature.
     except Exception as error:  # Each store's client has errors of its own.
         sys.exit(" ".join(f"{type(error).__name__}: {error}".split()))
 

@@ -14,6 +14,7 @@ from itertools import chain
 from typing import NamedTuple
 
 from latbench.errors import BadInput
+from latbench.masking import without_signature
 
 CHUNK_BYTES = 2**20
 MOST_FILE_BYTES = 4 * 2**30
@@ -122,7 +123,7 @@ def _decode(file: io.BufferedReader) -> Iterator[str]:
 def open_text(location: str) -> Iterator[Text]:
     """Puts the file's name before any BadInput that is raised while it is open."""
     remote = _URL.match(location)
-    name = re.sub(r"\?.*|(?<=//)[^/]*@", "", location) if remote else location  # A URL may carry a signature.
+    name = without_signature(location) if remote else location
     try:
         with _download(location) if remote else open(location, "rb") as file:
             if file.seekable():

@@ -1,23 +1,14 @@
 """From measurements to the result. The command and the operator both end here."""
 
-import re
 from datetime import UTC, datetime
-from typing import Any
 
 from latbench.judging.cost import stage_cost
 from latbench.judging.ranking import compare_targets
 from latbench.judging.verdict import stage_failures, target_passes, verdict_of
+from latbench.masking import masked_spec
 from latbench.metrics.findings import server_problems
 from latbench.result.run import Result, TargetResult
 from latbench.spec.benchmark import BenchmarkSpec
-
-
-def _without_signatures(spec: dict[str, Any]) -> dict[str, Any]:
-    """A file's URL may hold a password or a signature, and results get passed around."""
-    for file in (spec["workload"].get("dataset"), spec["load"].get("replay", {}).get("trace")):
-        if file and "url" in file:
-            file["url"] = re.sub(r"(?<=://)[^/]*@|[?#].*", "", file["url"])
-    return spec
 
 
 def conclude(name: str, spec: BenchmarkSpec, targets: list[TargetResult], cancelled: bool = False) -> Result:
@@ -37,5 +28,5 @@ def conclude(name: str, spec: BenchmarkSpec, targets: list[TargetResult], cancel
         verdict=verdict_of(spec, targets, cancelled),
         comparison=compare_targets(spec, targets),
         targets=targets,
-        spec=_without_signatures(spec.model_dump(mode="json", exclude_none=True)),
+        spec=masked_spec(spec.model_dump(mode="json", exclude_none=True)),
     )

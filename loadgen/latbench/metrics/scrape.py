@@ -24,6 +24,7 @@ SEVERAL_REPLICAS = (
     "the URL's /metrics went back or changed its start time, so it answers for several replicas or restarted; "
     "set podSelector to name the pods behind it"
 )
+_TOO_SLOW = "/metrics did not answer in time"
 _LINE = re.compile(rf'\n({"|".join([*NAMES, CACHE_CONFIG])})(\{{(?:[^"}}\n]++|"(?:[^"\\\n]++|\\.)*+")*+\}})? ++(\S++)')
 
 
@@ -34,15 +35,15 @@ class _NoSample(Exception):
 
 
 class Scraper:
-    def __init__(self, verify: str | bool, behind_balancer: bool = False, server_name: str | None = None) -> None:
-        """TLS is always verified: against the file that `verify` names, or else the system's authorities."""
+    def __init__(
+        self, ca_file: str | None = None, behind_balancer: bool = False, server_name: str | None = None
+    ) -> None:
         self.series = Series()
+        self.cache_config: dict[str, str] = {}
         self._behind_balancer = behind_balancer
         self._session = requests.Session()
         self._session.trust_env = False
-        self._session.mount(
-            "https://", VerifiedTls(verify if isinstance(verify, str) else None, server_name, MOST_PODS)
-        )
+        self._session.mount("https://", VerifiedTls(ca_file, server_name, MOST_PODS))
         self._session.mount("http://", HTTPAdapter(pool_connections=MOST_PODS))
         self._session.headers["Accept-Encoding"] = "identity"
         if behind_balancer:
@@ -52,7 +53,6 @@ class Scraper:
         self._overdue: dict[str, threading.Thread] = {}
         self._answers: dict[str, dict[str, float]] = {}
         self._all_answered = False
-        self._cache_config: dict[str, str] = {}
         self._one_at_a_time = threading.Lock()
 
     def scrape(self, pods: dict[str, str]) -> None:
@@ -60,13 +60,12 @@ class Scraper:
         with self._one_at_a_time:
             if len(self.series.pods.keys() | self.series.outages.keys() | pods.keys()) > MOST_PODS:
                 self.series.unusable = f"the target has had more than {MOST_PODS} pods, the most that are scraped"
-            outcomes = {} if self.series.unusable else self._read_all(set(pods.values()) - self._refused.keys())
+            if self.series.unusable:
+                pods = {}
+            outcomes = self._read_all(set(pods.values()) - self._refused.keys())
             answers = {}
-            for name, url in ({} if self.series.unusable else pods).items():
-                at, found = outcomes.get(url) or (
-                    time.time(),
-                    self._refused.get(url, "/metrics did not answer in time"),
-                )
+            for name, url in pods.items():
+                at, found = outcomes.get(url) or (time.time(), self._refused.get(url, _TOO_SLOW))
                 if isinstance(found, str):
                     self.series.outages[name] = Outage(self.series.outages.get(name, (at,))[0], at, found)
                     continue
@@ -88,9 +87,6 @@ class Scraper:
         ends = [(pod.samples[0].get("requests"), pod.samples[-1].get("requests")) for pod in self.series.pods.values()]
         counts = [last - first for first, last in ends if first is not None and last is not None]
         return round(sum(counts)) if self._all_answered and len(counts) == len(ends) else None
-
-    def cache_config(self) -> dict[str, str] | None:
-        return self._cache_config or None
 
     def _read_all(self, urls: set[str]) -> dict[str, tuple[float, dict[str, float] | str]]:
         outcomes: dict[str, tuple[float, dict[str, float] | str]] = {}
@@ -138,12 +134,12 @@ class Scraper:
             if size > MOST_BODY_BYTES or len(rest) > CHUNK_BYTES:
                 raise _NoSample("/metrics is longer than 4 MiB or has a line over 64 KiB", lasting=True)
             if time.monotonic() > deadline:
-                raise _NoSample("/metrics did not answer in time")
+                raise _NoSample(_TOO_SLOW)
             lines, _, rest = (rest + chunk).rpartition(b"\n")
             for name, labels, value in _LINE.findall("\n" + lines.decode(errors="replace")):
                 if name == CACHE_CONFIG:
                     config = re.findall(rf'[{{,]({"|".join(CACHE_LABELS)})="([^"]{{1,40}})"', labels)
-                    self._cache_config = {label: text for label, text in config if text != "None"}
+                    self.cache_config = {label: text for label, text in config if text != "None"}
                 else:
                     with suppress(ValueError):
                         yield name, float(value)

@@ -1,9 +1,8 @@
 """Turns a target's URL, headers and key into what goes on the wire."""
 
-import os
 import ssl
 from base64 import b64encode
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from urllib.parse import SplitResult, unquote, urlsplit
 
 from requests.utils import get_environ_proxies, select_proxy
@@ -11,11 +10,8 @@ from requests.utils import get_environ_proxies, select_proxy
 from latbench import __version__
 from latbench.errors import BadInput
 from latbench.planning.orders import Route
-from latbench.wire.reply import Reply
+from latbench.wire.keys import read_key
 from latbench.wire.tls import tls_context
-
-# Shorter keys are stand-ins such as EMPTY or vllm, and hiding those would mangle what the server says.
-_SHORTEST_SECRET = 6
 
 
 def api_url(url: str, endpoint: str) -> str:
@@ -28,39 +24,12 @@ def api_url(url: str, endpoint: str) -> str:
     return parts._replace(path=f"{root}/{endpoint}", fragment="").geturl()
 
 
-def _secret(variable: str) -> str:
-    # A Secret made from a file usually ends in a line feed.
-    value = os.environ.get(variable, "").strip()
-    if not value:
-        raise BadInput(f"the key or header in ${variable} is empty or not set")
-    if not (value.isascii() and value.isprintable()):
-        raise BadInput(f"the key or header in ${variable} must be one line of ASCII")
-    return value
-
-
 def headers_of(route: Route) -> dict[str, str]:
     headers = {"user-agent": f"latbench/{__version__}", "accept": "*/*", "accept-encoding": "identity"}
     if route.key_variable:
-        headers["authorization"] = f"Bearer {_secret(route.key_variable)}"
+        headers["authorization"] = f"Bearer {read_key(route.key_variable)}"
     headers |= {name.lower(): value for name, value in route.headers.items()}
-    return headers | {name.lower(): _secret(variable) for name, variable in route.header_variables.items()}
-
-
-def redact(route: Route, text: str) -> str:
-    """Servers echo a refused key in their errors."""
-    for variable in filter(None, [route.key_variable, *route.header_variables.values()]):
-        secret = _secret(variable)
-        for form in (secret, secret.split()[-1]):  # a header's value may be a scheme and a key
-            if len(form) >= _SHORTEST_SECRET:
-                text = text.replace(form, "[hidden]")
-    return text
-
-
-def redact_reply(route: Route, reply: Reply) -> None:
-    if reply.error:
-        reply.error = reply.error[0], redact(route, reply.error[1])[:1000]
-    if reply.id:
-        reply.id = redact(route, reply.id)
+    return headers | {name.lower(): read_key(variable) for name, variable in route.header_variables.items()}
 
 
 @dataclass(frozen=True)
@@ -68,9 +37,10 @@ class Address:
     host: str
     port: int
     """With host, what to connect to: the proxy, if there is one."""
-    head: bytes
+    proxied: bool
+    head: bytes = field(repr=False)
     """The request up to its content length."""
-    tunnel: bytes | None
+    tunnel: bytes | None = field(repr=False)
     tls: ssl.SSLContext | None
     server_name: str
 
@@ -107,6 +77,7 @@ def address_of(route: Route, url: str) -> Address:
     return Address(
         host=peer.hostname or "",
         port=_port(peer),
+        proxied=peer is not server,
         head=_head(f"POST {path}", headers) + b"content-length: ",
         tunnel=tunnel,
         tls=tls_context(route.ca_file) if secure else None,

@@ -11,8 +11,9 @@ import urllib3
 from latbench.errors import CannotMeasure
 from latbench.files.rows import Message
 from latbench.planning.orders import Route
-from latbench.wire.address import api_url, headers_of, redact
+from latbench.wire.address import api_url, headers_of
 from latbench.wire.events import complaint_in
+from latbench.wire.keys import holds_key, redact
 from latbench.wire.tls import VerifiedTls
 
 _TIMEOUT_S = 10
@@ -52,15 +53,15 @@ class Discovery:
     def choose_model(self, wanted: str | None) -> str | None:
         """None where the server could not be asked at all, which a request will explain better."""
         listed = ", ".join(list(self.contexts)[:10])
+        shown = redact(self.route, listed)
         # llama.cpp answers to any name, and gateways serve models that they do not list.
         if wanted and self.server and wanted not in self.contexts:
-            raise CannotMeasure("UnknownModel", f"the server has no model {wanted!r}; it lists: {listed}")
-        if wanted or len(self.contexts) == 1:
+            raise CannotMeasure("UnknownModel", f"the server has no model {wanted!r}; it lists: {shown}")
+        # A name that holds a key would carry it to the workers and into the result.
+        if wanted or (len(self.contexts) == 1 and not holds_key(self.route, listed)):
             return wanted or listed
         if listed:
-            raise CannotMeasure(
-                "ModelNeeded", f"the server lists several models; set the target's model to one of: {listed}"
-            )
+            raise CannotMeasure("ModelNeeded", f"set the target's model to one that the server lists: {shown}")
         return None
 
     def no_model(self) -> CannotMeasure:
@@ -89,9 +90,9 @@ class Discovery:
                 allow_redirects=False,
                 stream=True,
             ) as response:
-                text = response.raw.read(_MOST_BYTES, decode_content=True).decode(errors="replace")
+                content = response.raw.read(_MOST_BYTES, decode_content=True)
             if (status := response.status_code) != 200:
-                return status, f"HTTP {status}: {redact(self.route, complaint_in(text.encode()))[:200]}"
-            return 200, json.loads(text)
+                return status, f"HTTP {status}: {redact(self.route, complaint_in(content), most=200)}"
+            return 200, json.loads(content.decode(errors="replace"))
         except (OSError, ValueError, RecursionError, urllib3.exceptions.HTTPError) as error:
             return 0, type(error).__name__
