@@ -65,7 +65,7 @@ def redact(route: Route, text: str, most: int = 1000) -> str:
 
 def holds_key(route: Route, name: str) -> bool:
     """Fewer characters than a piece has are likelier chance."""
-    return len(name) - len(redact(route, name, len(name)).replace(_HIDDEN, "")) >= _PIECE
+    return len(name) - len(redact(route, name, 2 * len(name)).replace(_HIDDEN, "")) >= _PIECE
 
 
 def redact_reply(route: Route, reply: Reply) -> None:
