@@ -58,6 +58,8 @@ networkPolicy:
   extraEgress: []
   # The API server's addresses, from `kubectl get endpointslice kubernetes`, such as [10.0.0.1/32].
   apiServerCidrs: []
+  # Prometheus as a policy's peer, such as {namespaceSelector: {matchLabels: {kubernetes.io/metadata.name: monitoring}}}.
+  prometheus: {}
 
 resources:
   requests: {cpu: 50m, memory: 192Mi}

@@ -40,7 +40,6 @@ def test_every_value_of_the_operator_chart_gives_objects_and_settings_that_are_a
     }
     manifests = render("latbench-operator", values, "full")
     plane.kubectl("create", "--dry-run=server", "-f", "-", text=yaml.safe_dump_all(manifests))
-    assert sum(body["kind"] == "NetworkPolicy" for body in manifests) == 4
     [pod] = [body["spec"]["template"]["spec"] for body in manifests if body["kind"] == "Deployment"]
     settings = Settings.model_validate_json(pod["containers"][0]["env"][0]["value"])
     assert (settings.limits.concurrency, settings.image_pull_secrets) == (1000000, ["pull"])

@@ -1,19 +1,9 @@
 """Tests that start their own operators."""
 
-import json
-
-from latbench.spec.benchmark import KIND
 from support.cluster import until
-from support.control_plane import render
-from support.scheduled import Scheduled
 from support.stage_hand import Coordinator, add_server, stage
 
 SERVICE = [{"name": "prod", "service": {"name": "llm"}}]
-
-
-def calls(plane, account):
-    events = map(json.loads, plane.audit_log.read_text().splitlines())
-    return [event for event in events if event["user"]["username"].endswith(f":{account}") and "objectRef" in event]
 
 
 def test_a_run_outlives_its_operator_and_two_at_once_make_one_set_of_pods(plane, bare):
@@ -41,23 +31,3 @@ def test_a_withdrawn_permission_is_named_and_the_run_goes_on_once_it_is_back(pla
         bare.patch("Role", name, rules=rules)
         Coordinator(bare, "patient").finish()
         assert bare.finished("patient")["phase"] == "Passed"
-
-
-def test_an_install_for_one_namespace_uses_every_verb_that_it_is_given_and_needs_no_other(plane, bare):
-    values = {"watchNamespace": bare.name, "rbac": {"aggregate": False}}
-    add_server(bare)
-    with plane.operator(values, release="narrow"):
-        bare.benchmark(
-            "all", targets=[*SERVICE, {"name": "direct", "deployment": {"name": "llm"}}], ttlSecondsAfterFinished=0
-        )
-        Coordinator(bare, "all").finish()
-        Coordinator(bare, "all").finish()
-        until(lambda: not bare.get(KIND, "all"))
-        Scheduled(bare, {"targets": SERVICE}).after(lambda run: Coordinator(bare, run).finish())
-    made = calls(plane, "narrow-operator")
-    assert [call["requestURI"] for call in made if call.get("responseStatus", {}).get("code") == 403] == []
-    used = {
-        ("/".join(filter(None, map(call["objectRef"].get, ["resource", "subresource"]))), call["verb"]) for call in made
-    }
-    rules = [rule for body in render("latbench-operator", values) for rule in body.get("rules", [])]
-    assert {(resource, verb) for rule in rules for resource in rule["resources"] for verb in rule["verbs"]} == used

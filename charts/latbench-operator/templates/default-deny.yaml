@@ -1,55 +1,64 @@
-{{- $policy := .Values.networkPolicy }}
-{{- $load := `{matchExpressions: [{key: latbench.dev/component, operator: In, values: [coordinator, worker, archiver]}]}` }}
-{{- $servers := `{matchLabels: {latbench.dev/component: server}}` }}
-{{- $coordinators := `{matchLabels: {latbench.dev/component: coordinator}}` }}
-{{- $dns := `{ports: [{port: 53, protocol: UDP}, {port: 53, protocol: TCP}]}` }}
-{{- range $namespace := $policy.defaultDenyNamespaces }}
-{{- if not $policy.apiServerCidrs }}
+{{- /* One policy for each kind of pod, with the hops that it takes. docs/security.md has them as a table. */}}
+{{- $values := .Values.networkPolicy }}
+{{- if and $values.defaultDenyNamespaces (not $values.apiServerCidrs) }}
 {{- fail "networkPolicy.defaultDenyNamespaces needs networkPolicy.apiServerCidrs: see `kubectl get endpointslice kubernetes`" }}
 {{- end }}
-{{- $targets := dict "servers" $servers }}
-{{- with $policy.targetSelector }}{{ $_ := set $targets "targets" (toJson .) }}{{ end }}
----
-apiVersion: networking.k8s.io/v1
-kind: NetworkPolicy
-metadata: {name: {{ include "latbench.globalName" $ }}-load, namespace: {{ quote $namespace }}}
-spec:
-  podSelector: {{ $load }}
-  policyTypes: [Egress]
-  egress:
-    - {{ $dns }}
-    - {to: [{podSelector: {{ $coordinators }}}], ports: [{port: 5557}]}
-    {{- range $targets }}
-    - {to: [{podSelector: {{ . }}}]}
-    {{- end }}
-    {{- range $policy.extraEgress }}
-    - {{ toJson . }}
-    {{- end }}
----
-apiVersion: networking.k8s.io/v1
-kind: NetworkPolicy
-metadata: {name: {{ include "latbench.globalName" $ }}-api, namespace: {{ quote $namespace }}}
-spec:
+{{- define "latbench.hops" }}
+{{- $values := .Values.networkPolicy }}
+{{- $coordinators := `{matchLabels: {latbench.dev/component: coordinator}}` }}
+{{- $workers := `{matchLabels: {latbench.dev/component: worker}}` }}
+{{- $servers := `{matchLabels: {latbench.dev/component: server}}` }}
+{{- $senders := printf `{from: [{podSelector: %s}, {podSelector: %s}]}` $coordinators $workers }}
+{{- $dns := `{to: [{namespaceSelector: {matchLabels: {kubernetes.io/metadata.name: kube-system}}, podSelector: {matchLabels: {k8s-app: kube-dns}}}], ports: [{port: 53, protocol: UDP}, {port: 53, protocol: TCP}]}` }}
+{{- $outside := list $dns }}
+{{- range $values.extraEgress }}{{ $outside = append $outside (toJson .) }}{{ end }}
+{{- $toTargets := append $outside (printf `{to: [{podSelector: %s}]}` $servers) }}
+{{- with $values.targetSelector }}{{ $toTargets = append $toTargets (printf `{to: [{podSelector: %s}]}` (toJson .)) }}{{ end }}
+{{- $apiServers := list }}
+{{- range $values.apiServerCidrs }}{{ $apiServers = append $apiServers (dict "ipBlock" (dict "cidr" .)) }}{{ end }}
+{{- $api := printf `{to: %s, ports: [{port: 443}, {port: 6443}]}` (toJson $apiServers) }}
+coordinator:
   podSelector: {{ $coordinators }}
-  policyTypes: [Egress]
-  egress:
-    {{- range $policy.apiServerCidrs }}
-    - {to: [{ipBlock: {cidr: {{ quote . }}}}]}
-    {{- end }}
-{{- range $kind, $selector := $targets }}
+  egress: [{{ join ", " $toTargets }}, {{ $api }}]
+  {{- /* Policies add up, so this would undo the fence, which admits a run's own workers alone. */}}
+  {{- if not $values.fence }}
+  ingress: [{from: [{podSelector: {{ $workers }}}], ports: [{port: 5557}]}]
+  {{- end }}
+worker:
+  podSelector: {{ $workers }}
+  egress: [{{ join ", " $toTargets }}, {to: [{podSelector: {{ $coordinators }}}], ports: [{port: 5557}]}]
+archiver:
+  podSelector: {matchLabels: {latbench.dev/component: archiver}}
+  egress: [{{ join ", " $outside }}]
+server:
+  podSelector: {{ $servers }}
+  egress: [{{ join ", " $outside }}]
+  ingress: [{{ $senders }}{{ with $values.prometheus }}, {from: [{{ toJson . }}]}{{ end }}]
+{{- with $values.targetSelector }}
+target:
+  podSelector: {{ toJson . }}
+  ingress: [{{ $senders }}]
+{{- end }}
+operator:
+  podSelector:
+    matchLabels: {{- include "latbench.selector" . | nindent 6 }}
+  egress: [{{ join ", " $outside }}, {{ $api }}{{ with $values.prometheus }}, {to: [{{ toJson . }}]}{{ end }}]
+  {{- with $values.prometheus }}
+  ingress: [{from: [{{ toJson . }}], ports: [{port: metrics}]}]
+  {{- end }}
+{{- end }}
+{{- range $namespace := $values.defaultDenyNamespaces }}
+{{- range $kind, $spec := include "latbench.hops" $ | fromYaml }}
+{{- if or (ne $kind "operator") (eq $namespace $.Release.Namespace) }}
 ---
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
-metadata: {name: {{ include "latbench.globalName" $ }}-{{ $kind }}, namespace: {{ quote $namespace }}}
-spec:
-  podSelector: {{ $selector }}
-  ingress: [{from: [{podSelector: {{ $load }}}]}]
-  {{- if eq $kind "servers" }}
-  egress:
-    - {{ $dns }}
-    {{- range $policy.extraEgress }}
-    - {{ toJson . }}
-    {{- end }}
-  {{- end }}
+metadata:
+  name: {{ include "latbench.globalName" $ }}-{{ $kind }}
+  namespace: {{ quote $namespace }}
+  labels: {{- include "latbench.labels" $ | nindent 4 }}
+spec: {{- toYaml $spec | nindent 2 }}
+  policyTypes: {{ list (and $spec.ingress "Ingress") (and $spec.egress "Egress") | compact | toJson }}
+{{- end }}
 {{- end }}
 {{- end }}
