@@ -7,6 +7,7 @@ import kopf
 from pydantic import ValidationError
 
 from latbench.cluster.api import Api
+from latbench_operator.crd_check import await_crds
 from latbench_operator.handlers import kopf_settings, register
 from latbench_operator.monitoring import Metrics
 from latbench_operator.pods import base_url
@@ -20,7 +21,8 @@ def main() -> None:
         settings = Settings.model_validate_json(os.environ.get("LATBENCH_SETTINGS", "{}"))
     except ValidationError as error:
         raise SystemExit(f"LATBENCH_SETTINGS, which the chart sets from its values, is wrong: {error}") from None
-    register(Api.connect(), settings, metrics := Metrics())
+    await_crds(api := Api.connect())
+    register(api, settings, metrics := Metrics())
     if address := os.environ.get("LATBENCH_METRICS_ADDRESS"):
         metrics.serve(address)
     address = os.environ.get("POD_IP")

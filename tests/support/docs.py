@@ -1,0 +1,44 @@
+"""The text of the README and the docs, as tests take it."""
+
+import re
+import subprocess
+from functools import cache
+from pathlib import Path
+
+from markdown_it import MarkdownIt
+
+ROOT = Path(__file__).parents[2]
+PAGES = sorted(
+    str(path.relative_to(ROOT)) for pattern in ("*.md", "docs/*.md", "tests/*/README.md") for path in ROOT.glob(pattern)
+)
+
+
+@cache
+def tokens(page):
+    """Blocks, each followed by the links and code spans inside it."""
+    blocks = MarkdownIt().enable("table").parse((ROOT / page).read_text(encoding="utf-8"))
+    return [token for block in blocks for token in (block, *(block.children or []))]
+
+
+def blocks(page, language):
+    return [token.content for token in tokens(page) if token.type == "fence" and token.info == language]
+
+
+def block(page, language, words):
+    """The one block that has these words."""
+    [found] = [text for text in blocks(page, language) if words in text]
+    return found
+
+
+def rewritten(text, changes):
+    """With what a reader would fill in. A pattern that the page no longer has is an error."""
+    for pattern, value in changes.items():
+        text, count = re.subn(pattern, str(value), text)
+        assert count, f"{pattern} is not in {text}"
+    return text
+
+
+def follow(script, folder, env=None):
+    """Runs the lines in a shell, up to the first that fails."""
+    options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    return subprocess.run(["bash", "-e", "-o", "pipefail", "-c", script], cwd=folder, env=env, **options)
