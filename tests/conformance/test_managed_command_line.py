@@ -28,7 +28,7 @@ def test_vllms_own_parser_accepts_the_command_line_of_every_example():
     examples = [path for path in (ROOT / "charts/latbench-compare/examples").iterdir() if path.stem != "simulated"]
     lines, expected = [], []
     for values in [*(yaml.safe_load(path.read_text()) for path in examples), {"pools": {"four": {"gpus": 4}}}]:
-        [benchmark] = render("latbench-compare", values)
+        _, benchmark = render("latbench-compare", values)
         benchmark["metadata"]["uid"], benchmark["spec"]["run"] = "uid", 1
         spec = parse_spec(benchmark["spec"])
         for target in spec.targets:

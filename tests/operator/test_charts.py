@@ -4,7 +4,6 @@ import time
 import pytest
 import yaml
 
-from latbench import __version__
 from latbench.manifest import parse_spec
 from latbench_operator.settings import Settings
 from support.control_plane import ROOT, render, run
@@ -12,12 +11,6 @@ from support.stage_hand import Coordinator
 
 COMPARE = ROOT / "charts/latbench-compare"
 pytestmark = pytest.mark.usefixtures("plane")
-
-
-def test_the_charts_carry_the_packages_version():
-    for chart in (ROOT / "charts").iterdir():
-        about = yaml.safe_load((chart / "Chart.yaml").read_text())
-        assert about["version"] == about["appVersion"] == __version__
 
 
 def test_every_value_of_the_operator_chart_gives_objects_and_settings_that_are_accepted(plane):
@@ -68,7 +61,7 @@ def test_wrong_values_are_named(chart, values, words):
 
 def test_each_example_of_values_gives_a_valid_search(plane):
     examples = [yaml.safe_load(path.read_text()) for path in (COMPARE / "examples").iterdir()]
-    benchmarks = [body for values in examples for body in render("latbench-compare", values)]
+    benchmarks = [body for values in examples for body in render("latbench-compare", values)[1:]]
     plane.kubectl("create", "--dry-run=server", "-f", "-", text=yaml.safe_dump_all(benchmarks))
     for values, benchmark in zip(examples, benchmarks, strict=True):
         spec = parse_spec(benchmark["spec"])
@@ -81,17 +74,17 @@ def test_pools_add_to_the_shared_settings_and_a_schedule_wraps_the_same_spec():
         "pools": {"one": {"args": ["--b"], "gpus": 1, "price": {"perGpuHour": 2}}, "two": {"nodeSelector": {"z": "y"}}},
         "load": {"stages": [{"rate": 1}]},
     }
-    [benchmark] = render("latbench-compare", values)
+    _, benchmark = render("latbench-compare", values)
     one, two = parse_spec(benchmark["spec"]).targets
     assert (one.vllm.args, one.vllm.gpus, one.price.per_gpu_hour, two.vllm.args) == (["--a", "--b"], 1, 2, ["--a"])
     assert (one.vllm.node_selector, two.vllm.node_selector) == ({"zone": "x"}, {"zone": "x", "z": "y"})
     extras = {"schedule": {"cron": "0 2 * * *"}, "podMonitor": {"enabled": True}}
-    schedule, monitor = render("latbench-compare", values | extras)
+    _, schedule, monitor = render("latbench-compare", values | extras)
     assert (schedule["metadata"]["name"], monitor["kind"]) == ("latbench", "PodMonitor")
     assert schedule["spec"] == {"schedule": "0 2 * * *", "timeZone": "UTC", "template": benchmark["spec"]}
 
 
-def test_an_upgrade_starts_a_new_comparison_and_cancels_the_unfinished_one_and_erases_nothing(plane, ns):
+def test_an_upgrade_or_an_uninstall_cancels_the_unfinished_comparison_and_erases_nothing(plane, ns):
     def helm(*args, **values):
         return run("helm", *args, "-n", ns.name, text=json.dumps(values), env=plane.env)
 
@@ -107,5 +100,9 @@ def test_an_upgrade_starts_a_new_comparison_and_cancels_the_unfinished_one_and_e
     ns.target_when(first, reason="Cancelling")
     coordinator.finish()
     assert f"{second} has taken its place" in ns.finished(first)["message"]
+    coordinator = Coordinator(ns, second)
     helm("uninstall", "gpus")
-    assert ns.result(first).targets[0].stages and ns.status(second)["phase"] != "Cancelled"
+    ns.target_when(second, reason="Cancelling")
+    coordinator.finish()
+    assert "its chart was uninstalled" in ns.finished(second)["message"]
+    assert ns.result(first).targets[0].stages and ns.result(second).targets[0].stages

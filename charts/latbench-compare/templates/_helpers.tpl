@@ -30,3 +30,7 @@
 {{- define "compare.cron" -}}
 {{ (.Values.schedule | default dict).cron | default "" }}
 {{- end }}
+
+{{- define "compare.release" -}}
+latbench-release-{{ .Release.Name }}
+{{- end }}

@@ -5,6 +5,8 @@ kind: LatencyBenchmarkSchedule
 metadata:
   name: {{ .Release.Name | quote }}
   namespace: {{ .Release.Namespace | quote }}
+  annotations:
+    latbench.dev/release: {{ include "compare.release" . }}
 spec:
   schedule: {{ .Values.schedule.cron | quote }}
   timeZone: {{ .Values.schedule.timeZone | default "UTC" | quote }}
@@ -18,6 +20,7 @@ metadata:
     # The operator cancels an unfinished benchmark when a later one of its series appears.
     latbench.dev/series: {{ .Release.Name | quote }}
   annotations:
+    latbench.dev/release: {{ include "compare.release" . }}
     # Results outlive upgrades, uninstalls and GitOps pruning.
     helm.sh/resource-policy: keep
     argocd.argoproj.io/sync-options: Prune=false,Delete=false

@@ -1,0 +1,6 @@
+# Benchmarks outlive the release, for their results. The operator cancels an unfinished one once this is gone.
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: {{ include "compare.release" . }}
+  namespace: {{ .Release.Namespace | quote }}
