@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed
 COMPILE := $(BIN)/uv pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate pyproject.toml
 
-.PHONY: help demo test browser lint e2e cluster cluster-down generate bench conformance lock
+.PHONY: help demo test browser lint e2e cluster cluster-down generate bench conformance lock dist release-check
 
 help:
 	@sed -n 's/^\([-a-z0-9]*\):.*## \(.*\)/\1|\2/p' Makefile | awk -F'|' '{printf "make %-13s %s\n", $$1, $$2}'
@@ -52,3 +52,9 @@ lock: $(INSTALLED) ## Remake the requirements files from pyproject.toml
 	test -x $(BIN)/uv || $(BIN)/python -m pip install --quiet uv
 	$(COMPILE) --extra cloud -o requirements.txt
 	$(COMPILE) --extra dev -c requirements.txt -o requirements-dev.txt
+
+dist: ## Build the wheel, the sdist and the packaged charts into dist/
+	PYTHON=$(PYTHON) tests/release/dist.sh
+
+release-check: dist ## Install and run those as a user would, on each of PYTHONS (python3.11 python3.13)
+	tests/release/check.sh $(PYTHONS)

@@ -59,7 +59,7 @@ def _copy(folder: str, files: list[str]) -> None:
         for file in files:
             store.put_file(file, f"{folder}/{Path(file).name}")
     except ImportError:
-        sys.exit(f"{protocol}:// URLs need more packages: pip install 'latbench[cloud]'")
+        sys.exit(f"{protocol}:// URLs need more packages: pip install s3fs gcsfs")
     except Exception as error:  # Each store's client has errors of its own.
         sys.exit(" ".join(f"{type(error).__name__}: {error}".split()))
 

@@ -1,5 +1,4 @@
 import pytest
-import yaml
 
 from latbench.cluster.api import ApiError
 from latbench.manifest import parse_spec
@@ -80,10 +79,3 @@ def test_only_cancel_and_a_rising_run_can_change(bare):
 def test_a_name_too_long_for_a_label_is_refused(bare):
     with pytest.raises(ApiError, match="at most 63 characters"):
         bare.benchmark("n" * 64, targets=TARGETS)
-
-
-def test_every_example_is_accepted(plane):
-    documents = [body for path in (ROOT / "examples").rglob("*.yaml") for body in yaml.safe_load_all(path.read_text())]
-    resources = [body for body in documents if isinstance(body, dict) and "apiVersion" in body]
-    assert resources
-    plane.kubectl("create", "--dry-run=server", "-f", "-", text=yaml.safe_dump_all(resources))

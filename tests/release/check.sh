@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
 # usage: check.sh [PYTHON...]     (default: python3.11 python3.13)
+# Runs the README's first command.
 # Installs dist/'s wheel, and the last commit through git, as a user's pip would: with the newest dependencies, not the
 # locked ones. Each must then run a benchmark far from the checkout. The unit tests run on the wheel too.
 set -euo pipefail
@@ -9,6 +10,10 @@ wheel=$(echo "$root"/dist/*.whl)
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 cd "$work"
+
+echo "== make demo, in a fresh clone"
+git clone --quiet "$root" clone
+make -C clone demo
 
 for python in "$@"; do
   for source in "git+file://$root" "$wheel"; do
