@@ -11,7 +11,7 @@ from http.server import ThreadingHTTPServer
 from support.echo import FAILURES, HEADER, KEY, Echo, leaks
 from support.exporter import exporter
 from support.runs import LATBENCH, run
-from support.scripted import scripted
+from support.scripted import events_for, scripted
 
 ENV = {name: value for name, value in os.environ.items() if "proxy" not in name.lower()} | {"K": KEY, "H": HEADER}
 KEYS = {"apiKey": {"env": "K"}, "headers": [{"name": "X-Auth", "valueFrom": {"env": "H"}}]}
@@ -103,3 +103,17 @@ def test_a_closed_port_is_named_with_who_tried_it(tmp_path):
         ]
     assert f"the coordinator cannot connect to the proxy at {address} (Connection refused)" in error["message"]
     assert (error["reason"], leaks(error["message"])) == ("Unreachable", False)
+
+
+def test_workers_that_cannot_reach_a_target_that_passed_preflight_send_no_load_and_say_so(tmp_path):
+    def close_the_door(handler, body):
+        if sum(path.endswith("/completions") for path, _, _ in server.seen) == 2:  # preflight's last request
+            server.shutdown()
+            server.socket.close()
+        handler.stream(events_for(body))
+
+    with scripted(close_the_door) as server:
+        target = run(tmp_path, server.url, ENV, workload=SHORT, load={"workers": 2}).target
+    assert (target["error"]["reason"], target["stages"]) == ("Unreachable", [])
+    hop = f"the worker on {socket.gethostname()} cannot connect to the target at {server.url.removeprefix('http://')}"
+    assert hop in target["error"]["message"] and "NetworkPolicy" in target["error"]["message"]

@@ -14,7 +14,7 @@ from latbench.assignment import Assignment, Measurements, Site
 from latbench.capacity.probing import find_capacity
 from latbench.engine.fleet import Fleet
 from latbench.engine.lap import Lap, Umpire
-from latbench.engine.preparation import prepare_run
+from latbench.engine.preparation import check_workers, prepare_run
 from latbench.engine.watch import Watch
 from latbench.errors import BadInput, CannotMeasure
 from latbench.metrics.analysis import attach_server_figures
@@ -92,6 +92,7 @@ class Coordinator:
         self._save()
         dataset = self._spec.workload.dataset
         fleet.muster(Briefing(0, fleet.size, planner.material.rows, verbatim=bool(dataset and dataset.verbatim)))
+        check_workers(fleet, replace(route, urls=watch.now.urls))
         watch.on_move = lambda: fleet.order(Reroute(replace(route, urls=watch.now.urls))) if watch.now.urls else None
         watch.on_move()
         stages = planner.stages()

@@ -7,13 +7,14 @@ import numpy as np
 from latbench.analysis.course import tally
 from latbench.analysis.records import RECORD, pack
 from latbench.assignment import Assignment
+from latbench.engine.fleet import Fleet
 from latbench.engine.preflight import Preflight
 from latbench.engine.reach import blocked_hop
 from latbench.engine.watch import Watch
-from latbench.errors import BadInput
+from latbench.errors import BadInput, CannotMeasure
 from latbench.planning.calls import plain_text
 from latbench.planning.material import prepare, read_file
-from latbench.planning.orders import Route
+from latbench.planning.orders import Reach, Route
 from latbench.planning.planner import Planner
 from latbench.planning.shapes import classes_in
 from latbench.result.run import Setup, TargetResult, Totals
@@ -25,21 +26,13 @@ def prepare_run(assignment: Assignment, route: Route, watch: Watch, result: Targ
     spec, target, setup = assignment.spec, assignment.target_spec, result.setup
     watch.progress.step = "Preflight"
     file = read_file(spec, assignment.data_file)
+    route.urls = watch.now.urls or route.urls  # pods may have come and gone during a download
     if blocked := blocked_hop(route, "the coordinator"):
         raise blocked
     discovery = Discovery(route)
     discovery.look()
-    setup.server, setup.server_version = discovery.server, discovery.version
-    setup.simulated = discovery.server == "simulator"
     preflight = Preflight(route, discovery, spec.load.timeout.seconds)
-    models = {shape.model: discovery.choose_model(shape.model or target.model) for shape in classes_in(spec, None)}
-    if not all(models.values()):
-        raise preflight.explain_silence()
-    setup.model = model = models.get(None) or next(filter(None, models.values()))
-    setup.max_model_len = min(
-        filter(None, (discovery.contexts.get(name or "") for name in models.values())), default=None
-    )
-
+    model = _identify(assignment, discovery, preflight, setup)
     material = prepare(
         spec, file, setup.max_model_len, lambda turns: discovery.count_tokens(model, turns, plain_text(turns))
     )
@@ -62,6 +55,31 @@ def prepare_run(assignment: Assignment, route: Route, watch: Watch, result: Targ
     last = preflight.flights[-1].reply
     planner.idle_ttft_s = (last.now_ns - last.start_ns) / 1e9
     return planner
+
+
+def check_workers(fleet: Fleet, route: Route) -> None:
+    """Workers have other labels and nodes than the coordinator. Their failures would be blamed on the server."""
+    fleet.order(Reach(route))
+    waiting = set(range(fleet.size))
+    while waiting:
+        if (report := fleet.receive(0.1)) and report[1]:
+            waiting.discard(report[0])
+            for _, reason, _, message in report[1].errors:
+                raise CannotMeasure(reason, message)
+        fleet.raise_if_lost()
+
+
+def _identify(assignment: Assignment, discovery: Discovery, preflight: Preflight, setup: Setup) -> str:
+    """Notes what the server is, and returns the model of the requests that name none."""
+    setup.server, setup.server_version = discovery.server, discovery.version
+    setup.simulated = discovery.server == "simulator"
+    wanted = {shape.model: shape.model or assignment.target_spec.model for shape in classes_in(assignment.spec, None)}
+    models = {own: discovery.choose_model(name) or "" for own, name in wanted.items()}
+    if not all(models.values()):
+        raise preflight.explain_silence()
+    setup.model = model = models.get(None) or next(iter(models.values()))
+    setup.max_model_len = min(filter(None, map(discovery.contexts.get, models.values())), default=None)
+    return model
 
 
 def _describe(setup: Setup, preflight: Preflight) -> None:

@@ -25,6 +25,8 @@ def _check(address: Address, who: str) -> CannotMeasure | None:
     try:
         with gevent.Timeout(_LOOKUP_S, socket.gaierror(socket.EAI_AGAIN, f"no answer within {_LOOKUP_S} s")):
             found = socket.getaddrinfo(address.host, address.port, type=socket.SOCK_STREAM)
+    except UnicodeError:
+        return CannotMeasure("DnsFailed", f"{address.host} is not a valid host name")
     except OSError as error:
         cure = "check the name"
         if error.errno != socket.EAI_NONAME:

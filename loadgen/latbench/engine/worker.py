@@ -1,6 +1,7 @@
 """A Locust worker. Its one user carries out the coordinator's orders."""
 
 import gc
+import socket
 import time
 from typing import Any
 
@@ -11,8 +12,9 @@ from locust import User, runners, task
 
 from latbench.analysis.records import Batch, Flight
 from latbench.engine import new_environment
+from latbench.engine.reach import blocked_hop
 from latbench.engine.sender import Sender
-from latbench.planning.orders import Briefing, Go, Leg, Order, Reroute, Stop
+from latbench.planning.orders import Briefing, Go, Leg, Order, Reach, Reroute, Stop
 
 _REPORT_S = 0.1
 _ORPHANED_S = 8
@@ -38,6 +40,9 @@ class LoadUser(User):
             case Briefing() as briefing:
                 self._briefing = briefing
                 gc.freeze()  # what lives this long needs no tracing, and a collection would stall the loop
+            case Reach(route):
+                blocked = blocked_hop(route, f"the worker on {socket.gethostname()}")
+                self._report(Batch(errors=[(0, blocked.reason, 1, str(blocked))] if blocked else []))
             case Reroute(route):
                 self._route = route
             case Leg() as leg:

@@ -118,6 +118,12 @@ class Briefing(Struct, tag=True):
     verbatim: bool
 
 
+class Reach(Struct, tag=True):
+    """Try the way to the target, and report a Batch that holds the error if it is blocked."""
+
+    route: Route
+
+
 class Reroute(Struct, tag=True):
     route: Route
 
@@ -132,4 +138,4 @@ class Stop(Struct, tag=True):
     cut: bool = False
 
 
-Order = Briefing | Reroute | Leg | Go | Stop
+Order = Briefing | Reach | Reroute | Leg | Go | Stop
