@@ -55,15 +55,15 @@ def run_trial(tool, load, seed):
     server_core, client_core = sorted(os.sched_getaffinity(0))[:2]
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        with referee(core=server_core, seed=seed, **load.server) as server:
+        with referee(cores=[server_core], seed=seed, **load.server) as server:
             command = ["taskset", "-c", client_core, *tool.command(load, server.url, folder, seed)]
             env = {"HF_DATASETS_CACHE": name, "DO_NOT_TRACK": "1", "VLLM_NO_USAGE_STATS": "1"}
             if server.ca_file:
                 env["SSL_CERT_FILE"] = str(server.ca_file)
-            before, started_ns = _surroundings_s(server.pid), time.time_ns()
-            samples = _watch(command, env, folder, server.pid, server_core)
+            before, started_ns = _surroundings_s(server.pids[0]), time.time_ns()
+            samples = _watch(command, env, folder, server.pids[0], server_core)
             wall_s = (time.time_ns() - started_ns) / 1e9
-            others, steal = 100 * (_surroundings_s(server.pid) - before) / wall_s
+            others, steal = 100 * (_surroundings_s(server.pids[0]) - before) / wall_s
         try:
             reading = tool.read(folder, server)
         except (OSError, LookupError) as error:

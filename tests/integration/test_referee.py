@@ -64,3 +64,10 @@ def test_in_lockstep_a_token_waits_for_the_next_tick():
         for _ in range(3):
             stream(server, max_tokens=1)
     assert [row.first_token_ns // tick_ns > row.arrived_ns // tick_ns for row in server.truth.values()] == [True] * 3
+
+
+def test_several_processes_share_one_port_and_one_truth():
+    with referee(ttft_ms=0, cores=[None, None]) as server:
+        ids = [stream(server, max_tokens=1)[0]["id"] for _ in range(40)]  # each on a connection of its own
+    assert [server.truth_of(reply_id) for reply_id in ids] == list(server.truth.values())
+    assert {number >> 32 for number in server.truth} == {0, 1}

@@ -35,7 +35,8 @@
 
 static const char usage[] =
     "usage: referee [options] TRUTH.csv    Listens on loopback and prints its port. SIGTERM ends it.\n"
-    "  --port N               default 0: any free port\n"
+    "  --port N               default 0: any free port. Referees that are given the same one share its clients\n"
+    "  --ids-after N          so that those referees' ids differ\n"
     "  --ttft-ms MS           default 100\n"
     "  --itl-ms MS            default 10\n"
     "  --jitter FRACTION      scale each delay by a uniform draw from 1 - FRACTION to 1 + FRACTION\n"
@@ -51,6 +52,7 @@ typedef struct {
     int chat, stream, usage, total, sent, prompt_tokens;
     uint64_t id;  // 0 while no reply is under way
     int64_t arrived, first;
+    char opening[136];  // of each event's JSON. Formatting it for every token took a tenth of the referee's time
 } Conn;
 typedef struct { int64_t due; uint64_t id; int fd; } Timer;
 
@@ -132,10 +134,11 @@ static int64_t reply(int fd, const char *status, const char *body) {
                                 status, strlen(body), body));
 }
 
-static char *open_json(char *out, const Conn *c) {
+static void set_opening(Conn *c) {
     const char *object = !c->chat ? "text_completion" : c->stream ? "chat.completion.chunk" : "chat.completion";
-    return out + sprintf(out, "{\"id\":\"%s-%032lx\",\"object\":\"%s\",\"created\":%ld,\"model\":\"referee\",",
-                         c->chat ? "chatcmpl" : "cmpl", c->id, object, c->arrived / 1000000000);
+    snprintf(c->opening, sizeof c->opening,
+             "{\"id\":\"%s-%032lx\",\"object\":\"%s\",\"created\":%ld,\"model\":\"referee\",",
+             c->chat ? "chatcmpl" : "cmpl", c->id, object, c->arrived / 1000000000);
 }
 
 static char *add_choice(char *out, Conn *c, int tokens) {
@@ -156,7 +159,10 @@ static char *add_usage(char *out, const Conn *c) {
 }
 
 static char *add_event(char *out, const char *payload) {
-    return out + sprintf(out, "%zx\r\ndata: %s\n\n\r\n", strlen(payload) + 8, payload);
+    size_t size = strlen(payload) + strlen("data: \n\n");
+    for (int shift = (63 - __builtin_clzl(size)) & ~3; shift >= 0; shift -= 4)
+        *out++ = "0123456789abcdef"[size >> shift & 15];
+    return stpcpy(stpcpy(stpcpy(out, "\r\ndata: "), payload), "\n\n\r\n");
 }
 
 static int next_event_tokens(const Conn *c) {
@@ -166,7 +172,7 @@ static int next_event_tokens(const Conn *c) {
 static int64_t write_tokens(int fd) {
     static char json[MAX_TEXT + 1024], out[MAX_TEXT + 4096];
     Conn *c = &conns[fd];
-    char *rest = open_json(json, c), *end = out;
+    char *rest = stpcpy(json, c->opening), *end = out;
     if (!c->stream) return strcpy(add_usage(add_choice(rest, c, c->total), c), "}"), reply(fd, "200 OK", json);
     if (c->chat && !c->sent) strcpy(add_choice(rest, c, 0), "}"), end = add_event(end, json);
     strcpy(add_choice(rest, c, next_event_tokens(c)), "}"), end = add_event(end, json);
@@ -213,6 +219,7 @@ static void start_reply(int fd, const char *body) {
     c->prompt_tokens = count_words(body);
     c->sent = c->first = 0;
     c->id = ++last_id;
+    set_opening(c);
     if (!c->stream) schedule(fd, c->arrived, ttft_ns + (c->total - 1) * itl_ns);
     else if (put(fd, head, sizeof head - 1)) schedule(fd, c->arrived, ttft_ns);
 }
@@ -286,10 +293,12 @@ static void on_signal(int sig) { stopping = sig; }
 int main(int argc, char **argv) {
     static const struct option options[] = {
         {"port", 1, 0, 'p'}, {"ttft-ms", 1, 0, 't'},          {"itl-ms", 1, 0, 'i'},   {"jitter", 1, 0, 'j'},
-        {"seed", 1, 0, 's'}, {"tokens-per-event", 1, 0, 'e'}, {"lockstep", 0, 0, 'l'}, {"tls", 1, 0, 'c'}, {0}};
+        {"seed", 1, 0, 's'}, {"tokens-per-event", 1, 0, 'e'}, {"lockstep", 0, 0, 'l'}, {"tls", 1, 0, 'c'},
+        {"ids-after", 1, 0, 'a'}, {0}};
     int port = 0;
     for (int option; (option = getopt_long(argc, argv, "", options, NULL)) != -1;) switch (option) {
         case 'p': port = atoi(optarg); break;
+        case 'a': last_id = strtoull(optarg, NULL, 10); break;
         case 't': ttft_ns = atof(optarg) * 1e6; break;
         case 'i': itl_ns = atof(optarg) * 1e6; break;
         case 'j': jitter = atof(optarg); break;
@@ -313,10 +322,16 @@ int main(int argc, char **argv) {
 
     int on = 1, server = socket(AF_INET, SOCK_STREAM | SOCK_NONBLOCK, 0), poller = epoll_create1(0);
     setsockopt(server, SOL_SOCKET, SO_REUSEADDR, &on, sizeof on);
-    setsockopt(server, SOL_SOCKET, SO_TIMESTAMPNS, &on, sizeof on);  // accepted sockets inherit both
+    setsockopt(server, SOL_SOCKET, SO_TIMESTAMPNS, &on, sizeof on);  // accepted sockets inherit these
     setsockopt(server, IPPROTO_TCP, TCP_NODELAY, &on, sizeof on);
+    // Where BBR is the default, its pacing could hold a token back after its stamp, and each ACK costs more.
+    setsockopt(server, IPPROTO_TCP, TCP_CONGESTION, "reno", 4);
     struct sockaddr_in address = {.sin_family = AF_INET, .sin_port = htons(port), .sin_addr = {htonl(INADDR_LOOPBACK)}};
-    if (bind(server, (void *)&address, sizeof address) || listen(server, 65535)) return perror("listen"), 1;
+    // Set before binding to port 0, this could pick the port of an unrelated referee.
+    if (port) setsockopt(server, SOL_SOCKET, SO_REUSEPORT, &on, sizeof on);
+    if (bind(server, (void *)&address, sizeof address)) return perror("bind"), 1;
+    setsockopt(server, SOL_SOCKET, SO_REUSEPORT, &on, sizeof on);
+    if (listen(server, 65535)) return perror("listen"), 1;
     epoll_ctl(poller, EPOLL_CTL_ADD, server, &(struct epoll_event){EPOLLIN, {.fd = server}});
     getsockname(server, (void *)&address, &(socklen_t){sizeof address});
     printf("%d\n", ntohs(address.sin_port));

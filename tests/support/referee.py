@@ -10,7 +10,7 @@ import hashlib
 import os
 import subprocess
 import tempfile
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
@@ -43,7 +43,7 @@ class Truth(NamedTuple):
 @dataclass
 class Referee:
     url: str
-    pid: int
+    pids: list[int]
     ca_file: Path | None  # with TLS, the authority to trust while the referee runs
     truth: dict[int, Truth] = field(default_factory=dict)  # by id, in order of arrival; filled when it has stopped
 
@@ -62,28 +62,45 @@ def build():
 
 
 @contextmanager
-def referee(*, tls=False, lockstep=False, core=None, **options):
-    """Options are the referee's own: ttft_ms (100), itl_ms (10), jitter, seed, tokens_per_event, port."""
-    with tempfile.TemporaryDirectory() as folder:
-        truth_file, ca_file, server_file = (Path(folder, name) for name in ("truth.csv", "ca.pem", "server.pem"))
-        command = [build(), truth_file, *(f"--{name.replace('_', '-')}={value}" for name, value in options.items())]
+def _serving(command, core):
+    """Yields the process's id and its port."""
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
+        try:
+            if core is not None:
+                os.sched_setaffinity(process.pid, {core})
+            yield process.pid, int(process.stdout.readline())
+        finally:
+            process.terminate()
+    assert process.returncode == 0, f"the referee ended with status {process.returncode}"
+
+
+def _certify(ca_file, server_file):
+    authority = trustme.CA()
+    authority.cert_pem.write_to_path(ca_file)
+    authority.issue_cert("127.0.0.1", "localhost").private_key_and_cert_chain_pem.write_to_path(server_file)
+
+
+@contextmanager
+def referee(*, tls=False, lockstep=False, cores=(None,), port=0, **options):
+    """Options are the referee's own: ttft_ms (100), itl_ms (10), jitter, seed, tokens_per_event.
+
+    One process runs on each of the cores, and the kernel deals the connections among them.
+    """
+    with tempfile.TemporaryDirectory() as name:
+        folder, pids = Path(name), []
+        command = [build(), *(f"--{option.replace('_', '-')}={value}" for option, value in options.items())]
         if lockstep:
             command.append("--lockstep")
         if tls:
-            authority = trustme.CA()
-            authority.cert_pem.write_to_path(ca_file)
-            authority.issue_cert("127.0.0.1", "localhost").private_key_and_cert_chain_pem.write_to_path(server_file)
-            command += ["--tls", server_file]
-        with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
-            try:
-                if core is not None:
-                    os.sched_setaffinity(process.pid, {core})
-                url = f"{'https' if tls else 'http'}://127.0.0.1:{int(process.stdout.readline())}"
-                server = Referee(url, process.pid, ca_file if tls else None)
-                yield server
-            finally:
-                process.terminate()
-        assert process.returncode == 0, f"the referee ended with status {process.returncode}"
-        _, *lines = csv.reader(truth_file.read_text().splitlines())
+            _certify(folder / "ca.pem", folder / "server.pem")
+            command += ["--tls", folder / "server.pem"]
+        with ExitStack() as stack:
+            for number, core in enumerate(cores):
+                own = [f"--port={port}", f"--ids-after={number << 32}", folder / f"{number}.csv"]
+                pid, port = stack.enter_context(_serving([*command, *own], core))
+                pids.append(pid)
+            url = f"{'https' if tls else 'http'}://127.0.0.1:{port}"
+            yield (server := Referee(url, pids, folder / "ca.pem" if tls else None))
+        lines = [line for file in folder.glob("*.csv") for line in csv.reader(file.read_text().splitlines()[1:])]
         rows = sorted((Truth(*map(int, line)) for line in lines), key=lambda row: row.arrived_ns)
         server.truth.update((row.id, row) for row in rows)
