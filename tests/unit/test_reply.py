@@ -218,3 +218,39 @@ def test_an_endless_reply_fails_in_bounded_memory(opening, repeated):
     tracemalloc.stop()
     assert reply.error
     assert peak < 20e6
+
+
+@pytest.mark.parametrize(
+    ("opening", "repeated"),
+    [
+        (b"HTTP/1.1 200 ", b"a"),
+        (b"HTTP/1.1 200 OK\r\nx: ", b"a"),
+        (b"HTTP/1.1 200 OK\r\n", b"x: y\r\n"),
+        (b"", b"HTTP/1.1 100 Continue\r\n\r\n"),
+        (HEAD + chunk(event("a")) + b"0\r\nx: ", b"a"),
+        (b"HTTP/1.1 500 No\r\n\r\n", b"a"),
+    ],
+    ids=["status", "header", "headers", "interim", "trailer", "error"],
+)
+def test_headers_and_errors_are_read_no_further_than_64_kib_however_many_tokens_were_asked_for(opening, repeated):
+    reply = Reply(True, 100_000)
+    reply.feed(opening, 1)
+    for _ in range(66):
+        reply.feed(repeated * (1024 // len(repeated)), 2)
+    assert reply.error
+
+
+def test_endless_lines_on_many_streams_share_one_limit_and_spare_a_sound_reply():
+    endless, piece = [Reply(True, 16) for _ in range(100)], chunk(b"a" * 65536)
+    tracemalloc.start()
+    for data in (HEAD, *[piece] * 60):
+        for reply in endless:
+            reply.feed(data, 1)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    whole = event("a", "stop")
+    assert read((1, whole[:9]), (2, whole[9:])).error is None
+    for reply in endless:
+        reply.closed()
+    assert peak < 160e6
+    assert read((1, b"data: " + b" " * (7 << 20)), (2, whole[6:])).error is None

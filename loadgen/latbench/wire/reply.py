@@ -2,6 +2,7 @@
 
 import contextlib
 from array import array
+from typing import ClassVar
 
 import httptools
 
@@ -10,7 +11,8 @@ from latbench.wire.events import UNREADABLE, Choice, Delta, Usage, complaint_in,
 # Generous even for 20 log probabilities a token. No server can make a reply hold more than this.
 _SPARE_BYTES = 8 << 20
 _BYTES_PER_TOKEN = 8 << 10
-_ERROR_BYTES = 64 << 10
+_ERROR_BYTES = _HEAD_BYTES = 64 << 10
+_ALL_HELD_BYTES = 128 << 20
 _LAST_TOKENS = 6
 _HARMLESS_NS = 1_000_000
 
@@ -19,14 +21,19 @@ class Reply:
     """Times are nanoseconds on the wall clock, as the kernel's packet stamps are."""
 
     __slots__ = (
-        "_budget _held _late _most_tokens _parser _pending_ns _running _streamed _thinking _whole answer_doubt_ns"
-        " answer_ns blurred connect_ns done error events finish_reason first_doubt_ns id inline_thinking keep_alive"
-        " now_ns parts reasoned round_trip_us sampled setup_doubt_ns start_ns status times tls_ns token_event usage"
+        "_budget _head_end _held _late _most_tokens _parser _pending_ns _running _streamed _thinking _whole"
+        " answer_doubt_ns answer_ns blurred connect_ns done error events finish_reason first_doubt_ns id"
+        " inline_thinking keep_alive now_ns parts reasoned round_trip_us sampled setup_doubt_ns start_ns status times"
+        " tls_ns token_event usage"
     ).split()
+
+    _all_held_bytes: ClassVar[int] = 0
+    """Over the whole process: a limit for each reply alone would grow with the number of streams."""
 
     def __init__(self, streamed: bool, most_tokens: int, keep_parts: bool = False, keep_id: bool = False) -> None:
         self._parser: httptools.HttpResponseParser | None = httptools.HttpResponseParser(self)
         self._budget = _SPARE_BYTES + _BYTES_PER_TOKEN * most_tokens
+        self._head_end = self._budget - _HEAD_BYTES  # how low the budget may fall before the next byte of the body
         self._streamed, self._most_tokens = streamed, most_tokens
         self.sampled = False
         """Whether this is one of the streams whose every gap is timed even when the worker is at its limit."""
@@ -65,6 +72,8 @@ class Reply:
             self.fail("BadReply", f"not a valid HTTP/1.1 reply: {error}")
         if self._budget < 0:
             self.fail("BadReply", "the reply is far larger than the tokens that were asked for")
+        elif self._budget < self._head_end:
+            self.fail("BadReply", "the reply's headers are over 64 KiB long")
 
     def fail(self, kind: str, message: str) -> None:
         self.keep_alive = False
@@ -119,8 +128,9 @@ class Reply:
             self._whole |= self.status > 200
 
     def on_body(self, chunk: bytes) -> None:
+        self._head_end = self._budget - _HEAD_BYTES
         if self._whole:
-            self._held += chunk
+            self._hold(chunk)
             if self.status > 200 and len(self._held) > _ERROR_BYTES:
                 self._conclude()
             return
@@ -140,12 +150,26 @@ class Reply:
     def _whole_lines(self, chunk: bytes) -> bytes:
         end = max(chunk.rfind(b"\n"), chunk.rfind(b"\r")) + 1
         if not end:
-            self._held += chunk
+            self._hold(chunk)
             if len(self._held) > _SPARE_BYTES:
                 self.fail("BadReply", "an event is over 8 MiB long")
             return b""
-        lines, self._held = bytes(self._held) + chunk[:end], bytearray(chunk[end:])
+        lines = self._release() + chunk[:end]
+        self._hold(chunk[end:])
         return lines
+
+    def _hold(self, data: bytes) -> None:
+        if not self.done:
+            self._held += data
+            Reply._all_held_bytes += len(data)
+            # A reply that holds little is not the one at fault.
+            if Reply._all_held_bytes > _ALL_HELD_BYTES and len(self._held) > _HEAD_BYTES:
+                self.fail("BadReply", "this worker's replies hold over 128 MiB of unfinished events")
+
+    def _release(self) -> bytes:
+        held, self._held = bytes(self._held), bytearray()
+        Reply._all_held_bytes -= len(held)
+        return held
 
     def _read_event(self, data: bytes) -> None:
         if self.done:
@@ -226,7 +250,7 @@ class Reply:
         if self.status > 200:
             self.error = f"HTTP {self.status}", complaint_in(self._held) or "the reply has no body"
         elif self._held and self._whole:
-            self._read_event(bytes(self._held))
+            self._read_event(self._release())
             if self._streamed and self.finish_reason:
                 self.error = "NotStreamed", "the server sent the reply in one piece; set workload.stream to false"
         elif self._held and not cut:
@@ -252,4 +276,4 @@ class Reply:
     def _end(self) -> None:
         self.done = True
         self._parser = None  # it points back here, and a cycle would wait for the garbage collector
-        self._held = bytearray()
+        self._release()
