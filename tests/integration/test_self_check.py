@@ -1,11 +1,13 @@
 """Each fault of the instrument, caused for real, voids the stage and is named."""
 
+import json
 import os
 import signal
 import subprocess
 import sys
 import time
 from contextlib import ExitStack
+from pathlib import Path
 
 import psutil
 import pytest
@@ -105,3 +107,12 @@ def test_a_clock_step(begin, tmp_path):
     worker, result = begin({"rate": 20, "duration": "3s"}, env={**os.environ, "PYTHONPATH": str(tmp_path)})
     worker.send_signal(signal.SIGUSR1)
     assert_void(result(), {"ClockStep"}, "clock was set by")
+
+
+@pytest.mark.parametrize("when", ["during_a_turn", "during_a_poll"])
+def test_a_first_token_that_is_read_with_the_second_is_doubted_by_no_less_than_its_error(when):
+    command = [sys.executable, "-m", "support.late_reader", when]
+    lines = subprocess.check_output(command, cwd=Path(__file__).parents[1], timeout=60).splitlines()
+    late = [(error_ns, doubt_ns) for error_ns, doubt_ns in map(json.loads, lines) if error_ns > 300_000]
+    assert late
+    assert all(doubt_ns >= error_ns for error_ns, doubt_ns in late), late

@@ -21,19 +21,21 @@ class Pulse:
         self.urgent = get_original("selectors", "DefaultSelector")()
         """Sockets, with their readers, that must not wait for a long turn to end."""
         self.reads_to_peek = _READS_A_PEEK
-        self._polled_ns = self._looked_ns = self._peeked_ns = 0
+        self._polled_ns = self._woke_ns = self._slept_ns = self._looked_ns = self._peeked_ns = 0
         self._tick = self.loop.timer(0.0005, 0.0005)
         self._hurry = self.loop.idle()
         self._before_poll = self.loop.prepare()
+        self._after_poll = self.loop.check(priority=self.loop.MAXPRI)
 
     def __enter__(self) -> "Pulse":
-        self._polled_ns = self._looked_ns = time_ns()
+        self._polled_ns = self._woke_ns = self._looked_ns = time_ns()
         self._tick.start(int)
         self._before_poll.start(self._turn)
+        self._after_poll.start(self._wake)
         return self
 
     def __exit__(self, *_: object) -> None:
-        for watcher in (self._tick, self._hurry, self._before_poll):
+        for watcher in (self._tick, self._hurry, self._before_poll, self._after_poll):
             watcher.stop()
 
     def peek(self) -> None:
@@ -44,12 +46,16 @@ class Pulse:
         self.on_turn(_SENDS_A_PEEK)
         self._peeked_ns, self.reads_to_peek = began_ns, _READS_A_PEEK
 
-    def _woke_ns(self) -> int:
-        """When the latest poll returned, not believing that it slept past a tick."""
-        return min(int(self.loop.now() * 1e9), self._polled_ns + _TICK_NS)
+    def _wake(self) -> None:
+        """Notes when the poll returned, not believing that it slept past a tick.
+
+        Later in the turn, gevent moves the loop's clock on, which would hide time in which nobody looked.
+        """
+        self._looked_ns, self._woke_ns = self._woke_ns, min(int(self.loop.now() * 1e9), self._polled_ns + _TICK_NS)
+        self._slept_ns = max(0, self._woke_ns - self._polled_ns)
 
     def _turn(self) -> None:
-        self._looked_ns, self.reads_to_peek = self._woke_ns(), _READS_A_PEEK
+        self.reads_to_peek = _READS_A_PEEK
         if self.on_turn(_SENDS_A_TURN):
             self._hurry.start(int)
         elif self._hurry.active:
@@ -59,10 +65,10 @@ class Pulse:
             self.longest_turn_ns = now_ns - self._polled_ns
         self._polled_ns = now_ns
 
-    def blind_ns(self, until_ns: int, urgent: bool = False) -> int:
+    def blind_ns(self, until_ns: int, urgent: bool = False, overslept: bool = False) -> int:
         """How long before `until_ns` a socket may have been ready with nobody looking.
 
-        The poll before this one found it quiet, and a poll that is asleep wakes at once.
+        The poll before this one found it quiet, and a poll that is asleep wakes at once, unless it has `overslept`.
         """
-        blind_ns = until_ns - self._looked_ns - max(0, self._woke_ns() - self._polled_ns)
+        blind_ns = until_ns - self._looked_ns - (0 if overslept else self._slept_ns)
         return max(0, min(blind_ns, until_ns - self._peeked_ns) if urgent else blind_ns)

@@ -1,0 +1,69 @@
+"""A program that makes a worker's loop read a stream's first two tokens at once, and prints how far off TTFT then is
+and the doubt recorded, in nanoseconds. Importing the engine patches the process, so tests run this as a subprocess.
+"""
+
+from latbench.engine.pool import Pool
+
+# isort: split
+import _socket
+import ctypes
+import json
+import socket
+import sys
+from time import time_ns
+
+import gevent
+from gevent.event import Event
+from gevent.monkey import get_original
+
+from latbench.engine.pulse import Pulse
+from latbench.planning.orders import Route
+from latbench.wire.reply import Reply
+from support.scripted import event
+
+GAP_NS = 600_000
+HEAD = b"HTTP/1.1 200 OK\r\n\r\n"
+libc = ctypes.PyDLL(None)  # its calls keep the interpreter's lock, and so keep the loop from running
+
+
+def write_two_tokens(far, first_written_ns):
+    first, second = HEAD + event("a"), event("b", "length")
+    libc.write(far.fileno(), first, len(first))
+    first_written_ns.append(time_ns())
+    while time_ns() < first_written_ns[0] + GAP_NS:
+        pass
+    libc.write(far.fileno(), second, len(second))
+    far.shutdown(socket.SHUT_WR)
+
+
+def during_a_turn(*arguments):
+    write_two_tokens(*arguments)
+    gevent.sleep(0)
+
+
+def during_a_poll(*arguments):
+    def later():
+        get_original("time", "sleep")(0.0002)
+        write_two_tokens(*arguments)
+
+    get_original("_thread", "start_new_thread")(later, ())
+
+
+def main(delay):
+    listener, ended = socket.create_server(("127.0.0.1", 0)), Event()
+    url = f"http://127.0.0.1:{listener.getsockname()[1]}"
+    with Pulse() as pulse:
+        pool = Pool(Route([url], chat=True), url, pulse, lambda _: ended.set())
+        for _ in range(30):
+            ended.clear()
+            pool.send(b"{}", reply := Reply(True, 2))
+            far, first_written_ns = _socket.socket(fileno=listener.accept()[0].detach()), []
+            far.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            gevent.sleep(0.003)
+            delay(far, first_written_ns)
+            ended.wait()
+            print(json.dumps([reply.times[0] - first_written_ns[0], reply.first_doubt_ns]))
+
+
+if __name__ == "__main__":
+    main(globals()[sys.argv[1]])
