@@ -7,6 +7,8 @@ import sys
 from datetime import UTC, datetime
 from pathlib import Path
 
+from latbench.wire.keys import hide
+
 UPLOAD_S = 300
 # A pod that archives is told in these where to write, and where the store's Secret is mounted.
 FOLDER_VARIABLE = "LATBENCH_ARCHIVE"
@@ -46,7 +48,8 @@ def upload(files: list[Path], folder: str, secret: str | None = None) -> None:
     if done.returncode:
         why = done.stderr.strip().rpartition("\n")[2] or f"the upload ended with code {done.returncode}"
         for name, value in env.items():
-            why = why.replace(value, "***") if _SECRET_NAME.search(name) and len(value) > 5 else why
+            if _SECRET_NAME.search(name) and not os.path.exists(value):  # Some such variables only name a file.
+                why = hide(value, why)
         raise UploadFailed(why)
 
 

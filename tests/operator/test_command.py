@@ -76,6 +76,13 @@ def test_apply_runs_a_benchmark_once_and_again_or_anew_only_when_asked(ns, start
     assert (code, "over the administrator's limit" in output) == (2, True), output
 
 
+def test_apply_replaces_a_benchmark_whose_spec_only_the_api_server_took(ns, start, tmp_path):
+    ns.benchmark("voice", targets=HOSTED, workload={"promptTokens": {"distribution": "Misspelt"}})
+    applying = start("apply", manifest(tmp_path), "--replace")
+    wait_for_line(applying, "voice replaced")
+    assert "workload" not in ns.get(KIND, "voice")["spec"]
+
+
 def test_ctrl_c_leaves_the_run_going_and_prints_a_command_that_cancels_it(plane, ns, start, tmp_path):
     applying = start("apply", manifest(tmp_path))
     wait_for_line(applying, "hosted: ")

@@ -27,11 +27,10 @@ def apply(
 
     Applies every document of the file, and exits with the verdict's code. Ctrl-C leaves the benchmark running.
     """
-    from latbench.cli.follow import follow, leave, show_ending
-    from latbench.cli.output import exit_code, prepare_folder, write_files
+    from latbench.cli.follow import leave, see_through
+    from latbench.cli.output import prepare_folder
     from latbench.cluster.applying import carry_out, plan
     from latbench.manifest import read_manifest
-    from latbench.spec.benchmark import KIND
 
     # Benchmarks go last, so that what they name is there when they start.
     manifests = sorted(read_manifest(file), key=lambda manifest: manifest.spec is not None)
@@ -40,28 +39,23 @@ def apply(
             raise BadInput(f"{manifest.kind} {manifest.name} is for namespace {manifest.namespace}; leave out -n")
     if output:
         prepare_folder(output)
-    code, running = 0, []
+    benchmarks, codes = [], []
     with cluster(namespace, context, kubeconfig) as (api, namespace):
-        homes = [checked_name(manifest.namespace or namespace, "a namespace") for manifest in manifests]
-        changes = [plan(api, one, home, again, replace) for one, home in zip(manifests, homes, strict=True)]
+        changes = [
+            plan(api, manifest, checked_name(manifest.namespace or namespace, "a namespace"), again, replace)
+            for manifest in manifests
+        ]
         try:
-            for manifest, change in zip(manifests, changes, strict=True):
+            for change in changes:
                 stored = carry_out(api, change)
-                running += [stored] if manifest.spec and manifest.kind == KIND else []
-                echo(f"{manifest.kind.lower()}/{stored['metadata']['name']} {change.outcome}", err=True)
-            several = len(running) > 1
-            while running:
-                name = running[0]["metadata"]["name"]
-                if several:
-                    echo(f"\n== {name} ==")
-                finished = follow(api, running[0])
-                running.pop(0)
-                verdict, result = show_ending(api, finished)
-                code = max(code, exit_code(verdict))
-                if output and result:
-                    prepare_folder(folder := output / name if several else output)
-                    write_files(result, folder, "json", "html")
-                    echo(f"Wrote result.json and report.html to {folder}", err=True)
+                benchmarks += [stored] if change.is_benchmark else []
+                echo(f"{stored['kind'].lower()}/{stored['metadata']['name']} {change.outcome}", err=True)
+            for benchmark in benchmarks:
+                folder = output
+                if len(benchmarks) > 1:
+                    echo(f"\n== {(name := benchmark['metadata']['name'])} ==")
+                    folder = output and output / name
+                codes.append(see_through(api, benchmark, folder))
         except KeyboardInterrupt:
-            raise leave(running, context, kubeconfig) from None
-    raise Exit(code)
+            raise leave(benchmarks[len(codes) :], context, kubeconfig) from None
+    raise Exit(max(codes, default=0))

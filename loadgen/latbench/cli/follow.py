@@ -7,18 +7,19 @@ from time import monotonic, sleep
 from typer import Exit, echo
 
 from latbench.cli.display import Ticker, progress_words, show_result, show_verdict
+from latbench.cli.output import exit_code, prepare_folder, write_files
 from latbench.cluster.api import Api, ApiError, Object
 from latbench.cluster.status import BenchmarkStatus, TargetStatus, status_of
 from latbench.cluster.storage import read_result
 from latbench.errors import CannotMeasure
-from latbench.result.run import Result, Verdict
+from latbench.result.run import Verdict
 from latbench.spec.benchmark import KIND
 
 _POLL_S = 0.5
 _OUTAGE_S = 600
 _UNSEEN_HINT_S = 10
 _UNSEEN_S = 180
-INTERRUPTED = 130
+_INTERRUPTED = 130
 
 
 def _target_line(target: TargetStatus) -> tuple[str, str]:
@@ -36,7 +37,7 @@ def status_words(status: BenchmarkStatus) -> tuple[str, str]:
     return "\n".join(states), "\n".join(lines)
 
 
-def follow(api: Api, benchmark: Object) -> Object:
+def _follow(api: Api, benchmark: Object) -> Object:
     """Returns it once it has finished."""
     metadata = benchmark["metadata"]
     name, heard_at, seen_at = metadata["name"], monotonic(), monotonic()
@@ -66,15 +67,21 @@ def follow(api: Api, benchmark: Object) -> Object:
     return benchmark
 
 
-def show_ending(api: Api, benchmark: Object) -> tuple[Verdict, Result | None]:
-    """A benchmark that was refused, or whose result could not be stored, has only a verdict."""
+def see_through(api: Api, benchmark: Object, folder: Path | None = None) -> int:
+    """Follows it, shows how it ended, and returns the exit code."""
+    benchmark = _follow(api, benchmark)
     status, result = status_of(benchmark), read_result(api, benchmark)
+    # A benchmark that was refused, or whose result could not be stored, has only a verdict.
     verdict = result.verdict if result else Verdict.model_validate(status.verdict)
     show_result(result) if result else show_verdict(verdict)
     for condition in status.conditions:
         if condition.type == "Archived":
             echo(f"Archive: {condition.message}", err=True)
-    return verdict, result
+    if folder and result:
+        prepare_folder(folder)
+        write_files(result, folder, "json", "html")
+        echo(f"Wrote result.json and report.html to {folder}", err=True)
+    return exit_code(verdict)
 
 
 def leave(benchmarks: list[Object], context: str | None, kubeconfig: Path | None) -> Exit:
@@ -90,4 +97,4 @@ def leave(benchmarks: list[Object], context: str | None, kubeconfig: Path | None
             f"""To cancel it:\n  kubectl patch lb/{name} --type merge -p '{{"spec":{{"cancel":true}}}}' {where}""",
             err=True,
         )
-    return Exit(INTERRUPTED)
+    return Exit(_INTERRUPTED)

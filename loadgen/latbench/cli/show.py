@@ -28,7 +28,7 @@ def show(
         show_result(result := read_result(Path(source)))
         raise Exit(exit_code(result.verdict))
 
-    from latbench.cli.follow import follow, leave, show_ending, status_words
+    from latbench.cli.follow import leave, see_through, status_words
     from latbench.cluster.status import status_of
 
     with cluster(namespace, context, kubeconfig) as (api, namespace):
@@ -40,7 +40,6 @@ def show(
             echo(f"{status_words(status)[1]}\n{name} has not finished; --wait follows it.", err=True)
             raise Exit(3)
         try:
-            benchmark = follow(api, benchmark)
+            raise Exit(see_through(api, benchmark))
         except KeyboardInterrupt:
             raise leave([benchmark], context, kubeconfig) from None
-        raise Exit(exit_code(show_ending(api, benchmark)[0]))

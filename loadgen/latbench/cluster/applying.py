@@ -3,13 +3,15 @@
 from typing import NamedTuple
 from urllib.parse import quote
 
-from latbench.cluster.api import Api, ApiError, Object
+from latbench.cluster.api import API_VERSION, Api, ApiError, Object
 from latbench.cluster.status import status_of
 from latbench.errors import BadInput, CannotMeasure
 from latbench.manifest import Manifest, parse_spec
-from latbench.spec.benchmark import GROUP, KIND
+from latbench.spec.benchmark import GROUP, KIND, BenchmarkSpec
 
 _QUERY = {"fieldManager": "latbench", "fieldValidation": "Strict"}
+MUTABLE = ("cancel", "run")
+"""The rest of a benchmark's spec cannot change."""
 _OWN_METADATA = ("name", "generateName", "labels", "annotations")
 
 
@@ -19,6 +21,10 @@ class Change(NamedTuple):
     body: Object
     outcome: str = "applied"
     replaces: Object | None = None
+
+    @property
+    def is_benchmark(self) -> bool:
+        return (self.body["apiVersion"], self.body["kind"]) == (API_VERSION, KIND)
 
 
 def _segment(text: object) -> str:
@@ -41,12 +47,17 @@ def _resource(api: Api, version: str, kind: str) -> tuple[str, Object]:
     raise BadInput(f"the cluster has no kind {kind!r} in {version!r}; install its CRD first")
 
 
+def _differing(stored: Object, spec: BenchmarkSpec) -> list[str]:
+    try:
+        was = parse_spec(stored).model_dump()
+    except BadInput:  # The API server takes some specs that the operator then refuses.
+        return ["fields, which are invalid"]
+    return [field for field, value in spec.model_dump(exclude=set(MUTABLE)).items() if was[field] != value]
+
+
 def _over_existing(change: Change, manifest: Manifest, old: Object, again: bool, replace: bool) -> Change:
-    """A benchmark's spec is immutable, but for run and cancel."""
     assert manifest.spec
-    mutable = {"run", "cancel"}
-    was, now = (spec.model_dump(exclude=mutable) for spec in (parse_spec(old["spec"]), manifest.spec))
-    if differing := [field for field in now if was[field] != now[field]]:
+    if differing := _differing(old["spec"], manifest.spec):
         if not replace:
             raise BadInput(
                 f"{manifest.name} exists with other {', '.join(differing)}, and a spec cannot change; give it a new"
@@ -74,7 +85,7 @@ def plan(api: Api, manifest: Manifest, namespace: str, again: bool, replace: boo
     scope = f"/namespaces/{namespace}" if resource["namespaced"] else ""
     body = {key: value for key, value in document.items() if key != "status"} | {"metadata": metadata}
     change = Change(f"{root}{scope}/{resource['name']}", body)
-    if manifest.spec and manifest.kind == KIND:
+    if change.is_benchmark:
         old = api.get(KIND, namespace, manifest.name) if "name" in metadata else None
         return _over_existing(change, manifest, old, again, replace) if old else change._replace(outcome="created")
     return change

@@ -4,20 +4,19 @@ from pydantic import BaseModel
 
 from latbench import __version__
 from latbench.cluster.api import Object
+from latbench.cluster.applying import MUTABLE
 from latbench.cluster.status import BenchmarkStatus
 from latbench.spec.benchmark import GROUP, KIND, VERSION, BenchmarkSpec
 from latbench.spec.schedule import LONGEST_NAMES, SCHEDULE_KIND, ScheduleSpec
 from latbench_operator.generate.schema import RULES, structural, tree
 from latbench_operator.schedules.status import ScheduleStatus
 
-_MUTABLE = ("cancel", "run")
 
-
-def column(name: str, path: str, wide: bool = False, kind: str = "string") -> Object:
+def _column(name: str, path: str, wide: bool = False, kind: str = "string") -> Object:
     return {"name": name, "type": kind, "jsonPath": path} | ({"priority": 1} if wide else {})
 
 
-def definition(
+def _definition(
     kind: str, short_name: str, about: str, spec: Object, status: type[BaseModel], columns: list[Object]
 ) -> Object:
     plural, most_name = f"{kind.lower()}s", LONGEST_NAMES[kind]
@@ -36,7 +35,7 @@ def definition(
         "served": True,
         "storage": True,
         "subresources": {"status": {}},
-        "additionalPrinterColumns": [*columns, column("Age", ".metadata.creationTimestamp", kind="date")],
+        "additionalPrinterColumns": [*columns, _column("Age", ".metadata.creationTimestamp", kind="date")],
         "schema": {"openAPIV3Schema": schema},
     }
     names = {
@@ -68,38 +67,38 @@ def _benchmark() -> Object:
     spec["properties"]["run"][RULES] = [
         {"rule": "self >= oldSelf", "message": "run can only rise; leave it out of a manifest that you apply again"}
     ]
-    spec[RULES] = spec[RULES] + [_unchanged(field) for field in spec["properties"] if field not in _MUTABLE]
+    spec[RULES] = spec[RULES] + [_unchanged(field) for field in spec["properties"] if field not in MUTABLE]
     columns = [
-        column("Phase", ".status.phase"),
-        column("Progress", ".status.progress"),
-        column("TTFT-P50/95/99", ".status.summary.ttft"),
-        column("TPOT-P50/95/99", ".status.summary.tpot"),
-        column("E2E-P50/95/99", ".status.summary.e2e"),
-        column("Tok/s", ".status.summary.outputTokensPerSecond"),
-        column("Req/s", ".status.summary.requestsPerSecond", wide=True),
-        column("Target", ".status.summary.target", wide=True),
-        column("Stage", ".status.summary.stage", wide=True),
-        column("Message", ".status.message", wide=True),
+        _column("Phase", ".status.phase"),
+        _column("Progress", ".status.progress"),
+        _column("TTFT-P50/95/99", ".status.summary.ttft"),
+        _column("TPOT-P50/95/99", ".status.summary.tpot"),
+        _column("E2E-P50/95/99", ".status.summary.e2e"),
+        _column("Tok/s", ".status.summary.outputTokensPerSecond"),
+        _column("Req/s", ".status.summary.requestsPerSecond", wide=True),
+        _column("Target", ".status.summary.target", wide=True),
+        _column("Stage", ".status.summary.stage", wide=True),
+        _column("Message", ".status.message", wide=True),
     ]
     about = "Measures the latency of LLM servers under load, and judges it against objectives."
-    return definition(KIND, "lb", about, spec, BenchmarkStatus, columns)
+    return _definition(KIND, "lb", about, spec, BenchmarkStatus, columns)
 
 
 def _schedule() -> Object:
     columns = [
-        column("Schedule", ".spec.schedule"),
-        column("Zone", ".spec.timeZone", wide=True),
-        column("State", '.status.conditions[?(@.type=="Ready")].reason'),
-        column("Verdict", ".status.lastRun.phase"),
-        column("Regressed", '.status.conditions[?(@.type=="Regressed")].status'),
-        column("Last", ".status.lastRun.finishedAt", kind="date"),
-        column("Next", ".status.nextScheduleTime"),
-        column("Runs", ".status.historyRuns", kind="integer"),
-        column("Active", ".status.active", wide=True),
-        column("Message", ".status.message", wide=True),
+        _column("Schedule", ".spec.schedule"),
+        _column("Zone", ".spec.timeZone", wide=True),
+        _column("State", '.status.conditions[?(@.type=="Ready")].reason'),
+        _column("Verdict", ".status.lastRun.phase"),
+        _column("Regressed", '.status.conditions[?(@.type=="Regressed")].status'),
+        _column("Last", ".status.lastRun.finishedAt", kind="date"),
+        _column("Next", ".status.nextScheduleTime"),
+        _column("Runs", ".status.historyRuns", kind="integer"),
+        _column("Active", ".status.active", wide=True),
+        _column("Message", ".status.message", wide=True),
     ]
     about = "Runs a benchmark on a cron schedule, and fails the run that is slower than the earlier ones."
-    return definition(SCHEDULE_KIND, "lbs", about, structural(tree(ScheduleSpec)), ScheduleStatus, columns)
+    return _definition(SCHEDULE_KIND, "lbs", about, structural(tree(ScheduleSpec)), ScheduleStatus, columns)
 
 
 def definitions() -> list[Object]:
