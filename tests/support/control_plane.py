@@ -71,6 +71,7 @@ class ControlPlane(ExitStack):
         policy = {"apiVersion": "audit.k8s.io/v1", "kind": "Policy", "rules": rules}
         (folder / "audit.json").write_text(json.dumps(policy))
         etcd, peer = (f"http://127.0.0.1:{free_port()}" for _ in range(2))
+        self.etcd = etcd
         self._daemon(
             "etcd",
             f"--data-dir={folder}/etcd --unsafe-no-fsync --listen-peer-urls={peer}",

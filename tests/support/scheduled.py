@@ -9,12 +9,13 @@ from support.cluster import until
 
 
 class Scheduled:
-    """A schedule on a real API server, whose slot is far off unless one is given."""
+    """A schedule on a real API server, whose slot is far off unless one is given. With no template, one that exists."""
 
     def __init__(self, ns, template, name="nightly", **fields):
         self.ns, self.name = ns, name
         far_off = f"0 0 1 {(datetime.now(UTC).month + 5) % 12 + 1} *"
-        ns.create(SCHEDULE_KIND, name, spec={"schedule": far_off, "template": template, **fields})
+        if template:
+            ns.create(SCHEDULE_KIND, name, spec={"schedule": far_off, "template": template, **fields})
 
     def when(self, holds, timeout_s=90):
         def probe():
