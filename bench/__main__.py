@@ -4,7 +4,8 @@ import argparse
 import time
 from datetime import UTC, datetime
 
-from bench.ledger import TOOLS, Ledger
+from bench.ledger import TOOLS, Ledger, save_runs
+from bench.machine import machine_name
 from bench.page import write_page
 from bench.parts import PARTS
 
@@ -28,14 +29,14 @@ def main():
     options = parser.parse_args()
     if unknown := set(options.parts) - set(PARTS):
         parser.error(f"no part is named {', '.join(unknown)}; choose from {', '.join(PARTS)}")
-    ledger = Ledger(tuple(options.tools), options.since, time.monotonic() + options.stop_after)
+    ledger = Ledger(machine_name(), tuple(options.tools), options.since, time.monotonic() + options.stop_after)
     for name in options.parts or PARTS:
         PARTS[name](ledger)
     shown = write_page()
     if ledger.unfinished:
         return UNFINISHED
     if not options.parts and options.tools:
-        ledger.save(shown)  # drops runs at rates that the ladders no longer reach
+        save_runs(shown)  # drops runs at rates that the ladders no longer reach
     return 0
 
 

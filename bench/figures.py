@@ -58,7 +58,5 @@ def held(runs):
 def verdict(runs):
     valid = sum(run["valid"] for run in runs)
     kinds = ", ".join(sorted({kind for run in runs for kind in run["problems"]}))
-    word = (
-        "not measured" if not runs else {len(runs): "valid", 0: "invalid"}.get(valid, f"{valid} of {len(runs)} valid")
-    )
+    word = {len(runs): "valid", 0: "invalid"}.get(valid, f"{valid} of {len(runs)} valid")
     return word + (f": {kinds}" if kinds else "")

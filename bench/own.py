@@ -4,7 +4,6 @@ import csv
 import json
 import subprocess
 import sys
-from pathlib import Path
 
 import numpy as np
 
@@ -23,7 +22,7 @@ def _command(load, url, folder, seed):
             "outputTokens": load.output_tokens,
         },
         "load": {
-            "workers": 1,
+            "workers": load.workers,
             "seed": seed,
             "warmup": f"{load.warmup_s}s",
             "stages": [level | {"duration": f"{load.seconds}s"}],
@@ -31,7 +30,7 @@ def _command(load, url, folder, seed):
     }
     manifest = {"apiVersion": "latbench.dev/v1alpha1", "kind": "LatencyBenchmark", "metadata": {"name": "bench"}}
     (folder / "manifest.yaml").write_text(json.dumps(manifest | {"spec": spec}))
-    return [Path(sys.executable).with_name("latbench"), "run", "manifest.yaml", "--output", "out", "--records"]
+    return [sys.executable, "-m", "latbench", "run", "manifest.yaml", "--output", "out", "--records"]
 
 
 def _read(folder, server):

@@ -1,15 +1,27 @@
 """Rewrites the generated parts of docs/benchmark.md."""
 
-from bench.ledger import Ledger
+from collections import Counter
+
+from bench.ledger import Ledger, read_runs
 from bench.parts import PARTS, conditions
 from bench.plot import plot
 from support.benchmark_page import PAGE, fill
 
 
+def _table(part, ledgers):
+    """Each machine's rows under its name, which a table of the main machine alone does without."""
+    tables = {ledger.machine: part(ledger) for ledger in ledgers}
+    main, *others = tables.values()
+    if not any(rows for _, *rows in others):
+        return main
+    named = [["" if n else machine, *row] for machine, (_, *rows) in tables.items() for n, row in enumerate(rows)]
+    return [["Machine", *main[0]], *named]
+
+
 def write_page():
-    """Returns the runs that the page shows."""
-    ledger = Ledger()
+    """Returns the runs that the page shows. The main machine is the one with the most runs."""
+    ledgers = [Ledger(machine) for machine, _ in Counter(run["machine"] for run in read_runs().values()).most_common()]
     for name, part in (PARTS | {"conditions": conditions}).items():
-        fill(name, part(ledger))
-    PAGE.with_suffix(".svg").write_text(plot(ledger))
-    return ledger.used
+        fill(name, _table(part, ledgers))
+    PAGE.with_suffix(".svg").write_text(plot(ledgers[0]))
+    return {key: run for ledger in ledgers for key, run in ledger.used.items()}

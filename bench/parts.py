@@ -7,7 +7,8 @@ from bench.ledger import TOOLS
 from bench.trial import Load
 
 RATES = (20, 222, 750)
-LADDER = (20, 100, 222, 350, 500, 750, 1000, 1250, 1500, 2000, 2500)
+LADDER = (20, 100, 222, 350, 500, 750, 1000, 1250, 1500, 2000, 2500, 3000, 4000, 5000)
+WORKERS = (1, 2, 4, 8, 16, 32)
 RIVALS = ("latbench", "vllm-rs")
 FAR_OFF_MS = 5
 
@@ -39,47 +40,69 @@ def accuracy(ledger):
             rate,
             middle(runs, "sent_per_s"),
             middle(runs, "error_ms", "ttft", "p50"),
-            spread(runs, "error_ms", "ttft", "p99"),
-            spread(runs, "error_ms", "e2e", "p99"),
+            *_errors(runs),
             middle(runs, "client_cpu_percent"),
         ]
         for tool in TOOLS
         for rate, runs in accuracy_runs(ledger, tool).items()
+        if runs
     ]
     return [["Client", "Asked/s", "Sent/s", "p50 TTFT error", "p99 TTFT error", "p99 E2E error", "CPU %"], *rows]
 
 
 def _climb(ledger, tool):
-    """The highest rate held, and the runs at the next. The climb starts from the best of the accuracy runs."""
-    best = max((rate for rate, runs in accuracy_runs(ledger, tool).items() if held(runs)), default=0)
-    for rate in (rate for rate in LADDER if rate > best):
+    """The highest rate held, or 0, and the runs at the next rate of the ladder."""
+    start = LADDER.index(RATES[-1])
+    while start >= 0 and not held(_at_rate(ledger, tool, LADDER[start])):
+        start -= 1
+    best = LADDER[start] if start >= 0 else 0
+    for rate in LADDER[start + 1 :]:
         if not held(runs := _at_rate(ledger, tool, rate)):
             return best, runs
         best = rate
     return best, []
 
 
+def _errors(runs, form=spread):
+    return [form(runs, "error_ms", metric, "p99") for metric in ("ttft", "e2e")]
+
+
 def capacity(ledger):
     rows = []
     for tool in RIVALS:
         best, beyond = _climb(ledger, tool)
-        runs = _at_rate(ledger, tool, best) if best else []
-        for outcome, found in ("highest held", runs), ("not held", beyond):
-            errors = [spread(found, "error_ms", metric, "p99") for metric in ("ttft", "e2e")]
-            strain = [middle(found, f"{side}_cpu_percent") for side in ("client", "referee")]
-            strain.append(middle(found, "true_ms", "ttft", "p50"))
-            own = verdict(found) if tool == "latbench" else ""
-            rows.append([TOOLS[tool].title, outcome, middle(found, "load", "rate"), *errors, *strain, own])
+        for outcome, runs in ("highest held", _at_rate(ledger, tool, best) if best else []), ("not held", beyond):
+            if runs:
+                strain = [middle(runs, f"{side}_cpu_percent") for side in ("client", "referee")]
+                strain += [middle(runs, "true_ms", "ttft", "p50"), verdict(runs) if tool == "latbench" else ""]
+                rows.append([TOOLS[tool].title, outcome, middle(runs, "load", "rate"), *_errors(runs), *strain])
     head = ["Client", "", "Requests/s", "p99 TTFT error", "p99 E2E error"]
     head += ["CPU %", "Referee CPU %", "True p50 TTFT", "Own verdict"]
     return [head, *rows]
 
 
+def scale(ledger):
+    columns = {
+        "p99 send lag": ["lag_p99_ms"],
+        "Coordinator CPU %": ["command_cpu_percent"],
+        "Coordinator MB": ["peak_mb", "command"],
+        "Worker MB": ["peak_mb", "child"],
+        "Referee CPU %": ["referee_cpu_percent"],
+    }
+    rows = []
+    for workers in WORKERS if ledger.runs("latbench", Load(rate=2 * RATES[-1], workers=2)) else ():
+        if runs := ledger.runs("latbench", Load(rate=workers * RATES[-1], workers=workers), repeats=3):
+            sent = [workers, middle(runs, "sent_per_s"), "yes" if held(runs) else "no"]
+            rows.append([*sent, *_errors(runs), *(middle(runs, *path) for path in columns.values()), verdict(runs)])
+    return [["Workers", "Sent/s", "Held", "p99 TTFT error", "p99 E2E error", *columns, "Own verdict"], *rows]
+
+
 def _own_table(ledger, loads, repeats):
     rows = []
     for name, load in loads.items():
-        runs = ledger.runs("latbench", load, repeats)
-        errors = [middle(runs, "error_ms", metric, "p99") for metric in ("ttft", "e2e")]
+        if not (runs := ledger.runs("latbench", load, repeats)):
+            continue
+        errors = _errors(runs, middle)
         joined = [middle(runs, "request_error_p99_ms", metric) for metric in ("ttft", "e2e")]
         lag, cpu = middle(runs, "lag_p99_ms"), middle(runs, "client_cpu_percent")
         rows.append([name, " / ".join(filter(None, errors)), " / ".join(filter(None, joined)), lag, cpu, verdict(runs)])
@@ -88,7 +111,7 @@ def _own_table(ledger, loads, repeats):
 
 
 def requests(ledger):
-    loads = {f"{rate}/s": Load(rate=rate) for rate in RATES}
+    loads = {f"{rate}/s": Load(rate=rate) for rate in sorted({*RATES, 350, 500})}  # those two show where ITL is sampled
     loads["222/s over TLS"] = Load(rate=222, server={"tls": True})
     loads["222/s, delays varied by ±50%"] = Load(rate=222, server={"jitter": 0.5})
     return _own_table(ledger, loads, repeats=3)
@@ -117,11 +140,10 @@ def footprint(ledger):
         "750/s for 70 s": Load(rate=750, seconds=70),
         "1,000/s, 11 tokens a second apart": Load(rate=1000, output_tokens=11, server={"ttft_ms": 500, "itl_ms": 1000}),
     }
-    rows = []
+    rows, paths = [], [["most_open_streams"], ["peak_mb", "child"], ["peak_mb", "command"], ["first_request_s"]]
     for name, load in loads.items():
-        runs = ledger.runs("latbench", load)
-        paths = [["most_open_streams"], ["peak_mb", "child"], ["peak_mb", "command"], ["first_request_s"]]
-        rows.append([name, *(middle(runs, *path) for path in paths), verdict(runs)])
+        if runs := ledger.runs("latbench", load):
+            rows.append([name, *(middle(runs, *path) for path in paths), verdict(runs)])
     return [["Load", "Open streams", "Worker MB", "Coordinator MB", "First request, s", "Own verdict"], *rows]
 
 
@@ -138,10 +160,9 @@ def validity(ledger):
     rows = []
     for factor in (0.5, 1, 1.25, 1.5, 2, 3) if best else ():
         for run in ledger.runs("latbench", Load(rate=round(factor * best), seconds=5)):
-            errors = [middle([run], "error_ms", metric, "p99") for metric in ("ttft", "e2e")]
             right = "" if "error_ms" not in run else "yes" if _is_right(run) else "no"
             seen = [middle([run], *path) for path in (["load", "rate"], ["sent_per_s"], ["true_ms", "ttft", "p99"])]
-            rows.append([f"{factor}x", *seen, *errors, right, verdict([run])])
+            rows.append([f"{factor}x", *seen, *_errors([run]), right, verdict([run])])
     head = ["Of capacity", "Asked/s", "Sent/s", "True p99 TTFT", "p99 TTFT error", "p99 E2E error"]
     head += ["Within 1 ms or 1%", "Own verdict"]
     return [head, *rows]
@@ -150,9 +171,9 @@ def validity(ledger):
 def healthy(ledger):
     best, _ = _climb(ledger, "latbench")
     runs = ledger.runs("latbench", Load(rate=round(0.8 * best), seconds=5), repeats=20) if best else []
-    errors = [spread(runs, "error_ms", metric, "p99") for metric in ("ttft", "e2e")]
-    row = [middle(runs, "load", "rate"), len(runs), *errors, spread(runs, "lag_p99_ms"), verdict(runs)]
-    return [["Requests/s", "Runs", "p99 TTFT error", "p99 E2E error", "p99 send lag", "Own verdict"], row]
+    row = [middle(runs, "load", "rate"), len(runs), *_errors(runs), spread(runs, "lag_p99_ms"), verdict(runs)]
+    head = ["Requests/s", "Runs", "p99 TTFT error", "p99 E2E error", "p99 send lag", "Own verdict"]
+    return [head, row] if runs else [head]
 
 
 def conditions(ledger):
@@ -160,10 +181,9 @@ def conditions(ledger):
     rows = []
     for tool in TOOLS:
         if runs := [run for run in ledger.used.values() if run["tool"] == tool]:
-            machines = ", ".join(sorted({run["machine"] for run in runs}))
             noise = [values(runs, key) for key in ("other_cpu_percent", "steal_percent")]
-            rows.append([TOOLS[tool].title, len(runs), machines, *(f"{max(found):.1f}" for found in noise)])
-    return [["Client", "Runs", "Machine", "Other programs, most % of a core", "Steal, most % of a core"], *rows]
+            rows.append([TOOLS[tool].title, len(runs), *(f"{max(found):.1f}" for found in noise)])
+    return [["Client", "Runs", "Other programs, most % of a core", "Steal, most % of a core"], *rows]
 
 
-PARTS = {part.__name__: part for part in (accuracy, capacity, requests, shapes, footprint, validity, healthy)}
+PARTS = {part.__name__: part for part in (accuracy, capacity, scale, requests, shapes, footprint, validity, healthy)}

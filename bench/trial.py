@@ -1,4 +1,4 @@
-"""One run of one tool against the referee, each on a core of its own."""
+"""One run of one tool against the referee, each on cores of its own."""
 
 import os
 import signal
@@ -14,6 +14,7 @@ from typing import NamedTuple
 import numpy as np
 import psutil
 
+from bench.machine import share_cores
 from support.referee import referee
 
 WARMUP_S = 2
@@ -31,6 +32,7 @@ class Load:
     output_tokens: int = 100
     api: str = "Chat"
     stream: bool = True
+    workers: int = 1
     server: dict = field(default_factory=dict)  # the referee's options
 
 
@@ -52,18 +54,18 @@ class Tool(NamedTuple):
 
 
 def run_trial(tool, load, seed):
-    server_core, client_core = sorted(os.sched_getaffinity(0))[:2]
+    referee_cores, client_cores = share_cores(load.workers)
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        with referee(cores=[server_core], seed=seed, **load.server) as server:
-            command = ["taskset", "-c", client_core, *tool.command(load, server.url, folder, seed)]
+        with referee(cores=referee_cores, seed=seed, **load.server) as server:
+            command = ["taskset", "-c", ",".join(map(str, client_cores)), *tool.command(load, server.url, folder, seed)]
             env = {"HF_DATASETS_CACHE": name, "DO_NOT_TRACK": "1", "VLLM_NO_USAGE_STATS": "1"}
             if server.ca_file:
                 env["SSL_CERT_FILE"] = str(server.ca_file)
-            before, started_ns = _surroundings_s(server.pids[0]), time.time_ns()
-            samples = _watch(command, env, folder, server.pids[0], server_core)
+            before, started_ns = _surroundings_s(server.pids), time.time_ns()
+            samples = _watch(command, env, folder, server.pids, referee_cores[0])
             wall_s = (time.time_ns() - started_ns) / 1e9
-            others, steal = 100 * (_surroundings_s(server.pids[0]) - before) / wall_s
+            others, steal = 100 * (_surroundings_s(server.pids) - before) / wall_s
         try:
             reading = tool.read(folder, server)
         except (OSError, LookupError) as error:
@@ -79,6 +81,7 @@ def run_trial(tool, load, seed):
         "first_request_s": first_load and (first_load.arrived_ns - started_ns) / 1e9,
         "most_open_streams": _most_open(rows),
         "peak_mb": {name: max((s.peak_mb.get(name, 0) for s in samples), default=0) for name in ("command", "child")},
+        "referee_cores": len(referee_cores),
         "wall_s": wall_s,
         "other_cpu_percent": max(0, others),
         "steal_percent": steal,
@@ -104,27 +107,24 @@ def _most_open(rows):
 
 
 def _cpu(samples, measured):
-    """Use of each core while the measured requests were being sent."""
+    """In percent of one core, while the measured requests were being sent. The referee's is its busiest core's."""
     start_ns, end_ns = min(row.arrived_ns for row in measured), max(row.arrived_ns for row in measured)
     inside = [sample for sample in samples if start_ns <= sample.at_ns <= end_ns]
     if len(inside) < 2:
         return {}
     first, last = inside[0], inside[-1]
     span_s = (last.at_ns - first.at_ns) / 1e9
-    return {
-        "client_cpu_percent": 100 * (last.client_cpu_s - first.client_cpu_s) / span_s,
-        "referee_cpu_percent": 100 * (last.referee_cpu_s - first.referee_cpu_s) / span_s,
-    }
+    used_s = {name: np.max(np.subtract(last.cpu_s[name], first.cpu_s[name])) for name in last.cpu_s}
+    return {f"{name}_cpu_percent": 100 * seconds / span_s for name, seconds in used_s.items()}
 
 
 class Sample(NamedTuple):
     at_ns: int
-    client_cpu_s: float
-    referee_cpu_s: float
+    cpu_s: dict  # "client" is the whole process tree; "referee" has a figure for each process
     peak_mb: dict  # "command" is the process that was started; "child" is its largest descendant
 
 
-def _watch(command, env, folder, referee_pid, spare_core):
+def _watch(command, env, folder, referee_pids, spare_core):
     samples, done = [], threading.Event()
 
     def sample_until_done(root):
@@ -135,8 +135,9 @@ def _watch(command, env, folder, referee_pid, spare_core):
             with suppress(psutil.NoSuchProcess, FileNotFoundError, ProcessLookupError, IndexError):
                 children = root.children(recursive=True)
                 peak_mb = {"command": _peak_mb(root)} | ({"child": max(map(_peak_mb, children))} if children else {})
-                cpu_s = sum(map(_cpu_s, [root, *children])), _cpu_s(psutil.Process(referee_pid))
-                samples.append(Sample(time.time_ns(), *cpu_s, peak_mb))
+                cpu_s = {"command": _cpu_s(root), "client": sum(map(_cpu_s, [root, *children]))}
+                cpu_s["referee"] = [_cpu_s(psutil.Process(pid)) for pid in referee_pids]
+                samples.append(Sample(time.time_ns(), cpu_s, peak_mb))
 
     with (folder / "log").open("w") as log:
         process = psutil.Popen(
@@ -163,10 +164,10 @@ def _cpu_s(process):
     return sum(process.cpu_times()[:4])  # its own and that of the children it has waited for
 
 
-def _surroundings_s(referee_pid):
+def _surroundings_s(referee_pids):
     """CPU time used by every other program on the machine, and time taken by the hypervisor."""
     others_s = 0
     for process in psutil.process_iter():
         with suppress(psutil.NoSuchProcess):
-            others_s += _cpu_s(process) if process.pid not in (os.getpid(), referee_pid) and process.cmdline() else 0
+            others_s += _cpu_s(process) if process.pid not in (os.getpid(), *referee_pids) and process.cmdline() else 0
     return np.array([others_s, psutil.cpu_times().steal])
