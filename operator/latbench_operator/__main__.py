@@ -2,6 +2,7 @@
 
 import logging
 import os
+import sys
 
 import kopf
 from pydantic import ValidationError
@@ -15,6 +16,8 @@ from latbench_operator.settings import Settings
 
 
 def main() -> None:
+    # The API server admits 10,000 levels of nesting. One such resource would end the watch before it can be refused.
+    sys.setrecursionlimit(50_000)
     logging.basicConfig(level=logging.WARNING, format="%(asctime)s %(levelname)s %(message)s")
     logging.getLogger("latbench_operator").setLevel(logging.INFO)
     try:

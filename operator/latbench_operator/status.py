@@ -1,6 +1,5 @@
 """The status of a benchmark under way, and of one that has ended."""
 
-import json
 from datetime import datetime
 from typing import Any
 
@@ -8,10 +7,11 @@ from latbench.cluster.api import Object
 from latbench.cluster.status import BenchmarkStatus, Summary, TargetStatus
 from latbench.judging.headline import headline_stage
 from latbench.judging.verdict import SIMULATED
-from latbench.result.base import clip
+from latbench.result.base import MOST_TEXT, clip
 from latbench.result.run import Result, TargetResult, Verdict
 from latbench.result.stage import Latency
 from latbench.result.words import number, percentiles
+from latbench.spec.size import json_bytes
 from latbench_operator.conditions import conditions
 
 BUDGET_BYTES = 64 * 1024
@@ -19,6 +19,23 @@ _PASSED = {"ObjectivesMet": "every objective was met", "Measured": "measured, wi
 _BULKY = {"curve", "timeline", "classes", "turns", "client", "window", "cacheConfig"}
 _HEADLINE = {"name", "valid", "passed", "ttftMs", "tpotMs", "e2eMs", "p50", "p95", "p99"}
 _HEADLINE |= {"requestsPerSecond", "outputTokensPerSecond"}
+_PROSE = {"message", "log", "reasons", "notes", "cancelledBecause"}
+
+
+def _shortened(value: Any, most: int, field: str = "") -> Any:
+    if isinstance(value, dict):
+        return {key: _shortened(part, most, key) for key, part in value.items()}
+    if isinstance(value, list):
+        return [_shortened(item, most, field) for item in value]
+    return clip(value, most) if field in _PROSE and isinstance(value, str) else value
+
+
+def _within_budget(status: BenchmarkStatus) -> BenchmarkStatus:
+    """A character can take twelve bytes, so limits on the length of texts do not suffice."""
+    most = MOST_TEXT
+    while json_bytes(stored := status.stored()) > BUDGET_BYTES and (most := most // 2):
+        status = BenchmarkStatus.model_validate(_shortened(stored, most) | {"abridged": True})
+    return status
 
 
 def _doing(target: TargetStatus) -> str:
@@ -50,7 +67,7 @@ def under_way(
         "progress": _progress(benchmark, status),
         "conditions": conditions(benchmark, states, phase, message, now),
     }
-    return status.model_copy(update=changes)
+    return _within_budget(status.model_copy(update=changes))
 
 
 def _percentiles(latency: Latency | None) -> str | None:
@@ -116,7 +133,7 @@ def ended(benchmark: Object, status: BenchmarkStatus, verdict: Verdict, now: dat
         "verdict": _pruned(verdict.stored(), set(), most=10),
         "targets": [],
     }
-    return status.model_copy(update=changes)
+    return _within_budget(status.model_copy(update=changes))
 
 
 def with_figures(status: BenchmarkStatus, result: Result) -> BenchmarkStatus:
@@ -130,8 +147,6 @@ def with_figures(status: BenchmarkStatus, result: Result) -> BenchmarkStatus:
         }
         changes = {"targets": targets, "summary": _summary(result), "abridged": brevity > 0 or None, **parts}
         status = status.model_copy(update=changes)
-        # Counted with every character escaped that any encoder escapes.
-        text = json.dumps(status.stored(), separators=(",", ":"))
-        if len(text) + 5 * sum(map(text.count, "<>&")) <= BUDGET_BYTES:
+        if json_bytes(status.stored()) <= BUDGET_BYTES:
             break
-    return status
+    return _within_budget(status)

@@ -4,28 +4,26 @@ import base64
 import gzip
 import io
 import zlib
-from typing import TypeVar
+from collections.abc import Callable, Container
+from typing import Any, TypeVar
 
 from pydantic import ValidationError
+from pydantic_core import to_json
 
 from latbench.assignment import Measurements
 from latbench.cluster.api import Api, Object
 from latbench.cluster.status import status_of
 from latbench.errors import CannotMeasure
-from latbench.result.base import Data
+from latbench.result.base import MOST_TEXT, Data, clip
 from latbench.result.run import MOST_RESULT_BYTES, Result
 from latbench.result.stage import Problem
+from latbench.spec.objective import METRICS
 
 PART_BYTES = 900_000  # A ConfigMap holds 1 MiB.
 MOST_MEASUREMENT_BYTES = 16 << 20
 _MEASUREMENTS = "measurements.json.gz"
 RESULT_KEY = "result.json.gz"
-# What a target's stages give up, in this order, to fit one ConfigMap. One write is what makes a save atomic.
-_DETAIL = {
-    "turns": "the figures for each turn",
-    "timeline": "the timelines",
-    "classes": "the figures for each class",
-}
+_LATENCIES = {f"{metric}Ms" for metric in METRICS}
 D = TypeVar("D", bound=Data)
 
 
@@ -48,20 +46,40 @@ def _unpack(model: type[D], config_maps: list[Object], key: str, most_bytes: int
         raise CannotMeasure("UnreadableData", f"{message}; run the benchmark again") from error
 
 
+def _lean(value: Any, drop: Container[str] = (), most_text: int = MOST_TEXT) -> Any:
+    if isinstance(value, dict):
+        return {key: _lean(part, drop, most_text) for key, part in value.items() if key not in drop}
+    if isinstance(value, list):
+        return [_lean(item, drop, most_text) for item in value]
+    return clip(value, most_text) if isinstance(value, str) and len(value) > most_text else value
+
+
+# What a target's stages give up, in this order, to fit one ConfigMap. One write is what makes a save atomic.
+# All that a verdict rests on stays, such as each class's objectives.
+_DETAIL: dict[str, Callable[[Object], Object]] = {
+    "the ends of long errors": lambda stage: stage | {"errors": _lean(stage["errors"], most_text=200)},
+    "the figures for each turn": lambda stage: _lean(stage, {"turns"}),
+    "the timelines": lambda stage: _lean(stage, {"timeline"}),
+    "the latencies of each class": lambda stage: (
+        stage | {key: _lean(stage[key], _LATENCIES) for key in stage.keys() & {"classes"}}
+    ),
+    "the ends of long messages": lambda stage: _lean(stage, most_text=100),
+}
+
+
 def pack_measurements(measurements: Measurements) -> Object:
     """The content of the ConfigMap that holds them."""
-    for field, words in _DETAIL.items():
-        text = _json(measurements)
+    stored = measurements.stored()
+    target, text = stored["target"], to_json(stored)
+    for words, leaner in _DETAIL.items():
         if len(text) <= MOST_MEASUREMENT_BYTES and len(packed := gzip.compress(text, 6, mtime=0)) <= PART_BYTES:
             return _content(_MEASUREMENTS, packed)
-        target = measurements.target
-        note = Problem(
-            kind="DetailDropped", effect="Note", message=f"{words} did not fit a ConfigMap; use fewer stages"
-        )
-        stages = [stage.model_copy(update={field: None}) for stage in target.stages]
-        target = target.model_copy(update={"stages": stages, "problems": [*target.problems, note]})
-        measurements = measurements.model_copy(update={"target": target})
-    return _content(_MEASUREMENTS, gzip.compress(_json(measurements), mtime=0))
+        before, target["stages"] = target["stages"], list(map(leaner, target["stages"]))
+        if target["stages"] != before:
+            message = f"{words} did not fit a ConfigMap; use fewer stages"
+            target["problems"].append(Problem(kind="DetailDropped", effect="Note", message=message).stored())
+            text = to_json(stored)
+    return _content(_MEASUREMENTS, gzip.compress(text, mtime=0))
 
 
 def unpack_measurements(config_map: Object | None) -> Measurements | None:

@@ -1,0 +1,79 @@
+"""The largest spec that is allowed, and the most that a run of it can measure, with text that is costly to store."""
+
+import random
+from types import NoneType, UnionType
+from typing import Annotated, Literal, Union, get_args, get_origin
+
+from latbench.analysis.percentiles import CURVE
+from latbench.manifest import parse_spec
+from latbench.result.base import MOST_TEXT, Data
+from latbench.result.run import TargetResult
+from latbench.spec.size import json_bytes
+from support.limits import STATED
+
+STAGES = STATED["Stages, each value of a sweep counted"]
+CLASSES = STATED["Classes in a mix"]
+TURNS = STATED["Turns of a conversation"]
+OBJECTIVES = STATED["Objectives, of the benchmark or of a class"]
+PODS = STATED["Pods that are scraped"]
+_ITEMS = {"stages": STAGES, "classes": CLASSES, "turns": TURNS, "objectives": OBJECTIVES, "curve": len(CURVE)}
+_ITEMS |= {"errors": STATED["Kinds of error in a stage"] + 1, "timeline": 60, "replicas": PODS, "nodes": PODS}
+_ITEMS |= {"args": 128, "log": 20, "problems": 12}
+# Four bytes in UTF-8 or twelve when escaped, and six at the API server. Drawn at random, they hardly compress.
+COSTLY = [*map(chr, range(0x20000, 0x20200)), *'<>&"\\' * 100]
+
+
+def longest_name(prefix, number):
+    return f"{prefix}{number}".ljust(STATED["Name of a target, stage or class"], "n")
+
+
+def largest_spec():
+    """Its bulk is many small fields, as the API server keeps each field's name a second time."""
+    goals = [{"metric": "ttft", "percentile": 90 + at, "max": "1ms"} for at in range(OBJECTIVES)]
+    spec = {
+        "targets": [
+            {"name": longest_name("t", at), "url": f"http://host-{at}", "price": {"perGpuHour": 1 + at}}
+            for at in range(STATED["Targets"])
+        ],
+        "workload": {
+            "conversation": {"turns": TURNS},
+            "mix": [{"name": longest_name("c", at), "objectives": goals} for at in range(CLASSES)],
+            "extraBody": (bulk := {}),
+        },
+        "load": {"stages": [{"name": longest_name("s", at), "rate": 1 + at} for at in range(STAGES)], "workers": 1},
+        "objectives": goals,
+        "demand": {"rate": 100},
+    }
+    room = STATED["The spec as JSON, with its defaults and escapes"] - json_bytes(parse_spec(spec).model_dump())
+    bulk.update({f"{at:04x}": {"a": 0} for at in range(room // len('"0000":{"a":0},'))})
+    return spec
+
+
+def _filled(kind, field, draw, top):
+    origin, parts = get_origin(kind), get_args(kind)
+    if origin in (Annotated, Union, UnionType):
+        return _filled(next(part for part in parts if part is not NoneType), field, draw, top)
+    if origin is Literal:
+        return draw.choice(parts)
+    if origin is list:
+        # Only a stage's own latencies have curves, and a turn has no objectives.
+        count = 0 if field == "curve" and not top else _ITEMS.get(field, 5)
+        items = [_filled(parts[0], field, draw, top and field not in ("classes", "turns")) for _ in range(count)]
+        return [item | {"objectives": []} for item in items] if field == "turns" else items
+    if origin is dict:
+        return {f"label{at}": _filled(str, field, draw, top) for at in range(5)}
+    if issubclass(kind, Data):
+        return {name: _filled(one.annotation, name, draw, top) for name, one in kind.model_fields.items()}
+    if kind is str and field in ("name", "kind", "nodes", "reason"):
+        return draw.randbytes(3).hex().rjust(63, "n")
+    if kind is str:
+        return "".join(draw.choices(COSTLY, k=MOST_TEXT))
+    return {bool: True, int: draw.randrange(10**6), float: draw.uniform(1, 1e4)}[kind]
+
+
+def fullest_target(name, seed=0):
+    """Every field of the result's models is set, so one that is added later is counted too."""
+    target = TargetResult.model_validate(_filled(TargetResult, "", random.Random(seed), True))
+    for number, stage in enumerate(target.stages):
+        stage.name = longest_name("s", number)
+    return target.model_copy(update={"name": name, "capacity": None})

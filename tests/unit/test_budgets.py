@@ -1,0 +1,96 @@
+"""What latbench writes stays within the budgets of docs/limits.md, whatever was measured."""
+
+import base64
+from datetime import UTC, datetime
+
+import pytest
+
+from latbench.analysis.stage import MOST_ERROR_KINDS
+from latbench.assignment import Measurements, Progress
+from latbench.cluster.status import BenchmarkStatus, TargetStatus
+from latbench.cluster.storage import PART_BYTES, pack_measurements, unpack_measurements
+from latbench.export.formats import render_json
+from latbench.judging.conclusion import conclude
+from latbench.manifest import parse_spec
+from latbench.metrics.scrape import MOST_BODY_BYTES
+from latbench.metrics.series import MOST_PODS
+from latbench.regression.history import MOST_RUNS
+from latbench.result.base import MOST_TEXT
+from latbench.result.run import MOST_RESULT_BYTES, Fault, Verdict
+from latbench.spec.size import json_bytes
+from latbench_operator.status import ended, under_way, with_figures
+from support.largest import fullest_target, largest_spec
+from support.limits import STATED
+
+NOW = datetime(2030, 1, 1, tzinfo=UTC)
+RESOURCE = {"metadata": {"generation": 1}, "spec": {}}
+STATUS_BYTES = STATED["A benchmark's status"]
+
+
+@pytest.fixture(scope="module")
+def spec():
+    return parse_spec(largest_spec())
+
+
+@pytest.fixture(scope="module")
+def fullest(spec):
+    return fullest_target(spec.targets[0].name)
+
+
+@pytest.fixture(scope="module")
+def stored(fullest):
+    return pack_measurements(Measurements(target=fullest))
+
+
+def test_the_fullest_measurements_fit_a_config_map_with_all_that_a_verdict_rests_on(fullest, stored):
+    [packed] = stored["binaryData"].values()
+    assert len(base64.b64decode(packed)) <= STATED["A target's measurements in a cluster, gzipped"]
+    target = unpack_measurements(stored).target
+    assert sum(problem.kind == "DetailDropped" for problem in target.problems) == 5
+    for kept, whole in zip(target.stages, fullest.stages, strict=True):
+        assert [part.objectives for part in kept.classes] == [part.objectives for part in whole.classes]
+        assert [error.count for error in kept.errors] == [error.count for error in whole.errors]
+        assert (kept.ttft_ms, kept.server.replicas) == (whole.ttft_ms, whole.server.replicas)
+
+
+def test_the_largest_result_can_be_read_again(spec, fullest):
+    one_target = len(render_json(conclude("huge", spec, [fullest])).encode())
+    assert len(spec.targets) * one_target <= STATED["A result given to `report`, `compare` or `history`"]
+
+
+def test_the_status_of_the_largest_run_keeps_every_target(spec, stored):
+    target = unpack_measurements(stored).target
+    result = conclude("huge", spec, [target.model_copy(update={"name": one.name}) for one in spec.targets])
+    status = with_figures(ended(RESOURCE, BenchmarkStatus(), result.verdict, NOW), result)
+    assert json_bytes(status.stored()) <= STATUS_BYTES
+    assert status.abridged and len(status.targets) == len(spec.targets)
+
+
+@pytest.mark.parametrize("character", ["x", "<", "😀"])
+def test_a_status_fits_its_budget_while_every_target_fails_and_after(spec, fullest, character):
+    text = character * MOST_TEXT
+    fault = Fault(reason="ServerCrashed", message=text, log=[text[:75]] * 20)
+    fields = {"phase": "Collecting", "message": text, "error": fault, "progress": Progress(stage="s" * 70)}
+    status = BenchmarkStatus(targets=[TargetStatus(name=one.name, **fields) for one in spec.targets])
+    status.cancelled_because = text
+    assert json_bytes(under_way(RESOURCE, status, NOW).stored()) <= STATUS_BYTES
+    verdict = Verdict(passed=False, valid=False, phase="Error", reason="Any", reasons=[text] * 99, notes=[text] * 99)
+    status = ended(RESOURCE, status, verdict, NOW)
+    assert json_bytes(status.stored()) <= STATUS_BYTES
+    targets = [fullest.model_copy(update={"name": one.name, "error": fault, "stages": []}) for one in spec.targets]
+    assert json_bytes(with_figures(status, conclude("huge", spec, targets)).stored()) <= STATUS_BYTES
+
+
+def test_the_other_budgets_are_as_stated():
+    assert (
+        STATED.items()
+        >= {
+            "Each ConfigMap of a stored result": PART_BYTES,
+            "A result given to `report`, `compare` or `history`": MOST_RESULT_BYTES,
+            "Runs in a schedule's history": MOST_RUNS,
+            "Kinds of error in a stage": MOST_ERROR_KINDS,
+            "Any text in a result": MOST_TEXT,
+            "An answer to a scrape": MOST_BODY_BYTES,
+            "Pods that are scraped": MOST_PODS,
+        }.items()
+    )
