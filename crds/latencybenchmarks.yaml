@@ -1420,7 +1420,12 @@ spec:
                       description: What it waits for, in a sentence.
                       type: string
                     since:
-                      description: When the phase or reason last changed. Deadlines count from here.
+                      description: When the phase or reason last changed. The limit of a wait counts from here.
+                      type: string
+                      format: date-time
+                    deadline:
+                      description: When the target is given up if it is still in this phase. Absent while it waits for another
+                        target.
                       type: string
                       format: date-time
                     progress:
@@ -1444,6 +1449,9 @@ spec:
                           type: integer
                         inFlight:
                           type: integer
+                        at:
+                          description: 'The Unix time of this report. Default: 0.'
+                          type: number
                     error:
                       description: 'Why it could not be measured to the end: a reason, a message and a server''s last log
                         lines.'

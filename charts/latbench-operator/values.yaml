@@ -61,6 +61,9 @@ networkPolicy:
   # Prometheus as a policy's peer, such as {namespaceSelector: {matchLabels: {kubernetes.io/metadata.name: monitoring}}}.
   prometheus: {}
 
+# A reconcile that takes longer fails the liveness probe, which restarts the operator.
+stalledAfter: 10m
+
 resources:
   requests: {cpu: 50m, memory: 192Mi}
   limits: {memory: 1Gi}

@@ -4,6 +4,7 @@ from typing import Protocol
 
 from latbench.result.base import Data, Text
 from latbench.result.run import TargetResult
+from latbench.result.stage import Problem
 from latbench.spec.benchmark import BenchmarkSpec
 from latbench.spec.target import Target
 
@@ -32,6 +33,18 @@ class Assignment(Data):
         return next(target for target in self.spec.targets if target.name == self.target)
 
 
+class Eviction(Data):
+    """The loss of a target's pod. What is measured from then on is not the target that was asked for."""
+
+    pod: Text
+    after: float
+    """The last Unix time at which the pod is known to have been in place."""
+
+    def problem(self) -> Problem:
+        message = f"the target's pod {self.pod} was evicted, deleted or replaced; protect it and run again"
+        return Problem(kind="TargetEvicted", effect="Invalid", message=message)
+
+
 class Surroundings(Data):
     """What can change during a run."""
 
@@ -41,8 +54,7 @@ class Surroundings(Data):
     """The name to verify certificates against, where the URLs hold pod addresses."""
     pods: dict[str, str] = {}
     """By name, the base URL of each ready pod, for its /metrics. With none, a lone URL's /metrics is tried."""
-    evicted: list[str] = []
-    """Target pods that Kubernetes has evicted or preempted since the run began."""
+    eviction: Eviction | None = None
     cancel: bool = False
 
 
@@ -56,11 +68,16 @@ class Progress(Data):
     sent: int = 0
     failed: int = 0
     in_flight: int = 0
+    at: float = 0
+    """The Unix time of this report."""
 
 
 class Measurements(Data):
     target: TargetResult
     finished: bool = False
+    """Whether the coordinator has no more to say."""
+    cancelled: bool = False
+    """Whether it left stages out because it was told to stop."""
 
 
 class Site(Protocol):

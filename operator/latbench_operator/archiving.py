@@ -3,7 +3,7 @@
 from datetime import datetime
 
 from latbench.archive import UPLOAD_S
-from latbench.cluster.api import Api, ApiError, Object
+from latbench.cluster.api import Api, Object
 from latbench.cluster.records import NOT_ARCHIVED
 from latbench.cluster.status import ArchiveStatus, BenchmarkStatus
 from latbench.cluster.storage import RESULT_KEY, read_result
@@ -14,7 +14,7 @@ from latbench_operator.archive_access import access, location
 from latbench_operator.children import Family
 from latbench_operator.conditions import announce, conditions
 from latbench_operator.load_pods import CONTAINER, own_pod
-from latbench_operator.pods import main_status
+from latbench_operator.pods import termination
 from latbench_operator.settings import Settings
 from latbench_operator.status import ended, under_way, with_figures
 from latbench_operator.trouble import Wait
@@ -54,14 +54,8 @@ def _pod(family: Family, spec: BenchmarkSpec, settings: Settings, config_maps: l
 def _hindrance(api: Api, wanted: Object, pods: list[Object], settings: Settings) -> Wait | None:
     """None once the files are in the archive. An upload is safe to repeat, so a deleted pod is made again."""
     if not pods:
-        try:
-            api.create(wanted)
-        except ApiError as error:
-            if error.status in (0, 429, 503, 504):
-                raise
-            return trouble.refusal(wanted, error)
-        return Wait("Scheduling", "its pod is starting", _PATIENCE_S)
-    if main_status(pods[0]).get("state", {}).get("terminated", {}).get("exitCode") == 0:
+        return trouble.create(api, wanted) or Wait("Scheduling", "its pod is starting", _PATIENCE_S)
+    if termination(pods[0]).get("exitCode") == 0:
         return None
     wait = trouble.worst(pods, settings.scheduling_timeout.seconds, _PATIENCE_S)
     if wait.reason == "ArchiverCrashed":

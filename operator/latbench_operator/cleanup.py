@@ -4,7 +4,8 @@ from datetime import datetime
 
 from latbench.cluster.api import Api, Object
 from latbench.cluster.status import BenchmarkStatus
-from latbench_operator.children import COMPONENT, RUN, TARGET, label, moment
+from latbench_operator.children import COMPONENT, RUN, TARGET, label
+from latbench_operator.pods import may_run
 
 _COLLECTING = {"ticket", "server", "link", "measurements"}
 _KEPT = {"Collecting": _COLLECTING, "Done": {"measurements", "archiver"}}
@@ -21,14 +22,10 @@ def _is_wanted(child: Object, run: str | None, status: BenchmarkStatus) -> bool:
     return phase not in _KEPT or component in _KEPT[phase]
 
 
-def _may_send(pod: Object, now: datetime) -> bool:
-    gone_by = moment(pod["metadata"].get("deletionTimestamp")) or now
-    return label(pod, COMPONENT) == "worker" and pod["status"]["phase"] == "Running" and now <= gone_by
-
-
 def clean_up(api: Api, children: list[Object], run: str | None, status: BenchmarkStatus, now: datetime) -> bool:
     """Returns whether it is through. A ticket is kept until its workers have stopped, so loads never overlap."""
-    sending = {(label(c, RUN), label(c, TARGET)) for c in children if c["kind"] == "Pod" and _may_send(c, now)}
+    workers = [child for child in children if child["kind"] == "Pod" and label(child, COMPONENT) == "worker"]
+    sending = {(label(pod, RUN), label(pod, TARGET)) for pod in workers if may_run(pod, now)}
     through = True
     for child in children:
         if _is_wanted(child, run, status) or "deletionTimestamp" in child["metadata"]:

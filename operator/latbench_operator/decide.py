@@ -2,17 +2,18 @@
 
 from dataclasses import dataclass, field, replace
 
+from latbench.assignment import Eviction
 from latbench.cluster.api import Object
 from latbench.cluster.link import Link
 from latbench.cluster.status import TargetPhase
-from latbench.planning import sizing
 from latbench.result.run import Fault
 from latbench_operator import load_pods, tickets, trouble
-from latbench_operator.children import RUN, TARGET, label, name_of
-from latbench_operator.endpoints import Endpoint, follow, missing
+from latbench_operator.children import name_of, reference
+from latbench_operator.endpoints import Endpoint, missing
 from latbench_operator.observe import View
-from latbench_operator.pods import is_live, is_placed, is_ready, main_status
+from latbench_operator.pods import is_live, is_placed, is_ready, termination
 from latbench_operator.provenance import setup_of
+from latbench_operator.replicas import follow
 from latbench_operator.servers import server_pods
 from latbench_operator.trouble import Wait
 
@@ -20,9 +21,15 @@ QUEUE_S = 24 * 3600
 TARGET_READY_S = 30 * 60
 LATE_REPLICAS_S = 60
 LOAD_POD_START_S = 10 * 60
-OVERRUN_S = 15 * 60
-# How long the coordinator gets to save what it has, after a cancel or the loss of a worker.
+CLAIM_S = 60
+# How long the coordinator gets to save what it has, after a cancel or the loss of a pod.
 WIND_DOWN_S = 20
+_COORDINATOR_DELETED = Wait("CoordinatorLost", "the coordinator's pod was deleted", 0)
+_UNCLAIMED = Wait(
+    "ApiUnreachable",
+    "the coordinator has not reached the Kubernetes API; allow that hop in any NetworkPolicy or mesh",
+    CLAIM_S,
+)
 
 
 @dataclass(frozen=True)
@@ -36,7 +43,7 @@ class Step:
     """A change to the link."""
 
 
-def _fail(wait: Wait) -> Step:
+def fail(wait: Wait) -> Step:
     return Step("Collecting", fault=wait.fault())
 
 
@@ -72,18 +79,23 @@ def _start_servers(view: View) -> Step | None:
     return None
 
 
-def _await_server(view: View) -> Step | None:
-    """None once the server is ready and no one else is measuring it."""
+def _unready(view: View) -> Wait | None:
+    """Why the target cannot take the load yet, if it cannot."""
     if isinstance(endpoint := view.endpoint, Wait):
-        return Step("Preparing", endpoint)
+        return endpoint
     live, ready = sum(map(is_live, endpoint.pods)), sum(map(is_ready, endpoint.pods))
     if endpoint.needs_pods and not ready:
         message = f"none of its {live} pods is ready" if live else "it has no pods; check its selector and replicas"
-        return Step("Preparing", Wait("TargetNotReady", message, TARGET_READY_S))
-    waited = view.status.reason == "LateReplicas" and view.age_s > LATE_REPLICAS_S
-    if ready < live and not waited and not view.family.own(view.tickets, "ticket"):
-        return Step("Preparing", Wait("LateReplicas", f"{ready} of its {live} pods are ready", TARGET_READY_S))
-    return _queue(view, endpoint.shared_things(view.family.namespace), "uses the same server")
+        return Wait("TargetNotReady", message, TARGET_READY_S, polled=True)
+    return None
+
+
+def _await_server(view: View) -> Step | None:
+    """None once the server is ready and no one else is measuring it."""
+    if wait := _unready(view):
+        return Step("Preparing", wait)
+    assert isinstance(view.endpoint, Endpoint)
+    return _queue(view, view.endpoint.shared_things(view.family.namespace), "uses the same server")
 
 
 def _prepare(view: View) -> Step:
@@ -103,13 +115,13 @@ def _start(view: View) -> Step:
     # Built anew each time: the coordinator can write to the link, so no pod is made from what the link says.
     assignment = load_pods.assign(view.spec, view.target, settings)
     if not view.link_map:
-        link = Link(benchmark=name_of(family.benchmark), assignment=assignment)
+        link = Link(benchmark=reference(family.benchmark), assignment=assignment)
         config_maps = [family.child("ConfigMap", "measurements"), family.child("ConfigMap", "link") | link.content()]
         return Step("Starting", create=config_maps)
     coordinators, workers = family.own(view.pods, "coordinator"), family.own(view.pods, "worker")
     if not coordinators:
         if workers:
-            return _fail(Wait("CoordinatorLost", "the coordinator's pod was deleted", 0))
+            return fail(_COORDINATOR_DELETED)
         return Step("Starting", create=load_pods.coordinator(family, assignment, settings, view.link_map))
     if (address := coordinators[0]["status"].get("podIP")) and len(workers) < assignment.workers:
         wanted = [load_pods.worker(family, assignment, settings, index, address) for index in range(assignment.workers)]
@@ -119,50 +131,83 @@ def _start(view: View) -> Step:
     return Step("Running")
 
 
+def _lost_coordinator(view: View) -> Wait | None:
+    coordinators = view.family.own(view.pods, "coordinator")
+    return trouble.ending(coordinators[0]) if coordinators else _COORDINATOR_DELETED
+
+
 def _lost_worker(view: View) -> Wait | None:
     workers = view.family.own(view.pods, "worker")
     for pod in workers:
-        if (end := trouble.ending(pod)) and main_status(pod).get("state", {}).get("terminated", {}).get(
-            "exitCode"
-        ) != 0:
+        if (end := trouble.ending(pod)) and termination(pod).get("exitCode") != 0:
             return end
     if view.link.assignment and len(workers) < view.link.assignment.workers:
         return Wait("WorkerLost", "a worker's pod was deleted", 0)
     return None
 
 
-def _news(view: View) -> Link | None:
-    """What has changed around the run since the coordinator was last told."""
-    link = view.link
-    if isinstance(endpoint := view.endpoint, Wait):
-        endpoint = Endpoint()
-    news = follow(endpoint, link, view.spec.cancel)
-    if not link.setup:
+def _lost_server(view: View) -> Wait | None:
+    """Of a managed server, before the load. From then on the stages tell of it."""
+    servers = view.family.own(view.pods, "server")
+    if view.target.vllm and len(servers) < view.target.vllm.replicas:
+        return Wait("ServerLost", "a server's pod was deleted", 0)
+    return next(filter(None, map(trouble.ending, servers)), None)
+
+
+def _news(view: View) -> Link:
+    """What the coordinator should know now, and our notes."""
+    endpoint = view.endpoint if isinstance(view.endpoint, Endpoint) else Endpoint()
+    # The status holds the report that the last pass read, just before it looked at the pods.
+    news = follow(endpoint, view.wanted_replicas, view.link, view.status.progress.at if view.status.progress else 0)
+    if news.surroundings:
+        news.surroundings.cancel = view.spec.cancel
+    if not view.link.setup:
         news.setup = setup_of(list(filter(is_ready, endpoint.pods)), view.nodes, bool(view.target.vllm))
-    return news if any(getattr(news, key) != getattr(link, key) for key in news.model_fields_set) else None
+    return news
+
+
+def _supervise(view: View, eviction: Eviction | None) -> Step:
+    lost = _lost_worker(view)
+    if eviction and not lost:
+        lost = Wait(eviction.problem().kind, eviction.problem().message, 0)
+    if view.link.finished:
+        return Step("Collecting", fault=lost.fault() if lost else None)
+    if end := _lost_coordinator(view):
+        return Step("Collecting") if view.spec.cancel else fail(end)
+    if view.spec.cancel:
+        return Step("Running", Wait("Cancelling", "waiting for the load to stop", WIND_DOWN_S))
+    if lost:
+        return Step("Running", replace(lost, patience_s=WIND_DOWN_S))
+    # A claim takes a moment in any run, so the wait is named only once it is odd.
+    is_odd = view.status.reason == _UNCLAIMED.reason or (not view.status.reason and view.age_s > CLAIM_S / 4)
+    if view.link.surroundings and not view.link.claim and is_odd:
+        return Step("Running", _UNCLAIMED)
+    return Step("Running")
+
+
+def _hold(view: View) -> Step | None:
+    """The last look before the first request. None lets the load begin."""
+    if view.spec.cancel:
+        return Step("Collecting")
+    if end := _lost_server(view) or _lost_coordinator(view) or _lost_worker(view):
+        return fail(end)
+    if wait := _unready(view):
+        return Step("Running", wait)
+    live, ready = sum(map(is_live, view.target_pods)), sum(map(is_ready, view.target_pods))
+    if ready < live and not (view.status.reason == "LateReplicas" and view.age_s > LATE_REPLICAS_S):
+        return Step("Running", Wait("LateReplicas", f"{ready} of its {live} pods are ready", TARGET_READY_S))
+    return None
 
 
 def _run(view: View) -> Step:
-    lost = _lost_worker(view)
-    if view.link.finished:
-        return Step("Collecting", fault=lost.fault() if lost else None)
     if not view.link_map:
-        return _fail(Wait("LinkLost", f"ConfigMap {view.family.name('link')} was deleted", 0))
-    coordinators = view.family.own(view.pods, "coordinator")
-    if not coordinators:
-        return _fail(Wait("CoordinatorLost", "the coordinator's pod was deleted", 0))
-    if end := trouble.ending(coordinators[0]):
-        return _fail(end)
+        return fail(Wait("LinkLost", f"ConfigMap {view.family.name('link')} was deleted", 0))
+    if not view.link.surroundings and (step := _hold(view)):
+        return step
     news = _news(view)
-    if news and news.surroundings and not news.surroundings.urls:
-        return Step("Running", Wait("TargetNotReady", "its pods went away before the load began", LATE_REPLICAS_S))
-    if view.spec.cancel:
-        return Step("Running", Wait("Cancelling", "waiting for the load to stop", WIND_DOWN_S), tell=news)
-    if lost:
-        return Step("Running", replace(lost, patience_s=WIND_DOWN_S), tell=news)
-    if view.age_s > (longest_s := sizing.longest_s(view.spec) + OVERRUN_S):
-        return _fail(Wait("DeadlineExceeded", f"the coordinator has not finished after {longest_s:.0f}s", 0))
-    return Step("Running", tell=news)
+    step = _supervise(view, news.surroundings.eviction if news.surroundings else None)
+    changed = any(getattr(news, key) != getattr(view.link, key) for key in news.model_fields_set)
+    return replace(step, tell=news) if changed else step
 
 
 def decide(view: View) -> Step:
@@ -172,22 +217,4 @@ def decide(view: View) -> Step:
         return Step("Collecting")
     if view.status.phase != "Starting":
         return _prepare(view)
-    ends = filter(None, map(trouble.ending, view.family.own(view.pods, "server")))
-    return _fail(end) if (end := next(ends, None)) else _start(view)
-
-
-def within_patience(view: View, step: Step) -> Step:
-    """Turns a wait that has lasted too long into the target's fault."""
-    if not step.wait:
-        return step
-    if step.phase == "Starting":
-        rivals = [status.name for status in view.statuses if status.phase in ("Running", "Collecting")]
-    else:
-        own = (view.family.labels("server")[RUN], view.target.name)
-        placed = (pod for pod in view.servers if is_placed(pod) and pod["status"]["phase"] in ("Pending", "Running"))
-        rivals = [tickets.holder(pod) for pod in placed if (label(pod, RUN), label(pod, TARGET)) != own]
-    wait = trouble.in_turn(step.wait, rivals)
-    waited_s = view.age_s if (step.phase, wait.reason) == (view.status.phase, view.status.reason) else 0
-    if wait.patience_s is None or waited_s < wait.patience_s:
-        return replace(step, wait=wait)
-    return Step("Collecting") if wait.reason == "Cancelling" else _fail(wait)
+    return fail(end) if (end := _lost_server(view)) else _start(view)

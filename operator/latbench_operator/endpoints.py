@@ -1,15 +1,12 @@
-"""Finds the pods and addresses behind a target, and follows them through a run."""
+"""Finds the pods and addresses behind a target."""
 
 import re
 from dataclasses import dataclass, field
 from urllib.parse import urlsplit
 
-from latbench.assignment import Surroundings
 from latbench.cluster.api import Api, ApiError, Object
-from latbench.cluster.link import Link
 from latbench.spec.target import InCluster, Target
-from latbench_operator.children import label, name_of
-from latbench_operator.pods import api_port, base_url, container_port, eviction, is_live, is_ready
+from latbench_operator.pods import api_port, base_url, container_port, workload
 from latbench_operator.trouble import MISSING_S, Wait
 
 
@@ -31,10 +28,7 @@ class Endpoint:
 
     def shared_things(self, namespace: str) -> set[str]:
         """Two targets share a server if these overlap: its host, and the workloads that own its pods."""
-        things = set()
-        for pod in self.pods:
-            owner = next(iter(pod["metadata"].get("ownerReferences", [])), pod["metadata"])["name"]
-            things.add(owner.removesuffix(f"-{label(pod, 'pod-template-hash')}"))
+        things = {workload(pod)[1] for pod in self.pods}
         if self.url:
             parts = urlsplit(self.url)
             host = re.sub(rf"\.{namespace}(\.svc(\..*)?)?$", "", parts.hostname or "")
@@ -43,7 +37,8 @@ class Endpoint:
 
 
 def missing(kind: str, namespace: str, name: str) -> Wait:
-    return Wait("TargetNotFound", f"{kind} {name} does not exist in namespace {namespace}; check its name", MISSING_S)
+    message = f"{kind} {name} does not exist in namespace {namespace}; check its name"
+    return Wait("TargetNotFound", message, MISSING_S, polled=True)
 
 
 def _selector(labels: dict[str, str], expressions: list[Object] | None = None) -> str:
@@ -76,7 +71,7 @@ def _deployment(api: Api, namespace: str, wanted: InCluster) -> Endpoint | Wait:
     selector = deployment["spec"]["selector"]
     pods = api.find("Pod", namespace, _selector(selector.get("matchLabels", {}), selector.get("matchExpressions")))
     # Another Deployment's pods, such as a canary's, may match the selector too.
-    own = [pod for pod in pods if wanted.name in Endpoint([pod]).shared_things(namespace)]
+    own = [pod for pod in pods if workload(pod) == ("Deployment", wanted.name)]
     return Endpoint(own, scheme=wanted.scheme, port=wanted.port, server_name=f"{wanted.name}.{namespace}.svc")
 
 
@@ -94,26 +89,3 @@ def find_endpoint(api: Api, namespace: str, target: Target, servers: list[Object
             raise
         return Wait("InvalidSpec", f"podSelector: {error}", 0)
     return Endpoint(pods, target.url, needs_pods=False)
-
-
-def follow(endpoint: Endpoint, link: Link, cancel: bool) -> Link:
-    """What the coordinator should know now. A pod that went while the target kept its size was not scaled away."""
-    before = link.surroundings or Surroundings(urls=[])
-    pods = {name_of(pod): pod for pod in endpoint.pods}
-    ready = {name: endpoint.pod_url(pod) for name, pod in sorted(pods.items()) if is_ready(pod)}
-    staying = {name for name, pod in pods.items() if "deletionTimestamp" not in pod["metadata"] and not eviction(pod)}
-    live = sum(map(is_live, endpoint.pods))
-    gone = [name for name, counts in link.seen.items() if counts and name not in staying]
-    scaled_in = 0 < live < link.live and link.assignment is not None and not link.assignment.managed
-    evicted = [name for name in gone if not scaled_in or (name in pods and eviction(pods[name]))]
-    surroundings = Surroundings(
-        # With no pod ready, requests go on to the last ones, and fail as a user's would.
-        urls=[endpoint.url] if endpoint.url else list(ready.values()) or before.urls,
-        server_name=None if endpoint.url else endpoint.server_name,
-        pods=ready,
-        evicted=[*before.evicted, *evicted],
-        cancel=cancel,
-    )
-    return Link(
-        surroundings=surroundings, seen=link.seen | dict.fromkeys(ready, True) | dict.fromkeys(gone, False), live=live
-    )

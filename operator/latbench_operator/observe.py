@@ -11,7 +11,7 @@ from latbench.spec.target import Target
 from latbench_operator import tickets
 from latbench_operator.children import COMPONENT, Family
 from latbench_operator.endpoints import Endpoint, find_endpoint
-from latbench_operator.pods import is_ready
+from latbench_operator.pods import is_ready, workload
 from latbench_operator.settings import Settings
 from latbench_operator.trouble import Wait
 
@@ -39,6 +39,12 @@ class View:
     link_map: Object | None = None
     link: Link = field(default_factory=Link)
     nodes: list[Object] = field(default_factory=list)
+    wanted_replicas: int | None = None
+    """What the workloads behind the target's pods ask for, where all are of kinds that the operator may read."""
+
+    @property
+    def target_pods(self) -> list[Object]:
+        return self.endpoint.pods if isinstance(self.endpoint, Endpoint) else []
 
     @property
     def age_s(self) -> float:
@@ -54,6 +60,14 @@ def _nodes(api: Api, pods: list[Object]) -> list[Object]:
         return []
 
 
+def _wanted_replicas(api: Api, namespace: str, pods: list[Object]) -> int | None:
+    workloads = set(map(workload, pods))
+    if not all(kind in ("Deployment", "StatefulSet") for kind, _ in workloads):
+        return None
+    found = [api.get(kind, namespace, name) for kind, name in workloads]
+    return sum(body["spec"]["replicas"] for body in found if body) if all(found) else None
+
+
 def observe(api: Api, view: View) -> None:
     """Fills in what the target's phase calls for."""
     family, vllm, namespace = view.family, view.target.vllm, view.family.namespace
@@ -67,5 +81,7 @@ def observe(api: Api, view: View) -> None:
         view.link_map = api.get("ConfigMap", namespace, family.name("link"))
         view.link = Link.read(view.link_map or {})
     view.endpoint = find_endpoint(api, namespace, view.target, family.own(view.pods, "server"))
-    if view.status.phase == "Running" and not view.link.setup and isinstance(view.endpoint, Endpoint):
-        view.nodes = _nodes(api, list(filter(is_ready, view.endpoint.pods)))
+    if view.status.phase == "Running":
+        view.wanted_replicas = _wanted_replicas(api, namespace, view.target_pods)
+        if not view.link.setup:
+            view.nodes = _nodes(api, list(filter(is_ready, view.target_pods)))

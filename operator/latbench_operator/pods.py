@@ -3,7 +3,7 @@
 from datetime import datetime
 
 from latbench.cluster.api import Object
-from latbench_operator.children import moment
+from latbench_operator.children import label, moment
 
 DEFAULT_PORT = 8000
 
@@ -48,6 +48,14 @@ def base_url(scheme: str, address: str, port: int) -> str:
     return f"{scheme}://[{address}]:{port}" if ":" in address else f"{scheme}://{address}:{port}"
 
 
+def workload(pod: Object) -> tuple[str, str]:
+    """The kind and name of what keeps the pod running, or the pod's own."""
+    owner = next(iter(pod["metadata"].get("ownerReferences", [])), {"kind": "Pod", **pod["metadata"]})
+    if owner["kind"] == "ReplicaSet" and (suffix := label(pod, "pod-template-hash")):
+        return "Deployment", owner["name"].removesuffix(f"-{suffix}")
+    return owner["kind"], owner["name"]
+
+
 def condition(pod: Object, kind: str) -> Object:
     conditions: list[Object] = pod["status"].get("conditions", [])
     return next((found for found in conditions if found["type"] == kind), {})
@@ -64,6 +72,18 @@ def is_live(pod: Object) -> bool:
 
 def is_ready(pod: Object) -> bool:
     return is_live(pod) and condition(pod, "Ready").get("status") == "True" and "podIP" in pod["status"]
+
+
+def may_run(pod: Object, now: datetime) -> bool:
+    """Whether its main container may still be running. A node kills it by the time in deletionTimestamp."""
+    gone_by = moment(pod["metadata"].get("deletionTimestamp")) or now
+    return pod["status"]["phase"] == "Running" and not termination(pod) and now <= gone_by
+
+
+def termination(pod: Object, which: str = "state") -> Object:
+    """How the main container ended, if it has. `lastState` gives the end before a restart."""
+    ended: Object = main_status(pod).get(which, {}).get("terminated", {})
+    return ended
 
 
 def is_placed(pod: Object) -> bool:

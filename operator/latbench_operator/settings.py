@@ -20,5 +20,7 @@ class Settings(Model):
     pod_template: FreeForm = {}
     """Laid over the load pods, under each benchmark's own."""
     scheduling_timeout: Duration = Duration("5m")
+    stalled_after: Duration = Duration("10m")
+    """A reconcile that takes longer fails the liveness probe."""
     network_policy: bool = True
     prometheus: PrometheusSettings | None = None

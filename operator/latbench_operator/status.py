@@ -136,6 +136,12 @@ def ended(benchmark: Object, status: BenchmarkStatus, verdict: Verdict, now: dat
     return _within_budget(status.model_copy(update=changes))
 
 
+def failed(benchmark: Object, status: BenchmarkStatus, reason: str, message: str, now: datetime) -> BenchmarkStatus:
+    """The end of a run that has no stored result."""
+    verdict = Verdict(passed=False, valid=False, phase="Error", reason=reason, reasons=message.splitlines())
+    return ended(benchmark, status, verdict, now)
+
+
 def with_figures(status: BenchmarkStatus, result: Result) -> BenchmarkStatus:
     """As much of the result as the budget allows."""
     wholes = result.model_copy(update={"targets": []}).stored()

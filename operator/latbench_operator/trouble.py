@@ -1,19 +1,19 @@
 """Why a pod is not running, in words, and how long that is worth waiting out."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
-from latbench.cluster.api import ApiError, Object
+from latbench.cluster.api import Api, ApiError, Object
 from latbench.masking import masked_log
 from latbench.result.base import clip
 from latbench.result.run import Fault
 from latbench_operator.children import COMPONENT, label, name_of
-from latbench_operator.pods import condition, eviction, is_placed, main_container, main_status
+from latbench_operator.pods import condition, eviction, is_placed, main_container, main_status, termination
 
 # Long enough for an object that the same `kubectl apply` or Helm release creates just after the benchmark.
 MISSING_S = 5
 _QUOTA_S = 30
 _PULL_S = 60
-_FORBIDDEN_S = 300
+FORBIDDEN_S = 300
 _MOST_LOG_BYTES = 1500
 
 
@@ -26,6 +26,8 @@ class Wait:
     crowded: bool = False
     """Whether it can end when other pods make room."""
     log: list[str] | None = None
+    polled: bool = False
+    """Whether it ends by a change to something that the operator does not watch."""
 
     def fault(self) -> Fault:
         return Fault(reason=self.reason, message=clip(self.message, 600), log=self.log)
@@ -43,7 +45,7 @@ def ending(pod: Object) -> Wait | None:
         return Wait(f"{role}Lost", f"{subject} was stopped by its node: {reason}: {pod['status'].get('message')}", 0)
     ends = [status["state"].get("terminated", {}) for status in pod["status"].get("initContainerStatuses", [])]
     failed_init = [end for end in ends if end.get("exitCode") and pod["status"]["phase"] == "Failed"]
-    if not (end := main_status(pod).get("state", {}).get("terminated") or next(iter(failed_init), None)):
+    if not (end := termination(pod) or next(iter(failed_init), {})):
         return Wait(f"{role}Lost", f"{subject} has failed", 0) if pod["status"]["phase"] == "Failed" else None
     output = masked_log(end.get("message", ""), main_container(pod))
     tail = output.encode()[-_MOST_LOG_BYTES:].decode(errors="ignore")
@@ -91,23 +93,21 @@ def worst(pods: list[Object], scheduling_s: float, starting_s: float) -> Wait:
 
 
 def forbidden(message: str) -> Wait:
-    return Wait("Forbidden", f"{message}; restore the operator's permissions", _FORBIDDEN_S)
+    return Wait("Forbidden", f"{message}; restore the operator's permissions", FORBIDDEN_S, polled=True)
 
 
-def refusal(body: Object, error: ApiError) -> Wait:
-    """Why the API server would not create a child."""
-    message = f"cannot create {body['kind']} {name_of(body)}: {error}"
+def create(api: Api, body: Object) -> Wait | None:
+    """Creates a child, or says why the API server would not."""
+    try:
+        api.create(body)
+        return None
+    except ApiError as error:
+        if error.is_outage:
+            raise
+        status, message = error.status, f"cannot create {body['kind']} {name_of(body)}: {error}"
     if "exceeded quota" in message:
-        return Wait("QuotaExceeded", message, _QUOTA_S, crowded=True)
+        return Wait("QuotaExceeded", message, _QUOTA_S, crowded=True, polled=True)
     if "cannot create resource" in message or "attempting to grant" in message:
         return forbidden(message)
     # An admission webhook that is down gives a 500, and may come back.
-    return Wait("Refused", message, _FORBIDDEN_S if error.status >= 500 else MISSING_S if error.status == 403 else 0)
-
-
-def in_turn(wait: Wait, rivals: list[str]) -> Wait:
-    """A pod that only lacks room waits as long as other targets hold that room."""
-    if wait.crowded and rivals:
-        message = f"taking turns with {', '.join(sorted(set(rivals)))}: {wait.message}"
-        return replace(wait, reason="TakingTurns", message=message, patience_s=None)
-    return wait
+    return Wait("Refused", message, FORBIDDEN_S if status >= 500 else MISSING_S if status == 403 else 0, polled=True)

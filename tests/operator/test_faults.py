@@ -72,11 +72,42 @@ def test_a_full_quota_is_named_and_the_run_goes_on_if_it_is_raised_in_time(ns):
     assert ns.finished("tight")["phase"] == "Passed"
 
 
+def test_a_result_that_cannot_be_stored_yet_waits_and_says_why(ns):
+    ns.benchmark("kept", targets=hosted("k"))
+    coordinator = Coordinator(ns, "kept")
+    full = {"configmaps": "0"}
+    quota = ns.create("ResourceQuota", "maps", spec={"hard": full})
+    ns.api.replace(quota | {"status": {"hard": full, "used": full}}, "status")
+    coordinator.finish()
+    assert "exceeded quota" in ns.target_when("kept", reason="ResultNotStored")["message"]
+    ns.api.delete(quota)
+    assert ns.finished("kept")["phase"] == "Passed"
+
+
+def test_a_phase_ends_at_its_deadline_whatever_it_waits_for(ns):
+    ns.benchmark("slow", targets=hosted("d"))
+    assert ns.target_when("slow", reason="Scheduling")["deadline"]
+    targets = [ns.status("slow")["targets"][0] | {"deadline": "2020-01-01T00:00:00Z"}]
+    ns.patch("LatencyBenchmark", "slow/status", status={"targets": targets})
+    assert "still Starting at its deadline: coordinator pod" in error_of(ns, "slow")
+
+
+def test_a_coordinator_that_never_claims_its_run_is_said_to_be_cut_off_from_the_api(ns):
+    ns.benchmark("fenced", targets=hosted("f"))
+    link = Coordinator(ns, "fenced", claim=False).arguments[1]
+    until(lambda: "surroundings" in ns.get("ConfigMap", link)["data"])
+    targets = [ns.status("fenced")["targets"][0] | {"since": "2020-01-01T00:00:00Z"}]
+    ns.patch("LatencyBenchmark", "fenced/status", status={"targets": targets})
+    assert "has not reached the Kubernetes API" in ns.target_when("fenced", reason="ApiUnreachable")["message"]
+
+
 def test_a_lost_coordinator_is_not_replaced_and_its_finished_stages_are_kept(ns):
     ns.benchmark("lost", targets=hosted("l"))
     coordinator = Coordinator(ns, "lost")
     coordinator.report(stage("first"))
     stop(ns, coordinator.pod, exitCode=137, reason="OOMKilled")
+    ns.target_when("lost", phase="Collecting")  # It stays so while a worker may still be sending.
+    stop(ns, coordinator.workers[0], exitCode=143)
     assert "ran out of memory" in error_of(ns, "lost")
     assert [saved.name for saved in ns.result("lost").targets[0].stages] == ["first"]
 

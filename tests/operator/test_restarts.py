@@ -1,9 +1,19 @@
 """Tests that start their own operators."""
 
+import os
+import random
+import time
+from contextlib import suppress
+
+import requests
+
+from latbench.assignment import Progress
+from latbench.spec.benchmark import KIND
 from support.cluster import until
-from support.stage_hand import Coordinator, add_server, stage
+from support.stage_hand import Coordinator, add_replica, add_server, add_stateful_server, between, remove, stage
 
 SERVICE = [{"name": "prod", "service": {"name": "llm"}}]
+SHARDS = [{"name": "prod", "service": {"name": "shard"}}]
 
 
 def test_a_run_outlives_its_operator_and_two_at_once_make_one_set_of_pods(plane, bare):
@@ -29,5 +39,60 @@ def test_a_withdrawn_permission_is_named_and_the_run_goes_on_once_it_is_back(pla
         bare.benchmark("patient", targets=SERVICE)
         assert 'cannot get resource "services"' in bare.target_when("patient", reason="Forbidden")["message"]
         bare.patch("Role", name, rules=rules)
-        Coordinator(bare, "patient").finish()
+        coordinator = Coordinator(bare, "patient")
+        bare.patch("Role", name, rules=[rule for rule in rules if rule["resources"] != ["pods"]])
+        assert 'cannot list resource "pods"' in bare.target_when("patient", reason="Forbidden")["message"]
+        coordinator.finish()
+        bare.patch("Role", name, rules=rules)
         assert bare.finished("patient")["phase"] == "Passed"
+
+
+def test_a_pod_replaced_under_its_name_while_the_operator_is_away_voids_the_stages_that_nobody_watched(plane, bare):
+    pods = add_stateful_server(bare)
+    with plane.operator({}):
+        bare.benchmark("unseen", targets=SHARDS)
+        coordinator = Coordinator(bare, "unseen")
+        watched = between("watched", time.time() - 10, time.time() - 1)
+        coordinator.show(Progress(percent=50))
+        bare.when("unseen", lambda status: status["progress"] == "50%")
+    remove(bare, pods[0])
+    add_replica(bare, "shard-0", "shard", {"kind": "StatefulSet", "name": "shard"})
+    coordinator.finish(watched, between("unwatched", time.time() - 1, time.time()))
+    with plane.operator({}):
+        status = bare.finished("unseen")
+    assert (status["phase"], status["verdict"]["reason"]) == ("Error", "TargetEvicted")
+    assert [one.valid for one in bare.result("unseen").targets[0].stages] == [True, False]
+
+
+def test_a_cancel_stops_the_load_with_no_operator_and_taking_it_back_makes_no_pass(plane, bare):
+    add_server(bare)
+    with plane.operator({}):
+        bare.benchmark("halted", targets=SERVICE)
+        coordinator = Coordinator(bare, "halted")
+    bare.patch(KIND, "halted", spec={"cancel": True})
+    until(lambda: coordinator.observe().cancel)
+    coordinator.report(stage("first"), finished=True, cancelled=True)
+    bare.patch(KIND, "halted", spec={"cancel": False})
+    with plane.operator({}):
+        status = bare.finished("halted")
+    assert (status["phase"], status["verdict"]["reason"]) == ("Error", "Interrupted")
+    assert status["targets"][0]["stages"][0]["name"] == "first"
+
+
+def test_a_stalled_reconcile_fails_the_liveness_probe(plane, bare, tmp_path):
+    os.mkfifo(token := tmp_path / "token")  # Reading it never returns, like a volume that hangs.
+    address = f"127.{random.randrange(1, 255)}.{random.randrange(255)}.1"
+    settings = {"prometheus": {"url": "http://127.0.0.1:9", "bearerTokenFile": str(token)}}
+
+    def probe():
+        with suppress(requests.ConnectionError), requests.Session() as session:
+            session.trust_env = False
+            return session.get(f"http://{address}:8080/healthz", timeout=30).status_code
+
+    add_server(bare)
+    with plane.operator({"stalledAfter": "3s"}, settings=settings, POD_IP=address):
+        until(lambda: probe() == 200)
+        bare.benchmark("stuck", targets=SERVICE)
+        Coordinator(bare, "stuck").finish()
+        until(lambda: probe() == 500)
+        assert bare.status("stuck")["targets"][0]["phase"] == "Collecting"

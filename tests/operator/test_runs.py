@@ -6,7 +6,7 @@ from latbench.cluster.site import ConfigMapSite
 from latbench.errors import CannotMeasure
 from latbench.spec.benchmark import KIND
 from support.cluster import conditions, until
-from support.stage_hand import Coordinator, add_replica, add_server, set_status, stage
+from support.stage_hand import Coordinator, add_server, stage
 
 SERVICE = [{"name": "prod", "service": {"name": "llm"}}]
 DEPLOYMENT = [{"name": "prod", "deployment": {"name": "llm"}}]
@@ -132,26 +132,6 @@ def test_benchmarks_that_share_pods_queue_in_order_while_others_run(ns):
     assert not ns.children("x-third", LOAD_PODS)
     second.finish()
     Coordinator(ns, "x-third")
-
-
-def test_the_coordinator_learns_of_new_pods_and_of_evictions_but_scaling_in_is_none(ns):
-    first = add_server(ns)
-    add_replica(ns, "canary", app="llm-canary")
-    ns.patch("Pod", "canary", metadata={"labels": {"app": "llm"}})
-    ns.benchmark("scaling", targets=DEPLOYMENT)
-    coordinator = Coordinator(ns, "scaling")
-    assert list(coordinator.observe().pods) == ["llm-0"]
-    second, third = add_replica(ns, "llm-1"), add_replica(ns, "llm-2")
-    until(lambda: len(coordinator.observe().urls) == 3)
-    ns.api.delete(third)
-    until(lambda: len(coordinator.observe().urls) == 2)
-    assert coordinator.observe().evicted == []
-    set_status(
-        ns, second, conditions=[{"type": "DisruptionTarget", "status": "True", "reason": "EvictionByEvictionAPI"}]
-    )
-    until(lambda: coordinator.observe().evicted == ["llm-1"])
-    ns.api.delete(first)
-    until(lambda: "llm-0" not in coordinator.observe().pods)
 
 
 def test_files_reach_the_pods_that_need_them(ns):

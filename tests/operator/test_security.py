@@ -9,7 +9,17 @@ from latbench.spec.benchmark import KIND
 from support.cluster import Namespace, until
 from support.control_plane import render
 from support.scheduled import Scheduled
-from support.stage_hand import RESTRICTED, Coordinator, add_server, new_pods, place, set_state, set_status, start
+from support.stage_hand import (
+    RESTRICTED,
+    Coordinator,
+    add_server,
+    add_stateful_server,
+    new_pods,
+    place,
+    set_state,
+    set_status,
+    start,
+)
 
 SERVICE = [{"name": "prod", "service": {"name": "llm"}}]
 HOSTED = {"name": "hosted", "url": "https://llm.example.com/v1"}
@@ -30,9 +40,15 @@ def verbs_in(rules):
 def test_an_install_for_one_namespace_or_for_all_uses_every_verb_that_it_is_given_and_no_other(plane, bare, release):
     values = {"watchNamespace": bare.name * (release == "narrow"), "rbac": {"aggregate": False}}
     add_server(bare)
+    add_stateful_server(bare, "shard")
     with plane.operator(values, release=release):
         bare.benchmark(
-            "all", targets=[*SERVICE, {"name": "direct", "deployment": {"name": "llm"}}], ttlSecondsAfterFinished=0
+            "all",
+            targets=[
+                {"name": "shards", "service": {"name": "shard"}},
+                {"name": "direct", "deployment": {"name": "llm"}},
+            ],
+            ttlSecondsAfterFinished=0,
         )
         Coordinator(bare, "all").finish()
         Coordinator(bare, "all").finish()

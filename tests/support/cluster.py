@@ -8,12 +8,12 @@ from latbench.cluster.storage import read_result
 from latbench.spec.benchmark import KIND
 
 
-def until(probe, timeout_s=90, explain=str):
+def until(probe, timeout_s=90, explain=str, every_s=0.1):
     """Return the first true value that the probe gives."""
     deadline = time.monotonic() + timeout_s
     while not (found := probe()):
         assert time.monotonic() < deadline, f"still false after {timeout_s}s: {explain()}"
-        time.sleep(0.1)
+        time.sleep(every_s)
     return found
 
 

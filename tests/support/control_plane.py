@@ -126,12 +126,13 @@ class ControlPlane(ExitStack):
         """A kubeconfig that signs in as a service account."""
         return self._kubeconfig(name, self.kubectl("create", "token", "-n", namespace, name).strip())
 
-    def operator(self, values, release="latbench"):
+    def operator(self, values, release="latbench", settings=None, **env):
         """Install the chart, and return a context in which its container's command runs here."""
         manifests = render("latbench-operator", values, release)
         self.kubectl("apply", "-f", "-", text=yaml.safe_dump_all(manifests))
         [pod] = [body["spec"]["template"]["spec"] for body in manifests if body["kind"] == "Deployment"]
-        settings = next(item["value"] for item in pod["containers"][0]["env"] if item["name"] == "LATBENCH_SETTINGS")
-        env = {"LATBENCH_SETTINGS": settings, "KUBECONFIG": self.account("latbench", pod["serviceAccountName"])}
+        given = next(item["value"] for item in pod["containers"][0]["env"] if item["name"] == "LATBENCH_SETTINGS")
+        env["LATBENCH_SETTINGS"] = json.dumps(json.loads(given) | (settings or {}))
+        env["KUBECONFIG"] = self.account("latbench", pod["serviceAccountName"])
         command = [sys.executable, *pod["containers"][0]["command"][1:]]
         return process(command, self.folder / "operator.log", os.environ | env)

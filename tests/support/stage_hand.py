@@ -34,6 +34,16 @@ def stage(name="steady", **fields):
     return StageResult.model_validate(figures | dict.fromkeys(["ttftMs", "tpotMs", "e2eMs"], latency) | fields)
 
 
+def between(name, start, end):
+    return stage(name, window={"start": start, "seconds": end - start, "warmupSeconds": 0, "drained": end, "after": 0})
+
+
+def remove(ns, pod):
+    """At once, as a kubelet does when the containers have ended."""
+    path = f"/api/v1/namespaces/{ns.name}/pods/{pod['metadata']['name']}"
+    ns.api.call("DELETE", path, {"gracePeriodSeconds": 0})
+
+
 def set_status(ns, pod, **status):
     ns.api.patch("Pod", ns.name, f"{pod['metadata']['name']}/status", {"status": status})
 
@@ -61,10 +71,10 @@ def stop(ns, pod, **terminated):
     set_state(ns, pod, {"terminated": terminated}, phase=phase, conditions=[])
 
 
-def add_replica(ns, name, /, app="llm", **container):
+def add_replica(ns, name, /, app="llm", owner=None, **container):
     """A ready pod, as the Deployment named `app` would make it."""
     container = {"name": "vllm", "image": "vllm:1", "securityContext": RESTRICTED, **container}
-    owner = {"apiVersion": "apps/v1", "kind": "ReplicaSet", "name": f"{app}-abc", "uid": "1"}
+    owner = {"apiVersion": "apps/v1", "kind": "ReplicaSet", "name": f"{app}-abc", "uid": "1"} | (owner or {})
     metadata = {"namespace": ns.name, "labels": {"app": app, "pod-template-hash": "abc"}, "ownerReferences": [owner]}
     pod = ns.api.create({"kind": "Pod", "metadata": metadata | {"name": name}, "spec": {"containers": [container]}})
     start(ns, pod)
@@ -81,6 +91,15 @@ def add_server(ns, app="llm", **container):
     return pod
 
 
+def add_stateful_server(ns, app="shard"):
+    """A StatefulSet with two ready pods and a Service, all named `app`."""
+    pods = [add_replica(ns, f"{app}-{n}", app, {"kind": "StatefulSet", "name": app}) for n in range(2)]
+    template = {"metadata": {"labels": {"app": app}}, "spec": {"containers": [{"name": "vllm", "image": "vllm:1"}]}}
+    ns.create("StatefulSet", app, spec={"replicas": 2, "selector": {"matchLabels": {"app": app}}, "template": template})
+    ns.create("Service", app, spec={"selector": {"app": app}, "ports": [{"port": 8000}]})
+    return pods
+
+
 def new_pods(ns, name, component, count=1):
     def unplaced():
         pods = [pod for pod in ns.children(name, component) if "nodeName" not in pod["spec"]]
@@ -92,7 +111,7 @@ def new_pods(ns, name, component, count=1):
 class Coordinator(ConfigMapSite):
     """Starts the next target's load pods, and claims its run."""
 
-    def __init__(self, ns, name, workers=1, api=None):
+    def __init__(self, ns, name, workers=1, api=None, claim=True):
         self.ns = ns
         [self.pod] = new_pods(ns, name, "coordinator")
         start(ns, self.pod)
@@ -101,11 +120,13 @@ class Coordinator(ConfigMapSite):
             start(ns, worker)
         self.arguments = self.pod["spec"]["containers"][0]["args"][1:]
         super().__init__(api(self.pod) if api else ns.api, *self.arguments)
-        self.assignment = self.claim()
+        self.assignment = self.claim() if claim else None
 
-    def report(self, *stages, finished=False):
+    def report(self, *stages, **ending):
         target = TargetResult(name=self.assignment.target, setup=Setup(simulated=True), stages=list(stages))
-        self.save(Measurements(target=target, finished=finished))
+        if stages and ending.get("finished"):
+            target.started, target.ended = stages[0].window.start, stages[-1].window.drained
+        self.save(Measurements(target=target, **ending))
 
     def finish(self, *stages):
         for worker in self.workers:

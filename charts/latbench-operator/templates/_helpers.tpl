@@ -31,6 +31,7 @@ namespace: {{ .Values.watchNamespace | quote }}
 limits: {{ toJson .Values.limits }}
 podTemplate: {{ toJson .Values.loadPods.podTemplate }}
 schedulingTimeout: {{ .Values.loadPods.schedulingTimeout }}
+stalledAfter: {{ .Values.stalledAfter }}
 networkPolicy: {{ .Values.networkPolicy.fence }}
 {{- with .Values.prometheus }}
 {{- if .url }}

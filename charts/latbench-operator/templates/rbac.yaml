@@ -22,9 +22,9 @@ rules:
   - {apiGroups: [""], resources: [pods], verbs: [list, watch, create, delete]}
   - {apiGroups: [""], resources: [configmaps], verbs: [get, list, watch, create, patch, delete]}
   - {apiGroups: [""], resources: [events], verbs: [create]}
-  # To find a target's pods.
+  # To find a target's pods, and to tell scaling in from the loss of one.
   - {apiGroups: [""], resources: [services], verbs: [get]}
-  - {apiGroups: [apps], resources: [deployments], verbs: [get]}
+  - {apiGroups: [apps], resources: [deployments, statefulsets], verbs: [get]}
   # To let a coordinator write its own two ConfigMaps, and nothing else.
   - {apiGroups: [""], resources: [serviceaccounts], verbs: [create]}
   - {apiGroups: [rbac.authorization.k8s.io], resources: [roles, rolebindings], verbs: [create]}

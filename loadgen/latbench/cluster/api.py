@@ -1,7 +1,9 @@
 """The Kubernetes API over plain dicts, with a timeout on every call."""
 
 import json
+import math
 import os
+import time
 from typing import Any, Self
 
 from kubernetes import client, config
@@ -21,6 +23,7 @@ _API_VERSIONS = {
     "Role": "rbac.authorization.k8s.io/v1",
     "RoleBinding": "rbac.authorization.k8s.io/v1",
     "SelfSubjectAccessReview": "authorization.k8s.io/v1",
+    "StatefulSet": "apps/v1",
 }
 _JSON = "application/json"
 _METADATA_ONLY = f"{_JSON};as=PartialObjectMetadataList;g=meta.k8s.io;v=v1"
@@ -33,6 +36,11 @@ class ApiError(Exception):
     def __init__(self, status: int, message: str) -> None:
         super().__init__(message)
         self.status = status
+
+    @property
+    def is_outage(self) -> bool:
+        """Whether it says nothing about the call itself."""
+        return self.status in (0, 429, 502, 503, 504)
 
 
 def api_version(kind: str) -> str:
@@ -56,6 +64,8 @@ class Api:
 
     def __init__(self, configuration: client.Configuration) -> None:
         self.configuration = configuration
+        self.unreachable_at = -math.inf
+        """When a call last got no answer, by time.monotonic."""
         configuration.connection_pool_maxsize = 32
         configuration.retries = False  # Callers decide what is safe to repeat.
         self._client = client.ApiClient(configuration)
@@ -92,6 +102,7 @@ class Api:
             data = response.response.data
             reply: Object = json.loads(data)
         except (HTTPError, client.ApiException) as error:
+            self.unreachable_at = time.monotonic()
             raise ApiError(0, f"cannot reach the Kubernetes API: {error}") from error
         except ValueError:
             reply = {"message": data.decode(errors="replace")}

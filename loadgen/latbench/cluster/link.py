@@ -15,16 +15,17 @@ COORDINATOR_PORT = 5557
 
 
 class Link(Data):
-    benchmark: str | None = None
+    benchmark: dict[str, str] | None = None
+    """Its name and uid."""
     assignment: Assignment | None = None
     surroundings: Surroundings | None = None
     """Its arrival tells the coordinator that every load pod is ready."""
     setup: Setup | None = None
-    """The target's pods as the load found them. The operator's own note, as is seen."""
-    seen: dict[str, bool] = {}
-    """By name, each pod that has served, and whether it still counts as a replica."""
-    live: int = 0
-    """How many pods the target had at the last look, ready or not."""
+    """The target's pods as the load found them. This and the next two are the operator's own notes."""
+    seen: dict[str, str] = {}
+    """By name, each pod that has served, with its UID while it counts as a replica."""
+    replicas: int = 0
+    """The most replicas that the target's workloads have asked for, less those that were scaled away since."""
     claim: str | None = None
     """Set by the one process that may send the load. The coordinator also writes progress and finished."""
     progress: Progress | None = None

@@ -8,7 +8,7 @@ from contextlib import suppress
 from typing import TypeVar
 
 from latbench.assignment import Assignment, Measurements, Progress, Surroundings
-from latbench.cluster.api import Api, ApiError
+from latbench.cluster.api import Api, ApiError, Object
 from latbench.cluster.link import Link
 from latbench.cluster.status import status_of
 from latbench.cluster.storage import pack_measurements
@@ -16,7 +16,7 @@ from latbench.errors import CannotMeasure
 from latbench.spec.benchmark import KIND
 
 _OUTAGE_S = 600
-_PROGRESS_EVERY_S = 2
+_EVERY_S = 2
 T = TypeVar("T")
 log = logging.getLogger(__name__)
 
@@ -40,6 +40,7 @@ class ConfigMapSite:
         self._claimant = uuid.uuid4().hex
         self._surroundings = Surroundings(urls=[])
         self._progress, self._shown_at = Progress(), -float("inf")
+        self._wanted_at = time.monotonic()
 
     def claim(self) -> Assignment:
         """Waits for the operator's go, and becomes the only process that will ever send this run's load."""
@@ -57,31 +58,42 @@ class ConfigMapSite:
             return None
         unchanged = {"metadata": {"resourceVersion": config_map["metadata"]["resourceVersion"]}}
         self._api.patch("ConfigMap", self._namespace, self._link, Link(claim=self._claimant).content() | unchanged)
+        self._benchmark, self._assignment = link.benchmark, link.assignment
         # A second operator that lags behind could have made this link anew after the run's own was removed.
-        benchmark = self._api.get(KIND, self._namespace, link.benchmark)
-        running = [] if not benchmark else [t.name for t in status_of(benchmark).targets if t.phase == "Running"]
-        if (
-            not benchmark
-            or benchmark["spec"]["run"] != link.assignment.spec.run
-            or link.assignment.target not in running
-        ):
+        if not self._running_benchmark():
             raise CannotMeasure("RunOver", "the run is over")
-        self._surroundings = link.surroundings
+        self._surroundings, self._wanted_at = link.surroundings, time.monotonic()
         return link.assignment
 
+    def _running_benchmark(self) -> Object | None:
+        """None once the benchmark is gone, or has moved on from this run of this target."""
+        benchmark = self._api.get(KIND, self._namespace, self._benchmark["name"])
+        if not benchmark or benchmark["metadata"]["uid"] != self._benchmark["uid"]:
+            return None
+        status = status_of(benchmark)
+        running = [target.name for target in status.targets if target.phase == "Running"]
+        return benchmark if status.run == self._assignment.spec.run and self._assignment.target in running else None
+
     def observe(self) -> Surroundings:
+        """The benchmark is read too, so that a cancel or a deletion stops the load while the operator is away."""
+        cancel = time.monotonic() - self._wanted_at > _OUTAGE_S  # No load may go on that nobody can stop.
         with suppress(ApiError):
-            config_map = self._api.get("ConfigMap", self._namespace, self._link)
-            cancelled = self._surroundings.model_copy(update={"cancel": True})
-            self._surroundings = Link.read(config_map or {}).surroundings or cancelled
-        return self._surroundings
+            told = Link.read(self._api.get("ConfigMap", self._namespace, self._link) or {}).surroundings
+            self._surroundings = told or self._surroundings
+            cancel = cancel or not told
+            if time.monotonic() - self._wanted_at >= _EVERY_S:
+                if (benchmark := self._running_benchmark()) and not benchmark["spec"].get("cancel"):
+                    self._wanted_at = time.monotonic()
+                else:
+                    cancel = True
+        return self._surroundings.model_copy(update={"cancel": True}) if cancel else self._surroundings
 
     def show(self, progress: Progress) -> None:
-        self._progress = progress
-        if time.monotonic() - self._shown_at >= _PROGRESS_EVERY_S:
+        self._progress = progress.model_copy(update={"at": round(time.time(), 3)})
+        if time.monotonic() - self._shown_at >= _EVERY_S:
             self._shown_at = time.monotonic()
             with suppress(ApiError):
-                self._api.patch("ConfigMap", self._namespace, self._link, Link(progress=progress).content())
+                self._api.patch("ConfigMap", self._namespace, self._link, Link(progress=self._progress).content())
 
     def store(self, measurements: Measurements) -> None:
         content = pack_measurements(measurements)

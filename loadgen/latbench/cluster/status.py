@@ -47,7 +47,9 @@ class TargetStatus(Data):
     message: Message | None = None
     """What it waits for, in a sentence."""
     since: datetime | None = None
-    """When the phase or reason last changed. Deadlines count from here."""
+    """When the phase or reason last changed. The limit of a wait counts from here."""
+    deadline: datetime | None = None
+    """When the target is given up if it is still in this phase. Absent while it waits for another target."""
     progress: Progress | None = None
     """The stage and step that it is in, and its counts of requests so far."""
     error: Fault | None = None

@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable
 
 import gevent
+from gevent.util import wrap_errors
 from msgspec.structs import replace
 
 from latbench import __version__
@@ -40,6 +41,8 @@ class Coordinator:
         self._assignment, self._site, self._fleet, self._on_course = assignment, site, fleet, on_course
         self._spec = assignment.spec
         self._watch = Watch(assignment, site)
+        self._saving = gevent.spawn(self._save_until_current)
+        self._unsaved = False
         workload = self._spec.workload
         setup = Setup(latbench_version=__version__, api=workload.api, stream=workload.stream)
         setup.workers, setup.seed = fleet.size, self._spec.load.seed
@@ -53,10 +56,12 @@ class Coordinator:
         gevent.wait([following, measuring], count=1)
         if following.exception:  # the stages so far must not pass for the whole run
             self._result.error = _own_fault(following.exception)
+        cancelled = not measuring.ready()
         gevent.killall([following, measuring, scraping])
         self._fleet.dismiss()
+        self._saving.join()
         result = attach_server_figures(self._result, self._watch.scraper.series, "Scrape")
-        self._site.save(Measurements(target=result, finished=True))
+        self._site.save(Measurements(target=result, finished=True, cancelled=cancelled))
         return result
 
     def _measure_or_explain(self) -> None:
@@ -127,6 +132,7 @@ class Coordinator:
 
     def _run_leg(self, planner: Planner, stages: list[Stage], warmup_s: float, umpire: Umpire | None = None) -> Course:
         result = self._result
+        self._await_saves()
         result.totals = totals = result.totals or Totals()
         course = Course(self._spec, stages, planner.leg(stages, warmup_s), Ledger(self._fleet.size))
         block = (result.setup.cache_config or {}).get("block_size", "")
@@ -144,7 +150,22 @@ class Coordinator:
             if self._on_course:
                 self._on_course(course)
         self._fleet.raise_if_lost()
+        if eviction := self._watch.now.eviction:
+            raise CannotMeasure(eviction.problem().kind, eviction.problem().message)
         return course
 
     def _save(self) -> None:
-        self._site.save(Measurements(target=self._result))
+        """Beside the load, which must be looked after even while a save waits for the API server."""
+        self._unsaved = True
+        if self._saving.ready():
+            self._await_saves()
+            self._saving = gevent.spawn(wrap_errors((BadInput, CannotMeasure), self._save_until_current))
+
+    def _await_saves(self) -> None:
+        if error := self._saving.get():
+            raise error
+
+    def _save_until_current(self) -> None:
+        while self._unsaved:
+            self._unsaved = False
+            self._site.save(Measurements(target=self._result))

@@ -14,7 +14,7 @@ from latbench.engine.worker import LoadUser
 from latbench.errors import CannotMeasure
 from latbench.planning.orders import Briefing, Order
 
-JOIN_S = 600
+_JOIN_S = 90
 _decode_report = msgspec.msgpack.Decoder(Batch | None).decode
 
 
@@ -31,12 +31,16 @@ class Fleet:
         self.port: int = self._runner.server.port
 
     def muster(self, briefing: Briefing) -> None:
-        deadline = monotonic() + JOIN_S
+        deadline = monotonic() + _JOIN_S
         while (joined := len(self._runner.clients.ready)) < self.size:
             if self.has_died():
                 raise CannotMeasure("WorkerLost", "a worker ended before it had joined the run")
             if monotonic() > deadline:
-                raise CannotMeasure("WorkersMissing", f"only {joined} of {self.size} workers joined in {JOIN_S} s")
+                raise CannotMeasure(
+                    "CoordinatorUnreachable",
+                    f"{self.size - joined} of {self.size} workers did not reach the coordinator on TCP port {self.port}"
+                    f" in {_JOIN_S} s; allow that hop in any NetworkPolicy or mesh",
+                )
             self.receive(0.005)
         self._numbers = {client.id: number for number, client in enumerate(self._runner.clients.ready[: self.size])}
         self._runner.greenlet.spawn(self._runner.start, joined, joined)

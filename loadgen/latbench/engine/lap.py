@@ -35,7 +35,6 @@ class Lap:
         self._lookout = Lookout(course.spec.load.abort_when, course.ledger)
         self._stop: Problem | None = None
         self._last = len(course.stages)
-        self._evicted = set(watch.now.evicted)
         self._began_s = 0.0
 
     def run(self) -> Iterator[StageResult]:
@@ -88,6 +87,8 @@ class Lap:
             stop = Problem(kind="WorkerLost", effect="Invalid", message=lost_message(len(lost), self._fleet.size))
         elif self._stop:
             return
+        elif eviction := self._watch.now.eviction:
+            stop = eviction.problem()
         else:
             found = self._lookout.check(at_s, open_ended=bool(last.concurrency))
             found = found or (self._umpire(course, at_s) if self._umpire and not ended else None)
@@ -97,7 +98,7 @@ class Lap:
         if stop != self._stop:
             self._stop, course.stopped_s = stop, min(at_s, course.stopped_s)
             self._last = max(1, self._number_at(course.stopped_s))
-            self._fleet.order(Stop(cut=bool(lost) or stop.kind == "Abandoned"))
+            self._fleet.order(Stop(cut=stop.kind in ("WorkerLost", "TargetEvicted", "Abandoned")))
 
     def _show(self, at_s: float) -> None:
         course, progress = self._course, self._watch.progress
@@ -122,11 +123,6 @@ class Lap:
     def _result(self, number: int) -> StageResult:
         stop = self._stop
         problems = [stop] if stop and (number == self._last or stop.effect == "Invalid") else []
-        if evicted := sorted(set(self._watch.now.evicted) - self._evicted):
-            message = (
-                f"Kubernetes evicted the target's pod {', '.join(evicted)}; protect it from disruption and run again"
-            )
-            problems.append(Problem(kind="TargetEvicted", effect="Invalid", message=message))
         # In a thread, so that heartbeats go on while millions of records are sorted.
         result: StageResult = gevent.get_hub().threadpool.apply(analyse, (self._course, number, problems))
         following = result.window.drained if number < self._last else None

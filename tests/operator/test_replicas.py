@@ -1,0 +1,64 @@
+"""What becomes of a run when the target's pods come and go."""
+
+from datetime import UTC, datetime
+
+from support.cluster import until
+from support.stage_hand import Coordinator, add_replica, add_server, add_stateful_server, between, remove, set_status
+
+DEPLOYMENT = [{"name": "prod", "deployment": {"name": "llm"}}]
+SHARDS = [{"name": "prod", "service": {"name": "shard"}}]
+
+
+def test_the_coordinator_learns_of_new_pods_and_of_evictions_but_scaling_in_is_none(ns):
+    first = add_server(ns)
+    add_replica(ns, "canary", app="llm-canary")
+    ns.patch("Pod", "canary", metadata={"labels": {"app": "llm"}})
+    ns.benchmark("scaling", targets=DEPLOYMENT)
+    coordinator = Coordinator(ns, "scaling")
+    assert list(coordinator.observe().pods) == ["llm-0"]
+    ns.patch("Deployment", "llm", spec={"replicas": 3})
+    second, third = add_replica(ns, "llm-1"), add_replica(ns, "llm-2")
+    until(lambda: len(coordinator.observe().urls) == 3)
+    ns.patch("Deployment", "llm", spec={"replicas": 2})
+    ns.api.delete(third)
+    until(lambda: len(coordinator.observe().urls) == 2)
+    assert not coordinator.observe().eviction
+    set_status(
+        ns, second, conditions=[{"type": "DisruptionTarget", "status": "True", "reason": "PreemptionByScheduler"}]
+    )
+    assert until(lambda: coordinator.observe().eviction).pod == "llm-1"
+    remove(ns, first)
+    until(lambda: coordinator.observe().urls == ["http://127.0.0.1:9"])
+
+
+def test_a_pod_that_a_rolling_update_replaces_is_lost(ns):
+    old = add_server(ns)
+    ns.benchmark("rolled", targets=DEPLOYMENT)
+    coordinator = Coordinator(ns, "rolled")
+    add_replica(ns, "llm-new")
+    until(lambda: len(coordinator.observe().urls) == 2)
+    ns.api.delete(old)
+    assert until(lambda: coordinator.observe().eviction).pod == "llm-0"
+
+
+def test_a_deleted_pod_of_a_stateful_set_is_lost_before_its_successor_appears(ns):
+    pods = add_stateful_server(ns)
+    ns.benchmark("short", targets=SHARDS)
+    coordinator = Coordinator(ns, "short")
+    remove(ns, pods[1])
+    assert until(lambda: coordinator.observe().eviction).pod == "shard-1"
+
+
+def test_a_crash_fails_the_stages_that_it_touched_though_no_request_failed(ns):
+    pod = add_stateful_server(ns)[0]
+    ns.benchmark("crash", targets=SHARDS)
+    coordinator = Coordinator(ns, "crash")
+    crashed, back = (datetime.fromtimestamp(at, UTC).isoformat() for at in (1150, 1250))
+    last = {"terminated": {"exitCode": 137, "reason": "OOMKilled", "finishedAt": crashed}}
+    container = {"name": "vllm", "image": "vllm:1", "imageID": "", "ready": True, "restartCount": 1, "lastState": last}
+    ready = {"type": "Ready", "status": "True", "lastTransitionTime": back}
+    set_status(ns, pod, containerStatuses=[container], conditions=[ready])
+    coordinator.finish(*(between(f"s{n}", 1000 + 100 * n, 1100 + 100 * n) for n in range(4)))
+    status = ns.finished("crash")
+    assert (status["phase"], "shard-0 crashed (OOMKilled)" in status["message"]) == ("Failed", True)
+    assert [one.passed for one in ns.result("crash").targets[0].stages] == [True, False, False, True]
