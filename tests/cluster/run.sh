@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# usage: run.sh test [PYTEST ARGS...] | run.sh up
+# usage: run.sh test [PYTEST ARGS...] | run.sh chaos [ARGS...] | run.sh scale | run.sh up
 # Installs latbench, Prometheus and simulated servers on a fresh local cluster, and tests there or leaves it up.
 # With E2E_KUBECONFIG and E2E_IMAGE it uses that cluster instead. It never reads the user's own kubeconfig.
 set -euo pipefail
@@ -7,6 +7,7 @@ cd "$(dirname "$0")/../.."
 CLUSTER=tests/cluster/cluster.sh
 
 if [[ -n ${E2E_KUBECONFIG:-} ]]; then
+  [[ $1 =~ ^(test|up)$ ]] || { echo "run.sh: $1 runs only on the local cluster; unset E2E_KUBECONFIG" >&2; exit 2; }
   : "${E2E_IMAGE:?set E2E_IMAGE to a latbench image, as NAME:TAG, that the cluster can run}"
   PROMETHEUS_IMAGE=${E2E_PROMETHEUS_IMAGE:-prom/prometheus:v2.53.0}
   on_cluster() { KUBECONFIG=$E2E_KUBECONFIG "$@"; }
@@ -36,5 +37,10 @@ The cluster is up. Its kubectl and helm are in this shell:
 Stop it with: make cluster-down
 TXT
 else
-  on_cluster env "E2E_IMAGE=$E2E_IMAGE" E2E_DEPLOYED=1 .venv/bin/pytest tests/e2e "${@:2}"
+  case $1 in
+    test) task=(pytest tests/e2e) ;;
+    chaos) task=(chaos) ;;
+    scale) task=(bench.operator_study) ;;
+  esac
+  on_cluster env "E2E_IMAGE=$E2E_IMAGE" E2E_DEPLOYED=1 PYTHONPATH=tests .venv/bin/python -m "${task[@]}" "${@:2}"
 fi

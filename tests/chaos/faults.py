@@ -1,0 +1,196 @@
+"""Each fault starts its trial's benchmark, disturbs it, and says which endings are then true."""
+
+import time
+
+from chaos.trial import NAME
+from chaos.world import HOME, OPERATOR, OPERATOR_PODS
+from latbench.spec.benchmark import KIND
+from support.cluster import until
+
+WAYS = ("deleted", "force-deleted", "evicted", "SIGKILL")
+_FATES = {"deleted": "Lost", "force-deleted": "Lost", "evicted": "Evicted", "SIGKILL": "Crashed"}
+
+
+def _begin(trial):
+    trial.serve()
+    trial.apply()
+    trial.await_moment()
+
+
+def _causes(role, how):
+    """A pod that is gone before the operator looks can only be called lost."""
+    return {f"{role}{_FATES[how]}", f"{role}Lost"}
+
+
+def _load_pod_killed(trial, role):
+    _begin(trial)
+    trial.how = trial.draw.choice(WAYS)
+    if (pod := trial.victim(role)) and trial.world.kill(pod, trial.how):
+        trial.causes = _causes(role.capitalize(), trial.how)
+
+
+def coordinator_killed(trial):
+    _load_pod_killed(trial, "coordinator")
+
+
+def worker_killed(trial):
+    _load_pod_killed(trial, "worker")
+
+
+def target_killed(trial):
+    trial.replicas, trial.how = trial.draw.choice([1, 2]), trial.draw.choice(WAYS)
+    _begin(trial)
+    if not (pod := trial.victim("server")):
+        return
+    loaded = bool(trial.requests())
+    if trial.world.kill(pod, trial.how):
+        trial.hit = time.time() if loaded else None
+        trial.causes = _causes("Server", trial.how) if trial.how == "SIGKILL" else {"TargetEvicted"}
+        if trial.kind == "vllm":
+            trial.causes |= _causes("Server", trial.how)
+
+
+def operator_killed(trial):
+    world, trial.how = trial.world, trial.draw.choice(WAYS)
+    with world.turns[OPERATOR]:
+        _begin(trial)
+        with world.operator_cannot_act():
+            for pod in world.api.find("Pod", HOME, OPERATOR_PODS):
+                world.kill(pod, trial.how)
+            time.sleep(3)  # For the kubelet to report it.
+            world.scale(OPERATOR, 1, OPERATOR_PODS)
+
+
+def two_operators(trial):
+    with trial.world.turns[OPERATOR]:
+        trial.world.scale(OPERATOR, 2, OPERATOR_PODS)
+        try:
+            trial.serve()
+            trial.apply()
+            trial.until(trial.is_finished)
+        finally:
+            trial.world.scale(OPERATOR, 1, OPERATOR_PODS)
+
+
+def api_server_away(trial):
+    world, trial.how = trial.world, trial.draw.choice(["killed", "frozen"])
+    with world.turns["api"]:
+        _begin(trial)
+        with world.operator_cannot_act():
+            world.cluster("api", trial.how, str(world.outage_s)).check_returncode()
+
+
+def prometheus_away(trial):
+    world = trial.world
+    with world.turns["prometheus"]:
+        _begin(trial)
+        world.scale("prometheus", 0, "app=prometheus")
+        time.sleep(world.outage_s)
+        world.scale("prometheus", 1, "app=prometheus")
+
+
+def permissions_withdrawn(trial):
+    """All of the operator's, or those for one kind of object."""
+    world, role = trial.world, f"{OPERATOR}-{HOME}"
+    trial.how = trial.draw.choice(["all", "pods", "configmaps", "latencybenchmarks/status", "roles"])
+    with world.turns["permissions"]:
+        _begin(trial)
+        rules = world.api.get("ClusterRole", None, role)["rules"]
+        kept = [rule for rule in rules if trial.how not in ("all", *rule["resources"])]
+        with world.operator_cannot_act():
+            world.api.patch("ClusterRole", None, role, {"rules": kept})
+            time.sleep(trial.draw.uniform(0.05, 0.25) * world.outage_s)
+            world.api.patch("ClusterRole", None, role, {"rules": rules})
+
+
+def quota_full(trial):
+    """It leaves room for none or only some of the run. Half of those on pods are never lifted."""
+    trial.how = resource = trial.draw.choice(["pods", "pods", "configmaps"])
+    room, lifted_after_s = trial.draw.randrange(2), trial.draw.uniform(0, 15)
+    lifted = resource == "configmaps" or trial.draw.random() < 0.5
+    trial.serve()
+    if resource == "configmaps":
+        trial.apply()
+        trial.await_moment()
+    used = len(trial.ns.find("Pod" if resource == "pods" else "ConfigMap"))
+    quota = trial.ns.create("ResourceQuota", "full", spec={"hard": {resource: used + room}})
+    trial.until(lambda: trial.ns.get("ResourceQuota", "full")["status"].get("used"))
+    if not trial.runs:
+        trial.apply()
+    trial.causes, trial.may_pass = {"QuotaExceeded"}, lifted
+    if lifted:
+        time.sleep(lifted_after_s)
+        trial.api.delete(quota)
+
+
+def image_cannot_be_pulled(trial):
+    trial.how = role = trial.draw.choice(["coordinator", "worker", "server"])
+    absent = "registry.invalid/absent:1"
+    if role == "server":
+        trial.kind, trial.server_image = "vllm", absent
+    else:
+        trial.pod_template = {"spec": {"containers": [{"name": role, "image": absent}]}}
+    trial.causes, trial.may_pass = {"ImagePullFailed"}, False
+    _begin(trial)
+
+
+def sidecar_never_exits(trial):
+    """As process 1 it ignores SIGTERM, too."""
+    sidecar = {"name": "proxy", "image": trial.server_image, "command": ["sleep", "3600"]}
+    trial.how = trial.draw.choice(["containers", "initContainers"])
+    native = {"restartPolicy": "Always"} if trial.how == "initContainers" else {}
+    trial.pod_template = {"spec": {trial.how: [sidecar | native]}}
+    _begin(trial)
+
+
+def secret_missing(trial):
+    trial.how = trial.draw.choice(["absent", "lacks the key", "deleted"])
+    trial.target["apiKey"] = {"secretKeyRef": {"name": "llm", "key": "token"}}
+    content = {"token" if trial.how == "deleted" else "other": "canary-key"}
+    secret = trial.how != "absent" and trial.ns.create("Secret", "llm", stringData=content)
+    trial.causes, trial.may_pass = {"MissingReference"}, trial.how == "deleted"
+    _begin(trial)
+    if trial.how == "deleted":
+        trial.api.delete(secret)
+
+
+def deleted_and_made_again(trial):
+    _begin(trial)
+    trial.api.delete(trial.ns.get(KIND, NAME))
+    trial.deleted[trial.run] = time.time()
+    trial.apply()
+
+
+def namespace_deleted_with_no_operator(trial):
+    world = trial.world
+    with world.turns[OPERATOR]:
+        _begin(trial)
+        with world.operator_cannot_act():
+            world.api.patch("Deployment", HOME, OPERATOR, {"spec": {"replicas": 0}})
+            for pod in world.api.find("Pod", HOME, OPERATOR_PODS):
+                world.kill(pod, "force-deleted")
+            trial.api.delete(trial.ns.body)
+            trial.deleted[trial.run] = time.time()
+            try:
+                until(lambda: not trial.api.get("Namespace", None, trial.ns.name), 180 + world.outage_s, every_s=0.5)
+            finally:
+                world.scale(OPERATOR, 1, OPERATOR_PODS)
+
+
+# With how many of a hundred trials have each. A fault of a shared thing also hits the trials that run beside it.
+FAULTS = {
+    coordinator_killed: 13,
+    worker_killed: 13,
+    target_killed: 19,
+    operator_killed: 8,
+    two_operators: 4,
+    api_server_away: 2,
+    prometheus_away: 2,
+    permissions_withdrawn: 6,
+    quota_full: 7,
+    image_cannot_be_pulled: 4,
+    sidecar_never_exits: 4,
+    secret_missing: 6,
+    deleted_and_made_again: 9,
+    namespace_deleted_with_no_operator: 3,
+}

@@ -1,0 +1,76 @@
+"""What must hold after any trial, judged by the witness and the cluster, not by latbench's word."""
+
+from datetime import datetime
+
+from chaos.trial import NAME, PLAN
+from support.cluster import conditions
+from support.deployed import held_up
+
+_PREFLIGHT_REQUESTS = 2
+# From a deletion until the kubelet has ended the pods: their grace period.
+_STOPPING_S = 5
+
+
+def _true_cause(trial, status, target):
+    reason = conditions(status)["Passed"]["reason"]
+    if status["phase"] == "Passed":
+        if not trial.may_pass:
+            yield "it passed"
+        if [stage.name for stage in target.stages] != list(PLAN):
+            yield "it passed without all of its stages"
+    elif reason not in trial.causes and not held_up(status):
+        yield f"it ended with {reason}, not {' or '.join(sorted(trial.causes)) or 'a pass'}: {status['message']}"
+
+
+def _sent_once(trial):
+    for run in trial.runs:
+        for name, (tokens, planned) in {"preflight": (1, _PREFLIGHT_REQUESTS), **PLAN}.items():
+            if (count := len(trial.world.witness.requests(run, tokens))) > planned:
+                yield f"{name} sent {count} requests of {planned}"
+
+
+def _no_late_load(trial, status):
+    # finishedAt is rounded down to the second.
+    ends = {trial.run: datetime.fromisoformat(status["finishedAt"]).timestamp() + 1} if status else {}
+    ends |= {run: at + _STOPPING_S for run, at in trial.deleted.items()}
+    for run, end in ends.items():
+        if (late_s := max((request.at for request in trial.world.witness.requests(run)), default=0) - end) > 0:
+            yield f"load outlived its benchmark by {late_s:.1f} s"
+    old = [request.at for run in trial.runs[:-1] for request in trial.world.witness.requests(run)]
+    if old and trial.requests() and max(old) > trial.requests()[0].at:
+        yield "the loads of two benchmarks overlapped"
+
+
+def _stages(trial, target):
+    stages = {stage.name: stage for stage in target.stages}
+    # The second stage starts only once the first is saved.
+    if trial.requests("second") and not ("first" in stages and stages["first"].requests.sent == PLAN["first"][1]):
+        yield "the finished first stage was lost"
+    for name, stage in stages.items():
+        seen = trial.requests(name)
+        if stage.passed and not len(seen) == stage.requests.succeeded == PLAN[name][1]:
+            yield f"{name} passed with {stage.requests.succeeded} replies to {len(seen)} requests of {PLAN[name][1]}"
+        if stage.passed and trial.hit and seen and seen[0].at < trial.hit < seen[-1].at:
+            yield f"{name} passed though a pod of its target was killed under it"
+
+
+def _left_behind(trial):
+    selector = f"latbench.dev/benchmark={NAME},latbench.dev/component!=result"
+    return [body for kind in ("Pod", "ConfigMap") for body in trial.ns.find(kind, selector)]
+
+
+def broken_promises(trial):
+    """Returns how the trial ended, and each promise that it broke."""
+    status = None
+    if trial.run not in trial.deleted:
+        trial.until(trial.is_finished, "Finished")
+        status = trial.ns.status(NAME)
+    trial.until(lambda: not _left_behind(trial), "its pods and ConfigMaps to go")
+    broken = [*_sent_once(trial), *_no_late_load(trial, status)]
+    if not status:
+        return "Deleted", broken
+    [target] = trial.ns.result(NAME).targets
+    broken += [*_true_cause(trial, status, target), *_stages(trial, target)]
+    if status["phase"] == "Passed":
+        return "Passed", broken
+    return "HeldUp" if held_up(status) else conditions(status)["Passed"]["reason"], broken

@@ -1,0 +1,39 @@
+"""The simulator, made to tell the witness of each request. Target pods run this text with `python -c`."""
+
+import json
+import os
+import socket
+import time
+
+from aiohttp import web
+
+from latbench.simulator import server
+from latbench.simulator.command import simulate
+
+line = socket.socket(socket.AF_INET, socket.SOCK_DGRAM)
+host, port = os.environ["WITNESS"].split(":")
+plain = server.Server.application
+
+
+@web.middleware
+async def tell(request, handler):
+    if request.path.endswith("completions"):
+        seen = [
+            request.headers["X-Run"],
+            json.loads(await request.read())["max_tokens"],
+            socket.gethostname(),
+            time.time(),
+        ]
+        line.sendto(json.dumps(seen).encode(), (host, int(port)))
+    return await handler(request)
+
+
+def application(self):
+    app = plain(self)
+    app.middlewares.append(tell)
+    return app
+
+
+server.Server.application = application
+# Stages check their timing against the latency that they measure, so on a busy machine the server must be slow.
+simulate(host="0.0.0.0", step_ms=300, sequence_ms=0, prefill_token_ms=0)
