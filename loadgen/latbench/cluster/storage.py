@@ -3,11 +3,12 @@
 import base64
 import gzip
 import io
+import re
 import zlib
 from collections.abc import Callable, Container
+from itertools import accumulate
 from typing import Any, TypeVar
 
-from pydantic import ValidationError
 from pydantic_core import to_json
 
 from latbench.assignment import Measurements
@@ -21,6 +22,10 @@ from latbench.spec.objective import METRICS
 
 PART_BYTES = 900_000  # A ConfigMap holds 1 MiB.
 MOST_MEASUREMENT_BYTES = 16 << 20
+MOST_MEASUREMENT_VALUES = 400_000
+_OBJECT_VALUES = 6
+"""As many values take as much memory as one object does."""
+_VALUE = re.compile(rb'(?:"[^"\\]*+":)?("(?:[^"\\]++|\\.)*+"?|[\[{]|[-+.\w]++)', re.DOTALL)
 _MEASUREMENTS = "measurements.json.gz"
 RESULT_KEY = "result.json.gz"
 _LATENCIES = {f"{metric}Ms" for metric in METRICS}
@@ -35,12 +40,21 @@ def _content(key: str, packed: bytes) -> Object:
     return {"binaryData": {key: base64.b64encode(packed).decode()}}
 
 
+def _fits_measurements(text: bytes) -> bool:
+    """Bytes do not bound what parsing takes: 0.5 MiB of empty objects need 470 MB for their validation errors."""
+    counts = accumulate(_OBJECT_VALUES if value[1] == b"{" else 1 for value in _VALUE.finditer(text))
+    return len(text) <= MOST_MEASUREMENT_BYTES and all(count <= MOST_MEASUREMENT_VALUES for count in counts)
+
+
 def _unpack(model: type[D], config_maps: list[Object], key: str, most_bytes: int) -> D:
     packed = b"".join(base64.b64decode(part.get("binaryData", {}).get(key, "")) for part in config_maps)
     try:
         # Text past the limit is cut off, and so fails to parse.
-        return model.model_validate_json(gzip.GzipFile(fileobj=io.BytesIO(packed)).read(most_bytes))
-    except (OSError, EOFError, zlib.error, ValidationError) as error:
+        text = gzip.GzipFile(fileobj=io.BytesIO(packed)).read(most_bytes)
+        if model is Measurements and not _fits_measurements(text):
+            raise ValueError("too many values")
+        return model.model_validate_json(text)
+    except (OSError, EOFError, zlib.error, ValueError) as error:
         name = config_maps[0]["metadata"]["name"]
         message = f"ConfigMap {name} was altered, is over {most_bytes >> 20} MiB unpacked, or is from a later latbench"
         raise CannotMeasure("UnreadableData", f"{message}; run the benchmark again") from error
@@ -72,7 +86,7 @@ def pack_measurements(measurements: Measurements) -> Object:
     stored = measurements.stored()
     target, text = stored["target"], to_json(stored)
     for words, leaner in _DETAIL.items():
-        if len(text) <= MOST_MEASUREMENT_BYTES and len(packed := gzip.compress(text, 6, mtime=0)) <= PART_BYTES:
+        if len(packed := gzip.compress(text, 6, mtime=0)) <= PART_BYTES and _fits_measurements(text):
             return _content(_MEASUREMENTS, packed)
         before, target["stages"] = target["stages"], list(map(leaner, target["stages"]))
         if target["stages"] != before:
