@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from datetime import datetime
+from itertools import takewhile
 
 from prometheus_client import CollectorRegistry, start_http_server
 from prometheus_client.core import GaugeMetricFamily
@@ -47,7 +48,7 @@ def _figures(entry: Entry, history: History, settings: Gate) -> Iterator[Sample]
                 yield "latency_seconds", place | {"metric": metric, "percentile": percentile}, seconds
             elif figure in _NAMES and value is not None:
                 yield _NAMES[figure], place, value
-    before = History(runs=history.runs[: history.runs.index(entry)])
+    before = History(runs=list(takewhile(lambda run: run is not entry, history.runs)))
     for each in judge(entry, before, settings):
         if each.change is not None:
             yield "change_ratio", {"target": each.target, "stage": each.stage, "figure": each.figure}, each.change
@@ -56,7 +57,6 @@ def _figures(entry: Entry, history: History, settings: Gate) -> Iterator[Sample]
 def schedule_samples(spec: ScheduleSpec, history: History, created: datetime) -> Iterator[Sample]:
     """All from the history, so that a restart loses none."""
     yield "schedule_suspended", {}, spec.suspend
-    yield "schedule_stalled", {}, 0
     yield "schedule_regressed", {}, unresolved(history, spec.template) is not None
     valid = [run.finished_at for run in history.runs if run.readings]
     if due := next(spec.slots(max([created, *valid])), None):

@@ -66,8 +66,8 @@ def test_a_regression_does_not_outlast_its_baseline():
         (b'{"formatVersion": 2}', "upgrade"),
         (b"{}", "damaged"),
         (b"[" * 100_000, "damaged"),
-        (b'{"formatVersion": 1, "columns": {}, "runs": [{}]}', "runs.0.name"),
-        (b" " * MOST_BYTES + b'{"formatVersion": 1, "columns": {}, "runs": []}', "damaged"),
+        (b'{"formatVersion": 1, "columns": {}}\n{}', "damaged"),
+        (b'{"formatVersion": 1, "columns": {}}' + b" " * MOST_BYTES, "damaged"),
     ],
     ids=range(5),
 )

@@ -15,13 +15,16 @@ class Cluster:
         spec = {"schedule": cron, "template": SPEC, **fields}
         self.body = {"apiVersion": "v", "kind": "K", "metadata": metadata, "spec": spec}
         self.status, self.runs, self.start = ScheduleStatus(), [], start
+        self.recorded = set()
 
     def at(self, hours, finish=True, crash=False):
         """One pass. A crash comes between creating the run and writing the status."""
         now = self.start + timedelta(hours=hours)
         for run in self.runs if finish else []:
             run.setdefault("status", {"run": 1, "phase": "Passed", "finishedAt": now})
-        step = decide(self.body, ScheduleSpec.model_validate(self.body["spec"]), self.status, self.runs, now)
+        step = decide(
+            self.body, ScheduleSpec.model_validate(self.body["spec"]), self.status, self.runs, self.recorded, now
+        )
         if step.start:
             self.runs.append(step.start | {"spec": {"run": 1}})
         if not crash:
@@ -74,6 +77,16 @@ def test_a_suspended_schedule_runs_only_when_asked_and_once_for_each_value():
         cluster.at(2, crash=True)
         cluster.at(2)
     assert len(set(cluster.started)) == len(cluster.started) == 2
+
+
+def test_a_run_that_the_status_never_noted_is_neither_repeated_once_pruned_nor_called_missed():
+    cluster = Cluster()
+    cluster.body["metadata"]["annotations"] = {RUN_NOW: "a"}
+    for hours in (14, 14.1):
+        cluster.recorded.add(cluster.at(hours, crash=True).start["metadata"]["name"])
+    cluster.runs.clear()
+    assert cluster.at(14.2, crash=True).start is None
+    assert cluster.at(20)[:2] == (None, None)
 
 
 def test_pruning_counts_passed_and_other_runs_apart_and_spares_the_active():

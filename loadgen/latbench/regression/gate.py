@@ -79,7 +79,7 @@ def _sentences(findings: list[Finding], changes: list[Change], outcome: str) -> 
 def _compare(result: Result, history: History, settings: Gate, required: bool) -> Regression:
     entry, notes = read(result)
     # A run that is in the history already is not its own baseline.
-    others = [run for run in history.runs if (run.finished_at, run.name) != (entry.finished_at, entry.name)]
+    others = [run for run in history.runs if run.key != entry.key]
     history = _renamed(History(runs=others), entry)
     findings = judge(entry, history, settings)
     lead = "Nothing is compared" if required else "A new baseline starts"

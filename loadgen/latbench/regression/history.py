@@ -44,6 +44,11 @@ class Entry(Data):
     readings: list[Reading] = []
 
     @property
+    def key(self) -> tuple[datetime, str]:
+        """What makes two entries the same run."""
+        return self.finished_at, self.name
+
+    @property
     def regressed(self) -> bool:
         return not self.accepted and any(reading.regressed for reading in self.readings)
 
@@ -57,9 +62,9 @@ class History(Data):
         """With these runs added. One that is already there stays as it is, and keeps either's acceptance."""
         known: dict[tuple[datetime, str], Entry] = {}
         for entry in (*self.runs, *entries):
-            kept = known.setdefault((entry.finished_at, entry.name), entry)
+            kept = known.setdefault(entry.key, entry)
             if entry.accepted:
-                known[entry.finished_at, entry.name] = kept.model_copy(update={"accepted": True})
+                known[entry.key] = kept.model_copy(update={"accepted": True})
         # The sort is stable, so runs that ended in the same second stay in the order of their recording.
         return History(runs=sorted(known.values(), key=lambda entry: entry.finished_at))
 
@@ -80,11 +85,15 @@ class History(Data):
         return f'{{"formatVersion": {self.format_version}, "runs": [\n{runs}\n]}}\n'
 
 
+def check_format(version: object, source: str) -> None:
+    if version != 1:
+        raise BadInput(f"{source}: this latbench reads history format 1 only; upgrade it")
+
+
 def parse_history(document: object, source: str) -> History:
     if not isinstance(document, dict) or "formatVersion" not in document:
         raise BadInput(f"{source}: not a history, as it has no formatVersion; write one with `latbench history export`")
-    if document["formatVersion"] != 1:
-        raise BadInput(f"{source}: this latbench reads history format 1 only; upgrade it")
+    check_format(document["formatVersion"], source)
     try:
         return History.model_validate(document).merged([])
     except ValidationError as error:

@@ -1,41 +1,59 @@
-"""A history as a ConfigMap holds it. Each figure's values lie together, which compresses far better."""
+"""A history as a ConfigMap holds it: xz of JSON lines.
 
+The first line has each figure's values side by side, which compresses far better. Each further line is a run with
+zeros in their place, so that no more than one run is ever held twice.
+"""
+
+import io
 import json
 import lzma
 from collections import defaultdict
-from collections.abc import Iterator
-from typing import Any
 
 from latbench.errors import BadInput
-from latbench.regression.history import MOST_BYTES, History, parse_history
+from latbench.regression.history import MOST_BYTES, Amount, Entry, History, Reading, check_format
+from latbench.result.base import Data
 
 
-def _readings(document: dict[str, Any]) -> Iterator[tuple[str, dict[str, Any]]]:
-    for run in document["runs"]:
-        for reading in run.get("readings", []):
-            yield f"{reading['target']}/{reading['stage']}/", reading
+class _Columns(Data):
+    format_version: int
+    columns: dict[str, list[Amount | None]] = {}
+
+
+def _column(reading: Reading, figure: str) -> str:
+    return f"{reading.target}/{reading.stage}/{figure}"
 
 
 def pack_history(history: History) -> bytes:
-    runs = [entry.model_dump(mode="json", exclude_defaults=True) for entry in history.runs]
     columns: dict[str, list[float | None]] = defaultdict(list)
-    document = {"formatVersion": history.format_version, "runs": runs, "columns": columns}
-    for prefix, reading in _readings(document):
-        for figure, value in reading["values"].items():
-            columns[prefix + figure].append(value)
-        reading["values"] = " ".join(reading["values"])
-    filters = [{"id": lzma.FILTER_LZMA2, "dict_size": 1 << 20, "pb": 0, "lc": 4}]
-    return lzma.compress(json.dumps(document, separators=(",", ":")).encode(), filters=filters)
+    for entry in history.runs:
+        for reading in entry.readings:
+            for figure, value in reading.values.items():
+                columns[_column(reading, figure)].append(value)
+    packer = lzma.LZMACompressor(filters=[{"id": lzma.FILTER_LZMA2, "dict_size": 1 << 20, "pb": 0, "lc": 4}])
+    head = {"formatVersion": history.format_version, "columns": columns}
+    parts = [packer.compress(json.dumps(head, separators=(",", ":")).encode())]
+    for entry in history.runs:
+        run = entry.model_dump(mode="json", exclude_defaults=True)
+        for fields in run.get("readings", []):
+            fields["values"] = dict.fromkeys(fields["values"], 0)
+        parts.append(packer.compress(b"\n" + json.dumps(run, separators=(",", ":")).encode()))
+    return b"".join([*parts, packer.flush()])
 
 
 def unpack_history(packed: bytes, source: str) -> History:
     try:
-        # Text past the limit is cut off, and so fails to parse.
-        document = json.loads(lzma.LZMADecompressor(memlimit=MOST_BYTES).decompress(packed, MOST_BYTES))
-        if document["formatVersion"] == 1:
-            columns = {name: iter(values) for name, values in document.pop("columns").items()}
-            for prefix, reading in _readings(document):
-                reading["values"] = {figure: next(columns[prefix + figure]) for figure in reading["values"].split()}
-    except (lzma.LZMAError, ValueError, LookupError, TypeError, AttributeError, StopIteration, RecursionError):
+        unpacker = lzma.LZMADecompressor(memlimit=MOST_BYTES)
+        lines = io.BytesIO(unpacker.decompress(packed, MOST_BYTES))
+        if not unpacker.eof:
+            raise ValueError
+        head = _Columns.model_validate(json.loads(next(lines)))
+        check_format(head.format_version, source)
+        columns = {name: iter(values) for name, values in head.columns.items()}
+        runs = [Entry.model_validate_json(line) for line in lines]
+        for entry in runs:
+            for reading in entry.readings:
+                for figure in reading.values:
+                    reading.values[figure] = next(columns[_column(reading, figure)])
+    except (lzma.LZMAError, ValueError, KeyError, StopIteration, RecursionError):
         raise BadInput(f"{source}: the history is damaged; delete it, and import an exported one") from None
-    return parse_history(document, source)
+    return History().merged(runs)

@@ -32,29 +32,40 @@ def _unpacked(config_map: Object | None) -> History:
     return unpack_history(packed, f"ConfigMap {config_map['metadata']['name']}")
 
 
+def _version(config_map: Object | None) -> str | None:
+    return config_map["metadata"]["resourceVersion"] if config_map else None
+
+
+def history_version(api: Api, namespace: str, schedule: str) -> str | None:
+    """Differs whenever the history does, and costs far less than loading it."""
+    return _version(api.get("ConfigMap", namespace, history_name(schedule)))
+
+
 def load_history(api: Api, namespace: str, schedule: str) -> History:
     """Empty if there is none. Raises BadInput if it cannot be read, as it must then not be written over either."""
     return _unpacked(api.get("ConfigMap", namespace, history_name(schedule)))
 
 
-def change_history(api: Api, namespace: str, schedule: str, change: Callable[[History], History]) -> History:
-    """Stores the changed history, starting again if someone else wrote it meanwhile."""
+def change_history(
+    api: Api, namespace: str, schedule: str, change: Callable[[History], History]
+) -> tuple[History, str | None]:
+    """Stores the changed history, starting again if someone else wrote it meanwhile. Returns it with its version."""
     metadata = {"name": history_name(schedule), "namespace": namespace, "labels": {f"{GROUP}/history": schedule}}
     for _ in range(_TRIES):
         stored = api.get("ConfigMap", namespace, history_name(schedule))
         old = _unpacked(stored)
         if (new := change(old)) == old:
-            return old
+            return old, _version(stored)
         packed = pack_history(new := trimmed(new))
         if len(packed) > MOST_PACKED_BYTES:
             raise BadInput(f"the history of {schedule} would outgrow its ConfigMap; export it, then delete that")
         content = {"binaryData": {_KEY: base64.b64encode(packed).decode()}}
         try:
             if stored:
-                guard = {"metadata": {"resourceVersion": stored["metadata"]["resourceVersion"]}}
-                api.patch("ConfigMap", namespace, history_name(schedule), guard | content)
-            if stored or api.create({"kind": "ConfigMap", "metadata": metadata, **content}):
-                return new
+                guard = {"metadata": {"resourceVersion": _version(stored)}}
+                return new, _version(api.patch("ConfigMap", namespace, history_name(schedule), guard | content))
+            if made := api.create({"kind": "ConfigMap", "metadata": metadata, **content}):
+                return new, _version(made)
         except ApiError as error:
             if error.status != 409:
                 raise
@@ -66,7 +77,7 @@ def annotate(api: Api, namespace: str, schedule: str, key: str, value: str) -> N
 
 
 def import_history(api: Api, namespace: str, schedule: str, runs: list[Entry]) -> History:
-    history = change_history(api, namespace, schedule, lambda old: old.merged(runs))
+    history, _ = change_history(api, namespace, schedule, lambda old: old.merged(runs))
     if api.get(SCHEDULE_KIND, namespace, schedule):
         # The operator watches schedules, not their histories.
         annotate(api, namespace, schedule, f"{GROUP}/imported-at", datetime.now(UTC).isoformat())

@@ -10,6 +10,8 @@ MOST_TEXT = 1000
 
 def clip(text: str, limit: int = MOST_TEXT) -> str:
     """Servers' text, cut to size and with nothing in it that a terminal would act on."""
+    if len(text) <= limit and text.isprintable():
+        return text
     shown = "".join(char if char.isprintable() else " " for char in text[: limit + 1])
     return shown if len(shown) <= limit else shown[: limit - 1] + "…"
 

@@ -10,7 +10,8 @@ from latbench.result.run import Result
 from latbench.spec.benchmark import KIND
 from latbench.spec.gate import Baseline, Gate
 from latbench_operator.children import label, name_of
-from latbench_operator.schedules.decide import SCHEDULE
+from latbench_operator.schedules.recording import ONE_HISTORY
+from latbench_operator.schedules.runs import SCHEDULE
 
 
 def _history(api: Api, namespace: str, baseline: Baseline) -> History:
@@ -33,18 +34,21 @@ def check_baseline(api: Api, benchmark: Object) -> None:
     namespace, baseline = benchmark["metadata"]["namespace"], benchmark["spec"].get("baseline", {})
     if (name := baseline.get("benchmark")) and (name == name_of(benchmark) or not api.get(KIND, namespace, name)):
         raise BadInput(f"baseline.benchmark: there is no other benchmark {name}; name one in namespace {namespace}")
-    name = baseline.get("schedule")
-    if name and not _is_scheduled(benchmark) and not load_history(api, namespace, name).last_gated:
-        raise BadInput(f"baseline.schedule: {name} has no valid run in namespace {namespace}; run it first")
+    if (name := baseline.get("schedule")) and not _is_scheduled(benchmark):
+        with ONE_HISTORY:
+            if not load_history(api, namespace, name).last_gated:
+                raise BadInput(f"baseline.schedule: {name} has no valid run in namespace {namespace}; run it first")
 
 
 def gated(api: Api, benchmark: Object, result: Result) -> Result:
     if not benchmark["spec"].get("baseline"):
         return result
     baseline = Baseline.model_validate(benchmark["spec"]["baseline"])
+    settings, required = Gate.model_validate(benchmark["spec"].get("gate", {})), not _is_scheduled(benchmark)
     try:
-        history = _history(api, benchmark["metadata"]["namespace"], baseline)
+        with ONE_HISTORY:
+            return gate(
+                result, _history(api, benchmark["metadata"]["namespace"], baseline), settings, required=required
+            )
     except (BadInput, CannotMeasure) as error:
         return without_baseline(result, str(error))
-    settings = Gate.model_validate(benchmark["spec"].get("gate", {}))
-    return gate(result, history, settings, required=not _is_scheduled(benchmark))

@@ -5,12 +5,12 @@ from typing import NamedTuple
 
 from latbench.cluster.api import Object
 from latbench.cluster.status import status_of
-from latbench.spec.benchmark import GROUP, KIND
+from latbench.spec.benchmark import GROUP
 from latbench.spec.schedule import ScheduleSpec
-from latbench_operator.children import digest, name_of, reference
+from latbench_operator.children import name_of
+from latbench_operator.schedules.runs import is_active, name_for_request, name_for_slot, new_run, slot_of
 from latbench_operator.schedules.status import ScheduleStatus
 
-SCHEDULE = f"{GROUP}/schedule"
 RUN_NOW = f"{GROUP}/run-now"
 
 
@@ -30,28 +30,15 @@ def annotation(schedule: Object, key: str) -> str | None:
     return schedule["metadata"].get("annotations", {}).get(key) or None
 
 
-def is_active(run: Object) -> bool:
-    return status_of(run).finished_at is None
-
-
-def _run(schedule: Object, suffix: str) -> Object:
-    name = name_of(schedule)
-    metadata = {
-        "name": f"{name}-{suffix}",
-        "namespace": schedule["metadata"]["namespace"],
-        "labels": {SCHEDULE: name},
-        "ownerReferences": [{**reference(schedule), "controller": True}],
-    }
-    return {
-        "kind": KIND,
-        "metadata": metadata,
-        "spec": {**schedule["spec"]["template"], "baseline": {"schedule": name}},
-    }
-
-
-def decide(schedule: Object, spec: ScheduleSpec, status: ScheduleStatus, runs: list[Object], now: datetime) -> Decision:
-    last, token = status.last_schedule_time, status.last_run_now
-    after = last or datetime.fromisoformat(schedule["metadata"]["creationTimestamp"])
+def decide(
+    schedule: Object, spec: ScheduleSpec, status: ScheduleStatus, runs: list[Object], recorded: set[str], now: datetime
+) -> Decision:
+    """`recorded` names the runs in the history. They and `runs` tell what was started when the status could not."""
+    names, token = recorded | {name_of(run) for run in runs}, status.last_run_now
+    after = status.last_schedule_time or datetime.fromisoformat(schedule["metadata"]["creationTimestamp"])
+    slots_run = [slot for name in names if (slot := slot_of(schedule, name)) and after < slot <= now]
+    last = max(slots_run, default=status.last_schedule_time)
+    after = last or after
     missed = due = next_slot = None
     if not spec.suspend:
         deadline = now - timedelta(seconds=spec.starting_deadline_seconds)
@@ -63,26 +50,17 @@ def decide(schedule: Object, spec: ScheduleSpec, status: ScheduleStatus, runs: l
             due = slot
         if (first := next(spec.slots(after), now)) <= deadline:
             missed, last = first, deadline.replace(microsecond=0)
-    names = {name_of(run) for run in runs}
-    busy, start, waiting = any(map(is_active, runs)), None, False
-
-    def begin(suffix: str) -> bool:
-        """Whether the run exists by the end of this step."""
-        nonlocal start, waiting
-        run = _run(schedule, suffix)
-        if name_of(run) not in names:
-            if busy or start:
-                waiting = True
-                return False
-            start = run
-        return True
-
-    if due and begin(f"{due:%Y%m%d-%H%M}"):
-        last = due
+    wanted = [name_for_slot(schedule, due)] if due else []
     asked = annotation(schedule, RUN_NOW)
-    if asked and asked[:100] != token and begin(f"now-{digest(schedule['metadata']['uid'], asked)}"):
+    if asked and asked[:100] != token:
+        wanted.append(name_for_request(schedule, asked))
+    pending = [name for name in wanted if name not in names]
+    start = None if not pending or any(map(is_active, runs)) else new_run(schedule, pending.pop(0))
+    if due and name_for_slot(schedule, due) not in pending:
+        last = due
+    if asked and name_for_request(schedule, asked) not in pending:
         token = asked[:100]
-    return Decision(start, missed, waiting, last, token, next_slot)
+    return Decision(start, missed, bool(pending), last, token, next_slot)
 
 
 def surplus(spec: ScheduleSpec, runs: list[Object]) -> list[Object]:

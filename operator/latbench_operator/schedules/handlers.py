@@ -1,6 +1,5 @@
 """Wakes a schedule when it changes, and when one of its runs starts, ends or goes."""
 
-from functools import partial
 from typing import Any
 
 import kopf
@@ -10,12 +9,12 @@ from latbench.spec.benchmark import GROUP, VERSION
 from latbench_operator.children import label
 from latbench_operator.monitoring import Metrics
 from latbench_operator.passes import Passes
-from latbench_operator.schedules.decide import SCHEDULE, is_active
-from latbench_operator.schedules.reconcile import reconcile_schedule
+from latbench_operator.schedules.reconcile import Schedules
+from latbench_operator.schedules.runs import SCHEDULE, is_active
 
 
 def register_schedules(api: Api, metrics: Metrics) -> Passes:
-    schedules = Passes(partial(reconcile_schedule, api, metrics))
+    schedules = Passes(Schedules(api, metrics).reconcile)
 
     @kopf.on.event(GROUP, VERSION, "latencybenchmarkschedules")
     async def schedule_changed(namespace: str | None, name: str, **_: Any) -> None:
