@@ -1,0 +1,47 @@
+"""Made-up inputs of any size for the study of the commands. Their text is Python's own documentation."""
+
+import csv
+import json
+import random
+from datetime import datetime, timedelta
+from pydoc_data.topics import topics
+
+PARAGRAPHS = [part for topic in topics.values() for part in topic.split("\n\n") if len(part.split()) > 8]
+
+
+def sharegpt(path, rows):
+    draw = random.Random(rows)
+
+    def conversation():
+        roles = ["human", "gpt"] * draw.randint(1, 5)
+        return [{"from": role, "value": "\n\n".join(draw.choices(PARAGRAPHS, k=draw.randint(1, 4)))} for role in roles]
+
+    path.write_text(json.dumps([{"id": str(n), "conversations": conversation()} for n in range(rows)], indent=1))
+
+
+def prompts_csv(path, rows):
+    draw = random.Random(rows)
+    with path.open("w", newline="") as file:
+        csv.writer(file).writerows([("Question", "Answer"), *(draw.choices(PARAGRAPHS, k=2) for _ in range(rows))])
+
+
+def _arrivals(rows):
+    draw, at_s = random.Random(rows), 0
+    for _ in range(rows):
+        at_s += draw.expovariate(20)
+        yield at_s, min(round(draw.lognormvariate(8.8, 0.7)), 30_000), draw.randint(1, 40)
+
+
+def azure(path, rows):
+    start = datetime(2024, 5, 10)
+    lines = (f"{start + timedelta(seconds=at_s)},{prompt},{output}\n" for at_s, prompt, output in _arrivals(rows))
+    path.write_text("TIMESTAMP,ContextTokens,GeneratedTokens\n" + "".join(lines))
+
+
+def mooncake(path, rows):
+    """Each prompt starts with one of 50 shared blocks."""
+    with path.open("w") as file:
+        for number, (at_s, prompt, output) in enumerate(_arrivals(rows)):
+            ids = [number % 50, *range(64 * (number + 1), 64 * (number + 1) + (prompt - 1) // 512)]
+            row = {"timestamp": round(at_s * 1000), "input_length": prompt, "output_length": output, "hash_ids": ids}
+            file.write(json.dumps(row) + "\n")
