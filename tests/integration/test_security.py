@@ -8,7 +8,8 @@ import threading
 from contextlib import contextmanager
 from http.server import ThreadingHTTPServer
 
-from support.echo import FAILURES, HEADER, KEY, Echo, leaks
+from support.canary import FAILURES, HEADER, KEY, leaks
+from support.echo import Echo
 from support.exporter import exporter
 from support.runs import LATBENCH, run
 from support.scripted import events_for, scripted
