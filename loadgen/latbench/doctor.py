@@ -32,6 +32,7 @@ OPERATOR_RIGHTS = {
     "events": "create",
     "services": "get",
     "deployments.apps": "get",
+    "statefulsets.apps": "get",
     "serviceaccounts": "create",
     "roles.rbac.authorization.k8s.io": "create",
     "rolebindings.rbac.authorization.k8s.io": "create",
