@@ -6,7 +6,7 @@ from typing import Any
 from latbench.errors import BadInput
 from latbench.spec.benchmark import BenchmarkSpec
 from latbench.spec.stages import expand_stages
-from latbench_operator.load_pods import data_source
+from latbench_operator.mounts import data_source
 from latbench_operator.settings import Limits
 
 

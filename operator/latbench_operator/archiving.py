@@ -13,7 +13,8 @@ from latbench_operator import trouble
 from latbench_operator.archive_access import access, location
 from latbench_operator.children import Family
 from latbench_operator.conditions import announce, conditions
-from latbench_operator.load_pods import CONTAINER, own_pod
+from latbench_operator.load_pods import own_pod
+from latbench_operator.mounts import CONTAINER
 from latbench_operator.pods import termination
 from latbench_operator.settings import Settings
 from latbench_operator.status import ended, under_way, with_figures

@@ -1,22 +1,19 @@
-"""The manifests of a target's coordinator and workers, and of what they may reach."""
-
-from pathlib import PurePosixPath
+"""The manifests of a target's coordinator and workers."""
 
 from latbench.assignment import Assignment
 from latbench.cluster.api import Object
 from latbench.cluster.gpus import GPU_PRODUCT_LABELS
 from latbench.cluster.link import COORDINATOR_PORT
 from latbench.planning import sizing
-from latbench.spec.base import KeyRef
-from latbench.spec.benchmark import GROUP, BenchmarkSpec
+from latbench.spec.benchmark import BenchmarkSpec
 from latbench.spec.target import Target
-from latbench.spec.workload import File
 from latbench_operator.archive_access import access
-from latbench_operator.children import Component, Family, name_of
+from latbench_operator.children import Component, Family
+from latbench_operator.confinement import fence, rights
+from latbench_operator.mounts import CONTAINER, ca_mount, data_mount, data_source
 from latbench_operator.overlay import make_pod
 from latbench_operator.settings import Settings
 
-CONTAINER = "latbench"
 _KEY_VARIABLE = "LATBENCH_API_KEY"
 _OFF_GPU_NODES = [
     {"key": "nvidia.com/gpu.present", "operator": "NotIn", "values": ["true"]},
@@ -59,46 +56,6 @@ _POD = {
 }
 
 
-def data_source(spec: BenchmarkSpec) -> File | None:
-    return spec.load.replay.trace if spec.load.replay else spec.workload.dataset
-
-
-def _mount(volume: str, source: Object, folder: str, file: str) -> tuple[str, Object]:
-    """A file's path, which names its source for error messages, and the template that puts it there."""
-    container = {"name": CONTAINER, "volumeMounts": [{"name": volume, "mountPath": folder, "readOnly": True}]}
-    template = {"spec": {"volumes": [{"name": volume, **source}], "containers": [container]}}
-    return str(PurePosixPath(folder, file.lstrip("/"))), template
-
-
-def _mount_key(volume: str, kind: str, ref: KeyRef) -> tuple[str, Object]:
-    # Optional, so that a missing one is reported by the coordinator; the kubelet would only keep the pod waiting.
-    items = {"items": [{"key": ref.key, "path": ref.key}], "optional": True}
-    source = (
-        {"secret": {"secretName": ref.name, **items}}
-        if kind == "Secret"
-        else {"configMap": {"name": ref.name, **items}}
-    )
-    return _mount(volume, source, f"/mnt/{volume}/{kind}/{ref.name}", ref.key)
-
-
-def _ca(target: Target) -> tuple[str | None, Object]:
-    if target.ca and target.ca.secret_key_ref:
-        return _mount_key("ca", "Secret", target.ca.secret_key_ref)
-    if target.ca and target.ca.config_map_key_ref:
-        return _mount_key("ca", "ConfigMap", target.ca.config_map_key_ref)
-    return None, {}
-
-
-def _data(spec: BenchmarkSpec) -> tuple[str | None, Object]:
-    file = data_source(spec)
-    if file and file.config_map:
-        return _mount_key("data", "ConfigMap", file.config_map)
-    if file and (claimed := file.persistent_volume_claim):
-        source = {"persistentVolumeClaim": {"claimName": claimed.claim_name, "readOnly": True}}
-        return _mount("data", source, f"/mnt/data/PersistentVolumeClaim/{claimed.claim_name}", claimed.path)
-    return file.url if file else None, {}
-
-
 def assign(spec: BenchmarkSpec, target: Target, settings: Settings) -> Assignment:
     workers = sizing.workers_for(spec)
     headers = [header.name for header in target.headers or [] if header.value_from]
@@ -108,8 +65,8 @@ def assign(spec: BenchmarkSpec, target: Target, settings: Settings) -> Assignmen
         workers=min(workers, settings.limits.workers or workers),
         key_variable=_KEY_VARIABLE if target.api_key else None,
         header_variables={name: f"LATBENCH_HEADER_{index}" for index, name in enumerate(headers)},
-        ca_file=_ca(target)[0],
-        data_file=_data(spec)[0],
+        ca_file=ca_mount(target).location,
+        data_file=data_mount(spec).location,
         managed=bool(target.vllm),
         most_rate=settings.limits.rate,
         most_concurrency=settings.limits.concurrency,
@@ -158,7 +115,7 @@ def _pod(
     }
     # The pods may have to sit out every other target's run before their own.
     deadline_s = len(assignment.spec.targets) * (sizing.longest_s(assignment.spec) + 3600)
-    own: list[Object] = [{"spec": {"containers": [container]}}, _ca(assignment.target_spec)[1], *templates]
+    own: list[Object] = [{"spec": {"containers": [container]}}, ca_mount(assignment.target_spec).template, *templates]
     return own_pod(child, role, assignment.spec, settings, deadline_s, *own)
 
 
@@ -179,44 +136,10 @@ def worker(family: Family, assignment: Assignment, settings: Settings, index: in
 
 def coordinator(family: Family, assignment: Assignment, settings: Settings, link: Object) -> list[Object]:
     """The coordinator's pod, after its rights and its fence. The link owns those, so they go when it does."""
-
-    def child(kind: str) -> Object:
-        return family.child(kind, "coordinator", owner=link)
-
-    name, config_maps = family.name("coordinator"), [family.name("link"), family.name("measurements")]
-    account = {"spec": {"serviceAccountName": name, "automountServiceAccountToken": True}}
+    spec, config_maps = assignment.spec, [family.name("link"), family.name("measurements")]
+    account = {"spec": {"serviceAccountName": family.name("coordinator"), "automountServiceAccountToken": True}}
+    templates = account, data_mount(spec).template, _records(family.benchmark, spec)
     args = ["coordinator", family.namespace, *config_maps]
-    pod = _pod(
-        family.child("Pod", "coordinator"),
-        "coordinator",
-        assignment,
-        settings,
-        args,
-        account,
-        _data(assignment.spec)[1],
-        _records(family.benchmark, assignment.spec),
-    )
-    rules = [
-        {"apiGroups": [""], "resources": ["configmaps"], "resourceNames": config_maps, "verbs": ["get", "patch"]},
-        {
-            "apiGroups": [GROUP],
-            "resources": ["latencybenchmarks"],
-            "resourceNames": [name_of(family.benchmark)],
-            "verbs": ["get"],
-        },
-    ]
-    # A podTemplate may bring its own account, as for a cloud identity that reads the dataset.
-    subject = {"kind": "ServiceAccount", "name": pod["spec"].get("serviceAccountName"), "namespace": family.namespace}
-    role = {"apiGroup": "rbac.authorization.k8s.io", "kind": "Role", "name": name}
-    workers_only = {
-        "from": [{"podSelector": {"matchLabels": family.labels("worker")}}],
-        "ports": [{"port": COORDINATOR_PORT}],
-    }
-    fence = {"podSelector": {"matchLabels": family.labels("coordinator")}, "ingress": [workers_only]}
-    return [
-        child("ServiceAccount"),
-        child("Role") | {"rules": rules},
-        child("RoleBinding") | {"subjects": [subject], "roleRef": role},
-        *([child("NetworkPolicy") | {"spec": fence}] if settings.network_policy else []),
-        pod,
-    ]
+    pod = _pod(family.child("Pod", "coordinator"), "coordinator", assignment, settings, args, *templates)
+    fences = [fence(family, link)] if settings.network_policy else []
+    return [*rights(family, pod["spec"].get("serviceAccountName"), config_maps, link), *fences, pod]

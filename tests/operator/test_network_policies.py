@@ -7,10 +7,8 @@ from typing import NamedTuple
 import pytest
 import yaml
 
-from latbench.spec.benchmark import BenchmarkSpec
-from latbench_operator import load_pods
+from latbench_operator import confinement
 from latbench_operator.children import Family
-from latbench_operator.settings import Settings
 from support.control_plane import render
 
 PORTS = {53, 443, 5557, 6443, 8000, 9090}
@@ -63,13 +61,10 @@ def a_run(uid):
 
 @pytest.mark.parametrize("fence", [True, False])
 def test_the_policies_for_a_default_deny_namespace_open_each_hop_of_a_run_and_no_other(plane, fence):
-    family, settings = a_run("1"), Settings(image="latbench", network_policy=fence)
-    spec = BenchmarkSpec.model_validate({"targets": [{"name": "a", "service": {"name": "llm"}}]})
+    family = a_run("1")
     bodies = render("latbench-operator", {"networkPolicy": VALUES | {"fence": fence}})
     [operator] = [body["spec"]["template"] for body in bodies if body["kind"] == "Deployment"]
-    bodies += load_pods.coordinator(
-        family, load_pods.assign(spec, spec.targets[0], settings), settings, family.benchmark
-    )
+    bodies += [confinement.fence(family, family.benchmark)] * fence
     wanted = [body | {"apiVersion": "networking.k8s.io/v1"} for body in bodies if body["kind"] == "NetworkPolicy"]
     stored = plane.kubectl("create", "--dry-run=server", "-o", "yaml", "-f", "-", text=yaml.safe_dump_all(wanted))
     policies = list(yaml.safe_load_all(stored))
