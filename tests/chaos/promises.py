@@ -11,15 +11,33 @@ _PREFLIGHT_REQUESTS = 2
 _STOPPING_S = 5
 
 
-def _true_cause(trial, status, target):
-    reason = conditions(status)["Passed"]["reason"]
+def _stands(stage):
+    """Whether it passed, or would have but for a worker that the busy test machine held up."""
+    faults = [problem for problem in stage.problems if problem.effect in ("Invalid", "Failed")]
+    excused = faults and all(held_up({"message": problem.message}) for problem in faults)
+    return stage.passed or bool(excused and not stage.requests.failed)
+
+
+def _ending(status, target):
     if status["phase"] == "Passed":
-        if not trial.may_pass:
-            yield "it passed"
-        if [stage.name for stage in target.stages] != list(PLAN):
-            yield "it passed without all of its stages"
-    elif reason not in trial.causes and not held_up(status):
-        yield f"it ended with {reason}, not {' or '.join(sorted(trial.causes)) or 'a pass'}: {status['message']}"
+        return "Passed"
+    reason = conditions(status)["Passed"]["reason"]
+    if reason != "InvalidMeasurement" or not held_up(status):
+        return reason
+    graver = [
+        one.kind for stage in target.stages if not _stands(stage) for one in stage.problems if one.effect == "Failed"
+    ]
+    return "HeldUp" if all(map(_stands, target.stages)) else next(iter(graver), reason)
+
+
+def _true_cause(trial, ending, status, target):
+    if ending not in ("Passed", "HeldUp"):
+        if ending not in trial.causes:
+            yield f"it ended with {ending}, not {' or '.join(sorted(trial.causes)) or 'a pass'}: {status['message']}"
+    elif not trial.may_pass:
+        yield "it passed"
+    elif [stage.name for stage in target.stages] != list(PLAN):
+        yield "it passed without all of its stages"
 
 
 def _sent_once(trial):
@@ -48,9 +66,9 @@ def _stages(trial, target):
         yield "the finished first stage was lost"
     for name, stage in stages.items():
         seen = trial.requests(name)
-        if stage.passed and not len(seen) == stage.requests.succeeded == PLAN[name][1]:
+        if _stands(stage) and not len(seen) == stage.requests.succeeded == PLAN[name][1]:
             yield f"{name} passed with {stage.requests.succeeded} replies to {len(seen)} requests of {PLAN[name][1]}"
-        if stage.passed and trial.hit and seen and seen[0].at < trial.hit < seen[-1].at:
+        if _stands(stage) and trial.hit and seen and seen[0].at < trial.hit < seen[-1].at:
             yield f"{name} passed though a pod of its target was killed under it"
 
 
@@ -70,7 +88,5 @@ def broken_promises(trial):
     if not status:
         return "Deleted", broken
     [target] = trial.ns.result(NAME).targets
-    broken += [*_true_cause(trial, status, target), *_stages(trial, target)]
-    if status["phase"] == "Passed":
-        return "Passed", broken
-    return "HeldUp" if held_up(status) else conditions(status)["Passed"]["reason"], broken
+    ending = _ending(status, target)
+    return ending, [*broken, *_true_cause(trial, ending, status, target), *_stages(trial, target)]

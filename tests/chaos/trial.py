@@ -84,18 +84,20 @@ class Trial:
     def serve(self):
         self.target = self._target() | self.target
 
-    def apply(self):
+    def next_spec(self):
         self.runs.append(f"{self.ns.name}-{len(self.runs)}")
         stages = [
             {"name": name, **_LOADS[name], "workload": {"outputTokens": tokens}} for name, (tokens, _) in PLAN.items()
         ]
-        spec = {
+        return {
             "targets": [{"name": "llm", "headers": [{"name": "X-Run", "value": self.run}], **self.target}],
             "workload": {"promptTokens": 50},
             "load": {"warmup": "0s", "timeout": "10s", "workers": self.workers, "stages": stages},
             **({"podTemplate": self.pod_template} if self.pod_template else {}),
         }
-        self.ns.create(KIND, NAME, spec=spec)
+
+    def apply(self):
+        self.ns.create(KIND, NAME, spec=self.next_spec())
 
     def requests(self, stage=None):
         return self.world.witness.requests(self.run, PLAN[stage][0] if stage else None)
