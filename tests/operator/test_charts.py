@@ -5,8 +5,11 @@ import pytest
 import yaml
 
 from latbench.manifest import parse_spec
+from latbench.spec.benchmark import KIND
+from latbench.spec.schedule import SCHEDULE_KIND
 from latbench_operator.settings import Settings
 from support.control_plane import ROOT, render, run
+from support.scheduled import Scheduled
 from support.stage_hand import Coordinator
 
 COMPARE = ROOT / "charts/latbench-compare"
@@ -106,3 +109,13 @@ def test_an_upgrade_or_an_uninstall_cancels_the_unfinished_comparison_and_erases
     coordinator.finish()
     assert "its chart was uninstalled" in ns.finished(second)["message"]
     assert ns.result(first).targets[0].stages and ns.result(second).targets[0].stages
+
+
+def test_uninstalling_a_schedule_cancels_its_run_and_leaves_no_run_to_the_garbage_collector(plane, ns):
+    values = json.dumps({"targets": [{"name": "a", "url": "http://one"}], "schedule": {"cron": "0 2 * * *"}})
+    run("helm", "install", "nightly", COMPARE, "-n", ns.name, "-f", "-", text=values, env=plane.env)
+    ns.patch(SCHEDULE_KIND, "nightly", metadata={"annotations": {"latbench.dev/run-now": "1"}})
+    name = Scheduled(ns, None).when(lambda status: "active" in status)["active"]
+    run("helm", "uninstall", "nightly", "-n", ns.name, env=plane.env)
+    assert ns.finished(name)["phase"] == "Cancelled"
+    assert "ownerReferences" not in ns.get(KIND, name)["metadata"]

@@ -6,6 +6,7 @@ from datetime import UTC, datetime
 from latbench.cluster.api import Api, Object
 from latbench.cluster.status import status_of
 from latbench.spec.benchmark import GROUP, KIND
+from latbench_operator.cancel import RELEASE
 from latbench_operator.children import digest, name_of, reference
 
 SCHEDULE = f"{GROUP}/schedule"
@@ -47,8 +48,12 @@ def new_run(schedule: Object, name: str) -> Object:
         "name": name,
         "namespace": schedule["metadata"]["namespace"],
         "labels": {SCHEDULE: name_of(schedule)},
-        "ownerReferences": [{**reference(schedule), "controller": True}],
     }
+    # Uninstalling a chart deletes its schedule, and must keep the results.
+    if release := schedule["metadata"].get("annotations", {}).get(RELEASE):
+        metadata["annotations"] = {RELEASE: release}
+    else:
+        metadata["ownerReferences"] = [{**reference(schedule), "controller": True}]
     spec = {**schedule["spec"]["template"], "baseline": {"schedule": name_of(schedule)}}
     return {"kind": KIND, "metadata": metadata, "spec": spec}
 
