@@ -89,11 +89,16 @@ class Study(ExitStack):
         mix = [{"name": f"c{n}", "promptTokens": length, "outputTokens": length, "weight": 1 + n} for n in range(8)]
         return ["validate", self.manifest(stages=[{"rate": 20 + n} for n in range(stages)], workload={"mix": mix})]
 
-    def result(self, targets):
+    def result(self, targets, name="earlier"):
         def write(path, _):
-            path.write_text(FORMATS["json"].render(reports.run(range(1, 41), targets)))
+            path.write_text(
+                FORMATS["json"].render(reports.run(range(1, 41), targets).model_copy(update={"name": name}))
+            )
 
-        return self.file("result.json", targets, write)
+        return self.file(f"{name}.json", targets, write)
+
+    def compare(self, targets):
+        return ["compare", self.result(targets), self.result(targets, "later")]
 
     def nights(self, runs):
         """A history, and the result of its last run."""
@@ -151,7 +156,7 @@ class Study(ExitStack):
         for form in FORMATS:
             yield f"`report`, {form}", targets, 1, lambda n, form=form: ["report", self.result(n), "--format", form]
         yield "`show FILE`", targets, 1, lambda n: ["show", self.result(n)]
-        yield "`compare`", targets, 1, lambda n: ["compare", *[self.result(n)] * 2]
+        yield "`compare`", targets, 1, self.compare
         yield "`compare`, the gate", "runs of history", 40, lambda n: ["compare", *self.nights(n)]
         yield "`report --history`", "runs", 40, lambda n: ["report", "--history", *self.nights(n)]
         for command in ("apply", "show", "report"):

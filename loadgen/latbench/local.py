@@ -12,13 +12,6 @@ from latbench.wire.address import headers_of
 from latbench.wire.tls import tls_context
 
 
-def data_file(spec: BenchmarkSpec, folder: Path) -> str | None:
-    file = spec.load.replay.trace if spec.load.replay else spec.workload.dataset
-    if file and not (file.path or file.url):
-        raise BadInput("a configMap or persistentVolumeClaim is read in a cluster only; here, name the file by path")
-    return (file.url or str(folder / Path(file.path or "").expanduser())) if file else None
-
-
 def assign(spec: BenchmarkSpec, target: Target, folder: Path) -> Assignment:
     """Relative paths count from `folder`."""
 
@@ -31,6 +24,9 @@ def assign(spec: BenchmarkSpec, target: Target, folder: Path) -> Assignment:
         raise BadInput(f"target {target.name} needs a cluster: use `latbench apply` or kubectl, or give it a url")
     if target.ca and not target.ca.path:
         raise BadInput(f"target {target.name}: ca names an object in a cluster; here, use path")
+    data_file = spec.data_file.location(folder) if spec.data_file else None
+    if spec.data_file and not data_file:
+        raise BadInput("a configMap or persistentVolumeClaim is read in a cluster only; here, name the file by path")
     assignment = Assignment(
         spec=spec,
         target=target.name,
@@ -40,7 +36,7 @@ def assign(spec: BenchmarkSpec, target: Target, folder: Path) -> Assignment:
             one.name: variable(one.name, one.value_from) for one in target.headers or [] if one.value_from
         },
         ca_file=str(folder / Path(target.ca.path).expanduser()) if target.ca and target.ca.path else None,
-        data_file=data_file(spec, folder),
+        data_file=data_file,
     )
     # A later target's missing key or file should not show only after an hour of load.
     headers_of(Route([], True, key_variable=assignment.key_variable, header_variables=assignment.header_variables))

@@ -6,7 +6,6 @@ from typing import Any
 from latbench.errors import BadInput
 from latbench.spec.benchmark import BenchmarkSpec
 from latbench.spec.stages import expand_stages
-from latbench_operator.mounts import data_source
 from latbench_operator.settings import Limits
 
 
@@ -19,7 +18,7 @@ def _local_only(spec: BenchmarkSpec) -> Iterator[str]:
                 yield f"spec.targets[{index}].{field}: env is for `latbench run`; in a cluster use secretKeyRef"
         if target.ca and target.ca.path:
             yield f"spec.targets[{index}].ca: path is for `latbench run`; in a cluster use configMapKeyRef"
-    if (file := data_source(spec)) and file.path:
+    if (file := spec.data_file) and file.path:
         field = "load.replay.trace" if spec.load.replay else "workload.dataset"
         yield f"spec.{field}: path is for `latbench run`; in a cluster use configMap, persistentVolumeClaim or url"
 

@@ -10,7 +10,7 @@ from latbench.spec.target import Target
 from latbench_operator.archive_access import access
 from latbench_operator.children import Component, Family
 from latbench_operator.confinement import fence, rights
-from latbench_operator.mounts import CONTAINER, ca_mount, data_mount, data_source
+from latbench_operator.mounts import CONTAINER, ca_mount, data_mount
 from latbench_operator.overlay import make_pod
 from latbench_operator.settings import Settings
 
@@ -123,7 +123,7 @@ def _records(benchmark: Object, spec: BenchmarkSpec) -> Object:
     if not (spec.archive and spec.archive.records):
         return {}
     # A pod that has one claim as two volumes may never start.
-    read, written = (file := data_source(spec)) and file.persistent_volume_claim, spec.archive.persistent_volume_claim
+    read, written = (file := spec.data_file) and file.persistent_volume_claim, spec.archive.persistent_volume_claim
     shared = read and written and read.claim_name == written.claim_name
     return access(benchmark, spec.archive, CONTAINER, "data" if shared else "archive")
 

@@ -7,7 +7,6 @@ from latbench.cluster.api import Object
 from latbench.spec.base import KeyRef
 from latbench.spec.benchmark import BenchmarkSpec
 from latbench.spec.target import Target
-from latbench.spec.workload import File
 
 CONTAINER = "latbench"
 
@@ -16,10 +15,6 @@ class Mount(NamedTuple):
     location: str | None
     """A URL, or /mnt/VOLUME/KIND/NAME/FILE, from which the coordinator can say which object is missing."""
     template: Object
-
-
-def data_source(spec: BenchmarkSpec) -> File | None:
-    return spec.load.replay.trace if spec.load.replay else spec.workload.dataset
 
 
 def _mount(volume: str, source: Object, folder: str, file: str) -> Mount:
@@ -48,7 +43,7 @@ def ca_mount(target: Target) -> Mount:
 
 
 def data_mount(spec: BenchmarkSpec) -> Mount:
-    file = data_source(spec)
+    file = spec.data_file
     if file and file.config_map:
         return _mount_key("data", "ConfigMap", file.config_map)
     if file and (claimed := file.persistent_volume_claim):

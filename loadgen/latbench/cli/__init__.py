@@ -1,5 +1,6 @@
 """The `latbench` command. Each command imports what it needs when it runs, so that help is quick."""
 
+import gc
 import os
 import shlex
 import sys
@@ -48,6 +49,10 @@ for hidden in (worker.worker, pods.coordinator, pods.pod_worker, archiver.archiv
 
 
 def main() -> None:
+    # Files and results are millions of small objects with no cycles, which the collector would trace again and again.
+    gc.set_threshold(100_000)
+    # numpy would start a thread for each of the node's cores, whatever the pod's limit. None is used.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     try:
         app(prog_name="kubectl latbench" if Path(sys.argv[0]).name == "kubectl-latbench" else "latbench")
     except (BadInput, CannotMeasure) as error:

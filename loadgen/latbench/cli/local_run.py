@@ -2,7 +2,9 @@
 
 import secrets
 import signal
+import time
 from collections.abc import Callable
+from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import Path
 
@@ -19,6 +21,7 @@ from latbench.result.run import Result, TargetResult
 from latbench.spec.benchmark import BenchmarkSpec
 
 Engine = Callable[[Assignment, Site, Callable[[Course], None] | None], TargetResult]
+_PAUSE_PER_WRITE = 10
 
 
 class LocalRun:
@@ -34,7 +37,8 @@ class LocalRun:
         self._assignments = [assign(spec, target, folder) for target in spec.targets]
         self._records = output / "records.csv" if keep_records else None
         self._targets: dict[str, TargetResult] = {}
-        self._cancelled = False
+        self._cancelled = self._unwritten = False
+        self._write_at_s = 0.0
         self._ticker = Ticker()
         prepare_folder(output)
 
@@ -73,6 +77,8 @@ class LocalRun:
 
     def show(self, progress: Progress) -> None:
         self._ticker.tell(*progress_words(self._current.name, progress))
+        with suppress(BadInput):  # The next save or the end reports a full disk.
+            self._write_so_far()
 
     def save(self, measurements: Measurements) -> None:
         target = measurements.target
@@ -80,9 +86,16 @@ class LocalRun:
             for problem in target.problems:
                 self._ticker.say(f"{target.name}: {problem.message}")
         self._targets[target.name] = target
-        if target.stages and not measurements.finished:
-            # If this process is killed, the file holds the finished stages, and says that the run did not end.
+        self._unwritten |= bool(target.stages) and not measurements.finished
+        self._write_so_far()
+
+    def _write_so_far(self) -> None:
+        """If this process is killed, the file holds the finished stages, and says that the run did not end."""
+        if self._unwritten and time.monotonic() >= self._write_at_s:
+            began_s, self._unwritten = time.thread_time(), False
             write_files(self._conclude(True), self._output, "json")
+            # Each write is of the whole result, so after every one of many short stages they would outlast the load.
+            self._write_at_s = time.monotonic() + _PAUSE_PER_WRITE * (time.thread_time() - began_s)
 
     def _cancel(self, number: int, _frame: object) -> None:
         self._cancelled = True

@@ -1,6 +1,5 @@
 """`latbench report`."""
 
-import gc
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
 
@@ -39,7 +38,6 @@ def report(
     """
     from latbench.regression.files import read_history, read_result
 
-    gc.disable()  # A large result is a million small objects with no cycles, which it would trace again and again.
     inputs = [*([Path(source), Path(source, "result.json")] if is_file(source) else []), *(history or [])]
     if output and output.resolve() in map(Path.resolve, inputs):
         raise BadInput(f"--output: {output} is an input and would be overwritten; choose another name")

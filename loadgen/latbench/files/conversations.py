@@ -20,7 +20,15 @@ _SYSTEM_FIELDS = ("system", "systemprompt")
 _ANSWER_FIELDS = ("completion", "response", "answer", "output")
 _LIMIT_FIELDS = ("outputtokens", "maxcompletiontokens", "maxtokens", "maxoutputtokens", "outputlength")
 FIELDS = {*CHAT_FIELDS, *PROMPT_FIELDS, *_EXTRA_FIELDS, *_SYSTEM_FIELDS, *_ANSWER_FIELDS, *_LIMIT_FIELDS}
-_REQUEST_FIELDS = ("tools", "tool_choice", "parallel_tool_calls", "response_format", "temperature", "top_p")
+# By the types that pass through. Text, as every cell of a CSV file is, would be refused by the server.
+_REQUEST_FIELDS: dict[str, tuple[type, ...]] = {
+    "tools": (list,),
+    "tool_choice": (dict, str),
+    "parallel_tool_calls": (bool,),
+    "response_format": (dict,),
+    "temperature": (int, float),
+    "top_p": (int, float),
+}
 _OWNED_FIELDS = {"model", "stream", "streamoptions", "n", "bestof", "messages", "prompt", *_LIMIT_FIELDS}
 _ROLES = {
     **{role: role for role in ("system", "developer", "user", "assistant", "tool", "function")},
@@ -31,8 +39,15 @@ _ROLES = {
 
 
 def _check_depth(value: Any) -> None:
-    if is_too_deep(value):
+    if value and is_too_deep(value):
         raise Unsendable(TOO_DEEP)
+
+
+def _first(names: tuple[str, ...], fields: dict[str, Any], kind: type = object) -> str:
+    for name in names:
+        if name in fields and isinstance(fields[name], kind):
+            return name
+    return ""
 
 
 def _is_empty(content: Any) -> bool:
@@ -73,9 +88,11 @@ class Records:
         if "body" in fields and fields.keys() & {"url", "customid"}:
             self.format = self.format or "OpenAI batch"
             return self._batch_row(fields["body"], str(fields.get("url", "/completions")), line)
-        body = {key: record[key] for key in _REQUEST_FIELDS if isinstance(record.get(key), list | dict | int | float)}
-        if isinstance(record.get("tool_choice"), str):
-            body["tool_choice"] = record["tool_choice"]
+        body = {
+            key: record[key]
+            for key, kinds in _REQUEST_FIELDS.items()
+            if key in record and isinstance(record[key], kinds)
+        }
         row = self._row(fields, body, line)
         if fields:
             self._leave_out([key for key in record if key not in body and plain_name(key) in fields])
@@ -114,8 +131,8 @@ class Records:
         if answers and (form == "ShareGPT" or (self.conversations and end < len(messages))):
             end = answers[0]
             follow_ups = [Turn(messages[at]["content"], self._estimate(messages, at + 1)) for at in users if at > end]
-        name = next((name for name in _LIMIT_FIELDS if name in fields), "")
-        stated = count(fields.pop(name, None), "the output length", line)
+        name = _first(_LIMIT_FIELDS, fields)
+        stated = count(fields.pop(name), "the output length", line) if name else None
         if stated is not None and not 1 <= stated <= MOST_TOKENS:
             raise Unsendable(f"an output length outside 1 to {MOST_TOKENS:,} tokens")
         return Row(messages[:end], stated or self._estimate(messages, end), follow_ups, body)
@@ -134,14 +151,12 @@ class Records:
 
 
 def _take_text(fields: dict[str, Any], names: tuple[str, ...]) -> str | None:
-    name = next((name for name in names if isinstance(fields.get(name), str)), "")
-    text: str | None = fields.pop(name, None)
+    text: str | None = fields.pop(_first(names, fields, str), None)
     return None if _is_empty(text) else text
 
 
 def _take_messages(fields: dict[str, Any], line: int) -> tuple[str, list[Message]]:
-    name = next((name for name in CHAT_FIELDS + PROMPT_FIELDS if name in fields), None)
-    if name is None:
+    if not (name := _first(CHAT_FIELDS + PROMPT_FIELDS, fields)):
         raise Unsendable("no field such as prompt, messages or conversations")
     value, system = fields.pop(name), _take_text(fields, _SYSTEM_FIELDS)
     form, turns = "prompts", value

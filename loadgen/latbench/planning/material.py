@@ -2,11 +2,9 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 from msgspec.structs import replace
-from numpy.typing import NDArray
 
 from latbench.errors import BadInput
 from latbench.files.prompts import read_prompts
@@ -15,6 +13,7 @@ from latbench.files.traces import Trace, read_trace
 from latbench.planning.calls import DEFAULT_OUTPUT_TOKENS, plain_text
 from latbench.planning.lengths import table_of
 from latbench.planning.orders import Recording
+from latbench.planning.replay import recording_of
 from latbench.planning.shapes import all_classes, has_conversations
 from latbench.result.stage import Problem
 from latbench.spec.benchmark import BenchmarkSpec
@@ -22,7 +21,6 @@ from latbench.spec.benchmark import BenchmarkSpec
 _FRAMING_TOKENS = 16  # our unique lead, and a turn's part of the chat template
 _FEWEST_BYTES_PER_TOKEN = 3
 _MOST_BYTES_PER_TOKEN = 16
-_PIECE, _PARTS = 1 << 20, 16
 TokenCounter = Callable[[list[Message]], int | None]
 
 
@@ -106,25 +104,6 @@ def _take_rows(
     return [str(Skipped(why, len(lines), sorted(lines)[:3])) for lines, why in found if lines]
 
 
-def _shared_starts(blocks: NDArray[Any], offsets: NDArray[Any], fits: NDArray[np.bool_]) -> tuple[NDArray[Any], ...]:
-    """The blocks and offsets of the rows that fit, up to each row's first block that no other row has.
-
-    The rest needs no ids, and is most of a trace. The work goes in pieces so that the whole is never copied.
-    """
-    pieces = [blocks[start : start + _PIECE] for start in range(0, len(blocks) + 1, _PIECE)]
-    found = []
-    for part in range(_PARTS):
-        ids = np.sort(np.concatenate([piece[piece & (_PARTS - 1) == part] for piece in pieces]))
-        found.append(np.unique(ids[1:][ids[1:] == ids[:-1]]))
-    shared = np.concatenate(found)
-    places = np.concatenate([np.flatnonzero(np.isin(piece, shared)) + n * _PIECE for n, piece in enumerate(pieces)])
-    rows = np.searchsorted(offsets, places, "right") - 1
-    leading = places - offsets[rows] == np.arange(len(places)) - np.searchsorted(rows, rows)
-    kept = leading & fits[rows]
-    sizes = np.bincount(rows[kept], minlength=len(fits))[fits]
-    return blocks[places[kept]], np.concatenate([[0], np.cumsum(sizes)])
-
-
 def _take_trace(material: Material, spec: BenchmarkSpec, trace: Trace, room: int | None) -> list[str]:
     replay = spec.load.replay
     assert replay
@@ -132,17 +111,8 @@ def _take_trace(material: Material, spec: BenchmarkSpec, trace: Trace, room: int
     reason = f"prompt and reply exceed the model's context of {room or 0:,} tokens"
     if not fits.any():
         raise BadInput(f"load.replay: no row can be sent, as {reason}")
-    at_s, prompt_tokens = trace.at_s[fits] / replay.speed, trace.prompt_tokens[fits].astype("i4")
-    recording = Recording(at_s.tobytes(), prompt_tokens.tobytes(), trace.output_tokens[fits].astype("i4").tobytes())
-    if trace.blocks is not None and trace.block_offsets is not None:
-        blocks, offsets = _shared_starts(trace.blocks, trace.block_offsets, fits)
-        repeated = np.ones(len(blocks), bool)
-        repeated[np.unique(blocks, return_index=True)[1]] = False
-        reusable = np.diff(np.concatenate([[0], np.cumsum(repeated)])[offsets]) * trace.block_tokens
-        recording.reusable_tokens = np.minimum(reusable, prompt_tokens).astype("i4").tobytes()
-        recording.blocks, recording.block_offsets = blocks.tobytes(), offsets.astype("i4").tobytes()
-        recording.block_tokens = trace.block_tokens
-    material.recording = recording
+    material.recording = recording_of(trace, fits, replay.speed)
+    at_s = np.frombuffer(material.recording.at_s)
     whole_s = max(float(at_s[-1]) * (1 + 1 / len(at_s)), 0.01)
     material.seconds = min(replay.duration.seconds / replay.speed, whole_s) if replay.duration else whole_s
     return [] if fits.all() else [f"{len(fits) - len(at_s):,} of the trace's rows skipped: {reason}"]

@@ -9,7 +9,6 @@ import numpy as np
 
 from latbench.analysis.percentiles import Sample
 from latbench.files.rows import BYTES_PER_TOKEN
-from latbench.local import data_file
 from latbench.planning.calls import first_call, plain_text
 from latbench.planning.material import prepare, read_file
 from latbench.planning.orders import Briefing, Fit, Leg, Segment
@@ -56,11 +55,11 @@ def _load(stage: Stage) -> str:
 def outline(name: str, spec: BenchmarkSpec, folder: Path) -> Iterator[str]:
     workers = workers_for(spec)
     yield f"{name} is valid. Targets: {', '.join(target.name for target in spec.targets)}. Workers for each: {workers}."
-    source = spec.load.replay.trace if spec.load.replay else spec.workload.dataset
-    if source and not (source.path or source.url):
+    location = spec.data_file.location(folder) if spec.data_file else None
+    if spec.data_file and not location:
         yield "Its file is in the cluster, so the file and the plan are checked when it runs."
         return
-    file = read_file(spec, data_file(spec, folder))
+    file = read_file(spec, location)
     # Only the lengths are wanted, so one word stands for a synthetic prompt of any length.
     planner = Planner(spec, prepare(spec, file), fit=lambda body, prompt_tokens: Fit(tokens_per_word=math.inf))
     if file:
@@ -70,10 +69,14 @@ def outline(name: str, spec: BenchmarkSpec, folder: Path) -> Iterator[str]:
         planner.molds(None)
         yield f"A search by {search.by.lower()} chooses its own stages, and takes at most {search.time_limit}."
         return
+    yield from _timetable(planner)
+
+
+def _timetable(planner: Planner) -> Iterator[str]:
     rows = [["stage", "load", "requests", "duration", "prompt p50/95/max", "output p50/95/max"]]
     stages, total_s, open_ended = planner.stages(), 0.0, False
     while remaining := stages[len(rows) - 1 :]:
-        leg = planner.leg(joined := first_leg(remaining), spec.load.warmup.seconds)
+        leg = planner.leg(joined := first_leg(remaining), planner.spec.load.warmup.seconds)
         total_s += leg.segments[0].end_s
         for stage, segment in zip(joined, leg.segments[1:], strict=True):
             timed = math.isfinite(seconds := segment.end_s - segment.start_s)

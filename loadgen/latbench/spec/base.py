@@ -8,6 +8,8 @@ from pydantic import BaseModel, ConfigDict, Field, GetCoreSchemaHandler, model_v
 from pydantic.alias_generators import to_camel
 from pydantic_core import core_schema
 
+from latbench.spec.descriptions import describe_fields
+
 
 class Rule(NamedTuple):
     message: str
@@ -59,7 +61,8 @@ def unique_names(field: str) -> Rule:
     return Rule(f"give each of {to_camel(field)} its own name", f"!has({items}) || {items}.all(a, {once})", holds)
 
 
-def _add_rules(schema: dict[str, Any], model: type["Model"]) -> None:
+def _complete(schema: dict[str, Any], model: type["Model"]) -> None:
+    describe_fields(schema, model)
     if model.rules:
         schema.update(_as_cel(*model.rules))
 
@@ -73,9 +76,8 @@ class Model(BaseModel):
         extra="forbid",
         frozen=True,
         allow_inf_nan=False,
-        use_attribute_docstrings=True,
         defer_build=True,
-        json_schema_extra=_add_rules,
+        json_schema_extra=_complete,
     )
     rules: ClassVar[tuple[Rule, ...]] = ()
 

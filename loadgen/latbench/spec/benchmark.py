@@ -13,7 +13,7 @@ from latbench.spec.objective import Objectives
 from latbench.spec.size import json_bytes
 from latbench.spec.stages import expand_stages, overreach
 from latbench.spec.target import Target
-from latbench.spec.workload import Workload
+from latbench.spec.workload import File, Workload
 
 GROUP = "latbench.dev"
 VERSION = "v1alpha1"
@@ -57,6 +57,11 @@ class BenchmarkSpec(Model):
     """True stops the run and keeps the finished stages."""
     run: Annotated[int, Field(ge=1, le=1_000_000)] = 1
     """Raise it to run the benchmark again."""
+
+    @property
+    def data_file(self) -> File | None:
+        """The trace, or else the dataset."""
+        return self.load.replay.trace if self.load.replay else self.workload.dataset
 
     @model_validator(mode="after")
     def _be_measurable(self) -> Self:

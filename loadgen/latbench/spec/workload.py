@@ -1,5 +1,6 @@
 """What the requests hold."""
 
+from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, Discriminator, Field, Tag
@@ -130,6 +131,10 @@ class File(Model):
     """A file on a volume. In a cluster only."""
     url: Annotated[str, Field(max_length=2048, pattern="^(https?|s3|gs|gcs)://[!-~]+$")] | None = None
     """An http, https, s3 or gs URL."""
+
+    def location(self, folder: Path) -> str | None:
+        """The URL, or the path as seen from the manifest's folder. None for a file in a cluster."""
+        return str(folder / Path(self.path).expanduser()) if self.path else self.url
 
 
 class Dataset(File):
