@@ -123,6 +123,11 @@ def test_a_missing_file_is_named(tmp_path):
         ("name: voice", "name: {{ .Release.Name }}", "line 4: a key must be text"),
         (CLEAN, SECRET, "no LatencyBenchmark in the file; found Secret"),
         (CLEAN, "", "found nothing"),
+        (
+            CLEAN[CLEAN.index("  workload") : CLEAN.index("  objectives")],
+            "  workload: {dataset: {path: a}}\n  load: {replay: {trace: {path: b}}}\n",
+            "remove workload.dataset",
+        ),
         ("kind: ", "kind:\xa0", "replace the no-break spaces"),
         (CLEAN, f"{CLEAN}---\n{CLEAN}", "line 19: a second LatencyBenchmark named voice"),
     ],

@@ -166,8 +166,9 @@ def test_a_later_turn_carries_the_answer_and_answers_its_tool_calls():
     )
 
 
-def test_a_trace_s_prompts_share_just_the_blocks_that_its_ids_share(tmp_path):
-    ids = [[1, 2, 3], [1, 2, 4], [5, 2, 6], [1, 7, 8], [], [1, 2, 3]]
+@pytest.mark.parametrize("spell", [int, lambda block: block << 40, lambda block: -block, "id-{}".format])
+def test_a_trace_s_prompts_share_just_the_blocks_that_its_ids_share(tmp_path, spell):
+    ids = [list(map(spell, own)) for own in [[1, 2, 3], [1, 2, 4], [5, 2, 6], [1, 7, 8], [], [1, 2, 3]]]
     rows = [
         {"timestamp": row, "input_length": 1536, "output_length": 1, "hash_ids": own} for row, own in enumerate(ids)
     ]

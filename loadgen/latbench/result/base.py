@@ -5,6 +5,8 @@ from typing import Annotated, Any
 from pydantic import AfterValidator, BaseModel, ConfigDict
 from pydantic.alias_generators import to_camel
 
+from latbench.spec.descriptions import describe_fields
+
 MOST_TEXT = 1000
 
 
@@ -28,7 +30,7 @@ class Data(BaseModel):
         validate_by_name=True,
         serialize_by_alias=True,
         allow_inf_nan=False,
-        use_attribute_docstrings=True,
+        json_schema_extra=describe_fields,
         defer_build=True,
     )
 

@@ -71,6 +71,8 @@ class BenchmarkSpec(Model):
         if (size := json_bytes(self.model_dump(exclude_none=True, exclude={"cancel", "run"}))) > MOST_SPEC_BYTES:
             limit = f"the limit is {MOST_SPEC_BYTES >> 10} KiB"
             raise ValueError(f"it is {size:,} bytes as JSON; {limit}, so shorten extraBody, podTemplate or headers")
+        if self.load.replay and self.workload.dataset:
+            raise ValueError("a replay sends synthetic text of the trace's lengths; remove workload.dataset")
         by_class = [goal for shape in self.workload.mix or [] for goal in shape.objectives or []]
         objectives = [*(self.objectives or []), *by_class]
         if not self.workload.stream and any(goal.metric != "e2e" for goal in objectives):
