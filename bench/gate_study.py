@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from datetime import UTC, datetime, timedelta
 from itertools import count, islice
 from pathlib import Path
-from statistics import median
+from statistics import fmean, median
 
 from latbench.regression.findings import judge
 from latbench.regression.gate import gate
@@ -77,14 +77,14 @@ def drift_when_caught(trials: int, steady_nights: int = 20) -> list[float]:
     return totals
 
 
-def red_nights(schedules: int, noise: Noise, skip: int, nights: int, slowdown: float = 0) -> float:
-    """The share of red nights when the gate filters its own history, as in a cluster."""
+def red_nights(schedules: int, noise: Noise, skip: int, nights: int, slowdown: float = 0) -> list[float]:
+    """Each schedule's share of red nights when the gate filters its own history, as in a cluster."""
 
     def life(seed: int) -> Iterator[bool]:
         schedule = Nights(seed, noise)
         return (schedule.run(slowdown * (night >= skip)) for night in count())
 
-    return sum(sum(islice(life(seed), skip, skip + nights)) for seed in range(schedules)) / schedules / nights
+    return [sum(islice(life(seed), skip, skip + nights)) / nights for seed in range(schedules)]
 
 
 def study(trials: int) -> Iterator[tuple[str, str]]:
@@ -94,13 +94,15 @@ def study(trials: int) -> Iterator[tuple[str, str]]:
         "2% noise, 100 figures": (usual, 100, None),
         "5% noise": (normal(0.05), 6, None),
         "heavy-tailed 2% noise": (heavy_tailed, 6, None),
+        "heavy-tailed 2% noise, 100 nights of history": (heavy_tailed, 6, [0.0] * 100),
         "2% noise, one night 50% slow in the history": (usual, 6, outlier),
         "2% noise, 1 night of history": (usual, 6, [0.0]),
         "2% noise, 5 nights of history": (usual, 6, [0.0] * 5),
     }
     for name, (noise, figures, past) in cases.items():
-        slowed = trials // (4 if figures == 6 else 20)
-        shares = [red_share(trials if figures == 6 else trials // 4, 0, noise, figures, past)]
+        large = figures > 6 or len(past or []) > 20
+        slowed = trials // (20 if large else 4)
+        shares = [red_share(trials // 4 if large else trials, 0, noise, figures, past)]
         shares += [red_share(slowed, slowdown, noise, figures, past) for slowdown in (0.1, 0.15, 0.25)]
         yield name, "false alarms {:.2%}; caught at 10% {:.1%}, 15% {:.1%}, 25% {:.1%}".format(*shares)
     lenient = Gate(min_change=0.1)
@@ -111,8 +113,12 @@ def study(trials: int) -> Iterator[tuple[str, str]]:
         yield f"drift after {steady} steady nights", f"caught at median {median(totals):.1%}, worst {max(totals):.1%}"
     for name, noise in (("2%", usual), ("5%", normal(0.05)), ("heavy-tailed 2%", heavy_tailed)):
         early, late = (red_nights(trials // 200, noise, *span) for span in ((0, 20), (20, 80)))
-        yield f"{name} noise from the first night", f"red on {early:.2%} of nights 1-20, {late:.2%} of nights 21-100"
-    yield "10% slowdown that lasts", f"red on {red_nights(trials // 200, usual, 20, 60, 0.1):.1%} of 60 nights"
+        stuck = f"{sum(share > 0.5 for share in late)} of {len(late)} mostly red, median {median(late):.2%}"
+        yield (
+            f"{name} noise from the first night",
+            f"red on {fmean(early):.2%} of nights 1-20, {fmean(late):.2%} of nights 21-100; {stuck}",
+        )
+    yield "10% slowdown that lasts", f"red on {fmean(red_nights(trials // 200, usual, 20, 60, 0.1)):.1%} of 60 nights"
 
 
 def replay(directories: list[str]) -> Iterator[tuple[str, str]]:

@@ -1,6 +1,7 @@
 """A schedule's passes on a real API server, cut short and overtaken at each of their calls."""
 
-from contextlib import nullcontext, suppress
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from itertools import count
 
@@ -85,7 +86,7 @@ def die():
 
 @pytest.mark.parametrize("overtaken", [False, True], ids=["a restart", "a second operator"])
 def test_whatever_call_is_interrupted_a_slot_runs_once_and_each_night_is_recorded_once(bare, overtaken, monkeypatch):
-    monkeypatch.setattr(recording, "ONE_HISTORY", nullcontext())  # The second operator is in this process.
+    monkeypatch.setattr(recording, "HISTORY_THREAD", ThreadPoolExecutor(2))  # One for each operator.
     for number in count():
         nightly = Night(bare, f"at-{number}")
         api = Interrupted(bare.api, number, nightly.step if overtaken else die)

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from pydantic import ValidationError
 
-from latbench.capacity.evidence import QUEUE, Margin, Outcome, Series, clearly_failed, queue_margin
+from latbench.capacity.evidence import QUEUE, Margin, Outcome, Series, clearly_failed, latency_margin, queue_margin
 from latbench.capacity.finding import capacity_of
 from latbench.simulator.batching import Hardware, Request, serve_in_virtual_time
 from latbench.spec.search import Search
@@ -169,3 +169,8 @@ def test_an_interrupted_search_reports_its_passes_as_a_bound_and_says_how_sure_i
 
 def test_a_rare_class_s_probe_is_abandoned_by_its_own_share():
     assert clearly_failed(1000, [Series(95, 100, np.full(13, math.inf), share=0.1)], None)
+
+
+@pytest.mark.parametrize(("count", "slow", "failed"), [(16, 1, False), (16, 3, False), (16, 4, True), (60, 4, True)])
+def test_a_probe_with_too_few_samples_fails_only_beyond_chance(count, slow, failed):
+    assert latency_margin(Series(95, 100, np.where(np.arange(count) < slow, 200.0, 50))).failed == failed

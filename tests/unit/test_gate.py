@@ -196,3 +196,24 @@ def test_gating_again_replaces_the_earlier_comparison():
 )
 def test_the_t_quantile_matches_the_table(tail, freedom, table):
     assert student_quantile(tail, freedom) == pytest.approx(table, rel=0.02)
+
+
+def test_a_fix_that_brings_most_figures_back_is_green_though_one_has_a_slightly_slow_night():
+    schedule = Schedule(20)
+    assert not schedule.run(ttft=200, tpotMs=latency(14), e2eMs=latency(1700)).verdict.passed
+    assert schedule.run(ttft=187).verdict.passed
+
+
+@pytest.mark.parametrize(("setup", "learnt"), [({}, True), ({"gpuDriver": "570"}, False)])
+def test_a_lone_red_night_counts_as_noise_only_if_nothing_was_changed_to_end_it(setup, learnt):
+    def band_after(ttft):
+        schedule = Schedule()
+        for number in range(15):
+            schedule.run(ttft=180 * (1 + 0.01 * (number % 5 - 2)))
+        assert not schedule.run(ttft=ttft, setup=setup).verdict.passed
+        schedule.run()
+        finding = schedule.run().regression.findings[0]
+        return finding.baseline, finding.high
+
+    (level, high), (same_level, usual_high) = band_after(195), band_after(900)
+    assert (level, high > usual_high * 1.01) == (same_level, learnt)

@@ -24,3 +24,8 @@ def test_an_outlier_in_the_history_does_not_blind_the_gate():
 
 def test_a_slow_drift_is_caught_before_it_totals_a_fifth():
     assert max(study.drift_when_caught(40)) < 0.2
+    assert max(study.drift_when_caught(100, steady_nights=1)) < 0.2
+
+
+def test_a_long_history_learns_that_the_noise_has_heavy_tails():
+    assert study.red_share(250, 0, study.heavy_tailed, past=[0] * 100) < 0.05

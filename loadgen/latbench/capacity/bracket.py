@@ -6,9 +6,8 @@ Distances between loads are natural logarithms, so 0.05 is about 5%. The constan
 import math
 from collections.abc import Sequence
 
-from latbench.capacity.evidence import ERRORS, QUEUE, Outcome
+from latbench.capacity.evidence import ERRORS, QUEUE, SIGMAS, Outcome
 
-_SIGMAS = 2.5
 _NEARBY = 0.1
 _FLATTEST_SLOPE = 0.3
 _TAIL_DOUBT = 0.5
@@ -54,7 +53,7 @@ class Bracket:
     def _reach(self, outcome: Outcome, name: str, side: int) -> float:
         margin = outcome.margins[name]
         if name in (ERRORS, QUEUE):  # Both rise in step with an overload.
-            return _SIGMAS * margin.noise + side * margin.excess
+            return SIGMAS * margin.noise + side * margin.excess
         others = [(each, each.margins[name], distance(each, outcome)) for each in self._valid if name in each.margins]
         # Latency bends upwards with load, so a chord from below never overstates its slope.
         rises = [
@@ -66,4 +65,4 @@ class Bracket:
         nearby = [(each.probe.requests, other.noise) for each, other, below in others if abs(below) < _NEARBY]
         variance = sum((count * noise) ** 2 for count, noise in nearby) / sum(count for count, _ in nearby)
         noise = max(margin.noise, math.sqrt(variance / outcome.probe.requests))
-        return (_SIGMAS * noise + side * margin.excess) / max([_FLATTEST_SLOPE, *rises])
+        return (SIGMAS * noise + side * margin.excess) / max([_FLATTEST_SLOPE, *rises])

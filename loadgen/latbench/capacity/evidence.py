@@ -7,11 +7,13 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from latbench.analysis.percentiles import rank_of
+from latbench.analysis.percentiles import rank_of, samples_needed
 from latbench.spec.search import By
 
 Floats = NDArray[np.float64]
 ERRORS, QUEUE = "error rate", "growing queue"
+SIGMAS = 2.5
+"""How many standard errors put a figure beyond chance."""
 _BATCHES = 8
 # An overloaded queue's trend has a standard error of this over the root of the request count: 0.5 from Poisson
 # arrivals with a fixed total, and the rest from uneven requests.
@@ -74,7 +76,13 @@ def latency_margin(series: Series) -> Margin:
     found_ms = np.array([np.partition(part, rank)[rank] for part, rank in zip(parts, ranks, strict=True)])
     whole, *batches = np.log(np.clip(found_ms / max(series.max_ms, 1e-9), 0.001, 10)).tolist()
     noise = float(np.std(batches)) / math.sqrt(max(1, len(batches) - 1))
-    return Margin(whole, noise, bool(found_ms[0] > series.max_ms), max(0.001, series.tail))
+    failed, count = bool(found_ms[0] > series.max_ms), len(series.values_ms)
+    if count < samples_needed(series.percentile):
+        # Of so few, one slow request is the percentile. To fail on it would send the search down to loads at which
+        # samples take hours to come, so it takes more of them than chance explains.
+        allowed = count * (1 - series.percentile / 100)
+        failed &= bool(np.count_nonzero(series.values_ms > series.max_ms) > allowed + SIGMAS * math.sqrt(allowed))
+    return Margin(whole, noise, failed, max(0.001, series.tail))
 
 
 def error_margin(failed: int, sent: int, max_error_rate: float) -> Margin:

@@ -132,9 +132,9 @@ def _outcome(probe: Probe, course: Course, result: StageResult) -> Outcome:
     if queue := _queue(course, records):
         margins[QUEUE] = queue
     # The stage's own verdict has the last word, as when abortWhen ended it.
-    # A short probe may draw no request of a rare class, which leaves it short of samples and is no failure.
-    drawn = result.model_copy(update={"classes": [part for part in result.classes or [] if part.requests.planned]})
-    failure = next(stage_failures(drawn, spec.max_error_rate), None)
+    # Not so on an objective with too few samples, such as that of a rare class of which it drew no request.
+    failures = stage_failures(result, spec.max_error_rate)
+    failure = next((each for each in failures if each[0] != "ObjectiveMissed" or result.enough_samples), None)
     if failure and not any(margin.failed for margin in margins.values()):
         margins[failure[1] if failure[0] == "ObjectiveMissed" else failure[0]] = Margin(1, 0, failed=True)
     busy_s = float(records["took_ms"].sum(dtype=np.float64)) / 1e3 / max(1, int((records["turn"] == 0).sum()))

@@ -4,7 +4,7 @@ import math
 from statistics import NormalDist, fmean, linear_regression, median
 from typing import NamedTuple
 
-from latbench.regression.baseline import Baseline
+from latbench.regression.baseline import LEVEL_RUNS, Baseline
 
 # The chance of a false alarm in one run, over all its figures together.
 FALSE_ALARMS = 0.007
@@ -18,6 +18,7 @@ HIGHER_IS_BETTER = ("throughput", "goodput", "capacity")
 _COUNTED = (*HIGHER_IS_BETTER, "errorRate")
 _LEAST_LATENCY_CHANGE_MS = 0.2
 _LEAST_ERROR_RATE_CHANGE = 0.001
+_FALSE_TRENDS = 0.005
 _NEARLY_NOTHING = 1e-9
 
 
@@ -28,7 +29,7 @@ class Band(NamedTuple):
     from_history: bool
 
 
-def student_quantile(tail: float, degrees_of_freedom: int) -> float:
+def student_quantile(tail: float, degrees_of_freedom: float) -> float:
     """Where Student's t has this upper tail. Within 2% from 8 degrees of freedom on."""
     z = NormalDist().inv_cdf(1 - tail)
     return math.sqrt(
@@ -58,20 +59,39 @@ def _typical(figure: str, values: list[float]) -> list[tuple[int, float]]:
     return [(at, value) for at, value in enumerate(scaled) if abs(value - middle) <= reach]
 
 
-def _spread(figure: str, blocks: list[list[float]]) -> tuple[float, int]:
+def _trend(points: list[tuple[int, float]]) -> tuple[float, list[float]]:
+    """The slope of the line through the points, and how far each lies from it."""
+    slope, intercept = linear_regression(*zip(*points, strict=True))
+    return slope, [value - intercept - slope * at for at, value in points]
+
+
+def _level(figure: str, values: list[float]) -> list[float]:
+    """Where the runs get steadily worse, only the first third: the rest would teach the baseline the drift."""
+    points = _typical(figure, values)
+    if (freedom := len(points) - 2) >= LEAST_DEGREES_OF_FREEDOM:
+        slope, residuals = _trend(points)
+        error = math.sqrt(sum(each**2 for each in residuals) / freedom * 12 / (len(points) ** 3 - len(points)))
+        if (-slope if figure in HIGHER_IS_BETTER else slope) > student_quantile(_FALSE_TRENDS, freedom) * error:
+            points = points[: math.ceil(len(points) / 3)]
+    return [value for _, value in points]
+
+
+def _spread(figure: str, blocks: list[list[float]]) -> tuple[float, float]:
     """The deviation about each block's own trend, so that a drift does not pass for noise, and its freedom."""
-    squares, freedom = 0.0, 0
-    for block in blocks:
-        points = _typical(figure, block)
-        slope, intercept = linear_regression(*zip(*points, strict=True))
-        squares += sum((value - intercept - slope * at) ** 2 for at, value in points)
-        freedom += len(points) - 2
-    return math.sqrt(squares / max(freedom, 1)), freedom
+    residuals = [each for block in blocks for each in _trend(_typical(figure, block))[1]]
+    count, squares = len(residuals), sum(each**2 for each in residuals)
+    freedom: float = count - 2 * len(blocks)
+    deviation = math.sqrt(squares / max(freedom, 1))
+    if freedom > LEVEL_RUNS and deviation > _NEARLY_NOTHING:
+        # Heavy tails widen the band: Student's t with 4 + 6 / k degrees of freedom has an excess kurtosis of k.
+        excess = max(0, count * sum(each**4 for each in residuals) / squares**2 - 3 - math.sqrt(24 / count))
+        freedom = max(LEAST_DEGREES_OF_FREEDOM, 1 / (1 / freedom + excess / (6 + 4 * excess)))
+    return deviation, freedom
 
 
 def band_of(figure: str, baseline: Baseline, error: float, figures: int, min_change: float) -> Band:
     """A prediction interval for one more run, with the false alarms shared out over the figures."""
-    level = [value for _, value in _typical(figure, [sample.value for sample in baseline.level])]
+    level = _level(figure, [sample.value for sample in baseline.level])
     usual_error = median(sample.error for sample in baseline.level)
     spread, freedom = _spread(figure, baseline.blocks)
     tail = FALSE_ALARMS / figures

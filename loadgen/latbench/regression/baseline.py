@@ -14,6 +14,8 @@ class Sample(NamedTuple):
     value: float
     error: float
     entry: Entry
+    freak: bool = False
+    """A run outside the band that was followed by a usual one, with nothing changed. It shows noise, not the level."""
 
 
 class Baseline(NamedTuple):
@@ -46,6 +48,7 @@ def differences(old: Reading, new: Reading, figure: str) -> list[str]:
 def baseline_of(figure: str, reading: Reading, series: list[tuple[Entry, Reading]]) -> Baseline:
     levels: list[list[Sample]] = [[]]
     improved: list[Sample] = []
+    apart: list[list[Sample]] = []  # The latest runs in a row that stayed out of the level.
     regressed = False
     for entry, old in series:
         if figure not in old.values or differences(old, reading, figure):
@@ -56,12 +59,19 @@ def baseline_of(figure: str, reading: Reading, series: list[tuple[Entry, Reading
         improved = improved + sample if figure in old.improved and not old.regressed else []
         if entry.accepted or len(improved) == LASTING_IMPROVEMENT_RUNS:
             levels.append(sample if entry.accepted else improved)
-            improved = []
-        elif not improved and not old.regressed:
+            improved, apart = [], []
+        elif improved or old.regressed:
+            apart.append(sample)
+        else:
+            for lone in apart[0] if len(apart) == 1 else []:
+                if lone.entry.setups.get(reading.target) == entry.setups.get(reading.target):
+                    levels[-1].append(lone._replace(freak=True))
             levels[-1] += sample
+            apart = []
     blocks = [
         [sample.value for sample in level[start : start + LEVEL_RUNS]]
         for level in levels
         for start in range(0, len(level), LEVEL_RUNS)
     ]
-    return Baseline(levels[-1][:LEVEL_RUNS], [block for block in blocks if len(block) > 2][-SPREAD_BLOCKS:], regressed)
+    level = [sample for sample in levels[-1] if not sample.freak][:LEVEL_RUNS]
+    return Baseline(level, [block for block in blocks if len(block) > 2][-SPREAD_BLOCKS:], regressed)

@@ -1,10 +1,11 @@
 """Judges each figure of a run against its baseline."""
 
 import math
+from collections.abc import Iterator
 
 from latbench.regression.band import HIGHER_IS_BETTER, Band, band_of
-from latbench.regression.baseline import baseline_of, earlier
-from latbench.regression.history import Entry, History
+from latbench.regression.baseline import Baseline, baseline_of, earlier
+from latbench.regression.history import Entry, History, Reading
 from latbench.result.regression import Finding, Outcome
 from latbench.spec.gate import Gate
 
@@ -14,46 +15,63 @@ def is_gated(figure: str, settings: Gate) -> bool:
     return metric in settings.metrics and (not percentile or percentile in map(str, settings.percentiles))
 
 
-def _held(figure: str, band: Band) -> Band:
-    """A regressed figure must come halfway back, or one near the limit would turn green on lucky nights."""
+def _halved(figure: str, band: Band) -> Band:
     if figure in HIGHER_IS_BETTER:
         return band._replace(low=(band.low + band.centre) / 2)
     return band._replace(high=(band.high + band.centre) / 2)
 
 
-def _outcome(figure: str, value: float, band: Band) -> Outcome:
+def _outcome(figure: str, value: float | None, band: Band) -> Outcome:
+    value = math.inf if value is None else value
     if band.low <= value <= band.high:
         return "Unchanged"
     return "Improved" if (value > band.high) == (figure in HIGHER_IS_BETTER) else "Regressed"
 
 
+def _held(reading: Reading, bands: dict[str, Band], regressed: list[str]) -> dict[str, Band]:
+    """Regressed figures must come halfway back, or one near the limit would turn green on lucky nights.
+
+    Once most of them have, the cause is gone, and the others are judged as on any night.
+    """
+    halved = {figure: _halved(figure, bands[figure]) for figure in regressed}
+    still = sum(_outcome(figure, reading.values[figure], band) == "Regressed" for figure, band in halved.items())
+    return bands | halved if 2 * still >= len(halved) else bands
+
+
+def _findings(reading: Reading, baselines: dict[str, Baseline], figures: int, settings: Gate) -> Iterator[Finding]:
+    bands = {
+        figure: band_of(figure, baseline, reading.errors.get(figure, 0), figures, settings.min_change)
+        for figure, baseline in baselines.items()
+    }
+    regressed = [figure for figure, baseline in baselines.items() if baseline.regressed]
+    for figure, band in _held(reading, bands, regressed).items():
+        value = reading.values[figure]
+        yield Finding(
+            target=reading.target,
+            stage=reading.stage,
+            figure=figure,
+            outcome=_outcome(figure, value, band),
+            value=value,
+            baseline=band.centre,
+            change=value / band.centre - 1 if value is not None and band.centre else None,
+            low=band.low,
+            high=band.high,
+            method="History" if band.from_history else "Intervals",
+            runs=len(baselines[figure].level),
+        )
+
+
+def _baselines(reading: Reading, history: History, settings: Gate) -> dict[str, Baseline]:
+    series, gated = earlier(history, reading), [figure for figure in reading.values if is_gated(figure, settings)]
+    return {figure: baseline for figure in gated if (baseline := baseline_of(figure, reading, series)).level}
+
+
 def judge(entry: Entry, history: History, settings: Gate) -> list[Finding]:
     """One finding for each gated figure that has a baseline."""
-    tests = [
-        (reading, figure, baseline)
-        for reading in entry.readings
-        for series in [earlier(history, reading)]
-        for figure in reading.values
-        if is_gated(figure, settings) and (baseline := baseline_of(figure, reading, series)).level
+    baselines = [_baselines(reading, history, settings) for reading in entry.readings]
+    figures = sum(map(len, baselines))
+    return [
+        finding
+        for reading, own in zip(entry.readings, baselines, strict=True)
+        for finding in _findings(reading, own, figures, settings)
     ]
-    findings = []
-    for reading, figure, baseline in tests:
-        value = reading.values[figure]
-        band = band_of(figure, baseline, reading.errors.get(figure, 0), len(tests), settings.min_change)
-        band = _held(figure, band) if baseline.regressed else band
-        findings.append(
-            Finding(
-                target=reading.target,
-                stage=reading.stage,
-                figure=figure,
-                outcome=_outcome(figure, math.inf if value is None else value, band),
-                value=value,
-                baseline=band.centre,
-                change=value / band.centre - 1 if value is not None and band.centre else None,
-                low=band.low,
-                high=band.high,
-                method="History" if band.from_history else "Intervals",
-                runs=len(baseline.level),
-            )
-        )
-    return findings

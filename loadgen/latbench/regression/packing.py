@@ -8,6 +8,7 @@ import io
 import json
 import lzma
 from collections import defaultdict
+from functools import cache
 
 from latbench.errors import BadInput
 from latbench.regression.history import MOST_BYTES, Amount, Entry, History, Reading, check_format
@@ -46,12 +47,15 @@ def unpack_history(packed: bytes, source: str) -> History:
         lines = io.BytesIO(unpacker.decompress(packed, MOST_BYTES))
         if not unpacker.eof:
             raise ValueError
-        head = _Columns.model_validate(json.loads(next(lines)))
+        # Equal numbers share one object, as do equal likes below: a full history has 400,000 and 18,000.
+        head = _Columns.model_validate(json.loads(next(lines), parse_float=cache(float)))
         check_format(head.format_version, source)
         columns = {name: iter(values) for name, values in head.columns.items()}
-        runs = [Entry.model_validate_json(line) for line in lines]
-        for entry in runs:
+        runs, likes = [], dict[object, dict[str, str]]()
+        for line in lines:
+            runs.append(entry := Entry.model_validate_json(line))
             for reading in entry.readings:
+                reading.like = likes.setdefault(tuple(reading.like.items()), reading.like)
                 for figure in reading.values:
                     reading.values[figure] = next(columns[_column(reading, figure)])
     except (lzma.LZMAError, ValueError, KeyError, StopIteration, RecursionError):

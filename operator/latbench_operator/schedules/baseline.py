@@ -10,7 +10,7 @@ from latbench.result.run import Result
 from latbench.spec.benchmark import KIND
 from latbench.spec.gate import Baseline, Gate
 from latbench_operator.children import label, name_of
-from latbench_operator.schedules.recording import ONE_HISTORY
+from latbench_operator.schedules.recording import HISTORY_THREAD
 from latbench_operator.schedules.runs import SCHEDULE
 
 
@@ -29,26 +29,35 @@ def _is_scheduled(benchmark: Object) -> bool:
     return label(benchmark, SCHEDULE) == Baseline.model_validate(benchmark["spec"]["baseline"]).schedule
 
 
+def _has_valid_run(api: Api, namespace: str, schedule: str) -> bool:
+    return load_history(api, namespace, schedule).last_gated is not None
+
+
 def check_baseline(api: Api, benchmark: Object) -> None:
     """Refuses a misspelt baseline before any load is sent."""
     namespace, baseline = benchmark["metadata"]["namespace"], benchmark["spec"].get("baseline", {})
     if (name := baseline.get("benchmark")) and (name == name_of(benchmark) or not api.get(KIND, namespace, name)):
         raise BadInput(f"baseline.benchmark: there is no other benchmark {name}; name one in namespace {namespace}")
-    if (name := baseline.get("schedule")) and not _is_scheduled(benchmark):
-        with ONE_HISTORY:
-            if not load_history(api, namespace, name).last_gated:
-                raise BadInput(f"baseline.schedule: {name} has no valid run in namespace {namespace}; run it first")
+    name = baseline.get("schedule")
+    if (
+        name
+        and not _is_scheduled(benchmark)
+        and not HISTORY_THREAD.submit(_has_valid_run, api, namespace, name).result()
+    ):
+        raise BadInput(f"baseline.schedule: {name} has no valid run in namespace {namespace}; run it first")
+
+
+def _gated(api: Api, benchmark: Object, result: Result) -> Result:
+    baseline = Baseline.model_validate(benchmark["spec"]["baseline"])
+    try:
+        history = _history(api, benchmark["metadata"]["namespace"], baseline)
+    except (BadInput, CannotMeasure) as error:
+        return without_baseline(result, str(error))
+    settings = Gate.model_validate(benchmark["spec"].get("gate", {}))
+    return gate(result, history, settings, required=not _is_scheduled(benchmark))
 
 
 def gated(api: Api, benchmark: Object, result: Result) -> Result:
-    if not benchmark["spec"].get("baseline"):
-        return result
-    baseline = Baseline.model_validate(benchmark["spec"]["baseline"])
-    settings, required = Gate.model_validate(benchmark["spec"].get("gate", {})), not _is_scheduled(benchmark)
-    try:
-        with ONE_HISTORY:
-            return gate(
-                result, _history(api, benchmark["metadata"]["namespace"], baseline), settings, required=required
-            )
-    except (BadInput, CannotMeasure) as error:
-        return without_baseline(result, str(error))
+    return (
+        HISTORY_THREAD.submit(_gated, api, benchmark, result).result() if benchmark["spec"].get("baseline") else result
+    )

@@ -1,6 +1,6 @@
 """Adds a schedule's finished runs and acceptances to its history, and sums the history up."""
 
-import threading
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from datetime import datetime
 from typing import NamedTuple
@@ -17,8 +17,8 @@ from latbench_operator.children import name_of
 from latbench_operator.monitoring import Sample, schedule_samples
 from latbench_operator.schedules.decide import annotation
 
-ONE_HISTORY = threading.Lock()
-"""Held while a history is in memory. The largest takes 60 MB, and all schedules wake at once after a restart."""
+HISTORY_THREAD = ThreadPoolExecutor(1)
+"""Does all that needs a whole history. The largest takes 50 MB, which malloc keeps for each thread that used it."""
 Keys = list[tuple[datetime, str]]
 
 
@@ -116,5 +116,4 @@ def record(
     source = _source(schedule, history_version(api, schedule["metadata"]["namespace"], name_of(schedule)))
     if known and known.source == source and not _unrecorded(runs, known.keys):
         return known, []
-    with ONE_HISTORY:
-        return _store(api, schedule, spec, runs)
+    return HISTORY_THREAD.submit(_store, api, schedule, spec, runs).result()
