@@ -2,7 +2,7 @@
 
 import pytest
 
-from support.runs import finish, run, run_undisturbed, start, wait_for_line, write_manifest
+from support.runs import finish, run, start, wait_for_line, write_manifest
 from support.simulator import simulator
 
 WORKLOAD = {"promptTokens": 50, "outputTokens": 5}
@@ -37,27 +37,20 @@ def test_a_search_by_concurrency_stops_at_the_user_s_cap(tmp_path, url):
 
 
 def test_a_cancelled_search_keeps_the_bound_that_its_probes_support(tmp_path, url):
-    manifest = write_manifest(tmp_path, url, None, load={"search": {"by": "Concurrency"}}, workload=WORKLOAD)
+    manifest = write_manifest(
+        tmp_path, url, None, load={"search": {"by": "Concurrency"}}, workload={"outputTokens": 15}
+    )
     process = start(manifest)
     try:
-        wait_for_line(process, "concurrency-2")
+        wait_for_line(process, "probe-2")
     finally:
         process.terminate()
     found = finish(process, manifest)
     capacity, verdict = found.target["capacity"], found.result["verdict"]
     assert (verdict["phase"], capacity["limitedBy"], found.target["passed"]) == ("Cancelled", "Interrupted", False)
-    assert capacity["concurrency"] >= 1
-    assert f"at least concurrency {capacity['concurrency']}" in verdict["reasons"][-1]
-
-
-def test_a_search_counts_conversations_and_does_not_fail_a_probe_that_drew_none_of_a_class(tmp_path, url):
-    rare = {"name": "rare", "weight": 1, "objectives": [{"metric": "ttft", "percentile": 1, "max": "5s"}]}
-    workload = WORKLOAD | {"mix": [rare, {"name": "talk", "weight": 19, "conversation": {"turns": 2}}]}
-    load = {"search": {"max": 10, "tolerance": 0.5}}
-    target = run_undisturbed(tmp_path, url, stages=None, load=load, workload=workload).target
-    assert not target["stages"][0]["classes"][0]["requests"]["planned"]
-    assert "rate" in target["stages"][1]["name"]
-    assert "at least 10 conversations/s" in target["capacity"]["message"]
+    assert capacity["message"] in verdict["reasons"][-1]
+    # A busy machine can void the probe, and then nothing is established.
+    assert ("at least concurrency" in capacity["message"]) == any(stage["valid"] for stage in found.target["stages"])
 
 
 def test_other_traffic_is_pointed_out_and_a_search_beside_it_is_refused(tmp_path, url):

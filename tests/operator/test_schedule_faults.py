@@ -8,11 +8,11 @@ from itertools import count
 import pytest
 
 from latbench.cluster.api import Api, ApiError
+from latbench.cluster.storage import pack_result
 from latbench.regression import store
 from latbench.regression.gate import history_of
 from latbench.spec.benchmark import KIND
 from latbench.spec.schedule import SCHEDULE_KIND
-from latbench_operator.collect import store_result
 from latbench_operator.monitoring import Metrics
 from latbench_operator.schedules import recording
 from latbench_operator.schedules.decide import RUN_NOW
@@ -45,7 +45,8 @@ class Night:
             "run": run["spec"]["run"],
             "phase": "Passed",
         }
-        status["resultConfigMaps"] = store_result(self.ns.api, run, result)
+        status["resultConfigMaps"] = [f"{name}-{status['run']}"]
+        self.ns.create("ConfigMap", *status["resultConfigMaps"], **pack_result(result)[0])
         self.ns.api.patch(KIND, self.ns.name, f"{name}/status", {"status": status})
         return result
 

@@ -3,6 +3,7 @@
 import json
 import math
 from array import array
+from itertools import islice
 
 import numpy as np
 import pytest
@@ -12,6 +13,8 @@ from latbench.analysis.ledger import Ledger
 from latbench.analysis.percentiles import Sample, bounding_ranks, samples_needed
 from latbench.analysis.records import Flight, Health, pack
 from latbench.analysis.stage import analyse
+from latbench.assignment import Assignment
+from latbench.capacity.probing import find_capacity
 from latbench.judging.conclusion import conclude
 from latbench.manifest import parse_spec
 from latbench.planning.calls import first_call
@@ -241,3 +244,27 @@ def test_confidence_bounds_are_the_tightest_that_hold_95_percent_each(percentile
 def test_the_rarest_kinds_of_error_are_counted_as_one():
     stage, _ = measure([request(error=f"Http{status}") for status in (503, 503, *range(600, 700))])
     assert [(error.kind, error.count) for error in stage.errors[::10]] == [("Http503", 2), ("Other", 91)]
+
+
+@pytest.mark.parametrize(("failed", "passed"), [(29, True), (30, False)])
+def test_an_error_rate_exactly_at_its_limit_passes(failed, passed):
+    requests = [request(error="Http500" if number < failed else None) for number in range(100)]
+    assert measure(requests, maxErrorRate=0.29)[1].passed == passed
+
+
+def test_a_search_counts_conversations_and_does_not_fail_a_probe_that_drew_none_of_a_class():
+    mix = [{"name": "talk", "conversation": {"turns": 2}}, {"name": "rare", "objectives": [P95]}]
+    targets = [{"name": "t", "url": "http://h"}]
+    spec = parse_spec({"targets": targets, "load": {"search": {}}, "workload": {"outputTokens": 10, "mix": mix}})
+
+    def run(stage, _warmup_s, _umpire):
+        leg, ledger = Planner(spec, Material()).leg([stage], 0), Ledger(1)
+        call = first_call(leg, leg.segments[1], 0, Briefing(0, 1, [], False))
+        call.kind = 0
+        error = "Timeout" if stage.rate and stage.rate > 6 else None
+        ledger.add(0, pack([Flight(call, *request(at / 5, error=error)) for at in range(stage.requests)]))
+        return (course := Course(spec, [stage], leg, ledger)), analyse(course, 1, [])
+
+    steps = list(islice(find_capacity(spec.load.search, Assignment(spec=spec, target="t", workers=1), run), 4))
+    assert (steps[1].binding, steps[3].binding) == (None, "error rate")
+    assert "10.5 conversations/s fails" in steps[3].message

@@ -6,7 +6,7 @@ from datetime import timedelta
 import pytest
 
 from latbench.errors import BadInput
-from latbench.regression.history import MOST_BYTES, MOST_RUNS, History, parse_history
+from latbench.regression.history import MOST_RUNS, History, parse_history
 from latbench.regression.packing import pack_history, unpack_history
 from latbench.regression.record import trimmed, unresolved
 from latbench.spec.benchmark import BenchmarkSpec
@@ -67,13 +67,18 @@ def test_a_regression_does_not_outlast_its_baseline():
         (b"{}", "damaged"),
         (b"[" * 100_000, "damaged"),
         (b'{"formatVersion": 1, "columns": {}}\n{}', "damaged"),
-        (b'{"formatVersion": 1, "columns": {}}' + b" " * MOST_BYTES, "damaged"),
+        (b'{"formatVersion": 1, "columns": {}}' + b" " * (32 << 20), "damaged"),
     ],
     ids=range(5),
 )
 def test_a_bad_history_is_refused_with_the_cause(content, said):
     with pytest.raises(BadInput, match=said):
         unpack_history(lzma.compress(content, preset=0), "map")
+
+
+def test_a_history_that_could_not_be_read_again_is_not_packed():
+    [run] = Schedule(1).history.runs
+    assert pack_history(History(runs=[run.model_copy(update={"readings": run.readings * 100})] * 400)) is None
 
 
 def test_damage_is_always_reported_as_bad_input():

@@ -87,7 +87,7 @@ def latency_margin(series: Series) -> Margin:
 
 def error_margin(failed: int, sent: int, max_error_rate: float) -> Margin:
     share = failed / sent
-    return Margin(share - max_error_rate, math.sqrt(share * (1 - share) / sent), failed > max_error_rate * sent)
+    return Margin(share - max_error_rate, math.sqrt(share * (1 - share) / sent), share > max_error_rate)
 
 
 def queue_margin(sent_s: Floats, took_s: Floats) -> Margin:

@@ -16,7 +16,7 @@ from latbench.judging.diagnosis import explain
 from latbench.result.base import clip
 from latbench.result.run import Result, TargetResult, Verdict
 from latbench.result.stage import Figures
-from latbench.result.words import number, outcome, percentiles
+from latbench.result.words import describe_failure, number, outcome, percentiles
 from latbench.spec.objective import METRICS
 
 _PLAIN_EVERY_S = 10
@@ -147,7 +147,7 @@ def _remarks(target: TargetResult) -> Iterator[str]:
             observed = stage.observed_cache_hit_rate
             seen = "unknown" if observed is None else f"{observed:.0%}"
             yield f"{stage.name}: prefix-cache hits planned {stage.planned_cache_hit_rate:.0%}, observed {seen}"
-        yield from (f"{stage.name}: {error.count} x {error.kind}: {error.example[:200]}" for error in stage.errors[:3])
+        yield from (f"{stage.name}: {describe_failure(error, 200)}" for error in stage.errors[:3])
         for problem in stage.problems:
             if problem.effect in ("Note", "NotComparable") or target.capacity or not stage.judged:
                 yield f"{stage.name}: {problem.message}"

@@ -7,7 +7,7 @@ from xml.etree.ElementTree import Element, SubElement, indent, tostring
 from latbench.regression.wording import describe_finding, label
 from latbench.result.run import Result, TargetResult
 from latbench.result.stage import StageResult
-from latbench.result.words import describe_objective, objective_name
+from latbench.result.words import describe_failure, describe_objective, objective_name
 
 Mark = Literal["failure", "error", "skipped"] | None
 
@@ -25,9 +25,7 @@ def _stage_cases(stage: StageResult, probe: bool) -> Iterator[Case]:
         return "error" if not stage.valid else None if passed else "failure"
 
     counts = f"{stage.requests.succeeded} of {stage.requests.planned} requests succeeded"
-    details = [problem.message for problem in stage.problems] + [
-        f"{e.count} {e.kind}: {e.example}" for e in stage.errors
-    ]
+    details = [*(problem.message for problem in stage.problems), *map(describe_failure, stage.errors)]
     yield Case(stage.name, mark(stage.passed), "\n".join([counts, *details]))
     for part, goal in stage.goals():
         where = f"{stage.name}, {part}" if part else stage.name

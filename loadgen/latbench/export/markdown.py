@@ -9,7 +9,15 @@ from latbench.result.cost import Comparison
 from latbench.result.regression import Regression
 from latbench.result.run import Result, TargetResult
 from latbench.result.stage import StageResult
-from latbench.result.words import USUAL_METRICS, describe_objective, number, objective_name, outcome, percentiles
+from latbench.result.words import (
+    USUAL_METRICS,
+    describe_failure,
+    describe_objective,
+    number,
+    objective_name,
+    outcome,
+    percentiles,
+)
 
 MOST_FINDINGS = 100
 # Markup, and what would become a link or an emoji.
@@ -76,7 +84,7 @@ def _target(target: TargetResult) -> Iterator[str]:
     remarks += [problem.message for problem in target.problems]
     for stage in target.stages:
         remarks += [f"{stage.name}: {problem.message}" for problem in stage.problems]
-        remarks += [f"{stage.name}: {error.count} {error.kind}, such as: {error.example}" for error in stage.errors]
+        remarks += [f"{stage.name}: {describe_failure(error)}" for error in stage.errors]
     yield _list(remarks)
 
 

@@ -53,22 +53,12 @@ def _differing(what: str, values: Mapping[str, object]) -> Iterator[str]:
         yield f"{what}: " + "; ".join(f"{value} ({', '.join(names)})" for value, names in holders.items())
 
 
-def _options(args: list[str]) -> set[str]:
-    """Each flag with its values, in one spelling."""
-    options: list[str] = []
-    for arg in args:
-        if arg.startswith("--"):
-            flag, _, value = arg.partition("=")
-            options.append(f"{flag.replace('_', '-')} {value}".strip())
-        elif options and options[-1].startswith("--"):
-            options[-1] += f" {arg}"
-        else:
-            options.append(arg)
-    return set(options)
-
-
 def _own_arguments(setups: Mapping[str, Setup]) -> dict[str, str]:
-    options = {name: _options(setup.args) for name, setup in setups.items() if setup.args is not None}
+    options = {
+        name: {f"{flag} {value}".removeprefix("arguments").strip() for flag, value in setup.flags.items()}
+        for name, setup in setups.items()
+        if setup.args is not None
+    }
     shared = set.intersection(*options.values()) if options else set()
     return {name: " ".join(sorted(own - shared)) or "none of these" for name, own in options.items()}
 
@@ -81,5 +71,4 @@ def _batch_defaults(setup: Setup) -> str | None:
     large = gib >= 70 and "a100" not in product and "gb10" not in product
     tokens = 16384 if gib >= 160 else 8192 if large else 2048
     limits = {"--max-num-seqs": 1024 if large else 256, "--max-num-batched-tokens": tokens}
-    given = {option.split(" ")[0] for option in _options(setup.args or [])}
-    return " ".join(f"{flag} {limit}" for flag, limit in limits.items() if flag not in given) or None
+    return " ".join(f"{flag} {limit}" for flag, limit in limits.items() if flag not in setup.flags) or None

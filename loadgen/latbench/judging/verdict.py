@@ -26,7 +26,7 @@ def stage_failures(stage: StageResult, max_error_rate: float) -> Iterator[Cause]
         if requests.sent or not any(problem.effect == "Failed" for problem in stage.problems):
             yield "NothingSucceeded", f"none of {requests.sent} requests succeeded{example}"
         return
-    if requests.failed > max_error_rate * requests.sent:
+    if requests.too_many_failed(max_error_rate):
         yield (
             "TooManyErrors",
             f"{requests.failed} of {requests.sent} requests failed; the limit is {max_error_rate * 100:g}%{example}",

@@ -10,7 +10,6 @@ from latbench.result.base import Data, Text
 from latbench.result.run import Phase
 
 MOST_RUNS = 400
-MOST_BYTES = 32 << 20
 Amount = Annotated[float, Field(ge=0, le=1e12)]
 
 

@@ -8,11 +8,16 @@ import io
 import json
 import lzma
 from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from functools import cache
 
 from latbench.errors import BadInput
-from latbench.regression.history import MOST_BYTES, Amount, Entry, History, Reading, check_format
+from latbench.regression.history import Amount, Entry, History, Reading, check_format
 from latbench.result.base import Data
+
+_MOST_PACKED_BYTES = 1_000_000  # A ConfigMap holds 1 MiB.
+# These bound the operator's memory. A schedule's full history has 12 MB, a first line of 3 MB and 65,000 objects.
+_MOST_BYTES, _MOST_LINE_BYTES, _MOST_OBJECTS = 32 << 20, 6 << 20, 100_000
 
 
 class _Columns(Data):
@@ -24,27 +29,47 @@ def _column(reading: Reading, figure: str) -> str:
     return f"{reading.target}/{reading.stage}/{figure}"
 
 
-def pack_history(history: History) -> bytes:
+def _lines(history: History) -> Iterator[bytes]:
+    def line(content: object) -> bytes:
+        return json.dumps(content, separators=(",", ":")).encode() + b"\n"
+
     columns: dict[str, list[float | None]] = defaultdict(list)
     for entry in history.runs:
         for reading in entry.readings:
             for figure, value in reading.values.items():
                 columns[_column(reading, figure)].append(value)
-    packer = lzma.LZMACompressor(filters=[{"id": lzma.FILTER_LZMA2, "dict_size": 1 << 20, "pb": 0, "lc": 4}])
-    head = {"formatVersion": history.format_version, "columns": columns}
-    parts = [packer.compress(json.dumps(head, separators=(",", ":")).encode())]
+    yield line({"formatVersion": history.format_version, "columns": columns})
     for entry in history.runs:
         run = entry.model_dump(mode="json", exclude_defaults=True)
         for fields in run.get("readings", []):
             fields["values"] = dict.fromkeys(fields["values"], 0)
-        parts.append(packer.compress(b"\n" + json.dumps(run, separators=(",", ":")).encode()))
-    return b"".join([*parts, packer.flush()])
+        yield line(run)
+
+
+def _within_limits(lines: Iterable[bytes]) -> Iterator[bytes]:
+    """The same for writing as for reading, so that no history is stored that could not be read again."""
+    size = objects = 0
+    for line in lines:
+        size, objects = size + len(line), objects + line.count(b"{")
+        if size > _MOST_BYTES or len(line) > _MOST_LINE_BYTES or objects > _MOST_OBJECTS:
+            raise OverflowError
+        yield line
+
+
+def pack_history(history: History) -> bytes | None:
+    """None if it is too large."""
+    packer = lzma.LZMACompressor(filters=[{"id": lzma.FILTER_LZMA2, "dict_size": 1 << 20, "pb": 0, "lc": 4}])
+    try:
+        packed = b"".join([*map(packer.compress, _within_limits(_lines(history))), packer.flush()])
+    except OverflowError:
+        return None
+    return packed if len(packed) <= _MOST_PACKED_BYTES else None
 
 
 def unpack_history(packed: bytes, source: str) -> History:
     try:
-        unpacker = lzma.LZMADecompressor(memlimit=MOST_BYTES)
-        lines = io.BytesIO(unpacker.decompress(packed, MOST_BYTES))
+        unpacker = lzma.LZMADecompressor(memlimit=_MOST_BYTES)
+        lines = _within_limits(io.BytesIO(unpacker.decompress(packed, _MOST_BYTES)))
         if not unpacker.eof:
             raise ValueError
         # Equal numbers share one object, as do equal likes below: a full history has 400,000 and 18,000.
@@ -58,6 +83,6 @@ def unpack_history(packed: bytes, source: str) -> History:
                 reading.like = likes.setdefault(tuple(reading.like.items()), reading.like)
                 for figure in reading.values:
                     reading.values[figure] = next(columns[_column(reading, figure)])
-    except (lzma.LZMAError, ValueError, KeyError, StopIteration, RecursionError):
+    except (lzma.LZMAError, ValueError, KeyError, StopIteration, RecursionError, OverflowError):
         raise BadInput(f"{source}: the history is damaged; delete it, and import an exported one") from None
     return History().merged(runs)

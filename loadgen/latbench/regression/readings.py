@@ -102,13 +102,7 @@ def _like(spec: BenchmarkSpec, target: TargetResult) -> dict[str, dict[str, str]
 
 def _setup(setup: Setup) -> dict[str, str]:
     named = {"image", "image_digest", "server_version", "model", "gpu_driver", "latbench_version"}
-    fields: dict[str, str] = setup.model_dump(include=named, exclude_none=True)
-    flag = "arguments"
-    for word in " ".join(setup.args or []).split():
-        if word.startswith("--"):
-            flag, _, word = word.partition("=")
-        fields[flag] = f"{fields.get(flag, '')} {word}".strip()
-    return fields
+    return setup.model_dump(include=named, exclude_none=True) | setup.flags
 
 
 def _target_readings(spec: BenchmarkSpec, target: TargetResult) -> Iterator[Reading | str]:

@@ -14,7 +14,6 @@ from latbench.spec.benchmark import GROUP
 from latbench.spec.schedule import SCHEDULE_KIND
 
 ACCEPT = f"{GROUP}/accept"
-MOST_PACKED_BYTES = 1_000_000
 _KEY = "history.json.xz"
 _TRIES = 5
 
@@ -56,8 +55,7 @@ def change_history(
         old = _unpacked(stored)
         if (new := change(old)) == old:
             return old, _version(stored)
-        packed = pack_history(new := trimmed(new))
-        if len(packed) > MOST_PACKED_BYTES:
+        if not (packed := pack_history(new := trimmed(new))):
             raise BadInput(f"the history of {schedule} would outgrow its ConfigMap; export it, then delete that")
         content = {"binaryData": {_KEY: base64.b64encode(packed).decode()}}
         try:

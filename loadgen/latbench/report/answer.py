@@ -159,5 +159,5 @@ def tiles(run: Outline) -> Iterator[Tile]:
             if latency := stage.latency(metric):
                 yield Tile(percentile_name(metric, 95), number(latency.p95), "ms", f"median {number(latency.p50)} ms")
     requests = stage.requests
-    tone = "bad" if requests.failed > run.spec.max_error_rate * requests.sent else ""
+    tone = "bad" if requests.too_many_failed(run.spec.max_error_rate) else ""
     yield Tile("Failed requests", f"{requests.failed:,}", "", f"of {requests.sent:,} in {stage.name}", tone)

@@ -11,6 +11,7 @@ from latbench.result.run import TargetResult
 from latbench.result.stage import StageResult
 from latbench.result.words import (
     USUAL_METRICS,
+    describe_failure,
     describe_load,
     describe_objective,
     number,
@@ -78,7 +79,7 @@ def stages(run: Outline, pairs: list[Pair], with_target: bool) -> Iterator[Row]:
             median = f"p50 {number(latency.p50)}" if latency else ""
             row[f"{percentile_name(metric, percentile)}, ms"] = Cell(text, median, "bad miss" * missed)
         requests = stage.requests
-        erring = requests.failed > run.spec.max_error_rate * requests.sent
+        erring = requests.too_many_failed(run.spec.max_error_rate)
         yield row | {
             "Requests/s": number(stage.requests_per_second),
             "Goodput/s": number(stage.goodput_per_second) if any(stage.goals()) else "",
@@ -138,7 +139,7 @@ def remarks(target: TargetResult) -> list[str]:
     """Errors, problems and gaps. One that several stages share is told once."""
     stages_by_remark: dict[str, list[str]] = {}
     for stage in target.stages:
-        told = [f"{error.count:,} failed with {error.kind}, such as: {error.example}" for error in stage.errors[:5]]
+        told = [describe_failure(error) for error in stage.errors[:5]]
         told += [problem.message for problem in stage.problems]
         if stage.server and (gap := stage.server.missing or stage.server.incomplete):
             told.append(f"server metrics are {'missing' if stage.server.missing else 'incomplete'}: {gap}")

@@ -61,6 +61,18 @@ class Setup(Data):
     first_request_ms: Figure | None = None
     cold_start: ColdStart | None = None
 
+    @property
+    def flags(self) -> dict[str, str]:
+        """Each flag of args, in one spelling, with its values. What precedes the first is under `arguments`."""
+        flags: dict[str, str] = {}
+        flag = "arguments"
+        for word in " ".join(self.args or []).split():
+            if word.startswith("--"):
+                flag, _, word = word.partition("=")
+                flag = flag.replace("_", "-")
+            flags[flag] = f"{flags.get(flag, '')} {word}".strip()
+        return flags
+
 
 class Tally(Data):
     requests: int = 0

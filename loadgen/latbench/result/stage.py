@@ -49,6 +49,10 @@ class Requests(Data):
     succeeded: int
     failed: int
 
+    def too_many_failed(self, max_error_rate: float) -> bool:
+        # Divided, since 0.29 * 100 is a little under 29.
+        return self.failed / max(self.sent, 1) > max_error_rate
+
 
 class Failure(Data):
     kind: Text

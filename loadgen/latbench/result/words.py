@@ -3,7 +3,8 @@
 from decimal import Decimal
 from typing import Literal
 
-from latbench.result.stage import Latency, ObjectiveOutcome, StageResult
+from latbench.result.base import MOST_TEXT, clip
+from latbench.result.stage import Failure, Latency, ObjectiveOutcome, StageResult
 from latbench.spec.objective import Metric
 
 Outcome = Literal["passed", "failed", "not judged", "invalid"]
@@ -48,6 +49,10 @@ def describe_objective(goal: ObjectiveOutcome) -> str:
     found = "no successful request holds it" if goal.observed_ms is None else f"{observed(goal)} ms"
     doubt = "" if goal.enough_samples else f", from too few samples ({goal.samples})"
     return f"{'met' if goal.met else 'missed'}: {found}{doubt}"
+
+
+def describe_failure(error: Failure, most_characters: int = MOST_TEXT) -> str:
+    return f"{error.count:,} failed with {error.kind}, such as: {clip(error.example, most_characters)}"
 
 
 def outcome(stage: StageResult) -> Outcome:
