@@ -16,7 +16,7 @@ from latbench.wire.events import complaint_in
 from latbench.wire.keys import holds_key, redact
 from latbench.wire.tls import VerifiedTls
 
-_TIMEOUT_S = 10
+_TIMEOUT_S = 30  # A busy server that missed this would seem to list no model.
 _MOST_BYTES = 16 << 20
 _SERVERS = {"latbench-simulator": "simulator", "vllm": "vLLM", "vllm-frontend-rs": "vLLM", "llamacpp": "llama.cpp"}
 
