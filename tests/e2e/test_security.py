@@ -91,7 +91,7 @@ def test_a_run_waits_for_late_sidecars_and_keys_that_the_server_echoes_show_nowh
     assert result.started > released and conditions(status)["Archived"]["status"] == "True"
     assert {error.kind for error in result.stages[0].errors if "[hidden]" in error.example} == FAILURES
     folder = status["archive"]["location"].replace("disk:", "/disk")
-    archived = ns.kubectl("exec", "echo", "--", "sh", "-c", f"cd {folder} && tail -n +1 *")
+    archived = ns.kubectl("exec", "echo", "--", "sh", "-c", f"cd {folder} && tail -n +1 * && rm -r /disk/{ns.name}")
     assert all(f"==> {name} <==" in archived for name in ("result.json", "report.html", "records-echo.csv"))
     places = {
         "result": ns.result("keyed").model_dump_json(),
