@@ -69,6 +69,12 @@ def test_a_row_may_reach_its_limit_and_not_pass_it(tmp_path):
         read_prompts(str(path), 0)
 
 
+@pytest.mark.timeout(60)
+def test_a_short_row_costs_nothing_for_the_columns_that_it_lacks(tmp_path):
+    (path := tmp_path / "wide.csv").write_text("prompt" + "".join(f",x{n}" for n in range(50_000)) + "\na" * 5000)
+    assert read_prompts(str(path), 0).total == 5000
+
+
 def test_a_replay_has_a_stages_limits(tmp_path):
     (tmp_path / "trace.csv").write_text("Timestamp,Request tokens,Response tokens\n0,9,9\n50000,9,9\n")
     replay = {"trace": {"path": "trace.csv"}}

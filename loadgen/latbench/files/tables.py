@@ -2,6 +2,7 @@
 
 import csv
 import re
+from collections import Counter
 from collections.abc import Callable, Iterator
 from functools import lru_cache
 from itertools import islice
@@ -20,7 +21,7 @@ class Header(NamedTuple):
     names: list[str]
 
 
-@lru_cache(maxsize=256)
+@lru_cache(maxsize=4096)
 def plain_name(name: str) -> str:
     """Makes "Request tokens", "request_tokens" and "RequestTokens" one name."""
     return re.sub(r"[\W_]", "", name[:100].lower())
@@ -40,13 +41,15 @@ def find_header(text: Text, suits: Callable[[list[str]], bool]) -> Header | None
 
 
 def read_table(text: Text, header: Header, used: list[str]) -> Iterator[tuple[int, list[str]]]:
-    """The rows below the header, each with its first line and a cell for every name."""
+    """The rows below the header, each with its first line and a cell for every name that is used."""
+    times = Counter(header.names)
     for name in used:
-        if header.names.count(name) > 1:
+        if times[name] > 1:
             raise BadInput(f"line {header.line}: two columns are named {name}; keep one")
     lines = islice(text.lines(), header.line - 1, None)
     reader = csv.reader(lines, delimiter=header.separator, skipinitialspace=True, strict=True)
     width = max(index for index, name in enumerate(header.names, 1) if name)
+    needed = max(map(header.names.index, used)) + 1
     line = header.line
     try:
         titles = next(reader)
@@ -56,7 +59,7 @@ def read_table(text: Text, header: Header, used: list[str]) -> Iterator[tuple[in
                 cure = f"put quotes around a value that holds {header.separator!r}"
                 raise BadInput(f"line {line}: {len(cells)} values under {width} column names; {cure}")
             if "".join(cells).strip() and cells != titles:  # Joined files repeat their header.
-                yield line, cells if len(cells) >= width else cells + [""] * (width - len(cells))
+                yield line, cells if len(cells) >= needed else cells + [""] * (needed - len(cells))
             line = header.line + reader.line_num
     except csv.Error as error:
         raise BadInput(

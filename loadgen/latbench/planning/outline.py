@@ -6,6 +6,7 @@ from datetime import timedelta
 from pathlib import Path
 
 import numpy as np
+from msgspec.structs import replace
 
 from latbench.analysis.percentiles import Sample
 from latbench.files.rows import BYTES_PER_TOKEN
@@ -37,6 +38,9 @@ def _lengths(leg: Leg, segment: Segment, briefing: Briefing) -> list[str]:
             _spread(Sample(np.frombuffer(column, "i4")))
             for column in (recording.prompt_tokens, recording.output_tokens)
         ]
+    # Only the lengths are wanted, so the requests get no other fields, and one word for a synthetic prompt.
+    bare = [replace(mold, body={}, fit=Fit(tokens_per_word=math.inf)) for mold in segment.molds]
+    segment = replace(segment, molds=bare)
     calls = (first_call(leg, segment, index, briefing) for index in range(min(segment.count or _DRAWS, _DRAWS)))
     drawn = [
         (call.prompt_tokens or len(plain_text(call.messages).encode()) / BYTES_PER_TOKEN, call.output_tokens)
@@ -60,8 +64,7 @@ def outline(name: str, spec: BenchmarkSpec, folder: Path) -> Iterator[str]:
         yield "Its file is in the cluster, so the file and the plan are checked when it runs."
         return
     file = read_file(spec, location)
-    # Only the lengths are wanted, so one word stands for a synthetic prompt of any length.
-    planner = Planner(spec, prepare(spec, file), fit=lambda body, prompt_tokens: Fit(tokens_per_word=math.inf))
+    planner = Planner(spec, prepare(spec, file))
     if file:
         yield f"{file.format}, {file.total:,} rows."
     yield from (problem.message for problem in planner.material.problems)
