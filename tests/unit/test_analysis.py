@@ -252,10 +252,9 @@ def test_an_error_rate_exactly_at_its_limit_passes(failed, passed):
     assert measure(requests, maxErrorRate=0.29)[1].passed == passed
 
 
-def test_a_search_counts_conversations_and_does_not_fail_a_probe_that_drew_none_of_a_class():
-    mix = [{"name": "talk", "conversation": {"turns": 2}}, {"name": "rare", "objectives": [P95]}]
-    targets = [{"name": "t", "url": "http://h"}]
-    spec = parse_spec({"targets": targets, "load": {"search": {}}, "workload": {"outputTokens": 10, "mix": mix}})
+def first_steps_of_a_search(**spec):
+    """Every request is of the first class, and all fail above 6 a second."""
+    spec = parse_spec({"targets": [{"name": "t", "url": "http://h"}], "load": {"search": {}}, **spec})
 
     def run(stage, _warmup_s, _umpire):
         leg, ledger = Planner(spec, Material()).leg([stage], 0), Ledger(1)
@@ -265,6 +264,16 @@ def test_a_search_counts_conversations_and_does_not_fail_a_probe_that_drew_none_
         ledger.add(0, pack([Flight(call, *request(at / 5, error=error)) for at in range(stage.requests)]))
         return (course := Course(spec, [stage], leg, ledger)), analyse(course, 1, [])
 
-    steps = list(islice(find_capacity(spec.load.search, Assignment(spec=spec, target="t", workers=1), run), 4))
+    return list(islice(find_capacity(spec.load.search, Assignment(spec=spec, target="t", workers=1), run), 4))
+
+
+def test_a_search_counts_conversations_and_does_not_fail_a_probe_that_drew_none_of_a_class():
+    mix = [{"name": "talk", "conversation": {"turns": 2}}, {"name": "rare", "objectives": [P95]}]
+    steps = first_steps_of_a_search(workload={"outputTokens": 10, "mix": mix})
     assert (steps[1].binding, steps[3].binding) == (None, "error rate")
     assert "10.5 conversations/s fails" in steps[3].message
+
+
+def test_a_search_is_bound_by_its_pooled_gaps():
+    steps = first_steps_of_a_search(objectives=[{"metric": "itl", "percentile": 50, "max": "5ms"}])
+    assert steps[1].binding == "p50 ITL within 5ms"

@@ -172,3 +172,10 @@ def test_the_largest_run_with_a_full_history_fits_five_megabytes():
     result, (_, history) = reports.largest(), reports.nights()
     result.finished_at = history.runs[-1].finished_at
     assert len(render(result, history).encode()) < 5e6
+
+
+def test_a_class_s_objective_is_among_the_key_figures():
+    result = reports.run()
+    [stage] = result.targets[0].stages
+    stage.classes, stage.objectives = [stage.model_copy(update={"name": "chat"})], []
+    assert "<dt>p95 TTFT of chat</dt>" in render(result)

@@ -95,13 +95,10 @@ def _ended(course: Course) -> Records:
 
 def _objectives(course: Course) -> Iterator[tuple[str, Objective, int | None]]:
     """Each objective's name, and the class of requests that it is for."""
-    parts = [("", course.spec.objectives, None)]
-    classes = [
-        (f" of {shape.name}", shape.objectives, kind) for kind, shape in enumerate(course.spec.workload.mix or [])
-    ]
-    for suffix, objectives, kind in (*parts, *classes):
+    classes = [(shape.name, shape.objectives, kind) for kind, shape in enumerate(course.spec.workload.mix or [])]
+    for part, objectives, kind in ((None, course.spec.objectives, None), *classes):
         for goal in objectives or []:
-            yield f"{percentile_name(goal.metric, goal.percentile)} within {goal.max}{suffix}", goal, kind
+            yield f"{percentile_name(goal.metric, goal.percentile, part)} within {goal.max}", goal, kind
 
 
 def _series(course: Course, records: Records) -> Iterator[tuple[str, Series]]:
@@ -120,13 +117,17 @@ def _queue(course: Course, records: Records) -> Margin | None:
     return queue_margin(first["start_s"], latencies_ms(first, "e2e") / 1e3) if course.stages[0].rate else None
 
 
+def _gap_margins(course: Course) -> Iterator[tuple[str, Margin]]:
+    """Gaps between tokens are pooled, so they have no order by which to tell their noise."""
+    for name, goal, kind in _objectives(course):
+        if goal.metric == "itl" and (found_ms := course.ledger.gaps(1).sample_ms(kind).percentile(goal.percentile)):
+            margin = latency_margin(Series(goal.percentile, goal.max.ms, np.array([found_ms])))
+            yield name, margin._replace(failed=found_ms > goal.max.ms)
+
+
 def _outcome(probe: Probe, course: Course, result: StageResult) -> Outcome:
     records, spec = _ended(course), course.spec
-    margins = {name: latency_margin(series) for name, series in _series(course, records)}
-    for name, goal, kind in _objectives(course):
-        gaps_ms = course.ledger.gaps(1).sample_ms(kind) if goal.metric == "itl" else None
-        if gaps_ms and (found_ms := gaps_ms.percentile(goal.percentile)):
-            margins[name] = latency_margin(Series(goal.percentile, goal.max.ms, np.array([found_ms])))
+    margins = {name: latency_margin(series) for name, series in _series(course, records)} | dict(_gap_margins(course))
     if len(records):
         margins[ERRORS] = error_margin(int((~records["ok"]).sum()), len(records), spec.max_error_rate)
     if queue := _queue(course, records):

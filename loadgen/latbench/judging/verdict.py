@@ -15,7 +15,7 @@ SIMULATED = "Simulated: the server was latbench's simulator, so these figures sa
 
 def _objectives(stage: StageResult) -> Iterator[tuple[str, ObjectiveOutcome]]:
     for part, goal in stage.goals():
-        yield percentile_name(goal.metric, goal.percentile) + (f" of {part}" if part else ""), goal
+        yield percentile_name(goal.metric, goal.percentile, part), goal
 
 
 def stage_failures(stage: StageResult, max_error_rate: float) -> Iterator[Cause]:

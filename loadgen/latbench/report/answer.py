@@ -11,6 +11,8 @@ from latbench.report.outline import Outline, Subject
 from latbench.result.stage import StageResult
 from latbench.result.words import USUAL_METRICS, counted, describe_load, number, observed, percentile_name
 
+MOST_OBJECTIVE_TILES = 8
+
 
 class Tile(NamedTuple):
     label: str
@@ -65,15 +67,8 @@ def _measured(run: Outline) -> tuple[str, str]:
 def headline(run: Outline) -> tuple[str, str]:
     """The answer in a sentence, and a line that backs it."""
     verdict, regression = run.result.verdict, run.result.regression
-    bounds = [
-        f"For {target.name}, {target.capacity.message}. "
-        for target in run.result.targets
-        if target.capacity and target.interrupted and target.capacity.stage
-    ]
     if verdict.phase == "Cancelled":
-        return "The run was cancelled, so there is no verdict.", "".join(
-            bounds
-        ) + "The stages that had finished are below."
+        return "The run was cancelled, so there is no verdict.", "The stages that had finished are below."
     if verdict.phase == "Error":
         if not run.key_stages:
             return "Nothing could be measured.", ""
@@ -85,7 +80,7 @@ def headline(run: Outline) -> tuple[str, str]:
                 f"{which} numbers cannot be trusted.",
                 f"The load generator or its surroundings were at fault{where}.",
             )
-        return "The run ended with an error, so there is no verdict.", "".join(bounds) + "What was measured is below."
+        return "The run ended with an error, so there is no verdict.", "What was measured is below."
     if regression and regression.outcome == "Regressed" and verdict.reason == "Regressed":
         return "This run is worse than its baseline.", regression.summary
     claim, backing = _measured(run)
@@ -150,11 +145,13 @@ def tiles(run: Outline) -> Iterator[Tile]:
     elif stage.requests_per_second:
         tokens = f"{number(stage.output_tokens_per_second or 0)} output tokens/s"
         yield Tile("Throughput", number(stage.requests_per_second), "requests/s", tokens)
-    for goal in stage.objectives:
+    goals = sorted(stage.goals(), key=lambda named: named[1].met)[:MOST_OBJECTIVE_TILES]
+    for part, goal in goals:
+        name = percentile_name(goal.metric, goal.percentile, part)
         value = ("none", "") if goal.observed_ms is None else (observed(goal), "ms")
         remark = f"{'within' if goal.met else 'misses'} {number(goal.max_ms, 8)} ms"
-        yield Tile(percentile_name(goal.metric, goal.percentile), *value, remark, "good" if goal.met else "bad")
-    if not stage.objectives:
+        yield Tile(name, *value, remark, "good" if goal.met else "bad")
+    if not goals:
         for metric in USUAL_METRICS:
             if latency := stage.latency(metric):
                 yield Tile(percentile_name(metric, 95), number(latency.p95), "ms", f"median {number(latency.p50)} ms")

@@ -28,9 +28,9 @@ def percentiles(latency: Latency | None, between: str = "/") -> str:
     return between.join(map(number, (latency.p50, latency.p95, latency.p99))) if latency else ""
 
 
-def percentile_name(metric: str, percentile: float) -> str:
-    """Such as: p95 TTFT."""
-    return f"p{percentile:g} {metric.upper()}"
+def percentile_name(metric: str, percentile: float, part: str | None = None) -> str:
+    """Such as: p95 TTFT, or p95 TTFT of chat."""
+    return f"p{percentile:g} {metric.upper()}" + (f" of {part}" if part else "")
 
 
 def objective_name(goal: ObjectiveOutcome) -> str:

@@ -58,6 +58,6 @@ def _gated(api: Api, benchmark: Object, result: Result) -> Result:
 
 
 def gated(api: Api, benchmark: Object, result: Result) -> Result:
-    return (
-        HISTORY_THREAD.submit(_gated, api, benchmark, result).result() if benchmark["spec"].get("baseline") else result
-    )
+    if not benchmark["spec"].get("baseline"):
+        return result
+    return HISTORY_THREAD.submit(_gated, api, benchmark, result).result()

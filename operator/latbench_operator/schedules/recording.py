@@ -92,7 +92,7 @@ def _store(api: Api, schedule: Object, spec: ScheduleSpec, runs: list[Object]) -
 
     history, version = change_history(api, schedule["metadata"]["namespace"], name_of(schedule), change)
     created = datetime.fromisoformat(schedule["metadata"]["creationTimestamp"])
-    entries = [*history.runs[-1:], None][0], unresolved(history, spec.template)
+    entries = history.runs[-1] if history.runs else None, unresolved(history, spec.template)
     last, red = (entry and entry.model_copy(update={"readings": [], "setups": {}}) for entry in entries)
     account = Account(
         source=_source(schedule, version),
