@@ -17,7 +17,7 @@ def compare(
         ),
     ],
     output: Annotated[
-        Path | None, Option("--output", "-o", help="Directory for the judged result as JSON, Markdown, JUnit and CSV.")
+        Path | None, Option("--output", "-o", help="A folder for the judged result, in every format.")
     ] = None,
     min_change: Annotated[
         float | None,
@@ -29,6 +29,7 @@ def compare(
     Exits with 0 if it passed, 1 for a regression or a missed objective, 2 for bad input, 3 if it could not be judged.
     """
     # Imported here, so that `latbench --help` stays fast.
+    from latbench.cli.output import prepare_folder, write_files
     from latbench.export.formats import FORMATS
     from latbench.regression.files import read_history, read_result
     from latbench.regression.gate import gate
@@ -46,10 +47,6 @@ def compare(
     result = gate(candidate, read_history(files[:-1]), settings, required=True)
     echo(FORMATS["markdown"].render(result), nl=False)
     if output:
-        try:
-            output.mkdir(parents=True, exist_ok=True)
-            for name, render in FORMATS.values():
-                (output / name).write_text(render(result), encoding="utf-8")
-        except OSError as error:
-            raise BadInput(f"--output: cannot write {error.filename} ({error.strerror})") from None
+        prepare_folder(output)
+        write_files(result, output, *FORMATS)
     raise Exit(EXIT_CODES[result.verdict.phase])

@@ -106,38 +106,49 @@ def _tagged(messages: list[Message], number: int) -> tuple[list[Message], int]:
     return [*messages[:place], {**messages[place], "content": content}, *messages[place + 1 :]], shared
 
 
+def _synthetic_text(call: Call, words: int, group: int, prefix_salt: int) -> str:
+    """Notes in the call which shared prefix it starts with, if any."""
+    mold = call.mold
+    if not mold.prefix_tokens or words <= TAG_WORDS:
+        return question(call.number, words)
+    shared = min(_words(mold, mold.prefix_tokens), words - TAG_WORDS)
+    call.group = group
+    call.reusable_tokens = round(shared * mold.fit.tokens_per_word)
+    return f"{passage(prefix_salt + call.group, shared)} {question(call.number, words - shared)}"
+
+
+def _from_row(call: Call, row: Row, output_draw: int, verbatim: bool) -> Call:
+    messages, shared = (row.messages, 0) if verbatim else _tagged(row.messages, call.number)
+    return replace(
+        call,
+        messages=messages,
+        output_tokens=_output_tokens(call.mold, output_draw, row),
+        reusable_tokens=shared,
+        turns=min(call.turns, 1 + len(row.follow_ups)),
+        row=row,
+    )
+
+
 def first_call(leg: Leg, segment: Segment, index: int, briefing: Briefing) -> Call:
     kind_draw, prompt_draw, output_draw, group_draw = _draws(segment.seed, index, 0)
     kind = _pick(segment.picks, kind_draw)
     mold, recording = segment.molds[kind], segment.recording
     call = Call(mold, [], 0, kind=kind, number=segment.salt + index, seed=segment.seed + index, turns=mold.turns)
-
-    if not recording and not mold.prompt_tokens:
-        row = briefing.rows[(segment.seed + index) % len(briefing.rows)]
-        call = replace(call, row=row, turns=min(mold.turns, 1 + len(row.follow_ups)))
-        call.output_tokens = _output_tokens(mold, output_draw, row)
-        call.messages, call.reusable_tokens = (
-            (row.messages, 0) if briefing.verbatim else _tagged(row.messages, call.number)
-        )
-        return call
-
     if recording:
         call.prompt_tokens = _ints(recording.prompt_tokens)[index]
         call.output_tokens = _ints(recording.output_tokens)[index]
-    else:
-        call.prompt_tokens = _pick(mold.prompt_tokens or [], prompt_draw)
+    elif mold.prompt_tokens:
+        call.prompt_tokens = _pick(mold.prompt_tokens, prompt_draw)
         call.output_tokens = _output_tokens(mold, output_draw, None)
+    else:
+        return _from_row(call, briefing.rows[call.seed % len(briefing.rows)], output_draw, briefing.verbatim)
     words = _words(mold, call.prompt_tokens - mold.fit.overhead_tokens)
     if recording and recording.block_offsets:
         text = _recorded_text(recording, index, words, _words(mold, recording.block_tokens), segment.salt)
         call.reusable_tokens = _ints(recording.reusable_tokens)[index]
-    elif mold.prefix_tokens and words > TAG_WORDS:
-        shared = min(_words(mold, mold.prefix_tokens), words - TAG_WORDS)
-        call.group = group_draw % mold.prefix_groups * 8 + kind
-        call.reusable_tokens = round(shared * mold.fit.tokens_per_word)
-        text = f"{passage(leg.prefix_salt + call.group, shared)} {question(call.number, words - shared)}"
     else:
-        text = question(call.number, words)
+        group = group_draw % mold.prefix_groups * len(segment.molds) + kind  # Classes share no prefix.
+        text = _synthetic_text(call, words, group, leg.prefix_salt)
     call.messages = [{"role": "user", "content": text}]
     return call
 
