@@ -132,33 +132,36 @@ def _gaps(key: tuple[int, int, int, bool], replies: list[Reply]) -> Gaps:
     return Gaps(*key, buckets.astype("u2").tobytes(), counts[buckets].astype("u4").tobytes())
 
 
+def _arrivals(flights: list[Flight], records: Records) -> tuple[int, bytes]:
+    """A batch's first_slice and tokens."""
+    times, events = np.frombuffer(b"".join(flight.reply.times for flight in flights), np.int64), records["events"]
+    if not len(times):
+        return 0, b""
+    since_s = (times - np.repeat([flight.reply.start_ns for flight in flights], events)) / 1e9
+    # The clip matters only after a clock step.
+    at_s = np.repeat(records["start_s"], events) + since_s.clip(0, max(flight.took_s for flight in flights) + 1)
+    slices = (at_s / SLICE_S).astype(np.intp)
+    weights = np.repeat(records["output_tokens"] / np.maximum(events, 1), events)
+    return (first := int(slices.min())), np.bincount(slices - first, weights).tobytes()
+
+
 def pack(flights: list[Flight], keep_ids: bool = False) -> Batch:
     """Reduces ended requests to their records, their pooled gaps and their tokens' arrival times."""
     if not flights:
         return Batch()
-    records = np.array([_record(flight) for flight in flights], RECORD)
-    batch = Batch(records.tobytes())
-    if keep_ids:
-        batch.labels = [(flight.reply.id or "", (flight.reply.error or [""])[0]) for flight in flights]
     groups: dict[tuple[int, int, int, bool], list[Reply]] = {}
     errors: dict[tuple[int, str], list[str]] = {}
-    times = array("q")
     for flight in flights:
         reply = flight.reply
-        times += reply.times
         if reply.error:
             errors.setdefault((flight.segment, reply.error[0]), []).append(reply.error[1])
         elif len(reply.times) > 1:
             groups.setdefault((flight.segment, flight.call.kind, flight.call.turn, reply.sampled), []).append(reply)
-    batch.gaps = [_gaps(key, replies) for key, replies in groups.items()]
-    batch.errors = [(*key, len(examples), examples[0]) for key, examples in errors.items()]
-    if times:
-        events = records["events"]
-        since_s = (np.asarray(times) - np.repeat([flight.reply.start_ns for flight in flights], events)) / 1e9
-        # The clip matters only after a clock step.
-        at_s = np.repeat(records["start_s"], events) + since_s.clip(0, max(flight.took_s for flight in flights) + 1)
-        slices = (at_s / SLICE_S).astype(np.intp)
-        batch.first_slice = int(slices.min())
-        weights = np.repeat(records["output_tokens"] / np.maximum(events, 1), events)
-        batch.tokens = np.bincount(slices - batch.first_slice, weights).tobytes()
-    return batch
+    records = np.array([_record(flight) for flight in flights], RECORD)
+    return Batch(
+        records.tobytes(),
+        [_gaps(key, replies) for key, replies in groups.items()],
+        *_arrivals(flights, records),
+        errors=[(*key, len(examples), examples[0]) for key, examples in errors.items()],
+        labels=[(flight.reply.id or "", (flight.reply.error or [""])[0]) for flight in flights if keep_ids],
+    )

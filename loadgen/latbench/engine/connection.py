@@ -3,6 +3,7 @@
 import errno
 import ssl
 from collections.abc import Callable
+from mmap import mmap
 from struct import Struct
 from time import time_ns
 from typing import Any
@@ -14,7 +15,7 @@ from latbench.wire.reply import Reply
 
 _read_stamp = Struct("@ll").unpack
 # Left to make its own buffer, each read would cut a few bytes from a large block, and the heap would fragment.
-_BUFFER = memoryview(bytearray(READ_BYTES))
+_BUFFER = mmap(-1, READ_BYTES)  # a slice of it is bytes, in one step
 _BUFFERS = [_BUFFER]
 _MOST_UNPARSED, _MOST_UNPARSED_BYTES = 24, 4096
 _NEGLIGIBLE_NS = 250_000
@@ -124,7 +125,7 @@ class Connection:
                 return
         try:
             size, stamps, _, _ = transport.socket.recvmsg_into(_BUFFERS, 64)
-            data = _BUFFER[:size].tobytes()
+            data = _BUFFER[:size]
             transport.reads += 1
             if transport.tls and data and not (data := transport.decrypt(transport.tls, data)):
                 return
