@@ -8,16 +8,19 @@ import pytest
 from latbench.analysis.stage import MOST_ERROR_KINDS
 from latbench.assignment import Measurements, Progress
 from latbench.cluster.status import BenchmarkStatus, TargetStatus
-from latbench.cluster.storage import PART_BYTES, pack_measurements, unpack_measurements
+from latbench.cluster.storage import MOST_MEASUREMENT_VALUES, PART_BYTES, pack_measurements, unpack_measurements
 from latbench.export.formats import render_json
 from latbench.judging.conclusion import conclude
 from latbench.manifest import parse_spec
+from latbench.metrics.prometheus import READING_S
 from latbench.metrics.scrape import MOST_BODY_BYTES
 from latbench.metrics.series import MOST_PODS
+from latbench.regression import packing
 from latbench.regression.history import MOST_RUNS
 from latbench.result.base import MOST_TEXT
 from latbench.result.run import MOST_RESULT_BYTES, Fault, Verdict
 from latbench.spec.size import json_bytes
+from latbench.wire import reply
 from latbench_operator.status import ended, under_way, with_figures
 from support.largest import fullest_target, largest_spec
 from support.limits import STATED
@@ -90,6 +93,14 @@ def test_the_other_budgets_are_as_stated():
             "Runs in a schedule's history": MOST_RUNS,
             "Kinds of error in a stage": MOST_ERROR_KINDS,
             "Any text in a result": MOST_TEXT,
+            "JSON values in those measurements, an object counting as six": MOST_MEASUREMENT_VALUES,
+            "A schedule's history, unpacked": packing._MOST_BYTES,
+            "An error reply": reply._ERROR_BYTES,
+            "A reply's headers and framing, between bytes of its body": reply._HEAD_BYTES,
+            "One event of a reply": reply._SPARE_BYTES,
+            "A whole reply": reply._SPARE_BYTES,
+            "Unfinished events and bodies in one worker": reply._ALL_HELD_BYTES,
+            "Reading a target's samples from Prometheus": READING_S,
             "An answer to a scrape": MOST_BODY_BYTES,
             "Pods that are scraped": MOST_PODS,
         }.items()
