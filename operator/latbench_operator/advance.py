@@ -36,10 +36,10 @@ def _apply(api: Api, view: View, step: Step) -> Step:
     return step
 
 
-def _denied(view: View, error: ApiError) -> Step:
-    """A load that is under way needs no operator, so it is not given up."""
-    wait, phase = trouble.forbidden(str(error)), view.status.phase
-    return Step(phase, replace(wait, patience_s=math.inf) if phase == "Running" else wait)
+def _refused(view: View, error: ApiError) -> Step:
+    """A load that is under way needs no operator, so a refusal that may pass does not end it."""
+    wait, phase = trouble.refusal(error.status, str(error)), view.status.phase
+    return Step(phase, replace(wait, patience_s=math.inf) if phase == "Running" and wait.patience_s else wait)
 
 
 def advance(api: Api, view: View, denial: ApiError | None) -> tuple[TargetStatus, float]:
@@ -53,9 +53,9 @@ def advance(api: Api, view: View, denial: ApiError | None) -> tuple[TargetStatus
         step = collect(api, view) if before.phase == "Collecting" else _apply(api, view, decide(view))
         progress = view.link.progress or progress
     except ApiError as error:
-        if error.status != 403:
+        if error.is_outage or error.status in (401, 404, 409):  # The next pass will see how things stand.
             raise
-        step = _denied(view, error)
+        step = _refused(view, error)
     except Exception as error:
         step = Step("Collecting", fault=defect(view.family.benchmark, error))
     step = patience.within_patience(view, step, time.monotonic() - api.unreachable_at < _RECOVERY_S)

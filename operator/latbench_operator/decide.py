@@ -142,6 +142,8 @@ def _lost_worker(view: View) -> Wait | None:
         if (end := trouble.ending(pod)) and termination(pod).get("exitCode") != 0:
             return end
     if view.link.assignment and len(workers) < view.link.assignment.workers:
+        if (reason := view.status.reason or "").startswith("Worker"):  # Its pod told more while it was there.
+            return Wait(reason, view.status.message or "", 0)
         return Wait("WorkerLost", "a worker's pod was deleted", 0)
     return None
 

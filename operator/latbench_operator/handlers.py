@@ -10,7 +10,6 @@ import kopf
 
 from latbench.cluster.api import Api
 from latbench.spec.benchmark import GROUP, VERSION
-from latbench_operator import tickets
 from latbench_operator.cancel import SERIES
 from latbench_operator.children import BENCHMARK, COMPONENT, RUN, label
 from latbench_operator.monitoring import Metrics
@@ -31,7 +30,7 @@ def kopf_settings() -> kopf.OperatorSettings:
     settings.watching.chunk_size = 50
     settings.watching.connect_timeout = 10
     settings.watching.label_selectors["", "v1", "pods"] = f"{BENCHMARK},{RUN}"
-    settings.watching.label_selectors["", "v1", "configmaps"] = f"{BENCHMARK},{tickets.SELECTOR}"
+    settings.watching.label_selectors["", "v1", "configmaps"] = f"{COMPONENT} in (ticket, measurements, release)"
     return settings
 
 
@@ -60,8 +59,10 @@ def register(api: Api, settings: Settings, metrics: Metrics) -> None:
     @kopf.on.event("", "v1", "configmaps")
     async def child_changed(event: kopf.RawEvent, namespace: str | None, **_: Any) -> None:
         child = dict(event["object"])
-        benchmarks.wake(str(namespace), label(child, BENCHMARK))
-        if event["type"] == "DELETED" and label(child, COMPONENT) in ("ticket", "server"):  # Others may wait for it.
+        if owner := label(child, BENCHMARK):
+            benchmarks.wake(str(namespace), owner)
+        # Others may wait for a ticket or for GPUs, and a release takes its unfinished benchmarks with it.
+        if event["type"] == "DELETED" and label(child, COMPONENT) in ("ticket", "server", "release"):
             wake_all(str(namespace))
 
     @kopf.on.probe()

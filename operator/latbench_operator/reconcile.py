@@ -45,7 +45,7 @@ def _next_status(
             return under_way(benchmark, fresh, now), 0
     except BadInput as error:
         return failed(benchmark, fresh, "InvalidSpec", str(error), now), 0
-    if not (status.cancelled_because or status.archive) and (cause := cancel_cause(api, benchmark, status)):
+    if not (status.cancelled_because or status.archive or denial) and (cause := cancel_cause(api, benchmark, status)):
         return under_way(benchmark, status.model_copy(update={"cancelled_because": cause}), now), 0
     spec = spec.model_copy(update={"cancel": bool(status.cancelled_because)})
     if all(target.phase == "Done" for target in status.targets):
@@ -65,6 +65,21 @@ def _next_status(
             status.targets[index], pause_s = advance(api, view, denial)
             pauses.append(pause_s)
     return under_way(benchmark, status, now), min(pauses)
+
+
+def _write(api: Api, benchmark: Object, status: BenchmarkStatus, now: datetime) -> BenchmarkStatus:
+    """A status that the API server will never take must not leave the run unfinished."""
+    try:
+        api.replace(benchmark | {"status": status.stored()}, "status")
+    except ApiError as error:
+        if error.status not in (400, 413, 422):
+            raise
+        bare = BenchmarkStatus(
+            run=status.run, started_at=status.started_at, result_config_maps=status.result_config_maps
+        )
+        status = failed(benchmark, bare, "InternalError", f"its status was refused: {error}", now)
+        api.replace(benchmark | {"status": status.stored()}, "status")
+    return status
 
 
 def _announce_changes(api: Api, benchmark: Object, status: BenchmarkStatus, now: datetime) -> None:
@@ -115,7 +130,7 @@ def reconcile(api: Api, settings: Settings, namespace: str, name: str) -> float:
             return 0
         status, pause_s = _next_status(api, settings, benchmark, pods, denial, now)
         if status.stored() != benchmark.get("status"):
-            api.replace(benchmark | {"status": status.stored()}, "status")
+            status = _write(api, benchmark, status, now)
             _announce_changes(api, benchmark, status, now)
         run, pause_s = run_id(benchmark), min(pause_s, expires_in_s(benchmark, now))
     if denial:

@@ -1,5 +1,6 @@
 """Why a pod is not running, in words, and how long that is worth waiting out."""
 
+import re
 from dataclasses import dataclass
 
 from latbench.cluster.api import Api, ApiError, Object
@@ -92,22 +93,21 @@ def worst(pods: list[Object], scheduling_s: float, starting_s: float) -> Wait:
     return min(waits, key=lambda wait: (wait.patience_s, wait.reason != "Unschedulable", wait.reason))
 
 
-def forbidden(message: str) -> Wait:
-    return Wait("Forbidden", f"{message}; restore the operator's permissions", FORBIDDEN_S, polled=True)
+def refusal(status: int, message: str) -> Wait:
+    """Why the API server would not do as it was asked."""
+    if "exceeded quota" in message:
+        return Wait("QuotaExceeded", message, _QUOTA_S, crowded=True, polled=True)
+    if status == 403 and re.search(r"cannot \w+ resource|attempting to grant", message):
+        return Wait("Forbidden", f"{message}; restore the operator's permissions", FORBIDDEN_S, polled=True)
+    # An admission webhook that is down gives a 500, and may come back.
+    return Wait("Refused", message, FORBIDDEN_S if status >= 500 else MISSING_S if status == 403 else 0, polled=True)
 
 
 def create(api: Api, body: Object) -> Wait | None:
-    """Creates a child, or says why the API server would not."""
     try:
         api.create(body)
-        return None
     except ApiError as error:
         if error.is_outage:
             raise
-        status, message = error.status, f"cannot create {body['kind']} {name_of(body)}: {error}"
-    if "exceeded quota" in message:
-        return Wait("QuotaExceeded", message, _QUOTA_S, crowded=True, polled=True)
-    if "cannot create resource" in message or "attempting to grant" in message:
-        return forbidden(message)
-    # An admission webhook that is down gives a 500, and may come back.
-    return Wait("Refused", message, FORBIDDEN_S if status >= 500 else MISSING_S if status == 403 else 0, polled=True)
+        return refusal(error.status, f"cannot create {body['kind']} {name_of(body)}: {error}")
+    return None

@@ -129,7 +129,7 @@ def image_cannot_be_pulled(trial):
     if role == "server":
         trial.kind, trial.server_image = "vllm", absent
     else:
-        trial.pod_template = {"spec": {"containers": [{"name": role, "image": absent}]}}
+        trial.load_pods = {"containers": [{"name": role, "image": absent}]}
     trial.causes, trial.may_pass = {"ImagePullFailed"}, False
     _begin(trial)
 
@@ -139,7 +139,7 @@ def sidecar_never_exits(trial):
     sidecar = {"name": "proxy", "image": trial.server_image, "command": ["sleep", "3600"]}
     trial.how = trial.draw.choice(["containers", "initContainers"])
     native = {"restartPolicy": "Always"} if trial.how == "initContainers" else {}
-    trial.pod_template = {"spec": {trial.how: [sidecar | native]}}
+    trial.load_pods = {trial.how: [sidecar | native]}
     _begin(trial)
 
 

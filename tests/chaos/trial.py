@@ -22,6 +22,8 @@ _LOADS = {
 MILESTONES = ("applied", "load pods", "preflight", "first", "second", "third", "last request")
 # Far less than the operator's own deadlines. The clock stands while the operator cannot act.
 PATIENCE_S = 300
+# So that every lane's workers fit the one node.
+_WORKER = {"name": "worker", "resources": {"requests": {"cpu": "120m"}}}
 _SERVER = Path(__file__).with_name("server.py").read_text()
 
 
@@ -34,7 +36,7 @@ class Trial:
         self.replicas = 1
         self.milestone, self.delay_s = self.draw.choice(MILESTONES), self.draw.uniform(0, 2)
         self.server_image = os.environ["E2E_IMAGE"]
-        self.target, self.pod_template = {}, None
+        self.target, self.load_pods = {}, {}
         self.how = ""
         self.causes = set()
         """The reasons that are true. With none, it must pass."""
@@ -93,7 +95,7 @@ class Trial:
             "targets": [{"name": "llm", "headers": [{"name": "X-Run", "value": self.run}], **self.target}],
             "workload": {"promptTokens": 50},
             "load": {"warmup": "0s", "timeout": "10s", "workers": self.workers, "stages": stages},
-            **({"podTemplate": self.pod_template} if self.pod_template else {}),
+            "podTemplate": {"spec": self.load_pods | {"containers": [_WORKER, *self.load_pods.get("containers", [])]}},
         }
 
     def apply(self):

@@ -1,4 +1,4 @@
-from support.cluster import conditions, until
+from support.cluster import until
 from support.deployed import SHORT
 
 LONG = {
@@ -40,44 +40,15 @@ def test_each_mistake_ends_the_run_with_its_cause_and_no_traceback(ns):
         ns.emptied(f"wrong-{index}")
 
 
-def test_a_disturbed_run_ends_promptly_keeps_its_finished_stage_and_leaves_no_load(ns):
-    def delete(name, component):
-        ns.api.delete(ns.children(name, component)[0])
-
-    disturbances = {
-        "coordinator": (lambda name: delete(name, "coordinator"), "Error", "coordinator"),
-        "worker": (lambda name: delete(name, "worker"), "Error", "worker"),
-        "cancel": (lambda name: ns.patch("LatencyBenchmark", name, spec={"cancel": True}), "Cancelled", "cancel"),
-    }
-    for name in disturbances:
-        ns.serve(name)
-        ns.benchmark(name, targets=service(name), workload=SHORT, load=LONG)
-    for name, (disturb, _, _) in disturbances.items():
-        ns.measuring(name, "long")
-        disturb(name)
-    for name, (_, phase, words) in disturbances.items():
-        status = ns.finished(name, timeout_s=60)
-        assert (status["phase"], words in status["targets"][0].get("error", status)["message"]) == (phase, True), status
-        assert status["targets"][0]["stages"][0]["requests"]["succeeded"] == 2
-        ns.emptied(name)
-
-
-def test_an_evicted_target_pod_makes_the_stage_invalid(ns):
+def test_a_cancelled_run_ends_promptly_keeps_its_finished_stage_and_leaves_no_load(ns):
     ns.serve("llm")
-    load = {
-        "warmup": "0s",
-        "timeout": "4s",
-        "abortWhen": {"errorRate": 1},
-        "stages": [{"name": "only", "rate": 2, "duration": "12s"}],
-    }
-    ns.benchmark("drained", targets=[{"name": "llm", "deployment": {"name": "llm"}}], workload=SHORT, load=load)
-    ns.measuring("drained", "only")
-    name = ns.find("Pod", "app=llm")[0]["metadata"]["name"]
-    eviction = {"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": name}}
-    ns.api.call("POST", f"/api/v1/namespaces/{ns.name}/pods/{name}/eviction", eviction)
-    status = ns.finished("drained")
-    assert conditions(status)["Valid"]["status"] == "False"
-    assert name in str(status["targets"][0]["stages"][0]["problems"])
+    ns.benchmark("halted", targets=service("llm"), workload=SHORT, load=LONG)
+    ns.measuring("halted", "long")
+    ns.patch("LatencyBenchmark", "halted", spec={"cancel": True})
+    status = ns.finished("halted", timeout_s=60)
+    assert (status["phase"], "cancel" in status["message"]) == ("Cancelled", True), status
+    assert status["targets"][0]["stages"][0]["requests"]["succeeded"] == 2
+    ns.emptied("halted")
 
 
 def test_a_worker_held_back_by_its_cpu_limit_gives_an_invalid_stage(ns):

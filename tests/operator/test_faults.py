@@ -7,7 +7,7 @@ from latbench.assignment import Measurements
 from latbench.cluster.storage import MOST_MEASUREMENT_BYTES
 from latbench.result.run import Fault, TargetResult
 from support.cluster import conditions, until
-from support.stage_hand import Coordinator, new_pods, place, set_state, set_status, stage, stop
+from support.stage_hand import Coordinator, new_pods, place, remove, set_state, set_status, stage, stop
 
 
 def hosted(name):
@@ -101,6 +101,12 @@ def test_a_coordinator_that_never_claims_its_run_is_said_to_be_cut_off_from_the_
     assert "has not reached the Kubernetes API" in ns.target_when("fenced", reason="ApiUnreachable")["message"]
 
 
+def test_progress_that_no_status_can_hold_ends_the_run(ns):
+    ns.benchmark("absurd", targets=hosted("a"))
+    ns.patch("ConfigMap", Coordinator(ns, "absurd").arguments[1], data={"progress": json.dumps({"sent": 10**400})})
+    assert "its status was refused" in error_of(ns, "absurd")
+
+
 def test_a_lost_coordinator_is_not_replaced_and_its_finished_stages_are_kept(ns):
     ns.benchmark("lost", targets=hosted("l"))
     coordinator = Coordinator(ns, "lost")
@@ -117,6 +123,7 @@ def test_the_fate_of_a_lost_worker_is_the_cause(ns):
     coordinator = Coordinator(ns, "short")
     stop(ns, coordinator.workers[0], exitCode=137, reason="OOMKilled")
     ns.target_when("short", reason="WorkerOutOfMemory")
+    remove(ns, coordinator.workers[0])
     target = TargetResult(name="hosted", error=Fault(reason="WorkerLost", message="a worker went silent"))
     coordinator.save(Measurements(target=target, finished=True))
     assert "ran out of memory" in error_of(ns, "short")

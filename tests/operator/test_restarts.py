@@ -2,6 +2,7 @@
 
 import os
 import random
+import re
 import time
 from contextlib import suppress
 
@@ -77,6 +78,24 @@ def test_a_cancel_stops_the_load_with_no_operator_and_taking_it_back_makes_no_pa
         status = bare.finished("halted")
     assert (status["phase"], status["verdict"]["reason"]) == ("Error", "Interrupted")
     assert status["targets"][0]["stages"][0]["name"] == "first"
+
+
+def test_a_restart_touches_no_finished_benchmark_and_watches_only_its_own_objects(plane, bare):
+    with plane.operator({}):
+        bare.benchmark("old", targets=[{"name": "hosted", "url": "http://old"}])
+        Coordinator(bare, "old").finish()
+        bare.finished("old")
+        for pod in bare.find("Pod"):
+            remove(bare, pod)
+        until(lambda: len(bare.find("ConfigMap")) == 1)
+    with plane.operator({}, release="later"):
+        bare.benchmark("sentinel", targets=SERVICE, cancel=True)
+        bare.finished("sentinel")
+    made = plane.calls("later-operator")
+    assert not [call["requestURI"] for call in made if re.search(r"(/|%3D|=)old\b", call["requestURI"])]
+    wide = [call for call in made if call["objectRef"].get("resource") in ("pods", "configmaps")]
+    wide = [call["requestURI"] for call in wide if "namespace" not in call["objectRef"]]
+    assert wide and all("labelSelector=latbench.dev" in uri for uri in wide)
 
 
 def test_a_stalled_reconcile_fails_the_liveness_probe(plane, bare, tmp_path):

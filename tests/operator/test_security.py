@@ -1,7 +1,5 @@
 """What the operator and its pods may do, and what a benchmark can make them do."""
 
-import json
-
 import pytest
 
 from latbench.cluster.api import Api, ApiError
@@ -24,11 +22,6 @@ from support.stage_hand import (
 SERVICE = [{"name": "prod", "service": {"name": "llm"}}]
 HOSTED = {"name": "hosted", "url": "https://llm.example.com/v1"}
 KEY = {"secretKeyRef": {"name": "llm", "key": "token"}}
-
-
-def calls(plane, account):
-    events = map(json.loads, plane.audit_log.read_text().splitlines())
-    return [event for event in events if event["user"]["username"].endswith(f":{account}") and "objectRef" in event]
 
 
 def verbs_in(rules):
@@ -54,7 +47,7 @@ def test_an_install_for_one_namespace_or_for_all_uses_every_verb_that_it_is_give
         Coordinator(bare, "all").finish()
         until(lambda: not bare.get(KIND, "all"))
         Scheduled(bare, {"targets": SERVICE}).after(lambda run: Coordinator(bare, run).finish())
-    made = calls(plane, f"{release}-operator")
+    made = plane.calls(f"{release}-operator")
     assert [call["requestURI"] for call in made if call.get("responseStatus", {}).get("code") == 403] == []
     used = {
         ("/".join(filter(None, map(call["objectRef"].get, ["resource", "subresource"]))), call["verb"]) for call in made
@@ -106,7 +99,7 @@ def test_no_reference_or_template_reaches_another_namespace(plane, ns):
     with pytest.raises(ApiError, match="unknown field"):
         ns.benchmark("field", targets=[HOSTED | {"apiKey": {"secretKeyRef": KEY["secretKeyRef"] | {"namespace": "a"}}}])
 
-    already = len(calls(plane, "latbench-operator"))
+    already = len(plane.calls("latbench-operator"))
     away = {"metadata": {"namespace": other.name, "ownerReferences": [{"name": "theirs"}], "finalizers": ["a/b"]}}
     ns.benchmark("service", targets=SERVICE)
     ns.benchmark("copy", targets=[{"name": "a", "vllm": {"fromDeployment": "llm"}}])
@@ -121,7 +114,7 @@ def test_no_reference_or_template_reaches_another_namespace(plane, ns):
     assert "there is no other benchmark theirs" in ns.finished("baseline")["message"]
     assert "podSelector" in ns.finished("query")["message"]
     assert ns.finished("selector")["phase"] == "Passed"
-    touched = [call["objectRef"] for call in calls(plane, "latbench-operator")[already:]]
+    touched = [call["objectRef"] for call in plane.calls("latbench-operator")[already:]]
     assert [
         ref for ref in touched if ref.get("namespace") == other.name and ref["resource"] in ("services", "deployments")
     ] == []

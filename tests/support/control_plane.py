@@ -122,6 +122,11 @@ class ControlPlane(ExitStack):
     def kubectl(self, *args, text=None):
         return run("kubectl", *args, text=text, env=self.env)
 
+    def calls(self, account):
+        """What a service account has asked of any object, from the audit log."""
+        events = map(json.loads, self.audit_log.read_text().splitlines())
+        return [event for event in events if event["user"]["username"].endswith(f":{account}") and "objectRef" in event]
+
     def account(self, namespace, name):
         """A kubeconfig that signs in as a service account."""
         return self._kubeconfig(name, self.kubectl("create", "token", "-n", namespace, name).strip())

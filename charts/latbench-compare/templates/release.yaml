@@ -4,3 +4,4 @@ kind: ConfigMap
 metadata:
   name: {{ include "compare.release" . }}
   namespace: {{ .Release.Namespace | quote }}
+  labels: {latbench.dev/component: release}
