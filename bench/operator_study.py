@@ -55,8 +55,8 @@ def store(ns, model):
 def add_waiting(ns):
     """Fifty: for a server that another benchmark holds, for GPUs, and for a server with no pods."""
     hosted = [{"name": "a", "url": "http://llm.invalid"}]
-    ns.benchmark("holder", targets=hosted, podTemplate={"spec": {"schedulingGates": [{"name": "held"}]}})
-    ns.target_when("holder", phase="Starting")
+    ns.benchmark("holder", targets=hosted, podTemplate={"spec": {"readinessGates": [{"conditionType": "never"}]}})
+    ns.target_when("holder", reason="NotReady")
     ns.create("Service", "empty", spec={"selector": {"app": "none"}, "ports": [{"port": 8000}]})
     gpus = [{"name": "a", "vllm": {"model": "m", "gpus": 16, "schedulingTimeout": "1h"}}]
     kinds = [("Queued", hosted)] * 20 + [("Unschedulable", gpus)] * 20
