@@ -19,10 +19,18 @@ from latbench_operator.schedules.handlers import register_schedules
 from latbench_operator.settings import Settings
 
 
+class _NoDiffs(kopf.AnnotationsDiffBaseStorage):
+    """kopf copies each object to compare it, which no handler here needs. That is half of a restart's work."""
+
+    def build(self, **_: Any) -> kopf.BodyEssence:
+        return {}
+
+
 def kopf_settings() -> kopf.OperatorSettings:
     settings = kopf.OperatorSettings()
     settings.scanning.disabled = True
     settings.posting.enabled = False
+    settings.persistence.diffbase_storage = _NoDiffs()
     # kopf would give up after a minute, and the kubelet then keep the operator down for up to five.
     settings.networking.error_backoffs = itertools.repeat(3)
     # An idle worker holds on to its object's last event, which at start-up is every stored benchmark at once.
