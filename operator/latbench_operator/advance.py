@@ -11,8 +11,9 @@ from latbench.result.run import Fault
 from latbench_operator import patience, trouble
 from latbench_operator.children import name_of
 from latbench_operator.collect import collect
-from latbench_operator.decide import Step, decide
+from latbench_operator.decide import decide
 from latbench_operator.observe import View, observe
+from latbench_operator.step import Step
 
 # After an outage, what we wait for needs time to reach the API server too.
 _RECOVERY_S = 30

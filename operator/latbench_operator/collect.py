@@ -7,10 +7,10 @@ from latbench.errors import CannotMeasure
 from latbench.metrics.prometheus import add_prometheus, caught_up
 from latbench.result.run import Fault, Setup, TargetResult
 from latbench_operator.children import name_of
-from latbench_operator.decide import Step
 from latbench_operator.disturbances import mark_crash, mark_eviction, note_end
 from latbench_operator.observe import View
 from latbench_operator.pods import may_run
+from latbench_operator.step import Step
 
 _PROMETHEUS_S = 70
 _STOPPING_S = 30

@@ -6,8 +6,10 @@ from urllib.parse import urlsplit
 
 from latbench.cluster.api import Api, ApiError, Object
 from latbench.spec.target import InCluster, Target
-from latbench_operator.pods import api_port, base_url, container_port, workload
+from latbench_operator.pods import api_port, base_url, container_port, is_live, is_ready, workload
 from latbench_operator.trouble import MISSING_S, Wait
+
+TARGET_READY_S = 30 * 60
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,17 @@ class Endpoint:
 def missing(kind: str, namespace: str, name: str) -> Wait:
     message = f"{kind} {name} does not exist in namespace {namespace}; check its name"
     return Wait("TargetNotFound", message, MISSING_S, polled=True)
+
+
+def unready(endpoint: Endpoint | Wait) -> Wait | None:
+    """Why the target cannot take the load yet, if it cannot."""
+    if isinstance(endpoint, Wait):
+        return endpoint
+    live, ready = sum(map(is_live, endpoint.pods)), sum(map(is_ready, endpoint.pods))
+    if endpoint.needs_pods and not ready:
+        message = f"none of its {live} pods is ready" if live else "it has no pods; check its selector and replicas"
+        return Wait("TargetNotReady", message, TARGET_READY_S, polled=True)
+    return None
 
 
 def _selector(labels: dict[str, str], expressions: list[Object] | None = None) -> str:

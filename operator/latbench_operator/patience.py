@@ -8,9 +8,11 @@ from latbench.cluster.status import TargetPhase
 from latbench.planning import sizing
 from latbench_operator import tickets
 from latbench_operator.children import RUN, TARGET, label
-from latbench_operator.decide import LOAD_POD_START_S, QUEUE_S, TARGET_READY_S, Step, fail
+from latbench_operator.decide import LOAD_POD_START_S, QUEUE_S
+from latbench_operator.endpoints import TARGET_READY_S
 from latbench_operator.observe import View
 from latbench_operator.pods import is_placed
+from latbench_operator.step import Step, fail
 from latbench_operator.trouble import Wait
 
 _SLACK_S = 15 * 60

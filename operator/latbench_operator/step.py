@@ -1,0 +1,24 @@
+"""What a decision about one target comes to."""
+
+from dataclasses import dataclass, field
+
+from latbench.cluster.api import Object
+from latbench.cluster.link import Link
+from latbench.cluster.status import TargetPhase
+from latbench.result.run import Fault
+from latbench_operator.trouble import Wait
+
+
+@dataclass(frozen=True)
+class Step:
+    phase: TargetPhase
+    wait: Wait | None = None
+    fault: Fault | None = None
+    create: list[Object] = field(default_factory=list)
+    delete: list[Object] = field(default_factory=list)
+    tell: Link | None = None
+    """A change to the link."""
+
+
+def fail(wait: Wait) -> Step:
+    return Step("Collecting", fault=wait.fault())
