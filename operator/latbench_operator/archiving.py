@@ -1,5 +1,6 @@
 """Archives a stored result through one pod. The benchmark finishes once that has worked or failed."""
 
+from dataclasses import replace
 from datetime import datetime
 
 from latbench.archive import UPLOAD_S
@@ -59,6 +60,9 @@ def _hindrance(api: Api, wanted: Object, pods: list[Object], settings: Settings)
     if termination(pods[0]).get("exitCode") == 0:
         return None
     wait = trouble.worst(pods, settings.scheduling_timeout.seconds, _PATIENCE_S)
+    if wait.reason in ("ArchiverLost", "ArchiverEvicted"):
+        api.delete(pods[0])
+        return replace(wait, patience_s=_PATIENCE_S)
     if wait.reason == "ArchiverCrashed":
         return Wait("UploadFailed", wait.log[-1] if wait.log else wait.message, 0)
     return wait

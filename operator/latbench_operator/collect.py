@@ -10,6 +10,7 @@ from latbench_operator.children import name_of
 from latbench_operator.disturbances import mark_crash, mark_eviction, note_end
 from latbench_operator.observe import View
 from latbench_operator.pods import may_run
+from latbench_operator.replicas import with_crashes
 from latbench_operator.step import Step
 
 _PROMETHEUS_S = 70
@@ -30,9 +31,12 @@ def _add_pods(view: View, target: TargetResult) -> None:
         setup.cold_start.first_request_seconds = round(setup.first_request_ms / 1000, 3)
     for server in view.family.own(view.pods, "server"):
         note_end(target, server)
-    for pod in view.target_pods:
-        if name_of(pod) in view.link.seen:
-            mark_crash(target, pod)
+    pods = {pod["metadata"]["uid"]: pod for pod in view.target_pods}
+    for name, replica in view.link.seen.items():
+        # A kubelet may report a crash only after the coordinator has finished.
+        latest = with_crashes(replica, pods[replica.uid], view.looked_at) if replica.uid in pods else replica
+        if latest.downtime:
+            mark_crash(target, name, latest.downtime)
     if view.link.surroundings and view.link.surroundings.eviction:
         mark_eviction(target, view.link.surroundings.eviction)
 

@@ -9,7 +9,7 @@ from latbench_operator.observe import View
 from latbench_operator.pods import is_placed, is_ready
 from latbench_operator.servers import server_pods
 from latbench_operator.step import Step, fail
-from latbench_operator.supervise import COORDINATOR_DELETED, lost_server, supervise
+from latbench_operator.supervise import COORDINATOR_DELETED, SERVER_DELETED, lost_server, supervise
 from latbench_operator.trouble import Wait
 
 QUEUE_S = 24 * 3600
@@ -35,6 +35,8 @@ def _start_servers(view: View) -> Step | None:
     assert vllm
     pods = family.own(view.pods, "server")
     placed = len(pods) == vllm.replicas and all(map(is_placed, pods))
+    if 0 < len(pods) < vllm.replicas and not family.own(view.tickets, "ticket"):
+        return fail(SERVER_DELETED)  # The group was placed, and would now hold GPUs from the back of the queue.
     # Two groups that each held some GPUs and waited for the rest would deadlock, so one group is placed at a time.
     if vllm.replicas > 1 and not placed and (step := _queue(view, {"*gpus"}, "is waiting for GPUs")):
         return step

@@ -4,18 +4,21 @@ import math
 
 from latbench.assignment import Eviction
 from latbench.cluster.api import Object
+from latbench.cluster.link import Downtime
 from latbench.result.run import Fault, TargetResult
 from latbench.result.stage import Problem
 from latbench_operator import trouble
-from latbench_operator.children import moment, name_of
-from latbench_operator.pods import termination, true_since
+from latbench_operator.children import moment
+from latbench_operator.pods import termination
 
 
-def _mark(target: TargetResult, problem: Problem, start: float, end: float = math.inf) -> None:
-    for stage in target.stages:
-        if stage.window.drained > start and stage.window.start < end and problem not in stage.problems:
-            stage.problems.append(problem)
-            stage.valid &= problem.effect != "Invalid"
+def _mark(target: TargetResult, problem: Problem, start: float, end: float = math.inf) -> bool:
+    """Returns whether any stage ran in that time."""
+    touched = [stage for stage in target.stages if stage.window.drained > start and stage.window.start < end]
+    for stage in touched:
+        stage.problems += [] if problem in stage.problems else [problem]
+        stage.valid &= problem.effect != "Invalid"
+    return bool(touched)
 
 
 def mark_eviction(target: TargetResult, eviction: Eviction) -> None:
@@ -27,19 +30,18 @@ def mark_eviction(target: TargetResult, eviction: Eviction) -> None:
             target.capacity = None
 
 
-def mark_crash(target: TargetResult, pod: Object) -> None:
+def mark_crash(target: TargetResult, pod: str, downtime: Downtime) -> None:
     """Other replicas may hide a crash from the error rate, but the figures are then not the whole target's."""
-    end = termination(pod) or termination(pod, "lastState")
-    if (crashed := moment(end.get("finishedAt"))) and "deletionTimestamp" not in pod["metadata"]:
-        how = end.get("reason") if end.get("reason") == "OOMKilled" else f"exit code {end['exitCode']}"
-        problem = Problem(kind="ServerCrashed", effect="Failed", message=f"pod {name_of(pod)} crashed ({how})")
-        ready = true_since(pod, "Ready")
-        back = ready.timestamp() if ready and ready >= crashed else math.inf
-        _mark(target, problem, crashed.timestamp() + 1, back)  # Kubernetes rounds its times down to the second.
+    problem = Problem(kind="ServerCrashed", effect="Failed", message=f"pod {pod} crashed ({downtime.how})")
+    if _mark(target, problem, downtime.start, downtime.end or math.inf) and target.capacity:
+        target.problems.append(problem)  # A search expects probes to fail.
 
 
 def note_end(target: TargetResult, server: Object) -> None:
-    """We delete no managed server before its target is collected, so one that has ended did so under load."""
+    """A managed server that crashed before the last reply adds its log."""
+    stopped = moment(termination(server).get("finishedAt"))
+    if stopped and stopped.timestamp() > (target.ended or math.inf):
+        return
     if not (end := trouble.ending(server)) or end.reason not in ("ServerCrashed", "ServerOutOfMemory"):
         return
     if not target.stages:

@@ -53,7 +53,10 @@ def finish(
     result = None
     try:
         targets = [_target_result(api, benchmark, target, spec.cancel) for target in status.targets]
-        result = gated(api, benchmark, conclude(name_of(benchmark), spec, targets, cancelled=spec.cancel))
+        result = conclude(name_of(benchmark), spec, targets, cancelled=spec.cancel)
+        # So that a second try, or a second operator, makes the same ConfigMaps and not another copy.
+        result.finished_at = max(target.since or now for target in status.targets)
+        result = gated(api, benchmark, result)
         if status.cancelled_because:
             result.verdict.reasons.insert(0, status.cancelled_because)
         status.result_config_maps = _store(api, benchmark, result)

@@ -47,6 +47,11 @@ class View:
         return self.endpoint.pods if isinstance(self.endpoint, Endpoint) else []
 
     @property
+    def looked_at(self) -> float:
+        """By the coordinator's clock. The status holds the report that the last pass read just before the pods."""
+        return self.status.progress.at if self.status.progress else 0
+
+    @property
     def age_s(self) -> float:
         return (self.now - (self.status.since or self.now)).total_seconds()
 

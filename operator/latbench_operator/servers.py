@@ -81,8 +81,8 @@ def _amendments(vllm: Vllm, base: Object) -> Object:
 
 def server_pods(family: Family, spec: BenchmarkSpec, vllm: Vllm, deployment: Object | None) -> list[Object]:
     base = _cloned(vllm, deployment["spec"]["template"]) if deployment else _fresh(vllm)
-    # Frees the GPUs even if the operator is gone.
-    deadline_s = 2 * vllm.startup_timeout.seconds + sizing.longest_s(spec)
+    # Frees the GPUs even if the operator is gone. It may have to sit out every other target's run before its own.
+    deadline_s = 2 * vllm.startup_timeout.seconds + len(spec.targets) * sizing.longest_s(spec)
     templates = [base, _amendments(vllm, base), vllm.pod_template]
     return [
         make_pod(family.child("Pod", "server", f"server-{n}"), deadline_s, *templates) for n in range(vllm.replicas)

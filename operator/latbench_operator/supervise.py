@@ -18,6 +18,7 @@ CLAIM_S = 60
 # How long the coordinator gets to save what it has, after a cancel or the loss of a pod.
 WIND_DOWN_S = 20
 COORDINATOR_DELETED = Wait("CoordinatorLost", "the coordinator's pod was deleted", 0)
+SERVER_DELETED = Wait("ServerLost", "a server's pod was deleted", 0)
 _UNCLAIMED = Wait(
     "ApiUnreachable",
     "the coordinator has not reached the Kubernetes API; allow that hop in any NetworkPolicy or mesh",
@@ -46,15 +47,14 @@ def lost_server(view: View) -> Wait | None:
     """Of a managed server, before the load. From then on the stages tell of it."""
     servers = view.family.own(view.pods, "server")
     if view.target.vllm and len(servers) < view.target.vllm.replicas:
-        return Wait("ServerLost", "a server's pod was deleted", 0)
+        return SERVER_DELETED
     return next(filter(None, map(trouble.ending, servers)), None)
 
 
 def _news(view: View) -> Link:
     """What the coordinator should know now, and our notes."""
     endpoint = view.endpoint if isinstance(view.endpoint, Endpoint) else Endpoint()
-    # The status holds the report that the last pass read, just before it looked at the pods.
-    news = follow(endpoint, view.wanted_replicas, view.link, view.status.progress.at if view.status.progress else 0)
+    news = follow(endpoint, view.wanted_replicas, view.link, view.looked_at)
     if news.surroundings:
         news.surroundings.cancel = view.spec.cancel
     if not view.link.setup:

@@ -117,7 +117,7 @@ def quota_full(trial):
     trial.until(lambda: trial.ns.get("ResourceQuota", "full")["status"].get("used"))
     if not trial.runs:
         trial.apply()
-    trial.causes, trial.may_pass = {"QuotaExceeded"}, lifted
+    trial.causes, trial.may_pass = set() if lifted else {"QuotaExceeded"}, lifted
     if lifted:
         time.sleep(lifted_after_s)
         trial.api.delete(quota)
@@ -154,6 +154,12 @@ def secret_missing(trial):
         trial.api.delete(secret)
 
 
+def cancelled(trial):
+    _begin(trial)
+    trial.ns.patch(KIND, NAME, spec={"cancel": True})
+    trial.causes = {"Cancelled"}
+
+
 def deleted_and_made_again(trial):
     _begin(trial)
     trial.api.delete(trial.ns.get(KIND, NAME))
@@ -181,7 +187,7 @@ def namespace_deleted_with_no_operator(trial):
 FAULTS = {
     coordinator_killed: 13,
     worker_killed: 13,
-    target_killed: 19,
+    target_killed: 17,
     operator_killed: 8,
     two_operators: 4,
     api_server_away: 2,
@@ -191,6 +197,7 @@ FAULTS = {
     image_cannot_be_pulled: 4,
     sidecar_never_exits: 4,
     secret_missing: 6,
-    deleted_and_made_again: 9,
+    cancelled: 4,
+    deleted_and_made_again: 7,
     namespace_deleted_with_no_operator: 3,
 }

@@ -9,6 +9,7 @@ from support.deployed import held_up
 _PREFLIGHT_REQUESTS = 2
 # From a deletion until the kubelet has ended the pods: their grace period.
 _STOPPING_S = 5
+_SHORTEST_REPLY_S = 0.6
 
 
 def _stands(stage):
@@ -59,22 +60,33 @@ def _no_late_load(trial, status):
         yield "the loads of two benchmarks overlapped"
 
 
+def _was_hit(trial, requests):
+    """A container that crashed comes back, and later stages may stand. A pod that was taken away does not."""
+    if not trial.hit or trial.hit > requests[-1].at + _SHORTEST_REPLY_S:
+        return False
+    return trial.how != "SIGKILL" or requests[0].at < trial.hit < requests[-1].at
+
+
 def _stages(trial, target):
     stages = {stage.name: stage for stage in target.stages}
     # The second stage starts only once the first is saved.
     if trial.requests("second") and not ("first" in stages and stages["first"].requests.sent == PLAN["first"][1]):
         yield "the finished first stage was lost"
+    if len(stages) < trial.stages_done:
+        yield f"the status showed {trial.stages_done} finished stages, and the result has {len(stages)}"
     for name, stage in stages.items():
         seen = trial.requests(name)
+        if _stands(stage) and stage.server.missing:
+            yield f"{name} has no server figures: {stage.server.missing}"
         if _stands(stage) and not len(seen) == stage.requests.succeeded == PLAN[name][1]:
             yield f"{name} passed with {stage.requests.succeeded} replies to {len(seen)} requests of {PLAN[name][1]}"
-        if _stands(stage) and trial.hit and seen and seen[0].at < trial.hit < seen[-1].at:
+        if _stands(stage) and seen and _was_hit(trial, seen):
             yield f"{name} passed though a pod of its target was killed under it"
 
 
-def _left_behind(trial):
-    selector = f"latbench.dev/benchmark={NAME},latbench.dev/component!=result"
-    return [body for kind in ("Pod", "ConfigMap") for body in trial.ns.find(kind, selector)]
+def _left_behind(trial, status):
+    children = (body for kind in ("Pod", "ConfigMap") for body in trial.ns.find(kind, f"latbench.dev/benchmark={NAME}"))
+    return {body["metadata"]["name"] for body in children} - set(status["resultConfigMaps"] if status else ())
 
 
 def broken_promises(trial):
@@ -83,7 +95,7 @@ def broken_promises(trial):
     if trial.run not in trial.deleted:
         trial.until(trial.is_finished, "Finished")
         status = trial.ns.status(NAME)
-    trial.until(lambda: not _left_behind(trial), "its pods and ConfigMaps to go")
+    trial.until(lambda: not _left_behind(trial, status), "its pods and ConfigMaps to go")
     broken = [*_sent_once(trial), *_no_late_load(trial, status)]
     if not status:
         return "Deleted", broken

@@ -46,6 +46,9 @@ class Trial:
         self.deleted = {}
         """By run, when its benchmark was deleted."""
         self.runs = []
+        self.stages_done = 0
+        """The most that the status has shown."""
+        self._deadline = None
         self.ns = Namespace(self.api, security="baseline")
 
     @property
@@ -100,6 +103,7 @@ class Trial:
 
     def apply(self):
         self.ns.create(KIND, NAME, spec=self.next_spec())
+        self.stages_done, self._deadline = 0, self.world.clock() + PATIENCE_S
 
     def requests(self, stage=None):
         return self.world.witness.requests(self.run, PLAN[stage][0] if stage else None)
@@ -110,11 +114,14 @@ class Trial:
         return self.ns.children(NAME, role)
 
     def is_finished(self):
-        return "finishedAt" in self.ns.status(NAME)
+        status = self.ns.status(NAME)
+        for target in status.get("targets", []):
+            self.stages_done = max(self.stages_done, target.get("progress", {}).get("stagesDone", 0))
+        return "finishedAt" in status
 
     def until(self, probe, what="it"):
         """Like support.cluster.until, on a clock that stands while the operator cannot act."""
-        deadline = self.world.clock() + PATIENCE_S
+        deadline = self._deadline or self.world.clock() + PATIENCE_S
 
         def look():
             assert self.world.clock() < deadline, f"gave up waiting for {what}"

@@ -2,7 +2,7 @@ from latbench.assignment import Measurements
 from latbench.cluster.records import RecordingSite
 from latbench.result.run import TargetResult
 from support.cluster import conditions, until
-from support.stage_hand import Coordinator, new_pods, stage, start, stop
+from support.stage_hand import Coordinator, new_pods, remove, stage, start, stop
 
 HOSTED = [{"name": "hosted", "url": "https://llm.example.com/v1"}]
 BUCKET = {"url": "s3://results/team", "secretRef": {"name": "keys"}}
@@ -23,7 +23,9 @@ def test_a_benchmark_finishes_once_a_pod_without_a_token_has_archived_its_result
     coordinator = Coordinator(ns, "kept")
     assert "keys" not in str(coordinator.pod["spec"]["volumes"])
     coordinator.finish()
-    ns.api.delete(new_pods(ns, "kept", "archiver")[0])
+    ns.api.delete(lost := archiver(ns, "kept"))
+    ns.when("kept", lambda status: "was deleted" in status["message"])
+    remove(ns, lost)
     pod = archiver(ns, "kept")
     waiting = ns.status("kept")
     assert (waiting["phase"], pod["spec"]["automountServiceAccountToken"]) == ("Running", False)

@@ -2,6 +2,10 @@
 
 from datetime import UTC, datetime
 
+from latbench.cluster.link import Downtime
+from latbench.result.capacity import Capacity
+from latbench.result.run import TargetResult
+from latbench_operator.disturbances import mark_crash
 from support.cluster import until
 from support.stage_hand import Coordinator, add_replica, add_server, add_stateful_server, between, remove, set_status
 
@@ -49,16 +53,49 @@ def test_a_deleted_pod_of_a_stateful_set_is_lost_before_its_successor_appears(ns
     assert until(lambda: coordinator.observe().eviction).pod == "shard-1"
 
 
+def restarted(ns, pod, count, crashed, back):
+    crashed, back = (datetime.fromtimestamp(at, UTC).isoformat() for at in (crashed, back))
+    last = {"terminated": {"exitCode": 137, "reason": "OOMKilled", "finishedAt": crashed}}
+    container = {"name": "vllm", "image": "vllm:1", "imageID": "", "ready": True, "state": {"running": {}}}
+    ready = {"type": "Ready", "status": "True", "lastTransitionTime": back}
+    set_status(ns, pod, containerStatuses=[container | {"restartCount": count, "lastState": last}], conditions=[ready])
+
+
+def passed_stages(ns, name, coordinator):
+    coordinator.finish(*(between(f"s{n}", 1000 + 100 * n, 1100 + 100 * n) for n in range(4)))
+    ns.finished(name)
+    return [one.passed for one in ns.result(name).targets[0].stages]
+
+
 def test_a_crash_fails_the_stages_that_it_touched_though_no_request_failed(ns):
     pod = add_stateful_server(ns)[0]
     ns.benchmark("crash", targets=SHARDS)
     coordinator = Coordinator(ns, "crash")
-    crashed, back = (datetime.fromtimestamp(at, UTC).isoformat() for at in (1150, 1250))
-    last = {"terminated": {"exitCode": 137, "reason": "OOMKilled", "finishedAt": crashed}}
-    container = {"name": "vllm", "image": "vllm:1", "imageID": "", "ready": True, "restartCount": 1, "lastState": last}
-    ready = {"type": "Ready", "status": "True", "lastTransitionTime": back}
-    set_status(ns, pod, containerStatuses=[container], conditions=[ready])
-    coordinator.finish(*(between(f"s{n}", 1000 + 100 * n, 1100 + 100 * n) for n in range(4)))
-    status = ns.finished("crash")
-    assert (status["phase"], "shard-0 crashed (OOMKilled)" in status["message"]) == ("Failed", True)
-    assert [one.passed for one in ns.result("crash").targets[0].stages] == [True, False, False, True]
+    restarted(ns, pod, 1, 1150, 1250)
+    assert passed_stages(ns, "crash", coordinator) == [True, False, False, True]
+    assert "shard-0 crashed (out of memory)" in ns.status("crash")["message"]
+
+
+def test_a_crash_after_the_load_does_not_hide_one_under_it(ns):
+    pod = add_stateful_server(ns)[0]
+    ns.benchmark("twice", targets=SHARDS)
+    coordinator = Coordinator(ns, "twice")
+    restarted(ns, pod, 1, 1150, 1160)
+    until(lambda: "downtime" in ns.get("ConfigMap", coordinator.arguments[1])["data"]["seen"])
+    restarted(ns, pod, 2, 2000, 2010)
+    assert passed_stages(ns, "twice", coordinator)[:2] == [True, False]
+
+
+def test_a_crash_before_the_run_counts_for_nothing_though_readiness_flaps_in_it(ns):
+    pod = add_stateful_server(ns)[0]
+    restarted(ns, pod, 3, 500, 510)
+    ns.benchmark("old", targets=SHARDS)
+    coordinator = Coordinator(ns, "old")
+    restarted(ns, pod, 3, 500, 1250)
+    assert passed_stages(ns, "old", coordinator) == [True] * 4
+
+
+def test_a_search_does_not_pass_through_a_crash():
+    target = TargetResult(name="prod", stages=[between("probe", 1000, 1100)], capacity=Capacity.model_construct())
+    mark_crash(target, "llm-0", Downtime(how="exit code 1", start=1050))
+    assert [(problem.kind, problem.effect) for problem in target.problems] == [("ServerCrashed", "Failed")]

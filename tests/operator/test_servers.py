@@ -2,7 +2,7 @@ import pytest
 
 from latbench.spec.benchmark import KIND
 from support.cluster import Namespace, until
-from support.stage_hand import Coordinator, add_server, new_pods, place, set_status, stage, start, stop
+from support.stage_hand import Coordinator, add_server, new_pods, place, remove, set_status, stage, start, stop
 
 NO_GPUS = [{"type": "PodScheduled", "status": "False", "message": "0/3 nodes: 1 Insufficient nvidia.com/gpu."}]
 
@@ -75,6 +75,26 @@ def test_a_server_that_dies_under_load_has_failed_and_the_result_is_valid(ns):
     status = ns.finished("crash")
     assert (status["phase"], status["verdict"]["valid"]) == ("Failed", True)
     assert "EngineDeadError" in status["message"]
+
+
+def test_a_server_that_dies_after_the_last_reply_fails_nothing(ns):
+    ns.benchmark("late", targets=[managed("a")])
+    [pod] = new_pods(ns, "late", "server")
+    start(ns, pod)
+    coordinator = Coordinator(ns, "late")
+    stop(ns, pod, exitCode=1, finishedAt="2020-01-01T00:00:00Z")
+    coordinator.finish(stage())
+    assert ns.finished("late")["phase"] == "Passed"
+
+
+def test_a_group_that_loses_a_pod_while_it_loads_ends_and_frees_the_rest(ns):
+    ns.benchmark("torn", targets=[managed("a", replicas=2)])
+    for pod in (pods := new_pods(ns, "torn", "server", 2)):
+        place(ns, pod)
+    until(lambda: not ns.children("torn", "ticket", "ConfigMap"))
+    remove(ns, pods[0])
+    assert ns.finished("torn")["verdict"]["reason"] == "ServerLost"
+    until(lambda: not ns.children("torn", "server"))
 
 
 def test_groups_of_replicas_take_turns_and_the_wait_does_not_count_against_them(ns):

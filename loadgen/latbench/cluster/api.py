@@ -65,7 +65,7 @@ class Api:
     def __init__(self, configuration: client.Configuration) -> None:
         self.configuration = configuration
         self.unreachable_at = -math.inf
-        """When a call last got no answer, by time.monotonic."""
+        """When a call last met an outage, by time.monotonic."""
         configuration.connection_pool_maxsize = 32
         configuration.retries = False  # Callers decide what is safe to repeat.
         self._client = client.ApiClient(configuration)
@@ -102,13 +102,17 @@ class Api:
             data = response.response.data
             reply: Object = json.loads(data)
         except (HTTPError, client.ApiException) as error:
-            self.unreachable_at = time.monotonic()
-            raise ApiError(0, f"cannot reach the Kubernetes API: {error}") from error
+            raise self._failure(0, f"cannot reach the Kubernetes API: {error}") from error
         except ValueError:
             reply = {"message": data.decode(errors="replace")}
         if response.status >= 300:
-            raise ApiError(response.status, reply.get("message", ""))
+            raise self._failure(response.status, reply.get("message", ""))
         return reply
+
+    def _failure(self, status: int, message: str) -> ApiError:
+        if (error := ApiError(status, message)).is_outage:
+            self.unreachable_at = time.monotonic()
+        return error
 
     def _call_unless(self, status: int, method: str, path: str, body: Object | None = None) -> Object | None:
         try:

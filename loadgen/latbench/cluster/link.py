@@ -8,10 +8,25 @@ from pydantic import ValidationError
 
 from latbench.assignment import Assignment, Progress, Surroundings
 from latbench.cluster.api import Object
-from latbench.result.base import Data
+from latbench.result.base import Data, Text
 from latbench.result.run import Setup
 
 COORDINATOR_PORT = 5557
+
+
+class Downtime(Data):
+    """From a container's first crash under load until it was ready after its last, in Unix time."""
+
+    how: Text
+    start: float
+    end: float | None = None
+
+
+class Replica(Data):
+    uid: str | None = None
+    """Absent once it no longer counts as a replica."""
+    deaths: int = 0
+    downtime: Downtime | None = None
 
 
 class Link(Data):
@@ -22,8 +37,8 @@ class Link(Data):
     """Its arrival tells the coordinator that every load pod is ready."""
     setup: Setup | None = None
     """The target's pods as the load found them. This and the next two are the operator's own notes."""
-    seen: dict[str, str] = {}
-    """By name, each pod that has served, with its UID while it counts as a replica."""
+    seen: dict[str, Replica] = {}
+    """By name, each pod that has served."""
     replicas: int = 0
     """The most replicas that the target's workloads have asked for, less those that were scaled away since."""
     claim: str | None = None
