@@ -254,3 +254,13 @@ def test_endless_lines_on_many_streams_share_one_limit_and_spare_a_sound_reply()
         reply.closed()
     assert peak < 160e6
     assert read((1, b"data: " + b" " * (7 << 20)), (2, whole[6:])).error is None
+
+
+def test_a_stream_that_is_read_many_tokens_at_a_time_becomes_urgent_a_read_before_its_end():
+    reply, urgent = Reply(True, 100), []
+    reply.feed(HEAD + chunk(event("a")), MS)
+    for number in range(4):
+        reply.feed(chunk(event("a")) * 20, (number + 2) * MS)
+        reply.blur(len(reply.times) - 20, 200 * MS)
+        urgent.append(reply.is_urgent)
+    assert urgent == [False, False, False, True]

@@ -25,11 +25,11 @@ class Checkup:
         health.cpu_s += now.cpu_s - before.cpu_s
         health.starved_s += now.starved_s - before.starved_s
         health.throttled_s += now.throttled_s - before.throttled_s
-        health.longest_stall_s = max(health.longest_stall_s, pulse.longest_turn_ns / 1e9)
+        health.longest_stall_s = max(health.longest_stall_s, pulse.longest_stall_ns / 1e9)
         health.merged_reads += pulse.merged_reads
         health.unstamped_reads += pulse.unstamped_reads
         health.round_trip_us = self._round_trip_us
-        pulse.merged_reads = pulse.unstamped_reads = pulse.longest_turn_ns = 0
+        pulse.merged_reads = pulse.unstamped_reads = pulse.longest_stall_ns = 0
         for other in self._health[: current + 1]:  # earlier segments may still have requests in flight
             other.clock_step_s = max(other.clock_step_s, clock_step_s(before, now))
         return {number: self._health[number] for number in range(max(0, current - 1), current + 1)}

@@ -15,20 +15,20 @@ _SENDS_A_TURN, _SENDS_A_PEEK = 32, 6
 class Pulse:
     def __init__(self) -> None:
         self.loop = gevent.get_hub().loop
-        self.merged_reads = self.unstamped_reads = self.longest_turn_ns = 0
+        self.merged_reads = self.unstamped_reads = self.longest_stall_ns = 0
         self.on_turn: Callable[[int], bool] = lambda most: False
         """Sends at most so many requests that are due, and says whether more are."""
         self.urgent = get_original("selectors", "DefaultSelector")()
         """Sockets, with their readers, that must not wait for a long turn to end."""
         self.reads_to_peek = _READS_A_PEEK
-        self._polled_ns = self._woke_ns = self._slept_ns = self._looked_ns = self._peeked_ns = 0
+        self._polled_ns = self._woke_ns = self._slept_ns = self._looked_ns = self._peeked_ns = self._attended_ns = 0
         self._tick = self.loop.timer(0.0005, 0.0005)
         self._hurry = self.loop.idle()
         self._before_poll = self.loop.prepare()
         self._after_poll = self.loop.check(priority=self.loop.MAXPRI)
 
     def __enter__(self) -> "Pulse":
-        self._polled_ns = self._woke_ns = self._looked_ns = time_ns()
+        self._polled_ns = self._woke_ns = self._looked_ns = self._attended_ns = time_ns()
         self._tick.start(int)
         self._before_poll.start(self._turn)
         self._after_poll.start(self._wake)
@@ -44,6 +44,7 @@ class Pulse:
         for key, _ in self.urgent.select(0):
             key.data()
         self.on_turn(_SENDS_A_PEEK)
+        self._attend(time_ns())
         self._peeked_ns, self.reads_to_peek = began_ns, _READS_A_PEEK
 
     def _wake(self) -> None:
@@ -60,10 +61,14 @@ class Pulse:
             self._hurry.start(int)
         elif self._hurry.active:
             self._hurry.stop()
-        now_ns = time_ns()
-        if now_ns - self._polled_ns > self.longest_turn_ns:
-            self.longest_turn_ns = now_ns - self._polled_ns
-        self._polled_ns = now_ns
+        self._polled_ns = time_ns()
+        self._attend(self._polled_ns)
+
+    def _attend(self, now_ns: int) -> None:
+        """A stall is a time with neither a poll nor a peek. A long turn that peeks still sends and reads on time."""
+        if now_ns - self._attended_ns > self.longest_stall_ns:
+            self.longest_stall_ns = now_ns - self._attended_ns
+        self._attended_ns = now_ns
 
     def blind_ns(self, until_ns: int, urgent: bool = False, overslept: bool = False) -> int:
         """How long before `until_ns` a socket may have been ready with nobody looking.

@@ -16,8 +16,8 @@ _ALL_HELD_BYTES = 128 << 20
 
 class Reply(Tokens):
     __slots__ = (
-        "_budget _head_end _held _parser _streamed _whole connect_ns keep_alive round_trip_us setup_doubt_ns start_ns"
-        " status tls_ns"
+        "_budget _chunks _head_end _held _parser _streamed _whole connect_ns keep_alive on_body round_trip_us"
+        " setup_doubt_ns start_ns status tls_ns"
     ).split()
 
     _all_held_bytes: ClassVar[int] = 0
@@ -25,6 +25,8 @@ class Reply(Tokens):
 
     def __init__(self, streamed: bool, most_tokens: int, keep_parts: bool = False, keep_id: bool = False) -> None:
         super().__init__(most_tokens, keep_parts, keep_id)
+        self._chunks: list[bytes] = []
+        self.on_body = self._chunks.append  # the parser's callback, which so runs no Python for each chunk
         self._parser: httptools.HttpResponseParser | None = httptools.HttpResponseParser(self)
         self._budget = _SPARE_BYTES + _BYTES_PER_TOKEN * most_tokens
         self._head_end = self._budget - _HEAD_BYTES  # how low the budget may fall before the next byte of the body
@@ -43,7 +45,10 @@ class Reply(Tokens):
         try:
             self._parser.feed_data(data)
         except (httptools.HttpParserError, httptools.HttpParserUpgrade) as error:
+            self._read_body()
             self.fail("BadReply", f"not a valid HTTP/1.1 reply: {error}")
+        if self._chunks:
+            self._read_body()
         if self._budget < 0:
             self.fail("BadReply", "the reply is far larger than the tokens that were asked for")
         elif self._budget < self._head_end:
@@ -70,25 +75,23 @@ class Reply(Tokens):
             self.status = self._parser.get_status_code()
             self._whole |= self.status > 200
 
-    def on_body(self, chunk: bytes) -> None:
-        self._head_end = self._budget - _HEAD_BYTES
-        if self._whole:
-            self._hold(chunk)
-            if self.status > 200 and len(self._held) > ERROR_BYTES:
-                self._conclude()
-            return
-        if self._held or not chunk.endswith(b"\n"):
-            chunk = self._whole_lines(chunk)
-        for line in chunk.splitlines():
-            if line.startswith(b"data:"):
-                self._read_event(line[5:])
-            elif line and line.startswith(b"error:"):
-                self.fail("ErrorEvent", complaint_in(line[6:]))
-
     def on_message_complete(self) -> None:
+        if self._chunks:
+            self._read_body()
         if self._parser and self.status >= 200:
             self.keep_alive = self._parser.should_keep_alive()
             self._conclude()
+
+    def _read_body(self) -> None:
+        body = b"".join(self._chunks)
+        self._chunks.clear()
+        self._head_end = self._budget - _HEAD_BYTES
+        if self._whole:
+            self._hold(body)
+            if self.status > 200 and len(self._held) > ERROR_BYTES:
+                self._conclude()
+        else:
+            self._read_lines((self._whole_lines(body) if self._held or body[-1:] != b"\n" else body).splitlines())
 
     def _whole_lines(self, chunk: bytes) -> bytes:
         end = max(chunk.rfind(b"\n"), chunk.rfind(b"\r")) + 1
@@ -120,11 +123,11 @@ class Reply(Tokens):
         if self.status > 200:
             self.error = f"HTTP {self.status}", complaint_in(self._held) or "the reply has no body"
         elif self._held and self._whole:
-            self._read_event(self._release())
+            self._read_lines([b"data:" + self._release()])
             if self._streamed and self.finish_reason:
                 self.error = "NotStreamed", "the server sent the reply in one piece; set workload.stream to false"
         elif self._held and not cut:
-            self.on_body(b"\n")
+            self._read_lines([self._release()])
         self._finish(cut)
         self._let_go()
 

@@ -3,7 +3,7 @@
 import contextlib
 from array import array
 
-from latbench.wire.events import UNREADABLE, Choice, Delta, Usage, decode_event, decode_identity
+from latbench.wire.events import UNREADABLE, Choice, Delta, Usage, complaint_in, decode_event, decode_identity
 
 ERROR_BYTES = 64 << 10
 _LAST_TOKENS = 6
@@ -14,12 +14,13 @@ class Tokens:
     """The base of Reply, which feeds it. Times are nanoseconds on the wall clock, as the kernel's stamps are."""
 
     __slots__ = (
-        "_late _most_tokens _pending_ns _running _thinking _token_event answer_doubt_ns answer_ns blurred done error"
-        " events finish_reason first_doubt_ns id inline_thinking now_ns parts reasoned sampled times usage"
+        "_last_tokens _late _most_tokens _pending_ns _running _thinking _token_event answer_doubt_ns answer_ns"
+        " blurred done error events finish_reason first_doubt_ns id inline_thinking now_ns parts reasoned sampled times usage"
     ).split()
 
     def __init__(self, most_tokens: int, keep_parts: bool, keep_id: bool) -> None:
         self._most_tokens = most_tokens
+        self._last_tokens = _LAST_TOKENS  # how near its end a stream that is read late becomes urgent
         self._running = -1  # the server's running token count, where it sends one
         self._pending_ns = 0  # when a finish event came that may or may not hold a token
         self._token_event = 0  # which event held the latest token
@@ -53,6 +54,8 @@ class Tokens:
             return False
         if doubt_ns > _HARMLESS_NS:
             self.blurred.extend(range(first or 1, tokens))
+            # The next late read will bring about as many tokens as this one, and must not bring the last.
+            self._last_tokens = max(self._last_tokens, (tokens - first) * 3 // 2)
         self._late = self.now_ns, doubt_ns if followed else 0
         if not first:
             self.first_doubt_ns = doubt_ns
@@ -65,7 +68,7 @@ class Tokens:
         """Whether the next token's own time matters. Those in mid-stream can be read late, several at once."""
         if self.done or self.sampled or not self.answer_ns:
             return not self.done
-        return bool(self.blurred) and max(len(self.times), self._running) + _LAST_TOKENS >= self._most_tokens
+        return bool(self.blurred) and max(len(self.times), self._running) + self._last_tokens >= self._most_tokens
 
     @property
     def last_doubt_ns(self) -> int:
@@ -75,34 +78,40 @@ class Tokens:
     def output_tokens(self) -> int:
         return (self.usage.completion_tokens if self.usage else None) or len(self.times)
 
-    def _read_event(self, data: bytes) -> None:
-        if self.done:
-            return
-        self.events += 1
-        try:
-            event = decode_event(data)
-        except UNREADABLE as error:
-            if data.strip() not in (b"[DONE]", b""):
-                self.fail("BadReply", f"{error}: {data[:ERROR_BYTES].decode(errors='replace')}")
-            return
-        if event.usage:
-            self.usage = event.usage
-        if event.choices and not event.error:
+    def _read_lines(self, lines: list[bytes]) -> None:
+        """One loop with no call for the usual token, since a worker at its limit spends much of its time here."""
+        for line in filter(None, lines):
+            if self.done:
+                return
+            if line[:5] != b"data:":
+                if line.startswith(b"error:"):
+                    self.fail("ErrorEvent", complaint_in(line[6:]))
+                continue
+            self.events += 1
+            try:
+                event = decode_event(data := line[5:])
+            except UNREADABLE as error:
+                if data.strip() not in (b"[DONE]", b""):
+                    self.fail("BadReply", f"{error}: {data[:ERROR_BYTES].decode(errors='replace')}")
+                continue
+            if usage := event.usage:
+                self.usage = usage
+            if not event.choices or event.error:
+                if complaint := event.complaint:
+                    self.fail("ErrorEvent", complaint)
+                continue
             choice = event.choices[0]
             delta = choice.delta
-            # Nearly every event is one more piece of an answer that has begun.
-            if self.answer_ns and (delta.content if delta else choice.text) and self.parts is None:
-                if event.usage:
-                    self._running = event.usage.completion_tokens or 0
-            elif not self._holds_token(choice, event.usage, data):
-                self.finish_reason = choice.finish_reason or self.finish_reason
-                return
-            self.times.append(self.now_ns)
-            self._token_event = self.events
             if choice.finish_reason:
                 self.finish_reason = choice.finish_reason
-        elif complaint := event.complaint:
-            self.fail("ErrorEvent", complaint)
+            # Nearly every event is one more piece of an answer that has begun.
+            if self.answer_ns and (delta.content if delta else choice.text) and self.parts is None:
+                if usage:
+                    self._running = usage.completion_tokens or 0
+            elif not self._holds_token(choice, usage, data):
+                continue
+            self.times.append(self.now_ns)
+            self._token_event = self.events
 
     def _holds_token(self, choice: Choice, usage: Usage | None, data: bytes) -> bool:
         delta = choice.delta or choice.message or Delta(content=choice.text)
