@@ -264,3 +264,12 @@ def test_a_stream_that_is_read_many_tokens_at_a_time_becomes_urgent_a_read_befor
         reply.blur(len(reply.times) - 20, 200 * MS)
         urgent.append(reply.is_urgent)
     assert urgent == [False, False, False, True]
+
+
+@pytest.mark.parametrize(("doubt_ms", "blurred"), [(3, []), (5, [1])])
+def test_a_gap_is_left_out_only_if_its_doubt_is_over_a_hundredth_of_it(doubt_ms, blurred):
+    reply = Reply(True, 2)
+    reply.feed(HEAD + chunk(event("a")), MS)
+    reply.feed(chunk(event("b", "length") + usage(1, 2)), 401 * MS)
+    assert reply.blur(1, doubt_ms * MS)
+    assert (list(reply.blurred), reply.last_doubt_ns) == (blurred, doubt_ms * MS)

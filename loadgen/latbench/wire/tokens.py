@@ -15,7 +15,8 @@ class Tokens:
 
     __slots__ = (
         "_last_tokens _late _most_tokens _pending_ns _running _thinking _token_event answer_doubt_ns answer_ns"
-        " blurred done error events finish_reason first_doubt_ns id inline_thinking now_ns parts reasoned sampled times usage"
+        " blurred done error events finish_reason first_doubt_ns id inline_thinking now_ns parts reasoned sampled"
+        " times usage"
     ).split()
 
     def __init__(self, most_tokens: int, keep_parts: bool, keep_id: bool) -> None:
@@ -52,7 +53,8 @@ class Tokens:
         tokens = len(self.times)
         if tokens - first < (1 if followed else 2):
             return False
-        if doubt_ns > _HARMLESS_NS:
+        shortest_gap_ns = self.times[-1] - self.times[-2] if tokens > 1 else 0
+        if doubt_ns > max(_HARMLESS_NS, shortest_gap_ns // 100):
             self.blurred.extend(range(first or 1, tokens))
             # The next late read will bring about as many tokens as this one, and must not bring the last.
             self._last_tokens = max(self._last_tokens, (tokens - first) * 3 // 2)
