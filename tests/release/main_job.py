@@ -18,7 +18,7 @@ kind: LatencyBenchmark
 metadata: {name: installed}
 spec:
   targets: [{name: simulator, url: "URL"}]
-  workload: {promptTokens: 50, outputTokens: 2}
+  workload: {promptTokens: 50, outputTokens: 1}
   load: {warmup: 0s, stages: [{concurrency: 2, requests: 4}]}
 """
 
