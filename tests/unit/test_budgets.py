@@ -20,7 +20,7 @@ from latbench.regression.history import MOST_RUNS
 from latbench.result.base import MOST_TEXT
 from latbench.result.run import MOST_RESULT_BYTES, Fault, Verdict
 from latbench.spec.size import json_bytes
-from latbench.wire import reply
+from latbench.wire import reply, tokens
 from latbench_operator.status import ended, under_way, with_figures
 from support.largest import fullest_target, largest_spec
 from support.limits import STATED
@@ -95,7 +95,7 @@ def test_the_other_budgets_are_as_stated():
             "Any text in a result": MOST_TEXT,
             "JSON values in those measurements, an object counting as six": MOST_MEASUREMENT_VALUES,
             "A schedule's history, unpacked": packing._MOST_BYTES,
-            "An error reply": reply._ERROR_BYTES,
+            "An error reply": tokens.ERROR_BYTES,
             "A reply's headers and framing, between bytes of its body": reply._HEAD_BYTES,
             "One event of a reply": reply._SPARE_BYTES,
             "A whole reply": reply._SPARE_BYTES,
