@@ -116,6 +116,7 @@ def ended(benchmark: Object, status: BenchmarkStatus, verdict: Verdict, now: dat
     message = "; ".join(verdict.reasons[:3]) or _PASSED.get(verdict.reason, verdict.reason)
     message += " (simulated server)" * (SIMULATED in verdict.notes)
     error = verdict.phase == "Error"
+    all_sent = verdict.phase in ("Passed", "Failed") or verdict.reason == "InvalidMeasurement"
     states: dict[str, bool | None] = {
         "Finished": True,
         "Valid": verdict.valid,
@@ -127,7 +128,7 @@ def ended(benchmark: Object, status: BenchmarkStatus, verdict: Verdict, now: dat
         "observed_generation": benchmark["metadata"]["generation"],
         "phase": verdict.phase,
         "message": clip(message),
-        "progress": "100%" if verdict.phase in ("Passed", "Failed") else status.progress,
+        "progress": "100%" if all_sent else status.progress,
         "conditions": conditions(benchmark, states, verdict.reason, message, now),
         "finished_at": now,
         "verdict": _pruned(verdict.stored(), set(), most=10),

@@ -73,6 +73,14 @@ def test_a_coordinator_can_touch_only_its_own_two_config_maps_and_workers_nothin
     assert ns.finished("fenced")["phase"] == "Passed"
 
 
+def test_a_run_that_was_sent_whole_shows_so_though_it_is_invalid(ns):
+    ns.benchmark("void", targets=HOSTED)
+    late = {"kind": "LateReads", "effect": "Invalid", "message": "replies were read late"}
+    Coordinator(ns, "void").finish(stage(valid=False, problems=[late]))
+    status = ns.finished("void")
+    assert (status["phase"], status["progress"]) == ("Error", "100%")
+
+
 def test_a_run_can_be_claimed_only_once(ns):
     ns.benchmark("once", targets=HOSTED)
     first = Coordinator(ns, "once")

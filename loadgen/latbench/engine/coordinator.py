@@ -41,8 +41,8 @@ class Coordinator:
         self._assignment, self._site, self._fleet, self._on_course = assignment, site, fleet, on_course
         self._spec = assignment.spec
         self._watch = Watch(assignment, site)
-        self._saving = gevent.spawn(self._save_until_current)
         self._unsaved = False
+        self._saving = gevent.spawn(self._save_until_current)
         workload = self._spec.workload
         setup = Setup(latbench_version=__version__, api=workload.api, stream=workload.stream)
         setup.workers, setup.seed = fleet.size, self._spec.load.seed
