@@ -97,7 +97,7 @@ class Coordinator:
         self._save()
         dataset = self._spec.workload.dataset
         fleet.muster(Briefing(0, fleet.size, planner.material.rows, verbatim=bool(dataset and dataset.verbatim)))
-        check_workers(fleet, replace(route, urls=watch.now.urls))
+        check_workers(fleet, route, watch)
         watch.on_move = lambda: fleet.order(Reroute(replace(route, urls=watch.now.urls))) if watch.now.urls else None
         watch.on_move()
         stages = planner.stages()

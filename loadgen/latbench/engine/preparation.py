@@ -3,6 +3,7 @@
 import time
 
 import numpy as np
+from msgspec.structs import replace
 
 from latbench.analysis.course import tally
 from latbench.analysis.records import RECORD, pack
@@ -27,7 +28,7 @@ def prepare_run(assignment: Assignment, route: Route, watch: Watch, result: Targ
     watch.progress.step = "Preflight"
     file = read_file(spec, assignment.data_file)
     route.urls = watch.now.urls or route.urls  # pods may have come and gone during a download
-    if blocked := blocked_hop(route, "the coordinator"):
+    if blocked := blocked_hop(_reach(route, watch), "the coordinator"):
         raise blocked
     discovery = Discovery(route)
     discovery.look()
@@ -57,9 +58,14 @@ def prepare_run(assignment: Assignment, route: Route, watch: Watch, result: Targ
     return planner
 
 
-def check_workers(fleet: Fleet, route: Route) -> None:
+def _reach(route: Route, watch: Watch) -> Reach:
+    urls = watch.now.urls or route.urls
+    return Reach(replace(route, urls=urls), [url for url in watch.now.pods.values() if url not in urls])
+
+
+def check_workers(fleet: Fleet, route: Route, watch: Watch) -> None:
     """Workers have other labels and nodes than the coordinator. Their failures would be blamed on the server."""
-    fleet.order(Reach(route))
+    fleet.order(_reach(route, watch))
     waiting = set(range(fleet.size))
     while waiting:
         if (report := fleet.receive(0.1)) and report[1]:

@@ -1,16 +1,19 @@
 """Checks the way from this process to a target, and names the hop that is blocked."""
 
 import socket
+import time
 
 import gevent
 
 from latbench.errors import CannotMeasure
-from latbench.planning.orders import Route
+from latbench.planning.orders import Reach, Route
 from latbench.wire.address import Address, address_of
 
 # Each outlasts a lost packet or two: a resolver asks again after 5 s, and TCP after 1, 3 and 7 s.
 _LOOKUP_S = 12
 _CONNECT_S = 10
+# A Service's routes lag behind its pods: by a second or so, and by up to a minute after an outage of the API server.
+_ROUTING_S = 60
 
 
 def _connect(host: str, port: int) -> OSError | None:
@@ -41,7 +44,17 @@ def _check(address: Address, who: str) -> CannotMeasure | None:
     return CannotMeasure("Unreachable", f"{who} cannot connect to {where} ({why}); {cure}")
 
 
-def blocked_hop(route: Route, who: str) -> CannotMeasure | None:
-    """Opens a connection to each URL, and sends nothing."""
-    checks = [gevent.spawn(_check, address_of(route, url), who) for url in route.urls]
+def _first_blocked(route: Route, urls: list[str], who: str) -> CannotMeasure | None:
+    checks = [gevent.spawn(_check, address_of(route, url), who) for url in urls]
     return next(filter(None, (check.get() for check in checks)), None)
+
+
+def blocked_hop(order: Reach, who: str) -> CannotMeasure | None:
+    """Opens a connection to each URL, and sends nothing. While a pod behind it answers, the way may yet open."""
+    route, deadline = order.route, time.monotonic() + _ROUTING_S
+    blocked = _first_blocked(route, route.urls, who)
+    if blocked and order.behind and not _first_blocked(route, order.behind[:1], who):
+        while blocked and time.monotonic() < deadline:
+            gevent.sleep(0.5)
+            blocked = _first_blocked(route, route.urls, who)
+    return blocked

@@ -40,8 +40,8 @@ class LoadUser(User):
             case Briefing() as briefing:
                 self._briefing = briefing
                 gc.freeze()  # what lives this long needs no tracing, and a collection would stall the loop
-            case Reach(route):
-                blocked = blocked_hop(route, f"the worker on {socket.gethostname()}")
+            case Reach() as reach:
+                blocked = blocked_hop(reach, f"the worker on {socket.gethostname()}")
                 self._report(Batch(errors=[(0, blocked.reason, 1, str(blocked))] if blocked else []))
             case Reroute(route):
                 self._route = route

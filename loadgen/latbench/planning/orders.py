@@ -122,6 +122,8 @@ class Reach(Struct, tag=True):
     """Try the way to the target, and report a Batch that holds the error if it is blocked."""
 
     route: Route
+    behind: list[str]
+    """The URLs of the pods that the route's URL leads to."""
 
 
 class Reroute(Struct, tag=True):
