@@ -9,7 +9,7 @@ from support.deployed import held_up
 _PREFLIGHT_REQUESTS = 2
 # From a deletion until the kubelet has ended the pods: their grace period.
 _STOPPING_S = 5
-_SHORTEST_REPLY_S = 0.6
+_SHORTEST_REPLY_S = 1.2
 
 
 def _stands(stage):

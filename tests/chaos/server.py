@@ -36,4 +36,4 @@ def application(self):
 
 server.Server.application = application
 # Stages check their timing against the latency that they measure, so on a busy machine the server must be slow.
-simulate(host="0.0.0.0", step_ms=300, sequence_ms=0, prefill_token_ms=0)
+simulate(host="0.0.0.0", step_ms=600, sequence_ms=0, prefill_token_ms=0)
