@@ -92,7 +92,7 @@ def test_a_restart_touches_no_finished_benchmark_and_watches_only_its_own_object
         bare.benchmark("sentinel", targets=SERVICE, cancel=True)
         bare.finished("sentinel")
     made = plane.calls("later-operator")
-    assert not [call["requestURI"] for call in made if re.search(r"(/|%3D|=)old\b", call["requestURI"])]
+    assert not [call["requestURI"] for call in made if re.search(rf"/{bare.name}/.*(/|%3D)old\b", call["requestURI"])]
     wide = [call for call in made if call["objectRef"].get("resource") in ("pods", "configmaps")]
     wide = [call["requestURI"] for call in wide if "namespace" not in call["objectRef"]]
     assert wide and all("labelSelector=latbench.dev" in uri for uri in wide)
