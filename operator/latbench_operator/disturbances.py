@@ -6,25 +6,25 @@ from latbench.assignment import Eviction
 from latbench.cluster.api import Object
 from latbench.cluster.link import Downtime
 from latbench.result.run import Fault, TargetResult
-from latbench.result.stage import Problem
+from latbench.result.stage import Problem, StageResult
 from latbench_operator import trouble
 from latbench_operator.children import moment
 from latbench_operator.pods import termination
 
+# Kubernetes gives a crash's time to the second. Failed requests tell on which side of a stage's end it lay.
+_CRASH_DOUBT_S = 2
 
-def _mark(target: TargetResult, problem: Problem, start: float, end: float = math.inf) -> bool:
-    """Returns whether any stage ran in that time."""
-    touched = [stage for stage in target.stages if stage.window.drained > start and stage.window.start < end]
-    for stage in touched:
+
+def _mark(stages: list[StageResult], problem: Problem) -> None:
+    for stage in stages:
         stage.problems += [] if problem in stage.problems else [problem]
         stage.valid &= problem.effect != "Invalid"
-    return bool(touched)
 
 
 def mark_eviction(target: TargetResult, eviction: Eviction) -> None:
     if eviction.after < (target.ended or math.inf):
         problem = eviction.problem()
-        _mark(target, problem, eviction.after)
+        _mark([stage for stage in target.stages if stage.window.drained > eviction.after], problem)
         target.error = Fault(reason=problem.kind, message=problem.message)
         if target.capacity and not any(one.valid for one in target.stages if one.name == target.capacity.stage):
             target.capacity = None
@@ -33,7 +33,14 @@ def mark_eviction(target: TargetResult, eviction: Eviction) -> None:
 def mark_crash(target: TargetResult, pod: str, downtime: Downtime) -> None:
     """Other replicas may hide a crash from the error rate, but the figures are then not the whole target's."""
     problem = Problem(kind="ServerCrashed", effect="Failed", message=f"pod {pod} crashed ({downtime.how})")
-    if _mark(target, problem, downtime.start, downtime.end or math.inf) and target.capacity:
+    touched = [
+        stage
+        for stage in target.stages
+        if stage.window.drained > downtime.start - (_CRASH_DOUBT_S if stage.requests.failed else 0)
+        and stage.window.start < (downtime.end or math.inf)
+    ]
+    _mark(touched, problem)
+    if touched and target.capacity:
         target.problems.append(problem)  # A search expects probes to fail.
 
 

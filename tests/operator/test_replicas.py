@@ -95,6 +95,13 @@ def test_a_crash_before_the_run_counts_for_nothing_though_readiness_flaps_in_it(
     assert passed_stages(ns, "old", coordinator) == [True] * 4
 
 
+def test_a_stage_that_ends_in_the_second_of_a_crash_is_touched_only_if_its_requests_failed():
+    sound, cut = between("sound", 1000, 1100.4), between("cut", 1000, 1100.4)
+    cut.requests.failed = 4
+    mark_crash(TargetResult(name="prod", stages=[sound, cut]), "llm-0", Downtime(how="exit code 1", start=1101))
+    assert [[problem.kind for problem in one.problems] for one in (sound, cut)] == [[], ["ServerCrashed"]]
+
+
 def test_a_search_does_not_pass_through_a_crash():
     target = TargetResult(name="prod", stages=[between("probe", 1000, 1100)], capacity=Capacity.model_construct())
     mark_crash(target, "llm-0", Downtime(how="exit code 1", start=1050))
