@@ -87,12 +87,15 @@ def test_pools_add_to_the_shared_settings_and_a_schedule_wraps_the_same_spec():
     assert schedule["spec"] == {"schedule": "0 2 * * *", "timeZone": "UTC", "template": benchmark["spec"]}
 
 
-def test_an_upgrade_or_an_uninstall_cancels_the_unfinished_comparison_and_erases_nothing(plane, ns):
+def test_an_upgrade_or_an_uninstall_cancels_the_unfinished_comparison_and_erases_nothing(plane, ns, tmp_path):
+    run("helm", "package", COMPARE, "--destination", tmp_path)
+    [packaged] = tmp_path.glob("*.tgz")
+
     def helm(*args, **values):
         return run("helm", *args, "-n", ns.name, text=json.dumps(values), env=plane.env)
 
     def upgrade(url):
-        notes = helm("upgrade", "--install", "gpus", COMPARE, "-f", "-", targets=[{"name": "a", "url": url}])
+        notes = helm("upgrade", "--install", "gpus", packaged, "-f", "-", targets=[{"name": "a", "url": url}])
         return notes.split("kubectl wait lb/")[1].split()[0]
 
     first = upgrade("http://one")
