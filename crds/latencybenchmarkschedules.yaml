@@ -1069,6 +1069,28 @@ spec:
                             x-kubernetes-validations:
                             - message: write a duration with its unit, such as 300ms, 30s or 1m30s, of at most 24h
                               rule: self.matches('^(([0-9]+(?:[.][0-9]+)?)(ms|s|m|h))+$') && duration(self) <= duration('24h')
+                      maxAttempts:
+                        description: 'How often a stage is measured before it stays invalid. 1 never measures it again. Default:
+                          3.'
+                        maximum: 10
+                        minimum: 1
+                        type: integer
+                      timingTolerance:
+                        description: How much timing error a valid stage may have.
+                        type: object
+                        properties:
+                          absolute:
+                            description: 'As a time. Default: 1ms.'
+                            maxLength: 24
+                            type: string
+                            x-kubernetes-validations:
+                            - message: write a duration with its unit, such as 300ms, 30s or 1m30s, of at most 24h
+                              rule: self.matches('^(([0-9]+(?:[.][0-9]+)?)(ms|s|m|h))+$') && duration(self) <= duration('24h')
+                          relative:
+                            description: 'As a share of the figure. Default: 0.01.'
+                            maximum: 0.5
+                            minimum: 0
+                            type: number
                       reuseConnections:
                         description: 'False opens a connection for each request, which spreads requests over a Service''s
                           pods. Default: true.'

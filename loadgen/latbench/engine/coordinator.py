@@ -22,7 +22,7 @@ from latbench.metrics.analysis import attach_server_figures
 from latbench.metrics.findings import shared_with_others
 from latbench.planning.orders import Briefing, Reroute, Route
 from latbench.planning.planner import Planner
-from latbench.result.run import Fault, Setup, TargetResult, Totals
+from latbench.result.run import MEASUREMENT_METHOD, Fault, Setup, TargetResult, Totals
 from latbench.result.stage import StageResult
 from latbench.spec.load import Stage
 from latbench.spec.search import Search
@@ -45,6 +45,7 @@ class Coordinator:
         self._saving = gevent.spawn(self._save_until_current)
         workload = self._spec.workload
         setup = Setup(latbench_version=__version__, api=workload.api, stream=workload.stream)
+        setup.measurement_method = MEASUREMENT_METHOD
         setup.workers, setup.seed = fleet.size, self._spec.load.seed
         self._result = TargetResult(name=assignment.target, setup=setup)
 

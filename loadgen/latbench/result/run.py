@@ -11,6 +11,7 @@ from latbench.result.server import ServerFigures
 from latbench.result.stage import Problem, StageResult
 
 Phase = Literal["Passed", "Failed", "Error", "Cancelled"]
+MEASUREMENT_METHOD = 2
 MOST_RESULT_BYTES = 256 << 20
 EXIT_CODES: dict[Phase, int] = {"Passed": 0, "Failed": 1, "Error": 3, "Cancelled": 3}
 
@@ -28,6 +29,8 @@ class Setup(Data):
     """All that is needed to read the target's numbers, beside each stage's load and window."""
 
     latbench_version: Text | None = None
+    measurement_method: int | None = None
+    """Rises when a release measures the same server differently. Absent from 0.1.0's results, whose method is 1."""
     simulated: bool = False
     """True when the server was latbench's simulator: the figures then say nothing about any GPU."""
     model: Text | None = None
@@ -35,6 +38,10 @@ class Setup(Data):
     server_version: Text | None = None
     max_model_len: int | None = None
     args: list[Text] | None = None
+    env: dict[Text, Text] | None = None
+    """The server's environment variables. A secret's value is hidden, and a reference is given by what it names."""
+    resources: dict[Text, Text] | None = None
+    """The server's requests and limits, such as `limits.cpu`."""
     image: Text | None = None
     image_digest: Text | None = None
     replicas: int | None = None
@@ -85,11 +92,15 @@ class Tally(Data):
 
 
 class Totals(Data):
-    """Everything that was sent. The three parts add up to the server's own counters."""
+    """Everything that was sent. The parts add up to the server's own counters."""
 
     preflight: Tally = Tally()
     warmup: Tally = Tally()
     measured: Tally = Tally()
+    cooldown: Tally | None = None
+    """Unmeasured load after a stage's window."""
+    discarded: Tally | None = None
+    """The requests of attempts that were invalid, and were measured again."""
 
 
 class Fault(Data):

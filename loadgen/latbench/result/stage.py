@@ -39,6 +39,8 @@ class Lengths(Data):
     total: int
     mean: Figure
     planned_mean: Figure | None = None
+    hidden_mean: Figure | None = None
+    """Tokens that were counted and billed but never streamed, such as hidden reasoning."""
 
 
 class Requests(Data):
@@ -48,6 +50,8 @@ class Requests(Data):
     sent: int
     succeeded: int
     failed: int
+    cut_off: int | None = None
+    """Requests that latbench closed when it stopped the stage early. They count neither as sent nor as failed."""
 
     def too_many_failed(self, max_error_rate: float) -> bool:
         # Divided, since 0.29 * 100 is a little under 29.
@@ -120,6 +124,8 @@ class Window(Data):
     start: float
     seconds: Figure
     warmup_seconds: Figure
+    cooldown_seconds: Figure | None = None
+    """How long unmeasured load went on after the window."""
     drained: float
     """When its last reply ended, or the next stage took over."""
     after: float
@@ -167,12 +173,23 @@ class Moment(Data):
     """Ready pods."""
 
 
+class DiscardedAttempt(Data):
+    """A measurement of a stage that was invalid, so that the stage was measured again."""
+
+    start: float
+    """Unix time in seconds."""
+    problems: list[Problem]
+
+
 class StageResult(Figures):
     valid: bool
     """False when the instrument or its surroundings were at fault; problems says how."""
     judged: bool = True
     passed: bool = False
     problems: list[Problem] = []
+    stopped_early: bool | None = None
+    """True when latbench ended the stage before its planned end. The figures are of the requests that had ended."""
+    discarded_attempts: list[DiscardedAttempt] | None = None
     load: StageLoad
     window: Window
     errors: list[Failure] = []

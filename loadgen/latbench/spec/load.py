@@ -125,6 +125,15 @@ class AbortWhen(Model):
     """In a streamed rate stage, ten requests have waited this much longer for a token than an idle server took."""
 
 
+class TimingTolerance(Model):
+    """How far latbench's own timing may be off before a stage is invalid. The larger of the two applies."""
+
+    absolute: Duration = Duration("1ms")
+    """As a time."""
+    relative: Annotated[float, Field(ge=0, le=0.5)] = 0.01
+    """As a share of the figure."""
+
+
 def _few_stages() -> Rule:
     def unrolled(stage: Stage) -> int:
         return sum(len(values or []) for _, values in stage.sweep) if stage.sweep else 1
@@ -155,6 +164,10 @@ class Load(Model):
     """A request that takes longer has failed."""
     abort_when: AbortWhen = AbortWhen()
     """When a stage ends early."""
+    max_attempts: Annotated[int, Field(ge=1, le=10)] = 3
+    """How often a stage is measured before it stays invalid. 1 never measures it again."""
+    timing_tolerance: TimingTolerance = TimingTolerance()
+    """How much timing error a valid stage may have."""
     reuse_connections: bool = True
     """False opens a connection for each request, which spreads requests over a Service's pods."""
     seed: Annotated[int, Field(ge=0, le=2**31 - 1)] = 0
