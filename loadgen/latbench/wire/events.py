@@ -5,6 +5,8 @@ from typing import Annotated, Any
 import msgspec
 from msgspec import Meta, Struct
 
+from latbench.wire.error_page import text_of_page
+
 Count = Annotated[int, Meta(ge=0, lt=2**31)]
 
 
@@ -60,7 +62,12 @@ class Event(Struct, gc=False):
         """The error's text, in any of the places where servers put it."""
         found = self.error or self.message or self.detail
         if isinstance(found, dict):
+            metadata = found.get("metadata")
+            # OpenRouter's own message is only "Provider returned error".
+            upstream = metadata.get("raw") if isinstance(metadata, dict) else None
             found = found.get("message") or found
+            if upstream and isinstance(found, str):
+                return f"{found}: {upstream}"
         return str(found) if found else None
 
 
@@ -76,6 +83,8 @@ decode_identity = msgspec.json.Decoder(Identity).decode
 def complaint_in(body: bytes | bytearray) -> str:
     """What an error reply says."""
     text = body.decode(errors="replace").strip()
+    if text.startswith("<"):
+        return text_of_page(text)
     try:
         return decode_event(body).complaint or text
     except UNREADABLE:

@@ -5,6 +5,7 @@ from typing import ClassVar
 import httptools
 
 from latbench.wire.events import complaint_in
+from latbench.wire.retry_after import RETRY_HEADERS, retry_after_s
 from latbench.wire.tokens import ERROR_BYTES, Tokens
 
 # Generous even for 20 log probabilities a token. No server can make a reply hold more than this.
@@ -16,8 +17,8 @@ _ALL_HELD_BYTES = 128 << 20
 
 class Reply(Tokens):
     __slots__ = (
-        "_budget _chunks _head_end _held _parser _streamed _whole connect_ns keep_alive on_body round_trip_us"
-        " setup_doubt_ns start_ns status tls_ns"
+        "_budget _chunks _head_end _held _parser _retry_headers _streamed _whole connect_ns keep_alive on_body"
+        " round_trip_us setup_doubt_ns start_ns status tls_ns"
     ).split()
 
     _all_held_bytes: ClassVar[int] = 0
@@ -32,9 +33,15 @@ class Reply(Tokens):
         self._head_end = self._budget - _HEAD_BYTES  # how low the budget may fall before the next byte of the body
         self._streamed, self._whole = streamed, not streamed
         self._held = bytearray()
+        self._retry_headers: dict[bytes, bytes] = {}
         self.status, self.keep_alive = 0, False
         self.start_ns = self.connect_ns = self.tls_ns = self.setup_doubt_ns = self.round_trip_us = 0
         """The connection fills these in. The doubt is how much of its set-up may be the worker's own delay."""
+
+    @property
+    def retry_after_s(self) -> float | None:
+        """How long the server asked to be left alone, if it did."""
+        return retry_after_s(self._retry_headers, self.now_ns / 1e9)
 
     def feed(self, data: bytes, now_ns: int) -> None:
         if self._parser is None:
@@ -69,6 +76,8 @@ class Reply(Tokens):
             self._whole = True
         elif name == b"content-encoding" and value != b"identity":
             self.fail("BadReply", "the reply is compressed, though that was not asked for")
+        elif name in RETRY_HEADERS:
+            self._retry_headers[name] = value
 
     def on_headers_complete(self) -> None:
         if self._parser:
