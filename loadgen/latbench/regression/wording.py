@@ -1,6 +1,6 @@
 """Findings and changes in words."""
 
-from latbench.result.regression import Change, Finding
+from latbench.result.regression import Change, Finding, Regression
 from latbench.result.words import number
 
 _UNITS = {"throughput": " tokens/s", "goodput": " requests/s", "capacity": "", "errorRate": ""}
@@ -34,6 +34,17 @@ def describe_finding(finding: Finding) -> str:
     return f"{label(figure)}{change} ({before} to {amount(figure, finding.value)}{unit(figure)})"
 
 
+def describe_outcome(finding: Finding) -> str:
+    """A figure inside its band may still have moved far, so it is not called unchanged."""
+    return "Within noise" if finding.outcome == "Unchanged" else finding.outcome
+
+
+def describe_regressed_figures(regression: Regression) -> list[str]:
+    """A line for each, as the verdict names only a target's worst."""
+    regressed = [finding for finding in regression.findings if finding.outcome == "Regressed"]
+    return [f"{finding.target}/{finding.stage}: {describe_finding(finding)}" for finding in regressed]
+
+
 def finding_cells(finding: Finding) -> dict[str, str]:
     """By heading, for a table."""
     figure, value = finding.figure, finding.value
@@ -41,7 +52,7 @@ def finding_cells(finding: Finding) -> dict[str, str]:
         "Baseline": amount(figure, finding.baseline) + unit(figure),
         "This run": "failed requests" if value is None else amount(figure, value) + unit(figure),
         "Change": "" if finding.change is None else f"{finding.change:+.1%}",
-        "Unchanged within": f"{amount(figure, finding.low)} to {amount(figure, finding.high)}",
+        "Noise band": f"{amount(figure, finding.low)} to {amount(figure, finding.high)}",
     }
 
 

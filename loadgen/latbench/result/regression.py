@@ -36,15 +36,25 @@ class Change(Data):
 
     target: Text
     field: Text
-    """image, imageDigest, serverVersion, model, gpuDriver, latbenchVersion, or a flag of the server."""
+    """image, imageDigest, serverVersion, model, gpuDriver, latbenchVersion, a flag, `env NAME` or `resources NAME`."""
     before: Text | None = None
     after: Text | None = None
     since: datetime | None = None
     """Set when the change is older than the last run that passed the gate: the first run that had it."""
 
 
+class Unjudged(Data):
+    """Figures of one stage that should have been compared with the baseline, and could not be."""
+
+    target: Text
+    stage: Text
+    figures: list[Text]
+    cause: Text
+
+
 class Regression(Data):
-    outcome: Outcome | Literal["NotCompared"]
+    outcome: Outcome | Literal["NotCompared", "Incomplete"]
+    """Incomplete: no compared figure regressed, but others are unjudged."""
     summary: Text
     reasons: list[Text] = []
     """What this comparison added to the verdict's reasons."""
@@ -52,3 +62,13 @@ class Regression(Data):
     """Improvements, new baselines, and what was not compared."""
     changes: list[Change] = []
     findings: list[Finding] = []
+    unjudged: list[Unjudged] | None = None
+    """What keeps the gate from telling whether the run regressed. Such a run does not pass."""
+
+    def stage_outcome(self, target: str, stage: str) -> Literal["regressed", "not compared"] | None:
+        """What the gate holds against a stage, if anything."""
+        if any((each.target, each.stage, each.outcome) == (target, stage, "Regressed") for each in self.findings):
+            return "regressed"
+        if any((each.target, each.stage) == (target, stage) for each in self.unjudged or []):
+            return "not compared"
+        return None
