@@ -30,6 +30,12 @@ class Course:
     replicas: list[tuple[float, int]] = field(default_factory=list)
     """Each change in the number of ready pods, with its Unix time."""
 
+    def tallies(self) -> tuple[Tally, Tally, Tally]:
+        """What was sent in the warm-up, in the stages and in the cool-down."""
+        records = self.ledger.records
+        warmup, cooldown = records["segment"] == 0, records["segment"] > len(self.stages)
+        return tally(records[warmup]), tally(records[~warmup & ~cooldown]), tally(records[cooldown])
+
 
 def tally(records: Records) -> Tally:
     return Tally(

@@ -172,3 +172,8 @@ class Load(Model):
     """False opens a connection for each request, which spreads requests over a Service's pods."""
     seed: Annotated[int, Field(ge=0, le=2**31 - 1)] = 0
     """Fixes arrival times and lengths. Prompt text differs in every run regardless."""
+
+    @property
+    def min_timeout_s(self) -> float:
+        """The timeout of a short reply."""
+        return self.timeout.seconds
