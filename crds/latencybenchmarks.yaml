@@ -720,7 +720,8 @@ spec:
                                 - e2e
                                 type: string
                               percentile:
-                                description: 'The percentage of requests that must be within max. Default: 95.'
+                                description: 'The percentage of requests that must be within max, such as 95 or 99.9. Default:
+                                  95.'
                                 maximum: 100
                                 type: number
                                 minimum: 0
@@ -1138,7 +1139,7 @@ spec:
                       - e2e
                       type: string
                     percentile:
-                      description: 'The percentage of requests that must be within max. Default: 95.'
+                      description: 'The percentage of requests that must be within max, such as 95 or 99.9. Default: 95.'
                       maximum: 100
                       type: number
                       minimum: 0

@@ -703,7 +703,8 @@ spec:
                                     - e2e
                                     type: string
                                   percentile:
-                                    description: 'The percentage of requests that must be within max. Default: 95.'
+                                    description: 'The percentage of requests that must be within max, such as 95 or 99.9.
+                                      Default: 95.'
                                     maximum: 100
                                     type: number
                                     minimum: 0
@@ -1123,7 +1124,7 @@ spec:
                           - e2e
                           type: string
                         percentile:
-                          description: 'The percentage of requests that must be within max. Default: 95.'
+                          description: 'The percentage of requests that must be within max, such as 95 or 99.9. Default: 95.'
                           maximum: 100
                           type: number
                           minimum: 0

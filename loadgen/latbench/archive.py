@@ -1,20 +1,19 @@
 """Copies a run's files to a folder or an object store."""
 
 import os
-import re
 import subprocess
 import sys
 from datetime import UTC, datetime
 from pathlib import Path
 
-from latbench.wire.keys import hide
+from latbench.masking import hide, masked_prose
+from latbench.secret_names import is_secret_name
 
 UPLOAD_S = 300
 # A pod that archives is told in these where to write, and where the store's Secret is mounted.
 FOLDER_VARIABLE = "LATBENCH_ARCHIVE"
 SECRET_VARIABLE = "LATBENCH_ARCHIVE_SECRET"
 _FILE_VARIABLES = ("GOOGLE_APPLICATION_CREDENTIALS", "AWS_CA_BUNDLE")
-_SECRET_NAME = re.compile("KEY|SECRET|TOKEN|PASSWORD")
 
 
 class UploadFailed(Exception):
@@ -48,9 +47,9 @@ def upload(files: list[Path], folder: str, secret: str | None = None) -> None:
     if done.returncode:
         why = done.stderr.strip().rpartition("\n")[2] or f"the upload ended with code {done.returncode}"
         for name, value in env.items():
-            if _SECRET_NAME.search(name) and not os.path.exists(value):  # Some such variables only name a file.
+            if is_secret_name(name) and not os.path.exists(value):  # Some such variables only name a file.
                 why = hide(value, why)
-        raise UploadFailed(why)
+        raise UploadFailed(masked_prose(why))
 
 
 def _copy(folder: str, files: list[str]) -> None:

@@ -38,20 +38,20 @@ class _Resource(Model):
     status: FreeForm | None = None
 
 
-def _parse_stored(model: type[M], raw: dict[str, Any]) -> M:
+def _parse_resource(model: type[M], raw: dict[str, Any], new: bool) -> M:
     """The API server does not limit nesting."""
     if is_too_deep(raw, MOST_DEPTH - 1):
         raise BadInput(f"spec: {TOO_DEEP}; flatten extraBody or podTemplate")
-    return parse(model, raw, ["spec"])
+    return parse(model, raw, ["spec"], new=new)
 
 
-def parse_spec(raw: dict[str, Any]) -> BenchmarkSpec:
-    """Raises BadInput with one line for each problem."""
-    return _parse_stored(BenchmarkSpec, raw)
+def parse_spec(raw: dict[str, Any], *, new: bool = True) -> BenchmarkSpec:
+    """Raises BadInput with one line for each problem. Set `new` false for a spec whose run has begun."""
+    return _parse_resource(BenchmarkSpec, raw, new)
 
 
-def parse_schedule(raw: dict[str, Any]) -> ScheduleSpec:
-    return _parse_stored(ScheduleSpec, raw)
+def parse_schedule(raw: dict[str, Any], *, new: bool = True) -> ScheduleSpec:
+    return _parse_resource(ScheduleSpec, raw, new)
 
 
 def _own_manifest(document: Document) -> Manifest:

@@ -1,22 +1,74 @@
-"""Masks what looks like a credential in specs, command lines and logs, since results get passed around."""
+"""Masks credentials in specs, command lines, logs and servers' errors, since results get passed around."""
 
 import re
+from collections.abc import Iterable, Iterator
+from functools import cache
 from typing import Any
+from urllib.parse import unquote
 
-_NAME = r"(?:api[-_]?key|[-_]key|token|secret|password)"
-_IS_NAME = re.compile(rf"{_NAME}$", re.IGNORECASE)
-# A flag may take several values, as --api-key does. A name and its value may also sit in a script, JSON or a log line.
-# NUL stands between the arguments of a command line.
-_VALUES = [
-    re.compile(pattern, re.IGNORECASE)
-    for pattern in (
-        rf"(?<![\w-])--[\w-]*?{_NAME}((?:[\s\0]+(?!--)[^\s\0]+)+)",
-        rf"""{_NAME}["']?(?:=|: ?)(\[[^][\0]*\]|[^\s\0,}}]+)""",
-        r"://[^/\s\0:@]*:([^/\s\0@]+)@",
-        r"\bBearer ([^\s\0]+)",
-    )
-]
+from latbench.secret_names import is_secret_name, is_secret_parameter
+
 _MASK = "***"
+# Shorter keys are stand-ins such as EMPTY or vllm, and hiding those would mangle what the server says.
+_MIN_KEY_LENGTH = 6
+KEY_PIECE_LENGTH = 8
+HIDDEN = "[hidden]"
+# Escaping for JSON, a URL or HTML, however often, changes all but letters and digits. So only those are compared.
+_OTHER = re.compile(r"%(?:25)*[0-9a-f]{2}|\\+u00[0-9a-f]{2}|&(?:amp;)*#?\w{2,6};|[^a-z0-9]", re.IGNORECASE | re.ASCII)
+
+# In these patterns, NUL stands between the arguments of a command line.
+_NAME = re.compile(r"[\w.-]+")
+_WORD = re.compile(r"[^\s\0]+")
+# A flag may take several values, as --api-key does.
+_FLAG_VALUES = re.compile(r"((?:[\s\0]+(?!--)[^\s\0]+)+)")
+# In a script, JSON, a header or a log line: a list, a quoted text, or a word with any further cookies.
+_ASSIGNED_VALUE = re.compile(
+    r"""(?:\\?["'])?(?:=|: ?| = )(?:(?i:Basic|Bearer|Token|Api-?Key) )?"""
+    r"""(\[[^][\0]*\]|"[^"\0]*"|'[^'\0]*'|[^\s\0,}]+(?:(?<=;) [\w-]+=[^\s\0,}]+)*)"""
+)
+_QUERY_PARAMETER = re.compile(r"[?&]([\w.%-]+)=([^\s\0&#]+)")
+# Values that are credentials under any name: a URL's login, a bearer token, a JWT, and providers' keys.
+_SECRET_VALUES = [
+    re.compile(r"://[^/\s\0:@]*:([^/\s\0]+)@"),
+    re.compile(r"://([^/\s\0:@]+)@"),
+    re.compile(r"\b(?i:Bearer) ([^\s\0]+)"),
+    re.compile(r"\bBasic ([A-Za-z0-9+/]{14,}={0,2})(?![^\s\0])"),
+    re.compile(r"(?<![\w-])(eyJ[\w-]{8,}+\.[\w-]++\.[\w-]*)"),
+    re.compile(r"(?<![\w-])((?:sk|csk|xai|nvapi|pplx|glpat)-[\w-]{20,}|(?:hf|gsk|ghp|gho|ghs|r8|fw)_[^\W_]{20,})"),
+    re.compile(r"(?<![\w-])(AIza[\w-]{30,}|A[KS]IA[A-Z0-9]{16}|github_pat_\w{20,})"),
+]
+_POD_FIELDS = {"args", "env", "podTemplate"}
+_FILE_FIELDS = {"dataset", "trace"}
+_MESSAGE_FIELDS = {"example", "log", "message", "notes", "reasons"}
+
+Span = tuple[int, int]
+
+
+def _letters(text: str) -> str:
+    return _OTHER.sub("", text).lower()
+
+
+@cache
+def _pieces(key: str) -> tuple[int, frozenset[str]]:
+    letters = _letters(key)
+    size = max(min(KEY_PIECE_LENGTH, len(letters)), _MIN_KEY_LENGTH)
+    return size, frozenset(letters[at : at + size] for at in range(len(letters) - size + 1))
+
+
+def hide(key: str, text: str) -> str:
+    """Hides the key, and each piece of it, whether it is escaped, wrapped or cut off."""
+    size, pieces = _pieces(key)
+    letters = _letters(text)
+    if starts := [at for at in range(len(letters) - size + 1) if letters[at : at + size] in pieces]:
+        blanked = _OTHER.sub(lambda other: " " * len(other[0]), text)
+        places = [at for at, char in enumerate(blanked) if char != " "]
+        shown, end = [], 0
+        for at in starts:
+            if places[at] >= end:
+                shown += [text[end : places[at]], HIDDEN]
+            end = places[at + size - 1] + 1
+        text = "".join(shown) + text[end:]
+    return text.replace(key, HIDDEN) if len(key) >= _MIN_KEY_LENGTH else text
 
 
 def without_signature(url: str) -> str:
@@ -24,48 +76,144 @@ def without_signature(url: str) -> str:
     return re.sub(r"(?<=://)[^/]*@|[?#].*", "", url)
 
 
+def _is_secret_field(name: str) -> bool:
+    """Kubernetes and JSON Schema use a bare `key` for much that is no secret."""
+    return name != "key" and is_secret_name(name)
+
+
+def _evident_secrets(text: str) -> Iterator[Span]:
+    """The secrets that show by their own form, even in prose."""
+    for pattern in _SECRET_VALUES:
+        yield from (match.span(1) for match in pattern.finditer(text))
+    for match in _QUERY_PARAMETER.finditer(text):
+        if is_secret_parameter(unquote(match[1])):
+            yield match.span(2)
+
+
+def _named_secrets(text: str) -> Iterator[Span]:
+    position = 0
+    while name := _NAME.search(text, position):
+        position = name.end()
+        is_query_parameter = text[name.start() - 1 : name.start()] in ("?", "&")
+        if is_query_parameter or not _is_secret_field(name[0]):
+            continue
+        value = _ASSIGNED_VALUE.match(text, position)
+        if not value and name[0].startswith("--"):
+            value = _FLAG_VALUES.match(text, position)
+        if value:
+            yield value.span(1)
+            position = value.end()
+
+
+def _with_masks(text: str, spans: Iterable[Span]) -> str:
+    """Never longer than before, so that a spec stays within its limits."""
+    parts, position = [], 0
+    for start, end in sorted(spans):
+        if end > position:
+            secret = text[max(start, position) : end]
+            parts += [text[position:start], _WORD.sub(lambda word: _MASK[: len(word[0])], secret)]
+            position = end
+    return "".join(parts) + text[position:]
+
+
+def masked_prose(text: str) -> str:
+    """For a URL, a prompt or a message, where a word such as `token:` need not introduce a secret."""
+    return _with_masks(text, _evident_secrets(text))
+
+
 def _masked_text(text: str) -> str:
-    def hide(match: re.Match[str]) -> str:
-        start, end = (at - match.start() for at in match.span(1))
-        # Never longer than before, so that a spec stays within its limits.
-        return match[0][:start] + re.sub(r"[^\s\0]+", lambda word: _MASK[: len(word[0])], match[1]) + match[0][end:]
-
-    for pattern in _VALUES:
-        text = pattern.sub(hide, text)
-    return text
+    return _with_masks(text, [*_evident_secrets(text), *_named_secrets(text)])
 
 
-def masked(value: Any) -> Any:
-    """Any part of a pod: a list of words is taken for a command line."""
+def masked_value(name: str, value: str) -> str:
+    """The value of an environment variable or a header, as it may be stored."""
+    return _MASK[: len(value)] if is_secret_name(name) else _masked_text(value)
+
+
+def _is_command_line(value: list[Any]) -> bool:
+    return bool(value) and all(isinstance(word, str) and "\0" not in word for word in value)
+
+
+def masked(value: Any, *, prose: bool = False) -> Any:
+    """Any part of a pod, where a list of words is taken for a command line; or with `prose`, of a request's body."""
     match value:
         case str():
-            return _masked_text(value)
-        case [_, *_] if all(isinstance(word, str) and "\0" not in word for word in value):
+            return masked_prose(value) if prose else _masked_text(value)
+        case list() if not prose and _is_command_line(value):
             return _masked_text("\0".join(value)).split("\0")
         case list():
-            return list(map(masked, value))
-        case {"name": str(name), "value": _} if _IS_NAME.search(name):
-            return value | {"value": _MASK}
+            return [masked(item, prose=prose) for item in value]
+        case {"name": str(name), "value": str() | int() as plain} if is_secret_name(name):
+            return value | {"value": masked_value(name, str(plain))}
         case dict():
-            return {field: masked(part) for field, part in value.items()}
+            return {field: _masked_field(field, part, prose) for field, part in value.items()}
     return value
+
+
+def _masked_field(field: str, value: Any, prose: bool) -> Any:
+    if _is_secret_field(field):
+        if isinstance(value, str):
+            return masked_value(field, value)
+        if isinstance(value, list):
+            return [_masked_field(field, item, prose) for item in value]
+    return masked(value, prose=prose)
 
 
 def masked_log(log: str, container: dict[str, Any]) -> str:
     """Also masks, wherever it stands, each key that the container's command line or variables spell out."""
-    line = "\0".join([*container.get("command", []), *container.get("args", [])])
-    values = [found for pattern in _VALUES for found in pattern.findall(line)]
-    values += [item.get("value", "") for item in container.get("env", []) if _IS_NAME.search(item["name"])]
-    for key in re.findall(r"[^\s\0]{6,}", " ".join(values)):
+    spelled_out = {field: container.get(field, []) for field in ("command", "args", "env")}
+    for key in _removed_words(spelled_out, masked(spelled_out)):
         log = log.replace(key, _MASK)
     return "\n".join(map(_masked_text, log.splitlines()))
 
 
-def masked_spec(spec: dict[str, Any]) -> dict[str, Any]:
-    """Changes a dumped spec in place. It stays a valid one."""
-    for file in (spec["workload"].get("dataset"), spec["load"].get("replay", {}).get("trace")):
-        if file and "url" in file:
-            file["url"] = without_signature(file["url"])
-    for part in (spec, *(target.get("vllm", {}) for target in spec["targets"])):
-        part.update({field: masked(part[field]) for field in part.keys() & {"args", "env", "podTemplate"}})
-    return spec
+def masked_spec(value: Any, field: str = "") -> Any:
+    """A copy of a dumped spec, or of the part of one at `field`. A valid spec stays valid."""
+    match value:
+        case _ if field in _POD_FIELDS or field == "headers":
+            return masked(value)
+        case _ if field == "extraBody":
+            return masked(value, prose=True)
+        case str() if field == "url":
+            return masked_prose(value)
+        case {"url": str(url)} if field in _FILE_FIELDS:
+            return value | {"url": without_signature(url)}
+        case dict():
+            return {name: masked_spec(part, name) for name, part in value.items()}
+        case list():
+            return [masked_spec(item) for item in value]
+    return value
+
+
+def _removed_words(original: Any, shown: Any) -> Iterator[str]:
+    """What masking took out of `original` to give `shown`."""
+    if original == shown:
+        return
+    if isinstance(original, dict):
+        for field, part in original.items():
+            if field not in _FILE_FIELDS:  # A file's URL loses its whole query, secret or not.
+                yield from _removed_words(part, shown[field])
+    elif isinstance(original, list):
+        for item, shown_item in zip(original, shown, strict=True):
+            yield from _removed_words(item, shown_item)
+    else:
+        words = re.split(r"""[\s"',;:=?&@]+""", str(original))
+        yield from (word for word in words if len(word) >= _MIN_KEY_LENGTH and word not in shown)
+
+
+def literal_secrets(spec: dict[str, Any]) -> list[str]:
+    """The credentials that are written out in a dumped spec."""
+    return sorted(set(_removed_words(spec, masked_spec(spec))))
+
+
+def without_secrets(value: Any, secrets: list[str], field: str = "") -> Any:
+    """A copy of a dumped part of a result, with the secrets hidden in each message, where a server may echo them."""
+    match value:
+        case dict():
+            return {name: without_secrets(part, secrets, name) for name, part in value.items()}
+        case list():
+            return [without_secrets(item, secrets, field) for item in value]
+        case str() if field in _MESSAGE_FIELDS:
+            for secret in secrets:
+                value = hide(secret, value)
+    return value

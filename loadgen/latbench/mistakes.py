@@ -12,7 +12,7 @@ from pydantic_core import ErrorDetails
 
 from latbench.errors import BadInput
 from latbench.files.documents import Document, Steps
-from latbench.spec.base import Model
+from latbench.spec.base import NEW_SPEC, Model
 
 MOST_PROBLEMS = 20
 _FREE_FORM = {"extraBody", "podTemplate"}
@@ -97,9 +97,11 @@ def _without_nulls(value: Any) -> Any:
     return [_without_nulls(item) for item in value] if isinstance(value, list) else value
 
 
-def parse(model: type[M], raw: Any, at: Steps, document: Document | None = None) -> M:
+def parse(model: type[M], raw: Any, at: Steps, document: Document | None = None, *, new: bool = True) -> M:
+    """With `new` false, the value was accepted before, perhaps by an earlier release."""
+    context = NEW_SPEC if new else None
     try:
-        return model.model_validate(_without_nulls(raw), strict=True, by_alias=True, by_name=False)
+        return model.model_validate(_without_nulls(raw), strict=True, by_alias=True, by_name=False, context=context)
     except ValidationError as failure:
         errors = failure.errors()
     lines = []

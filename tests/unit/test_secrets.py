@@ -9,9 +9,9 @@ import pytest
 
 from latbench.errors import BadInput
 from latbench.manifest import parse_spec
-from latbench.masking import masked, masked_log, masked_spec
+from latbench.masking import hide, literal_secrets, masked, masked_log, masked_spec, masked_value
 from latbench.planning.orders import Route
-from latbench.wire.keys import hide, redact
+from latbench.wire.keys import redact
 
 ESCAPES = [
     str,
@@ -85,7 +85,9 @@ def test_a_log_loses_the_keys_that_its_container_spells_out_and_any_that_are_nam
     assert masked_log(log, container) == "*** and *** were refused\n{'api_key': ***}\nAuthorization: Bearer ***"
 
 
-@pytest.mark.parametrize("unit", ["token=[ ", "--a", "--token ", "://a:", "%25", "&amp;", "\\"])
+@pytest.mark.parametrize(
+    "unit", ["token=[ ", "--a", "--token ", "://a:", "%25", "&amp;", 'token="', "eyJ-", "?a", "\\"]
+)
 def test_masking_takes_time_in_proportion_to_the_text(unit):
     began = time.process_time()
     masked(text := unit * (256_000 // len(unit)))
@@ -107,3 +109,88 @@ def test_a_key_written_into_a_target_is_refused_without_being_repeated(target):
     with pytest.raises(BadInput) as refusal:
         parse_spec({"targets": [{"name": "a", **target}]})
     assert "canary" not in str(refusal.value)
+
+
+SECRET_NAMES = """
+    X-Access-Key apikey api_key x-goog-api-key Ocp-Apim-Subscription-Key x-functions-key x-portkey-virtual-key Modal-Key
+    Authorization Proxy-Authorization cf-aig-authorization Helicone-Auth X-Auth-Header Cookie X-Amz-Signature sig
+    X-Amz-Credential X-Amz-Security-Token CF-Access-Client-Secret x-goog-iap-jwt-assertion passwd DB_PASS MYSQL_PWD
+    HF_TOKEN HUGGING_FACE_HUB_TOKEN AWS_ACCESS_KEY_ID AWS_SECRET_ACCESS_KEY OPENAI_API_KEY_PROD VLLM_API_KEY_2 api-keys
+    clientSecret accessToken SENTRY_DSN AZURE_STORAGE_CONNECTION_STRING
+""".split()
+HARMLESS_NAMES = """
+    max_tokens max-num-batched-tokens tokenizer tokenizer-mode hf-tokenizer TOKENIZERS_PARALLELISM eos_token
+    stop_token_ids Idempotency-Key X-Routing-Key prompt_cache_key topologyKey x-session-id api-version ssl-keyfile
+    secretName HF_TOKEN_PATH API_KEY_FILE OpenAI-Organization X-Author x-cache-bypass
+""".split()
+
+
+def places(name):
+    """A value under this name, in each part of a spec that takes one."""
+    variable = {"name": name, "value": "canary"}
+    script = ["sh", "-c", f"{name}=canary run"]
+    pod = {"spec": {"containers": [{"name": "side", "env": [variable]}]}}
+    return [
+        {"url": "https://llm.example", "headers": [variable]},
+        {"url": f"https://llm.example/v1?a=1&{name}=canary&b=2"},
+        {"url": "https://llm.example", "extraBody": {"extra_headers": {name: "canary"}}},
+        {"vllm": {"model": "m", "args": [f"--{name}", "canary"]}},
+        {"vllm": {"model": "m", "args": [f"--{name}=canary"]}},
+        {"vllm": {"model": "m", "args": ["--config", json.dumps({name: "a canary"})]}},
+        {"vllm": {"model": "m", "env": [variable]}},
+        {"vllm": {"model": "m", "podTemplate": pod}},
+        {"vllm": {"model": "m", "podTemplate": {"spec": {"containers": [{"name": "side", "command": script}]}}}},
+    ]
+
+
+def dumped(target, new):
+    return parse_spec({"targets": [{"name": "a", **target}]}, new=new).model_dump(mode="json", exclude_none=True)
+
+
+@pytest.mark.parametrize("name", SECRET_NAMES)
+def test_a_secret_name_is_masked_in_every_place_and_refused_where_there_is_a_better_one(name):
+    for target in places(name):
+        spec = dumped(target, new=False)
+        stored = masked_spec(spec)
+        assert "canary" not in json.dumps(stored), target
+        assert literal_secrets(spec) == ["canary"]
+        assert masked_spec(stored) == stored
+        parse_spec(stored, new=False)
+    for target in places(name)[:2]:
+        with pytest.raises(BadInput, match="would be stored with the result"):
+            dumped(target, new=True)
+
+
+@pytest.mark.parametrize("name", HARMLESS_NAMES)
+def test_a_harmless_name_is_accepted_and_kept_in_every_place(name):
+    for target in places(name):
+        spec = dumped(target, new=True)
+        assert masked_spec(spec) == spec
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        "Bearer canary",
+        "sk-proj-canary0123456789abcdefgh",
+        "hf_canary0123456789abcdefgh",
+        "eyJhbGciOiJIUzI1NiJ9.canary.c2ln",
+        "https://canary@git.example/repo",
+        "redis://:p@canary@cache:6379",
+        "https://models.example/a.tar?sv=1&sig=canary",
+        '{"provider": "openai", "api_key": "canary"}',
+        "Cookie: theme=dark; session=canary",
+    ],
+)
+def test_a_value_that_is_plainly_a_credential_is_masked_under_any_name(value):
+    assert "canary" not in masked_value("SETTING", value)
+    with pytest.raises(BadInput, match="X-Setting would be stored") as refusal:
+        dumped({"url": "https://llm.example", "headers": [{"name": "X-Setting", "value": value}]}, new=True)
+    assert "canary" not in str(refusal.value)
+
+
+def test_prompts_and_tool_definitions_in_a_request_body_are_not_taken_for_secrets():
+    parameters = {"properties": {"password": {"type": "string"}}, "required": ["password"]}
+    body = {"tools": [{"function": {"name": "log_in", "parameters": parameters}}], "stop": ["Next token: none"]}
+    spec = dumped({"url": "https://llm.example", "extraBody": body}, new=True)
+    assert masked_spec(spec) == spec

@@ -4,11 +4,19 @@ import re
 from collections.abc import Callable
 from typing import Annotated, Any, ClassVar, NamedTuple, Self
 
-from pydantic import BaseModel, ConfigDict, Field, GetCoreSchemaHandler, model_validator
+from pydantic import BaseModel, ConfigDict, Field, GetCoreSchemaHandler, ValidationInfo, model_validator
 from pydantic.alias_generators import to_camel
 from pydantic_core import core_schema
 
 from latbench.spec.descriptions import describe_fields
+
+NEW_SPEC = "new spec"
+"""The validation context of a spec that is about to be run."""
+
+
+def is_new(info: ValidationInfo) -> bool:
+    """A stored spec is spared the checks that later releases added, so that it can still be read and cancelled."""
+    return info.context is NEW_SPEC
 
 
 class Rule(NamedTuple):

@@ -2,12 +2,37 @@
 
 from typing import Annotated, Literal, get_args
 
-from pydantic import Field
+from pydantic import AfterValidator, Field, ValidationInfo
 
-from latbench.spec.base import Duration, Model
+from latbench.spec.base import Duration, Model, is_new
 
 Metric = Literal["ttft", "ttfo", "tpot", "itl", "e2e"]
 METRICS: tuple[Metric, ...] = get_args(Metric)
+
+_FRACTION_MESSAGE = "write a percentile as a percentage above 1, such as 95 for p95, and not as a fraction such as 0.95"
+
+
+def _has_fraction_cel(spec: str) -> str:
+    def among(owner: str) -> str:
+        return f"has({owner}.objectives) && {owner}.objectives.exists(o, has(o.percentile) && o.percentile <= 1.0)"
+
+    in_mix = f"has({spec}.workload) && has({spec}.workload.mix) && {spec}.workload.mix.exists(c, {among('c')})"
+    return f"({among(spec)} || {in_mix})"
+
+
+# For a whole spec in the CRD. It spares one that is stored with a fraction: before Kubernetes 1.33, a rule on the field
+# itself would refuse every write to that resource's status.
+PERCENTILE_VALIDATION = {
+    "rule": f"!{_has_fraction_cel('self')} || oldSelf.hasValue() && {_has_fraction_cel('oldSelf.value()')}",
+    "optionalOldSelf": True,
+    "message": f"objectives: {_FRACTION_MESSAGE}",
+}
+
+
+def _refuse_fraction(percentile: float, info: ValidationInfo) -> float:
+    if percentile <= 1 and is_new(info):
+        raise ValueError(_FRACTION_MESSAGE)
+    return percentile
 
 
 class Objective(Model):
@@ -15,8 +40,8 @@ class Objective(Model):
 
     metric: Metric
     """Time to first token, to first token of the answer, per output token, between token events, or to last token."""
-    percentile: Annotated[float, Field(gt=0, le=100)] = 95
-    """The percentage of requests that must be within max."""
+    percentile: Annotated[float, Field(gt=0, le=100), AfterValidator(_refuse_fraction)] = 95
+    """The percentage of requests that must be within max, such as 95 or 99.9."""
     max: Duration
     """The limit, such as 300ms."""
 

@@ -1,16 +1,15 @@
 """The servers to measure, and how to reach them."""
 
-import re
 from typing import Annotated, Literal, Self
-from urllib.parse import parse_qs, urlsplit
+from urllib.parse import urlsplit
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import Field, ValidationInfo, field_validator, model_validator
 
-from latbench.spec.base import KeyRef, Model, Name, ObjectName, exactly_one, needs
+from latbench.masking import masked_prose, masked_value
+from latbench.spec.base import KeyRef, Model, Name, ObjectName, exactly_one, is_new, needs
 from latbench.spec.vllm import Vllm
 from latbench.spec.workload import ExtraBody, ModelName
 
-_SECRET_NAME = re.compile("(authorization|api[-_]?key|subscription[-_]key|^key|token|secret|password)$", re.I)
 Port = Annotated[int, Field(ge=1, le=65535)]
 Variable = Annotated[str, Field(max_length=128, pattern="^[A-Za-z_][A-Za-z0-9_]*$")]
 Money = Annotated[float, Field(ge=0, le=1e6)]
@@ -56,8 +55,8 @@ class Header(Model):
         return name
 
     @model_validator(mode="after")
-    def _keep_secrets_out(self) -> Self:
-        if self.value and _SECRET_NAME.search(self.name):
+    def _keep_secrets_out(self, info: ValidationInfo) -> Self:
+        if is_new(info) and self.value and masked_value(self.name, self.value) != self.value:
             raise ValueError(f"the value of {self.name} would be stored with the result; use valueFrom, or apiKey")
         return self
 
@@ -120,9 +119,11 @@ class Target(Model):
 
     @field_validator("url")
     @classmethod
-    def _name_a_host(cls, url: str | None) -> str | None:
-        parts = urlsplit(url or "http://unset")
-        if parts.username is not None or any(_SECRET_NAME.search(name) for name in parse_qs(parts.query)):
+    def _name_a_host(cls, url: str | None, info: ValidationInfo) -> str | None:
+        if url is None:
+            return None
+        parts = urlsplit(url)
+        if is_new(info) and (parts.username is not None or masked_prose(url) != url):
             raise ValueError("a password or key in the URL would be stored with the result; use apiKey or headers")
         if not parts.hostname or parts.port == 0:
             raise ValueError("write a URL such as https://llm.example.com/v1")
