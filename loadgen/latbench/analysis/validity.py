@@ -1,5 +1,6 @@
-"""The instrument's check of itself. A stage that passes is within 1 ms or 1% of the truth, whichever is larger."""
+"""The instrument's check of itself. A stage that passes is within load.timingTolerance of the truth."""
 
+import math
 from collections.abc import Iterator
 
 import numpy as np
@@ -9,16 +10,17 @@ from latbench.analysis.ledger import MOST_BLURRED
 from latbench.analysis.percentiles import Sample
 from latbench.analysis.records import Health, Records
 from latbench.result.stage import ClientFigures, Problem, StageResult
+from latbench.spec.load import TimingTolerance
 from latbench.spec.objective import Metric
 
-_CLOCK_STEP_S = 0.0005
+# A late send changes the load and no latency, so these limits are wider than the default tolerance.
 _LAG_MS, _LAG_SHARE_OF_E2E = 25, 0.05
 _STALL_MS, _STALL_SHARE_OF_E2E, _STALL_SHARE_OF_WINDOW = 150, 0.1, 0.0025
 _TIMED: tuple[Metric, ...] = ("ttft", "ttfo", "e2e", "tpot")
 
 
-def tolerance_ms(figure_ms: float) -> float:
-    return max(1.0, figure_ms / 100)
+def tolerance_ms(tolerance: TimingTolerance, figure_ms: float) -> float:
+    return max(tolerance.absolute.ms, tolerance.relative * figure_ms)
 
 
 def client_figures(records: Records, health: list[Health], workers: int, offered_per_s: float) -> ClientFigures:
@@ -46,16 +48,34 @@ def client_figures(records: Records, health: list[Health], workers: int, offered
 
 def _cause(client: ClientFigures) -> str:
     cpu, starved, throttled = client.worker_cpu or 0, client.worker_starved or 0, client.worker_throttled or 0
+    free_a_core = "stop other work on this machine, or choose a quieter node with podTemplate.spec.nodeSelector"
     if throttled > 0.01:
-        return f"A worker's CPU limit throttled it {throttled:.0%} of the time: raise or remove the limit"
+        return (
+            f"A worker's CPU limit throttled it {throttled:.0%} of the time: raise or remove the limit"
+            " (resources.limits.cpu in podTemplate, or --cpus of docker run)"
+        )
     if starved > 0.1 and starved > cpu / 3:
-        return f"A worker waited for a core {starved:.0%} of the time: give each worker a core of its own"
+        fewer_workers = "lower load.workers, " if client.workers > 1 and cpu < 0.5 else ""
+        return (
+            f"A worker waited for a core {starved:.0%} of the time, and needs a core of its own:"
+            f" {fewer_workers}{free_a_core}"
+        )
     if cpu + starved > 0.85:
         return f"A worker used {cpu:.0%} of a core: raise load.workers"
-    return f"A worker was held up for {client.longest_stall_ms or 0:.0f} ms: run again, or on a quieter machine"
+    return f"A worker was held up for {client.longest_stall_ms or 0:.0f} ms: {free_a_core}"
 
 
-def _doubted_figure(records: Records) -> str | None:
+def _how_to_accept(error_ms: float) -> str:
+    """Offers twice the error that was seen, since the next run's will differ."""
+    return f"To accept such an error, set load.timingTolerance.absolute to {math.ceil(2 * error_ms)}ms"
+
+
+def _largest_error_ms(client: ClientFigures, records: Records) -> float:
+    doubts_ms = [float(records[f"{metric}_doubt_ms"].max(initial=0)) for metric in ("ttft", "ttfo", "e2e")]
+    return max(client.longest_stall_ms or 0, client.send_lag_ms.max if client.send_lag_ms else 0, *doubts_ms)
+
+
+def _doubted_figure(records: Records, tolerance: TimingTolerance) -> str | None:
     """Recomputes each figure as if every late read had done the most harm that it could."""
     for metric in _TIMED:
         measured = latencies_ms(records, metric)
@@ -68,41 +88,49 @@ def _doubted_figure(records: Records) -> str | None:
             continue
         reported, least = (Sample(values).summary(detailed=False) for values in (measured, measured - doubts))
         for name in ("p50", "p90", "p95", "p99", "mean") if reported else ():
-            if (doubt_ms := getattr(reported, name) - getattr(least, name)) > tolerance_ms(getattr(least, name)):
+            doubt_ms = getattr(reported, name) - getattr(least, name)
+            if doubt_ms > tolerance_ms(tolerance, getattr(least, name)):
                 return f"{name} {metric.upper()} may be off by {doubt_ms:.1f} ms"
     return None
 
 
-def _lateness(stage: StageResult) -> str | None:
+def _lateness(stage: StageResult, tolerance: TimingTolerance) -> str | None:
     lag, stall_ms = stage.client.send_lag_ms, stage.client.longest_stall_ms or 0
     typical_ms = stage.e2e_ms.p50 if stage.e2e_ms else 0
-    if lag and lag.p99 > max(_LAG_MS, _LAG_SHARE_OF_E2E * typical_ms):
+    accepted_ms = tolerance_ms(tolerance, typical_ms)
+    if lag and lag.p99 > max(accepted_ms, _LAG_MS, _LAG_SHARE_OF_E2E * typical_ms):
         planned = f" of {stage.load.rate:.4g} planned" if stage.load.rate and stage.load.ramp_to is None else ""
         offered = f"{stage.client.offered_per_second:.4g} a second were offered{planned}"
         return f"requests left up to {lag.p99:.0f} ms late (p99), and {offered}"
-    if lag and typical_ms and stage.load.concurrency and lag.mean > tolerance_ms(typical_ms):
+    if lag and typical_ms and stage.load.concurrency and lag.mean > accepted_ms:
         return f"users sat idle for {lag.mean:.1f} ms between requests, so fewer than planned were in flight"
-    if stall_ms > max(_STALL_MS, _STALL_SHARE_OF_E2E * typical_ms, _STALL_SHARE_OF_WINDOW * stage.window.seconds * 1e3):
+    window_ms = stage.window.seconds * 1e3
+    if stall_ms > max(accepted_ms, _STALL_MS, _STALL_SHARE_OF_E2E * typical_ms, _STALL_SHARE_OF_WINDOW * window_ms):
         return f"a worker sent and read nothing for {stall_ms:.0f} ms"
     return None
 
 
-def _faults(stage: StageResult, records: Records, health: list[Health], blurred: float) -> Iterator[tuple[str, str]]:
-    if (step_s := max((one.clock_step_s for one in health), default=0)) > _CLOCK_STEP_S:
-        yield "ClockStep", f"a worker's clock was set by {step_s * 1e3:.1f} ms. Let it be slewed instead, and run again"
+def _faults(
+    stage: StageResult, records: Records, health: list[Health], blurred: float, tolerance: TimingTolerance
+) -> Iterator[tuple[str, str]]:
+    step_ms = 1e3 * max((one.clock_step_s for one in health), default=0)
+    if step_ms > max(tolerance.absolute.ms, 1) / 2:
+        cure = "Let the clock be slewed instead (remove makestep from chrony.conf, or run ntpd -x)"
+        yield "ClockStep", f"a worker's clock was set by {step_ms:.1f} ms. {cure}. {_how_to_accept(2 * step_ms)}"
         return
-    if lateness := _lateness(stage):
-        yield "ClientBehind", f"{lateness}. {_cause(stage.client)}"
-    doubt = _doubted_figure(records)
+    cure = f"{_cause(stage.client)}. {_how_to_accept(_largest_error_ms(stage.client, records))}"
+    if lateness := _lateness(stage, tolerance):
+        yield "ClientBehind", f"{lateness}. {cure}"
+    doubt = _doubted_figure(records, tolerance)
     if not doubt and blurred > MOST_BLURRED:
         doubt = f"{blurred:.0%} of the gaps between tokens could not be timed"
     if doubt:
-        yield "LateReads", f"{doubt}, because replies were read late. {_cause(stage.client)}"
+        yield "LateReads", f"{doubt}, because replies were read late. {cure}"
 
 
-def instrument_problems(stage: StageResult, records: Records, health: list[Health], blurred: float) -> list[Problem]:
+def instrument_problems(
+    stage: StageResult, records: Records, health: list[Health], blurred: float, tolerance: TimingTolerance | None = None
+) -> list[Problem]:
     """`blurred` is the share of the gaps behind ITL that could not be timed."""
-    return [
-        Problem(kind=kind, effect="Invalid", message=message)
-        for kind, message in _faults(stage, records, health, blurred)
-    ]
+    faults = _faults(stage, records, health, blurred, tolerance or TimingTolerance())
+    return [Problem(kind=kind, effect="Invalid", message=message) for kind, message in faults]

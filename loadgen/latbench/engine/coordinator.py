@@ -47,6 +47,8 @@ class Coordinator:
         setup = Setup(latbench_version=__version__, api=workload.api, stream=workload.stream)
         setup.measurement_method = MEASUREMENT_METHOD
         setup.workers, setup.seed = fleet.size, self._spec.load.seed
+        tolerance = self._spec.load.timing_tolerance
+        setup.timing_tolerance_ms, setup.timing_tolerance_share = tolerance.absolute.ms, tolerance.relative
         self._result = TargetResult(name=assignment.target, setup=setup)
 
     def run(self) -> TargetResult:

@@ -62,6 +62,9 @@ class Setup(Data):
     workers: int | None = None
     seed: int | None = None
     timestamps: Literal["Kernel", "Process"] | None = None
+    timing_tolerance_ms: Figure | None = None
+    """A valid stage's timing error is within this or timingToleranceShare, whichever is larger."""
+    timing_tolerance_share: Figure | None = None
     round_trip_ms: Figure | None = None
     connect_ms: Figure | None = None
     tls_ms: Figure | None = None
@@ -100,7 +103,7 @@ class Totals(Data):
     cooldown: Tally | None = None
     """Unmeasured load after a stage's window."""
     discarded: Tally | None = None
-    """The requests of attempts that were invalid, and were measured again."""
+    """The requests of attempts that were measured again, and a search's checks that the server answers."""
 
 
 class Fault(Data):
