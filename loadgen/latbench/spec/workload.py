@@ -23,6 +23,7 @@ MOST_TOKENS = 2_000_000
 Tokens = Annotated[int, Field(ge=1, le=MOST_TOKENS, strict=True)]
 Weight = Annotated[float, Field(gt=0, le=1e9)]
 ModelName = Annotated[str, Field(min_length=1, max_length=256)]
+TimeUnit = Literal["Seconds", "Milliseconds", "Microseconds", "Nanoseconds"]
 _OWNED = {
     "model": "set the target's model",
     "messages": "use workload.dataset",
@@ -120,7 +121,7 @@ class ClaimedFile(Model):
 
 
 class File(Model):
-    """A file, plain or gzipped, whose format is recognised by its content."""
+    """A text or Parquet file, plain or gzipped, whose format is recognised by its content."""
 
     rules = (exactly_one("path", "config_map", "persistent_volume_claim", "url"),)
     path: Annotated[str, Field(min_length=1, max_length=4096)] | None = None
@@ -138,10 +139,17 @@ class File(Model):
 
 
 class Dataset(File):
-    """Prompts from a file: plain text, CSV, JSONL with prompt or messages, OpenAI batch JSONL, or ShareGPT."""
+    """Prompts from a file: plain text, or CSV, JSON, JSONL or Parquet with prompts, messages or turns."""
 
     verbatim: bool = False
     """Send the prompts unchanged. By default six unique words lead each, so that a reused row misses the cache."""
+
+
+class TraceFile(File):
+    """Recorded arrivals and lengths, as CSV, JSON, JSONL or Parquet."""
+
+    time_unit: TimeUnit | None = None
+    """The unit of times that are numbers. Default: the format's own. A file that leaves it in doubt is refused."""
 
 
 class Shape(Model):
