@@ -90,7 +90,7 @@ def test_recorded_times_are_those_of_the_tokens_and_not_of_the_headers_or_the_ro
     assert len(replay(CAPTURES / "v0.32.0-cpu-model-speculative/completions_speculative").times) == 9
     assert len(replay(CAPTURES / "v0.36.0-rust-stub/chat_request_stream_interval_4").times) == 4
     thinking = replay(CAPTURES / "v0.36.0-python-stub-features/chat_reasoning")
-    assert thinking.reasoned and thinking.answer_ns > thinking.times[0]
+    assert thinking.content.reasoned and thinking.answer_ns > thinking.times[0]
     assert replay(CAPTURES / "v0.36.0-python-stub-features/chat_reasoning_cut_by_length").answer_ns == 0
 
 
@@ -109,7 +109,7 @@ def test_reasoning_is_the_first_token_and_the_answer_is_timed_apart(field):
 def test_thinking_as_plain_text_is_not_the_answer():
     pieces = ["<think>", "hm", "</thi", "nk>", "\n\n", "Yes"]
     reply = read(*[(10 + place, event(text)) for place, text in enumerate(pieces)], (20, event(finish="stop")))
-    assert (times_ms(reply)[0], reply.answer_ns / MS, reply.inline_thinking) == (10, 15, True)
+    assert (times_ms(reply)[0], reply.answer_ns / MS, reply.content.inline_thinking) == (10, 15, True)
 
 
 def test_a_running_count_reveals_tokens_that_a_parser_holds_back():

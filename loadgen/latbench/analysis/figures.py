@@ -14,17 +14,13 @@ from latbench.spec.objective import METRICS, Metric, Objective
 
 def latencies_ms(records: Records, metric: Metric) -> NDArray[np.float64]:
     """One value a request, NaN where it has none. Not for ITL, which is pooled."""
-    if metric != "tpot":
-        return records[f"{metric}_ms"].astype(np.float64)
-    decoding_ms = records["e2e_ms"].astype(np.float64) - records["ttft_ms"]
-    # Tokens that all came at once say nothing of the speed at which they were made.
-    timed = (records["output_tokens"] > 1) & (decoding_ms > 0)
-    return np.where(timed, decoding_ms / np.maximum(records["output_tokens"] - 1, 1), np.nan)
+    return records[f"{metric}_ms"].astype(np.float64)
 
 
 def _exempt(records: Records, metric: Metric) -> NDArray[np.bool_]:
     """A reply of one token has no decoding to be slow at."""
-    return np.asarray(records["ok"] & (records["output_tokens"] == 1) & (metric == "tpot"))
+    has_one_token = (records["output_tokens"] == 1) & (records["events"] == 1)
+    return np.asarray(records["ok"] & has_one_token & (metric == "tpot"))
 
 
 def good(records: Records, objectives: Sequence[Objective]) -> NDArray[np.bool_]:
@@ -51,12 +47,18 @@ def judge_objective(objective: Objective, sample: Sample, count: int) -> Objecti
     )
 
 
-def _lengths(counted: NDArray[Any], planned: NDArray[Any]) -> Lengths | None:
+def _lengths(counted: NDArray[Any], planned: NDArray[Any], hidden: NDArray[Any] | None = None) -> Lengths | None:
     if not counted.any():
         return None
     known = counted > 0
     planned_mean = planned[known].mean() if planned[known].all() else None
-    return Lengths(total=int(counted.sum(dtype=np.int64)), mean=counted[known].mean(), planned_mean=planned_mean)
+    hidden_mean = hidden[known].mean() if hidden is not None and hidden.any() else None
+    return Lengths(
+        total=int(counted.sum(dtype=np.int64)),
+        mean=counted[known].mean(),
+        planned_mean=planned_mean,
+        hidden_mean=hidden_mean,
+    )
 
 
 def _cache_hit_rate(cached: NDArray[Any], prompt: NDArray[Any]) -> float | None:
@@ -88,7 +90,7 @@ def summarise(
         objectives=[judge_objective(goal, samples[goal.metric], judged_over(goal.metric)) for goal in objectives],
         **{f"{metric}_ms": sample.summary(detailed) for metric, sample in samples.items()},
         prompt_tokens=_lengths(ok["prompt_tokens"], ok["planned_prompt_tokens"]),
-        output_tokens=_lengths(ok["output_tokens"], ok["planned_output_tokens"]),
+        output_tokens=_lengths(ok["output_tokens"], ok["planned_output_tokens"], ok["hidden_tokens"]),
         planned_cache_hit_rate=_cache_hit_rate(ok["reusable_tokens"], ok["prompt_tokens"]),
         cache_hit_rate=_cache_hit_rate(ok["cached_tokens"], ok["prompt_tokens"] * (ok["cached_tokens"] >= 0).any()),
     )

@@ -2,26 +2,31 @@
 
 import math
 from array import array
+from enum import IntEnum
 
 import numpy as np
 from msgspec import Struct, field
 from numpy.typing import NDArray
 
 from latbench.planning.calls import Call
+from latbench.wire.counting import TokenCount
 from latbench.wire.reply import Reply
 
 RECORD = np.dtype(
     [
         ("start_s", "f8"),  # from the start of the leg
-        *[(name, "f4") for name in ("lag_ms", "took_ms", "connect_ms", "ttft_ms", "ttfo_ms", "e2e_ms")],
+        *[(name, "f4") for name in ("lag_ms", "took_ms", "connect_ms", "ttft_ms", "ttfo_ms", "tpot_ms", "e2e_ms")],
         *[(f"{name}_doubt_ms", "f4") for name in ("ttft", "ttfo", "e2e")],
         *[(name, "i4") for name in ("prompt_tokens", "output_tokens", "cached_tokens", "events", "blurred")],
         *[(name, "i4") for name in ("planned_prompt_tokens", "planned_output_tokens", "reusable_tokens", "group")],
-        *[(name, "u1") for name in ("segment", "kind", "turn")],
-        *[(name, "?") for name in ("ok", "sampled", "counted", "reasoned", "inline_thinking")],
+        *[(name, "i4") for name in ("hidden_tokens", "timed_tokens")],
+        *[(name, "u1") for name in ("segment", "kind", "turn", "mismatch", "ending")],
+        *[(name, "?") for name in ("ok", "cut_off", "sampled", "counted", "forced_length", "had_empty_events")],
+        *[(name, "?") for name in ("reasoned", "inline_thinking", "unopened_thinking")],
     ]
 )
-"""A time that a request lacks is NaN. cached_tokens and group are -1 where there is none."""
+"""A time that a request lacks is NaN. cached_tokens and group are -1 where there is none.
+output_tokens are the billed ones, and timed_tokens are those that TPOT is divided by."""
 Records = NDArray[np.void]
 GAP_STEP = math.log(1.001)
 """Gaps between token events are counted in buckets 0.1% wide, from 1 ns up."""
@@ -29,6 +34,13 @@ ITL_SAMPLE = 16
 """One stream in so many is always read promptly, so that ITL can be told when the others are not."""
 SLICE_S = 0.01
 """Token arrivals are counted in slices this long."""
+
+
+class Ending(IntEnum):
+    OTHER = 0
+    AT_LIMIT = 1
+    STOP_AFTER_SENTENCE = 2
+    STOP_IN_SENTENCE = 3
 
 
 class Health(Struct):
@@ -83,11 +95,25 @@ class Flight(Struct, gc=False, eq=False):
     took_s: float = 0
 
 
-def _record(flight: Flight) -> tuple[float, ...]:
+def _ending(reply: Reply) -> Ending:
+    if reply.finish_reason in ("length", "max_tokens", "model_length"):
+        return Ending.AT_LIMIT
+    if reply.finish_reason == "stop":
+        return Ending.STOP_AFTER_SENTENCE if reply.content.ends_a_sentence else Ending.STOP_IN_SENTENCE
+    return Ending.OTHER
+
+
+def _tpot_ms(reply: Reply, count: TokenCount) -> float:
+    decoding_ns = reply.times[-1] - reply.times[count.first_timed] if count.timed else 0
+    # Tokens that all came at once say nothing of the speed at which they were made.
+    return decoding_ns / count.timed / 1e6 if decoding_ns > 0 else math.nan
+
+
+def _record(flight: Flight, count: TokenCount) -> tuple[float, ...]:
     call, reply, usage = flight.call, flight.reply, flight.reply.usage
     ok = reply.error is None
     streamed = ok and bool(call.fields["stream"])
-    details = usage.prompt_tokens_details if usage else None
+    cached_tokens = usage.cached_tokens if usage else None
     return (
         flight.start_s,
         flight.lag_s * 1e3,
@@ -95,36 +121,45 @@ def _record(flight: Flight) -> tuple[float, ...]:
         reply.connect_ns / 1e6 or math.nan,
         (reply.times[0] - reply.start_ns) / 1e6 if streamed else math.nan,
         (reply.answer_ns - reply.start_ns) / 1e6 if streamed and reply.answer_ns else math.nan,
+        _tpot_ms(reply, count) if streamed else math.nan,
         (reply.times[-1] - reply.start_ns) / 1e6 if ok else math.nan,
         (reply.setup_doubt_ns + reply.first_doubt_ns) / 1e6,
         (reply.setup_doubt_ns + reply.answer_doubt_ns) / 1e6,
         (reply.setup_doubt_ns + reply.last_doubt_ns) / 1e6,
         (usage.prompt_tokens if usage else None) or 0,
-        reply.output_tokens,
-        -1 if not details or details.cached_tokens is None else details.cached_tokens,
+        count.billed,
+        -1 if cached_tokens is None else cached_tokens,
         len(reply.times),
         len(reply.blurred),
         call.prompt_tokens,
         0 if call.ends_by_itself else call.output_tokens,
         call.reusable_tokens,
         call.group,
+        count.hidden,
+        count.timed,
         flight.segment,
         call.kind,
         call.turn,
+        count.mismatch if streamed else 0,
+        _ending(reply),
         ok,
+        reply.error is not None and reply.error[0] == "CutOff",
         reply.sampled,
-        bool(usage and usage.completion_tokens),
-        reply.reasoned,
-        reply.inline_thinking,
+        bool(usage and (usage.completion_tokens or count.hidden)),
+        bool(call.fields.get("ignore_eos")) and call.fields.keys().isdisjoint(("stop", "stop_token_ids")),
+        reply.empty_events > 0,
+        reply.content.reasoned,
+        reply.content.inline_thinking,
+        reply.content.unopened_thinking,
     )
 
 
-def _gaps(key: tuple[int, int, int, bool], replies: list[Reply]) -> Gaps:
+def _gaps(key: tuple[int, int, int, bool], replies: list[tuple[Reply, TokenCount]]) -> Gaps:
     times, left_out = array("q"), array("q")
-    for reply in replies:
+    for reply, count in replies:
         if reply.blurred:
             left_out.frombytes((np.asarray(reply.blurred) + len(times)).tobytes())
-        left_out.append(len(times))
+        left_out.extend(range(len(times), len(times) + min(count.first_timed + 1, len(reply.times))))
         times += reply.times
     gaps_ns = np.delete(np.diff(times, prepend=0), left_out)  # each event's gap from the one before
     counts = np.bincount(np.rint(np.log(np.maximum(gaps_ns, 1)) / GAP_STEP).astype(np.intp))
@@ -149,15 +184,18 @@ def pack(flights: list[Flight], keep_ids: bool = False) -> Batch:
     """Reduces ended requests to their records, their pooled gaps and their tokens' arrival times."""
     if not flights:
         return Batch()
-    groups: dict[tuple[int, int, int, bool], list[Reply]] = {}
+    groups: dict[tuple[int, int, int, bool], list[tuple[Reply, TokenCount]]] = {}
     errors: dict[tuple[int, str], list[str]] = {}
+    rows = []
     for flight in flights:
-        reply = flight.reply
+        reply, count = flight.reply, flight.reply.count()
+        rows.append(_record(flight, count))
         if reply.error:
             errors.setdefault((flight.segment, reply.error[0]), []).append(reply.error[1])
         elif len(reply.times) > 1:
-            groups.setdefault((flight.segment, flight.call.kind, flight.call.turn, reply.sampled), []).append(reply)
-    records = np.array([_record(flight) for flight in flights], RECORD)
+            key = flight.segment, flight.call.kind, flight.call.turn, reply.sampled
+            groups.setdefault(key, []).append((reply, count))
+    records = np.array(rows, RECORD)
     return Batch(
         records.tobytes(),
         [_gaps(key, replies) for key, replies in groups.items()],

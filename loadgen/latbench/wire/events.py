@@ -7,12 +7,18 @@ from msgspec import Meta, Struct
 
 from latbench.wire.error_page import text_of_page
 
-Count = Annotated[int, Meta(ge=0, lt=2**31)]
+MAX_COUNT = 2**31 - 1
+Count = Annotated[int, Meta(ge=0, le=MAX_COUNT)]
 
 
 class Function(Struct):
     name: str | None = None
-    arguments: str | None = None
+    arguments: str | dict[str, Any] | None = None
+
+    def arguments_text(self) -> str:
+        if isinstance(self.arguments, dict):
+            return msgspec.json.encode(self.arguments).decode()
+        return self.arguments or ""
 
 
 class ToolCall(Struct):
@@ -21,13 +27,49 @@ class ToolCall(Struct):
     function: Function | None = None
 
 
+class Part(Struct):
+    """One item of content or reasoning that comes as a list."""
+
+    text: str | None = None
+    thinking: "str | list[Part] | None" = None
+    summary: "str | list[Part] | None" = None
+
+
+def _text_of(content: str | list[Part] | None) -> str:
+    return "".join(part.text or "" for part in content) if isinstance(content, list) else content or ""
+
+
 class Delta(Struct, gc=False):
-    content: str | None = None
+    content: str | list[Part] | None = None
     role: str | None = None
     reasoning: str | None = None
     reasoning_content: str | None = None
+    reasoning_details: list[Part] | None = None
     refusal: str | None = None
     tool_calls: list[ToolCall] | None = None
+    function_call: Function | None = None
+
+    def answer_text(self) -> str:
+        return _text_of(self.content) or self.refusal or ""
+
+    def reasoning_text(self) -> str:
+        """Servers that fill several of these fields put the same text in each."""
+        if text := self.reasoning or self.reasoning_content:
+            return text
+        if self.reasoning_details:
+            return "".join(part.text or _text_of(part.summary) for part in self.reasoning_details)
+        if isinstance(self.content, list):
+            return "".join(_text_of(part.thinking or part.summary) for part in self.content)
+        return ""
+
+    def calls(self) -> list[ToolCall]:
+        """Without the blank ones that some gateways put in every event."""
+        if not (self.tool_calls or self.function_call):
+            return []
+        calls = self.tool_calls or [ToolCall(function=self.function_call)]
+        return [
+            call for call in calls if call.id or (call.function and (call.function.name or call.function.arguments))
+        ]
 
 
 class Choice(Struct, gc=False):
@@ -42,10 +84,42 @@ class PromptDetails(Struct, gc=False):
     cached_tokens: Count | None = None
 
 
+class CompletionDetails(Struct, gc=False):
+    reasoning_tokens: Count | None = None
+
+
 class Usage(Struct, gc=False):
     prompt_tokens: Count | None = None
     completion_tokens: Count | None = None
+    total_tokens: Count | None = None
     prompt_tokens_details: PromptDetails | None = None
+    completion_tokens_details: CompletionDetails | None = None
+    reasoning_tokens: Count | None = None
+    """Where SGLang puts it."""
+
+    @property
+    def cached_tokens(self) -> int | None:
+        return self.prompt_tokens_details.cached_tokens if self.prompt_tokens_details else None
+
+    @property
+    def stated_reasoning_tokens(self) -> int:
+        details = self.completion_tokens_details
+        return (details.reasoning_tokens if details else None) or self.reasoning_tokens or 0
+
+    def completed_from(self, earlier: "Usage | None") -> "Usage":
+        """Some gateways state the prompt's tokens only at the start, or end with a block of zeros."""
+        if earlier is None:
+            return self
+        if not self.completion_tokens and not self.total_tokens:
+            return earlier
+        if not self.prompt_tokens:
+            self.prompt_tokens, self.total_tokens = earlier.prompt_tokens, None
+        self.prompt_tokens_details = self.prompt_tokens_details or earlier.prompt_tokens_details
+        return self
+
+
+class GroqFields(Struct, gc=False):
+    usage: Usage | None = None
 
 
 class Event(Struct, gc=False):
@@ -56,6 +130,11 @@ class Event(Struct, gc=False):
     error: Any = None
     message: Any = None
     detail: Any = None
+    x_groq: GroqFields | None = None
+
+    @property
+    def stated_usage(self) -> Usage | None:
+        return self.usage or (self.x_groq.usage if self.x_groq else None)
 
     @property
     def complaint(self) -> str | None:
@@ -80,6 +159,11 @@ decode_event = msgspec.json.Decoder(Event).decode
 decode_identity = msgspec.json.Decoder(Identity).decode
 
 
+def is_truncated(error: Exception) -> bool:
+    """Whether the JSON was sound as far as it went. msgspec has no class of error for that."""
+    return str(error) == "Input data was truncated"
+
+
 def complaint_in(body: bytes | bytearray) -> str:
     """What an error reply says."""
     text = body.decode(errors="replace").strip()
@@ -102,7 +186,8 @@ def join_answer(parts: list[Delta]) -> dict[str, Any]:
                 "function": {"name": "", "arguments": ""},
             }
             function = tools.setdefault(place if call.index is None else call.index, blank)["function"]
-            for name in function:
-                function[name] += getattr(call.function, name, None) or ""
-    answer = {"role": "assistant", "content": "".join(part.content or "" for part in parts)}
+            if call.function:
+                function["name"] += call.function.name or ""
+                function["arguments"] += call.function.arguments_text()
+    answer = {"role": "assistant", "content": "".join(_text_of(part.content) for part in parts)}
     return {**answer, "tool_calls": list(tools.values())} if tools else answer

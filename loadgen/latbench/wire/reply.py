@@ -6,7 +6,7 @@ import httptools
 
 from latbench.wire.events import complaint_in
 from latbench.wire.retry_after import RETRY_HEADERS, retry_after_s
-from latbench.wire.tokens import ERROR_BYTES, Tokens
+from latbench.wire.tokens import DEFAULT_TOLERANCE, ERROR_BYTES, Tokens
 
 # Generous even for 20 log probabilities a token. No server can make a reply hold more than this.
 _SPARE_BYTES = 8 << 20
@@ -17,21 +17,29 @@ _ALL_HELD_BYTES = 128 << 20
 
 class Reply(Tokens):
     __slots__ = (
-        "_budget _chunks _head_end _held _parser _retry_headers _streamed _whole connect_ns keep_alive on_body"
-        " round_trip_us setup_doubt_ns start_ns status tls_ns"
+        "_budget _chunks _head_end _held _may_be_stream _parser _retry_headers _streamed _whole connect_ns keep_alive"
+        " on_body round_trip_us setup_doubt_ns start_ns status tls_ns"
     ).split()
 
     _all_held_bytes: ClassVar[int] = 0
     """Over the whole process: a limit for each reply alone would grow with the number of streams."""
 
-    def __init__(self, streamed: bool, most_tokens: int, keep_parts: bool = False, keep_id: bool = False) -> None:
-        super().__init__(most_tokens, keep_parts, keep_id)
+    def __init__(
+        self,
+        streamed: bool,
+        most_tokens: int,
+        keep_parts: bool = False,
+        keep_id: bool = False,
+        tolerance: tuple[int, float] = DEFAULT_TOLERANCE,
+    ) -> None:
+        super().__init__(most_tokens, keep_parts, keep_id, tolerance)
         self._chunks: list[bytes] = []
         self.on_body = self._chunks.append  # the parser's callback, which so runs no Python for each chunk
         self._parser: httptools.HttpResponseParser | None = httptools.HttpResponseParser(self)
         self._budget = _SPARE_BYTES + _BYTES_PER_TOKEN * most_tokens
         self._head_end = self._budget - _HEAD_BYTES  # how low the budget may fall before the next byte of the body
-        self._streamed, self._whole = streamed, not streamed
+        self._streamed = self._may_be_stream = streamed
+        self._whole = True  # until the body proves to be a stream
         self._held = bytearray()
         self._retry_headers: dict[bytes, bytes] = {}
         self.status, self.keep_alive = 0, False
@@ -72,9 +80,7 @@ class Reply(Tokens):
 
     def on_header(self, name: bytes, value: bytes) -> None:
         name = name.lower()
-        if name == b"content-type" and b"application/json" in value:
-            self._whole = True
-        elif name == b"content-encoding" and value != b"identity":
+        if name == b"content-encoding" and value != b"identity":
             self.fail("BadReply", "the reply is compressed, though that was not asked for")
         elif name in RETRY_HEADERS:
             self._retry_headers[name] = value
@@ -82,7 +88,6 @@ class Reply(Tokens):
     def on_headers_complete(self) -> None:
         if self._parser:
             self.status = self._parser.get_status_code()
-            self._whole |= self.status > 200
 
     def on_message_complete(self) -> None:
         if self._chunks:
@@ -95,12 +100,19 @@ class Reply(Tokens):
         body = b"".join(self._chunks)
         self._chunks.clear()
         self._head_end = self._budget - _HEAD_BYTES
-        if self._whole:
+        if self._whole and not self._opens_stream(body):
             self._hold(body)
             if self.status > 200 and len(self._held) > ERROR_BYTES:
                 self._conclude()
         else:
             self._read_lines((self._whole_lines(body) if self._held or body[-1:] != b"\n" else body).splitlines())
+
+    def _opens_stream(self, body: bytes) -> bool:
+        """The body's first character decides, since proxies label streams application/json."""
+        if self._may_be_stream and self.status == 200 and body.strip():
+            self._may_be_stream = False
+            self._whole = body.lstrip().startswith((b"{", b"["))
+        return not self._whole
 
     def _whole_lines(self, chunk: bytes) -> bytes:
         end = max(chunk.rfind(b"\n"), chunk.rfind(b"\r")) + 1

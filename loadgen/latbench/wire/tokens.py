@@ -2,41 +2,79 @@
 
 import contextlib
 from array import array
+from bisect import bisect_left
+from codecs import BOM_UTF8
 
-from latbench.wire.events import UNREADABLE, Choice, Delta, Usage, complaint_in, decode_event, decode_identity
+from latbench.wire.content import MAX_PIECE_CHARACTERS, Content
+from latbench.wire.counting import (
+    MAX_CONTROL_TOKENS,
+    Stream,
+    TokenCount,
+    billed_and_reasoning,
+    count_tokens,
+    hidden_reasoning,
+)
+from latbench.wire.empty_events import empty_tokens
+from latbench.wire.events import (
+    UNREADABLE,
+    Choice,
+    Delta,
+    Event,
+    Usage,
+    complaint_in,
+    decode_event,
+    decode_identity,
+    is_truncated,
+)
 
 ERROR_BYTES = 64 << 10
+_MAX_DATA_LINES = 256
 _LAST_TOKENS = 6
-_HARMLESS_NS = 1_000_000
+DEFAULT_TOLERANCE = 1_000_000, 0.01
+"""The timing error that does no harm: nanoseconds, or a share of what is timed if that is more."""
+_ABORTED = {"abort", "error", "cancelled", "network_error", "insufficient_system_resource"}
+_FILTERED = {"content_filter", "content_filtered", "sensitive", "guardrail_intervened", "safety", "recitation"}
 
 
 class Tokens:
     """The base of Reply, which feeds it. Times are nanoseconds on the wall clock, as the kernel's stamps are."""
 
     __slots__ = (
-        "_last_tokens _late _most_tokens _pending_ns _running _thinking _token_event answer_doubt_ns answer_ns"
-        " blurred done error events finish_reason first_doubt_ns id inline_thinking now_ns parts reasoned sampled"
-        " times usage"
+        "_added_before _answer_index _data_lines _empty_doubts_ns _empty_finish_ns _empty_times _first_count"
+        " _is_plain _last_tokens _late _most_tokens _pieces _saw_done _token_usage _tokens_before_other"
+        " _tolerance answer_doubt_ns answer_ns blurred content done empty_events error events finish_reason"
+        " first_doubt_ns id now_ns parts sampled times usage"
     ).split()
 
-    def __init__(self, most_tokens: int, keep_parts: bool, keep_id: bool) -> None:
-        self._most_tokens = most_tokens
+    def __init__(self, most_tokens: int, keep_parts: bool, keep_id: bool, tolerance: tuple[int, float]) -> None:
+        self._most_tokens, self._tolerance = most_tokens, tolerance
         self._last_tokens = _LAST_TOKENS  # how near its end a stream that is read late becomes urgent
-        self._running = -1  # the server's running token count, where it sends one
-        self._pending_ns = 0  # when a finish event came that may or may not hold a token
-        self._token_event = 0  # which event held the latest token
+        self.content = Content()
+        self._pieces = self.content.pieces
+        self._is_plain = False  # whether more text needs no closer look
+        self._saw_done = False
+        self._data_lines: list[bytes] = []  # the start of an event that spans several lines
+        self._answer_index = 0
+        self._first_count = 0  # the server's running count at the first token event, where it sends one
+        self._token_usage: Usage | None = None  # the usage that came with the latest token event
+        self._empty_times = array("q")  # events with no text, which may be tokens or keep-alives
+        self._empty_finish_ns = 0
+        self._empty_doubts_ns: dict[int, int] = {}  # by the stamp of a late read that held one
+        self._added_before = 0  # how many of them proved to be tokens from before the last read
+        self._tokens_before_other = -1  # how many token events there were when the latest other event came
         self._late = 0, 0  # the stamp of the latest late read, and the doubt about its last token
-        self._thinking: str | None = None
         self.sampled = False
         """Whether this is one of the streams whose every gap is timed even when the worker is at its limit."""
         self.now_ns = self.answer_ns = self.events = 0
+        self.empty_events = 0
+        """How many events had a choice and no token, the opening and the finish event aside."""
         self.times = array("q")
         """When each token event arrived."""
         self.first_doubt_ns = self.answer_doubt_ns = 0
         """How much of the first token's and the answer's times may be the worker's own delay."""
         self.blurred = array("q")
         """Token events whose gap from the one before is in doubt."""
-        self.done = self.reasoned = self.inline_thinking = False
+        self.done = False
         self.finish_reason: str | None = None
         self.usage: Usage | None = None
         self.error: tuple[str, str] | None = None
@@ -49,12 +87,16 @@ class Tokens:
 
     def blur(self, first: int, doubt_ns: int, stamped: bool = True) -> bool:
         """The last read came late. Doubts its tokens, from `first` on, but for one that the kernel's stamp is for."""
-        followed = self.done or self._token_event != self.events or not stamped
+        if self.now_ns == self._empty_finish_ns or self.now_ns in self._empty_times[-1:]:
+            self._empty_doubts_ns[self.now_ns] = doubt_ns
+        first += self._added_before
         tokens = len(self.times)
+        followed = self.done or self._tokens_before_other == tokens or not stamped
         if tokens - first < (1 if followed else 2):
             return False
         shortest_gap_ns = self.times[-1] - self.times[-2] if tokens > 1 else 0
-        if doubt_ns > max(_HARMLESS_NS, shortest_gap_ns // 100):
+        harmless_ns, harmless_share = self._tolerance
+        if doubt_ns > max(harmless_ns, shortest_gap_ns * harmless_share):
             self.blurred.extend(range(first or 1, tokens))
             # The next late read will bring about as many tokens as this one, and must not bring the last.
             self._last_tokens = max(self._last_tokens, (tokens - first) * 3 // 2)
@@ -70,7 +112,9 @@ class Tokens:
         """Whether the next token's own time matters. Those in mid-stream can be read late, several at once."""
         if self.done or self.sampled or not self.answer_ns:
             return not self.done
-        return bool(self.blurred) and max(len(self.times), self._running) + self._last_tokens >= self._most_tokens
+        if not self.blurred:
+            return False
+        return max(len(self.times), _completion_tokens(self.usage)) + self._last_tokens >= self._most_tokens
 
     @property
     def last_doubt_ns(self) -> int:
@@ -78,101 +122,195 @@ class Tokens:
 
     @property
     def output_tokens(self) -> int:
-        return (self.usage.completion_tokens if self.usage else None) or len(self.times)
+        """As billed, or one for each token event if the server did not say."""
+        return self._billed_and_reasoning()[0] or len(self.times)
+
+    def count(self) -> TokenCount:
+        return count_tokens(self.usage, self._stream())
+
+    def _billed_and_reasoning(self) -> tuple[int, int]:
+        return billed_and_reasoning(self.usage, len(self.times) - self._answer_index if self.answer_ns else 0)
+
+    def _stream(self) -> Stream:
+        answer_index = self._answer_index if self.answer_ns else len(self.times)
+        return Stream(self.times, answer_index, self.content, self._first_count, _completion_tokens(self._token_usage))
 
     def _read_lines(self, lines: list[bytes]) -> None:
         """One loop with no call for the usual token, since a worker at its limit spends much of its time here."""
-        for line in filter(None, lines):
+        for line in lines:
+            if not line:
+                continue
             if self.done:
                 return
             if line[:5] != b"data:":
-                if line.startswith(b"error:"):
-                    self.fail("ErrorEvent", complaint_in(line[6:]))
+                self._read_other_line(line)
                 continue
             self.events += 1
             try:
                 event = decode_event(data := line[5:])
-            except UNREADABLE as error:
-                if data.strip() not in (b"[DONE]", b""):
-                    self.fail("BadReply", f"{error}: {data[:ERROR_BYTES].decode(errors='replace')}")
+            except UNREADABLE:
+                self._read_data_line(data)
                 continue
-            if usage := event.usage:
-                self.usage = usage
-            if not event.choices or event.error:
-                if complaint := event.complaint:
-                    self.fail("ErrorEvent", complaint)
-                continue
-            choice = event.choices[0]
-            delta = choice.delta
-            if choice.finish_reason:
-                self.finish_reason = choice.finish_reason
-            # Nearly every event is one more piece of an answer that has begun.
-            if self.answer_ns and (delta.content if delta else choice.text) and self.parts is None:
-                if usage:
-                    self._running = usage.completion_tokens or 0
-            elif not self._holds_token(choice, usage, data):
-                continue
-            self.times.append(self.now_ns)
-            self._token_event = self.events
+            # Nearly every event is one more piece of an answer that has begun. A ">" may end a thinking tag.
+            if self._is_plain and event.choices:
+                choice = event.choices[0]
+                text = choice.delta.content if choice.delta else choice.text
+                is_last = choice.finish_reason or event.error
+                if type(text) is str and text and ">" not in text and len(text) < MAX_PIECE_CHARACTERS and not is_last:
+                    if event.usage:
+                        self.usage = self._token_usage = event.usage
+                    self._pieces.append(text)
+                    self.times.append(self.now_ns)
+                    continue
+            if self._data_lines:
+                self._read_data_line(data)
+            else:
+                self._read_event(event, data)
 
-    def _holds_token(self, choice: Choice, usage: Usage | None, data: bytes) -> bool:
-        delta = choice.delta or choice.message or Delta(content=choice.text)
+    def _read_other_line(self, line: bytes) -> None:
+        """Comments, event names and ids say nothing that is needed."""
+        if line.startswith(b"error:"):
+            self.fail("ErrorEvent", complaint_in(line[6:]))
+        elif line.startswith(BOM_UTF8 + b"data:"):
+            self._read_lines([line.removeprefix(BOM_UTF8)])
+
+    def _read_data_line(self, data: bytes) -> None:
+        """A line that is no event by itself: the end marker, or one of the several lines of an event."""
+        self._tokens_before_other = len(self.times)
+        if not self._data_lines and data.strip() in (b"[DONE]", b""):
+            self._saw_done |= bool(data.strip())
+            return
+        self._data_lines.append(data)
+        joined = b"\n".join(self._data_lines)
+        try:
+            event = decode_event(joined)
+        except UNREADABLE as error:
+            self._is_plain = False
+            if not is_truncated(error) or len(self._data_lines) > _MAX_DATA_LINES or len(joined) > ERROR_BYTES:
+                self._data_lines.clear()
+                self.fail("BadReply", f"{error}: {joined[:ERROR_BYTES].decode(errors='replace')}")
+            return
+        self._data_lines.clear()
+        self._read_event(event, joined)
+
+    def _read_event(self, event: Event, data: bytes) -> None:
+        usage, count_before = event.stated_usage, _completion_tokens(self.usage)
+        if usage:
+            self.usage = usage.completed_from(self.usage)
+        if not event.choices or event.error:
+            self._tokens_before_other = len(self.times)
+            if complaint := event.complaint:
+                self.fail("ErrorEvent", complaint)
+            return
         if self.id is None:
             self.id = ""
             with contextlib.suppress(*UNREADABLE):
                 self.id = decode_identity(data).id[:256]
+        choice = event.choices[0]
+        delta = choice.delta or choice.message or Delta(content=choice.text)
         if self.parts is not None:
             self.parts.append(delta)
-        before = self._running
-        # llama.cpp sends its one count on the finish event, which is no running count.
-        counted = usage is not None and usage.completion_tokens is not None
-        if usage and counted and (before >= 0 or not choice.finish_reason):
-            self._running = usage.completion_tokens or 0
-        if delta.content or delta.tool_calls or delta.refusal:
-            if not self.answer_ns and self._is_answer(delta.content):
-                self.answer_ns = self.now_ns
-            return True
-        if delta.reasoning or delta.reasoning_content:
-            self.reasoned = True
-            return True
+        if self._holds_text(delta) or self._holds_empty_token(choice, delta, usage, count_before):
+            if not self.times:
+                self._first_count = _completion_tokens(usage)
+            self._token_usage = usage
+            self.times.append(self.now_ns)
+        else:
+            self._tokens_before_other = len(self.times)
+        if choice.finish_reason:
+            self.finish_reason = choice.finish_reason.lower()
+        self._is_plain = self.content.is_answering and self.parts is None
+
+    def _holds_text(self, delta: Delta) -> bool:
+        content = self.content
+        had_inline_thinking = content.inline_thinking
+        if not content.add(delta):
+            return False
+        if content.inline_thinking and not had_inline_thinking:
+            self.answer_ns = self.answer_doubt_ns = 0  # what seemed to be the answer was thinking
+        if content.is_answering and not self.answer_ns:
+            self.answer_ns, self._answer_index = self.now_ns, len(self.times)
+        return True
+
+    def _holds_empty_token(self, choice: Choice, delta: Delta, usage: Usage | None, count_before: int) -> bool:
+        """True if the event itself proves it. Otherwise the event is noted, and the final count decides."""
+        if self.finish_reason:
+            self.empty_events += 1
+            return False
         if choice.token_ids is not None:
             return bool(choice.token_ids)
-        if counted and self._running >= 0:
-            return self._running > max(before, 0)
+        # A count that first comes on the opening or the finish event is no running count.
+        opens_or_ends = delta.role or choice.finish_reason
+        if usage and (self._first_count or not (self.times or opens_or_ends)):
+            return _completion_tokens(usage) > count_before
         if choice.finish_reason:
-            self._pending_ns = self.now_ns
-            return False
-        # Empty text is a real token: part of a character, a special token, or text that is held back.
-        return delta.role is None and (choice.delta is not None or choice.text is not None)
+            self._empty_finish_ns = self.now_ns
+        # TGI names the role in every event, so only an event before the first token is taken to open the reply.
+        elif (self.times or not delta.role) and not _completion_tokens(usage):
+            self._empty_times.append(self.now_ns)
+            self.empty_events += 1
+        return False
 
-    def _is_answer(self, text: str | None) -> bool:
-        """Without a reasoning parser on the server, thinking arrives as text between <think> tags."""
-        if text is None:
-            return True
-        if self._thinking is None:
-            if self.inline_thinking:
-                return not text.isspace()
-            if not text.lstrip().startswith("<think>"):
-                return True
-            self.reasoned = self.inline_thinking = True
-        _, closed, answer = (seen := (self._thinking or "") + text).partition("</think>")
-        self._thinking = None if closed else seen[-8:]
-        return bool(answer.strip())
+    def _add_empty_tokens(self) -> None:
+        billed, reasoning = self._billed_and_reasoning()
+        stream = self._stream()
+        hidden = hidden_reasoning(reasoning, stream)
+        summary_events = stream.answer_index if hidden and self.content.reasoned else 0
+        missing = billed - hidden - (len(self.times) - summary_events)
+        if missing <= 0:
+            return
+        added = empty_tokens(missing, self.times, self._empty_times, self._empty_finish_ns, self.content)
+        if not added:
+            return
+
+        def new_index(index: int) -> int:
+            return index + bisect_left(added, self.times[index])
+
+        self.empty_events -= len(added) - (added[-1] == self._empty_finish_ns)
+        blurred = {new_index(index) for index in self.blurred}
+        if self.answer_ns:
+            self._answer_index = new_index(self._answer_index)
+        self.times = array("q", sorted([*self.times, *added]))
+        self._added_before = bisect_left(added, self.now_ns)
+        for at_ns in self._empty_doubts_ns.keys() & added:
+            doubt_ns = self._empty_doubts_ns[at_ns]
+            if doubt_ns > self._tolerance[0]:
+                blurred.update(range(bisect_left(self.times, at_ns) or 1, bisect_left(self.times, at_ns + 1)))
+            if at_ns == self.times[0]:
+                self.first_doubt_ns = doubt_ns
+            if at_ns == self.times[-1]:
+                self._late = at_ns, doubt_ns
+        self.blurred = array("q", sorted(blurred))
 
     def _finish(self, cut: bool) -> None:
-        # An empty finish event holds the end-of-sequence token on some servers and none on others. The count tells.
-        if self._pending_ns and (self.output_tokens == len(self.times) + 1 or (self.output_tokens and not self.times)):
-            self.times.append(self._pending_ns)
-            self._token_event = self.events - 1
+        if self._empty_times or self._empty_finish_ns:
+            self._add_empty_tokens()
+        if not self.finish_reason and self._saw_done and self.output_tokens >= self._most_tokens:
+            self.finish_reason = "length"  # some gateways send none, but this reply has all that was asked for
         self.error, self.done = self.error or self._shortfall(cut), True
 
     def _shortfall(self, cut: bool) -> tuple[str, str] | None:
-        if self.finish_reason in ("abort", "error"):
+        if self.finish_reason in _ABORTED:
             return "Aborted", f"the server ended the reply with finish_reason {self.finish_reason}"
+        if self.finish_reason in _FILTERED:
+            return "ContentFiltered", f"a content filter ended the reply (finish_reason {self.finish_reason})"
         if cut and not self.finish_reason:
             return "Disconnected", f"the connection closed after {len(self.times)} token events"
+        if self._data_lines:
+            return "BadReply", f"an event is incomplete: {self._data_lines[0].decode(errors='replace')}"
+        if not self._pieces and self.finish_reason:
+            billed = self._billed_and_reasoning()[0]
+            if billed and (not self.times or (len(self.times) == 1 and billed > MAX_CONTROL_TOKENS)):
+                return "NoAnswer", (
+                    f"the server counted {billed} tokens and showed none, as when hidden reasoning uses them all;"
+                    " raise outputTokens, or lower the reasoning effort in extraBody"
+                )
         if not self.times:
             return "EmptyReply", "the reply held no token"
         if not self.finish_reason:
             return "Unfinished", f"the reply ended after {len(self.times)} token events with no finish reason"
         return None
+
+
+def _completion_tokens(usage: Usage | None) -> int:
+    return (usage.completion_tokens or 0) if usage else 0
