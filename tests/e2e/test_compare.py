@@ -8,13 +8,15 @@ CHART = ROOT / "charts/latbench-compare"
 
 def install(ns, release, *flags):
     values = with_image((CHART / "examples/simulated.yaml").read_text())
+    # By concurrency the search is short, and its answer is known: the batch limit.
+    flags += ("--set=load.search.by=Concurrency,load.search.tolerance=0.1,load.search.timeLimit=3m",)
     notes = shell("helm", "install", release, CHART, "-n", ns.name, "-f", "-", *flags, text=values)
     return notes.split("kubectl wait lb/")[1].split()[0]
 
 
 @pytest.mark.timeout(600)
 def test_one_helm_install_finds_each_pools_capacity_and_the_cheapest_which_follows_the_prices(ns, gpu_pools):
-    winners = {install(ns, "cheap"): "h100", install(ns, "dear", "--set=pools.h100.price.perGpuHour=5"): "a100"}
+    winners = {install(ns, "cheap"): "h100", install(ns, "dear", "--set=pools.h100.price.perGpuHour=5.5"): "a100"}
     for name, winner in winners.items():
         status = ns.measured(name)
         assert status["comparison"].get("winner") == winner, status["comparison"]

@@ -52,7 +52,14 @@ def test_every_value_of_the_operator_chart_gives_objects_and_settings_that_are_a
             {"networkPolicy": {"defaultDenyNamespaces": ["a"]}},
             "needs networkPolicy.apiServerCidrs",
         ),
+        ("latbench-operator", {"limits": {"rate": "0.0"}}, "rate"),
         ("latbench-compare", {}, "set pools"),
+        ("latbench-compare", {"pools": {"a": {"price": {"perGpuHour": "2,5"}}}}, "perGpuHour"),
+        (
+            "latbench-compare",
+            {"pools": {"a": {}}, "demand": {"rate": 20}, "load": {"search": {"by": "Concurrency"}}},
+            "demand.rate needs load.search.by=Rate",
+        ),
         ("latbench-compare", {"pools": {"a": {"nodeSelecter": {}}}}, "nodeSelecter"),
         ("latbench-compare", {"pools": {"a": {}}, "workload": {"promptToken": 5}}, "promptToken"),
     ],
@@ -62,13 +69,39 @@ def test_wrong_values_are_named(chart, values, words):
         render(chart, values)
 
 
+def set_values(chart, settings, *flags):
+    args = ("template", "latbench", ROOT / "charts" / chart, "--kube-version=1.34.3", f"--set={settings}", *flags)
+    return list(filter(None, yaml.safe_load_all(run("helm", *args))))
+
+
+def test_fractions_given_with_set_are_numbers_and_text_that_looks_like_one_stays_text():
+    settings = (
+        "pools.h100.price.perGpuHour=2.5,pools.h100.nodeSelector.driver=12.4,model=3.5,maxErrorRate=1e-3,"
+        "load.stages[0].sweep.rate={0.5,2},workload.promptTokens.distribution=Normal,workload.promptTokens.mean=99.5"
+    )
+    values = {
+        "pools": {"h100": {"price": {"perGpuHour": 2.5}, "nodeSelector": {"driver": "12.4"}}},
+        "model": "3.5",
+        "maxErrorRate": 0.001,
+        "load": {"stages": [{"sweep": {"rate": [0.5, 2]}}]},
+        "workload": {"promptTokens": {"distribution": "Normal", "mean": 99.5}},
+    }
+    from_set, from_file = set_values("latbench-compare", settings)[1], render("latbench-compare", values)[1]
+    assert (from_set["metadata"]["name"], from_set["spec"]) == (from_file["metadata"]["name"], from_file["spec"])
+    assert from_set["spec"]["targets"][0]["vllm"] == {"model": "3.5", "nodeSelector": {"driver": "12.4"}}
+    settings = "limits.rate=0.5,prometheus.url=http://p,prometheus.gpuPeriodSeconds=2.5,monitoring.overdueHours=1.5"
+    [operator] = [body for body in set_values("latbench-operator", settings) if body["kind"] == "Deployment"]
+    given = json.loads(operator["spec"]["template"]["spec"]["containers"][0]["env"][0]["value"])
+    assert (given["limits"], given["prometheus"]["gpuPeriodS"]) == ({"rate": 0.5}, 2.5)
+
+
 def test_each_example_of_values_gives_a_valid_search(plane):
     examples = [yaml.safe_load(path.read_text()) for path in (COMPARE / "examples").iterdir()]
     benchmarks = [body for values in examples for body in render("latbench-compare", values)[1:]]
     plane.kubectl("create", "--dry-run=server", "-f", "-", text=yaml.safe_dump_all(benchmarks))
     for values, benchmark in zip(examples, benchmarks, strict=True):
         spec = parse_spec(benchmark["spec"])
-        assert spec.load.search and {target.name for target in spec.targets} == values["pools"].keys()
+        assert spec.load.search.by == "Rate" and {target.name for target in spec.targets} == values["pools"].keys()
 
 
 def test_pools_add_to_the_shared_settings_and_a_schedule_wraps_the_same_spec():

@@ -12,7 +12,7 @@ vllm:
     - {name: POD_NAME, valueFrom: {fieldRef: {fieldPath: metadata.name}}}
     - {name: POD_NAMESPACE, valueFrom: {fieldRef: {fieldPath: metadata.namespace}}}
 pools:
-  # Each step takes the same time whatever its batch, so the capacity is the batch limit: 2 and 4 requests at once.
+  # Each step takes the same time whatever its batch, so a pool serves 2 or 4 requests at once and queues the rest.
   a100:
     nodeSelector: {nvidia.com/gpu.product: NVIDIA-A100-SXM4-80GB}
     env: [{name: SIMULATOR, value: --step-ms=100 --sequence-ms=0 --prefill-token-ms=0 --max-num-seqs=2}]
@@ -25,4 +25,4 @@ workload: {promptTokens: 50, outputTokens: 5}
 objectives: [{metric: ttft, percentile: 90, max: 270ms}]
 load:
   warmup: 1s
-  search: {by: Concurrency, tolerance: 0.1, timeLimit: 2m}
+  search: {tolerance: 0.2, timeLimit: 10m}

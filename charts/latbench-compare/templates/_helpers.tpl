@@ -19,7 +19,32 @@
 {{- $_ := set $spec "targets" $targets }}
 {{- $load := $spec.load | default dict }}
 {{- if not (or $load.stages $load.replay $load.search) }}{{ $_ := set $spec "load" (set $load "search" dict) }}{{ end }}
-{{- toJson $spec }}
+{{- if and ($spec.demand | default dict).rate (eq (($load.search | default dict).by | default "Rate") "Concurrency") }}
+{{- fail "demand.rate needs load.search.by=Rate: a capacity found by concurrency cannot size a fleet for a rate" }}
+{{- end }}
+{{- include "compare.withNumbers" (dict "value" $spec "path" "spec" "fields" (.Files.Lines "number-fields.txt")) }}
+{{- end }}
+
+{{/* .value as JSON. `--set` passes 2.5 on as text, which becomes a number again where .path is one of .fields. */}}
+{{- define "compare.withNumbers" -}}
+{{- if and (kindIs "string" .value) (has .path .fields) }}
+{{- float64 .value | toJson }}
+{{- else if kindIs "map" .value }}
+{{- $entries := list }}
+{{- range $name, $part := .value }}
+{{- $json := include "compare.withNumbers" (dict "value" $part "path" (print $.path "." $name) "fields" $.fields) }}
+{{- $entries = append $entries (printf "%s:%s" (toJson $name) $json) }}
+{{- end }}
+{{- printf "{%s}" (join "," $entries) }}
+{{- else if kindIs "slice" .value }}
+{{- $items := list }}
+{{- range .value }}
+{{- $items = append $items (include "compare.withNumbers" (dict "value" . "path" $.path "fields" $.fields)) }}
+{{- end }}
+{{- printf "[%s]" (join "," $items) }}
+{{- else }}
+{{- toJson .value }}
+{{- end }}
 {{- end }}
 
 {{/* A spec cannot change, so each one gets a name of its own. */}}

@@ -5,3 +5,8 @@ metadata:
   name: {{ include "compare.release" . }}
   namespace: {{ .Release.Namespace | quote }}
   labels: {latbench.dev/component: release}
+{{- if not (include "compare.cron" .) }}
+data:
+  # For `latbench show RELEASE`. After a rollback, the release's benchmark is not its newest.
+  benchmark: {{ include "compare.name" . | quote }}
+{{- end }}

@@ -28,7 +28,9 @@ image: {{ include "latbench.image" . | quote }}
 imagePullPolicy: {{ .Values.image.pullPolicy }}
 imagePullSecrets: {{ toJson .Values.image.pullSecrets }}
 namespace: {{ .Values.watchNamespace | quote }}
-limits: {{ toJson .Values.limits }}
+{{- $limits := deepCopy (.Values.limits | default dict) }}
+{{- with $limits.rate }}{{ $_ := set $limits "rate" (float64 .) }}{{ end }}
+limits: {{ toJson $limits }}
 podTemplate: {{ toJson .Values.loadPods.podTemplate }}
 schedulingTimeout: {{ .Values.loadPods.schedulingTimeout }}
 stalledAfter: {{ .Values.stalledAfter }}
@@ -39,7 +41,7 @@ prometheus:
   url: {{ .url | quote }}
   tenantHeader: {{ .tenantHeader | quote }}
   timeoutS: {{ .timeoutSeconds }}
-  gpuPeriodS: {{ .gpuPeriodSeconds }}
+  gpuPeriodS: {{ float64 .gpuPeriodSeconds | toJson }}
   tenant: {{ .tenant | default nil | toJson }}
   username: {{ .username | default nil | toJson }}
   bearerTokenFile: {{ if .bearerTokenSecret }}/etc/prometheus/token{{ end }}

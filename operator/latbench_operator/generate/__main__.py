@@ -6,7 +6,7 @@ from pathlib import Path
 import yaml
 
 from latbench.export.formats import render_schema
-from latbench_operator.generate.compare_values import values_schema
+from latbench_operator.generate.compare_values import number_fields, values_schema
 from latbench_operator.generate.crds import definitions
 from latbench_operator.generate.reference import reference
 
@@ -14,6 +14,7 @@ from latbench_operator.generate.reference import reference
 def generated() -> dict[str, str]:
     """Each generated file's content, by its path."""
     files = {"docs/reference.md": reference(), "charts/latbench-compare/values.schema.json": values_schema()}
+    files["charts/latbench-compare/number-fields.txt"] = number_fields()
     files["docs/result.schema.json"] = render_schema()
     for crd in definitions():
         # Through JSON, so that shared parts are written out and not as YAML aliases.
