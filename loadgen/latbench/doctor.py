@@ -11,7 +11,7 @@ from pydantic.alias_generators import to_camel
 
 from latbench import __version__
 from latbench.cluster.api import Api, ApiError, Object
-from latbench.cluster.gpus import GPU_PRODUCT_LABELS
+from latbench.cluster.gpus import GPU_PRODUCT_LABELS, gpu_counts
 from latbench.metrics.gpu import GPU_NAMES
 from latbench.metrics.series import GAUGES
 from latbench.spec.base import Model
@@ -191,7 +191,7 @@ def _gpu_pools(api: Api) -> Iterator[Finding]:
     plain = 0
     for node in api.find("Node", None):
         labels, resources = node["metadata"].get("labels", {}), node["status"].get("allocatable", {})
-        gpus = sum(int(n) for name, n in resources.items() if re.search(r"/(gpu|mig-)", name) and n.isdigit())
+        gpus = sum(gpu_counts(resources).values())
         selector = next((f"{key}={labels[key]}" for key in GPU_PRODUCT_LABELS if key in labels), "")
         if gpus or selector:
             pools.setdefault(selector, []).append(gpus)

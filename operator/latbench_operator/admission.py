@@ -5,7 +5,7 @@ from typing import Any
 
 from latbench.errors import BadInput
 from latbench.spec.benchmark import BenchmarkSpec
-from latbench.spec.stages import expand_stages
+from latbench_operator.caps import over_caps
 from latbench_operator.settings import Limits
 
 
@@ -23,23 +23,20 @@ def _local_only(spec: BenchmarkSpec) -> Iterator[str]:
         yield f"spec.{field}: path is for `latbench run`; in a cluster use configMap, persistentVolumeClaim or url"
 
 
-def _over_limits(spec: BenchmarkSpec, limits: Limits) -> Iterator[str]:
-    stages = expand_stages(spec.load)
-    asked = {
-        "rate": max((max(stage.rate or 0, stage.ramp_to or 0) for stage in stages), default=0),
-        "concurrency": max((stage.concurrency or 0 for stage in stages), default=0),
-        "workers": spec.load.workers or 0,
-    }
-    for field, most in limits:
-        if most is not None and asked[field] > most:
-            yield f"spec.load: {field} {asked[field]:g} is over the administrator's limit of {most:g}; lower it"
+def _is_container(container: Any) -> bool:
+    """Checks the parts that the operator reads. The API server checks the rest."""
+    if not isinstance(container, dict) or "name" not in container:
+        return False
+    for field, kind in (("command", str), ("args", str), ("env", dict)):
+        items = container.get(field) or []
+        if not isinstance(items, list) or not all(isinstance(item, kind) for item in items):
+            return False
+    return True
 
 
 def _is_template(template: Any) -> bool:
     match template:
-        case {"spec": {"containers": [*containers]}} if not all(
-            isinstance(c, dict) and "name" in c for c in containers
-        ):
+        case {"spec": {"containers": [*containers]}} if not all(map(_is_container, containers)):
             return False
         case {"spec": {"containers": containers}} if not isinstance(containers, list):
             return False
@@ -52,10 +49,10 @@ def _bad_templates(spec: BenchmarkSpec) -> Iterator[str]:
     }
     for field, template in {"": spec.pod_template, **templates}.items():
         if template and not _is_template(template):
-            example = "{metadata: {...}, spec: {containers: [{name: ...}]}}"
+            example = "{metadata: {...}, spec: {containers: [{name: ..., args: [TEXT]}]}}"
             yield f"spec.{field}podTemplate: write a pod template with named containers, as in {example}"
 
 
 def admit(spec: BenchmarkSpec, limits: Limits) -> None:
-    if problems := [*_local_only(spec), *_over_limits(spec, limits), *_bad_templates(spec)]:
+    if problems := [*_local_only(spec), *over_caps(spec, limits), *_bad_templates(spec)]:
         raise BadInput("; ".join(problems))

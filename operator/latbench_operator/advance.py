@@ -30,6 +30,8 @@ def _apply(api: Api, view: View, step: Step) -> Step:
     for body in step.create:
         if refusal := trouble.create(api, body):
             return replace(step, wait=refusal)
+    for change in step.patch:
+        api.patch("ConfigMap", view.family.namespace, name_of(change), change)
     for body in step.delete:
         api.delete(body)
     if step.tell:

@@ -1,11 +1,14 @@
 """Completes a target's measurements with what only the operator knows."""
 
+from collections.abc import Iterator
+
 from latbench.assignment import Measurements
 from latbench.cluster.api import Api, Object
 from latbench.cluster.storage import pack_measurements, unpack_measurements
 from latbench.errors import CannotMeasure
 from latbench.metrics.prometheus import add_prometheus, caught_up
 from latbench.result.run import Fault, Setup, TargetResult
+from latbench.result.stage import Problem
 from latbench_operator.children import name_of
 from latbench_operator.disturbances import mark_crash, mark_eviction, note_end
 from latbench_operator.observe import View
@@ -22,6 +25,21 @@ def saved_in(config_map: Object | None, target: str) -> Measurements | None:
         return unpack_measurements(config_map)
     except CannotMeasure as error:
         return Measurements(target=TargetResult(name=target, error=Fault(reason=error.reason, message=str(error))))
+
+
+def _unknowns(view: View, target: TargetResult) -> Iterator[Problem]:
+    """What the operator was meant to see of the target's pods, and could not."""
+    price = view.target.price
+    if view.target.pod_selector and not view.link.seen:
+        message = (
+            "podSelector matched no ready pod, so restarts, evictions and the number of GPUs went unseen;"
+            f" check it against `kubectl get pods -n {view.family.namespace} --show-labels`"
+        )
+        yield Problem(kind="PodsNotFound", effect="Note", message=message)
+    expects_pods = bool(view.link.seen or view.target.pod_selector)
+    if price and price.per_gpu_hour and not price.gpus and expects_pods and not target.setup.gpus_per_replica:
+        message = "its pods do not show how many GPUs it uses, so its cost is not known; set price.gpus"
+        yield Problem(kind="GpuCountUnknown", effect="Note", message=message)
 
 
 def _add_pods(view: View, target: TargetResult) -> None:
@@ -51,6 +69,8 @@ def collect(api: Api, view: View) -> Step:
     if not config_map or config_map.get("immutable") or not (saved := saved_in(config_map, family.target)):
         return Step("Done")
     _add_pods(view, saved.target)
+    if saved.target.stages:
+        saved.target.problems += _unknowns(view, saved.target)
     if prometheus:
         scope = (prometheus, family.namespace, list(view.link.seen))
         if view.age_s < _PROMETHEUS_S and not caught_up(saved.target, *scope):

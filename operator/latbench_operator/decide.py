@@ -2,11 +2,12 @@
 
 from latbench.cluster.api import Object
 from latbench.cluster.link import Link
+from latbench.errors import BadInput
 from latbench_operator import load_pods, tickets, trouble
-from latbench_operator.children import name_of, reference
+from latbench_operator.children import COMPONENT, label, name_of, reference
 from latbench_operator.endpoints import Endpoint, missing, unready
 from latbench_operator.observe import View
-from latbench_operator.pods import is_placed, is_ready
+from latbench_operator.pods import is_placed, is_ready, main_container
 from latbench_operator.servers import server_pods
 from latbench_operator.step import Step, fail
 from latbench_operator.supervise import COORDINATOR_DELETED, SERVER_DELETED, lost_server, supervise
@@ -24,8 +25,12 @@ def _queue(view: View, things: set[str], purpose: str) -> Step | None:
     """None once it is this target's turn."""
     if not (own := view.family.own(view.tickets, "ticket")):
         return Step("Queued", create=[tickets.ticket(view.family, things)])
+    if not tickets.has_place(own[0]):
+        return Step("Queued", patch=[tickets.place_record(own[0])])
     if ahead := tickets.ahead(own[0], view.tickets):
-        return Step("Queued", Wait("Queued", f"queued behind {tickets.holder(ahead[0])}, which {purpose}", QUEUE_S))
+        message = f"queued behind {tickets.holder(ahead[0])}, which {purpose}"
+        # Tickets are watched, and links are not.
+        return Step("Queued", Wait("Queued", message, QUEUE_S, polled=label(ahead[0], COMPONENT) == "link"))
     return None
 
 
@@ -43,19 +48,27 @@ def _start_servers(view: View) -> Step | None:
     if len(pods) < vllm.replicas:
         if vllm.from_deployment and not view.deployment:
             return Step("Preparing", missing("Deployment", family.namespace, vllm.from_deployment))
-        return Step("Preparing", create=_absent(server_pods(family, view.spec, vllm, view.deployment), pods))
+        try:
+            return Step("Preparing", create=_absent(server_pods(family, view.spec, vllm, view.deployment), pods))
+        except BadInput as error:
+            return fail(Wait("InvalidSpec", str(error), 0))
     if late := [pod for pod in pods if not is_ready(pod)]:
         wait = trouble.worst(late, vllm.scheduling_timeout.seconds, vllm.startup_timeout.seconds)
         return Step("Preparing", wait, delete=family.own(view.tickets, "ticket") if placed else [])
     return None
 
 
+def _shared_things(view: View) -> set[str]:
+    if view.target.vllm or not isinstance(view.endpoint, Endpoint):
+        return set()
+    return view.endpoint.shared_things(view.family.namespace)
+
+
 def _await_server(view: View) -> Step | None:
     """None once the server is ready and no one else is measuring it."""
     if wait := unready(view.endpoint):
         return Step("Preparing", wait)
-    assert isinstance(view.endpoint, Endpoint)
-    return _queue(view, view.endpoint.shared_things(view.family.namespace), "uses the same server")
+    return _queue(view, _shared_things(view), "uses the same server")
 
 
 def _prepare(view: View) -> Step:
@@ -76,14 +89,16 @@ def _start(view: View) -> Step:
     assignment = load_pods.assign(view.spec, view.target, settings)
     if not view.link_map:
         link = Link(benchmark=reference(family.benchmark), assignment=assignment)
-        config_maps = [family.child("ConfigMap", "measurements"), family.child("ConfigMap", "link") | link.content()]
-        return Step("Starting", create=config_maps)
+        link_map = tickets.holding(family.child("ConfigMap", "link"), _shared_things(view)) | link.content()
+        return Step("Starting", create=[family.child("ConfigMap", "measurements"), link_map])
     coordinators, workers = family.own(view.pods, "coordinator"), family.own(view.pods, "worker")
     if not coordinators:
         if workers:
             return fail(COORDINATOR_DELETED)
         return Step("Starting", create=load_pods.coordinator(family, assignment, settings, view.link_map))
     if (address := coordinators[0]["status"].get("podIP")) and len(workers) < assignment.workers:
+        # The operator may have been upgraded since it made the coordinator, and both must be of one version.
+        settings = settings.model_copy(update={"image": main_container(coordinators[0])["image"]})
         wanted = [load_pods.worker(family, assignment, settings, index, address) for index in range(assignment.workers)]
         return Step("Starting", create=_absent(wanted, workers))
     if late := [pod for pod in coordinators + workers if not is_ready(pod)]:

@@ -58,7 +58,7 @@ def schedule_samples(spec: ScheduleSpec, history: History, created: datetime) ->
     """All from the history, so that a restart loses none."""
     yield "schedule_suspended", {}, spec.suspend
     yield "schedule_regressed", {}, unresolved(history, spec.template) is not None
-    valid = [run.finished_at for run in history.runs if run.readings]
+    valid = [run.finished_at for run in history.runs if run.readings and (run.phase != "Error" or run.accepted)]
     if due := next(spec.slots(max([created, *valid])), None):
         yield "schedule_due_timestamp_seconds", {}, due.timestamp()
     for last in history.runs[-1:]:

@@ -29,10 +29,12 @@ class View:
     statuses: list[TargetStatus]
     """Of all the benchmark's targets, this one included."""
     pods: list[Object]
-    """Of the whole benchmark."""
+    """Of the whole benchmark, as are config_maps."""
+    config_maps: list[Object] = field(default_factory=list)
+    """Only their metadata."""
     endpoint: Endpoint | Wait = field(default_factory=Endpoint)
     tickets: list[Object] = field(default_factory=list)
-    """Of the whole namespace, as are servers."""
+    """Tickets and links of the whole namespace. Servers are of the whole namespace too."""
     servers: list[Object] = field(default_factory=list)
     deployment: Object | None = None
     """The one that a managed server is copied from."""

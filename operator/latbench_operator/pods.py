@@ -3,20 +3,14 @@
 from datetime import datetime
 
 from latbench.cluster.api import Object
+from latbench.cluster.gpus import gpu_counts
 from latbench_operator.children import label, moment
 
 DEFAULT_PORT = 8000
 
 
-def gpu_limits(container: Object) -> dict[str, int]:
-    """Its extended resources, less network adapters, which are counted the same way."""
-    limits = container.get("resources", {}).get("limits", {})
-    adapters = ("rdma", "efa", "networking", "sriov", "mellanox")
-    return {
-        name: int(count)
-        for name, count in limits.items()
-        if "/" in name and str(count).isdigit() and not any(word in name for word in adapters)
-    }
+def gpu_limits(container: Object, gpu_resource: str | None = None) -> dict[str, int]:
+    return gpu_counts(container.get("resources", {}).get("limits", {}), gpu_resource)
 
 
 def main_container(pod: Object) -> Object:

@@ -12,7 +12,7 @@ from latbench_operator.admission import admit
 from latbench_operator.advance import advance, defect
 from latbench_operator.archiving import go_on_archiving
 from latbench_operator.cancel import cancel_cause
-from latbench_operator.children import BENCHMARK, COMPONENT, RUN, Family, moment, run_id
+from latbench_operator.children import BENCHMARK, RUN, Family, moment
 from latbench_operator.cleanup import clean_up
 from latbench_operator.conditions import announce
 from latbench_operator.finishing import finish
@@ -27,7 +27,7 @@ _NORMAL = {"Queued", "TargetNotReady"}
 
 
 def _next_status(
-    api: Api, settings: Settings, benchmark: Object, pods: list[Object], denial: ApiError | None, now: datetime
+    api: Api, settings: Settings, benchmark: Object, children: list[Object], denial: ApiError | None, now: datetime
 ) -> tuple[BenchmarkStatus, float]:
     status = status_of(benchmark)
     if status.finished_at:
@@ -37,7 +37,7 @@ def _next_status(
         return status.model_copy(update=generation | {"conditions": stamped}), math.inf
     fresh = BenchmarkStatus(run=benchmark["spec"]["run"], started_at=now)
     try:
-        spec = parse_spec(benchmark["spec"])
+        spec = parse_spec(benchmark["spec"], new=not status.run)
         if not status.run:
             admit(spec, settings.limits)
             check_baseline(api, benchmark)
@@ -48,6 +48,8 @@ def _next_status(
     if not (status.cancelled_because or status.archive or denial) and (cause := cancel_cause(api, benchmark, status)):
         return under_way(benchmark, status.model_copy(update={"cancelled_because": cause}), now), 0
     spec = spec.model_copy(update={"cancel": bool(status.cancelled_because)})
+    pods = [child for child in children if child["kind"] == "Pod"]
+    config_maps = [child for child in children if child["kind"] == "ConfigMap"]
     if all(target.phase == "Done" for target in status.targets):
         try:
             if status.archive:
@@ -61,7 +63,8 @@ def _next_status(
     pauses = []
     for index, target in enumerate(spec.targets):
         if (before := status.targets[index]).phase != "Done":
-            view = View(Family(benchmark, target.name), spec, target, settings, now, before, status.targets, pods)
+            family = Family(benchmark, target.name)
+            view = View(family, spec, target, settings, now, before, status.targets, pods, config_maps)
             status.targets[index], pause_s = advance(api, view, denial)
             pauses.append(pause_s)
     return under_way(benchmark, status, now), min(pauses)
@@ -111,7 +114,7 @@ def reconcile(api: Api, settings: Settings, namespace: str, name: str) -> float:
     """Returns the seconds until the next pass is due if nothing changes; infinity for never."""
     now = datetime.now(UTC).replace(microsecond=0)
     benchmark = api.get(KIND, namespace, name)
-    selector = f"{BENCHMARK}={name},{RUN},{COMPONENT}!=result"
+    selector = f"{BENCHMARK}={name},{RUN}"
     pods, config_maps, denial = [], [], None
     try:
         pods = api.find("Pod", namespace, selector)
@@ -123,16 +126,16 @@ def reconcile(api: Api, settings: Settings, namespace: str, name: str) -> float:
     # Children that are newer than the status, as another operator's would be, must not be judged by it.
     if benchmark != api.get(KIND, namespace, name):
         return 0
-    run, status, pause_s = None, BenchmarkStatus(), math.inf
+    live, status, pause_s = None, BenchmarkStatus(), math.inf
     if benchmark and "deletionTimestamp" not in benchmark["metadata"]:
         if expires_in_s(benchmark, now) <= 0:
             api.delete(benchmark)
             return 0
-        status, pause_s = _next_status(api, settings, benchmark, pods, denial, now)
+        status, pause_s = _next_status(api, settings, benchmark, pods + config_maps, denial, now)
         if status.stored() != benchmark.get("status"):
             status = _write(api, benchmark, status, now)
             _announce_changes(api, benchmark, status, now)
-        run, pause_s = run_id(benchmark), min(pause_s, expires_in_s(benchmark, now))
+        live, pause_s = benchmark, min(pause_s, expires_in_s(benchmark, now))
     if denial:
         raise denial
-    return pause_s if clean_up(api, pods + config_maps, run, status, now) else min(pause_s, 1)
+    return pause_s if clean_up(api, pods + config_maps, live, status, now) else min(pause_s, 1)

@@ -1,17 +1,18 @@
 """The pods of a vLLM server that the operator starts."""
 
-import re
-
 from latbench.cluster.api import Object
+from latbench.errors import BadInput
 from latbench.planning import sizing
 from latbench.spec.benchmark import BenchmarkSpec
 from latbench.spec.vllm import IMAGE, Vllm
 from latbench_operator.children import Family
 from latbench_operator.overlay import make_pod, overlay
+from latbench_operator.parallel_sizes import sizes_in, sizes_of, tensor_groups
 from latbench_operator.pods import DEFAULT_PORT, container_port, gpu_limits, main_container
+from latbench_operator.shell import with_arguments
+from latbench_operator.variables import command_words
 
 CONTAINER = "vllm"
-_PARALLEL_SIZE = re.compile(r"(--(tensor|pipeline|data)[-_]parallel[-_]size|-[tpd]p)(=|$)")
 _CACHE = "/model-cache"
 
 
@@ -45,15 +46,23 @@ def _cloned(vllm: Vllm, template: Object) -> Object:
     return overlay(clone, {"metadata": {"labels": None}, "spec": {**dropped, "terminationGracePeriodSeconds": 10}})
 
 
+def _gpu_changes(vllm: Vllm, main: Object) -> tuple[str, dict[str, int | None]]:
+    """The GPUs' resource name, and the changes to the container's resources. None removes one."""
+    had = gpu_limits(main, vllm.gpu_resource)
+    resource = vllm.gpu_resource or next(iter(had), "nvidia.com/gpu")
+    if not (vllm.model or vllm.gpus or vllm.gpu_resource):
+        return resource, {}
+    if not had and main.get("resources", {}).get("claims"):
+        raise BadInput(
+            f"vllm.gpus: Deployment {vllm.from_deployment} gets its devices by resource claims, which gpus and"
+            " gpuResource cannot change; leave them out, and change the claims in vllm.podTemplate"
+        )
+    return resource, dict.fromkeys(had) | {resource: vllm.gpus or had.get(resource) or sum(had.values()) or 1}
+
+
 def _amendments(vllm: Vllm, base: Object) -> Object:
     main = main_container(base)
-    had = gpu_limits(main)
-    resource = vllm.gpu_resource or next(iter(had), "nvidia.com/gpu")
-    gpus = vllm.gpus or sum(had.values()) or (1 if vllm.model or vllm.gpu_resource else None)
-    args = [*main.get("args", [])]
-    if vllm.gpus and not any(map(_PARALLEL_SIZE.match, vllm.args or [])):
-        args.append(f"--tensor-parallel-size={vllm.gpus}")
-    counts = dict.fromkeys(had) | {resource: gpus}
+    resource, counts = _gpu_changes(vllm, main)
     env = [*(vllm.env or [])]
     mounts, volumes = [], []
     if vllm.hugging_face_token:
@@ -66,7 +75,6 @@ def _amendments(vllm: Vllm, base: Object) -> Object:
     container = {
         "name": CONTAINER,
         "image": vllm.image or main["image"],
-        "args": args + (vllm.args or []),
         "env": env,
         "resources": {"limits": counts, "requests": counts},
         "volumeMounts": mounts,
@@ -79,11 +87,57 @@ def _amendments(vllm: Vllm, base: Object) -> Object:
     return {"spec": {"containers": [container], "volumes": volumes, "tolerations": tolerations, **placement}}
 
 
+def _tensor_parallel_flag(vllm: Vllm, container: Object, resized: bool) -> list[str]:
+    """Tensor parallelism takes the GPUs that the command line's other parallel sizes leave."""
+    if not vllm.gpus or sizes_in(vllm.args or []).keys() - {"file"}:
+        return []
+    sizes = sizes_of(container) | sizes_in(vllm.args or [])
+    cure = "set the parallel sizes in vllm.args, such as --tensor-parallel-size=2"
+    if (groups := tensor_groups(sizes)) is None:
+        if resized:
+            raise BadInput(f"vllm.gpus: the server may take parallel sizes from a file or a variable; {cure}")
+        return []
+    if vllm.gpus % groups:
+        raise BadInput(
+            f"vllm.gpus: {vllm.gpus} is not a multiple of {groups}, the product of the server's data and pipeline"
+            f" parallel sizes; use a multiple, or {cure}"
+        )
+    size = vllm.gpus // groups
+    return [] if sizes.get("tensor") == size else [f"--tensor-parallel-size={size}"]
+
+
+def _command_line(vllm: Vllm, base: Object, template: Object) -> Object:
+    """Adds `args` and the parallel size to the command line that `template` ends up with. Raises if it cannot."""
+    before = main_container(base)
+    container = next(one for one in template["spec"]["containers"] if one["name"] == CONTAINER)
+    words = command_words(container)
+    # Whoever writes the command line in podTemplate has also chosen how it uses the GPUs.
+    is_rewritten = words != command_words(before)
+    had = sum(gpu_limits(before, vllm.gpu_resource).values()) or 1
+    resized = vllm.gpus not in (None, had) and bool(vllm.from_deployment) and not is_rewritten
+    if not (more := [*_tensor_parallel_flag(vllm, container, resized), *(vllm.args or [])]):
+        return {}
+    if (extended := with_arguments(words, more)) is None:
+        if not (vllm.args or resized):
+            return {}
+        field = "args" if vllm.args else "gpus"
+        raise BadInput(
+            f"vllm.{field}: the server's command is a shell script that does not end in a plain `vllm serve`, so"
+            ' added flags would not reach vLLM; end it with `exec vllm serve ... "$@"`, or write the whole command'
+            f" in vllm.podTemplate, under the container {CONTAINER}, and leave out vllm.args"
+        )
+    length = len(container.get("command", []))
+    return {"name": CONTAINER, "command": extended[:length] or None, "args": extended[length:]}
+
+
 def server_pods(family: Family, spec: BenchmarkSpec, vllm: Vllm, deployment: Object | None) -> list[Object]:
+    """Raises BadInput where the server would not run as the spec asks."""
     base = _cloned(vllm, deployment["spec"]["template"]) if deployment else _fresh(vllm)
     # Frees the GPUs even if the operator is gone. It may have to sit out every other target's run before its own.
     deadline_s = 2 * vllm.startup_timeout.seconds + len(spec.targets) * sizing.longest_s(spec)
     templates = [base, _amendments(vllm, base), vllm.pod_template]
+    if command_line := _command_line(vllm, base, overlay(*templates)):
+        templates.append({"spec": {"containers": [command_line]}})
     return [
         make_pod(family.child("Pod", "server", f"server-{n}"), deadline_s, *templates) for n in range(vllm.replicas)
     ]

@@ -16,7 +16,8 @@ from latbench_operator.conditions import conditions
 
 BUDGET_BYTES = 64 * 1024
 _PASSED = {"ObjectivesMet": "every objective was met", "Measured": "measured, with no objectives to judge by"}
-_BULKY = {"curve", "timeline", "classes", "turns", "client", "window", "cacheConfig"}
+_UNDECIDED = {"InvalidMeasurement", "Inconclusive", "ComparisonIncomplete"}
+_BULKY = {"curve", "timeline", "classes", "turns", "client", "window", "cacheConfig", "env", "discardedAttempts"}
 _HEADLINE = {"name", "valid", "passed", "ttftMs", "tpotMs", "e2eMs", "p50", "p95", "p99"}
 _HEADLINE |= {"requestsPerSecond", "outputTokensPerSecond"}
 _PROSE = {"message", "log", "reasons", "notes", "cancelledBecause"}
@@ -52,12 +53,20 @@ def _progress(benchmark: Object, status: BenchmarkStatus) -> str:
     return f"{sum(min(report.percent, 100) for report in reports) // len(status.targets)}%"
 
 
+def _phase(status: BenchmarkStatus) -> str:
+    """A target that ends before its load pods are up does not make the benchmark Running."""
+    phases = {target.phase for target in status.targets}
+    if "Running" in phases or status.phase == "Running":
+        return "Running"
+    if phases & {"Preparing", "Starting"}:
+        return "Preparing"
+    return "Pending" if phases == {"Queued"} else status.phase
+
+
 def under_way(
     benchmark: Object, status: BenchmarkStatus, now: datetime, last: str = "storing the result"
 ) -> BenchmarkStatus:
-    phases = {target.phase for target in status.targets}
-    measuring = phases & {"Running", "Collecting", "Done"}
-    phase = "Running" if measuring else "Pending" if phases == {"Queued"} else "Preparing"
+    phase = _phase(status)
     message = "; ".join(_doing(target) for target in status.targets if target.phase != "Done") or last
     states = {"Finished": False, "Valid": None, "Passed": None, "Reconciling": True, "Stalled": False}
     changes = {
@@ -116,7 +125,7 @@ def ended(benchmark: Object, status: BenchmarkStatus, verdict: Verdict, now: dat
     message = "; ".join(verdict.reasons[:3]) or _PASSED.get(verdict.reason, verdict.reason)
     message += " (simulated server)" * (SIMULATED in verdict.notes)
     error = verdict.phase == "Error"
-    all_sent = verdict.phase in ("Passed", "Failed") or verdict.reason == "InvalidMeasurement"
+    all_sent = verdict.phase in ("Passed", "Failed") or verdict.reason in _UNDECIDED
     states: dict[str, bool | None] = {
         "Finished": True,
         "Valid": verdict.valid,

@@ -15,6 +15,8 @@ class Step:
     wait: Wait | None = None
     fault: Fault | None = None
     create: list[Object] = field(default_factory=list)
+    patch: list[Object] = field(default_factory=list)
+    """Changes to ConfigMaps, each with its name."""
     delete: list[Object] = field(default_factory=list)
     tell: Link | None = None
     """A change to the link."""

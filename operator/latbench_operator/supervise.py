@@ -5,6 +5,7 @@ from dataclasses import replace
 from latbench.assignment import Eviction
 from latbench.cluster.link import Link
 from latbench_operator import trouble
+from latbench_operator.caps import over_other_cap
 from latbench_operator.endpoints import TARGET_READY_S, Endpoint, unready
 from latbench_operator.observe import View
 from latbench_operator.pods import is_live, is_ready, termination
@@ -58,7 +59,7 @@ def _news(view: View) -> Link:
     if news.surroundings:
         news.surroundings.cancel = view.spec.cancel
     if not view.link.setup:
-        news.setup = setup_of(list(filter(is_ready, endpoint.pods)), view.nodes, bool(view.target.vllm))
+        news.setup = setup_of(list(filter(is_ready, endpoint.pods)), view.nodes, view.target.vllm)
     return news
 
 
@@ -74,6 +75,8 @@ def _under_load(view: View, eviction: Eviction | None) -> Step:
         return Step("Running", Wait("Cancelling", "waiting for the load to stop", WIND_DOWN_S))
     if lost:
         return Step("Running", replace(lost, patience_s=WIND_DOWN_S))
+    if excess := over_other_cap(view):
+        return Step("Running", excess)
     # A claim takes a moment in any run, so the wait is named only once it is odd.
     is_odd = view.status.reason == _UNCLAIMED.reason or (not view.status.reason and view.age_s > CLAIM_S / 4)
     if view.link.surroundings and not view.link.claim and is_odd:
@@ -103,4 +106,7 @@ def supervise(view: View) -> Step:
     news = _news(view)
     step = _under_load(view, news.surroundings.eviction if news.surroundings else None)
     changed = any(getattr(news, key) != getattr(view.link, key) for key in news.model_fields_set)
+    if step.phase == "Running" and not view.family.own(view.config_maps, "measurements"):
+        # The coordinator may not create it, and its next save holds all that was measured.
+        step = replace(step, create=[view.family.child("ConfigMap", "measurements")])
     return replace(step, tell=news) if changed else step

@@ -2,13 +2,15 @@
 
 import re
 from dataclasses import dataclass
+from functools import reduce
 
 from latbench.cluster.api import Api, ApiError, Object
 from latbench.masking import masked_log
 from latbench.result.base import clip
 from latbench.result.run import Fault
 from latbench_operator.children import COMPONENT, label, name_of
-from latbench_operator.pods import condition, eviction, is_placed, main_container, main_status, termination
+from latbench_operator.pods import condition, eviction, is_placed, main_status, termination
+from latbench_operator.variables import masked_output
 
 # Long enough for an object that the same `kubectl apply` or Helm release creates just after the benchmark.
 MISSING_S = 5
@@ -48,7 +50,7 @@ def ending(pod: Object) -> Wait | None:
     failed_init = [end for end in ends if end.get("exitCode") and pod["status"]["phase"] == "Failed"]
     if not (end := termination(pod) or next(iter(failed_init), {})):
         return Wait(f"{role}Lost", f"{subject} has failed", 0) if pod["status"]["phase"] == "Failed" else None
-    output = masked_log(end.get("message", ""), main_container(pod))
+    output = masked_output(end.get("message", ""), pod)
     tail = output.encode()[-_MOST_LOG_BYTES:].decode(errors="ignore")
     log = [line for line in tail.splitlines() if line.strip()][-20:]
     if end.get("reason") == "OOMKilled":
@@ -109,5 +111,7 @@ def create(api: Api, body: Object) -> Wait | None:
     except ApiError as error:
         if error.is_outage:
             raise
-        return refusal(error.status, f"cannot create {body['kind']} {name_of(body)}: {error}")
+        # A refusal may quote the pod's variables and arguments.
+        why = reduce(masked_log, body.get("spec", {}).get("containers", []), str(error))
+        return refusal(error.status, f"cannot create {body['kind']} {name_of(body)}: {why}")
     return None

@@ -49,7 +49,7 @@ def _resource(api: Api, version: str, kind: str) -> tuple[str, Object]:
 
 def _differing(stored: Object, spec: BenchmarkSpec) -> list[str]:
     try:
-        was = parse_spec(stored).model_dump()
+        was = parse_spec(stored, new=False).model_dump()
     except BadInput:  # The API server takes some specs that the operator then refuses.
         return ["fields, which are invalid"]
     return [field for field, value in spec.model_dump(exclude=set(MUTABLE)).items() if was[field] != value]

@@ -97,7 +97,18 @@ class ConfigMapSite:
 
     def store(self, measurements: Measurements) -> None:
         content = pack_measurements(measurements)
-        _insist(lambda: self._api.patch("ConfigMap", self._namespace, self._measurements, content))
+        while not _insist(lambda: self._try_store(content)):
+            time.sleep(0.5)
+
+    def _try_store(self, content: Object) -> bool:
+        """False while the ConfigMap is gone and the run goes on, as the operator then makes it again."""
+        try:
+            self._api.patch("ConfigMap", self._namespace, self._measurements, content)
+        except ApiError as error:
+            if error.status != 404 or not self._running_benchmark():
+                raise
+            return False
+        return True
 
     def save(self, measurements: Measurements) -> None:
         self.store(measurements)

@@ -1,0 +1,111 @@
+"""The operator's caps, queue and phases, as pure functions."""
+
+from datetime import UTC, datetime
+
+import pytest
+
+from latbench.assignment import Progress
+from latbench.cluster.link import Link
+from latbench.cluster.status import BenchmarkStatus, TargetStatus
+from latbench.errors import BadInput
+from latbench.manifest import parse_spec
+from latbench_operator import tickets
+from latbench_operator.admission import admit
+from latbench_operator.caps import over_other_cap
+from latbench_operator.children import Family
+from latbench_operator.observe import View
+from latbench_operator.settings import Limits, Settings
+from latbench_operator.status import under_way
+
+NOW = datetime(2026, 1, 1, tzinfo=UTC)
+
+
+def spec_of(stage, **workload):
+    targets = [{"name": "t", "url": "http://llm"}]
+    return parse_spec({"targets": targets, "workload": workload, "load": {"stages": [{"name": "s", **stage}]}})
+
+
+def family(name):
+    metadata = {"name": name, "namespace": "n", "uid": name, "generation": 1}
+    return Family({"apiVersion": "v", "kind": "k", "metadata": metadata, "spec": {"run": 1}}, "t")
+
+
+def turns(count):
+    return {"conversation": {"turns": count}}
+
+
+@pytest.mark.parametrize(
+    ("stage", "workload", "requests_per_s"),
+    [
+        ({"rate": 10}, turns(20), 200),
+        ({"rate": 1, "rampTo": 5}, turns(4), 20),
+        ({"sweep": {"rate": [5, 1]}, "workload": turns(3)}, turns(20), 15),
+        ({"rate": 10}, {"mix": [{"name": "chat", **turns(11)}, {"name": "once", "weight": 9}]}, 20),
+        ({"rate": 0.1}, turns(3), 0.3),
+    ],
+)
+def test_the_rate_cap_counts_every_turn(stage, workload, requests_per_s):
+    spec = spec_of(stage, **workload)
+    admit(spec, Limits(rate=requests_per_s))
+    with pytest.raises(BadInput, match=f"is {requests_per_s} requests/s, which is over the administrator's limit"):
+        admit(spec, Limits(rate=requests_per_s * 0.99))
+
+
+@pytest.mark.parametrize(
+    ("stage", "limits", "words"),
+    [
+        ({"concurrency": 50}, {"rate": 99}, "99 requests/s"),
+        ({"concurrency": 50}, {"rate": 100}, None),
+        ({"rate": 90}, {"concurrency": 49}, "49 requests in flight"),
+        ({"rate": 90}, {"concurrency": 50}, None),
+        ({"rate": 90}, {"rate": 90}, None),
+        ({"concurrency": 50}, {"rate": 1, "concurrency": 50}, None),
+    ],
+)
+def test_a_load_whose_own_kind_has_no_cap_is_held_to_the_other(stage, limits, words):
+    spec, settings = spec_of(stage), Settings(image="i", limits=limits)
+    status = TargetStatus(name="t", phase="Running", progress=Progress(stage="s", sent=100, at=10))
+    link = Link(progress=Progress(stage="s", sent=300, in_flight=50, at=12))
+    wait = over_other_cap(View(family("b"), spec, spec.targets[0], settings, NOW, status, [status], [], link=link))
+    assert words in wait.message if words else wait is None
+
+
+def at_version(body, version):
+    return body | {"metadata": body["metadata"] | {"resourceVersion": str(version)}}
+
+
+def ticket(name, version):
+    return at_version(tickets.ticket(family(name), {"llm"}), version)
+
+
+def test_a_later_write_to_a_ticket_does_not_move_it_in_the_queue():
+    first, second = ticket("first", 9), ticket("second", 10)
+    first["metadata"]["annotations"] |= tickets.place_record(first)["metadata"]["annotations"]
+    queue = [second, at_version(first, 99)]
+    assert [tickets.ahead(own, queue) for own in queue] == [[queue[1]], []]
+
+
+def test_no_ticket_passes_a_started_target_whose_own_has_no_recorded_place_or_is_gone():
+    waiting, moved = ticket("second", 10), ticket("first", 99)
+    link_of_0_1_0 = at_version(family("first").child("ConfigMap", "link"), 100)
+    assert tickets.ahead(waiting, [waiting, moved, link_of_0_1_0]) == [moved]
+    link = tickets.holding(link_of_0_1_0, {"llm"})
+    assert tickets.ahead(waiting, [waiting, link]) == [link]
+    assert not tickets.ahead(waiting, [waiting, tickets.holding(link, {"other"})])
+
+
+@pytest.mark.parametrize(
+    ("of_target", "expected"),
+    [
+        (["Queued", "Preparing", "Collecting", "Done"], ["Pending", "Preparing", "Preparing", "Preparing"]),
+        (["Queued", "Collecting", "Done"], ["Pending", "Pending", "Pending"]),
+        (["Starting", "Running", "Collecting", "Done"], ["Preparing", "Running", "Running", "Running"]),
+    ],
+)
+def test_a_benchmark_is_running_only_once_a_target_has_been(of_target, expected):
+    status, phases = BenchmarkStatus(), []
+    for phase in of_target:
+        status.targets = [TargetStatus(name="t", phase=phase)]
+        status = under_way(family("b").benchmark, status, NOW)
+        phases.append(status.phase)
+    assert phases == expected
