@@ -45,7 +45,7 @@ class Content:
             return False
         piece = reasoning + answer
         for call in calls:
-            piece += call.function.arguments_text() if call.function else ""
+            piece += call.text
         if not self.pieces:
             self.first_piece = piece[:MAX_PIECE_CHARACTERS]
         if reasoning:

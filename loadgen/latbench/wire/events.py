@@ -14,17 +14,29 @@ Count = Annotated[int, Meta(ge=0, le=MAX_COUNT)]
 class Function(Struct):
     name: str | None = None
     arguments: str | dict[str, Any] | None = None
+    input: str | None = None
+    """What a custom tool takes in place of arguments."""
 
     def arguments_text(self) -> str:
         if isinstance(self.arguments, dict):
             return msgspec.json.encode(self.arguments).decode()
-        return self.arguments or ""
+        return self.arguments or self.input or ""
 
 
 class ToolCall(Struct):
     index: int | None = None
     id: str | None = None
     function: Function | None = None
+    custom: Function | None = None
+
+    @property
+    def text(self) -> str:
+        called = self.function or self.custom
+        return called.arguments_text() if called else ""
+
+    @property
+    def is_blank(self) -> bool:
+        return not (self.id or self.text or (self.function and self.function.name))
 
 
 class Part(Struct):
@@ -67,9 +79,7 @@ class Delta(Struct, gc=False):
         if not (self.tool_calls or self.function_call):
             return []
         calls = self.tool_calls or [ToolCall(function=self.function_call)]
-        return [
-            call for call in calls if call.id or (call.function and (call.function.name or call.function.arguments))
-        ]
+        return [call for call in calls if not call.is_blank]
 
 
 class Choice(Struct, gc=False):
@@ -120,6 +130,7 @@ class Usage(Struct, gc=False):
 
 class GroqFields(Struct, gc=False):
     usage: Usage | None = None
+    error: Any = None
 
 
 class Event(Struct, gc=False):
@@ -139,7 +150,7 @@ class Event(Struct, gc=False):
     @property
     def complaint(self) -> str | None:
         """The error's text, in any of the places where servers put it."""
-        found = self.error or self.message or self.detail
+        found = self.error or (self.x_groq and self.x_groq.error) or self.message or self.detail
         if isinstance(found, dict):
             metadata = found.get("metadata")
             # OpenRouter's own message is only "Provider returned error".
@@ -186,8 +197,7 @@ def join_answer(parts: list[Delta]) -> dict[str, Any]:
                 "function": {"name": "", "arguments": ""},
             }
             function = tools.setdefault(place if call.index is None else call.index, blank)["function"]
-            if call.function:
-                function["name"] += call.function.name or ""
-                function["arguments"] += call.function.arguments_text()
+            function["name"] += (call.function.name if call.function else None) or ""
+            function["arguments"] += call.text
     answer = {"role": "assistant", "content": "".join(_text_of(part.content) for part in parts)}
     return {**answer, "tool_calls": list(tools.values())} if tools else answer

@@ -197,7 +197,7 @@ class Tokens:
         usage, count_before = event.stated_usage, _completion_tokens(self.usage)
         if usage:
             self.usage = usage.completed_from(self.usage)
-        if not event.choices or event.error:
+        if not event.choices or event.error or (event.x_groq and event.x_groq.error):
             self._tokens_before_other = len(self.times)
             if complaint := event.complaint:
                 self.fail("ErrorEvent", complaint)
