@@ -112,7 +112,7 @@ HIDDEN_COUNTS = {
     "stated": lambda answer, hidden: usage(answer + hidden, hidden),
     "stated at the top": lambda answer, hidden: {**usage(answer + hidden), "reasoning_tokens": hidden},
     "stated and left out": lambda answer, hidden: usage(answer, hidden, total=answer + hidden),
-    "stated and left out of the total": lambda answer, hidden: usage(answer, hidden),
+    "stated and left out, with no total": lambda answer, hidden: {**usage(answer, hidden), "total_tokens": None},
     "only in the total": lambda answer, hidden: usage(answer, total=answer + hidden),
     "not stated": lambda answer, hidden: usage(answer + hidden),
     "stated as none": lambda answer, hidden: usage(answer + hidden, 0),
@@ -152,6 +152,13 @@ def test_a_summary_of_the_reasoning_is_no_part_of_tpot(counts):
         assert [stage.ttft_ms.p50, stage.ttfo_ms.p50] == pytest.approx([summary[0].at_ms, tokens[400].at_ms])
         assert (stage.tpot_ms.p50, stage.output_tokens.hidden_mean) == (pytest.approx(tpot_ms(tokens[400:])), 400)
         assert_gaps(stage, tokens[400:])
+
+
+def test_reasoning_that_is_stated_and_came_as_plain_text_is_not_hidden():
+    tokens = timeline(rng := random.Random(0), answer=100)
+    stage = measure(stream(tokens, counts=usage(100, 100)), tokens, rng)
+    assert_times(stage, tokens)
+    assert (stage.output_tokens.total, findings(stage)) == (100, set())
 
 
 def test_usage_that_counts_the_answer_alone_times_the_answer():

@@ -20,6 +20,7 @@ _MAX_TOKENS_PER_FRAGMENT = 1.25
 _MIN_REASONING_BYTES_PER_TOKEN = 2
 _MAX_WORD_CHARACTERS = 16
 _FRAGMENT = re.compile(rb" ?[A-Za-z]{1,4}| ?\S|\s")
+_WORD = re.compile(r"[A-Za-z]+|\S")
 _SEVERAL_TOKENS = re.compile(r"\w\W+\w|\w[.,\"]|[^\x00-\x7f]")
 
 
@@ -69,17 +70,18 @@ def billed_and_reasoning(usage: Usage | None, answer_events: int) -> tuple[int, 
         surplus = usage.total_tokens - usage.prompt_tokens - completion
         if surplus > 0 and surplus != usage.cached_tokens:
             return completion + surplus, max(surplus, min(reasoning, completion + surplus))
-    counts_answer_alone = reasoning > slack(completion) >= abs(completion - answer_events)
-    if reasoning > completion or (counts_answer_alone and answer_events):
+    matches_answer = answer_events > 0 and abs(completion - answer_events) <= slack(completion) < reasoning
+    if reasoning > completion or (matches_answer and not usage.total_tokens):
         return min(completion + reasoning, MAX_COUNT), reasoning
     return completion, reasoning
 
 
-def hidden_reasoning(reasoning: int, stream: Stream) -> int:
+def hidden_reasoning(billed: int, reasoning: int, stream: Stream) -> int:
     """All the reasoning tokens if none were streamed or only a summary was, and otherwise 0."""
     content = stream.content
     if not content.reasoned:
-        return reasoning
+        came_as_plain_text = len(stream.times) > billed - reasoning / 2
+        return 0 if came_as_plain_text else reasoning
     is_streamed = (
         content.inline_thinking
         or stream.answer_index >= reasoning - slack(reasoning)
@@ -96,7 +98,11 @@ def pace_ns(times: Sequence[int]) -> float:
 def has_time_for(tokens: int, times: Sequence[int]) -> bool:
     """Whether the stream lasted long enough to make that many tokens at the pace of its events."""
     pace = pace_ns(times)
-    return pace > AT_ONCE_NS and times[-1] - times[0] >= (1 - _PACE_TOLERANCE) * pace * (tokens - 1)
+    if pace <= AT_ONCE_NS:
+        return False
+    room_tokens = (times[-1] - times[0]) / pace + 1
+    is_nearer_than_events = room_tokens >= (tokens + len(times)) / 2
+    return is_nearer_than_events and room_tokens >= (1 - _PACE_TOLERANCE) * tokens
 
 
 def are_single_tokens(pieces: Sequence[str], called_tool: bool) -> bool:
@@ -114,11 +120,13 @@ def _max_tokens_in(pieces: Sequence[str]) -> float:
     return _MAX_TOKENS_PER_FRAGMENT * sum(len(_FRAGMENT.findall(piece.encode())) for piece in pieces)
 
 
-def _tokens_in_first_event(first_piece: str, tokens: int, characters: float) -> int:
-    """One for a single word, and otherwise its share of the text."""
+def _tokens_in_first_event(first_piece: str, tokens: int, latest_pieces: Sequence[str], events: int) -> int:
+    """One for a single word, and otherwise its share of the reply's words."""
     if len(first_piece) <= _MAX_WORD_CHARACTERS and len(first_piece.split()) <= 1:
         return 1
-    return max(1, round(tokens * len(first_piece) / max(characters, len(first_piece))))
+    first_words = len(_WORD.findall(first_piece))
+    words = sum(len(_WORD.findall(piece)) for piece in latest_pieces) * events / len(latest_pieces)
+    return max(1, round(tokens * first_words / max(words, first_words, 1)))
 
 
 def count_tokens(usage: Usage | None, stream: Stream) -> TokenCount:
@@ -127,7 +135,7 @@ def count_tokens(usage: Usage | None, stream: Stream) -> TokenCount:
     billed, reasoning = billed_and_reasoning(usage, answer_events)
     if not billed or not times:
         return TokenCount(billed or len(times), reasoning, timed=max(len(times) - 1, 0))
-    count = TokenCount(billed, hidden_reasoning(reasoning, stream))
+    count = TokenCount(billed, hidden_reasoning(billed, reasoning, stream))
 
     rise = stream.last_count - stream.first_count
     if stream.first_count and rise > 0 and rise >= len(times) - 1 - slack(billed):
@@ -162,8 +170,10 @@ def _explain_extra_tokens(count: TokenCount, tokens: int, stream: Stream) -> Non
     events = len(times)
     pieces = list(content.pieces)[-events:]
     pace = pace_ns(times)
+    first_piece = pieces[0] if count.first_timed else content.first_piece
+    tokens_after_first_event = tokens - _tokens_in_first_event(first_piece, tokens, pieces, events)
     if has_time_for(tokens, times) or not pieces:
-        count.timed = tokens - 1
+        count.timed = tokens_after_first_event
     elif are_single_tokens(pieces, content.called_tool) and pace > AT_ONCE_NS:
         is_even = abs((times[-1] - times[0]) / (events - 1) - pace) <= _PACE_TOLERANCE * pace
         if is_even and events > 2:  # the stream has no pause in which the other tokens could have been made
@@ -176,8 +186,6 @@ def _explain_extra_tokens(count: TokenCount, tokens: int, stream: Stream) -> Non
         if pace <= AT_ONCE_NS:
             count.first_timed = len(stream.times)  # whole calls that came together have no gaps to tell
     elif tokens <= _max_tokens_in(pieces) * events / len(pieces):
-        characters = sum(map(len, pieces)) * events / len(pieces)
-        first_piece = pieces[0] if count.first_timed else content.first_piece
-        count.timed = tokens - _tokens_in_first_event(first_piece, tokens, characters)
+        count.timed = tokens_after_first_event
     else:
         count.mismatch = Mismatch.UNSEEN_TOKENS

@@ -13,6 +13,7 @@ _SPARE_BYTES = 8 << 20
 _BYTES_PER_TOKEN = 8 << 10
 _HEAD_BYTES = 64 << 10
 _ALL_HELD_BYTES = 128 << 20
+_LINE_FEED = ord("\n")
 
 
 class Reply(Tokens):
@@ -97,15 +98,18 @@ class Reply(Tokens):
             self._conclude()
 
     def _read_body(self) -> None:
-        body = b"".join(self._chunks)
-        self._chunks.clear()
+        chunks = self._chunks
+        body = chunks[0] if len(chunks) == 1 else b"".join(chunks)
+        chunks.clear()
         self._head_end = self._budget - _HEAD_BYTES
         if self._whole and not self._opens_stream(body):
             self._hold(body)
             if self.status > 200 and len(self._held) > ERROR_BYTES:
                 self._conclude()
+        elif body and body[-1] == _LINE_FEED and not self._held:
+            self._read_lines(body.splitlines())
         else:
-            self._read_lines((self._whole_lines(body) if self._held or body[-1:] != b"\n" else body).splitlines())
+            self._read_lines(self._whole_lines(body).splitlines())
 
     def _opens_stream(self, body: bytes) -> bool:
         """The body's first character decides, since proxies label streams application/json."""

@@ -142,23 +142,25 @@ class Tokens:
                 continue
             if self.done:
                 return
-            if line[:5] != b"data:":
+            data = line.removeprefix(b"data:")
+            if data == line:
                 self._read_other_line(line)
                 continue
             self.events += 1
             try:
-                event = decode_event(data := line[5:])
+                event = decode_event(data)
             except UNREADABLE:
                 self._read_data_line(data)
                 continue
             # Nearly every event is one more piece of an answer that has begun. A ">" may end a thinking tag.
-            if self._is_plain and event.choices:
+            if self._is_plain and event.choices and event.error is None:
                 choice = event.choices[0]
-                text = choice.delta.content if choice.delta else choice.text
-                is_last = choice.finish_reason or event.error
-                if type(text) is str and text and ">" not in text and len(text) < MAX_PIECE_CHARACTERS and not is_last:
-                    if event.usage:
+                text = choice.delta.content if choice.delta is not None else choice.text
+                if type(text) is str and text and ">" not in text and len(text) < MAX_PIECE_CHARACTERS:
+                    if event.usage is not None:
                         self.usage = self._token_usage = event.usage
+                    if choice.finish_reason is not None:
+                        self._note_finish(choice.finish_reason)
                     self._pieces.append(text)
                     self.times.append(self.now_ns)
                     continue
@@ -217,9 +219,13 @@ class Tokens:
             self.times.append(self.now_ns)
         else:
             self._tokens_before_other = len(self.times)
-        if choice.finish_reason:
-            self.finish_reason = choice.finish_reason.lower()
+        if choice.finish_reason is not None:
+            self._note_finish(choice.finish_reason)
         self._is_plain = self.content.is_answering and self.parts is None
+
+    def _note_finish(self, reason: str) -> None:
+        """Some servers send an empty reason with every event."""
+        self.finish_reason = reason.lower() or self.finish_reason
 
     def _holds_text(self, delta: Delta) -> bool:
         content = self.content
@@ -254,7 +260,7 @@ class Tokens:
     def _add_empty_tokens(self) -> None:
         billed, reasoning = self._billed_and_reasoning()
         stream = self._stream()
-        hidden = hidden_reasoning(reasoning, stream)
+        hidden = hidden_reasoning(billed, reasoning, stream)
         summary_events = stream.answer_index if hidden and self.content.reasoned else 0
         missing = billed - hidden - (len(self.times) - summary_events)
         if missing <= 0:
