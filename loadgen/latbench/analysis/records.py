@@ -80,6 +80,8 @@ class Batch(Struct):
     in_flight: int = 0
     stuck: int = 0
     behind_s: float = 0
+    open_age_s: float = 0
+    """How long the requests in flight have been open, at their 90th percentile."""
     settled: int = 0
     """How many segments have all their requests reported."""
 
