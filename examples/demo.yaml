@@ -5,9 +5,9 @@ kind: LatencyBenchmark
 metadata: {name: demo}
 spec:
   targets:
-    - {name: sim-small, url: "http://127.0.0.1:8001", price: {perGpuHour: 1.10}}
-    - {name: sim-medium, url: "http://127.0.0.1:8002", price: {perGpuHour: 1.45}}
-    - {name: sim-large, url: "http://127.0.0.1:8003", price: {perGpuHour: 3.40}}
+    - {name: sim-small, url: "http://127.0.0.1:8001", price: {perGpuHour: 1.10, gpus: 1}}
+    - {name: sim-medium, url: "http://127.0.0.1:8002", price: {perGpuHour: 1.45, gpus: 1}}
+    - {name: sim-large, url: "http://127.0.0.1:8003", price: {perGpuHour: 3.40, gpus: 1}}
   workload: {promptTokens: 200, outputTokens: 16}
   load:
     # Seconds, so that the demo is quick. A real comparison takes minutes a stage, or `search: {}` in their place.

@@ -66,7 +66,7 @@ def searched(name, rate, limited_by="Server", measured=None, **setup):
         rate=rate, stage="best", limited_by=limited_by, tolerance=0.05, message="m", probes=5, load_seconds=1
     )
     stages = [stage_at(measured or rate, name="best")]
-    return TargetResult(name=name, capacity=found, stages=stages, setup=Setup(**setup))
+    return TargetResult(name=name, capacity=found, stages=stages, setup=Setup(**{"gpus_per_replica": 1} | setup))
 
 
 def compare(prices, targets, **spec):
@@ -99,7 +99,7 @@ def test_at_a_low_expected_rate_whole_replicas_favour_the_small_gpu():
     assert "at 12 requests/s: 1,460 a month on 2 replicas, against 2,190 a month on 1 replica" in found.recommendation
 
 
-@pytest.mark.parametrize(("rate", "headroom", "replicas"), [(8, 0.2, 1), (8.1, 0.2, 2), (10, 0, 1), (3, 0.9, 3)])
+@pytest.mark.parametrize(("rate", "headroom", "replicas"), [(24, 0.2, 3), (24.1, 0.2, 4), (28.5, 0, 3), (3, 0.9, 3)])
 def test_replicas_keep_the_headroom_free(rate, headroom, replicas):
     target = searched("a", 30, replicas=3, gpus_per_replica=2)
     [standing] = compare({"a": 1}, [target], demand={"rate": rate, "headroom": headroom}).ranking
@@ -226,4 +226,5 @@ def test_of_a_search_s_failing_probes_only_one_with_other_traffic_costs_it_its_r
 def test_an_interrupted_search_is_not_ranked_and_the_recommendation_says_that_it_is_left_out():
     found = compare({"small": 1, "big": 1}, [POOLS[0], searched("big", 40, "Interrupted")])
     assert [(standing.name, standing.rank) for standing in found.ranking] == [("small", 1), ("big", None)]
-    assert found.recommendation.endswith("This leaves out big, which could not be measured to the end.")
+    assert (found.winner, found.undecided) == (None, ["big"])
+    assert found.recommendation.startswith("There is no winner, as big could not be measured in full")

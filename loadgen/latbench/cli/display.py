@@ -13,16 +13,27 @@ from rich.text import Text
 
 from latbench.assignment import Progress
 from latbench.judging.diagnosis import explain
+from latbench.judging.remarks import target_remarks
+from latbench.regression.wording import describe_regressed_figures
 from latbench.result.base import clip
 from latbench.result.run import Result, TargetResult, Verdict
 from latbench.result.stage import Figures
-from latbench.result.words import describe_failure, number, outcome, percentiles
+from latbench.result.words import (
+    INCONCLUSIVE,
+    describe_failure,
+    describe_unmeasured,
+    gated_outcome,
+    number,
+    objective_views,
+    percentiles,
+)
 from latbench.spec.objective import METRICS
 
 _PLAIN_EVERY_S = 10
 _COLOURS = {"Passed": "green", "Failed": "red", "Error": "red", "Cancelled": "yellow"}
 _COLOURS |= {"ok": "green", "warn": "yellow", "fail": "red", "unknown": "dim"}
 _COLOURS |= {"passed": "green", "failed": "red", "not judged": "dim", "invalid": "yellow"}
+_COLOURS |= {"inconclusive": "yellow", "regressed": "red", "not compared": "yellow"}
 _LATENCY = " ms\np50/95/99"
 _STEPS = {"WarmingUp": "warming up"}
 
@@ -84,7 +95,7 @@ def _hang(console: Console, lead: Text | str, words: str) -> None:
     console.print(lead + ("\n" + " " * len(lead)).join(lines), soft_wrap=True)
 
 
-def _rows(target: TargetResult) -> Iterator[dict[str, Text]]:
+def _rows(result: Result, target: TargetResult) -> Iterator[dict[str, Text]]:
     """By heading, the cells of each stage, and of its classes and turns."""
     thinks = any(one.ttfo_ms and one.ttft_ms and one.ttfo_ms.p50 > 1.05 * one.ttft_ms.p50 for one in target.stages)
     streamed = target.setup.stream is not False
@@ -92,14 +103,15 @@ def _rows(target: TargetResult) -> Iterator[dict[str, Text]]:
     metrics = [metric for metric in METRICS if shown.get(metric)]
 
     def cells(name: str, figures: Figures, style: str = "") -> dict[str, Text]:
-        row = {"stage": name, "ok": f"{figures.requests.succeeded:,}/{figures.requests.planned:,}"}
+        row = {"stage": name, "ok": f"{figures.requests.succeeded:,}/{figures.requests.sent:,}"}
         row |= {f"{metric.upper()}{_LATENCY}": percentiles(figures.latency(metric)) or "-" for metric in metrics}
         return {heading: Text(cell, style) for heading, cell in row.items()}
 
     for stage in target.stages:
         rates = {"req/s": stage.requests_per_second, "tok/s": stage.output_tokens_per_second}
         totals = {heading: Text(number(rate) or "-") for heading, rate in rates.items()}
-        yield cells(stage.name, stage) | totals | {"": Text(outcome(stage), _COLOURS[outcome(stage)])}
+        word = gated_outcome(result, target, stage)
+        yield cells(stage.name, stage) | totals | {"": Text(word, _COLOURS[word])}
         for part in stage.parts:
             yield cells(f"  {part.name}", part, "dim")
 
@@ -114,9 +126,8 @@ def _table(rows: list[dict[str, Text]], headings: list[str]) -> Table:
     return table
 
 
-def _tables(console: Console, target: TargetResult) -> Iterator[Table]:
+def _tables(console: Console, rows: list[dict[str, Text]]) -> Iterator[Table]:
     """One table if it fits. Otherwise the latencies go below, in as many as it takes: a number is never cut."""
-    rows = list(_rows(target))
 
     def fits(headings: list[str]) -> bool:
         unbounded = console.options.update_width(10_000)
@@ -133,24 +144,37 @@ def _tables(console: Console, target: TargetResult) -> Iterator[Table]:
     return (_table(rows, group) for group in groups)
 
 
+def _objectives(target: TargetResult) -> Iterator[str]:
+    """Those that were not missed, as the verdict's reasons have the rest."""
+    for stage in filter(None, [target.capacity_stage]) if target.capacity else target.stages:
+        for view in objective_views(stage) if stage.judged and stage.valid else []:
+            if view.state != "missed" and view.value:
+                yield f"{stage.name}: {view.name} within {view.goal.max_ms:g} ms {view.text}"
+
+
 def _remarks(target: TargetResult) -> Iterator[str]:
     """What the verdict's own reasons leave unsaid."""
     if target.capacity:
         yield target.capacity.message
+    yield from _objectives(target)
     yield from explain(target)
     yield from (problem.message for problem in target.problems if problem.effect != "Failed")
     yield from target.error.log or [] if target.error else []
     for stage in target.stages:
         if target.capacity and target.capacity.stage not in (None, stage.name) and stage.valid:
             continue  # A search's other probes are meant to fail, or to be brief.
+        if unmeasured := describe_unmeasured(stage.requests):
+            yield f"{stage.name}: of {stage.requests.planned:,} planned requests, {unmeasured}"
         if stage.planned_cache_hit_rate:
             observed = stage.observed_cache_hit_rate
             seen = "unknown" if observed is None else f"{observed:.0%}"
             yield f"{stage.name}: prefix-cache hits planned {stage.planned_cache_hit_rate:.0%}, observed {seen}"
         yield from (f"{stage.name}: {describe_failure(error, 200)}" for error in stage.errors[:3])
         for problem in stage.problems:
-            if problem.effect in ("Note", "NotComparable") or target.capacity or not stage.judged:
+            in_verdict = problem.kind == INCONCLUSIVE or problem.effect in ("Invalid", "Failed")
+            if not in_verdict or target.capacity or not stage.judged:
                 yield f"{stage.name}: {problem.message}"
+    yield from target_remarks(target)
 
 
 def show_result(result: Result) -> None:
@@ -164,15 +188,26 @@ def show_result(result: Result) -> None:
                     (target.name, "bold"), "  ", ", ".join(filter(None, about)), " (SIMULATED)" * setup.simulated
                 )
             )
-            for index, table in enumerate(_tables(console, target)):
+            for index, table in enumerate(_tables(console, list(_rows(result, target)))):
                 console.line(bool(index))
                 console.print(table)
         for remark in _remarks(target):
             _hang(console, "  ", remark)
         if target.stages:
             console.print()
-    if result.comparison:
-        _hang(console, "", result.comparison.recommendation)
+    if comparison := result.comparison:
+        _hang(console, "", comparison.recommendation)
+        unranked = [f"{each.name} has no rank: {each.unranked}" for each in comparison.ranking if each.unranked]
+        someone_ranked = len(unranked) < len(comparison.ranking)
+        for line in (*(unranked if someone_ranked else []), *comparison.notes, *comparison.differences):
+            _hang(console, "  ", line)
+    if regression := result.regression:
+        if figures := describe_regressed_figures(regression):
+            console.print("Regressed figures")
+        for line in figures:
+            _hang(console, "  ", line)
+        if result.verdict.passed and regression.summary not in result.verdict.notes:
+            _hang(console, "", regression.summary)
     show_verdict(result.verdict)
 
 

@@ -33,12 +33,20 @@ def _rows(result: Result) -> Iterator[dict[str, Any]]:
     for target in run["targets"]:
         shared = {"benchmark": run["name"], "finishedAt": run["finishedAt"], "target": target["name"]}
         target["setup"].pop("cacheConfig", None)
+        for field in ("env", "resources"):
+            # One column each, as their names are the user's text and differ between targets.
+            if values := target["setup"].pop(field, None):
+                target["setup"][field] = " ".join(f"{name}={value}" for name, value in values.items())
         about = {key: target[key] for key in ("setup", "capacity", "error") if key in target}
         if not target["stages"]:
             yield shared | about
         for stage in target["stages"]:
             place = shared | {"stage": stage.pop("name")}
-            yield place | stage | {"problems": " ".join(each["kind"] for each in stage["problems"])} | about
+            summaries = {
+                "problems": " ".join(each["kind"] for each in stage["problems"]),
+                "attempts": len(stage.get("discardedAttempts", [])) + 1,
+            }
+            yield place | stage | summaries | about
             for column, parts in (("class", "classes"), ("turn", "turns")):
                 for part in stage.get(parts, []):
                     yield place | {column: part.pop("name"), "valid": stage["valid"]} | part | about

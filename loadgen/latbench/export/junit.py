@@ -4,10 +4,11 @@ from collections.abc import Iterator
 from typing import Literal, NamedTuple
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
+from latbench.judging.remarks import measurement_remarks
 from latbench.regression.wording import describe_finding, label
 from latbench.result.run import Result, TargetResult
 from latbench.result.stage import StageResult
-from latbench.result.words import describe_failure, describe_objective, objective_name
+from latbench.result.words import describe_failure, describe_successes, is_inconclusive, objective_name, objective_views
 
 Mark = Literal["failure", "error", "skipped"] | None
 
@@ -22,24 +23,31 @@ def _stage_cases(stage: StageResult, probe: bool) -> Iterator[Case]:
     def mark(passed: bool) -> Mark:
         if probe or (stage.valid and not stage.judged):
             return "skipped"
-        return "error" if not stage.valid else None if passed else "failure"
+        if not stage.valid or is_inconclusive(stage):
+            return "error"
+        return None if passed else "failure"
 
-    counts = f"{stage.requests.succeeded} of {stage.requests.planned} requests succeeded"
+    counts = f"{describe_successes(stage.requests)} requests succeeded"
     details = [*(problem.message for problem in stage.problems), *map(describe_failure, stage.errors)]
-    yield Case(stage.name, mark(stage.passed), "\n".join([counts, *details]))
-    for part, goal in stage.goals():
-        where = f"{stage.name}, {part}" if part else stage.name
-        yield Case(f"{where}: {objective_name(goal)}", mark(goal.met), describe_objective(goal))
+    yield Case(stage.name, mark(stage.passed), "\n".join([counts, *details, *measurement_remarks(stage)]))
+    for view in objective_views(stage):
+        where = f"{stage.name}, {view.part}" if view.part else stage.name
+        goal_mark = "skipped" if view.state == "undecided" else mark(view.state == "met")
+        yield Case(f"{where}: {objective_name(view.goal)}", goal_mark, view.text)
 
 
 def _target_cases(result: Result, target: TargetResult) -> Iterator[Case]:
     if target.error:
         yield Case("measurement", "error", f"{target.error.reason}: {target.error.message}")
     if target.capacity:
-        missed: Mark = "error" if target.interrupted else "failure"
+        undecided = target.interrupted or any(map(is_inconclusive, filter(None, [target.capacity_stage])))
+        missed: Mark = "error" if undecided else "failure"
         yield Case("capacity", None if target.passed else missed, target.capacity.message)
     for stage in target.stages:
         yield from _stage_cases(stage, probe=target.capacity is not None)
+    for unjudged in result.regression.unjudged or [] if result.regression else []:
+        if unjudged.target == target.name:
+            yield Case(f"{unjudged.stage}: against the baseline", "error", unjudged.cause)
     for finding in result.regression.findings if result.regression else []:
         if finding.target == target.name:
             mark: Mark = "failure" if finding.outcome == "Regressed" else None

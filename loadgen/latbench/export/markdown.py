@@ -4,7 +4,9 @@ import re
 from collections.abc import Iterable, Iterator
 from html import escape
 
-from latbench.regression.wording import finding_cells, label
+from latbench.judging.diagnosis import explain
+from latbench.judging.remarks import target_remarks
+from latbench.regression.wording import describe_outcome, finding_cells, label
 from latbench.result.cost import Comparison
 from latbench.result.regression import Regression
 from latbench.result.run import Result, TargetResult
@@ -12,10 +14,11 @@ from latbench.result.stage import StageResult
 from latbench.result.words import (
     USUAL_METRICS,
     describe_failure,
-    describe_objective,
+    describe_successes,
+    gated_outcome,
     number,
     objective_name,
-    outcome,
+    objective_views,
     percentiles,
 )
 
@@ -43,14 +46,14 @@ def _list(items: Iterable[str]) -> str:
     return "\n".join(f"- {_text(item)}" for item in items)
 
 
-def _stage_cells(stage: StageResult) -> dict[str, str]:
+def _stage_cells(stage: StageResult, outcome: str) -> dict[str, str]:
     latencies = {
         f"{metric.upper()} p50 / p95 / p99 ms": percentiles(stage.latency(metric), " / ") for metric in USUAL_METRICS
     }
     return {
         "Stage": stage.name,
-        "Outcome": outcome(stage),
-        "Succeeded": f"{stage.requests.succeeded:,} of {stage.requests.planned:,}",
+        "Outcome": outcome,
+        "Succeeded": describe_successes(stage.requests),
         **latencies,
         "Requests/s": number(stage.requests_per_second),
         "Output tokens/s": number(stage.output_tokens_per_second),
@@ -59,33 +62,34 @@ def _stage_cells(stage: StageResult) -> dict[str, str]:
     }
 
 
-def _target(target: TargetResult) -> Iterator[str]:
+def _target(result: Result, target: TargetResult) -> Iterator[str]:
     setup = target.setup
     yield f"## {_text(target.name)}"
     about = [setup.model, " ".join(filter(None, [setup.server, setup.server_version])), setup.image, setup.gpu_product]
     yield _text(", ".join(filter(None, [*about, "a simulation that describes no GPU" * setup.simulated])))
     if target.capacity:
         yield f"**Capacity:** {_text(target.capacity.message)}"
-    yield _table([_stage_cells(stage) for stage in target.stages])
+    yield _table([_stage_cells(stage, gated_outcome(result, target, stage)) for stage in target.stages])
     yield _table(
         [
             {
                 "Stage": stage.name,
-                "Class": part or "",
-                "Objective": objective_name(goal),
-                "Outcome": describe_objective(goal),
+                "Class": view.part or "",
+                "Objective": objective_name(view.goal),
+                "Outcome": view.text,
             }
             for stage in target.stages
             if not target.capacity or stage.name == target.capacity.stage
-            for part, goal in stage.goals()
+            for view in objective_views(stage)
         ]
     )
     remarks = [target.error.message] if target.error else []
+    remarks += explain(target)
     remarks += [problem.message for problem in target.problems]
     for stage in target.stages:
         remarks += [f"{stage.name}: {problem.message}" for problem in stage.problems]
         remarks += [f"{stage.name}: {describe_failure(error)}" for error in stage.errors]
-    yield _list(remarks)
+    yield _list(remarks + target_remarks(target))
 
 
 def _comparison(comparison: Comparison) -> Iterator[str]:
@@ -104,7 +108,7 @@ def _regression(regression: Regression) -> Iterator[str]:
         [
             {"Target": each.target, "Stage": each.stage, "Figure": label(each.figure)}
             | finding_cells(each)
-            | {"Outcome": each.outcome}
+            | {"Outcome": describe_outcome(each)}
             for each in findings[:MOST_FINDINGS]
         ]
     )
@@ -120,5 +124,5 @@ def render_markdown(result: Result) -> str:
     ]
     blocks += _comparison(result.comparison) if result.comparison else []
     blocks += _regression(result.regression) if result.regression else []
-    blocks += [block for target in result.targets for block in _target(target)]
+    blocks += [block for target in result.targets for block in _target(result, target)]
     return "\n\n".join(filter(None, blocks)) + "\n"

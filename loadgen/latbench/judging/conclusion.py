@@ -2,12 +2,14 @@
 
 from datetime import UTC, datetime
 
-from latbench.judging.cost import stage_cost
+from latbench.judging.cost import cost_in
+from latbench.judging.flattery import inconclusive
 from latbench.judging.ranking import compare_targets
 from latbench.judging.verdict import stage_failures, target_passes, verdict_of
 from latbench.masking import masked_spec
 from latbench.metrics.findings import server_problems
 from latbench.result.run import Result, TargetResult
+from latbench.result.words import INCONCLUSIVE
 from latbench.spec.benchmark import BenchmarkSpec
 
 
@@ -18,15 +20,18 @@ def conclude(name: str, spec: BenchmarkSpec, targets: list[TargetResult], cancel
     for target in targets:
         for stage in target.stages:
             found = [problem for problem in server_problems(stage, target) if problem not in stage.problems]
-            stage.problems = stage.problems + found
-            stage.cost = stage_cost(stage, prices[target.name], target.setup)
+            stage.problems = [problem for problem in stage.problems + found if problem.kind != INCONCLUSIVE]
+            stage.cost = cost_in(spec, target, stage, prices[target.name])
             stage.passed = stage.valid and not any(stage_failures(stage, spec.max_error_rate))
+            if stage.passed and stage.judged and (doubt := inconclusive(stage)):
+                stage.problems.append(doubt)
+                stage.passed = False
         target.passed = target_passes(target, spec) and not cancelled
     return Result(
         name=name,
         finished_at=datetime.now(UTC).replace(microsecond=0),
         verdict=verdict_of(spec, targets, cancelled),
-        comparison=compare_targets(spec, targets),
+        comparison=compare_targets(spec, targets, cancelled),
         targets=targets,
         spec=masked_spec(spec.model_dump(mode="json", exclude_none=True)),
     )

@@ -5,9 +5,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
+from latbench.planning.shapes import has_conversations
 from latbench.result.cost import Cheapest, Cost
-from latbench.result.run import Setup
+from latbench.result.run import Setup, TargetResult
 from latbench.result.stage import StageResult
+from latbench.spec.benchmark import BenchmarkSpec
 from latbench.spec.target import Price
 
 MONTH_S = 730 * 3600
@@ -16,10 +18,32 @@ MOST_STEPS = 1000
 
 
 def stage_cost(stage: StageResult, price: Price | None, setup: Setup) -> Cost | None:
-    return cost_at(stage.requests_per_second, stage.output_tokens_per_second, stage, price, setup)
+    return _cost_at(stage.requests_per_second, stage.output_tokens_per_second, stage, price, setup)
 
 
-def cost_at(
+def searched_rate(spec: BenchmarkSpec, target: TargetResult, stage: StageResult) -> float | None:
+    """The requests per second that a search established with this stage, which are free of its arrival noise."""
+    counts_requests = not has_conversations(spec)
+    return target.capacity.rate if target.capacity and target.capacity.stage == stage.name and counts_requests else None
+
+
+def unknown_gpu_count(target: TargetResult) -> str | None:
+    """Why the target has no cost, where its pods were seen and did not show their GPUs. A simulator has none."""
+    messages = (problem.message for problem in target.problems if problem.kind == "GpuCountUnknown")
+    return None if target.setup.simulated else next(messages, None)
+
+
+def cost_in(spec: BenchmarkSpec, target: TargetResult, stage: StageResult, price: Price | None) -> Cost | None:
+    """The stage's one cost, wherever it is shown. The stage at a search's capacity is priced at that capacity."""
+    if unknown_gpu_count(target):
+        return None
+    if rate := searched_rate(spec, target, stage):
+        tokens_per_s = rate * stage.output_tokens.mean if stage.output_tokens else None
+        return _cost_at(rate, tokens_per_s, stage, price, target.setup)
+    return stage_cost(stage, price, target.setup)
+
+
+def _cost_at(
     requests_per_s: float | None, tokens_per_s: float | None, stage: StageResult, price: Price | None, setup: Setup
 ) -> Cost | None:
     if not price or not requests_per_s or (per_request := request_price(stage, price)) is None:
@@ -53,6 +77,11 @@ def replicas_of(stage: StageResult, setup: Setup) -> float:
     return fmean(ready) if ready else setup.replicas or 1
 
 
+def gpus_are_assumed(price: Price | None, setup: Setup) -> bool:
+    """Whether a price per GPU is multiplied by one GPU a replica, for lack of a count."""
+    return bool(price and price.per_gpu_hour and not price.gpus and not setup.gpus_per_replica)
+
+
 def rent_per_s(stage: StageResult, price: Price, setup: Setup) -> float:
     gpus = price.gpus or replicas_of(stage, setup) * (setup.gpus_per_replica or 1)
     return (price.per_gpu_hour or 0) * gpus / 3600
@@ -70,10 +99,22 @@ class Offer:
     """What one replica takes, headroom aside."""
     scales: bool
     """False for a hosted API, of which no second replica can be had."""
+    measured_replicas: float = 1
+    """How many replicas shared the load when it was measured."""
+
+    def serves_per_s(self, replicas: int) -> float:
+        """A fleet smaller than the one measured evens out fewer bursts, so each of its replicas takes less.
+
+        Queueing time at the same load per replica grows at worst in inverse proportion to their number.
+        """
+        return replicas * self.usable_per_s * min(1, replicas / self.measured_replicas)
 
     def replicas(self, rate: float) -> int:
+        """The fewest that serve the rate."""
+        in_proportion = rate / self.usable_per_s
+        needed = max(in_proportion, math.sqrt(in_proportion * self.measured_replicas))
         # Rounded first, so that 8 requests/s on 10 x 0.8 never need a second replica for a float's last digit.
-        return max(1, math.ceil(round(rate / self.usable_per_s, 9)))
+        return max(1, math.ceil(round(needed, 9)))
 
     def cost_per_s(self, rate: float) -> float:
         if not self.scales and self.replicas(rate) > 1:
@@ -82,9 +123,12 @@ class Offer:
 
 
 def break_even(own: Offer, hosted: Offer) -> float | None:
-    """If one replica cannot earn its rent, neither can several: each further one has the same rent and capacity."""
+    """If the fleet that was measured cannot earn its rent, neither can a larger one."""
     saving = hosted.per_request - own.per_request
-    return own.rent_per_s / saving if saving > 0 and own.rent_per_s / saving <= own.usable_per_s else None
+    if saving <= 0:
+        return None
+    rates = {count: count * own.rent_per_s / saving for count in range(1, math.ceil(own.measured_replicas) + 1)}
+    return next((rate for count, rate in rates.items() if rate <= own.serves_per_s(count)), None)
 
 
 def cheapest_by_rate(offers: Sequence[Offer], up_to: float) -> list[Cheapest]:
@@ -100,7 +144,7 @@ def cheapest_by_rate(offers: Sequence[Offer], up_to: float) -> list[Cheapest]:
             for offer, cost in costs.items()
             if offer.per_request < best.per_request
         )
-        until = min(up_to, best.replicas(above) * best.usable_per_s, *crossings)
+        until = min(up_to, best.serves_per_s(best.replicas(above)), *crossings)
         start = ranges.pop().from_per_second if ranges and ranges[-1].target == best.name else rate
         ranges.append(Cheapest(from_per_second=start, to_per_second=until, target=best.name))
         if (rate := until) >= up_to:

@@ -3,18 +3,22 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from latbench.judging.errors import error_cure
 from latbench.judging.headline import telling_stage
 from latbench.metrics.findings import shared_with_others
 from latbench.result.run import TargetResult
 from latbench.result.stage import StageResult
-from latbench.result.words import describe_load, number
+from latbench.result.words import ObjectiveView, describe_load, number, objective_views
 
 MOST = 0.5
 NEARLY_ALL = 0.75
 FULL_CACHE = 0.95
 NOTABLE_CACHE_HITS = 0.2
+NOTABLE_ERROR_SHARE = 0.01
 NOTICEABLE_MS = 20
 STALL_GAPS = 5
+MIN_WAIT_GROWTH = 0.05
+"""Seconds of further wait for a first token, per second, from which a queue counts as growing."""
 MISMATCH = 0.2
 """How far the server's requests and times may exceed ours and still be taken for the same ones."""
 
@@ -49,6 +53,68 @@ def _queue_cause(stage: StageResult) -> str:
     return f", while the KV cache peaks at {cache.max:.0%}{running}"
 
 
+def _errors(stage: StageResult) -> Iterator[str]:
+    requests, at = stage.requests, f"at {describe_load(stage)}"
+    if stage.errors and requests.failed:
+        share = f"{requests.failed / requests.sent:.1%} of the requests" if requests.succeeded else "Every request"
+        mostly = ", most of them" if stage.errors[0].count < requests.failed else ""
+        yield f"{share} {at} failed{mostly} with {stage.errors[0].kind}: {error_cure(stage)}."
+    elif cure := error_cure(stage):
+        yield f"Requests {at} failed in the warm-up: {cure}."
+
+
+def _queue_cure(stage: StageResult) -> str:
+    cache = stage.server.kv_cache_usage if stage.server else None
+    if cache and cache.max >= FULL_CACHE:
+        return "add replicas, or give the KV cache more memory (--gpu-memory-utilization, --kv-cache-dtype fp8)"
+    return "add replicas, or raise the server's batch limits (--max-num-seqs, --max-num-batched-tokens)"
+
+
+def _slow_phase(stage: StageResult, split: Split, whole_reply: bool) -> str:
+    """The phase that takes the largest share of the wait, and what shortens it."""
+    phases = [
+        (split.queue_ms, f"queueing{_queue_cause(stage)}; {_queue_cure(stage)}"),
+        (split.prefill_ms, "prefill; use a faster GPU or prefix caching, or lower workload.promptTokens"),
+        (split.network_ms, "spent outside the engine; look at the network, any gateway and the API server's CPU"),
+    ]
+    if whole_reply:
+        phases.append((split.decode_ms, "decoding; use a faster GPU or more replicas, or lower workload.outputTokens"))
+    longest_ms, words = max(phases)
+    return f"{longest_ms / (sum(ms for ms, _ in phases) or 1):.0%} of the mean is {words}"
+
+
+def _miss_cause(stage: StageResult, view: ObjectiveView) -> str:
+    metric, limit_ms = view.goal.metric, view.goal.max_ms
+    figures = next((part for part in stage.classes or [] if part.name == view.part), stage)
+    latency, first_token = figures.latency(metric), figures.ttft_ms
+    median_meets = latency is not None and latency.p50 <= limit_ms
+    median = f"the median is {number(latency.p50)} ms" if latency else "there is no median"
+    if metric in ("tpot", "itl"):
+        if median_meets:
+            cure = "add replicas, or lower --max-num-batched-tokens so that prefills pause streams less"
+            return f"{median}, so decoding is slow only at times; {cure}"
+        return f"{median}, so decoding is slow throughout; use a faster GPU, or smaller batches through more replicas"
+    if metric == "ttfo" and latency and first_token and latency.mean > 2 * first_token.mean:
+        return "most of the wait is reasoning; limit it with the target's extraBody, such as reasoning_effort"
+    split = split_time(stage)
+    # A phase's mean says little about the slowest few requests, unless that phase is the queue.
+    if split and (not median_meets or split.queue_ms > NOTICEABLE_MS):
+        return f"{median}, and {_slow_phase(stage, split, whole_reply=metric == 'e2e')}"
+    if median_meets:
+        return f"{median}, so only the slowest requests miss it; add replicas if they wait behind others"
+    return f"{median}, so most requests miss it; a stage of concurrency: 1 shows whether less load would help"
+
+
+def _misses(stage: StageResult, missed: list[ObjectiveView]) -> Iterator[str]:
+    """One sentence for each metric, about the objective that it misses by most."""
+    explained = set()
+    for view in sorted(missed, key=lambda view: -(view.goal.observed_ms or 0) / (view.goal.max_ms or 1)):
+        if view.goal.metric not in explained:
+            explained.add(view.goal.metric)
+            miss = f"{view.name} at {describe_load(stage)} is {view.value} ms, over its {view.goal.max_ms:g} ms"
+            yield f"{miss}: {_miss_cause(stage, view)}."
+
+
 def _time(stage: StageResult) -> Iterator[str]:
     if not (split := split_time(stage)):
         return
@@ -72,17 +138,25 @@ def _time(stage: StageResult) -> Iterator[str]:
         yield f"{split.decode_ms / e2e_ms:.0%} of E2E {at} is the decoding of {tokens} output tokens."
 
 
-def _backlog(stage: StageResult) -> Iterator[str]:
+def falls_behind(stage: StageResult) -> bool:
+    """Whether the queue grew throughout a stage of steady rate."""
     moments, offered, done = stage.timeline or [], stage.client.offered_per_second, stage.requests_per_second
-    if stage.load.concurrency or stage.load.ramp_to is not None or len(moments) < 2 or not offered or not done:
-        return
-    first, last = moments[0], moments[-1]
-    # A server that is still filling also finishes less than it gets, but its first tokens come no later.
-    slowing = (last.ttft_p50_ms or 0) > 1.5 * (first.ttft_p50_ms or float("inf"))
-    if slowing and done < 0.9 * offered and last.in_flight - first.in_flight >= 10:
+    timed = [moment for moment in moments if moment.ttft_p50_ms is not None]
+    if stage.load.concurrency or stage.load.ramp_to is not None or len(timed) < 2 or not offered or not done:
+        return False
+    first, last = timed[0], timed[-1]
+    # A server that is still filling also finishes less than it gets, and its first tokens come a little later as its
+    # batches grow. Only a queue makes the wait grow with the clock.
+    wait_growth = ((last.ttft_p50_ms or 0) - (first.ttft_p50_ms or 0)) / 1e3 / (last.at_seconds - first.at_seconds)
+    return wait_growth > MIN_WAIT_GROWTH and done < 0.9 * offered and last.in_flight - first.in_flight >= 10
+
+
+def _backlog(stage: StageResult) -> Iterator[str]:
+    if stage.timeline and falls_behind(stage):
         yield (
-            f"The server falls behind: it finished {number(done)} of the {number(offered)} requests/s offered, and"
-            f" those in flight grew from {first.in_flight:,} to {last.in_flight:,}."
+            f"The server falls behind: it finished {number(stage.requests_per_second)} of the"
+            f" {number(stage.client.offered_per_second)} requests/s offered, and those in flight grew from"
+            f" {stage.timeline[0].in_flight:,} to {stage.timeline[-1].in_flight:,}."
         )
 
 
@@ -107,8 +181,21 @@ def _tokens(stage: StageResult) -> Iterator[str]:
 
 
 def diagnose(stage: StageResult) -> list[str]:
-    """Shares are of the mean. An invalid stage has no diagnosis, as its figures describe the instrument."""
-    return [*_backlog(stage), *_time(stage), *_tokens(stage)] if stage.valid else []
+    """What failed the stage comes first. An invalid stage has no diagnosis, as its figures describe the instrument."""
+    if not stage.valid:
+        return []
+    causes: list[str] = []
+    if stage.judged and not stage.passed:
+        missed = [view for view in objective_views(stage) if view.state == "missed"]
+        too_slow = [view for view in missed if view.value]
+        causes = list(_misses(stage, too_slow))
+        errors_decided = not too_slow or len(too_slow) < len(missed)
+        errors_are_common = stage.requests.too_many_failed(NOTABLE_ERROR_SHARE)
+        causes = [*_errors(stage), *causes] if errors_decided or errors_are_common else [*causes, *_errors(stage)]
+    if causes:
+        # Where the rest of the time goes would point away from them.
+        return [*causes, *_backlog(stage), *_tokens(stage)]
+    return [*_backlog(stage), *_time(stage), *_tokens(stage)]
 
 
 def explain(target: TargetResult) -> list[str]:

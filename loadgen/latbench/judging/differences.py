@@ -27,7 +27,9 @@ def differences(spec: BenchmarkSpec, measured: Mapping[str, tuple[Setup, StageRe
         ),
         *differing("GPUs per replica", lambda setup: setup.gpus_per_replica),
         *differing("replicas measured", lambda setup: setup.replicas),
-        *_differing("arguments", _own_arguments(setups)),
+        *_differing("arguments", _unshared({name: _arguments(setup) for name, setup in setups.items()})),
+        *_differing("environment", _unshared({name: _assignments(setup.env) for name, setup in setups.items()})),
+        *_differing("resources", _unshared({name: _assignments(setup.resources) for name, setup in setups.items()})),
         *differing("vLLM's batch defaults, which follow GPU memory", _batch_defaults),
     ]
     configs = {name: setup.cache_config or {} for name, setup in setups.items()}
@@ -53,14 +55,21 @@ def _differing(what: str, values: Mapping[str, object]) -> Iterator[str]:
         yield f"{what}: " + "; ".join(f"{value} ({', '.join(names)})" for value, names in holders.items())
 
 
-def _own_arguments(setups: Mapping[str, Setup]) -> dict[str, str]:
-    options = {
-        name: {f"{flag} {value}".removeprefix("arguments").strip() for flag, value in setup.flags.items()}
-        for name, setup in setups.items()
-        if setup.args is not None
-    }
-    shared = set.intersection(*options.values()) if options else set()
-    return {name: " ".join(sorted(own - shared)) or "none of these" for name, own in options.items()}
+def _arguments(setup: Setup) -> set[str] | None:
+    if setup.args is None:
+        return None
+    return {f"{flag} {value}".removeprefix("arguments").strip() for flag, value in setup.flags.items()}
+
+
+def _assignments(values: Mapping[str, str] | None) -> set[str] | None:
+    return None if values is None else {f"{name}={value}" for name, value in values.items()}
+
+
+def _unshared(settings: Mapping[str, set[str] | None]) -> dict[str, str]:
+    """By target that reveals its settings, those that not all such targets have."""
+    known = {name: own for name, own in settings.items() if own is not None}
+    shared = set.intersection(*known.values()) if known else set()
+    return {name: " ".join(sorted(own - shared)) or "none of these" for name, own in known.items()}
 
 
 def _batch_defaults(setup: Setup) -> str | None:

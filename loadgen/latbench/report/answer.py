@@ -6,10 +6,22 @@ from typing import NamedTuple
 
 from latbench.judging.diagnosis import explain
 from latbench.judging.headline import pressure
+from latbench.judging.recommendation import SIMULATED_PREFIX
 from latbench.judging.verdict import SIMULATED
 from latbench.report.outline import Outline, Subject
 from latbench.result.stage import StageResult
-from latbench.result.words import USUAL_METRICS, counted, describe_load, number, observed, percentile_name
+from latbench.result.words import (
+    INCONCLUSIVE,
+    USUAL_METRICS,
+    ObjectiveView,
+    counted,
+    describe_load,
+    describe_unmeasured,
+    is_inconclusive,
+    number,
+    objective_views,
+    percentile_name,
+)
 
 MOST_OBJECTIVE_TILES = 8
 
@@ -34,7 +46,9 @@ def _alone(subject: Subject, stage: StageResult) -> str:
     if not target.passed:
         if stage.passed:
             return f"{name} failed during the run."
-        missed = stage.requests.succeeded and not all(goal.met for goal in goals)
+        if stage.requests.failed and not stage.requests.succeeded:
+            return f"Every request to {name} failed at {describe_load(stage)}."
+        missed = any(view.state == "missed" and view.value for view in objective_views(stage))
         return f"{name} {'misses the objectives' if missed else 'fails'} at {describe_load(stage)}."
     if goals and stage.judged:
         return f"{name} meets the objectives at {describe_load(stage)}."
@@ -54,8 +68,8 @@ def _measured(run: Outline) -> tuple[str, str]:
         return _alone(subject, key), backing
     if comparison:
         # The page has its own label for a simulation.
-        claim, *terms = comparison.recommendation.split(": ", 1 + comparison.simulated)[comparison.simulated :] or [""]
-        return claim.rstrip(".") + ".", "".join(terms)
+        claim, _, terms = comparison.recommendation.removeprefix(SIMULATED_PREFIX).partition(": ")
+        return claim.rstrip(".") + ".", terms
     passed, count = [subject.name for subject in run.subjects if subject.target.passed], len(run.subjects)
     if len(passed) < count:
         return f"{len(passed) or 'None'} of {count} targets passed.", f"Passed: {', '.join(passed)}." * bool(passed)
@@ -80,6 +94,12 @@ def headline(run: Outline) -> tuple[str, str]:
                 f"{which} numbers cannot be trusted.",
                 f"The load generator or its surroundings were at fault{where}.",
             )
+        if verdict.reason == INCONCLUSIVE:
+            return "This run cannot tell whether the objectives hold.", "The server had less to do than was asked for."
+        if regression and verdict.reason == "NothingCompared":
+            return "This run could not be compared with its baseline.", regression.summary
+        if regression and verdict.reason == "ComparisonIncomplete":
+            return "This run could be compared with its baseline only in part.", regression.summary
         return "The run ended with an error, so there is no verdict.", "What was measured is below."
     if regression and regression.outcome == "Regressed" and verdict.reason == "Regressed":
         return "This run is worse than its baseline.", regression.summary
@@ -135,26 +155,42 @@ def tiles(run: Outline) -> Iterator[Tile]:
         return
     standing = run.lead.standing
     if standing and standing.monthly_cost is not None:
-        replicas = counted(standing.replicas, "replica") if standing.replicas else "billed by use"
-        yield Tile("Cost a month", number(standing.monthly_cost), "", replicas)
+        sign, words = ("≤ ", "at most ") if standing.may_need_fewer_replicas else ("", "")
+        replicas = words + counted(standing.replicas, "replica") if standing.replicas else "billed by use"
+        yield Tile("Cost a month", sign + number(standing.monthly_cost), "", replicas)
     elif standing and standing.cost and (per_million := standing.cost.per_million_output_tokens) is not None:
-        yield Tile("Cost at capacity", number(per_million), "", "per million output tokens")
+        sign = "≤ " if run.costs_less_if_faster(run.lead) else ""
+        yield Tile("Cost at capacity", sign + number(per_million), "", "per million output tokens")
     if standing and standing.capacity_per_second:
         capacity = "≥ " * bool(standing.lower_bound) + number(standing.capacity_per_second)
         yield Tile("Capacity", capacity, "requests/s", "within the objectives")
     elif stage.requests_per_second:
         tokens = f"{number(stage.output_tokens_per_second or 0)} output tokens/s"
         yield Tile("Throughput", number(stage.requests_per_second), "requests/s", tokens)
-    goals = sorted(stage.goals(), key=lambda named: named[1].met)[:MOST_OBJECTIVE_TILES]
-    for part, goal in goals:
-        name = percentile_name(goal.metric, goal.percentile, part)
-        value = ("none", "") if goal.observed_ms is None else (observed(goal), "ms")
-        remark = f"{'within' if goal.met else 'misses'} {number(goal.max_ms, 8)} ms"
-        yield Tile(name, *value, remark, "good" if goal.met else "bad")
-    if not goals:
+    views = sorted(objective_views(stage), key=lambda view: view.state != "missed")[:MOST_OBJECTIVE_TILES]
+    yield from (_objective_tile(stage, view) for view in views)
+    if not views:
         for metric in USUAL_METRICS:
             if latency := stage.latency(metric):
                 yield Tile(percentile_name(metric, 95), number(latency.p95), "ms", f"median {number(latency.p50)} ms")
+    yield _failures_tile(stage, run.spec.max_error_rate)
+
+
+def _objective_tile(stage: StageResult, view: ObjectiveView) -> Tile:
+    limit = f"{number(view.goal.max_ms, 8)} ms"
+    if not view.value:
+        return Tile(view.name, "none", "", f"the limit is {limit}", "bad" if view.state == "missed" else "warn")
+    stopped = ", stopped early" if stage.stopped_early else ""
+    if view.state == "missed":
+        return Tile(view.name, view.value, "ms", f"misses {limit}{stopped}", "bad")
+    sure = view.state == "met" and not is_inconclusive(stage)
+    return Tile(view.name, view.value, "ms", f"within {limit}{stopped}", "good" if sure else "warn")
+
+
+def _failures_tile(stage: StageResult, max_error_rate: float) -> Tile:
     requests = stage.requests
-    tone = "bad" if requests.too_many_failed(run.spec.max_error_rate) else ""
-    yield Tile("Failed requests", f"{requests.failed:,}", "", f"of {requests.sent:,} in {stage.name}", tone)
+    if not requests.sent:
+        return Tile("Measured requests", "none", "", f"{stage.name} ended before its first measured reply", "bad")
+    remark = ", ".join(filter(None, [f"of {requests.sent:,} in {stage.name}", describe_unmeasured(requests)]))
+    tone = "bad" if requests.too_many_failed(max_error_rate) else ""
+    return Tile("Failed requests", f"{requests.failed:,}", "", remark, tone)

@@ -7,7 +7,7 @@ from typing import Literal, NotRequired, TypedDict
 from latbench.judging.headline import pressure
 from latbench.report.outline import Outline, Pair, Subject
 from latbench.result.stage import StageResult
-from latbench.result.words import describe_load, percentile_name
+from latbench.result.words import describe_load, objective_views, outcome, percentile_name
 from latbench.spec.objective import Metric
 from latbench.spec.stages import expand_stages
 
@@ -70,9 +70,9 @@ def yardsticks(run: Outline) -> list[tuple[Metric, float]]:
 
 def reading_ms(stage: StageResult, metric: Metric, percentile: float) -> float | None:
     """As the objective saw it, so that a figure never looks within a limit that it missed."""
-    for goal in stage.objectives:
-        if (goal.metric, goal.percentile) == (metric, percentile):
-            return goal.observed_ms
+    for view in objective_views(stage):
+        if not view.part and (view.goal.metric, view.goal.percentile) == (metric, percentile):
+            return view.value_ms
     latency = stage.latency(metric)
     return latency.p95 if latency and percentile == 95 else None
 
@@ -86,7 +86,7 @@ def _path(run: Outline, subject: Subject, places: Iterable[tuple[StageResult, fl
         if x is None or y is None:
             continue
         look: Look = "invalid" if not stage.valid else "passed" if stage.passed else "failed"
-        about = f"{stage.name} ({describe_load(stage)}): {look}"
+        about = f"{stage.name} ({describe_load(stage)}): {outcome(stage)}"
         series["dots"].append((x, y, "capacity" if stage is capacity else look, about))
         if stage.valid and stage.name not in apart:
             series["points"].append((x, y))

@@ -66,6 +66,11 @@ class Outline:
         winner = comparison.winner if comparison and stands else None
         return next((one for one in self.subjects if one.name == winner or not self.several), None)
 
+    def costs_less_if_faster(self, subject: Subject) -> bool:
+        """Whether its cost at capacity is an upper bound: it pays rent, and its limit was not found."""
+        rents = any(one.name == subject.name and one.price and one.price.per_gpu_hour for one in self.spec.targets)
+        return bool(rents and subject.standing and subject.standing.lower_bound)
+
     @cached_property
     def key_stages(self) -> list[Pair]:
         return [(subject, stage) for subject in self.subjects if (stage := subject.key_stage)]

@@ -9,7 +9,15 @@ from latbench.result.run import Result
 from latbench.result.words import number
 from latbench.spec.benchmark import GROUP, KIND, VERSION
 
-_SPELLINGS = {"gpu": "GPU", "gpus": "GPUs", "api": "API", "tls": "TLS", "len": "length", "args": "flags"}
+_SPELLINGS = {
+    "gpu": "GPU",
+    "gpus": "GPUs",
+    "api": "API",
+    "tls": "TLS",
+    "len": "length",
+    "args": "flags",
+    "env": "environment",
+}
 _UNITS = {" ms": ", ms", " mib": ", MiB", " seconds": ", s"}
 
 
@@ -37,6 +45,9 @@ def fields(run: Outline) -> tuple[dict[str, str], dict[str, dict[str, str]]]:
     own = {}
     for subject in run.subjects:
         known = subject.target.setup.model_dump(by_alias=False, exclude_none=True)
+        for field in ("env", "resources"):
+            # Their keys are names to be read as written.
+            known[field] = [f"{name}={value}" for name, value in known.get(field, {}).items()]
         own[subject.name] = {_heading(field): text for field, value in known.items() if (text := _text(value))}
     first = next(iter(own.values()), {})
     shared = {key: text for key, text in first.items() if all(setup.get(key) == text for setup in own.values())}

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from latbench.judging.remarks import by_remark, target_remarks
 from latbench.regression.wording import finding_cells, label
 from latbench.report.charts import TITLES, metrics_of, reading_ms, yardsticks
 from latbench.report.outline import Outline, Pair, Subject
@@ -13,16 +14,18 @@ from latbench.result.words import (
     USUAL_METRICS,
     describe_failure,
     describe_load,
-    describe_objective,
+    describe_successes,
+    describe_unmeasured,
+    gated_outcome,
     number,
     objective_name,
-    observed,
-    outcome,
+    objective_views,
     percentile_name,
 )
 
 MOST_FINDINGS = 40
 _PILLS = {"passed": "pill good", "failed": "pill bad", "not judged": "pill", "invalid": "pill warn"}
+_PILLS |= {"inconclusive": "pill warn", "regressed": "pill bad", "not compared": "pill warn"}
 
 
 class Cell(NamedTuple):
@@ -49,42 +52,67 @@ def _target(run: Outline, subject: Subject) -> Cell:
     return Cell(subject.name, about, f"name key c{subject.colour}")
 
 
+def _bounded(sign: str, value: float | None) -> str:
+    return "" if value is None else sign + number(value)
+
+
 def ranking(run: Outline) -> Iterator[Row]:
     standings = [(subject, subject.standing) for subject in run.subjects if subject.standing]
     dearest = max((standing.monthly_cost or 0 for _, standing in standings), default=0)
     for subject, standing in standings:
         cost, monthly = standing.cost, standing.monthly_cost
+        fleet_bound = "≤ " if standing.may_need_fewer_replicas else ""
+        cost_bound = "≤ " if run.costs_less_if_faster(subject) else ""
+        capacity_bound = "≥ " if standing.lower_bound else ""
+        wins = standing.rank == 1 and not (run.result.comparison and run.result.comparison.undecided)
         yield {
             "Target": _target(run, subject),
-            "Rank": Cell(str(standing.rank or "none"), tone="pill good" if standing.rank == 1 else "pill"),
-            "Cost a month": Cell(number(monthly), "", f"c{subject.colour}", monthly / dearest if monthly else 0),
-            "Replicas needed": str(standing.replicas or ""),
-            "Capacity, requests/s": "≥ " * bool(standing.lower_bound) + number(standing.capacity_per_second),
-            "Cost per million output tokens": number(cost.per_million_output_tokens if cost else None),
-            "Cost per 1,000 requests": number(cost.per_thousand_requests if cost else None),
+            "Rank": Cell(str(standing.rank or "none"), tone="pill good" if wins else "pill"),
+            "Cost a month": Cell(
+                _bounded(fleet_bound, monthly), "", f"c{subject.colour}", monthly / dearest if monthly else 0
+            ),
+            "Replicas needed": _bounded(fleet_bound, standing.replicas),
+            "Capacity, requests/s": _bounded(capacity_bound, standing.capacity_per_second),
+            "Cost per million output tokens": _bounded(cost_bound, cost.per_million_output_tokens if cost else None),
+            "Cost per 1,000 requests": _bounded(cost_bound, cost.per_thousand_requests if cost else None),
             "Beats the hosted API from, requests/s": number(standing.break_even_per_second),
         }
+
+
+def _how_measured(stage: StageResult) -> str:
+    remarks = ["stopped early"] if stage.stopped_early else []
+    if stage.discarded_attempts:
+        remarks.append(f"attempt {len(stage.discarded_attempts) + 1}")
+    return ", ".join(remarks)
 
 
 def stages(run: Outline, pairs: list[Pair], with_target: bool) -> Iterator[Row]:
     sticks = yardsticks(run)
     for subject, stage in pairs:
-        word = outcome(stage)
+        word, views = gated_outcome(run.result, subject.target, stage), objective_views(stage)
         row: Row = {"Target": _target(run, subject)} if with_target else {}
-        row |= {"Stage": Cell(stage.name, describe_load(stage), "name"), "Outcome": Cell(word, tone=_PILLS[word])}
+        row |= {
+            "Stage": Cell(stage.name, describe_load(stage), "name"),
+            "Outcome": Cell(word, _how_measured(stage), _PILLS[word]),
+        }
         for metric, percentile in sticks:
-            goals = [goal for goal in stage.objectives if (goal.metric, goal.percentile) == (metric, percentile)]
-            missed, latency = not all(goal.met for goal in goals), stage.latency(metric)
-            text = (observed(goals[0]) or "none") if goals else number(reading_ms(stage, metric, percentile))
+            own = [
+                each
+                for each in views
+                if not each.part and (each.goal.metric, each.goal.percentile) == (metric, percentile)
+            ]
+            missed, latency = any(view.state == "missed" for view in own), stage.latency(metric)
+            text = (own[0].value or "none") if own else number(reading_ms(stage, metric, percentile))
             median = f"p50 {number(latency.p50)}" if latency else ""
             row[f"{percentile_name(metric, percentile)}, ms"] = Cell(text, median, "bad miss" * missed)
         requests = stage.requests
+        total = ", ".join(filter(None, [f"of {requests.sent:,}", describe_unmeasured(requests)]))
         erring = requests.too_many_failed(run.spec.max_error_rate)
         yield row | {
             "Requests/s": number(stage.requests_per_second),
             "Goodput/s": number(stage.goodput_per_second) if any(stage.goals()) else "",
             "Output tokens/s": number(stage.output_tokens_per_second),
-            "Succeeded": Cell(f"{requests.succeeded:,}", f"of {requests.planned:,}", "bad miss" * erring),
+            "Succeeded": Cell(f"{requests.succeeded:,}", total, "bad miss" * erring),
             "Cost per million output tokens": number(stage.cost.per_million_output_tokens if stage.cost else None),
         }
 
@@ -105,10 +133,12 @@ def parts(target: TargetResult) -> Iterator[Row]:
             for metric in USUAL_METRICS:
                 latency = part.latency(metric)
                 row[f"{percentile_name(metric, 95)}, ms"] = number(latency.p95 if latency else None)
-            goals = "; ".join(f"{objective_name(goal)} {describe_objective(goal)}" for goal in part.objectives)
+            views = [view for view in objective_views(stage) if view.part == part.name]
+            goals = "; ".join(f"{objective_name(view.goal)} {view.text}" for view in views)
+            missed = any(view.state == "missed" for view in views)
             yield row | {
-                "Succeeded": f"{part.requests.succeeded:,} of {part.requests.planned:,}",
-                "Objectives": Cell(goals, tone="prose" + " bad" * any(not goal.met for goal in part.objectives)),
+                "Succeeded": describe_successes(part.requests),
+                "Objectives": Cell(goals, tone="prose bad" if missed else "prose"),
             }
 
 
@@ -119,12 +149,16 @@ def conditions(target: TargetResult) -> Iterator[Row]:
         return "" if share is None else f"{share:.0%}"
 
     for stage in target.stages:
-        server, gpu, client = stage.server, stage.gpu, stage.client
+        server, gpu, client, window = stage.server, stage.gpu, stage.client, stage.window
+        unmeasured = f"warm-up {number(window.warmup_seconds)}"
+        if window.cooldown_seconds:
+            unmeasured += f", cool-down {number(window.cooldown_seconds)}"
         yield {
             "Stage": Cell(stage.name, stage.load.arrivals or "", "name"),
-            "Window, s": Cell(number(stage.window.seconds), f"warm-up {number(stage.window.warmup_seconds)}"),
+            "Window, s": Cell(number(window.seconds), unmeasured),
             "Prompt tokens": number(stage.prompt_tokens.mean if stage.prompt_tokens else None),
             "Output tokens": number(stage.output_tokens.mean if stage.output_tokens else None),
+            "Of them not streamed": number(stage.output_tokens.hidden_mean if stage.output_tokens else None),
             "Prefix-cache hits": percent(stage.observed_cache_hit_rate),
             "Drafts accepted": percent(server.speculation_acceptance_rate if server else None),
             "Peak KV cache": percent(server.kv_cache_usage.max if server and server.kv_cache_usage else None),
@@ -137,21 +171,12 @@ def conditions(target: TargetResult) -> Iterator[Row]:
 
 def remarks(target: TargetResult) -> list[str]:
     """Errors, problems and gaps. One that several stages share is told once."""
-    stages_by_remark: dict[str, list[str]] = {}
+    told = []
     for stage in target.stages:
-        told = [describe_failure(error) for error in stage.errors[:5]]
-        told += [problem.message for problem in stage.problems]
-        if stage.server and (gap := stage.server.missing or stage.server.incomplete):
-            told.append(f"server metrics are {'missing' if stage.server.missing else 'incomplete'}: {gap}")
-        if stage.gpu and stage.gpu.missing:
-            told.append(f"GPU metrics are missing: {stage.gpu.missing}")
-        for remark in told:
-            stages_by_remark.setdefault(remark, []).append(stage.name)
+        told += [(stage, describe_failure(error)) for error in stage.errors[:5]]
+        told += [(stage, problem.message) for problem in stage.problems]
     own = [one.message for one in (target.error, target.capacity, *target.problems) if one]
-    return own + [
-        f"{'every stage' if len(names) == len(target.stages) > 1 else ', '.join(names)}: {remark}"
-        for remark, names in stages_by_remark.items()
-    ]
+    return own + by_remark(target, told) + target_remarks(target)
 
 
 def findings(regression: Regression) -> Iterator[Row]:

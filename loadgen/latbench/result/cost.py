@@ -36,6 +36,10 @@ class Standing(Data):
     break_even_per_second: Figure | None = None
     """The rate from which it first costs less than the cheapest hosted API. Absent if it never does."""
 
+    @property
+    def may_need_fewer_replicas(self) -> bool:
+        return bool(self.lower_bound and self.replicas and self.replicas > 1)
+
 
 class Cheapest(Data):
     """The target that costs least between two rates, by whole replicas with headroom."""
@@ -48,8 +52,10 @@ class Cheapest(Data):
 class Comparison(Data):
     recommendation: Text
     winner: Text | None = None
-    """Absent in a tie, and where no target qualifies."""
+    """Absent in a tie, where no target qualifies, and where one that might have won was not measured."""
     tied: list[Text] | None = None
+    undecided: list[Text] | None = None
+    """The targets that might be the best, but could not be measured or compared. With any, there is no winner."""
     basis: Basis
     """What is ranked: the cost of the expected rate, the cost per request at capacity or, with no prices, capacity."""
     simulated: bool = False
