@@ -25,23 +25,21 @@ class Lookout:
         while counts[1][0] < at_s - _RECENT_S and ledger.count - counts[1][1] >= _FEWEST_REPLIES:
             counts.popleft()
         replies, failed = ledger.count - counts[0][1], ledger.failed - counts[0][2]
-        errors = [
-            (count, kind, example) for kinds in ledger.errors.values() for kind, (count, example) in kinds.items()
-        ]
 
         if (behind_s := max(batch.behind_s for batch in ledger.latest)) > _MOST_BEHIND_S:
             message = (
                 f"a worker fell {behind_s:.0f} s behind its schedule, so the stage was stopped; raise load.workers"
             )
             return Problem(kind="ClientBehind", effect="Invalid", message=message)
-        if any(kind == "ClientLimit" for _, kind, _ in errors):
-            message = f"a worker ran out of sockets with {ledger.in_flight:,} requests in flight; raise load.workers"
+        if any("ClientLimit" in kinds for kinds in ledger.errors.values()):
+            message = (
+                f"a worker ran out of sockets with {ledger.in_flight:,} requests in flight; raise the hard limit on"
+                " open files (ulimit -n), or raise load.workers to share the sockets among more processes"
+            )
             return Problem(kind="ClientLimit", effect="Invalid", message=message)
         if replies >= _FEWEST_REPLIES and failed > self._limits.error_rate * replies:
-            _, kind, example = max(errors)
-            message = (
-                f"stopped early (load.abortWhen): {failed} of the last {replies} requests failed ({kind}: {example})"
-            )
+            # Requests still in flight will change the counts, so they are added when the stage is analysed.
+            message = f"stopped early (load.abortWhen): over {self._limits.error_rate * 100:g}% of the latest requests failed"
             return Problem(kind="ErrorsRanAway", effect="Failed", message=message)
         if (stuck := sum(batch.stuck for batch in ledger.latest)) >= _FEWEST_STUCK:
             message = f"stopped early (load.abortWhen): {stuck} requests had queued for over {self._limits.queue_time}"

@@ -15,7 +15,7 @@ from latbench.spec.load import Stage
 
 @dataclass
 class Course:
-    """A leg, and what came of it. Stage n is segment n + 1."""
+    """A leg, and what came of it. Segment 0 is the warm-up, and segment n is the nth stage."""
 
     spec: BenchmarkSpec
     stages: list[Stage]
@@ -26,6 +26,10 @@ class Course:
     origin: float = 0
     """Unix time at which the leg began."""
     stopped_s: float = float("inf")
+    still_slowing: bool = False
+    """Whether the warm-up reached its limit while replies were still getting slower."""
+    discarded_segments: set[int] = field(default_factory=set)
+    """Those that were invalid, and are measured again."""
     cache_block_tokens: int = 1
     replicas: list[tuple[float, int]] = field(default_factory=list)
     """Each change in the number of ready pods, with its Unix time."""
@@ -37,10 +41,15 @@ class Course:
         return tally(records[warmup]), tally(records[~warmup & ~cooldown]), tally(records[cooldown])
 
 
+def has_failed(records: Records) -> NDArray[np.bool_]:
+    """A request that latbench cut off has neither succeeded nor failed."""
+    return np.asarray(~records["ok"] & ~records["cut_off"])
+
+
 def tally(records: Records) -> Tally:
     return Tally(
         requests=len(records),
-        failed=int((~records["ok"]).sum()),
+        failed=int(has_failed(records).sum()),
         prompt_tokens=int(records["prompt_tokens"].sum(dtype=np.int64)),
         output_tokens=int(records["output_tokens"].sum(dtype=np.int64)),
     )

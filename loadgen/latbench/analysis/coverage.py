@@ -1,35 +1,97 @@
-"""Whether a stage's window held the load that its name says."""
+"""Whether a stage's window held the load that its name says, on a server in its steady state."""
 
 from collections.abc import Iterator
 
-from latbench.analysis.course import ends_s
+import numpy as np
+
+from latbench.analysis.course import Course, ends_s, has_failed
 from latbench.analysis.records import Records
+from latbench.analysis.steadiness import (
+    backlog_growth,
+    in_order_sent,
+    is_overloaded,
+    token_times_ms,
+    with_turns_s,
+)
 from latbench.planning.orders import Segment
 from latbench.result.stage import Problem, StageResult
 
 _NOTABLE = 0.02
-_MISLEADING = 0.25
+_MISLEADING = 0.1
+_MIN_MISLEADING_S = 1
+_MAX_TPOT_DRIFT = 0.03
 
 
-def _unfilled(stage: StageResult, segment: Segment) -> Iterator[Problem]:
+def failures_in(course: Course, number: int) -> str:
+    """Such as `3 of 20 warm-up requests failed (Timeout: ...)`. Empty if none of the segment's requests failed."""
+    errors, records = course.ledger.errors[number], course.ledger.records
+    if not errors:
+        return ""
+    sent = int(((records["segment"] == number) & ~records["cut_off"]).sum())
+    failed = sum(count for count, _ in errors.values())
+    kind = max(errors, key=lambda kind: errors[kind][0])
+    phase = "warm-up " if number == 0 else "cool-down " if number > len(course.stages) else ""
+    return f"{failed} of {sent} {phase}requests failed ({kind}: {errors[kind][1][:200]})"
+
+
+def _meets_objectives(stage: StageResult) -> bool:
+    outcomes = [goal.met for _, goal in stage.goals()]
+    return stage.judged and bool(outcomes) and all(outcomes)
+
+
+def _tpot_drifts(records: Records) -> bool:
+    if len(succeeded := in_order_sent(records)) < 3:
+        return False
+    medians_ms = [float(np.median(third)) for third in np.array_split(token_times_ms(succeeded), 3)]
+    return max(medians_ms) > (1 + _MAX_TPOT_DRIFT) * min(medians_ms)
+
+
+def _unfilled(stage: StageResult, segment: Segment, records: Records) -> Iterator[Problem]:
     reply_s = stage.e2e_ms.p50 / 1e3 if stage.e2e_ms else 0
-    filling_s = max(mold.turns * reply_s + (mold.turns - 1) * mold.think_s for mold in segment.molds)
-    missing_s, talks = filling_s - segment.start_s, filling_s > reply_s
-    if missing_s > max(0.1, _NOTABLE * stage.window.seconds):
-        yield Problem(
-            kind="ShortWarmup",
-            effect="NotComparable" if talks and missing_s > _MISLEADING * stage.window.seconds else "Note",
-            message=f"a {'conversation' if talks else 'reply'} takes {missing_s:.1f} s longer than the warm-up, so the"
-            " server was still filling and throughput reads low; raise load.warmup",
+    filling_s = with_turns_s(segment, reply_s)
+    missing_s = filling_s - segment.start_s
+    if missing_s <= max(0.1, _NOTABLE * stage.window.seconds):
+        return
+    message = (
+        f"a {'conversation' if filling_s > reply_s else 'reply'} takes {missing_s:.1f} s longer than the warm-up, so"
+        " the server was not full, and throughput and latency read low; "
+    )
+    message += "raise load.warmup" if segment.start_s else "remove load.warmup: 0s"
+    if missing_s <= max(_MIN_MISLEADING_S, _MISLEADING * stage.window.seconds):
+        yield Problem(kind="ShortWarmup", effect="Note", message=message)
+    elif _meets_objectives(stage) and _tpot_drifts(records):
+        yield Problem(kind="ShortWarmup", effect="Invalid", message=message)
+    else:
+        yield Problem(kind="ShortWarmup", effect="NotComparable", message=message)
+
+
+def _unsteady(course: Course, stage: StageResult, segment: Segment, records: Records) -> Iterator[Problem]:
+    """A latency that still grows would miss any objective in a longer stage."""
+    measured = in_order_sent(records)
+    whole_leg = in_order_sent(course.ledger.records)
+    if is_overloaded(measured, segment.shape) and is_overloaded(whole_leg, segment.shape):
+        message = (
+            f"the server does not keep up with this rate: the wait grew by {backlog_growth(measured) * 1e3:.0f} ms each"
+            " second, so a longer stage would read slower"
         )
+        yield Problem(kind="Overloaded", effect="Failed" if _meets_objectives(stage) else "Note", message=message)
+    elif course.still_slowing and _tpot_drifts(records):
+        message = (
+            f"replies were still getting slower after a warm-up of {segment.start_s:.0f} s, so the server is at or past"
+            " its limit; lower the rate, or raise load.warmup"
+        )
+        effect = "Invalid" if _meets_objectives(stage) else "NotComparable"
+        yield Problem.model_validate({"kind": "ShortWarmup", "effect": effect, "message": message})
 
 
-def _stragglers(stage: StageResult, segment: Segment, warmup: Records, max_error_rate: float) -> Iterator[Problem]:
+def _stragglers(course: Course, stage: StageResult, segment: Segment) -> Iterator[Problem]:
     """A user who hangs in a warm-up request is missing from the window, and from the stage's own figures."""
+    warmup = course.ledger.records[course.ledger.records["segment"] == 0]
     overhang_s = ends_s(warmup) - segment.start_s
-    failed = int((~warmup["ok"] & (overhang_s > 0)).sum())
-    if failed > max_error_rate * (failed + stage.requests.sent):
-        message = f"{failed} requests from the warm-up failed inside the window, and held their users until then"
+    failed = int((has_failed(warmup) & (overhang_s > 0)).sum())
+    was_refused_throughout = not stage.requests.sent and has_failed(warmup).any()
+    if was_refused_throughout or failed > course.spec.max_error_rate * (failed + stage.requests.sent):
+        message = f"{failures_in(course, 0)}, which held their users into the window"
         yield Problem(kind="UsersStuck", effect="Failed", message=message)
     elif stage.e2e_ms:
         stuck = (overhang_s > 0) & (warmup["took_ms"] > 2 * stage.e2e_ms.max)
@@ -42,25 +104,38 @@ def _stragglers(stage: StageResult, segment: Segment, warmup: Records, max_error
             yield Problem(kind="UsersStuck", effect="NotComparable", message=message)
 
 
-def coverage_problems(
-    stage: StageResult, segment: Segment, warmup: Records, max_error_rate: float, stopped: bool
-) -> Iterator[Problem]:
-    """`warmup` holds the warm-up's requests if this stage follows it."""
-    if stopped:
-        return
-    if failed := int((~warmup["ok"]).sum()):
-        yield Problem(kind="WarmupErrors", effect="Note", message=f"{failed} of {len(warmup)} warm-up requests failed")
-    if not segment.concurrency:
-        yield from _unfilled(stage, segment)
-        asked = (segment.rate + segment.end_rate) / 2 * stage.window.seconds
-        if abs((segment.count or 0) - asked) > 0.1 * asked:
-            message = f"the rate gives {asked:.2g} requests in this time, and {segment.count} were sent; lengthen it"
-            yield Problem(kind="LoadDiffers", effect="NotComparable", message=message)
-        return
-    yield from (stuck := list(_stragglers(stage, segment, warmup, max_error_rate)))
+def _rate_problems(course: Course, stage: StageResult, segment: Segment, records: Records) -> Iterator[Problem]:
+    is_flat = segment.rate == segment.end_rate and not segment.recording
+    unsteady = list(_unsteady(course, stage, segment, records)) if is_flat and course.leg.cooldown else []
+    if not course.spec.load.search:  # A search has its own test for a growing queue.
+        yield from unsteady
+    # An overloaded server's replies are slow because it is full.
+    if not unsteady:
+        yield from _unfilled(stage, segment, records)
+    asked = (segment.rate + segment.end_rate) / 2 * stage.window.seconds
+    if abs((segment.count or 0) - asked) > 0.1 * asked:
+        message = f"the rate gives {asked:.2g} requests in this time, and {segment.count} were sent; lengthen it"
+        yield Problem(kind="LoadDiffers", effect="NotComparable", message=message)
+
+
+def _concurrency_problems(course: Course, stage: StageResult, segment: Segment) -> Iterator[Problem]:
+    yield from (stuck := list(_stragglers(course, stage, segment)))
     if not stage.requests.sent and not stuck:
         message = "no request started in the window, as replies take longer than it lasts; raise the stage's duration"
         yield Problem(kind="NoRequests", effect="Invalid", message=message)
-    if segment.count and segment.count < segment.concurrency:
+    if segment.count and segment.count < segment.concurrency and not course.leg.cooldown:
         message = f"{segment.count} requests cannot keep {segment.concurrency} in flight; raise the stage's requests"
         yield Problem(kind="LoadDiffers", effect="NotComparable", message=message)
+
+
+def coverage_problems(course: Course, number: int, stage: StageResult, records: Records) -> Iterator[Problem]:
+    """`records` are the stage's own."""
+    segment = course.leg.segments[number]
+    if stage.stopped_early:
+        return
+    if number == 1 and (failures := failures_in(course, 0)):
+        yield Problem(kind="WarmupErrors", effect="Note", message=failures)
+    if segment.concurrency:
+        yield from _concurrency_problems(course, stage, segment)
+    else:
+        yield from _rate_problems(course, stage, segment, records)

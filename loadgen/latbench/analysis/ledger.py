@@ -44,7 +44,7 @@ class Ledger:
         self.errors: dict[int, dict[str, tuple[int, str]]] = defaultdict(dict)
         """By segment, then by kind: the count and the first example."""
         self.labels: list[tuple[str, str]] = []
-        self.count = self.failed = 0
+        self.count = self.failed = self.cut_off = 0
         self._records = np.empty(0, RECORD)
         self._gaps: dict[tuple[int, int, int, bool], NDArray[np.float64]] = defaultdict(lambda: np.zeros(0))
         self._tokens = np.zeros(1)
@@ -55,6 +55,9 @@ class Ledger:
         for segment, health in batch.health.items():
             self.health[segment][worker] = health
         for segment, kind, count, example in batch.errors:
+            if kind == "CutOff":
+                self.cut_off += count
+                continue
             before, example = self.errors[segment].get(kind, (0, example))
             self.errors[segment][kind] = before + count, example
             self.failed += count

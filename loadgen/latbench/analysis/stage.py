@@ -1,22 +1,32 @@
 """From a leg's ledger to one stage's result."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from latbench.analysis.caveats import caveats, is_buffered
 from latbench.analysis.course import Course, ends_s
-from latbench.analysis.coverage import coverage_problems
-from latbench.analysis.figures import good, summarise
+from latbench.analysis.coverage import coverage_problems, failures_in
+from latbench.analysis.figures import summarise
 from latbench.analysis.ledger import Ledger, PooledGaps
+from latbench.analysis.percentiles import Sample
 from latbench.analysis.records import ITL_SAMPLE, Records
+from latbench.analysis.throughput import throughput
 from latbench.analysis.timeline import timeline
 from latbench.analysis.validity import client_figures, instrument_problems
 from latbench.result.stage import Failure, Figures, Problem, StageLoad, StageResult, Window
 from latbench.spec.load import Stage
+from latbench.spec.objective import Objective
 
 MOST_ERROR_KINDS = 10
 _FEWEST_SAMPLED = 30
+
+
+class _Unsent(NamedTuple):
+    requests: int
+    through_overload: bool
+    """Only then do they count against an objective."""
 
 
 def _own_records(course: Course, number: int) -> Records:
@@ -32,19 +42,34 @@ def _own_records(course: Course, number: int) -> Records:
     return records
 
 
+def _figures(
+    name: str,
+    records: Records,
+    gaps_ms: Sample | None,
+    unsent: _Unsent,
+    objectives: Sequence[Objective] = (),
+    detailed: bool = False,
+) -> Figures:
+    ended = records[~records["cut_off"]]
+    figures = summarise(name, ended, gaps_ms, unsent.requests if unsent.through_overload else 0, objectives, detailed)
+    figures.requests.planned = len(records) + unsent.requests
+    figures.requests.cut_off = len(records) - len(ended) or None
+    return figures
+
+
 def _parts(
-    course: Course, number: int, records: Records, unsent: int, gaps: PooledGaps | None
+    course: Course, number: int, records: Records, unsent: _Unsent, gaps: PooledGaps | None
 ) -> dict[str, list[Figures]]:
     """The figures of each class and of each turn."""
     mix, segment = course.spec.workload.mix or [], course.leg.segments[number]
     parts: dict[str, list[Figures]] = {}
     for kind, shape in enumerate(mix):
-        share = round(unsent * segment.picks.count(kind) / len(segment.picks))
+        share = unsent._replace(requests=round(unsent.requests * segment.picks.count(kind) / len(segment.picks)))
         own, gaps_ms = records[records["kind"] == kind], gaps.sample_ms(kind=kind) if gaps else None
-        parts.setdefault("classes", []).append(summarise(shape.name, own, gaps_ms, share, shape.objectives or []))
+        parts.setdefault("classes", []).append(_figures(shape.name, own, gaps_ms, share, shape.objectives or []))
     for turn in np.unique(records["turn"]).tolist() if records["turn"].any() else []:
         own, gaps_ms = records[records["turn"] == turn], gaps.sample_ms(turn=turn) if gaps else None
-        parts.setdefault("turns", []).append(summarise(f"turn-{turn + 1}", own, gaps_ms))
+        parts.setdefault("turns", []).append(_figures(f"turn-{turn + 1}", own, gaps_ms, _Unsent(0, False)))
     return parts
 
 
@@ -68,56 +93,49 @@ def _bounds_s(course: Course, number: int) -> tuple[float, float]:
     segment = course.leg.segments[number]
     end_s = min(segment.end_s, course.stopped_s)
     if segment.end_s == np.inf:  # a number of requests in a closed loop
-        end_s = float(ends_s(course.ledger.records).max(initial=0)) + 1e-6
+        records = course.ledger.records
+        end_s = min(end_s, float(ends_s(records[records["segment"] == number]).max(initial=segment.start_s)) + 1e-6)
     return min(segment.start_s, end_s), end_s
 
 
 def _window(course: Course, number: int, start_s: float, end_s: float) -> Window:
     is_last = number == len(course.stages) or course.stopped_s < course.leg.segments[number].end_s
+    records = course.ledger.records
+    cooldown_starts_s = records["start_s"][records["segment"] > len(course.stages)]
+    has_cooled = number == len(course.stages) and len(cooldown_starts_s) > 0
     return Window(
         start=course.origin + start_s,
         seconds=end_s - start_s,
         warmup_seconds=start_s if number == 1 else 0,
+        cooldown_seconds=max(0, float(cooldown_starts_s.max()) - end_s) if has_cooled else None,
         drained=course.origin + (float(ends_s(course.ledger.records).max(initial=end_s)) if is_last else end_s),
         after=course.idle_at if number == 1 else course.origin + start_s,
     )
 
 
-def _rates(course: Course, number: int, start_s: float, end_s: float) -> dict[str, float]:
-    """Of all that arrived inside the window, whichever stage it was planned in."""
-    spec, segment, records = course.spec, course.leg.segments[number], course.ledger.records
-    begun_s, ended_s = records["start_s"], ends_s(records)
-    done = ((ended_s >= start_s) & (ended_s < end_s)).astype(np.float64)
-    if segment.concurrency:
-        # A few users finish in step, so whole completions would depend on where the window happens to end.
-        inside_s = ended_s.clip(start_s, end_s) - begun_s.clip(start_s, end_s)
-        np.divide(inside_s, ended_s - begun_s, out=done, where=ended_s > begun_s)
-    within = good(records, spec.objectives or [])
-    for kind, shape in enumerate(spec.workload.mix or []):
-        within &= (records["kind"] != kind) | good(records, shape.objectives or [])
-    # The last reply's tokens lie in a slice that ends after it.
-    tokens_until_s = end_s + 1 if segment.end_s == np.inf else end_s
-    counts = {
-        "requests_per_second": done[records["ok"]].sum(),
-        "goodput_per_second": done[within].sum(),
-        "output_tokens_per_second": course.ledger.tokens_between([start_s, tokens_until_s])[0],
-    }
-    return {name: float(count) / (end_s - start_s) for name, count in counts.items()}
+def _with_counts(course: Course, number: int, problem: Problem) -> Problem:
+    """Adds the final counts to a stop for errors, and says so if a stop came outside the window."""
+    details = []
+    if problem.kind == "ErrorsRanAway":
+        segments = (number, 0, len(course.stages) + 1)
+        details = [failures for segment in segments if (failures := failures_in(course, segment))]
+    if problem.effect == "Failed" and course.stopped_s < course.leg.segments[1].start_s:
+        details.append("the stage ended in its warm-up, so no request was measured")
+    return problem.model_copy(update={"message": "; ".join([problem.message, *details])})
 
 
 def _problems(
     course: Course, number: int, stage: StageResult, records: Records, gaps: PooledGaps, buffered: bool
 ) -> Iterator[Problem]:
-    ledger, segment = course.ledger, course.leg.segments[number]
+    ledger, tolerance = course.ledger, course.spec.load.timing_tolerance
     sampled = gaps.sampled and int(records["sampled"].sum()) >= _FEWEST_SAMPLED
     blurred = 0 if buffered else ledger.blurred_share(number, sampled)
-    yield from instrument_problems(stage, records, list(ledger.health[number].values()), blurred)
+    yield from instrument_problems(stage, records, list(ledger.health[number].values()), blurred, tolerance)
     if sampled:
         message = f"a worker was too busy to time every token, so ITL is from a random 1 in {ITL_SAMPLE} of the streams"
         yield Problem(kind="ItlSampled", effect="Note", message=message)
     yield from caveats(stage, records, buffered)
-    warmup = ledger.records[(ledger.records["segment"] == 0) & (number == 1)]
-    yield from coverage_problems(stage, segment, warmup, course.spec.max_error_rate, course.stopped_s < segment.end_s)
+    yield from coverage_problems(course, number, stage, records)
 
 
 def analyse(course: Course, number: int, problems: list[Problem]) -> StageResult:
@@ -127,21 +145,26 @@ def analyse(course: Course, number: int, problems: list[Problem]) -> StageResult
     start_s, end_s = _bounds_s(course, number)
     seconds, begun_s = end_s - start_s, ledger.records["start_s"]
     offered_per_s = ((begun_s >= start_s) & (begun_s < end_s)).sum() / seconds if seconds else 0
-    unsent = max(0, (segment.count or 0) - int((records["turn"] == 0).sum()))
+    unsent = _Unsent(
+        requests=max(0, (segment.count or 0) - int((records["turn"] == 0).sum())),
+        through_overload=any(problem.kind == "Overloaded" for problem in problems),
+    )
     buffered = is_buffered(records, gaps_ms := gaps.sample_ms())
     objectives = course.spec.objectives or []
     result = StageResult(
-        **dict(summarise(stage.name or "", records, None if buffered else gaps_ms, unsent, objectives, detailed=True)),
+        **dict(_figures(stage.name or "", records, None if buffered else gaps_ms, unsent, objectives, detailed=True)),
         **_parts(course, number, records, unsent, None if buffered else gaps),
-        **(_rates(course, number, start_s, end_s) if seconds else {}),
+        **(throughput(course, number, start_s, end_s) if seconds else {}),
         valid=True,
         judged=stage.judge,
+        stopped_early=course.stopped_s < segment.end_s or None,
         load=_load(stage, segment.recording is not None),
         window=_window(course, number, start_s, end_s),
         errors=_errors(ledger, number),
         client=client_figures(records, list(ledger.health[number].values()), len(ledger.latest), offered_per_s),
         timeline=timeline(course, start_s, end_s) if seconds else None,
     )
-    result.problems = [*problems, *_problems(course, number, result, records, gaps, buffered)]
+    result.problems = [_with_counts(course, number, problem) for problem in problems]
+    result.problems += _problems(course, number, result, records, gaps, buffered)
     result.valid = all(problem.effect != "Invalid" for problem in result.problems)
     return result

@@ -4,7 +4,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from latbench.analysis.course import Course, ends_s
+from latbench.analysis.course import Course, ends_s, has_failed
 from latbench.analysis.percentiles import Sample
 from latbench.result.stage import Moment
 
@@ -26,7 +26,7 @@ def timeline(course: Course, start_s: float, end_s: float) -> list[Moment]:
             Moment(
                 at_seconds=begin_s + seconds / 2 - start_s,
                 sent_per_second=len(sent) / seconds,
-                failed_per_second=(~sent["ok"]).sum() / seconds,
+                failed_per_second=has_failed(sent).sum() / seconds,
                 output_tokens_per_second=tokens[place] / seconds,
                 in_flight=int(started[place + 1] - ended[place + 1]),
                 ttft_p50_ms=ttft.percentile(50),

@@ -8,11 +8,12 @@ import gevent
 
 from latbench.analysis.abort import Lookout
 from latbench.analysis.course import Course
+from latbench.analysis.pacing import Pacer
 from latbench.analysis.stage import analyse
 from latbench.engine.fleet import Fleet, lost_message
 from latbench.engine.watch import Watch
 from latbench.metrics.analysis import stage_figures
-from latbench.planning.orders import Go, Stop
+from latbench.planning.orders import Go, Retime, Stop
 from latbench.result.stage import Problem, StageResult
 
 _CHECK_S = 0.25
@@ -20,20 +21,16 @@ Umpire = Callable[[Course, float], Problem | None]
 """Given the seconds since the leg began, may end it early."""
 
 
-def _share_out(other_requests: int, stages: list[StageResult]) -> None:
-    """Other clients' requests can be counted only between idle moments, so joined stages share them by time."""
-    total_s = sum(stage.window.seconds for stage in stages)
-    for stage in stages:
-        if stage.server:
-            stage.server.other_requests = math.ceil(other_requests * (stage.window.seconds / total_s if total_s else 1))
-
-
 class Lap:
     def __init__(self, course: Course, fleet: Fleet, watch: Watch, umpire: Umpire | None = None) -> None:
         self._course, self._fleet, self._watch, self._umpire = course, fleet, watch, umpire
         self._segments = course.leg.segments
         self._lookout = Lookout(course.spec.load.abort_when, course.ledger)
+        self._pacer = Pacer(course)
+        self._scrapes: dict[float, gevent.Greenlet] = {}
         self._stop: Problem | None = None
+        self._is_measured = False
+        """Whether every measured request has ended."""
         self._last = len(course.stages)
         self._began_s = 0.0
 
@@ -43,39 +40,53 @@ class Lap:
         fleet.wait_until_ready()
         course.idle_at = time.time()
         watch.scrape()
-        finished_before, busy_before = watch.scraper.finished(), watch.scraper.busy() or 0
+        busy_before = watch.scraper.busy() or 0
         fleet.order(Go())
         course.origin, self._began_s = time.time(), time.monotonic()
-        edges_s = {edge_s for segment in self._segments[1:] for edge_s in (segment.start_s, segment.end_s)}
-        scrapes = [gevent.spawn_later(edge_s, watch.scrape) for edge_s in edges_s - {0, math.inf}]
+        self._scrape_at_edges(0)
         results: list[StageResult] = []
         check_at_s = 0.0
         try:
             while not self._is_over():
                 if (report := fleet.receive(_CHECK_S)) and report[1]:
                     ledger.add(report[0], report[1])
+                    self._end_cooldown_if_measured()
                 if (at_s := time.monotonic() - self._began_s) >= check_at_s:
                     check_at_s = at_s + _CHECK_S
+                    self._pace(at_s)
                     self._check(at_s)
                     self._show(at_s)
                     while len(results) + 1 < min(ledger.settled, self._last):
                         results.append(self._result(len(results) + 1))
                         yield results[-1]
         finally:
-            gevent.killall(scrapes)
+            gevent.killall(list(self._scrapes.values()))
         self._check(time.monotonic() - self._began_s, ended=True)
         watch.scrape()
-        if ledger.failed and not fleet.lost:
+        if (ledger.failed or ledger.cut_off) and not fleet.lost:
             watch.wait_until_drained(busy_before)
-        rest = [self._result(number) for number in range(len(results) + 1, self._last + 1)]
-        finished = watch.scraper.finished()
-        if finished is not None and finished_before is not None and not fleet.lost:
-            _share_out(max(0, finished - finished_before - ledger.count), results + rest)
-        yield from rest
+        yield from [self._result(number) for number in range(len(results) + 1, self._last + 1)]
+
+    def _scrape_at_edges(self, at_s: float) -> None:
+        for edge_s in set(self._course.leg.ends_s) - {0, math.inf} - self._scrapes.keys():
+            self._scrapes[edge_s] = gevent.spawn_later(max(0, edge_s - at_s), self._watch.scrape)
+
+    def _pace(self, at_s: float) -> None:
+        if not self._stop and self._pacer.update(at_s):
+            self._fleet.order(Retime(self._course.leg.ends_s))
+            self._scrape_at_edges(at_s)
+
+    def _end_cooldown_if_measured(self) -> None:
+        """Its open requests are drained, so that our totals agree with the server's counters."""
+        if not self._is_measured and self._course.ledger.settled >= len(self._segments):
+            self._is_measured = True
+            if self._course.leg.cooldown and not self._stop:
+                self._fleet.order(Stop())
 
     def _is_over(self) -> bool:
         latest = enumerate(self._course.ledger.latest)
-        return all(batch.settled == len(self._segments) or worker in self._fleet.lost for worker, batch in latest)
+        segments = self._course.leg.segment_count
+        return all(batch.settled == segments or worker in self._fleet.lost for worker, batch in latest)
 
     def _number_at(self, at_s: float) -> int:
         return max(number for number, segment in enumerate(self._segments) if segment.start_s <= at_s)
@@ -85,14 +96,16 @@ class Lap:
         course, last = self._course, self._segments[-1]
         if lost := self._fleet.find_lost():
             stop = Problem(kind="WorkerLost", effect="Invalid", message=lost_message(len(lost), self._fleet.size))
-        elif self._stop:
+        elif self._stop or (self._is_measured and course.leg.cooldown):
             return
         elif eviction := self._watch.now.eviction:
             stop = eviction.problem()
         else:
             found = self._lookout.check(at_s, open_ended=bool(last.concurrency))
-            found = found or (self._umpire(course, at_s) if self._umpire and not ended else None)
-            if not found or ((ended or at_s >= last.end_s) and found.effect != "Invalid"):
+            in_window = not ended and at_s < last.end_s
+            found = found or (self._umpire(course, at_s) if self._umpire and in_window else None)
+            is_sending = in_window or (not ended and course.leg.cooldown is not None)
+            if not found or (not is_sending and found.effect != "Invalid"):
                 return
             stop = found
         if stop != self._stop:
@@ -106,6 +119,8 @@ class Lap:
         segment = self._segments[max(number, 1)]
         since_s = segment.start_s if number > 1 else 0
         share = (at_s - since_s) / (segment.end_s - since_s)
+        if self._segments[0].provisional or segment.provisional:
+            share /= 2  # Its end may yet move, and the percentage never falls.
         if number and segment.end_s == math.inf:
             share = (ledger.records["segment"][-(segment.count or 1) :] == number).sum() / (segment.count or 1)
         progress.stage = course.stages[max(number, 1) - 1].name

@@ -14,7 +14,7 @@ from latbench.analysis.records import Batch, Flight
 from latbench.engine import new_environment
 from latbench.engine.reach import blocked_hop
 from latbench.engine.sender import Sender
-from latbench.planning.orders import Briefing, Go, Leg, Order, Reach, Reroute, Stop
+from latbench.planning.orders import Briefing, Go, Leg, Order, Reach, Reroute, Retime, Stop
 
 _REPORT_S = 0.1
 _ORPHANED_S = 8
@@ -51,7 +51,7 @@ class LoadUser(User):
                 while not isinstance(order := self._orders.get(), Go):
                     self._obey(order, sender)
                 try:
-                    self._run(sender, len(leg.segments))
+                    self._run(sender, leg.segment_count)
                 finally:
                     sender.close()
 
@@ -71,6 +71,8 @@ class LoadUser(User):
     def _obey(self, order: Order, sender: Sender) -> None:
         if isinstance(order, Stop):
             sender.stop(order.cut)
+        elif isinstance(order, Retime):
+            sender.retime(order.ends_s)
         elif isinstance(order, Reroute):
             self._route = order.route
             sender.reroute(order.route)

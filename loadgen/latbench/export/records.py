@@ -1,4 +1,4 @@
-"""One CSV row for each request, warm-up included."""
+"""One CSV row for each request, warm-up and cool-down included."""
 
 import csv
 from pathlib import Path
@@ -12,6 +12,14 @@ from latbench.export.csv import as_text
 _TIMES = ("lag_ms", "connect_ms", "ttft_ms", "ttfo_ms", "tpot_ms", "e2e_ms")
 _COUNTS = ("prompt_tokens", "output_tokens", "events")
 _ROWS_AT_ONCE = 20_000
+
+
+def _stage_and_phase(course: Course, segment: int) -> tuple[str | None, str]:
+    if segment == 0:
+        return course.stages[0].name, "warmup"
+    if segment > len(course.stages):
+        return course.stages[-1].name, "cooldown"
+    return course.stages[segment - 1].name, "discarded" if segment in course.discarded_segments else "measured"
 
 
 def append_records(path: Path, target: str, course: Course) -> None:
@@ -33,7 +41,7 @@ def append_records(path: Path, target: str, course: Course) -> None:
             )
             keys = records[["segment", "kind", "turn"]].tolist()
             for place, (segment, kind, turn), row in zip(places.tolist(), keys, figures, strict=True):
-                stage, phase = course.stages[max(segment - 1, 0)].name, "measured" if segment else "warmup"
+                stage, phase = _stage_and_phase(course, segment)
                 writer.writerow(
                     [target, stage, phase, molds[kind].name, turn + 1, *map(as_text, ledger.labels[place]), *row]
                 )

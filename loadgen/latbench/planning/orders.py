@@ -65,17 +65,9 @@ class Recording(Struct):
     block_offsets: bytes = b""
     block_tokens: int = 0
 
-    def first(self, rows: int) -> "Recording":
-        offsets = self.block_offsets[: 4 * (rows + 1)]
-        blocks = self.blocks[: 4 * memoryview(offsets).cast("i")[-1]] if offsets else b""
-        prompt, output, reusable = (
-            column[: 4 * rows] for column in (self.prompt_tokens, self.output_tokens, self.reusable_tokens)
-        )
-        return Recording(self.at_s[: 8 * rows], prompt, output, reusable, blocks, offsets, self.block_tokens)
-
 
 class Segment(Struct):
-    """A warm-up or a stage. Times count from the start of its leg."""
+    """A warm-up, a stage or a cool-down. Times count from the start of its leg."""
 
     molds: list[Mold]
     picks: Table
@@ -95,6 +87,16 @@ class Segment(Struct):
     concurrency: int = 0
     recording: Recording | None = None
     finish_conversations: bool = False
+    provisional: bool = False
+    """Whether end_s is only the earliest end. The coordinator sets the real one while the leg runs."""
+    block_s: float = 0
+    """If set, the schedule has no end, and is drawn in blocks. The first is this long."""
+    block_count: int = 0
+    """How many requests the first block has."""
+    doubling: bool = False
+    """Whether each block is as long as all before it, which keeps slow swings in the rate. Otherwise all are alike."""
+    first_row: int = 0
+    """Where a replay's warm-up or cool-down starts in the stage's recording. Each block repeats the same rows."""
 
 
 class Leg(Struct, tag=True):
@@ -104,9 +106,29 @@ class Leg(Struct, tag=True):
     chat: bool
     timeout_s: float
     patience_s: float
-    """A request with no token after this long counts as stuck in a queue."""
+    """A request that has waited this much longer for a token than the quickest of its class is stuck in a queue."""
     prefix_salt: int
     keep_ids: bool = False
+    cooldown: Segment | None = None
+    """Unmeasured load from the end of the last stage until a Stop. Its records have the number len(segments)."""
+    whole_conversations: bool = False
+    """Whether each turn belongs to the segment in which its conversation began, and not the one in which it is due."""
+    timing_tolerance: tuple[int, float] = (1_000_000, 0.01)
+    """In nanoseconds, and as a share."""
+
+    @property
+    def segment_count(self) -> int:
+        """With the cool-down."""
+        return len(self.segments) + (self.cooldown is not None)
+
+    @property
+    def ends_s(self) -> list[float]:
+        """Each segment's end. It is infinite while that of the segment, or of an earlier one, is provisional."""
+        ends_s, known = [], True
+        for segment in self.segments:
+            known = known and not segment.provisional
+            ends_s.append(segment.end_s if known else math.inf)
+        return ends_s
 
 
 class Briefing(Struct, tag=True):
@@ -134,10 +156,16 @@ class Go(Struct, tag=True):
     """Start the prepared leg. Each worker counts from this message, so their clocks need not agree."""
 
 
+class Retime(Struct, tag=True):
+    """A provisional end has been decided."""
+
+    ends_s: list[float]
+
+
 class Stop(Struct, tag=True):
     """Send no more. Requests in flight are drained, or cut off."""
 
     cut: bool = False
 
 
-Order = Briefing | Reach | Reroute | Leg | Go | Stop
+Order = Briefing | Reach | Reroute | Leg | Go | Retime | Stop

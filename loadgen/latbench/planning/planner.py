@@ -11,16 +11,19 @@ import numpy as np
 
 from latbench.errors import BadInput
 from latbench.planning.calls import DEFAULT_OUTPUT_TOKENS
+from latbench.planning.defaults import is_unsized, planned_length_s, timeout_s
 from latbench.planning.lengths import table_of, weighted_table
 from latbench.planning.material import Material
-from latbench.planning.orders import Fit, Leg, Mold, Segment
+from latbench.planning.orders import Fit, Leg, Mold, Recording, Segment
 from latbench.planning.shapes import classes_in
 from latbench.spec.benchmark import BenchmarkSpec
 from latbench.spec.load import Stage
-from latbench.spec.stages import expand_stages, length_s, mean_rate, overreach
+from latbench.spec.stages import expand_stages, mean_rate, overreach
 from latbench.spec.workload import RequestClass
 
 _SHAPES = {None: 1.0, "Poisson": 1.0, "Gamma": 0.5, "Constant": math.inf}
+_UNMEASURED_BLOCK_S = 10
+_TRACE_TAIL_S = 120
 
 
 @dataclass
@@ -48,32 +51,76 @@ class Planner:
         return [self._mold(shape) for shape in classes_in(self.spec, stage)]
 
     def leg(self, stages: list[Stage], warmup_s: float) -> Leg:
-        """Segment 0 is the warm-up, even if it is empty."""
-        first, load = stages[0], self.spec.load
-        warmup = self._segment(first, "warm-up", 0, warmup_s)
-        if warmup.recording:
-            warmup.end_s = min(warmup_s, self.material.seconds)
-            warmup.count = int(np.searchsorted(np.frombuffer(warmup.recording.at_s), warmup.end_s))
-            warmup.recording = warmup.recording.first(warmup.count)
-        elif not first.concurrency:
-            warmup.end_rate, warmup.count = warmup.rate, math.ceil(warmup.rate * warmup_s)
-        segments = [warmup]
+        """Segment 0 is the warm-up, even if it is empty. It lasts at least `warmup_s`, and 0 also means no cool-down."""
+        first, last, load = stages[0], stages[-1], self.spec.load
+        segments = [self._warmup(first, warmup_s)]
         for stage in stages:
-            seconds = length_s(stage) or math.inf
-            segments.append(segment := self._segment(stage, "", segments[-1].end_s, seconds))
-            segment.count = stage.requests or (None if stage.concurrency else max(1, round(mean_rate(stage) * seconds)))
-            segment.finish_conversations = bool(stage.requests)
+            segments.append(self._measured(stage, segments[-1].end_s))
+        is_flat = len(stages) == 1 and first.ramp_to is None
+        window = segments[-1]
+        if is_flat and is_unsized(first) and (first.concurrency or warmup_s):
+            window.provisional = True
+            if window.count:
+                window.block_s, window.block_count = window.end_s - window.start_s, window.count
+                window.doubling = True
         # Where replies are not streamed, a long wait may be a long reply.
-        patience_s = load.abort_when.queue_time.seconds + self.idle_ttft_s
         queue_shows = self.spec.workload.stream and not first.concurrency
         return Leg(
             segments,
             chat=self.spec.workload.api == "Chat",
-            timeout_s=load.timeout.seconds,
-            patience_s=patience_s if queue_shows else math.inf,
+            timeout_s=timeout_s(load, max(map(self._max_output_tokens, segments))),
+            patience_s=load.abort_when.queue_time.seconds if queue_shows else math.inf,
             prefix_salt=secrets.randbits(48),
             keep_ids=self.keep_ids,
+            cooldown=self._cooldown(last) if warmup_s else None,
+            whole_conversations=bool(warmup_s) and is_flat and window.count is not None,
+            timing_tolerance=(round(load.timing_tolerance.absolute.ms * 1e6), load.timing_tolerance.relative),
         )
+
+    def _measured(self, stage: Stage, start_s: float) -> Segment:
+        seconds = planned_length_s(self.spec, stage) or math.inf
+        segment = self._segment(stage, "", start_s, seconds)
+        segment.count = stage.requests or (None if stage.concurrency else max(1, round(mean_rate(stage) * seconds)))
+        segment.finish_conversations = bool(stage.requests)
+        segment.recording = self.material.recording
+        return segment
+
+    def _warmup(self, stage: Stage, seconds: float) -> Segment:
+        if self.material.recording:
+            seconds = min(seconds, self.material.seconds)
+        warmup = self._segment(stage, "warm-up", 0, seconds)
+        warmup.provisional = bool(seconds and (stage.rate or stage.concurrency))
+        if self.material.recording:
+            self._repeat_trace(warmup, self.material.recording, from_s=0)
+        elif stage.rate:
+            _hold_rate(warmup, stage.rate)
+            if stage.rate * seconds < 1:  # The first request must not take longer to come than the warm-up lasts.
+                warmup.shape = math.inf
+        return warmup
+
+    def _cooldown(self, stage: Stage) -> Segment:
+        cooldown = self._segment(stage, "cool-down", 0, math.inf)
+        if self.material.recording:
+            self._repeat_trace(cooldown, self.material.recording, from_s=self.material.seconds - _TRACE_TAIL_S)
+        elif cooldown.end_rate:
+            _hold_rate(cooldown, cooldown.end_rate)
+        return cooldown
+
+    def _repeat_trace(self, segment: Segment, recording: Recording, from_s: float) -> None:
+        times_s = np.frombuffer(recording.at_s)
+        segment.first_row = min(int(np.searchsorted(times_s, from_s)), len(times_s) - 1)
+        segment.block_count = len(times_s) - segment.first_row
+        mean_gap_s = self.material.seconds / len(times_s)
+        segment.block_s = max(self.material.seconds - float(times_s[segment.first_row]), mean_gap_s)
+
+    def _max_output_tokens(self, segment: Segment) -> int:
+        if segment.recording:
+            return int(np.frombuffer(segment.recording.output_tokens, "i4").max())
+        asked = [max(mold.output_tokens) for mold in segment.molds if mold.output_tokens]
+        if len(asked) < len(segment.molds):
+            turns = (turn for row in self.material.rows for turn in (row, *row.follow_ups))
+            asked += [DEFAULT_OUTPUT_TOKENS, *(turn.output_tokens or 0 for turn in turns)]
+        return max(asked)
 
     def _segment(self, stage: Stage, part: str, start_s: float, seconds: float) -> Segment:
         weights = [shape.weight for shape in classes_in(self.spec, stage)]
@@ -88,7 +135,6 @@ class Planner:
             end_rate=(stage.rate or 0) if stage.ramp_to is None else stage.ramp_to,
             shape=stage.burstiness or _SHAPES[stage.arrivals],
             concurrency=stage.concurrency or 0,
-            recording=self.material.recording,
         )
 
     def _mold(self, shape: RequestClass) -> Mold:
@@ -106,6 +152,13 @@ class Planner:
             _check_lengths(mold, prompt, self.context(model))
         mold.fit = self.fit(body, typical)
         return mold
+
+
+def _hold_rate(segment: Segment, rate: float) -> None:
+    """Short blocks with an exact count keep unmeasured load close to its rate, however long it turns out to last."""
+    segment.rate = segment.end_rate = rate
+    segment.block_count = math.ceil(rate * _UNMEASURED_BLOCK_S)
+    segment.block_s = segment.block_count / rate
 
 
 def _check_lengths(mold: Mold, prompt: list[int], context: int | None) -> None:

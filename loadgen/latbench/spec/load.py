@@ -22,6 +22,7 @@ from latbench.spec.workload import File, Shape, Tokens
 MOST_STAGES = 40
 MOST_REQUESTS = 5_000_000
 MOST_WORKERS = 64
+MIN_DEFAULT_TIMEOUT_S = 120
 Rate = Annotated[float, Field(ge=0, le=50_000)]
 Concurrency = Annotated[int, Field(ge=1, le=100_000)]
 _VALUES = Field(min_length=1, max_length=MOST_STAGES)
@@ -90,7 +91,7 @@ class Stage(Model):
     concurrency: Concurrency | None = None
     """Requests kept in flight."""
     duration: Duration | None = None
-    """How long the stage is measured. Default: 30s, unless requests is set."""
+    """How long the stage is measured. Default: at least 30s, and until objectives and figures have enough samples."""
     requests: Annotated[int, Field(ge=1, le=MOST_REQUESTS)] | None = None
     """How many requests are measured."""
     judge: bool = True
@@ -122,7 +123,7 @@ class AbortWhen(Model):
     error_rate: Annotated[float, Field(ge=0, le=1)] = 0.5
     """More than this share of the latest replies failed (the last 5 s, and at least 20). 1 never aborts."""
     queue_time: Duration = Duration("20s")
-    """In a streamed rate stage, ten requests have waited this much longer for a token than an idle server took."""
+    """In a streamed rate stage, ten requests have queued this much longer for a token than the quickest did."""
 
 
 class TimingTolerance(Model):
@@ -159,9 +160,9 @@ class Load(Model):
     workers: Annotated[int, Field(ge=1, le=MOST_WORKERS)] | None = None
     """Load processes per target, each using one core. Default: sized from the load."""
     warmup: Duration = Duration("10s")
-    """Unmeasured load that runs unbroken into each stage. 0s turns it off."""
-    timeout: Duration = Duration("2m")
-    """A request that takes longer has failed."""
+    """The shortest warm-up. It goes on until the server is full. 0s turns off all load before and after a stage."""
+    timeout: Duration | None = None
+    """A request that takes longer has failed. Default: 1m plus 250ms a token of the longest reply, and at least 2m."""
     abort_when: AbortWhen = AbortWhen()
     """When a stage ends early."""
     max_attempts: Annotated[int, Field(ge=1, le=10)] = 3
@@ -176,4 +177,4 @@ class Load(Model):
     @property
     def min_timeout_s(self) -> float:
         """The timeout of a short reply."""
-        return self.timeout.seconds
+        return self.timeout.seconds if self.timeout else MIN_DEFAULT_TIMEOUT_S

@@ -1,0 +1,175 @@
+"""Decides, while a leg runs, when its warm-up has filled the server and when a stage with no size has enough."""
+
+import math
+
+import numpy as np
+
+from latbench.analysis.course import Course
+from latbench.analysis.records import Records
+from latbench.analysis.steadiness import in_order_sent, is_overloaded, relative_spread, token_times_ms, with_turns_s
+from latbench.planning.defaults import MAX_WINDOW_S, requests_needed
+from latbench.spec.load import MOST_REQUESTS
+
+MAX_SETTLING_S = 3600
+"""The most warm-up that is added for a server that slows as it fills."""
+MAX_FILLING_REPLIES = 2.5
+"""The most that the rest of a warm-up takes, in units of the longest reply or conversation."""
+MAX_PROBE_WARMUP_FACTOR = 4
+_NOTICE_S = 0.3  # for an order to reach every worker
+_DECIDING_S = 0.7
+_FILLING_REPLIES = 1.25
+_MAX_SETTLING_REPLIES, _MIN_SETTLING_LIMIT_S = 50, 60
+_MAX_WAIT_FOR_CLASSES_S = 120
+_MAX_STANDARD_ERROR = 0.01
+_MAX_WINDOW_REPLIES, _MIN_WINDOW_LIMIT_S = 32, 240
+_MAX_RECORDS_READ = 20_000
+_FEW = 3
+
+
+class Pacer:
+    """Moves the provisional ends of the course's segments. Each stays ahead of the clock until it is decided."""
+
+    def __init__(self, course: Course) -> None:
+        self._course, self._ledger, self._segments = course, course.ledger, course.leg.segments
+        self._min_warmup_s = self._segments[0].end_s
+        self._slowdown = 1.0
+        """How much slower tokens come now than they did to the first requests."""
+
+    def update(self, at_s: float) -> bool:
+        """Whether an end has just been decided, which the workers must be told."""
+        warmup, window = self._segments[0], self._segments[-1]
+        if warmup.provisional:
+            return at_s + _DECIDING_S >= warmup.end_s and self._pace_warmup(at_s)
+        if window.provisional:
+            return at_s + _DECIDING_S >= window.end_s and self._pace_window(at_s)
+        return False
+
+    def _pace_warmup(self, at_s: float) -> bool:
+        warmup = self._segments[0]
+        end_s = max(warmup.end_s, at_s + _NOTICE_S)
+        if self._warmup_can_end(end_s):
+            warmup.provisional = False
+            end_s = self._clear_of_last_arrival(end_s)
+        delay_s, warmup.end_s = end_s - warmup.end_s, end_s
+        for segment in self._segments[1:]:
+            segment.start_s += delay_s
+            segment.end_s += delay_s
+        return not warmup.provisional
+
+    def _pace_window(self, at_s: float) -> bool:
+        window = self._segments[-1]
+        if window.concurrency:
+            window.end_s = max(window.end_s, at_s + _NOTICE_S)
+            window.provisional = not self._window_can_end()
+        elif at_s < window.end_s and self._window_can_end():
+            window.provisional = False
+        else:
+            # A schedule offers its exact rate only over whole blocks.
+            window.end_s += window.end_s - window.start_s
+            window.count = 2 * (window.count or 0)
+        return not window.provisional
+
+    def _latest(self) -> Records:
+        """The later half of the requests that have ended."""
+        records = self._ledger.records
+        return records[max(len(records) // 2, len(records) - _MAX_RECORDS_READ) :]
+
+    def _reply_times_s(self) -> tuple[float, float]:
+        """How long a reply or conversation takes: on average, and nearly at most. Open requests count too."""
+        segment, took_s = self._segments[-1], self._latest()["took_ms"] / 1e3
+        open_s = max(batch.open_age_s for batch in self._ledger.latest)
+        if not len(took_s):
+            return open_s, open_s
+        mean_s = with_turns_s(segment, float(took_s.mean()))
+        return mean_s, max(mean_s, open_s, float(np.percentile(took_s, 98)))
+
+    def _clear_of_last_arrival(self, end_s: float) -> float:
+        """Evenly spaced arrivals must not come closer together where the stage takes over from the warm-up."""
+        warmup = self._segments[0]
+        if warmup.shape < math.inf or not warmup.rate:
+            return end_s
+        gap_s = 1 / warmup.rate
+        last_arrival_s = math.floor(end_s / gap_s - 1e-6) * gap_s
+        return max(end_s, last_arrival_s + min(gap_s, 2 * self._reply_times_s()[1]))
+
+    def _warmup_can_end(self, end_s: float) -> bool:
+        course, warmup = self._course, self._segments[0]
+        if self._ledger.count > MOST_REQUESTS // 4:
+            return True
+        if not self._ledger.count:
+            return False
+        succeeded = in_order_sent(self._ledger.records[-_MAX_RECORDS_READ:])
+        if course.leg.patience_s < math.inf and is_overloaded(succeeded, warmup.shape):
+            return True  # A server with a growing queue is as full as it gets.
+        mean_s, longest_s = self._reply_times_s()
+        if course.spec.load.search and end_s >= max(MAX_PROBE_WARMUP_FACTOR * self._min_warmup_s, 2 * longest_s):
+            return True  # A probe has its own test for latency that still grows.
+        if self._awaits_a_class(end_s):
+            return False
+        if warmup.concurrency > 1:
+            # Users join, have one reply each, and spread out over the time of a second.
+            return end_s >= min(self._min_warmup_s / 2 + 2 * longest_s, MAX_FILLING_REPLIES * longest_s)
+        if warmup.concurrency:
+            return True
+        return end_s >= _FILLING_REPLIES * longest_s + self._settling_s(mean_s)
+
+    def _awaits_a_class(self, end_s: float) -> bool:
+        """A class that has not been seen may have far longer replies than the rest."""
+        seen = len(np.unique(self._ledger.records["kind"][:_MAX_RECORDS_READ]))
+        return seen < len(set(self._segments[0].picks)) and end_s < _MAX_WAIT_FOR_CLASSES_S
+
+    def _settling_s(self, mean_s: float) -> float:
+        """Slower replies stay longer, which fills the server further and slows them again.
+
+        Where a step's time is linear in the batch, that takes about 2.5 replies' time for each time that the first
+        requests' TPOT has been added to itself. It then leaves TPOT within about 1% of its final value.
+        """
+        first = in_order_sent(self._ledger.records[:_MAX_RECORDS_READ])[:_FEW]
+        latest = in_order_sent(self._latest())
+        if not len(first) or not len(latest) or self._segments[-1].recording:  # A trace's own load changes.
+            return 0
+        newest = latest[-max(_FEW, len(latest) // 2) :]
+        self._slowdown = max(1, float(np.median(token_times_ms(newest)) / np.median(token_times_ms(first))))
+        first_s = with_turns_s(self._segments[0], float(first["took_ms"].max()) / 1e3)
+        limit_s = min(max(_MAX_SETTLING_REPLIES * first_s, _MIN_SETTLING_LIMIT_S), MAX_SETTLING_S)
+        settling_s = 2.5 * (self._slowdown - 1) * mean_s
+        self._course.still_slowing = settling_s > limit_s
+        return min(settling_s, limit_s)
+
+    def _window_can_end(self) -> bool:
+        course, window = self._course, self._segments[-1]
+        seconds = window.end_s - window.start_s
+        next_seconds = seconds if window.concurrency else 2 * seconds
+        if next_seconds >= MAX_WINDOW_S or self._ledger.count > MOST_REQUESTS // 2:
+            return True
+        latest = self._latest()
+        if len(latest) and not latest["ok"].any():
+            return True
+        if not len(latest) or (window.concurrency and not self._has_samples()):
+            return False
+        if not course.leg.cooldown:
+            return True
+        latest = in_order_sent(latest)
+        if window.rate and is_overloaded(latest, window.shape):
+            return True
+        mean_s, longest_s = self._reply_times_s()
+        if seconds < longest_s:
+            return False
+        limit_s = max(_MAX_WINDOW_REPLIES * mean_s, _MIN_WINDOW_LIMIT_S)
+        return next_seconds > limit_s or self._standard_error(latest, seconds, mean_s) <= _MAX_STANDARD_ERROR
+
+    def _has_samples(self) -> bool:
+        records, window = self._ledger.records, self._segments[-1]
+        in_all, by_class = requests_needed(self._course.spec, self._course.stages[-1])
+        ended = np.bincount(records["kind"][records["segment"] == len(self._segments) - 1], minlength=len(by_class))
+        return bool(ended.sum() >= in_all) and all(ended[kind] >= by_class[kind] for kind in set(window.picks))
+
+    def _standard_error(self, latest: Records, seconds: float, mean_s: float) -> float:
+        """Of median TPOT or of throughput over a window of this length, whichever is larger, as a share."""
+        window = self._segments[-1]
+        requests = window.count or max(1.0, window.concurrency * seconds / max(mean_s, 1e-6))
+        # Under a rate, requests that are in flight together meet the same swing in the load.
+        independent = min(requests, seconds / max(mean_s, 1e-6)) if window.rate else requests
+        tpot_error = relative_spread(token_times_ms(latest)) / math.sqrt(independent)
+        tokens = latest["output_tokens"]
+        return max(tpot_error, float(tokens.std() / max(tokens.mean(), 1)) / math.sqrt(requests))

@@ -1,0 +1,62 @@
+"""What the records say about whether a server has reached its steady state, and how exactly it has been measured."""
+
+import math
+
+import numpy as np
+from numpy.typing import NDArray
+
+from latbench.analysis.figures import latencies_ms
+from latbench.analysis.records import Records
+from latbench.planning.orders import Segment
+
+MIN_BACKLOG_GROWTH = 0.02
+"""A wait that grows by this many seconds each second is that of a server that falls behind."""
+_EDGE_PARTS = 6
+_MIN_EDGE_REQUESTS = 3
+
+
+def in_order_sent(records: Records) -> Records:
+    """Those that succeeded."""
+    succeeded = records[records["ok"]]
+    return np.take(succeeded, np.argsort(succeeded["start_s"]))
+
+
+def token_times_ms(records: Records) -> NDArray[np.float64]:
+    """Each reply's time per token: its TPOT, or where it has none, its whole time over its tokens."""
+    tpot_ms = latencies_ms(records, "tpot")
+    return np.where(np.isnan(tpot_ms), records["took_ms"] / np.maximum(records["output_tokens"], 1), tpot_ms)
+
+
+def with_turns_s(segment: Segment, reply_s: float) -> float:
+    """How long the longest conversation takes. Without conversations, that is one reply."""
+    return max(mold.turns * reply_s + (mold.turns - 1) * mold.think_s for mold in segment.molds)
+
+
+def _waits_s(records: Records) -> NDArray[np.float64]:
+    """The time to the first token, or to the whole reply where it is not streamed."""
+    return np.where(np.isnan(records["ttft_ms"]), records["took_ms"], records["ttft_ms"]).astype(np.float64) / 1e3
+
+
+def backlog_growth(records: Records) -> float:
+    """The seconds that the wait gains each second, over records in the order sent.
+
+    It compares the shortest waits at either end. Bursts lengthen some waits, and only a backlog lengthens them all.
+    """
+    edge = max(_MIN_EDGE_REQUESTS, len(records) // _EDGE_PARTS)
+    if len(records) < 2 * edge:
+        return 0
+    early, late = records[:edge], records[-edge:]
+    span_s = float(late["start_s"][0] - early["start_s"][0])
+    return float(_waits_s(late).min() - _waits_s(early).min()) / span_s if span_s > 0 else 0
+
+
+def is_overloaded(records: Records, shape: float) -> bool:
+    """Whether the backlog grows faster than arrivals of this Gamma shape could make it grow by chance."""
+    by_chance = 1.5 / math.sqrt(max(len(records), 1) * shape)
+    return backlog_growth(records) > max(MIN_BACKLOG_GROWTH, by_chance)
+
+
+def relative_spread(values: NDArray[np.float64]) -> float:
+    """The standard deviation as a share of the median. It is taken from percentiles, so that an outlier is ignored."""
+    low, median, high = np.percentile(values, [10, 50, 90]).tolist()
+    return float((high - low) / 2.56 / median) if median else 0
