@@ -39,7 +39,9 @@ class Lookout:
             return Problem(kind="ClientLimit", effect="Invalid", message=message)
         if replies >= _FEWEST_REPLIES and failed > self._limits.error_rate * replies:
             # Requests still in flight will change the counts, so they are added when the stage is analysed.
-            message = f"stopped early (load.abortWhen): over {self._limits.error_rate * 100:g}% of the latest requests failed"
+            message = (
+                f"stopped early (load.abortWhen): over {self._limits.error_rate * 100:g}% of the latest requests failed"
+            )
             return Problem(kind="ErrorsRanAway", effect="Failed", message=message)
         if (stuck := sum(batch.stuck for batch in ledger.latest)) >= _FEWEST_STUCK:
             message = f"stopped early (load.abortWhen): {stuck} requests had queued for over {self._limits.queue_time}"

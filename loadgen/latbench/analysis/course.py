@@ -34,12 +34,6 @@ class Course:
     replicas: list[tuple[float, int]] = field(default_factory=list)
     """Each change in the number of ready pods, with its Unix time."""
 
-    def tallies(self) -> tuple[Tally, Tally, Tally]:
-        """What was sent in the warm-up, in the stages and in the cool-down."""
-        records = self.ledger.records
-        warmup, cooldown = records["segment"] == 0, records["segment"] > len(self.stages)
-        return tally(records[warmup]), tally(records[~warmup & ~cooldown]), tally(records[cooldown])
-
 
 def has_failed(records: Records) -> NDArray[np.bool_]:
     """A request that latbench cut off has neither succeeded nor failed."""

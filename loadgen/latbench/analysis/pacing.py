@@ -19,7 +19,7 @@ _NOTICE_S = 0.3  # for an order to reach every worker
 _DECIDING_S = 0.7
 _FILLING_REPLIES = 1.25
 _MAX_SETTLING_REPLIES, _MIN_SETTLING_LIMIT_S = 50, 60
-_MAX_WAIT_FOR_CLASSES_S = 120
+MAX_WAIT_FOR_CLASSES_S = 120
 _MAX_STANDARD_ERROR = 0.01
 _MAX_WINDOW_REPLIES, _MIN_WINDOW_LIMIT_S = 32, 240
 _MAX_RECORDS_READ = 20_000
@@ -116,7 +116,7 @@ class Pacer:
     def _awaits_a_class(self, end_s: float) -> bool:
         """A class that has not been seen may have far longer replies than the rest."""
         seen = len(np.unique(self._ledger.records["kind"][:_MAX_RECORDS_READ]))
-        return seen < len(set(self._segments[0].picks)) and end_s < _MAX_WAIT_FOR_CLASSES_S
+        return seen < len(set(self._segments[0].picks)) and end_s < MAX_WAIT_FOR_CLASSES_S
 
     def _settling_s(self, mean_s: float) -> float:
         """Slower replies stay longer, which fills the server further and slows them again.

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from latbench.analysis.across_replies import correct_records
 from latbench.analysis.caveats import caveats, is_buffered
 from latbench.analysis.course import Course, ends_s
 from latbench.analysis.coverage import coverage_problems, failures_in
@@ -140,6 +141,7 @@ def _problems(
 
 def analyse(course: Course, number: int, problems: list[Problem]) -> StageResult:
     """The result of segment `number`, given the problems that only the coordinator can know."""
+    correct_records(course.ledger)
     ledger, segment, stage = course.ledger, course.leg.segments[number], course.stages[number - 1]
     records, gaps = _own_records(course, number), ledger.gaps(number)
     start_s, end_s = _bounds_s(course, number)

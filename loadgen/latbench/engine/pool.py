@@ -49,8 +49,7 @@ class Pool:
         connection.send(self._address.request(body), reply)
         spares = min(len(self._busy) // _BUSY_PER_SPARE, _MOST_SPARES)
         if self._reuse and len(self._idle) + len(self._opening) < spares:
-            self._opening.add(spare := self._new())
-            spare.open()
+            self._open_spare()
 
     @property
     def idle(self) -> int:
@@ -70,6 +69,10 @@ class Pool:
     def _new(self) -> Connection:
         return Connection(self._address, self._peer, self._pulse, self._rest)
 
+    def _open_spare(self) -> None:
+        self._opening.add(spare := self._new())
+        spare.open()
+
     def _take(self) -> Connection:
         while self._idle:
             del self._idle[connection := next(iter(self._idle))]
@@ -81,7 +84,11 @@ class Pool:
     def _rest(self, connection: Connection) -> None:
         reply, connection.reply = connection.reply, None
         self._opening.discard(connection)
-        if connection.closed or not self._reuse:
+        # A conversation's next turn would take the connection that this one frees, and so always reach the same pod.
+        renew = self._reuse and self._route.balanced_by_connection and reply is not None and reply.parts is not None
+        if renew:
+            self._open_spare()
+        if connection.closed or not self._reuse or renew:
             connection.close()
             self._idle.pop(connection, None)
         else:

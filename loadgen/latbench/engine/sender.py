@@ -13,6 +13,7 @@ from latbench.engine.pool import Pool
 from latbench.engine.pulse import Pulse
 from latbench.planning.agenda import Agenda, Due
 from latbench.planning.orders import Briefing, Leg, Route
+from latbench.planning.spreading import shuffled_rounds
 from latbench.wire.reply import Reply
 
 _CUT_OFF = "CutOff", "latbench ended the stage early and closed the request; the server was not at fault"
@@ -28,13 +29,13 @@ class Sender:
         self._queue = QueueGauge(leg.patience_s)
         self._open: Counter[int] = Counter()
         self._pools: list[Pool] = []
-        self._sent = briefing.worker
         self._settled = 0
         self.reroute(route)
 
     def reroute(self, route: Route) -> None:
         """Fresh connections also let a Service bring its new pods into the load."""
         old, self._pools = self._pools, [Pool(route, url, self.pulse, self._end) for url in route.urls]
+        self._next_pools = shuffled_rounds(self._pools)
         for pool in old:
             pool.retire()
 
@@ -69,11 +70,11 @@ class Sender:
     def _send(self, due: Due) -> None:
         call = due.call
         body = call.body(self._leg.chat)
-        reply = Reply(call.fields["stream"], call.output_tokens, call.turn + 1 < call.turns, self._leg.keep_ids)
+        leg, has_next_turn = self._leg, call.turn + 1 < call.turns
+        reply = Reply(call.fields["stream"], call.output_tokens, has_next_turn, leg.keep_ids, leg.timing_tolerance)
         reply.sampled = random() * ITL_SAMPLE < 1
-        self._sent += 1
         self._open[due.segment] += 1
-        pool = self._pools[self._sent % len(self._pools)]
+        pool = next(self._next_pools)
         now_s = self._now_s()
         # With no warm-up, closed-loop users all start at once, and none of them is late.
         lag_s = now_s - due.at_s if due.at_s or due.scheduled else 0

@@ -17,7 +17,7 @@ from latbench.wire.events import join_answer
 from latbench.wire.reply import Reply
 
 _ROUNDING_S = 1e-6
-_SALT_PER_REPEAT = 1 << 42
+_SALT_PER_REPEAT = 0x9E3779B97F4B  # far from every offset that a request or a block adds to its salt
 
 
 class Due(NamedTuple):
@@ -128,7 +128,7 @@ class Agenda:
         return range(*(segment.count * sum(shares[:upto]) // self._users for upto in (worker, worker + 1)))
 
     def _spreading_pause_s(self, ended_s: float) -> float:
-        """Users whose replies take far longer than their joining are nearly in step, so each waits once for its turn."""
+        """Users whose replies take far longer than their joining are nearly in step, so each pauses once."""
         if not self._leg.segments[0].provisional or self._ends_s[0] < math.inf:
             return 0
         user = next(self._users_to_spread, 0)

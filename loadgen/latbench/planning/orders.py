@@ -24,6 +24,10 @@ class Route(Struct):
     server_name: str | None = None
     may_use_proxy: bool = False
     reuse_connections: bool = True
+    balanced_by_connection: bool = False
+    """Whether the one URL gives each new connection to one of several pods, as a Service does."""
+    add_version: bool | None = None
+    """Whether /v1 follows the path of the URL, once preflight knows. None goes by how the URL looks."""
 
 
 class Fit(Struct):

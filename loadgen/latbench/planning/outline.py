@@ -77,7 +77,7 @@ def outline(name: str, spec: BenchmarkSpec, folder: Path) -> Iterator[str]:
 
 def _timetable(planner: Planner) -> Iterator[str]:
     rows = [["stage", "load", "requests", "duration", "prompt p50/95/max", "output p50/95/max"]]
-    stages, total_s, open_ended = planner.stages(), 0.0, False
+    stages, total_s, open_ended, may_lengthen = planner.stages(), 0.0, False, False
     while remaining := stages[len(rows) - 1 :]:
         leg = planner.leg(joined := first_leg(remaining), planner.spec.load.warmup.seconds)
         total_s += leg.segments[0].end_s
@@ -85,10 +85,18 @@ def _timetable(planner: Planner) -> Iterator[str]:
             timed = math.isfinite(seconds := segment.end_s - segment.start_s)
             total_s, open_ended = total_s + (seconds if timed else 0), open_ended or not timed
             turns = max(mold.turns for mold in segment.molds)
-            count = f"{segment.count:,}" + f" x {turns} turns" * (turns > 1) if segment.count else "-"
+            more = "+" if segment.provisional else ""
+            count = f"{segment.count:,}{more}" if segment.count else "-"
+            if segment.count and turns > 1:
+                count += f" x {turns} turns"
+            may_lengthen = may_lengthen or segment.provisional
             lengths = _lengths(leg, segment, Briefing(0, 1, planner.material.rows, verbatim=True))
-            rows.append([stage.name or "", _load(stage), count, _clock(seconds) if timed else "-", *lengths])
+            rows.append([stage.name or "", _load(stage), count, _clock(seconds) + more if timed else "-", *lengths])
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     yield from ("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
-    unknown = ", and stages that end by count" * open_ended
+    unknown = ", and stages that end by count" if open_ended else ""
     yield f"Each target takes {_clock(total_s)} with warm-up, plus the last replies of each stage{unknown}."
+    if planner.spec.load.warmup.seconds:
+        yield "Slow replies add to that: a warm-up goes on until the server is full."
+    if may_lengthen:
+        yield "A stage marked + goes on until its objectives and figures have enough samples."

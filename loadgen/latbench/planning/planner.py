@@ -51,7 +51,7 @@ class Planner:
         return [self._mold(shape) for shape in classes_in(self.spec, stage)]
 
     def leg(self, stages: list[Stage], warmup_s: float) -> Leg:
-        """Segment 0 is the warm-up, even if it is empty. It lasts at least `warmup_s`, and 0 also means no cool-down."""
+        """Segment 0 is the warm-up, even if it is empty. `warmup_s` is its least length, and 0 means no cool-down."""
         first, last, load = stages[0], stages[-1], self.spec.load
         segments = [self._warmup(first, warmup_s)]
         for stage in stages:

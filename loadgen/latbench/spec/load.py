@@ -17,7 +17,7 @@ from latbench.spec.base import (
     unique_names,
 )
 from latbench.spec.search import Search
-from latbench.spec.workload import File, Shape, Tokens
+from latbench.spec.workload import Shape, Tokens, TraceFile
 
 MOST_STAGES = 40
 MOST_REQUESTS = 5_000_000
@@ -106,8 +106,8 @@ class Replay(Model):
     """Sends the arrivals and lengths of a recorded trace."""
 
     rules = (positive("duration"),)
-    trace: File
-    """An Azure LLM inference CSV, a Mooncake JSONL or a BurstGPT CSV."""
+    trace: TraceFile
+    """The trace: Azure LLM inference, Mooncake, Bailian, BurstGPT or a log with like columns."""
     start_seconds: Annotated[float, Field(ge=0, le=1e9)] = 0
     """Where the window starts, in trace time after the first row."""
     duration: Duration | None = None
