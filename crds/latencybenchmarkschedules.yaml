@@ -794,7 +794,8 @@ spec:
                               minimum: 1
                               type: integer
                             duration:
-                              description: 'How long the stage is measured. Default: 30s, unless requests is set.'
+                              description: 'How long the stage is measured. Default: at least 30s, and until objectives and
+                                figures have enough samples.'
                               maxLength: 24
                               type: string
                               x-kubernetes-validations:
@@ -961,7 +962,7 @@ spec:
                             || duration(self.duration) > duration(''0s'')'
                         properties:
                           trace:
-                            description: An Azure LLM inference CSV, a Mooncake JSONL or a BurstGPT CSV.
+                            description: 'The trace: Azure LLM inference, Mooncake, Bailian, BurstGPT or a log with like columns.'
                             type: object
                             x-kubernetes-validations:
                             - message: 'set exactly one of: path, configMap, persistentVolumeClaim, url'
@@ -1012,6 +1013,15 @@ spec:
                                 maxLength: 2048
                                 pattern: ^(https?|s3|gs|gcs)://[!-~]+$
                                 type: string
+                              timeUnit:
+                                description: 'The unit of times that are numbers. Default: the format''s own. A file that
+                                  leaves it in doubt is refused.'
+                                enum:
+                                - Seconds
+                                - Milliseconds
+                                - Microseconds
+                                - Nanoseconds
+                                type: string
                           startSeconds:
                             description: 'Where the window starts, in trace time after the first row. Default: 0.'
                             maximum: 1000000000.0
@@ -1035,14 +1045,16 @@ spec:
                         minimum: 1
                         type: integer
                       warmup:
-                        description: 'Unmeasured load that runs unbroken into each stage. 0s turns it off. Default: 10s.'
+                        description: 'The shortest warm-up. It goes on until the server is full. 0s turns off all load before
+                          and after a stage. Default: 10s.'
                         maxLength: 24
                         type: string
                         x-kubernetes-validations:
                         - message: write a duration with its unit, such as 300ms, 30s or 1m30s, of at most 24h
                           rule: self.matches('^(([0-9]+(?:[.][0-9]+)?)(ms|s|m|h))+$') && duration(self) <= duration('24h')
                       timeout:
-                        description: 'A request that takes longer has failed. Default: 2m.'
+                        description: 'A request that takes longer has failed. Default: 1m plus 250ms a token of the longest
+                          reply, and at least 2m. Default: 2m.'
                         maxLength: 24
                         type: string
                         x-kubernetes-validations:
@@ -1063,8 +1075,8 @@ spec:
                             minimum: 0
                             type: number
                           queueTime:
-                            description: 'In a streamed rate stage, ten requests have waited this much longer for a token
-                              than an idle server took. Default: 20s.'
+                            description: 'In a streamed rate stage, ten requests have queued this much longer for a token
+                              than the quickest did. Default: 20s.'
                             maxLength: 24
                             type: string
                             x-kubernetes-validations:
