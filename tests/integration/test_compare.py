@@ -5,7 +5,7 @@ from xml.etree import ElementTree
 import pytest
 
 from latbench.export.formats import render_json
-from support.nightly import Schedule, night
+from support.nightly import SPEC, Schedule, night
 
 
 @pytest.fixture
@@ -15,6 +15,7 @@ def compare(tmp_path):
         "same/result.json": render_json(night(2, ttft=183)),
         "slow.json": render_json(night(30, ttft=230)),
         "unlike.json": render_json(night(4, setup={"replicas": 2})),
+        "longer.json": render_json(night(4, spec=SPEC | {"workload": {"promptTokens": 4000}})),
         "history.json": Schedule(20).history.exported(),
         "other.json": "{}",
     }
@@ -31,6 +32,7 @@ def compare(tmp_path):
         ("old.json same", 0, "No regression in 12 figures"),
         ("history.json slow.json --min-change 0.5", 0, "Passed"),
         ("old.json unlike.json", 3, "the replicas changed"),
+        ("old.json longer.json", 3, "workload.promptTokens from the default to 4000"),
         ("old.json other.json", 2, "other.json: not a result"),
         ("gone.json old.json", 2, "cannot read gone.json"),
         ("old.json", 2, "at least one baseline"),

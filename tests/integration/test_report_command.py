@@ -5,6 +5,7 @@ import sys
 import pytest
 
 from latbench.export.formats import render_json
+from support.nightly import night
 from support.reports import nights
 
 
@@ -24,6 +25,12 @@ def report(tmp_path):
 def test_a_folder_and_a_history_give_a_report_with_the_trend(report, tmp_path):
     assert report(".", "--history", "history.json").returncode == 0
     assert '<section id="trend">' in (tmp_path / "report.html").read_text()
+
+
+def test_a_history_gives_the_report_the_verdict_of_the_gate(report, tmp_path):
+    (tmp_path / "last.json").write_text(render_json(night(1)))
+    (tmp_path / "tonight.json").write_text(render_json(night(2, ttft=300)))
+    assert "Failed (Regressed)" in report("tonight.json", "--history", "last.json", "--format", "markdown").stdout
 
 
 def test_other_formats_go_to_standard_output_or_follow_the_files_name(report, tmp_path):

@@ -5,6 +5,7 @@ from latbench.regression.gate import gate, history_of
 from latbench.spec.gate import Gate
 from support.nightly import SPEC, Schedule, latency, night
 
+OTHER_SERVER = SPEC | {"targets": [{"name": "h100", "url": "http://127.0.0.1:2"}]}
 INVALID = {"passed": False, "valid": False, "phase": "Error", "reason": "InvalidMeasurement"}
 
 
@@ -32,6 +33,28 @@ def test_a_change_that_showed_late_is_named_with_its_date():
     schedule, setup = Schedule(20), {"image": "vllm/vllm-openai:v0.36.0"}
     assert schedule.run(ttft=186, setup=setup).verdict.passed
     assert schedule.run(ttft=200, setup=setup).verdict.reasons[0].endswith("v0.35.0 to v0.36.0 (since 2030-01-22)")
+
+
+def test_a_changed_variable_is_named_in_place_of_an_earlier_harmless_edit():
+    before = {"args": ["--port=1"], "env": {"SLOW": "1", "OLD": "x"}, "resources": {"limits.cpu": "4"}}
+    schedule = Schedule(3, setup=before)
+    assert schedule.run(setup=before | {"args": ["--port=2"]}).verdict.passed
+    after = {"args": ["--port=2"], "env": {"SLOW": "2"}, "resources": {"limits.cpu": "1"}}
+    [reason] = schedule.run(ttft=300, setup=after).verdict.reasons
+    assert reason.endswith("; env SLOW 1 to 2, resources limits.cpu 4 to 1, env OLD x removed")
+
+
+def test_what_a_baseline_did_not_record_is_not_blamed():
+    schedule = Schedule(3, setup={"args": ["--port=$(PORT)"]})
+    setup = {"args": ["--port=80"], "env": {"PORT": "80"}, "resources": {"limits.cpu": "1"}, "measurementMethod": 2}
+    result = schedule.run(ttft=300, setup=setup)
+    assert (result.verdict.reason, result.regression.changes) == ("Regressed", [])
+
+
+def test_a_change_at_the_end_of_a_long_variable_is_seen():
+    schedule = Schedule(1, setup={"env": {"OPTIONS": "x" * 500 + "1"}})
+    [change] = schedule.run(setup={"env": {"OPTIONS": "x" * 500 + "2"}}).regression.changes
+    assert len(change.after) < 100
 
 
 def test_a_change_below_min_change_passes_however_quiet_the_history():
@@ -73,12 +96,14 @@ def test_one_lucky_night_does_not_move_the_baseline():
 @pytest.mark.parametrize(
     ("change", "said"),
     [
-        ({"setup": {"replicas": 2}}, "the replicas changed"),
-        ({"setup": {"gpuProduct": "L4"}}, "the GPU type changed"),
+        ({"setup": {"gpuProduct": "L4"}, "spec": OTHER_SERVER}, "the GPU type changed (GPU type from H100 to L4)"),
         ({"setup": {"dataDigest": "other"}}, "the workload changed"),
         ({"spec": SPEC | {"workload": {"promptTokens": 4000}}}, "the workload changed"),
         ({"spec": SPEC | {"load": {"stages": [{"name": "steady", "rate": 20}]}}}, "the load changed"),
-        ({"name": "other"}, "there is no earlier valid run"),
+        (
+            {"name": "other", "spec": SPEC | {"load": {"stages": [{"name": "other", "rate": 1}]}}},
+            "there is no earlier valid run",
+        ),
     ],
 )
 def test_unlike_runs_start_a_new_baseline_and_say_so(change, said):
@@ -107,7 +132,6 @@ def test_new_objectives_restart_only_goodput():
     [
         {"verdict": INVALID},
         {"verdict": {"passed": False, "phase": "Cancelled", "reason": "Cancelled"}},
-        {"problems": [{"kind": "OtherTraffic", "effect": "NotComparable", "message": "others sent requests"}]},
     ],
 )
 def test_spoilt_runs_are_neither_gated_nor_added(spoilt):
@@ -169,7 +193,8 @@ def test_a_search_is_gated_by_its_capacity_alone():
 
     schedule = Schedule(12, target=found(40))
     assert outcomes(schedule.run(target=found(38))) == {"capacity": "Unchanged"}
-    assert outcomes(schedule.run(target=found(20, "Client"))) == {}
+    for lower_bound in (found(20, "Client"), found(20, "Budget"), found(None, "Budget"), found(20, "Interrupted")):
+        assert schedule.run(target=lower_bound).verdict.reason == "NothingCompared"
     assert outcomes(schedule.run(target=found(30))) == {"capacity": "Regressed"}
     assert outcomes(schedule.run(target=found(None, "LowestLoad"))) == {"capacity": "Regressed"}
 

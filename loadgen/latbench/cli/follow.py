@@ -1,6 +1,7 @@
 """Follows a benchmark in a cluster to its end, and shows how it ended."""
 
 import shlex
+from datetime import UTC, datetime
 from pathlib import Path
 from time import monotonic, sleep
 
@@ -12,6 +13,7 @@ from latbench.cluster.api import Api, ApiError, Object
 from latbench.cluster.status import BenchmarkStatus, TargetStatus, status_of
 from latbench.cluster.storage import read_result
 from latbench.errors import CannotMeasure
+from latbench.regression.store import run_request
 from latbench.result.run import Verdict
 from latbench.spec.benchmark import KIND
 
@@ -37,10 +39,25 @@ def status_words(status: BenchmarkStatus) -> tuple[str, str]:
     return "\n".join(states), "\n".join(lines)
 
 
+def _poll(api: Api, body: Object, heard_at: float) -> Object | None:
+    """The object a moment later, or None while the API is briefly unavailable."""
+    sleep(_POLL_S)
+    metadata = body["metadata"]
+    try:
+        found = api.get(body["kind"], metadata["namespace"], metadata["name"])
+    except ApiError as error:
+        if (0 < error.status < 500 and error.status != 429) or monotonic() - heard_at > _OUTAGE_S:
+            raise
+        return None
+    if not found or found["metadata"]["uid"] != metadata["uid"]:
+        by_whom = ", by someone or by its ttlSecondsAfterFinished" if body["kind"] == KIND else ""
+        raise CannotMeasure("Deleted", f"{metadata['name']} was deleted{by_whom}")
+    return found
+
+
 def _follow(api: Api, benchmark: Object) -> Object:
     """Returns it once it has finished."""
-    metadata = benchmark["metadata"]
-    name, heard_at, seen_at = metadata["name"], monotonic(), monotonic()
+    name, heard_at, seen_at = benchmark["metadata"]["name"], monotonic(), monotonic()
     with Ticker() as ticker:
         while not (status := status_of(benchmark)).finished_at:
             state, line = status_words(status)
@@ -53,18 +70,48 @@ def _follow(api: Api, benchmark: Object) -> Object:
             if monotonic() - heard_at > _UNSEEN_HINT_S:
                 state = line = "the Kubernetes API does not answer; the run goes on without it"
             ticker.tell(state, line)
-            sleep(_POLL_S)
-            try:
-                found = api.get(KIND, metadata["namespace"], name)
-            except ApiError as error:
-                if (0 < error.status < 500 and error.status != 429) or monotonic() - heard_at > _OUTAGE_S:
-                    raise
+            if found := _poll(api, benchmark, heard_at):
+                benchmark, heard_at = found, monotonic()
+            else:
                 seen_at = monotonic()
-                continue
-            if not found or found["metadata"]["uid"] != metadata["uid"]:
-                raise CannotMeasure("Deleted", f"{name} was deleted, by someone or by its ttlSecondsAfterFinished")
-            benchmark, heard_at = found, monotonic()
     return benchmark
+
+
+def awaits_a_run(schedule: Object) -> bool:
+    """Whether a run has been asked for or is due, and the status does not name it yet."""
+    status = schedule.get("status", {})
+    request, slot = run_request(schedule), status.get("nextScheduleTime")
+    is_requested = request is not None and request != status.get("lastRunNow")
+    return is_requested or (slot is not None and datetime.fromisoformat(slot) <= datetime.now(UTC))
+
+
+def _refuse_if_stalled(schedule: Object) -> None:
+    metadata, status = schedule["metadata"], schedule.get("status", {})
+    is_current = status.get("observedGeneration") == metadata["generation"]
+    for condition in status.get("conditions", []):
+        if is_current and (condition["type"], condition["status"]) == ("Stalled", "True"):
+            raise CannotMeasure("Stalled", f"{metadata['name']} cannot start the run: {condition['message']}")
+
+
+def wait_for_start(api: Api, schedule: Object) -> Object:
+    """Returns the schedule once it has started the run that was asked for."""
+    name, heard_at, busy_at = schedule["metadata"]["name"], monotonic(), monotonic()
+    with Ticker() as ticker:
+        while awaits_a_run(schedule):
+            _refuse_if_stalled(schedule)
+            line = f"waiting for the operator to start a run of {name}"
+            if active := schedule.get("status", {}).get("active"):
+                line, busy_at = f"the next run of {name} waits for {active} to finish", monotonic()
+            elif monotonic() - busy_at > _UNSEEN_S:
+                raise CannotMeasure(
+                    "NoOperator", f"no operator has started a run of {name}; `latbench doctor` says why"
+                )
+            ticker.tell(line, line)
+            if found := _poll(api, schedule, heard_at):
+                schedule, heard_at = found, monotonic()
+            else:
+                busy_at = monotonic()
+    return schedule
 
 
 def see_through(api: Api, benchmark: Object, folder: Path | None = None) -> int:

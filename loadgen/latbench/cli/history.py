@@ -77,12 +77,12 @@ def accept(
     context: Context = None,
     kubeconfig: Kubeconfig = None,
 ) -> None:
-    """Make a run the new baseline, which clears a regression."""
+    """Make a run the new baseline, which clears a regression or a comparison that could not be made."""
     from latbench.regression.store import ACCEPT, annotate
 
     with cluster(namespace, context, kubeconfig) as (api, namespace):
         found = _existing(api, namespace, schedule)
-        run = run or (found.last_gated or found.runs[-1]).name
+        run = run or next((each for each in reversed(found.runs) if each.can_be_accepted), found.runs[-1]).name
         found.accepting(run)
         annotate(api, namespace, schedule, ACCEPT, run)
     echo(f"Accepted {run} as the baseline of {schedule}.")

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 from typer import Option, echo
 
 from latbench.cli.kube import Context, Kubeconfig, Namespace, cluster
-from latbench.cli.source import Source, find, is_file
+from latbench.cli.source import Source, find, is_file, last_run
 from latbench.errors import BadInput, CannotMeasure
 
 if TYPE_CHECKING:
@@ -26,7 +26,8 @@ def report(
         Path | None, Option("--output", "-o", help="The file to write. Default: report.html for html, else stdout.")
     ] = None,
     history: Annotated[
-        list[Path] | None, Option(help="An exported history or an earlier result, to draw the trend. Can be repeated.")
+        list[Path] | None,
+        Option(help="An exported history or an earlier result, to judge by and to draw the trend. Can be repeated."),
     ] = None,
     namespace: Namespace = None,
     context: Context = None,
@@ -48,22 +49,28 @@ def report(
     from latbench.cluster.status import status_of
     from latbench.cluster.storage import read_result as read_stored
     from latbench.regression.store import load_history
+    from latbench.spec.schedule import SCHEDULE_KIND
 
     with cluster(namespace, context, kubeconfig) as (api, namespace):
-        benchmark, schedule = find(api, namespace, source)
+        benchmark = find(api, namespace, source)
+        if schedule := benchmark if benchmark["kind"] == SCHEDULE_KIND else None:
+            benchmark = last_run(api, schedule)
         if not (result := read_stored(api, benchmark)):
             status = status_of(benchmark)
             why = f"it is {status.phase}: {status.message or 'waiting for the operator'}"
             raise CannotMeasure("NoResult", f"{benchmark['metadata']['name']} has no result; {why}")
         if schedule:
-            earlier = load_history(api, namespace, schedule).merged(earlier.runs if earlier else [])
+            earlier = load_history(api, namespace, schedule["metadata"]["name"]).merged(earlier.runs if earlier else [])
     return write_report(result, earlier, form, output)
 
 
 def write_report(result: "Result", history: "History | None", form: FormatName | None, output: Path | None) -> None:
     from latbench.export.formats import FORMATS
     from latbench.report import render
+    from latbench.report.trend import judged_by
 
+    if history:
+        result = judged_by(result, history)
     form = form or _BY_SUFFIX.get(output.suffix.lower() if output else "", "html")
     text = render(result, history) if form == "html" else FORMATS[form].render(result)
     output = output or Path(FORMATS[form].file_name if form == "html" else "-")

@@ -1,9 +1,9 @@
-"""What `show` and `report` take: a result file, a benchmark or a schedule."""
+"""What `show` and `report` take: a result file, a benchmark, a schedule or a Helm release."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
-from typer import Argument
+from typer import Argument, echo
 
 from latbench.cli.kube import checked_name, complete_name
 from latbench.errors import BadInput, CannotMeasure
@@ -15,12 +15,13 @@ Source = Annotated[
     str,
     Argument(
         metavar="NAME|FILE",
-        help="A benchmark or a schedule (lb/NAME or lbs/NAME to say which), or a result.json or its folder.",
+        help="A benchmark (lb/NAME), a schedule (lbs/NAME), a Helm release, or a result.json or its folder.",
         autocompletion=complete_name,
     ),
 ]
 _BENCHMARK = ("lb", "latencybenchmark", "latencybenchmark.latbench.dev")
 _SCHEDULE = ("lbs", "latencybenchmarkschedule", "latencybenchmarkschedule.latbench.dev")
+_MAX_LABEL_CHARACTERS = 63
 
 
 def is_file(source: str) -> bool:
@@ -30,20 +31,51 @@ def is_file(source: str) -> bool:
     return bool(slash) or source.endswith(".json") or Path(source).is_file() or Path(source, "result.json").exists()
 
 
-def find(api: "Api", namespace: str, source: str) -> tuple["Object", str | None]:
-    """The benchmark; or else the schedule's latest finished run, and the schedule's name."""
+def _of_release(api: "Api", namespace: str, release: str) -> "Object | None":
+    """The benchmark of a release of the latbench-compare chart, which names it by a hash of its spec."""
+    from latbench.spec.benchmark import GROUP, KIND
+
+    marker = api.get("ConfigMap", namespace, f"latbench-release-{release}")
+    name = marker.get("data", {}).get("benchmark") if marker else None
+    if not name and len(release) <= _MAX_LABEL_CHARACTERS:
+        series = [
+            body["metadata"] for body in api.find(KIND, namespace, f"{GROUP}/series={release}", metadata_only=True)
+        ]
+        name = max(series, key=lambda metadata: metadata["creationTimestamp"])["name"] if series else None
+    if not name or not (benchmark := api.get(KIND, namespace, checked_name(name, "a benchmark"))):
+        return None
+    echo(f"The benchmark of release {release} is {name}.", err=True)
+    return benchmark
+
+
+def find(api: "Api", namespace: str, source: str) -> "Object":
+    """The benchmark, the schedule or the Helm release's benchmark that has this name."""
     from latbench.spec.benchmark import KIND
     from latbench.spec.schedule import SCHEDULE_KIND
 
     prefix, _, name = source.rpartition("/")
     checked_name(name, "a benchmark, a schedule or a folder with a result.json")
     if prefix not in _SCHEDULE and (benchmark := api.get(KIND, namespace, name)):
-        return benchmark, None
-    if prefix in _BENCHMARK or not (schedule := api.get(SCHEDULE_KIND, namespace, name)):
-        raise BadInput(f"namespace {namespace} has no {source}; `kubectl get latbench -A` lists what there is")
-    if not (last := schedule["status"].get("lastRun")):
-        raise CannotMeasure("NotFinished", f"schedule {name} has not finished a run yet")
-    if not (run := api.get(KIND, namespace, last["name"])):
-        cure = f"`latbench history show {name}` has its verdict"
-        raise CannotMeasure("Deleted", f"{last['name']}, the latest run of {name}, was deleted; {cure}")
-    return run, name
+        return benchmark
+    if prefix not in _BENCHMARK and (schedule := api.get(SCHEDULE_KIND, namespace, name)):
+        return schedule
+    if not prefix and (benchmark := _of_release(api, namespace, name)):
+        return benchmark
+    raise BadInput(f"namespace {namespace} has no {source}; `kubectl get latbench -A` lists what there is")
+
+
+def run_of(api: "Api", schedule: "Object", run_name: str) -> "Object":
+    from latbench.spec.benchmark import KIND
+
+    name = schedule["metadata"]["name"]
+    if not (run := api.get(KIND, schedule["metadata"]["namespace"], run_name)):
+        cure = f"`latbench history show {name}` has the verdicts"
+        raise CannotMeasure("Deleted", f"{run_name}, the latest run of {name}, was deleted; {cure}")
+    return run
+
+
+def last_run(api: "Api", schedule: "Object") -> "Object":
+    """The latest that has finished."""
+    if not (last := schedule.get("status", {}).get("lastRun")):
+        raise CannotMeasure("NotFinished", f"schedule {schedule['metadata']['name']} has not finished a run yet")
+    return run_of(api, schedule, last["name"])

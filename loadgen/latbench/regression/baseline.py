@@ -45,18 +45,27 @@ def differences(old: Reading, new: Reading, figure: str) -> list[str]:
     return sorted(key for key in {*old.like, *new.like} - ignored if old.like.get(key) != new.like.get(key))
 
 
+def value_source(figure: str, reading: Reading) -> str | None:
+    """The key under which the reading has the figure, if it does. TTFT stands for a TTFO that equalled it."""
+    if figure.startswith("ttfo.") and not reading.has_own_ttfo:
+        figure = figure.replace("ttfo", "ttft")
+    return figure if figure in reading.values else None
+
+
 def baseline_of(figure: str, reading: Reading, series: list[tuple[Entry, Reading]]) -> Baseline:
     levels: list[list[Sample]] = [[]]
     improved: list[Sample] = []
     apart: list[list[Sample]] = []  # The latest runs in a row that stayed out of the level.
     regressed = False
     for entry, old in series:
-        if figure not in old.values or differences(old, reading, figure):
+        source = value_source(figure, old)
+        if not source or differences(old, reading, figure) or not entry.may_be_baseline(old, figure):
             continue
-        value = old.values[figure]
-        sample = [] if value is None else [Sample(value, old.errors.get(figure, 0), entry)]
-        regressed = figure in old.regressed and not entry.accepted
-        improved = improved + sample if figure in old.improved and not old.regressed else []
+        value = old.values[source]
+        sample = [] if value is None else [Sample(value, old.errors.get(source, 0), entry)]
+        regressed = (figure in old.regressed or source in old.regressed) and not entry.accepted
+        has_improved = figure in old.improved or source in old.improved
+        improved = improved + sample if has_improved and not old.regressed else []
         if entry.accepted or len(improved) == LASTING_IMPROVEMENT_RUNS:
             levels.append(sample if entry.accepted else improved)
             improved, apart = [], []

@@ -61,14 +61,15 @@ def _findings(reading: Reading, baselines: dict[str, Baseline], figures: int, se
         )
 
 
-def _baselines(reading: Reading, history: History, settings: Gate) -> dict[str, Baseline]:
-    series, gated = earlier(history, reading), [figure for figure in reading.values if is_gated(figure, settings)]
+def _baselines(entry: Entry, reading: Reading, history: History, settings: Gate) -> dict[str, Baseline]:
+    series = earlier(history, reading)
+    gated = [each for each in reading.values if is_gated(each, settings) and not entry.left_unjudged(reading, each)]
     return {figure: baseline for figure in gated if (baseline := baseline_of(figure, reading, series)).level}
 
 
 def judge(entry: Entry, history: History, settings: Gate) -> list[Finding]:
     """One finding for each gated figure that has a baseline."""
-    baselines = [_baselines(reading, history, settings) for reading in entry.readings]
+    baselines = [_baselines(entry, reading, history, settings) for reading in entry.readings]
     figures = sum(map(len, baselines))
     return [
         finding

@@ -1,16 +1,29 @@
 """What is kept of each run, and the file that holds it."""
 
 from datetime import datetime
+from functools import lru_cache
 from typing import Annotated, Literal
 
-from pydantic import AwareDatetime, Field, ValidationError
+from pydantic import AfterValidator, AwareDatetime, Field, ValidationError
 
 from latbench.errors import BadInput
+from latbench.masking import masked_value
 from latbench.result.base import Data, Text
 from latbench.result.run import Phase
+from latbench.spec.benchmark import BenchmarkSpec
 
 MOST_RUNS = 400
 Amount = Annotated[float, Field(ge=0, le=1e12)]
+# A history repeats the same few flags in every run.
+_masked_flag = lru_cache(maxsize=1024)(masked_value)
+
+
+def _mask_flags(setup: dict[str, str]) -> dict[str, str]:
+    """A stored run may hold a secret under a name that its release did not know for one."""
+    return {
+        field: _masked_flag(field, value) if field.startswith("--") or field == "arguments" else value
+        for field, value in setup.items()
+    }
 
 
 class Reading(Data):
@@ -27,6 +40,11 @@ class Reading(Data):
     regressed: list[str] = []
     improved: list[str] = []
 
+    @property
+    def has_own_ttfo(self) -> bool:
+        """TTFO is not stored where it equals TTFT."""
+        return any(figure.startswith("ttfo.") for figure in self.values)
+
 
 class Entry(Data):
     """One run. An invalid run has no readings."""
@@ -38,9 +56,16 @@ class Entry(Data):
     summary: Text = ""
     accepted: bool = False
     """The baseline starts again from this run."""
-    setups: dict[Text, dict[Text, Text]] = {}
-    """By target: the image, version, driver and flags."""
+    setups: dict[Text, Annotated[dict[Text, Text], AfterValidator(_mask_flags)]] = {}
+    """By target: the image, version, driver, flags, environment and resources."""
     readings: list[Reading] = []
+    unjudged: dict[Text, dict[Text, list[Text]]] = {}
+    """By target and stage: the figures that kept the run from passing the gate, as they could not be compared.
+
+    A stage that has no reading is listed too, even if it had no baseline.
+    """
+    spec: BenchmarkSpec | None = Field(default=None, exclude=True)
+    """Known only for a result that a user names as the baseline, and never stored."""
 
     @property
     def key(self) -> tuple[datetime, str]:
@@ -50,6 +75,17 @@ class Entry(Data):
     @property
     def regressed(self) -> bool:
         return not self.accepted and any(reading.regressed for reading in self.readings)
+
+    @property
+    def can_be_accepted(self) -> bool:
+        return bool(self.readings) or any(any(stages.values()) for stages in self.unjudged.values())
+
+    def left_unjudged(self, reading: Reading, figure: str) -> bool:
+        return bool(self.unjudged) and figure in self.unjudged.get(reading.target, {}).get(reading.stage, [])
+
+    def may_be_baseline(self, reading: Reading, figure: str) -> bool:
+        """A value that could not be compared may hide a regression, so it counts only once someone accepts it."""
+        return self.accepted or not self.left_unjudged(reading, figure)
 
 
 class History(Data):
@@ -70,7 +106,7 @@ class History(Data):
     def accepting(self, name: str) -> "History":
         """With the named run as the new normal."""
         for entry in reversed(self.runs):
-            if entry.name == name and entry.readings:
+            if entry.name == name and entry.can_be_accepted:
                 return self.merged([entry.model_copy(update={"accepted": True})])
         raise BadInput(f"the history has no valid run named {name}; name the run that regressed")
 

@@ -3,8 +3,9 @@
 from collections import defaultdict
 
 from latbench.regression.baseline import LEVEL_RUNS, baseline_of, earlier
+from latbench.regression.gate import entry_before_gate
 from latbench.regression.history import MOST_RUNS, Entry, History
-from latbench.regression.readings import read
+from latbench.regression.readings import bare_entry
 from latbench.result.base import clip
 from latbench.result.regression import Finding
 from latbench.result.run import Result
@@ -35,8 +36,12 @@ def marked(entry: Entry, findings: list[Finding]) -> Entry:
 
 def entry_of(result: Result) -> Entry:
     """What the history keeps of a gated result."""
-    entry, _ = read(result)
     verdict, regression = result.verdict, result.regression
+    unjudged = regression.unjudged or [] if regression else []
+    # A run whose baseline could not be read was not judged at all, so its figures must not join that baseline.
+    entry = bare_entry(result, []) if verdict.phase == "Error" and not unjudged else entry_before_gate(result)
+    for each in unjudged:
+        entry.unjudged.setdefault(each.target, {}).setdefault(each.stage, []).extend(each.figures)
     causes = [] if verdict.passed else verdict.reasons[:1]
     if regression and (verdict.passed or regression.reasons):
         causes.append(regression.summary)
@@ -54,7 +59,7 @@ def trimmed(history: History) -> History:
         id(sample.entry)
         for reading in latest.values()
         for series in [earlier(history, reading)]
-        for figure in reading.values
+        for figure in {figure for _, old in series for figure in old.values}
         for sample in baseline_of(figure, reading, series).level
     }
     # Without the acceptance that began it, a level would join the one before.
@@ -73,5 +78,7 @@ def unresolved(history: History, spec: BenchmarkSpec) -> Entry | None:
             current = reading.target in targets and (not stages or reading.stage in stages)
             if current and reading.regressed and (reading.target, reading.stage) not in seen:
                 return entry
-            seen.add((reading.target, reading.stage))
+            # A stage that was judged only in part does not show that its regression is gone.
+            if not entry.unjudged.get(reading.target, {}).get(reading.stage):
+                seen.add((reading.target, reading.stage))
     return None

@@ -14,6 +14,8 @@ from latbench.spec.benchmark import GROUP
 from latbench.spec.schedule import SCHEDULE_KIND
 
 ACCEPT = f"{GROUP}/accept"
+RUN_NOW = f"{GROUP}/run-now"
+_MAX_REQUEST_CHARACTERS = 100
 _KEY = "history.json.xz"
 _TRIES = 5
 
@@ -68,6 +70,11 @@ def change_history(
             if error.status != 409:
                 raise
     raise ApiError(409, f"the history of {schedule} kept changing; try again")
+
+
+def run_request(schedule: Object) -> str | None:
+    """The run-now annotation, as the status gives it once the run has been started."""
+    return schedule["metadata"].get("annotations", {}).get(RUN_NOW, "")[:_MAX_REQUEST_CHARACTERS] or None
 
 
 def annotate(api: Api, namespace: str, schedule: str, key: str, value: str) -> None:

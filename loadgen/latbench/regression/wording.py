@@ -29,7 +29,8 @@ def describe_finding(finding: Finding) -> str:
     """Such as: p95 TTFT +23% (180 to 221 ms)."""
     figure, before = finding.figure, amount(finding.figure, finding.baseline)
     if finding.value is None:
-        return f"{label(figure)} is held by failed requests (was {before}{unit(figure)})"
+        holders = "requests that failed or gave no answer" if figure.startswith("ttfo") else "failed requests"
+        return f"{label(figure)} is held by {holders} (was {before}{unit(figure)})"
     change = "" if finding.change is None or figure == "errorRate" else f" {finding.change:+.0%}"
     return f"{label(figure)}{change} ({before} to {amount(figure, finding.value)}{unit(figure)})"
 

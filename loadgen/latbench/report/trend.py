@@ -39,7 +39,8 @@ def _events(course: Course) -> list[tuple[Entry, str]]:
         previous = History(runs=[before.model_copy(update={"accepted": True})])
         told = [describe_change(change) for change in changes_of(new.target, entry, previous, regressed=False)]
         told += [f"{key} changed" for key in differences(old, new, "capacity")]
-        told += ["accepted as the new baseline"] * entry.accepted
+        if entry.accepted:
+            told.append("accepted as the new baseline")
         if told:
             events.append((entry, ", ".join(told)))
     return events
@@ -79,11 +80,21 @@ def _trend(course: Course, findings: dict[str, Finding]) -> Trend:
     return Trend([_chart(figure, course, findings.get(figure), events) for figure in figures], events)
 
 
+def _up_to(result: Result, history: History) -> History:
+    """A later run is not what this one's band was made from."""
+    return History(runs=[entry for entry in history.runs if entry.finished_at <= result.finished_at])
+
+
+def judged_by(result: Result, history: History) -> Result:
+    """With the verdict that `latbench compare` gives, unless the run has been through the gate or is the first."""
+    history = _up_to(result, history)
+    if result.regression or all(entry.key == (result.finished_at, result.name) for entry in history.runs):
+        return result
+    return gate(result, history, Gate.model_validate(result.spec.get("gate") or {}), required=True)
+
+
 def trends(result: Result, history: History) -> Trends:
-    """Up to this run: a later one would not be what its band was made from."""
-    history = History(runs=[entry for entry in history.runs if entry.finished_at <= result.finished_at])
-    if not result.regression:
-        result = gate(result, history, Gate.model_validate(result.spec.get("gate") or {}))
+    result, history = judged_by(result, history), _up_to(result, history)
     runs = history.merged([entry_of(result)]).runs
     courses: dict[tuple[str, str], Course] = defaultdict(list)
     for entry in runs:

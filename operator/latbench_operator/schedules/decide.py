@@ -5,13 +5,11 @@ from typing import NamedTuple
 
 from latbench.cluster.api import Object
 from latbench.cluster.status import status_of
-from latbench.spec.benchmark import GROUP
+from latbench.regression.store import RUN_NOW, run_request
 from latbench.spec.schedule import ScheduleSpec
 from latbench_operator.children import name_of
 from latbench_operator.schedules.runs import is_active, name_for_request, name_for_slot, new_run, slot_of
 from latbench_operator.schedules.status import ScheduleStatus
-
-RUN_NOW = f"{GROUP}/run-now"
 
 
 class Decision(NamedTuple):
@@ -52,14 +50,14 @@ def decide(
             missed, last = first, deadline.replace(microsecond=0)
     wanted = [name_for_slot(schedule, due)] if due else []
     asked = annotation(schedule, RUN_NOW)
-    if asked and asked[:100] != token:
+    if asked and run_request(schedule) != token:
         wanted.append(name_for_request(schedule, asked))
     pending = [name for name in wanted if name not in names]
     start = None if not pending or any(map(is_active, runs)) else new_run(schedule, pending.pop(0))
     if due and name_for_slot(schedule, due) not in pending:
         last = due
     if asked and name_for_request(schedule, asked) not in pending:
-        token = asked[:100]
+        token = run_request(schedule)
     return Decision(start, missed, bool(pending), last, token, next_slot)
 
 

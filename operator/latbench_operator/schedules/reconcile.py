@@ -7,6 +7,7 @@ from datetime import UTC, datetime, timedelta
 from latbench.cluster.api import Api, ApiError, Object
 from latbench.errors import BadInput
 from latbench.manifest import parse_schedule
+from latbench.regression.history import MOST_RUNS
 from latbench.spec.schedule import SCHEDULE_KIND
 from latbench_operator.children import name_of
 from latbench_operator.conditions import announce
@@ -74,15 +75,21 @@ class Schedules:
     def _advance(
         self, schedule: Object, old: ScheduleStatus, memo: _Memo, notices: list[Notice], now: datetime
     ) -> ScheduleStatus:
-        api, spec = self._api, parse_schedule(schedule["spec"])
+        api, spec = self._api, parse_schedule(schedule["spec"], new=False)
         memo.runs = runs = find_runs(api, schedule, memo.runs)
         # Recording comes first: the next run is judged by this history, and pruning removes the results.
         account, recorded = record(api, schedule, spec, runs, memo.account)
         memo.account = account
         notices += recorded
+        if len(account.keys) < min(old.history_runs or 0, MOST_RUNS):
+            found = f"the history had {old.history_runs} runs, and has {len(account.keys)}"
+            notices.append(Notice("HistoryLost", f"{found}; restore it with `latbench history import`", True))
         step = decide(schedule, spec, old, runs, {name for _, name in account.keys}, now)
-        if step.start and api.create(step.start):
-            notices.append(Notice("RunStarted", name_of(step.start)))
+        if step.start:
+            # A stored schedule may fail a check that a later release added. That stops only its new runs.
+            parse_schedule(schedule["spec"])
+            if api.create(step.start):
+                notices.append(Notice("RunStarted", name_of(step.start)))
         for run in surplus(spec, runs):
             api.delete(run)
         if step.missed:

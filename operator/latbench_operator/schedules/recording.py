@@ -38,6 +38,7 @@ class Account:
     accepted: set[str]
     last: Entry | None
     unresolved: Entry | None
+    can_accept_last: bool
     samples: list[Sample]
 
 
@@ -75,7 +76,7 @@ def _extended(api: Api, history: History, runs: list[Object], accept: str | None
     for entry in entries:
         reason = "Regressed" if entry.regressed else f"Run{entry.phase}"
         notices.append(Notice(reason, f"{entry.name}: {entry.summary}", entry.phase in ("Failed", "Error")))
-    named = [entry for entry in history.runs if entry.name == accept and entry.readings]
+    named = [entry for entry in history.runs if entry.name == accept and entry.can_be_accepted]
     # The annotation stays, and must not also accept what that benchmark measures when it is run again.
     if accept and named and not any(entry.accepted for entry in named):
         history = history.accepting(accept)
@@ -93,13 +94,14 @@ def _store(api: Api, schedule: Object, spec: ScheduleSpec, runs: list[Object]) -
     history, version = change_history(api, schedule["metadata"]["namespace"], name_of(schedule), change)
     created = datetime.fromisoformat(schedule["metadata"]["creationTimestamp"])
     entries = history.runs[-1] if history.runs else None, unresolved(history, spec.template)
-    last, red = (entry and entry.model_copy(update={"readings": [], "setups": {}}) for entry in entries)
+    last, red = (entry and entry.model_copy(update={"readings": [], "setups": {}, "unjudged": {}}) for entry in entries)
     account = Account(
         source=_source(schedule, version),
         keys=[entry.key for entry in history.runs],
         accepted={entry.name for entry in history.runs if entry.accepted},
         last=last,
         unresolved=red,
+        can_accept_last=any(entry.can_be_accepted for entry in history.runs[-1:]),
         samples=list(schedule_samples(spec, history, created)),
     )
     return account, notices

@@ -3,6 +3,8 @@
 from datetime import datetime
 
 from latbench.cluster.api import Object
+from latbench.regression.gate import GATE_REASONS
+from latbench.regression.history import Entry
 from latbench.regression.store import ACCEPT
 from latbench.spec.schedule import ScheduleSpec
 from latbench_operator.children import name_of
@@ -12,23 +14,27 @@ from latbench_operator.schedules.recording import Account
 from latbench_operator.schedules.status import LastRun, ScheduleStatus
 
 
+def _with_accept_command(schedule: Object, run: Entry) -> str:
+    where = f"{name_of(schedule)} -n {schedule['metadata']['namespace']}"
+    return f"{run.summary[:600]}. To accept it: kubectl annotate lbs {where} --overwrite {ACCEPT}={run.name}"
+
+
 def _findings(schedule: Object, account: Account, now: datetime) -> ScheduleStatus:
     status = ScheduleStatus(history_runs=len(account.keys), message="No run has finished yet")
     passed, reason = None, "NoRuns"
     if last := account.last:
         status.last_run = LastRun(name=last.name, finished_at=last.finished_at, phase=last.phase, reason=last.reason)
         passed, reason, status.message = last.phase == "Passed", last.reason, last.summary
-        if last.accepted and last.reason == "Regressed":
+        if last.accepted and last.reason in GATE_REASONS:
             passed, reason, status.message = True, "Accepted", f"Accepted as the baseline: {last.summary}"
             status.last_run.phase, status.last_run.reason = "Passed", reason
     status.conditions = conditions(schedule, {"Passed": passed}, reason, status.message or "", now)
     reason, message = "NoRegression", "No regression is open"
     if red := account.unresolved:
-        where = f"{name_of(schedule)} -n {schedule['metadata']['namespace']}"
         reason, message = "Regressed", red.summary
-        status.message = (
-            f"{red.summary[:600]}. To accept it: kubectl annotate lbs {where} --overwrite {ACCEPT}={red.name}"
-        )
+        status.message = _with_accept_command(schedule, red)
+    elif last and account.can_accept_last and not passed and last.reason in GATE_REASONS:
+        status.message = _with_accept_command(schedule, last)
     status.conditions += conditions(schedule, {"Regressed": red is not None}, reason, message, now)
     return status
 
