@@ -79,8 +79,9 @@ def test_the_stored_history_judges_a_run_of_this_release(name, reason):
         (
             {"e2eMs": latency(25_000)} | with_load({"rate": 10, "duration": "100s"}, warmup="0s"),
             {},
-            {"throughput", "goodput"},
+            set(),
         ),
+        ({"planned": 100}, {}, {"throughput", "goodput"}),
         (with_load({"rate": 10}), {}, EVERY_METRIC),
         ({"spec": SPEC | {"workload": {"conversation": {"turns": 3, "thinkTime": "5s"}}}}, {}, EVERY_METRIC),
         ({}, {"outputTokens": {"total": 9, "mean": 100, "hiddenMean": 90}}, {"tpot", "throughput"}),

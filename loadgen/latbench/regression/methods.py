@@ -1,8 +1,10 @@
 """Which figures can be compared between runs whose releases measured differently.
 
-Method 1 is that of latbench 0.1.0. It warmed up for 10 s, sent nothing after the window, ran a stage of no size for
-30 s, and timed some events that are not tokens.
+Method 1 is that of latbench 0.1.0. It warmed up for a fixed time, sent nothing after the window, ran a stage of no
+size for 30 s, and timed some events that are not tokens.
 """
+
+import math
 
 from latbench.regression.baseline import value_source
 from latbench.regression.changes import method_of
@@ -13,11 +15,11 @@ from latbench.spec.benchmark import BenchmarkSpec
 from latbench.spec.load import Stage
 from latbench.spec.stages import expand_stages
 
-_METHOD_1_WARMUP_S = 10
 _METHOD_1_DURATION_S = 30
 # Within these, the server was full for nearly all of method 1's window.
 MAX_REPLY_SHARE_OF_WARMUP = 1 / 3
 MAX_REPLY_SHARE_OF_WINDOW = 0.1
+MAX_EDGE_ERROR = 0.04
 MAX_FIRST_EVENT_SHARE_OF_REPLY = 0.02
 _RATES = {"throughput", "goodput"}
 _LATENCIES = {"ttft", "ttfo", "tpot", "itl", "e2e"}
@@ -57,6 +59,17 @@ def _arrival_lifetime_s(spec: BenchmarkSpec, written: Stage | None, stage: Stage
     return max(lifetimes_s, default=reply_ms / 1e3)
 
 
+def _edge_error(stage: StageResult, written: Stage | None, lifetime_s: float) -> float:
+    """How far the window's edges may have moved method 1's throughput, as a share of it."""
+    if stage.load.concurrency:
+        # Its window for a number of requests included the time in which the users finished one by one.
+        return stage.load.concurrency / written.requests / 2 if written and written.requests else 0
+    # It counted completions, so it gained the requests in flight at the start and lost those at the end.
+    in_flight = stage.requests.planned * lifetime_s / max(stage.window.seconds, lifetime_s, 1e-3)
+    deviation = 0.5 if stage.load.arrivals == "Constant" else math.sqrt(2 * in_flight)
+    return 3 * deviation / stage.requests.planned
+
+
 def _moved_by_steady_state(spec: BenchmarkSpec, stage: StageResult, old: Reading) -> set[str]:
     written = next((each for each in expand_stages(spec.load) if each.name == stage.name), None)
     lifetime_s = _arrival_lifetime_s(spec, written, stage, old)
@@ -66,14 +79,12 @@ def _moved_by_steady_state(spec: BenchmarkSpec, stage: StageResult, old: Reading
     elif written and not (written.requests or written.duration) and abs(window_s - _METHOD_1_DURATION_S) > 1:
         # Each run sent the same seeded requests, so the history's noise does not cover another sample of them.
         return _ALL_BUT_ERRORS
-    if stage.load.concurrency == 1:
+    warmup_s = spec.load.warmup.seconds
+    if not warmup_s or stage.load.concurrency == 1:
         return set()
-    short_for_window = lifetime_s <= MAX_REPLY_SHARE_OF_WINDOW * window_s
-    warmup_s = spec.load.warmup.seconds if spec.load.warmup else _METHOD_1_WARMUP_S
-    if not warmup_s:
-        return set() if short_for_window or stage.load.concurrency else _RATES
-    short_for_warmup = lifetime_s <= MAX_REPLY_SHARE_OF_WARMUP * warmup_s
-    return set() if short_for_window and short_for_warmup else _ALL_BUT_ERRORS
+    if lifetime_s > min(MAX_REPLY_SHARE_OF_WARMUP * warmup_s, MAX_REPLY_SHARE_OF_WINDOW * window_s):
+        return _ALL_BUT_ERRORS
+    return _RATES if _edge_error(stage, written, lifetime_s) > MAX_EDGE_ERROR else set()
 
 
 def _moved_metrics(spec: BenchmarkSpec, part: Part, old: Reading, old_method: str) -> set[str]:
