@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 
 from latbench.errors import BadInput
 from latbench.files.documents import MOST_BYTES, Document, read_documents
-from latbench.mistakes import M, parse, show, suggest
+from latbench.hints import suggest
+from latbench.mistakes import M, parse, show
 from latbench.spec.base import FreeForm, Model, ObjectName
 from latbench.spec.benchmark import GROUP, KIND, VERSION, BenchmarkSpec
 from latbench.spec.schedule import LONGEST_NAMES, SCHEDULE_KIND, ScheduleSpec
@@ -38,6 +39,14 @@ class _Resource(Model):
     status: FreeForm | None = None
 
 
+class _BenchmarkLayout(_Resource):
+    spec: BenchmarkSpec  # type: ignore[assignment]
+
+
+class _ScheduleLayout(_Resource):
+    spec: ScheduleSpec  # type: ignore[assignment]
+
+
 def _parse_resource(model: type[M], raw: dict[str, Any], new: bool) -> M:
     """The API server does not limit nesting."""
     if is_too_deep(raw, MOST_DEPTH - 1):
@@ -55,7 +64,8 @@ def parse_schedule(raw: dict[str, Any], *, new: bool = True) -> ScheduleSpec:
 
 
 def _own_manifest(document: Document) -> Manifest:
-    resource = parse(_Resource, document.value, [], document)
+    layout = _BenchmarkLayout if document.value["kind"] == KIND else _ScheduleLayout
+    resource = parse(_Resource, document.value, [], document, layout=layout)
     names = {"name": resource.metadata.get("name"), "namespace": resource.metadata.get("namespace") or None}
     names["name"] = names["name"] or str(resource.metadata.get("generateName", "")).rstrip("-.") or None
     metadata = parse(_Metadata, names, ["metadata"], document)

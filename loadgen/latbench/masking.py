@@ -27,7 +27,7 @@ _ASSIGNED_VALUE = re.compile(
     r"""(\[[^][\0]*\]|"[^"\0]*"|'[^'\0]*'|[^\s\0,}]+(?:(?<=;) [\w-]+=[^\s\0,}]+)*)"""
 )
 _QUERY_PARAMETER = re.compile(r"[?&]([\w.%-]+)=([^\s\0&#]+)")
-# Values that are credentials under any name: a URL's login, a bearer token, a JWT, and providers' keys.
+# Values that are credentials under any name: a URL's login, a bearer token, a JWT, providers' keys and PEM keys.
 _SECRET_VALUES = [
     re.compile(r"://[^/\s\0:@]*:([^/\s\0]+)@"),
     re.compile(r"://([^/\s\0:@]+)@"),
@@ -36,6 +36,7 @@ _SECRET_VALUES = [
     re.compile(r"(?<![\w-])(eyJ[\w-]{8,}+\.[\w-]++\.[\w-]*)"),
     re.compile(r"(?<![\w-])((?:sk|csk|xai|nvapi|pplx|glpat)-[\w-]{20,}|(?:hf|gsk|ghp|gho|ghs|r8|fw)_[^\W_]{20,})"),
     re.compile(r"(?<![\w-])(AIza[\w-]{30,}|A[KS]IA[A-Z0-9]{16}|github_pat_\w{20,})"),
+    re.compile(r"-----BEGIN [A-Z ]{0,20}PRIVATE KEY-----([^-\0]+)"),
 ]
 _POD_FIELDS = {"args", "env", "podTemplate"}
 _FILE_FIELDS = {"dataset", "trace"}

@@ -1,22 +1,23 @@
 """Parses a value into a model as the API server would, and words each mistake with its place and its cure."""
 
-import difflib
 import json
 import re
-from collections.abc import Iterable, Iterator
-from typing import Any, TypeVar, get_args
+from typing import Any, TypeVar
 
 from pydantic import ValidationError
-from pydantic.alias_generators import to_camel
 from pydantic_core import ErrorDetails
 
 from latbench.errors import BadInput
 from latbench.files.documents import Document, Steps
+from latbench.hints import advice_for_unknown_field, fields_at, suggest
+from latbench.masking import masked, masked_prose
+from latbench.secret_names import is_secret_name
 from latbench.spec.base import NEW_SPEC, Model
 
 MOST_PROBLEMS = 20
 _FREE_FORM = {"extraBody", "podTemplate"}
-_MAY_BE_SECRET = {"apiKey", "headers", "url", "env"}
+# Fields in which a secret may stand under no name, or under one that its value does not show.
+_UNNAMED_SECRETS = {"args", "env", "headers", "url"}
 _ADVICE = {
     "model_type": "write a mapping with the fields {fields}",
     "dict_type": "write a mapping",
@@ -35,52 +36,47 @@ _ADVICE = {
 M = TypeVar("M", bound=Model)
 
 
-def suggest(word: object, choices: Iterable[str]) -> str:
-    by_lower = {choice.lower(): choice for choice in choices}
-    close = difflib.get_close_matches(str(word)[:100].lower(), by_lower, n=1, cutoff=0.7)
-    return f"did you mean {by_lower[close[0]]}?" if close else ""
-
-
-def _models(annotation: Any) -> Iterator[type[Model]]:
-    if isinstance(annotation, type) and issubclass(annotation, Model):
-        yield annotation
-    for part in get_args(annotation):
-        yield from _models(part)
-
-
-def _fields(root: type[Model], path: Steps) -> list[str]:
-    """The names that the mapping at the path accepts."""
-    annotation: Any = root
-    for step in [*(step for step in path if isinstance(step, str)), ""]:
-        fields = {
-            field.alias or to_camel(name): field.annotation
-            for model in _models(annotation)
-            for name, field in model.model_fields.items()
-        }
-        annotation = fields.get(step)
-    return list(fields)
+def _may_be_secret(value: Any, path: Steps) -> bool:
+    names = [step for step in path if isinstance(step, str)]
+    return any(name in _UNNAMED_SECRETS or is_secret_name(name) for name in names) or masked(value) != value
 
 
 def show(value: Any, path: Steps = ()) -> str:
     if isinstance(value, dict | list):
         return "a mapping" if isinstance(value, dict) else f"a list of {len(value)}"
-    if isinstance(value, str) and _MAY_BE_SECRET.intersection(path):
-        return "text (not shown, as it may be secret)"
+    if not isinstance(value, bool) and _may_be_secret(value, path):
+        return f"{'text' if isinstance(value, str) else 'a number'} (not shown, as it may be secret)"
     text = json.dumps(value, ensure_ascii=not str(value).isprintable())
     return text if len(text) <= 60 else text[:57] + "..."
+
+
+def _advice_for_text_as_number(field: str, text: str) -> str:
+    """Empty where the text is a number that only needs its quotes taken off."""
+    number = re.search(r"\d+(\.\d+)?", text)
+    if number and number[0] == text:
+        return ""
+    if field in ("percentile", "percentiles"):
+        return f"write the number alone, such as {number[0] if number else 95}"
+    if field == "rate" and text.lower() in ("inf", "infinity", "max"):
+        return "to send as fast as the server answers, set concurrency in place of rate"
+    if text.endswith("%"):
+        return "write a fraction, such as 0.05 for 5%"
+    return "write a number alone, with no unit"
 
 
 def _explain(error: ErrorDetails, root: type[Model]) -> tuple[Steps, str]:
     kind, found, context = error["type"], error["input"], error.get("ctx", {})
     path = [step for step in error["loc"] if not re.fullmatch(r"<\w+>|\[key\]", str(step))]
+    names = tuple(step for step in path if isinstance(step, str))
     if kind == "missing":
         return path, "missing; it is required"
     if kind == "extra_forbidden":
-        fields = _fields(root, path[:-1])
-        return path, "unknown field; " + (suggest(error["loc"][-1], fields) or f"write one of {', '.join(fields)}")
+        return path, f"unknown field; {advice_for_unknown_field(root, names[:-1], error['loc'][-1])}"
     advice = error["msg"].replace("Input should be", "it must be").replace("String should", "it must")
     if kind in _ADVICE:
-        advice = _ADVICE[kind].format(fields=", ".join(_fields(root, path)), **context)
+        advice = _ADVICE[kind].format(fields=", ".join(fields_at(root, names)), **context)
+    if kind in ("int_type", "float_type") and isinstance(found, str):
+        advice = _advice_for_text_as_number(names[-1], found) or advice
     if kind == "string_pattern_mismatch" and context["pattern"].startswith("^[a-z0-9]("):
         advice = "write lower-case letters, digits, '-' and '.', with a letter or digit at each end"
     if kind == "literal_error":
@@ -97,8 +93,19 @@ def _without_nulls(value: Any) -> Any:
     return [_without_nulls(item) for item in value] if isinstance(value, list) else value
 
 
-def parse(model: type[M], raw: Any, at: Steps, document: Document | None = None, *, new: bool = True) -> M:
-    """With `new` false, the value was accepted before, perhaps by an earlier release."""
+def parse(
+    model: type[M],
+    raw: Any,
+    at: Steps,
+    document: Document | None = None,
+    *,
+    new: bool = True,
+    layout: type[Model] | None = None,
+) -> M:
+    """With `new` false, the value was accepted before, perhaps by an earlier release.
+
+    `layout` is the model that hints are taken from, where `model` leaves a part free-form.
+    """
     context = NEW_SPEC if new else None
     try:
         return model.model_validate(_without_nulls(raw), strict=True, by_alias=True, by_name=False, context=context)
@@ -106,8 +113,11 @@ def parse(model: type[M], raw: Any, at: Steps, document: Document | None = None,
         errors = failure.errors()
     lines = []
     for error in errors[:MOST_PROBLEMS]:
-        path, problem = _explain(error, model)
-        steps = (f"[{step}]" if isinstance(step, int) else f".{json.dumps(step[:60])[1:-1]}" for step in (*at, *path))
+        path, problem = _explain(error, layout or model)
+        steps = (
+            f"[{step}]" if isinstance(step, int) else f".{json.dumps(masked_prose(step)[:60])[1:-1]}"
+            for step in (*at, *path)
+        )
         line = f"line {document.line((*at, *path))}: " if document else ""
         lines.append(f"{line}{''.join(steps).removeprefix('.')}: {problem}")
     if len(errors) > MOST_PROBLEMS:

@@ -8,7 +8,7 @@ _WORD = re.compile("[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
 
 # Anywhere in a name, once its separators are gone: SECRET_KEY_BASE, x-goog-api-key, OPENAI_API_KEY_PROD.
 _SECRET_PARTS = re.compile(
-    "secret|passw(or)?d|passphrase|credential|(auth|connection)string"
+    "secret|passw(or)?d|passphrase|credential|(auth|connection)string|otlp.*headers"
     "|(api|access|account|app|auth|encryption|license|master|private|signing|subscription)key"
     "|(access|api|auth|bearer|hf|hub|refresh|security|session)token(?!iz)"
 )

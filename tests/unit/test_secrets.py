@@ -116,7 +116,7 @@ SECRET_NAMES = """
     Authorization Proxy-Authorization cf-aig-authorization Helicone-Auth X-Auth-Header Cookie X-Amz-Signature sig
     X-Amz-Credential X-Amz-Security-Token CF-Access-Client-Secret x-goog-iap-jwt-assertion passwd DB_PASS MYSQL_PWD
     HF_TOKEN HUGGING_FACE_HUB_TOKEN AWS_ACCESS_KEY_ID AWS_SECRET_ACCESS_KEY OPENAI_API_KEY_PROD VLLM_API_KEY_2 api-keys
-    clientSecret accessToken SENTRY_DSN AZURE_STORAGE_CONNECTION_STRING
+    clientSecret accessToken SENTRY_DSN AZURE_STORAGE_CONNECTION_STRING OTEL_EXPORTER_OTLP_HEADERS
 """.split()
 HARMLESS_NAMES = """
     max_tokens max-num-batched-tokens tokenizer tokenizer-mode hf-tokenizer TOKENIZERS_PARALLELISM eos_token
@@ -179,6 +179,7 @@ def test_a_harmless_name_is_accepted_and_kept_in_every_place(name):
         "redis://:p@canary@cache:6379",
         "https://models.example/a.tar?sv=1&sig=canary",
         '{"provider": "openai", "api_key": "canary"}',
+        "-----BEGIN RSA PRIVATE KEY----- canary -----END RSA PRIVATE KEY-----",
         "Cookie: theme=dark; session=canary",
     ],
 )

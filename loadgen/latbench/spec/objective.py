@@ -12,18 +12,17 @@ METRICS: tuple[Metric, ...] = get_args(Metric)
 _FRACTION_MESSAGE = "write a percentile as a percentage above 1, such as 95 for p95, and not as a fraction such as 0.95"
 
 
-def _has_fraction_cel(spec: str) -> str:
-    def among(owner: str) -> str:
-        return f"has({owner}.objectives) && {owner}.objectives.exists(o, has(o.percentile) && o.percentile <= 1.0)"
-
-    in_mix = f"has({spec}.workload) && has({spec}.workload.mix) && {spec}.workload.mix.exists(c, {among('c')})"
-    return f"({among(spec)} || {in_mix})"
+def _has_fraction_cel(owner: str) -> str:
+    return f"has({owner}.objectives) && {owner}.objectives.exists(o, has(o.percentile) && o.percentile <= 1.0)"
 
 
-# For a whole spec in the CRD. It spares one that is stored with a fraction: before Kubernetes 1.33, a rule on the field
-# itself would refuse every write to that resource's status.
+_FRACTION_IN_MIX_CEL = (
+    f"has(self.workload) && has(self.workload.mix) && self.workload.mix.exists(c, {_has_fraction_cel('c')})"
+)
+# For a whole spec in the CRD. It spares a stored resource: before Kubernetes 1.33, a rule on the field itself would
+# refuse every write to that resource's status. The operator checks a schedule that is edited.
 PERCENTILE_VALIDATION = {
-    "rule": f"!{_has_fraction_cel('self')} || oldSelf.hasValue() && {_has_fraction_cel('oldSelf.value()')}",
+    "rule": f"oldSelf.hasValue() || !({_has_fraction_cel('self')} || {_FRACTION_IN_MIX_CEL})",
     "optionalOldSelf": True,
     "message": f"objectives: {_FRACTION_MESSAGE}",
 }

@@ -3,7 +3,7 @@
 import os
 
 from latbench.errors import BadInput
-from latbench.masking import HIDDEN, KEY_PIECE_LENGTH, hide
+from latbench.masking import HIDDEN, KEY_PIECE_LENGTH, hide, masked_prose
 from latbench.planning.orders import Route
 from latbench.wire.reply import Reply
 
@@ -11,6 +11,8 @@ from latbench.wire.reply import Reply
 def read_key(variable: str) -> str:
     # A Secret made from a file usually ends in a line feed.
     value = os.environ.get(variable, "").strip()
+    if not value and masked_prose(variable) != variable:
+        raise BadInput("env holds what looks like a key; put the key in an environment variable, and write its name")
     if not value:
         raise BadInput(f"the key or header in ${variable} is empty or not set")
     if not (value.isascii() and value.isprintable()):
