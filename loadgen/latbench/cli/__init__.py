@@ -4,6 +4,7 @@ import gc
 import os
 import shlex
 import sys
+import traceback
 from pathlib import Path
 from typing import Annotated
 
@@ -12,6 +13,7 @@ import typer
 from latbench import __version__
 from latbench.cli import apply, archiver, compare, doctor, history, pods, report, run, show, validate, worker
 from latbench.cli.kube import Context, Kubeconfig, Namespace
+from latbench.cli.streams import GuardedStreams
 from latbench.errors import BadInput, CannotMeasure
 from latbench.simulator.command import simulate
 
@@ -48,16 +50,32 @@ for hidden in (worker.worker, pods.coordinator, pods.pod_worker, archiver.archiv
     app.command(hidden=True)(hidden)
 
 
+def _run_command() -> int | str | None:
+    """Returns what sys.exit takes."""
+    try:
+        app(prog_name="kubectl latbench" if Path(sys.argv[0]).name == "kubectl-latbench" else "latbench")
+    except SystemExit as ending:
+        return ending.code
+    except (BadInput, CannotMeasure) as error:
+        typer.echo(f"latbench: {error}", err=True)
+        return 2 if isinstance(error, BadInput) else 3
+    except Exception:  # Python would exit with 1, which means a missed objective.
+        traceback.print_exc()
+        return 3
+    return 0
+
+
 def main() -> None:
     # Files and results are millions of small objects with no cycles, which the collector would trace again and again.
     gc.set_threshold(100_000)
     # numpy would start a thread for each of the node's cores, whatever the pod's limit. None is used.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-    try:
-        app(prog_name="kubectl latbench" if Path(sys.argv[0]).name == "kubectl-latbench" else "latbench")
-    except (BadInput, CannotMeasure) as error:
-        print(f"latbench: {error}", file=sys.stderr)
-        sys.exit(2 if isinstance(error, BadInput) else 3)
+    streams = GuardedStreams()
+    code = _run_command()
+    if failure := streams.stdout_failure():
+        typer.echo(f"latbench: cannot write to standard output: {failure.strerror}", err=True)
+        code = 3
+    sys.exit(code)
 
 
 def complete_for_kubectl() -> None:

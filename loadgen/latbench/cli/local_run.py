@@ -2,9 +2,10 @@
 
 import secrets
 import signal
+import tempfile
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack, suppress
 from datetime import UTC, datetime
 from pathlib import Path
 
@@ -12,79 +13,129 @@ from latbench.analysis.course import Course
 from latbench.archive import UploadFailed, run_folder, upload
 from latbench.assignment import Assignment, Measurements, Progress, Site, Surroundings
 from latbench.cli.display import Ticker, progress_words, show_result
-from latbench.cli.output import prepare_folder, write_files
-from latbench.errors import BadInput
+from latbench.cli.output import RECORDS_FILE, OutputFolder, exit_code
+from latbench.errors import BadInput, CannotMeasure
 from latbench.export.records import append_records
 from latbench.judging.conclusion import conclude
 from latbench.local import assign
+from latbench.masking import literal_secrets, without_secrets
 from latbench.result.run import Result, TargetResult
 from latbench.spec.benchmark import BenchmarkSpec
 
 Engine = Callable[[Assignment, Site, Callable[[Course], None] | None], TargetResult]
 _PAUSE_PER_WRITE = 10
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+
+
+def _handle_stop_signals(handler: Callable[[int, object], None] | signal.Handlers) -> None:
+    for number in _STOP_SIGNALS:
+        is_under_nohup = number == signal.SIGHUP and signal.getsignal(number) is signal.SIG_IGN
+        if not is_under_nohup:
+            signal.signal(number, handler)
+
+
+def _create_records(output: OutputFolder) -> list[Path]:
+    with output.file(RECORDS_FILE) as path:
+        path.touch()
+    return [path]
 
 
 class LocalRun:
-    def __init__(self, name: str, spec: BenchmarkSpec, folder: Path, output: Path, keep_records: bool) -> None:
+    def __init__(self, name: str, spec: BenchmarkSpec, folder: Path, keep_records: bool) -> None:
         if spec.baseline:
             raise BadInput(
                 "baseline names an object in a cluster; remove it, and use `latbench compare` on the results"
             )
         if (archive := spec.archive) and (archive.persistent_volume_claim or archive.secret_ref):
             raise BadInput("archive names an object in a cluster; here, use a url, with credentials in the environment")
-        keep_records |= bool(archive and archive.records)
-        self._name, self._spec, self._output = name, spec, output
+        self.name, self._spec = name, spec
+        self.cancelled = False
         self._assignments = [assign(spec, target, folder) for target in spec.targets]
-        self._records = output / "records.csv" if keep_records else None
+        self._keeps_records = keep_records or bool(archive and archive.records)
+        self._secrets = literal_secrets(spec.model_dump(mode="json", exclude_none=True))
         self._targets: dict[str, TargetResult] = {}
-        self._cancelled = self._unwritten = False
+        self._unwritten = self._write_failed = False
         self._write_at_s = 0.0
         self._ticker = Ticker()
-        prepare_folder(output)
+        self._cleanup = ExitStack()
 
-    def measure(self, engine: Engine) -> Result:
+    def refuse_input_among(self, earlier_files: Iterable[Path]) -> None:
+        """Those files are moved aside before the dataset or trace is read."""
+        data_file = self._assignments[0].data_file
+        if data_file and Path(data_file).resolve() in map(Path.resolve, earlier_files):
+            raise BadInput(
+                f"--output: the run reads {data_file}, and writes a file of that name; choose another folder"
+            )
+
+    def measure(self, engine: Engine, output: OutputFolder) -> int:
+        """Returns the exit code."""
         started_at = datetime.now(UTC)
-        for number in (signal.SIGINT, signal.SIGTERM):
-            signal.signal(number, self._cancel)
-        if self._records:
-            self._records.write_text("")
-        with self._ticker:
-            for assignment in self._assignments:
-                if not self._cancelled:
-                    self._current = assignment.target_spec
-                    engine(assignment, self, self._keep_records if self._records else None)
-        result = self._conclude(self._cancelled)
-        files = write_files(result, self._output, "json", "html")
+        self._output = self._requested_output = output
+        _handle_stop_signals(self._cancel)
+        with self._cleanup:
+            if self._keeps_records:
+                self._write(_create_records)
+            with self._ticker:
+                for assignment in self._assignments:
+                    if not self.cancelled:
+                        self._current = assignment.target_spec
+                        engine(assignment, self, self._keep_records if self._keeps_records else None)
+            result = self._conclude(self.cancelled)
+            self._publish(result, started_at)
+        return 3 if self._write_failed else exit_code(result.verdict)
+
+    def _publish(self, result: Result, started_at: datetime) -> None:
+        # The result is saved and shown before the report is rendered, so that a fault in the report loses neither.
+        self._write(lambda output: output.write(result, "json"))
         show_result(result)
-        self._ticker.say(f"Wrote result.json and report.html to {self._output}")
+        files = self._write(lambda output: output.write(result, "json", "html"))
+        if not files:
+            self._ticker.say("The result and the report could not both be saved; keep the table above")
+            return
+        if self._output is not self._requested_output:
+            self._requested_output.discard_result()
+        self._ticker.say(f"Wrote result.json and report.html to {self._output.path}")
         if archive := self._spec.archive:
-            folder = run_folder(str(archive.url), self._name, started_at, secrets.token_hex(4))
-            self._archive([*files, *([self._records] if self._records and archive.records else [])], folder)
-        return result
+            records = [self._output.path / RECORDS_FILE] if archive.records else []
+            self._archive(files + records, run_folder(str(archive.url), self.name, started_at, secrets.token_hex(4)))
+
+    def _write(self, write: Callable[[OutputFolder], list[Path]]) -> list[Path]:
+        """Once the output folder fills or vanishes, the run goes on in a temporary one. Returns the files written."""
+        try:
+            return write(self._output)
+        except CannotMeasure as error:
+            if not self._write_failed:
+                self._ticker.say(f"latbench: {error}")
+            self._write_failed = True
+        if self._output is self._requested_output:
+            with suppress(OSError, BadInput, CannotMeasure):
+                spare = OutputFolder(Path(tempfile.mkdtemp(prefix=f"latbench-{self.name}-")))
+                self._output = self._cleanup.enter_context(spare)
+                self._ticker.say(f"Writing to {spare.path} instead")
+                return write(spare)
+        return []
 
     def _archive(self, files: list[Path], folder: str) -> None:
-        signal.signal(signal.SIGINT, signal.SIG_DFL)
-        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        _handle_stop_signals(signal.SIG_DFL)
         try:
             upload(files, folder)
         except UploadFailed as error:
-            self._ticker.say(f"Archive: failed, and the result is still in {self._output}: {error}")
+            self._ticker.say(f"Archive: failed, and the result is still in {self._output.path}: {error}")
         else:
             self._ticker.say(f"Archive: written to {folder}")
 
     def observe(self) -> Surroundings:
-        return Surroundings(urls=[self._current.url or ""], cancel=self._cancelled)
+        return Surroundings(urls=[self._current.url or ""], cancel=self.cancelled)
 
     def show(self, progress: Progress) -> None:
         self._ticker.tell(*progress_words(self._current.name, progress))
-        with suppress(BadInput):  # The next save or the end reports a full disk.
-            self._write_so_far()
+        self._write_so_far()
 
     def save(self, measurements: Measurements) -> None:
         target = measurements.target
         if target.name not in self._targets:
             for problem in target.problems:
-                self._ticker.say(f"{target.name}: {problem.message}")
+                self._ticker.say(f"{target.name}: {without_secrets(problem.stored(), self._secrets)['message']}")
         self._targets[target.name] = target
         self._unwritten |= bool(target.stages) and not measurements.finished
         self._write_so_far()
@@ -93,17 +144,23 @@ class LocalRun:
         """If this process is killed, the file holds the finished stages, and says that the run did not end."""
         if self._unwritten and time.monotonic() >= self._write_at_s:
             began_s, self._unwritten = time.thread_time(), False
-            write_files(self._conclude(True), self._output, "json")
+            self._write(lambda output: output.write(self._conclude(True), "json"))
             # Each write is of the whole result, so after every one of many short stages they would outlast the load.
             self._write_at_s = time.monotonic() + _PAUSE_PER_WRITE * (time.thread_time() - began_s)
 
     def _cancel(self, number: int, _frame: object) -> None:
-        self._cancelled = True
-        signal.signal(number, signal.SIG_DFL)
+        self.cancelled = True
+        # Only a second Ctrl-C ends the process at once: `timeout` and a closing terminal send their signal twice.
+        if number == signal.SIGINT:
+            signal.signal(number, signal.SIG_DFL)
 
     def _keep_records(self, course: Course) -> None:
-        if self._records:
-            append_records(self._records, self._current.name, course)
+        def append(output: OutputFolder) -> list[Path]:
+            with output.file(RECORDS_FILE) as path:
+                append_records(path, self._current.name, course)
+            return [path]
+
+        self._write(append)
 
     def _conclude(self, cancelled: bool) -> Result:
-        return conclude(self._name, self._spec, list(self._targets.values()), cancelled)
+        return conclude(self.name, self._spec, list(self._targets.values()), cancelled)

@@ -1,39 +1,162 @@
-"""What a run leaves behind: its folder of files, and its exit code."""
+"""What a run leaves behind: its folder of files, and its exit code. A result is moved aside, never overwritten."""
 
+import errno
+import fcntl
+import itertools
+import os
+import re
+import tempfile
+import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Self
 
-from latbench.errors import BadInput
+from typer import echo
+
+from latbench.errors import BadInput, CannotMeasure
 from latbench.export.formats import FORMATS
 from latbench.result.run import EXIT_CODES, Result, Verdict
+
+RECORDS_FILE = "records.csv"
+_RESULT_FILE = FORMATS["json"].file_name
+_RUN_FILES = (*(form.file_name for form in FORMATS.values()), RECORDS_FILE)
+_PARTIAL_FILE = ".partial"
+# How a result, an exported history and the records begin. Unlike a report, they cannot be made again.
+_MEASURED_DATA = re.compile(rb'\s*\{\s*"(schemaVersion|formatVersion)"|target,stage,phase,')
+_STORAGE_FAULTS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EIO)
 
 
 def exit_code(verdict: Verdict) -> int:
     return 2 if verdict.reason in ("BadInput", "InvalidSpec") else EXIT_CODES[verdict.phase]
 
 
+def _cannot_write(path: Path, error: OSError) -> CannotMeasure:
+    return CannotMeasure("CannotWrite", f"cannot write to {path}: {error.strerror}")
+
+
 @contextmanager
-def _partial_file(folder: Path) -> Iterator[Path]:
+def _first_access(path: Path) -> Iterator[None]:
+    """A path that cannot be written from the start is a wrong option, unless its disk is full or broken."""
     try:
-        yield folder / ".partial"
+        yield
     except OSError as error:
-        raise BadInput(f"--output: cannot write to {folder}: {error.strerror}") from None
+        if error.errno in _STORAGE_FAULTS:
+            raise _cannot_write(path, error) from None
+        raise BadInput(f"--output: cannot write to {path}: {error.strerror}") from None
+
+
+def new_dated_folder(parent: Path, unix_time: float) -> Path:
+    """Creates a folder that is named for the local time, and that no other process has."""
+    name = time.strftime("%Y%m%d-%H%M%S", time.localtime(unix_time))
+    folder, numbers = parent / name, itertools.count(2)
+    with _first_access(parent):
+        parent.mkdir(parents=True, exist_ok=True)
+        while True:
+            try:
+                folder.mkdir()
+                return folder
+            except FileExistsError:
+                folder = parent / f"{name}-{next(numbers)}"
+
+
+def run_files_in(folder: Path) -> list[Path]:
+    return [folder / name for name in _RUN_FILES if os.path.lexists(folder / name)]
+
+
+def _move_aside(files: list[Path]) -> None:
+    if files:
+        place = new_dated_folder(files[0].parent / "previous", files[0].lstat().st_mtime)
+        for file in files:
+            file.rename(place / file.name)
+        echo(f"Moved the earlier {', '.join(file.name for file in files)} to {place}", err=True)
+
+
+def _holds_other_measurements(path: Path, content: bytes) -> bool:
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        existing = file.read(len(content) + 100)
+    return existing != content and bool(_MEASURED_DATA.match(existing))
+
+
+def write_file(path: Path, text: str) -> None:
+    """Replaces a report, but moves a result, a history or records aside first."""
+    content = text.encode()
+    with _first_access(path):
+        if _holds_other_measurements(path, content):
+            real = path.resolve()
+            _move_aside(run_files_in(real.parent) if real.name == _RESULT_FILE else [real])
+        path.write_bytes(content)
+
+
+class OutputFolder:
+    """A folder that holds the files of one run. Entering it locks it, and moves an earlier run's files aside."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    def __enter__(self) -> Self:
+        prepare_folder(self.path)
+        with _first_access(self.path):
+            self._descriptor = os.open(self.path, os.O_RDONLY)
+            try:
+                self._lock()
+                _move_aside(run_files_in(self.path))
+            except BaseException:
+                os.close(self._descriptor)
+                raise
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        os.close(self._descriptor)
+
+    def _lock(self) -> None:
+        """The kernel releases the lock however this process ends."""
+        try:
+            fcntl.flock(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            cure = "choose another folder, or wait for it to end"
+            raise BadInput(f"--output: another latbench is writing to {self.path}; {cure}") from None
+
+    @contextmanager
+    def file(self, name: str) -> Iterator[Path]:
+        """The path of a file to write. A failure to write it raises CannotMeasure."""
+        try:
+            # A folder that was deleted and made again is not locked by this run, and may be another's.
+            if not os.path.samestat(os.fstat(self._descriptor), self.path.stat()):
+                raise FileNotFoundError(errno.ENOENT, "the folder was replaced")
+            yield self.path / name
+        except OSError as error:
+            raise _cannot_write(self.path, error) from None
+
+    def write(self, result: Result, *formats: str) -> list[Path]:
+        """Each file is whole, or as it was before."""
+        written = []
+        for form in (FORMATS[name] for name in formats):
+            text = form.render(result)
+            with self.file(_PARTIAL_FILE) as partial:
+                try:
+                    partial.write_text(text, encoding="utf-8")
+                    written.append(partial.replace(self.path / form.file_name))
+                finally:
+                    partial.unlink(missing_ok=True)
+        return written
+
+    def discard_result(self) -> None:
+        """For an unfinished result, once the finished one is safe elsewhere."""
+        with suppress(CannotMeasure), self.file(_RESULT_FILE) as path:
+            path.unlink(missing_ok=True)
 
 
 def prepare_folder(folder: Path) -> None:
-    """Finds out before the run whether its result can be written."""
-    with _partial_file(folder) as probe:
+    """Finds out before a run whether its result can be written."""
+    with _first_access(folder):
         folder.mkdir(parents=True, exist_ok=True)
-        probe.touch()
-        probe.unlink()
+        with tempfile.TemporaryFile(dir=folder, buffering=0) as probe:
+            probe.write(b"\n")
 
 
 def write_files(result: Result, folder: Path, *formats: str) -> list[Path]:
-    """Each file is whole, or as it was before."""
-    written = []
-    with _partial_file(folder) as partial:
-        for form in (FORMATS[name] for name in formats):
-            partial.write_text(form.render(result), encoding="utf-8")
-            written.append(partial.replace(folder / form.file_name))
-    return written
+    with OutputFolder(folder) as output:
+        return output.write(result, *formats)

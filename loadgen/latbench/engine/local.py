@@ -17,12 +17,13 @@ def run_here(assignment: Assignment, site: Site, on_course: Callable[[Course], N
     fleet = Fleet(assignment.workers, _LOOPBACK, 0)
     # -P: a folder named latbench where the user stands must not be imported.
     command = [sys.executable, "-P", "-m", "latbench", "worker", "--coordinator", _LOOPBACK, "--port", str(fleet.port)]
+    command.append("--until-stdin-closes")
     # Ctrl-C is for the coordinator alone, which stops the workers once it has what they measured.
-    workers = [subprocess.Popen(command, stdin=subprocess.DEVNULL, process_group=0) for _ in range(fleet.size)]
+    workers = [subprocess.Popen(command, stdin=subprocess.PIPE, process_group=0) for _ in range(fleet.size)]
     fleet.has_died = lambda: any(worker.poll() is not None for worker in workers)
     try:
         return Coordinator(assignment, site, fleet, on_course).run()
     finally:
         for worker in workers:
             worker.kill()
-            worker.wait()
+            worker.communicate()
