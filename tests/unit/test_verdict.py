@@ -12,7 +12,7 @@ from latbench.judging.conclusion import conclude
 from latbench.judging.diagnosis import diagnose
 from latbench.report import answer
 from latbench.report.outline import outline
-from latbench.result.run import TargetResult
+from latbench.result.run import TargetResult, Totals
 from latbench.spec.benchmark import BenchmarkSpec
 from support import reports
 
@@ -133,6 +133,10 @@ def test_a_stage_that_ended_in_its_warm_up_claims_no_count_of_failures():
     assert list(answer.tiles(outline(result)))[-1][:2] == ("Measured requests", "none")
     assert "in the warm-up" in result.verdict.reasons[0]
     assert "crashed or restarted" in result.verdict.reasons[0]
+    result.targets[0].totals = Totals(warmup={"requests": 22, "failed": 22})
+    result = conclude("again", BenchmarkSpec.model_validate(result.spec), result.targets)
+    assert result.verdict.reasons[1] == "pool-a: every request failed once the load began"
+    assert answer.headline(outline(result))[0] == "Every request to pool-a failed at 10 requests/s."
 
 
 @pytest.mark.parametrize("form", ["terminal", "markdown", "junit"])

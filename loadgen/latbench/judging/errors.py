@@ -1,5 +1,6 @@
 """What to do about requests that failed."""
 
+from latbench.result.run import TargetResult
 from latbench.result.stage import StageResult
 
 _SERVER_ERROR = "read the server's log; if a lighter stage passes, add replicas or lower the stage's load"
@@ -35,6 +36,13 @@ _CURES = {
     "EmptyReply": "replies held no token; raise workload.outputTokens, and check the target's extraBody",
     "BadReply": "replies were not those of an OpenAI-compatible API; check the target's url and any proxy",
 }
+
+
+def failed_throughout_warmup(target: TargetResult) -> bool:
+    """Whether no request was measured because all that came before had failed."""
+    if not target.totals or any(stage.requests.sent for stage in target.stages):
+        return False
+    return 0 < target.totals.warmup.requests == target.totals.warmup.failed
 
 
 def error_cure(stage: StageResult) -> str | None:

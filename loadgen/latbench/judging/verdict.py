@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from latbench.analysis.percentiles import samples_needed
-from latbench.judging.errors import error_cure
+from latbench.judging.errors import error_cure, failed_throughout_warmup
 from latbench.judging.flattery import shortfalls
 from latbench.result.run import Phase, TargetResult, Verdict
 from latbench.result.stage import StageResult
@@ -104,6 +104,8 @@ def target_failures(target: TargetResult, spec: BenchmarkSpec) -> Iterator[Cause
     judged = [stage for stage in target.stages if stage.judged and stage.valid]
     failures = [(stage, cause) for stage in judged for cause in stage_failures(stage, spec.max_error_rate)]
     yield from ((reason, f"{target.name}/{stage.name}: {message}") for stage, (reason, message) in failures)
+    if failures and failed_throughout_warmup(target):
+        yield "NothingSucceeded", f"{target.name}: every request failed once the load began"
     if not failures and not any(stage.requests.succeeded for stage in target.stages) and not any(_faults(target)):
         yield "NothingSucceeded", f"{target.name}: no measured request succeeded"
 
@@ -123,6 +125,8 @@ def _stage_notes(stage: StageResult) -> Iterator[str]:
             )
     if stage.passed and any(stage.goals()):
         yield from (f"the objectives were met, but {each.cause}; {each.cure}" for each in shortfalls(stage))
+        if any(problem.kind == "NoUsage" for problem in stage.problems):
+            yield "the objectives were met, but the server counted no tokens, so lengths may be shorter than asked for"
 
 
 def _notes(spec: BenchmarkSpec, targets: list[TargetResult]) -> Iterator[str]:

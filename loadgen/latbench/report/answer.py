@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from latbench.judging.diagnosis import explain
+from latbench.judging.errors import failed_throughout_warmup
 from latbench.judging.headline import pressure
 from latbench.judging.recommendation import SIMULATED_PREFIX
 from latbench.judging.verdict import SIMULATED
@@ -46,7 +47,7 @@ def _alone(subject: Subject, stage: StageResult) -> str:
     if not target.passed:
         if stage.passed:
             return f"{name} failed during the run."
-        if stage.requests.failed and not stage.requests.succeeded:
+        if (stage.requests.failed and not stage.requests.succeeded) or failed_throughout_warmup(target):
             return f"Every request to {name} failed at {describe_load(stage)}."
         missed = any(view.state == "missed" and view.value for view in objective_views(stage))
         return f"{name} {'misses the objectives' if missed else 'fails'} at {describe_load(stage)}."
