@@ -1,7 +1,11 @@
 FROM python:3.11-slim AS dependencies
 RUN python3 -m venv /opt/latbench
 COPY requirements.txt /opt/latbench/
-RUN /opt/latbench/bin/pip install --no-cache-dir --no-deps -r /opt/latbench/requirements.txt
+# Of pyarrow, only the Parquet reader is used.
+RUN /opt/latbench/bin/pip install --no-cache-dir --no-deps -r /opt/latbench/requirements.txt \
+    && cd /opt/latbench/lib/python3.11/site-packages/pyarrow \
+    && rm -rf include src tests ./*flight* \
+    && /opt/latbench/bin/python -c "import pyarrow.compute, pyarrow.parquet"
 
 # A layer of its own, so that a change to the source moves no dependency.
 FROM dependencies AS application

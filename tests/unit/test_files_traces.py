@@ -34,9 +34,9 @@ CLEAN = azure("2023-11-16 23:59:59.2500010", "2023-11-17 00:00:01.0000000")
 
 @pytest.fixture
 def read(tmp_path):
-    def read(content, start_s=0, duration_s=None):
+    def read(content, start_s=0, duration_s=None, unit=None):
         (tmp_path / "trace").write_bytes(content.encode())
-        return read_trace(str(tmp_path / "trace"), start_s, duration_s)
+        return read_trace(str(tmp_path / "trace"), start_s, duration_s, unit)
 
     return read
 
@@ -100,7 +100,7 @@ def test_bursts_far_apart_stay_bursts_and_are_pointed_out(read):
 
 
 def test_block_ids_of_any_kind_keep_what_is_shared(read):
-    trace = read(mooncake((0, 1025, 1, [0, 2**63, -7]), (1, 1536, 1, ["0", 2**63, "ab"]), (2, 9, 1), (3, 9, 1, [0.0])))
+    trace = read(mooncake((0, 1025, 1, [0, 2**63, -7]), (3, 1536, 1, ["0", 2**63, "ab"]), (6, 9, 1), (9, 9, 1, [0.0])))
     first, second, none, last = blocks(trace)
     assert (first[:2], none, last, trace.block_tokens) == (second[:2], [], first[:1], 512)
     assert len({*first, *second}) == 4
@@ -118,7 +118,7 @@ def test_each_row_keeps_its_blocks_through_sorting_skipping_and_the_window(read,
     ids = [[rng.randrange(10**6) for _ in range(rng.randint(1, 4))] for _ in range(12_000)]
     rows = [(index, 512 * len(own), rng.randrange(9), own) for index, own in enumerate(ids)]
     wanted = [row for row in rows[1000:11_000] if row[2]]
-    trace = read(mooncake(*rng.sample(rows, len(rows)) if shuffled else rows), 1, 10)
+    trace = read(mooncake(*rng.sample(rows, len(rows)) if shuffled else rows), 1, 10, "Milliseconds")
     assert blocks(trace) == [row[3] for row in wanted]
     assert trace.at_s.tolist() == pytest.approx([row[0] / 1000 - 1 for row in wanted])
     assert trace.skipped[0].count == 10_000 - len(wanted)
@@ -131,11 +131,11 @@ def test_each_row_keeps_its_blocks_through_sorting_skipping_and_the_window(read,
         (azure("13/02/2024 10:00", "02/14/2024 10:00"), "line 3: '02/14/2024' is no date, or is not written like"),
         (azure("17:04.0"), "line 2: the time '17:04.0' is not a date with a time of day"),
         (azure("2024-02-01"), "line 2: the time '2024-02-01' is not a date with a time of day"),
-        (azure("1700158623"), "line 2: the time '1700158623' is not a date"),
+        (azure("1700158623"), "TIMESTAMP holds numbers, .* set load.replay.trace.timeUnit"),
         (CLEAN.replace("4809", "-3"), "line 3: ContextTokens is '-3'"),
         (CLEAN.replace("4809", "4.81E+03"), "line 3: ContextTokens is '4.81E"),
         (CLEAN.replace(",11", ""), "line 3: GeneratedTokens is missing"),
-        (burst(("nan", 1, 1)), "line 2: the time is 'nan'; write a number of seconds"),
+        (burst(("nan", 1, 1)), "line 2: the time is 'nan'; write a number"),
         (burst(('"1,118"', 1, 1)), "line 2: the time 1,118 may have thousands or decimals"),
         (burst((1, 0, 1), (2, 10**30, 1)), "no row of the window can be sent: .*no prompt.*more than 2,000,000"),
         (mooncake((0, 1, 1), (None, 1, 1)), "line 2: the time is None"),

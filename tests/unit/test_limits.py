@@ -46,7 +46,7 @@ def test_a_file_that_is_too_large_or_unpacks_to_too_many_lines_is_refused_before
         read(str(path))
     most = STATED["Lines of a prompt file or a trace"]
     path.write_bytes(gzip.compress(b"\n" * (most // 100)) * 100)
-    with source.open_text(str(path)):
+    with source.open_file(str(path)):
         pass
     path.write_bytes(path.read_bytes() + gzip.compress(b"x"))
     with pytest.raises(BadInput, match=f"limit of {most:,} lines"):

@@ -8,21 +8,43 @@ from latbench.files.responses import as_chat
 from latbench.files.rows import BYTES_PER_TOKEN, Message, Row, Turn
 from latbench.files.skips import Unsendable
 from latbench.files.source import quote
-from latbench.files.tables import count, plain_name
-from latbench.spec.size import TOO_DEEP, is_too_deep
+from latbench.files.tables import count, embedded_json, plain_name
+from latbench.files.turns import (
+    alternating_turns,
+    are_user_turns,
+    check_depth,
+    is_empty,
+    message_of,
+    split_pairs,
+    user_turn,
+)
 from latbench.spec.workload import MOST_TOKENS
 
 # Plain names, in order of preference.
 CHAT_FIELDS = ("messages", "conversations", "conversation")
 PROMPT_FIELDS = ("prompt", "instruction", "question", "query", "input", "text")
+# Other files use these names for other things, so they count only in a row that has none of those above.
+_OTHER_CHAT_FIELDS = ("turns", "conversationa", "items", "data")
+_OTHER_PROMPT_FIELDS = ("problem", "inputs", "textinput", "texts", "content")
+REQUEST_TEXT_FIELDS = (*CHAT_FIELDS, *PROMPT_FIELDS, *_OTHER_CHAT_FIELDS, *_OTHER_PROMPT_FIELDS)
 _EXTRA_FIELDS = ("context", "input")
 _SYSTEM_FIELDS = ("system", "systemprompt")
-_ANSWER_FIELDS = ("completion", "response", "answer", "output")
-_LIMIT_FIELDS = ("outputtokens", "maxcompletiontokens", "maxtokens", "maxoutputtokens", "outputlength")
-FIELDS = {*CHAT_FIELDS, *PROMPT_FIELDS, *_EXTRA_FIELDS, *_SYSTEM_FIELDS, *_ANSWER_FIELDS, *_LIMIT_FIELDS}
+_ANSWER_FIELDS = ("completion", "response", "answer", "output", "canonicalsolution", "solution", "targets")
+_LIMIT_FIELDS = (
+    "outputtokens",
+    "maxcompletiontokens",
+    "maxtokens",
+    "maxoutputtokens",
+    "outputlength",
+    "outputtokenscount",
+)
+FIELDS = {*REQUEST_TEXT_FIELDS, *_EXTRA_FIELDS, *_SYSTEM_FIELDS, *_ANSWER_FIELDS, *_LIMIT_FIELDS, "history"}
+_BATCH_FIELDS = {"body", "url", "customid"}
+_USER_TURNS = "turns"
 # By the types that pass through. Text, as every cell of a CSV file is, would be refused by the server.
 _REQUEST_FIELDS: dict[str, tuple[type, ...]] = {
     "tools": (list,),
+    "functions": (list,),
     "tool_choice": (dict, str),
     "parallel_tool_calls": (bool,),
     "response_format": (dict,),
@@ -30,17 +52,11 @@ _REQUEST_FIELDS: dict[str, tuple[type, ...]] = {
     "top_p": (int, float),
 }
 _OWNED_FIELDS = {"model", "stream", "streamoptions", "n", "bestof", "messages", "prompt", *_LIMIT_FIELDS}
-_ROLES = {
-    **{role: role for role in ("system", "developer", "user", "assistant", "tool", "function")},
-    **dict.fromkeys(("gpt", "chatgpt", "bing", "bard", "model", "function_call"), "assistant"),
-    "human": "user",
-    "observation": "tool",
-}
 
 
-def _check_depth(value: Any) -> None:
-    if value and is_too_deep(value):
-        raise Unsendable(TOO_DEEP)
+def is_read(column: str) -> bool:
+    """Whether any row could make use of a column of this name."""
+    return plain_name(column) in FIELDS | _BATCH_FIELDS or column in _REQUEST_FIELDS
 
 
 def _first(names: tuple[str, ...], fields: dict[str, Any], kind: type = object) -> str:
@@ -48,29 +64,6 @@ def _first(names: tuple[str, ...], fields: dict[str, Any], kind: type = object) 
         if name in fields and isinstance(fields[name], kind):
             return name
     return ""
-
-
-def _is_empty(content: Any) -> bool:
-    return not content or (isinstance(content, str) and content.isspace())
-
-
-def _message(turn: Any, line: int) -> Message:
-    if not isinstance(turn, dict) or not isinstance(role := turn.get("role", turn.get("from")), str):
-        raise BadInput(f"line {line}: found the turn {quote(turn)}; write role and content, or from and value")
-    content = turn.get("content", turn.get("value"))
-    if not isinstance(content, str | None):
-        if not isinstance(content, list) or not all(isinstance(part, dict) for part in content):
-            raise BadInput(f"line {line}: a turn holds {quote(content)}; write text or a list of content parts")
-        _check_depth(content)
-    if not (role := _ROLES.get(role.strip().lower())):
-        raise Unsendable("a role other than system, user (human), assistant (gpt) or tool")
-    if role == "user" and _is_empty(content):
-        raise Unsendable("an empty prompt")
-    message = {"role": role, "content": content}
-    if len(turn) > 2:
-        message |= {key: turn[key] for key in ("name", "tool_calls", "tool_call_id") if turn.get(key)}
-        _check_depth(message)
-    return message
 
 
 class Records:
@@ -83,32 +76,35 @@ class Records:
         self.unused: dict[str, None] = {}
 
     def row(self, record: dict[str, Any], line: int) -> Row:
+        if isinstance(preference := record.get("input"), dict) and "messages" in preference:
+            record = preference  # OpenAI's preference fine-tuning files nest the request.
         fields = {plain_name(key): value for key, value in record.items() if value is not None and value == value}
         fields.pop("", None)  # An unnamed column, such as the index that pandas writes.
         if "body" in fields and fields.keys() & {"url", "customid"}:
             self.format = self.format or "OpenAI batch"
-            return self._batch_row(fields["body"], str(fields.get("url", "/completions")), line)
-        body = {
-            key: record[key]
-            for key, kinds in _REQUEST_FIELDS.items()
-            if key in record and isinstance(record[key], kinds)
-        }
+            return self._batch_row(embedded_json(fields["body"]), str(fields.get("url", "/completions")), line)
+        given = {key: embedded_json(record[key]) for key in _REQUEST_FIELDS if key in record}
+        body = {key: value for key, value in given.items() if isinstance(value, _REQUEST_FIELDS[key]) and value != ""}
+        if isinstance(record.get("tools"), str) and "tools" in body:
+            body["tools"] = [_as_tool(tool) for tool in body["tools"]]
+        if body.get("tools") == []:
+            del body["tools"]  # Rows without tools have this, and servers refuse it.
         row = self._row(fields, body, line)
         if fields:
-            self._leave_out([key for key in record if key not in body and plain_name(key) in fields])
+            self.leave_out([key for key in record if key not in body and plain_name(key) in fields])
         return row
 
-    def _leave_out(self, keys: list[str]) -> None:
+    def leave_out(self, keys: list[str]) -> None:
         if len(self.unused) < 10:
             self.unused |= {key: None for key in keys[:10] if plain_name(key) not in ("id", "")}
 
     def _batch_row(self, body: Any, url: str, line: int) -> Row:
         if not isinstance(body, dict):
             raise BadInput(f"line {line}: body is {quote(body)}; write the request as an object")
-        _check_depth(body)
+        check_depth(body)
         if url.rstrip("/").endswith("responses"):
             body, left_out = as_chat(body, line)
-            self._leave_out([key for key in left_out if plain_name(key) not in _OWNED_FIELDS])
+            self.leave_out([key for key in left_out if plain_name(key) not in _OWNED_FIELDS])
         elif not url.rstrip("/").endswith("completions"):
             raise Unsendable("an endpoint that generates no text, such as /v1/embeddings")
         owned = {plain_name(key): value for key, value in body.items() if plain_name(key) in _OWNED_FIELDS}
@@ -117,9 +113,10 @@ class Records:
 
     def _row(self, fields: dict[str, Any], body: dict[str, Any], line: int) -> Row:
         """Removes the fields that it uses."""
-        form, messages = _take_messages(fields, line)
+        form, turns = _take_turns(fields, line)
+        messages = [message_of(turn, line) for turn in turns]
         self.format = self.format or form
-        _check_depth(body)
+        check_depth(body)
         users = [index for index, message in enumerate(messages) if message["role"] == "user"]
         if not users:
             raise Unsendable("no user turn")
@@ -128,13 +125,19 @@ class Records:
         while messages[end - 1]["role"] == "assistant":
             end -= 1
         follow_ups = []
-        if answers and (form == "ShareGPT" or (self.conversations and end < len(messages))):
+        stated = _take_output_tokens(fields, line)
+        if form == _USER_TURNS:
+            end = users[0] + 1
+            lengths = [
+                _take_output_tokens({plain_name(key): turns[at][key] for key in turns[at]}, line) for at in users
+            ]
+            follow_ups = [
+                Turn(messages[at]["content"], length or stated) for at, length in zip(users, lengths, strict=True)
+            ][1:]
+            stated = lengths[0] or stated
+        elif answers and (form == "ShareGPT" or (self.conversations and end < len(messages))):
             end = answers[0]
             follow_ups = [Turn(messages[at]["content"], self._estimate(messages, at + 1)) for at in users if at > end]
-        name = _first(_LIMIT_FIELDS, fields)
-        stated = count(fields.pop(name), "the output length", line) if name else None
-        if stated is not None and not 1 <= stated <= MOST_TOKENS:
-            raise Unsendable(f"an output length outside 1 to {MOST_TOKENS:,} tokens")
         return Row(messages[:end], stated or self._estimate(messages, end), follow_ups, body)
 
     def _estimate(self, messages: list[Message], index: int) -> int | None:
@@ -152,30 +155,73 @@ class Records:
 
 def _take_text(fields: dict[str, Any], names: tuple[str, ...]) -> str | None:
     text: str | None = fields.pop(_first(names, fields, str), None)
-    return None if _is_empty(text) else text
+    return None if is_empty(text) else text
 
 
-def _take_messages(fields: dict[str, Any], line: int) -> tuple[str, list[Message]]:
-    if not (name := _first(CHAT_FIELDS + PROMPT_FIELDS, fields)):
-        raise Unsendable("no field such as prompt, messages or conversations")
-    value, system = fields.pop(name), _take_text(fields, _SYSTEM_FIELDS)
-    form, turns = "prompts", value
-    if isinstance(value, list) and (name in CHAT_FIELDS or (value and isinstance(value[0], dict))):
-        form = "ShareGPT" if name.startswith("conversation") else "messages"
-    elif name in CHAT_FIELDS:
-        raise BadInput(f"line {line}: {name} is {quote(value)}; write a list of turns, in a JSON or JSONL file")
-    elif isinstance(value, list):
-        if len(value) != 1 or not isinstance(value[0], str):
+def _take_output_tokens(fields: dict[str, Any], line: int) -> int | None:
+    name = _first(_LIMIT_FIELDS, fields)
+    stated = count(fields.pop(name), "the output length", line) if name else None
+    if stated is not None and not 1 <= stated <= MOST_TOKENS:
+        raise Unsendable(f"an output length outside 1 to {MOST_TOKENS:,} tokens")
+    return stated
+
+
+def _as_tool(tool: Any) -> Any:
+    """LLaMA-Factory's files list bare functions."""
+    return {"type": "function", "function": tool} if isinstance(tool, dict) and "type" not in tool else tool
+
+
+def _listed_turns(name: str, turns: Any, line: int) -> tuple[str, list[Any]]:
+    if not isinstance(turns, list):
+        raise BadInput(f"line {line}: {name} is {quote(turns)}; write a list of turns as JSON")
+    if name == "data" and all(isinstance(turn, str) for turn in turns):
+        return "ShareGPT", alternating_turns(turns)  # UltraChat
+    if name == "turns" and are_user_turns(turns):
+        return _USER_TURNS, [user_turn(turn, line) for turn in turns]
+    form = "ShareGPT" if name.startswith("conversation") or name == "items" else "messages"
+    return form, split_pairs(turns)
+
+
+def _prompt_turns(name: str, prompt: Any, fields: dict[str, Any], line: int) -> tuple[str, list[Any]]:
+    if isinstance(prompt, list):
+        if prompt and isinstance(prompt[0], dict):
+            return "messages", prompt
+        # Hugging Face's copy of MT-Bench lists turns here. In a completions request, a list is several prompts.
+        if "promptid" in fields and prompt and are_user_turns(prompt):
+            return _USER_TURNS, [user_turn(turn, line) for turn in prompt]
+        if len(prompt) != 1 or not isinstance(prompt[0], str):
             raise Unsendable("token ids or several prompts in one row")
-        turns = [{"role": "user", "content": value[0]}]
-    elif isinstance(value, str):
-        extra = None if name in ("prompt", "text") else _take_text(fields, _EXTRA_FIELDS)
-        turns = [{"role": "user", "content": f"{value}\n\n{extra}" if extra else value}]
+        return "prompts", [{"role": "user", "content": prompt[0]}]
+    if not isinstance(prompt, str):
+        raise BadInput(f"line {line}: {name} is {quote(prompt)}; write text")
+    extra = None if name in ("prompt", "text") else _take_text(fields, _EXTRA_FIELDS)
+    earlier = []
+    history = embedded_json(fields.get("history"))
+    if isinstance(history, list) and all(isinstance(pair, list) and len(pair) == 2 for pair in history):
+        del fields["history"]
+        earlier = split_pairs(history)
+    return "prompts", [*earlier, {"role": "user", "content": f"{prompt}\n\n{extra}" if extra else prompt}]
+
+
+def _take_turns(fields: dict[str, Any], line: int) -> tuple[str, list[Any]]:
+    """The row's format, and its turns with any system prompt and answer."""
+    name = _first(CHAT_FIELDS + PROMPT_FIELDS, fields) or _first_of_other_fields(fields)
+    if not name:
+        raise Unsendable("no field such as prompt, messages, conversations or turns")
+    value, system = fields.pop(name), _take_text(fields, _SYSTEM_FIELDS)
+    if name in CHAT_FIELDS + _OTHER_CHAT_FIELDS:
+        form, turns = _listed_turns(name, embedded_json(value), line)
     else:
-        raise BadInput(f"line {line}: {name} is {quote(value)}; write text")
-    messages = [_message(turn, line) for turn in turns]
+        form, turns = _prompt_turns(name, value, fields, line)
     if system:
-        messages.insert(0, {"role": "system", "content": system})
-    if answer := _take_text(fields, _ANSWER_FIELDS):
-        messages.append({"role": "assistant", "content": answer})
-    return form, messages
+        turns = [{"role": "system", "content": system}, *turns]
+    if form != _USER_TURNS and (answer := _take_text(fields, _ANSWER_FIELDS)):
+        turns = [*turns, {"role": "assistant", "content": answer}]
+    return form, turns
+
+
+def _first_of_other_fields(fields: dict[str, Any]) -> str:
+    for name in _OTHER_CHAT_FIELDS:
+        if isinstance(embedded_json(fields.get(name)), list):
+            return name
+    return _first(_OTHER_PROMPT_FIELDS, fields) or _first(("turns",), fields, str)

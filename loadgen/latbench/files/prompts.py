@@ -10,16 +10,18 @@ from typing import Any
 import msgspec
 
 from latbench.errors import BadInput
-from latbench.files.conversations import CHAT_FIELDS, FIELDS, PROMPT_FIELDS, Records
+from latbench.files.conversations import CHAT_FIELDS, FIELDS, PROMPT_FIELDS, REQUEST_TEXT_FIELDS, Records, is_read
 from latbench.files.objects import is_json, read_objects
+from latbench.files.parquet import Parquet
 from latbench.files.rows import BYTES_PER_TOKEN, Prompts, Row
 from latbench.files.skips import Skips, Unsendable
-from latbench.files.source import Text, open_text, quote
-from latbench.files.tables import Header, find_header, read_table
+from latbench.files.source import Text, open_file, quote
+from latbench.files.tables import Header, find_header, plain_name, read_table
 
 KEEP_BYTES = 24_000_000
 _ROW_OVERHEAD_BYTES = 128  # Bounds the memory of very short rows, too.
 _TABLE_SUFFIXES = (".csv", ".tsv")
+_REQUEST_FIELD_NAMES = {"toolchoice": "tool_choice", "responseformat": "response_format"}
 _COLUMN_NAMES = re.compile(r'\s*"?[A-Za-z_][\w.-]*"?(?:[,;\t|]"?[A-Za-z_][\w .-]{0,30}"?)+\n')
 
 
@@ -55,8 +57,15 @@ class _Sample:
         return [msgspec.structs.replace(decode(packed), line=line) for _, line, packed in sorted(self._heap)]
 
 
+def _holds_requests(names: list[str]) -> bool:
+    is_batch = "body" in names and ("url" in names or "customid" in names)
+    return is_batch or any(name in names for name in REQUEST_TEXT_FIELDS)
+
+
 def _header(text: Text) -> Header | None:
     header = find_header(text, lambda names: any(name in names for name in CHAT_FIELDS + PROMPT_FIELDS))
+    if header is None and (text.suffix in _TABLE_SUFFIXES or _COLUMN_NAMES.match(text.head)):
+        header = find_header(text, _holds_requests)
     if header is None or text.suffix in _TABLE_SUFFIXES:
         return header
     # Without the file name's word for it, a sentence that holds ", question," must not pass for a header.
@@ -68,12 +77,25 @@ def _header(text: Text) -> Header | None:
     )
 
 
+def _csv_record(names: list[str], cells: list[str]) -> dict[str, Any]:
+    return {_REQUEST_FIELD_NAMES.get(name, name): cell for name, cell in zip(names, cells, strict=False)}
+
+
+def _parquet_records(file: Parquet, records: Records) -> Iterator[tuple[int, dict[str, Any]]]:
+    # The id of a prompt marks a layout.
+    used = [column for column in file.columns if is_read(column) or plain_name(column) == "promptid"]
+    if not _holds_requests(list(map(plain_name, used))):
+        raise BadInput(f"found the columns {quote(file.columns)}; name one prompt, messages, conversations or turns")
+    records.leave_out([column for column in file.columns if column not in used])
+    return file.rows(used)
+
+
 def _records(text: Text) -> tuple[str, Iterator[tuple[int, dict[str, Any]]]]:
     if is_json(text) or text.suffix in (".json", ".jsonl", ".ndjson"):
         return "JSON", read_objects(text)
     if header := _header(text):
-        rows = read_table(text, header, [name for name in header.names if name in FIELDS])
-        return "CSV", ((line, dict(zip(header.names, cells, strict=False))) for line, cells in rows)
+        rows = read_table(text, header, [name for name in header.names if name in FIELDS or name == "body"])
+        return "CSV", ((line, _csv_record(header.names, cells)) for line, cells in rows)
     if text.head.strip() and (
         text.suffix in _TABLE_SUFFIXES or (text.suffix != ".txt" and _COLUMN_NAMES.match(text.head))
     ):
@@ -99,8 +121,8 @@ def read_prompts(location: str, seed: int, keep_bytes: int = KEEP_BYTES, convers
     played from its first user turn instead, as ShareGPT always is.
     """
     records, sample, skips, total = Records(conversations), _Sample(seed, keep_bytes), Skips(), 0
-    with open_text(location) as text:
-        container, found = _records(text)
+    with open_file(location) as file:
+        container, found = ("Parquet", _parquet_records(file, records)) if isinstance(file, Parquet) else _records(file)
         for line, record in found:
             total += 1
             try:

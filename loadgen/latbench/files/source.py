@@ -1,4 +1,4 @@
-"""Streams the text of a path or URL, plain or gzipped."""
+"""Opens a path or URL, plain or gzipped, as a stream of text or as a Parquet file."""
 
 import codecs
 import gzip
@@ -7,13 +7,17 @@ import os
 import re
 import subprocess
 import sys
+import tempfile
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from itertools import chain
 from typing import NamedTuple
 
+import numpy as np
+
 from latbench.errors import BadInput
+from latbench.files.parquet import PARQUET_MAGIC, Parquet
 from latbench.masking import without_signature
 
 CHUNK_BYTES = 2**20
@@ -21,11 +25,12 @@ MOST_FILE_BYTES = 4 * 2**30
 MOST_LINES = 50_000_000
 MOST_ROW_CHARS = 16 * 2**20
 _URL = re.compile("(https?|s3|gs|gcs)://")
+_PARQUET_START = re.compile(PARQUET_MAGIC + rb"[^ -~]")  # A prompt may start with the same four letters.
 _NOT_DATA = {
     r"(?i)\s*<(!doctype html|html|\?xml)": "this is a web page or XML; use the address of the raw file",
     "version https://git-lfs": "this is a Git LFS pointer; fetch the file itself with `git lfs pull`",
 }
-_SAVE_AS_TEXT = "save the file as UTF-8 text, CSV or JSONL (not Excel, Parquet, ZIP or UTF-16)"
+_SAVE_AS_TEXT = "save the file as UTF-8 text, CSV, JSONL or Parquet (not Excel, ZIP or UTF-16)"
 
 
 class Text(NamedTuple):
@@ -84,16 +89,27 @@ def _check_size(size: int) -> None:
         raise BadInput(f"larger than the limit of {MOST_FILE_BYTES >> 30} GiB, unpacked; split the file")
 
 
+def _check_lines(lines: int) -> None:
+    if lines > MOST_LINES:
+        raise BadInput(f"more than the limit of {MOST_LINES:,} lines; split the file")
+
+
+def _count_line_ends(data: bytes) -> int:
+    for ending in b"\n\r":
+        if ending in data:
+            return int(np.count_nonzero(np.frombuffer(data, np.uint8) == ending))  # Far faster than bytes.count.
+    return 0
+
+
 def _unpack(file: io.BufferedReader) -> Iterator[tuple[int, bytes]]:
     """The file in pieces, each with the line that it starts in. The last is empty."""
     plain = gzip.GzipFile(fileobj=file) if file.peek(1).startswith(b"\x1f") else file
     size, line = 0, 1
     while data := plain.read(CHUNK_BYTES):
         yield line, data
-        size, line = size + len(data), line + (data.count(b"\n") or data.count(b"\r"))
+        size, line = size + len(data), line + _count_line_ends(data)
         _check_size(size)
-        if line - data.endswith((b"\n", b"\r")) > MOST_LINES:
-            raise BadInput(f"more than the limit of {MOST_LINES:,} lines; split the file")
+        _check_lines(line - data.endswith((b"\n", b"\r")))
     yield line, b""
 
 
@@ -105,9 +121,9 @@ def _check_limits_first(file: io.BufferedReader) -> None:
     file.seek(0)
 
 
-def _decode(file: io.BufferedReader) -> Iterator[str]:
+def _decode(pieces: Iterator[tuple[int, bytes]]) -> Iterator[str]:
     decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder("utf-8-sig")(), translate=True)
-    for line, data in _unpack(file):
+    for line, data in pieces:
         try:
             chunk = decoder.decode(data, final=not data)
         except UnicodeDecodeError as error:
@@ -119,23 +135,50 @@ def _decode(file: io.BufferedReader) -> Iterator[str]:
         yield chunk
 
 
+def _as_text(pieces: Iterator[tuple[int, bytes]], name: str) -> Text:
+    chunks = _decode(pieces)
+    head = next(chunks)
+    for pattern, problem in _NOT_DATA.items():
+        if re.match(pattern, head):
+            raise BadInput(problem)
+    return Text(os.path.splitext(name.lower().removesuffix(".gz"))[1], head, chain([head], chunks))
+
+
+def _as_parquet(file: io.BufferedReader, pieces: Iterator[tuple[int, bytes]], stack: ExitStack) -> Parquet:
+    """Parquet's index is at its end, so a download or a gzipped file is first copied to a temporary file."""
+    if file.seekable() and os.pread(file.fileno(), len(PARQUET_MAGIC), 0) == PARQUET_MAGIC:
+        parquet = Parquet(file)
+    else:
+        copy = stack.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
+        copy.writelines(data for _, data in pieces)
+        parquet = Parquet(copy)
+    _check_size(parquet.unpacked_bytes())
+    _check_lines(parquet.row_count)
+    return parquet
+
+
 @contextmanager
-def open_text(location: str) -> Iterator[Text]:
+def open_file(location: str) -> Iterator[Text | Parquet]:
     """Puts the file's name before any BadInput that is raised while it is open."""
     remote = _URL.match(location)
     name = without_signature(location) if remote else location
+    row_word = "line"
     try:
-        with _download(location) if remote else open(location, "rb") as file:
+        with _download(location) if remote else open(location, "rb") as file, ExitStack() as stack:
             if file.seekable():
                 _check_limits_first(file)
-            chunks = _decode(file)
-            head = next(chunks)
-            for pattern, problem in _NOT_DATA.items():
-                if re.match(pattern, head):
-                    raise BadInput(problem)
-            yield Text(os.path.splitext(name.lower().removesuffix(".gz"))[1], head, chain([head], chunks))
+            rest = _unpack(file)
+            line, start = next(rest)
+            pieces = chain([(line, start)], rest)
+            if _PARQUET_START.match(start):
+                row_word = "row"
+                yield _as_parquet(file, pieces, stack)
+            else:
+                yield _as_text(pieces, name)
     except BadInput as error:
-        raise BadInput(f"{name}{',' if str(error).startswith('line ') else ':'} {error}") from None
+        if str(error).startswith("line "):
+            raise BadInput(f"{name}, {row_word}{str(error).removeprefix('line')}") from None
+        raise BadInput(f"{name}: {error}") from None
     except (gzip.BadGzipFile, EOFError, zlib.error) as error:
         raise BadInput(f"{name}: the gzip data is damaged or cut short ({error}); copy the file again") from None
     except OSError as error:

@@ -1,9 +1,11 @@
 """Reads CSV as spreadsheets save it: any common separator, under a title, with blank rows and formatted numbers."""
 
 import csv
+import json
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from functools import lru_cache
 from itertools import islice
 from typing import Any, NamedTuple
@@ -65,6 +67,14 @@ def read_table(text: Text, header: Header, used: list[str]) -> Iterator[tuple[in
         raise BadInput(
             f"line {line}: not valid CSV ({error}); close each quote, and double one inside a value"
         ) from None
+
+
+def embedded_json(value: Any) -> Any:
+    """The list or object in a text that holds one as JSON, as a CSV cell must. Any other value is left as it is."""
+    if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
+        with suppress(ValueError, RecursionError):
+            return json.loads(value)
+    return value
 
 
 def count(value: Any, name: str, line: int) -> int | None:

@@ -12,8 +12,17 @@ from numpy.typing import NDArray
 
 from latbench.errors import BadInput
 from latbench.files.source import quote
+from latbench.spec.workload import TimeUnit
 
 _EPOCH = datetime(1970, 1, 1)
+_PER_SECOND = {"Seconds": 1, "Milliseconds": 1e3, "Microseconds": 1e6, "Nanoseconds": 1e9}
+_MAX_TIME = 1e19
+_MAX_SPAN_S = 1e9
+_UNIX_SECONDS = (1.5e9, 2.2e9)  # 2017 to 2039
+# Below these mean gaps between rows, seconds are as likely as milliseconds.
+_MIN_FRACTIONAL_GAP_MS = 100
+_MIN_WHOLE_GAP_MS = 10
+_MIN_MOONCAKE_GAP_MS = 2
 _ISO = "write times as 2023-11-16 18:17:03.979"
 _DATE_AND_TIME = re.compile(
     r"(.{6,40}?)[\sT,]+(\d\d?):([0-5]\d)(?::([0-5]\d(?:[.,]\d+)?))?\s*(?:([AP])\.?M\.?)?"
@@ -85,10 +94,10 @@ class Dates:
 
 
 class Numbers:
-    """Times as numbers of one unit."""
+    """Times as numbers, whose unit may be known only once all are read."""
 
-    def __init__(self, unit: str, separator: str) -> None:
-        self._unit, self._values = unit, array("d")
+    def __init__(self, separator: str) -> None:
+        self._values = array("d")
         # Semicolons part the columns where a comma is the decimal mark, and there a point groups thousands.
         self._doubtful = re.compile(r"[1-9]\d{0,2}" + ("[.,]" if separator == ";" else ",") + r"\d{3}")
 
@@ -97,8 +106,8 @@ class Numbers:
             number = float(value) if type(value) in (int, float) else self._parse(str(value).strip(), line)
         except (ValueError, OverflowError):
             number = math.nan
-        if not abs(number) < 1e14:
-            raise BadInput(f"line {line}: the time is {quote(value)}; write a number of {self._unit}")
+        if not abs(number) < _MAX_TIME:
+            raise BadInput(f"line {line}: the time is {quote(value)}; write a number")
         self._values.append(number)
 
     def _parse(self, text: str, line: int) -> float:
@@ -108,6 +117,34 @@ class Numbers:
             raise BadInput(f"line {line}: the time {text} may have thousands or decimals; save the numbers unformatted")
         return float("".join(text.split()).replace(",", "."))
 
-    def seconds(self) -> NDArray[np.float64]:
+    def doubt_about_milliseconds(self, has_mooncake_blocks: bool) -> str | None:
+        """What suggests another unit. Mooncake's times are whole milliseconds, but others use its column names too."""
         values = np.asarray(self._values)
-        return np.asarray((values - values.min()) / {"seconds": 1, "milliseconds": 1000}[self._unit])
+        mean_gap = np.ptp(values) / max(len(values) - 1, 1)
+        if not mean_gap:
+            return None
+        if _UNIX_SECONDS[0] <= values.min() <= _UNIX_SECONDS[1]:
+            return "they look like Unix times in seconds"
+        if values.min() > _UNIX_SECONDS[1] * 1000:
+            return "they look like Unix times in microseconds or nanoseconds"
+        if (values % 1).any():
+            min_gap_ms = _MIN_FRACTIONAL_GAP_MS
+        else:
+            min_gap_ms = _MIN_MOONCAKE_GAP_MS if has_mooncake_blocks else _MIN_WHOLE_GAP_MS
+        if mean_gap < min_gap_ms:
+            return f"seconds give {1 / mean_gap:.3g} requests a second, and milliseconds give {1000 / mean_gap:,.0f}"
+        return None
+
+    def seconds(self, unit: TimeUnit) -> NDArray[np.float64]:
+        values = np.asarray(self._values)
+        at_s = np.asarray((values - values.min()) / _PER_SECOND[unit])
+        if at_s.max() > _MAX_SPAN_S:
+            raise BadInput(
+                f"as {unit.lower()}, the times span over 30 years; check them, and load.replay.trace.timeUnit"
+            )
+        return at_s
+
+
+def is_date(value: Any) -> bool:
+    """Whether a time is meant as a date, and not as a number."""
+    return bool(re.search(r"\d[-/:T]\d", str(value)))

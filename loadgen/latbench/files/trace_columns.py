@@ -5,63 +5,59 @@ from array import array
 from collections.abc import Iterator, Sequence
 from itertools import chain
 from operator import itemgetter
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from latbench.errors import BadInput
 from latbench.files.objects import is_json, read_objects
+from latbench.files.parquet import Parquet
 from latbench.files.source import Text, quote
-from latbench.files.tables import count, find_header, plain_name, read_table
-from latbench.files.times import Dates, Numbers
-from latbench.spec.workload import MOST_TOKENS
+from latbench.files.tables import count, embedded_json, find_header, plain_name, read_table
+from latbench.files.times import Dates, Numbers, is_date
+from latbench.files.trace_formats import MOONCAKE, TraceFormat, format_of, unknown_format
+from latbench.spec.workload import MOST_TOKENS, TimeUnit
 
 BLOCK_SIZES = (512, 256, 128, 64, 32, 16, 1024)  # Mooncake's own comes first.
 Indices = NDArray[np.int64]
 Blocks = NDArray[np.uint32 | np.uint64]
+_Rows = Iterator[tuple[int, Sequence[Any]]]
+"""Each row's line, with its time, its lengths and any block ids."""
+_SET_UNIT = "set load.replay.trace.timeUnit to Seconds, Milliseconds, Microseconds or Nanoseconds"
 
 
-class _Format(NamedTuple):
-    name: str
-    columns: tuple[str, str, str]
-    unit: str | None
+def _table_rows(text: Text) -> tuple[TraceFormat, str, _Rows]:
+    header = find_header(text, lambda names: bool(format_of(names)))
+    if not header or not (form := format_of(header.names)):
+        raise unknown_format(1, text.head.partition("\n")[0])
+    used = list(map(plain_name, form.columns[:3]))
+    if "hashids" in header.names:
+        used.append("hashids")
+    pick = itemgetter(*map(header.names.index, used))
+    return form, header.separator, ((line, pick(cells)) for line, cells in read_table(text, header, used))
 
 
-_FORMATS = (
-    _Format("Azure", ("TIMESTAMP", "ContextTokens", "GeneratedTokens"), None),
-    _Format("Mooncake", ("timestamp", "input_length", "output_length"), "milliseconds"),
-    _Format("BurstGPT", ("Timestamp", "Request tokens", "Response tokens"), "seconds"),
-)
+def _format_and_keys(written: list[str], line: int) -> tuple[TraceFormat, list[str]]:
+    spelled = {plain_name(key): key for key in written}
+    if not (form := format_of(list(spelled))):
+        raise unknown_format(line, written)
+    return form, [*(spelled[plain_name(name)] for name in form.columns[:3]), spelled.get("hashids", "hash_ids")]
 
 
-def _format_of(names: list[str]) -> _Format | None:
-    return next((form for form in _FORMATS if all(plain_name(name) in names for name in form.columns)), None)
-
-
-def _unknown(line: int, found: object) -> BadInput:
-    known = "; or ".join(f"{', '.join(form.columns)} ({form.name})" for form in _FORMATS)
-    return BadInput(f"line {line}: found {quote(found)}; a trace needs the columns {known}")
-
-
-def _records(text: Text) -> tuple[_Format, str, Iterator[tuple[int, Sequence[Any]]]]:
-    """The format, the separator, and each row's line with its time, lengths and any block ids."""
-    if not is_json(text):
-        header = find_header(text, lambda names: bool(_format_of(names)))
-        if not header or not (form := _format_of(header.names)):
-            raise _unknown(1, text.head.partition("\n")[0])
-        used = list(map(plain_name, form.columns))
-        if "hashids" in header.names:
-            raise BadInput(f"line {header.line}: hash_ids are read only from JSON; use the JSONL file")
-        pick = itemgetter(*map(header.names.index, used))
-        return form, header.separator, ((line, pick(cells)) for line, cells in read_table(text, header, used))
-    objects = read_objects(text)
-    line, first = next(objects, (1, {}))
-    spelled = {plain_name(key): key for key in first}
-    if not (form := _format_of(list(spelled))):
-        raise _unknown(line, list(first))
-    keys = [*(spelled[plain_name(name)] for name in form.columns), spelled.get("hashids", "hash_ids")]
-    return form, "", ((line, [*map(row.get, keys)]) for line, row in chain([(line, first)], objects))
+def _rows(file: Text | Parquet) -> tuple[TraceFormat, str, _Rows]:
+    """The format, a CSV file's separator, and the rows."""
+    if isinstance(file, Parquet):
+        form, keys = _format_and_keys(file.columns, 1)
+        objects = file.rows([key for key in keys if key in file.columns])
+    elif is_json(file):
+        rest = read_objects(file)
+        line, first = next(rest, (1, {}))
+        form, keys = _format_and_keys(list(first), line)
+        objects = chain([(line, first)], rest)
+    else:
+        return _table_rows(file)
+    return form, "", ((line, [*map(row.get, keys)]) for line, row in objects)
 
 
 def _block_number(block: float | str) -> int:
@@ -76,20 +72,36 @@ def _block_number(block: float | str) -> int:
 class Columns:
     """A whole file in a few bytes a row. All is needed before the window is known, as rows may be out of order."""
 
-    def __init__(self, text: Text) -> None:
-        self.form, separator, records = _records(text)
-        self.times = Numbers(self.form.unit, separator) if self.form.unit else Dates()
+    def __init__(self, file: Text | Parquet) -> None:
+        self.form, separator, rows = _rows(file)
+        if (first := next(rows, None)) is None:
+            raise BadInput("the trace has no rows")
+        self.times = Dates() if is_date(first[1][0]) else Numbers(separator)
         self.lines, self.prompts, self.outputs = array("I"), array("i"), array("i")
         self.blocks, self.offsets = array("I"), array("q", [0])
-        for line, values in records:
+        for line, values in chain([first], rows):
             self.times.add(values[0], line)
             self.prompts.append(self._tokens(values, 1, line))
             self.outputs.append(self._tokens(values, 2, line))
             self.lines.append(line)
             if len(values) > 3:
                 self._add_blocks(values[3], line)
-        if not self.lines:
-            raise BadInput("the trace has no rows")
+
+    def seconds(self, stated_unit: TimeUnit | None, block_tokens: int) -> tuple[NDArray[np.float64], list[str]]:
+        """Each row's time, and a note where its unit was assumed."""
+        if isinstance(self.times, Dates):
+            return self.times.seconds(), []
+        if unit := stated_unit or self.form.unit:
+            return self.times.seconds(unit), []
+        if self.form != MOONCAKE:
+            raise BadInput(f"{self.form.columns[0]} holds numbers, which may be seconds or milliseconds; {_SET_UNIT}")
+        has_mooncake_blocks = bool(self.blocks) and block_tokens == BLOCK_SIZES[0]
+        if doubt := self.times.doubt_about_milliseconds(has_mooncake_blocks):
+            raise BadInput(f"the unit of the times is in doubt: {doubt}; {_SET_UNIT}")
+        note = (
+            "Times are read as milliseconds, as in Mooncake's traces. If they are not, set load.replay.trace.timeUnit."
+        )
+        return self.times.seconds("Milliseconds"), [] if has_mooncake_blocks else [note]
 
     def _tokens(self, values: Sequence[Any], column: int, line: int) -> int:
         value = values[column]
@@ -100,6 +112,8 @@ class Columns:
         return tokens if tokens <= MOST_TOKENS else MOST_TOKENS + 1
 
     def _add_blocks(self, ids: Any, line: int) -> None:
+        if isinstance(ids, str):
+            ids = embedded_json(ids) if ids.strip() else None
         try:
             self.blocks.fromlist([] if ids is None else ids)
         except (TypeError, OverflowError):

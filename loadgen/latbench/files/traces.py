@@ -7,11 +7,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from latbench.errors import BadInput
+from latbench.files.parquet import Parquet
 from latbench.files.rows import Skipped
 from latbench.files.skips import LINES_SHOWN
-from latbench.files.source import Text, open_text
+from latbench.files.source import Text, open_file
 from latbench.files.trace_columns import BLOCK_SIZES, Blocks, Columns, Indices
-from latbench.spec.workload import MOST_TOKENS
+from latbench.spec.workload import MOST_TOKENS, TimeUnit
 
 LONGEST_TICK_S = 5.0
 Floats = NDArray[np.float64]
@@ -91,16 +92,17 @@ def _sendable(columns: Columns, rows: Indices) -> tuple[NDArray[np.bool_], list[
     return keep, skipped
 
 
-def _read(text: Text, start_s: float, duration_s: float | None) -> Trace:
-    columns = Columns(text)
+def _read(file: Text | Parquet, start_s: float, duration_s: float | None, unit: TimeUnit | None) -> Trace:
+    columns = Columns(file)
     block_tokens = columns.block_tokens() if columns.blocks else BLOCK_SIZES[0]
-    at_s = columns.times.seconds()
+    at_s, unit_notes = columns.seconds(unit, block_tokens)
     del columns.times
     rows = np.argsort(at_s, kind="stable")
     at_s = np.round(at_s[rows] - at_s.min(), 6)
     tick_s, notes = _spread(at_s)
     if block_tokens != BLOCK_SIZES[0]:
-        notes.append(f"The hash_ids fit blocks of {block_tokens} tokens. Times are still read as {columns.form.unit}.")
+        notes.append(f"The hash_ids fit blocks of {block_tokens} tokens.")
+    notes += unit_notes
     window = _window(at_s, start_s, duration_s)
     keep, skipped = _sendable(columns, rows[window])
     rows = rows[window][keep]
@@ -116,7 +118,9 @@ def _read(text: Text, start_s: float, duration_s: float | None) -> Trace:
     return Trace(at_s, *lengths, blocks, offsets, block_tokens, tick_s, total, name, digest.hexdigest(), skipped, notes)
 
 
-def read_trace(location: str, start_s: float = 0, duration_s: float | None = None) -> Trace:
+def read_trace(
+    location: str, start_s: float = 0, duration_s: float | None = None, unit: TimeUnit | None = None
+) -> Trace:
     """The rows from start_s after the earliest one, for duration_s or to the end."""
-    with open_text(location) as text:
-        return _read(text, start_s, duration_s)
+    with open_file(location) as file:
+        return _read(file, start_s, duration_s, unit)
