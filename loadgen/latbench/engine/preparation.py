@@ -12,9 +12,9 @@ from latbench.engine.fleet import Fleet
 from latbench.engine.preflight import Preflight
 from latbench.engine.reach import blocked_hop
 from latbench.engine.watch import Watch
-from latbench.errors import BadInput, CannotMeasure
+from latbench.errors import CannotMeasure
 from latbench.planning.calls import plain_text
-from latbench.planning.material import prepare, read_file
+from latbench.planning.material import check_replay_rate, long_prompt_tokens, prepare, read_file, usual_output_tokens
 from latbench.planning.orders import Reach, Route
 from latbench.planning.planner import Planner
 from latbench.planning.shapes import classes_in
@@ -32,7 +32,7 @@ def prepare_run(assignment: Assignment, route: Route, watch: Watch, result: Targ
         raise blocked
     discovery = Discovery(route)
     discovery.look()
-    preflight = Preflight(route, discovery, spec.load.timeout.seconds)
+    preflight = Preflight(route, discovery, spec.load.min_timeout_s, usual_output_tokens(spec))
     model = _identify(assignment, discovery, preflight, setup)
     material = prepare(
         spec, file, setup.max_model_len, lambda turns: discovery.count_tokens(model, turns, plain_text(turns))
@@ -41,20 +41,20 @@ def prepare_run(assignment: Assignment, route: Route, watch: Watch, result: Targ
     result.problems, setup.data_digest = material.problems, material.digest
     planner = Planner(spec, material, model, target.extra_body or {}, preflight.fit, discovery.contexts.get)
     stages = planner.stages()
-    if (cap := assignment.most_rate) and spec.load.replay and (stages[0].rate or 0) > cap:
-        raise BadInput(f"load.replay: its mean rate is over the administrator's cap of {cap:g}; lower its speed")
+    if assignment.most_rate and spec.load.replay:
+        check_replay_rate(spec, stages[0], assignment.most_rate)
 
     watch.scrape()
     setup.cache_config = {label: redact(route, text) for label, text in watch.scraper.cache_config.items()} or None
     result.started = time.time()
     try:
         for stage in stages if stages else [None]:
-            planner.molds(stage)
+            for mold in planner.molds(stage):
+                preflight.check_long_prompt(mold.body, long_prompt_tokens(mold, material))
     finally:
         result.totals = Totals(preflight=tally(np.frombuffer(pack(preflight.flights).records, RECORD)))
+    result.problems += preflight.problems()
     _describe(setup, preflight)
-    last = preflight.flights[-1].reply
-    planner.idle_ttft_s = (last.now_ns - last.start_ns) / 1e9
     return planner
 
 

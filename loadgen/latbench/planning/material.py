@@ -8,19 +8,21 @@ from msgspec.structs import replace
 
 from latbench.errors import BadInput
 from latbench.files.prompts import read_prompts
-from latbench.files.rows import Message, Prompts, Row, Skipped
+from latbench.files.rows import Message, Prompts, Row, Skipped, Turn
 from latbench.files.traces import Trace, read_trace
 from latbench.planning.calls import DEFAULT_OUTPUT_TOKENS, plain_text
 from latbench.planning.lengths import table_of
-from latbench.planning.orders import Recording
+from latbench.planning.orders import Mold, Recording
 from latbench.planning.replay import recording_of
-from latbench.planning.shapes import all_classes, has_conversations
+from latbench.planning.shapes import all_classes, classes_in, has_conversations
 from latbench.result.stage import Problem
 from latbench.spec.benchmark import BenchmarkSpec
+from latbench.spec.load import Stage
 
 _FRAMING_TOKENS = 16  # our unique lead, and a turn's part of the chat template
 _FEWEST_BYTES_PER_TOKEN = 3
 _MOST_BYTES_PER_TOKEN = 16
+_PROSE_BYTES_PER_TOKEN = 4.5
 TokenCounter = Callable[[list[Message]], int | None]
 
 
@@ -38,7 +40,8 @@ def read_file(spec: BenchmarkSpec, location: str | None) -> Prompts | Trace | No
     if location is None:
         return None
     if replay := spec.load.replay:
-        return read_trace(location, replay.start_seconds, replay.duration.seconds if replay.duration else None)
+        duration_s = replay.duration.seconds if replay.duration else None
+        return read_trace(location, replay.start_seconds, duration_s, replay.trace.time_unit)
     return read_prompts(location, spec.load.seed, conversations=has_conversations(spec))
 
 
@@ -57,6 +60,46 @@ def prepare(
     material.problems = [Problem(kind="RowsSkipped", effect="Note", message=message) for message in left_out]
     material.problems += [Problem(kind="File", effect="Note", message=note) for note in file.notes]
     return material
+
+
+def check_replay_rate(spec: BenchmarkSpec, replay: Stage, max_rate: float) -> None:
+    """With conversations, each row of the trace starts one, and the cap counts every turn."""
+    turns = max(shape.conversation.turns if shape.conversation else 1 for shape in classes_in(spec, None))
+    rate = (replay.rate or 0) * turns
+    if rate > max_rate:
+        raise BadInput(
+            f"load.replay: its mean rate of {rate:.4g} requests/s, counting every turn, is over the administrator's"
+            f" cap of {max_rate:g}; lower its speed"
+        )
+
+
+def usual_output_tokens(spec: BenchmarkSpec) -> int:
+    """The largest median of any class. A server that refuses this limit cannot be measured."""
+    tables = [table_of(shape.output_tokens or DEFAULT_OUTPUT_TOKENS) for shape in all_classes(spec)]
+    return max(table[len(table) // 2] for table in tables)
+
+
+def long_prompt_tokens(mold: Mold, material: Material) -> int:
+    """A conversation's last prompt: from the longest row of a prompt file, or else at the 99th percentile."""
+    if material.recording:
+        first_turn = np.percentile(np.frombuffer(material.recording.prompt_tokens, np.int32), 99)
+    elif mold.prompt_tokens:
+        first_turn = np.percentile(mold.prompt_tokens, 99)
+    else:
+        return max(_last_prompt_tokens(row, mold) for row in material.rows)
+    later_turn = np.median(mold.output_tokens or [DEFAULT_OUTPUT_TOKENS]) + np.median(mold.turn_tokens or [0])
+    return round(first_turn + (mold.turns - 1) * later_turn)
+
+
+def _last_prompt_tokens(row: Row, mold: Mold) -> int:
+    follow_ups = row.follow_ups[: mold.turns - 1]
+    text_bytes = _size([*row.messages, *({"content": turn.content} for turn in follow_ups)])
+    if mold.output_tokens:
+        replies = len(follow_ups) * mold.output_tokens[len(mold.output_tokens) // 2]
+    else:
+        answered: list[Row | Turn] = [row, *follow_ups]
+        replies = sum(turn.output_tokens or DEFAULT_OUTPUT_TOKENS for turn in answered[:-1])
+    return round(text_bytes / _PROSE_BYTES_PER_TOKEN) + replies
 
 
 def _size(messages: list[Message]) -> int:

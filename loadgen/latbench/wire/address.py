@@ -1,5 +1,6 @@
 """Turns a target's URL, headers and key into what goes on the wire."""
 
+import re
 import ssl
 from base64 import b64encode
 from dataclasses import dataclass, field
@@ -13,15 +14,45 @@ from latbench.planning.orders import Route
 from latbench.wire.keys import read_key
 from latbench.wire.tls import tls_context
 
+_VERSION = re.compile(r"v\d.*")
+_INVOCATIONS = "/invocations"  # Databricks serves each model at /serving-endpoints/NAME/invocations.
 
-def api_url(url: str, endpoint: str) -> str:
-    """A path that holds a version, or ends in /openai or a deployment's name, is the API's root as it stands."""
-    parts = urlsplit(url)
-    root = parts.path.rstrip("/").removesuffix("/completions").removesuffix("/chat")
-    steps = root.split("/")
-    if not any(step[:1] == "v" and step[1:2].isdigit() for step in steps) and steps[-2:-1] != ["deployments"]:
+
+def _root(url: str) -> str:
+    return urlsplit(url).path.rstrip("/").removesuffix("/completions").removesuffix("/chat")
+
+
+def version_choices(url: str) -> list[bool]:
+    """Whether /v1 follows the URL's path: the likelier answer, and then the other if it could be right."""
+    steps = _root(url).split("/")
+    if _VERSION.fullmatch(steps[-1]):
+        return [False]
+    is_endpoint = urlsplit(url).path.rstrip("/").endswith(("/completions", _INVOCATIONS))
+    is_root = any(map(_VERSION.fullmatch, steps)) or steps[-2:-1] == ["deployments"]
+    return [False, True] if is_endpoint or is_root else [True, False]
+
+
+def _with_path(url: str, path: str) -> str:
+    return urlsplit(url)._replace(path=path, fragment="").geturl()
+
+
+def api_url(url: str, endpoint: str, add_version: bool | None = None) -> str:
+    root = _root(url)
+    if version_choices(url)[0] if add_version is None else add_version:
         root += "/v1"
-    return parts._replace(path=f"{root}/{endpoint}", fragment="").geturl()
+    if root.endswith(_INVOCATIONS) and endpoint.endswith("completions"):
+        return _with_path(url, root)
+    return _with_path(url, f"{root}/{endpoint}")
+
+
+def server_url(url: str, endpoint: str) -> str:
+    """Of an endpoint that stands beside the version, such as vLLM's /tokenize."""
+    parent, _, last_step = _root(url).rpartition("/")
+    return _with_path(url, f"{parent if _VERSION.fullmatch(last_step) else _root(url)}/{endpoint}")
+
+
+def generation_url(route: Route, url: str) -> str:
+    return api_url(url, "chat/completions" if route.chat else "completions", route.add_version)
 
 
 def headers_of(route: Route) -> dict[str, str]:
@@ -57,7 +88,7 @@ def _port(parts: SplitResult) -> int:
 
 
 def address_of(route: Route, url: str) -> Address:
-    url = api_url(url, "chat/completions" if route.chat else "completions")
+    url = generation_url(route, url)
     peer = server = urlsplit(url)
     secure = server.scheme == "https"
     path = server._replace(scheme="", netloc="").geturl()

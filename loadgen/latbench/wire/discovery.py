@@ -4,6 +4,7 @@ import contextlib
 import json
 from dataclasses import dataclass, field
 from typing import Any
+from urllib.parse import urlsplit
 
 import requests
 import urllib3
@@ -11,13 +12,15 @@ import urllib3
 from latbench.errors import CannotMeasure
 from latbench.files.rows import Message
 from latbench.planning.orders import Route
-from latbench.wire.address import api_url, headers_of
+from latbench.wire.address import api_url, headers_of, server_url, version_choices
 from latbench.wire.events import complaint_in
 from latbench.wire.keys import holds_key, redact
 from latbench.wire.tls import VerifiedTls
 
 _TIMEOUT_S = 30  # A busy server that missed this would seem to list no model.
 _MOST_BYTES = 16 << 20
+# AWS's API Gateway answers an unknown path with 403.
+WRONG_PATH_ERRORS = frozenset({"HTTP 403", "HTTP 404", "HTTP 405"})
 _SERVERS = {"latbench-simulator": "simulator", "vllm": "vLLM", "vllm-frontend-rs": "vLLM", "llamacpp": "llama.cpp"}
 
 
@@ -36,19 +39,29 @@ class Discovery:
         """A gateway need not answer any of this. What is wrong with it shows in the first real request."""
         self._session.trust_env = self.route.may_use_proxy
         self._session.mount("https://", VerifiedTls(self.route.ca_file, self.route.server_name))
-        status, listing = self._ask("models")
-        if status != 200:
-            self._unlisted = f"the list of models could not be read ({listing})"
-        elif isinstance(listing, dict) and isinstance(listing.get("data"), list):
-            for model in listing["data"]:
-                with contextlib.suppress(AttributeError, KeyError, TypeError, ValueError):
-                    context = model.get("max_model_len") or (model.get("meta") or {}).get("n_ctx")
-                    self.contexts[str(model["id"])] = int(context) if context else None
-                    self.server = self.server or _SERVERS.get(model.get("owned_by"))
+        for model in self._list_models():
+            with contextlib.suppress(AttributeError, KeyError, TypeError, ValueError):
+                context = model.get("max_model_len") or (model.get("meta") or {}).get("n_ctx")
+                self.contexts[str(model["id"])] = int(context) if context else None
+                self.server = self.server or _SERVERS.get(model.get("owned_by"))
         if self.server:
-            _, found = self._ask("../props" if self.server == "llama.cpp" else "../version")
+            _, found = self._ask(server_url(self.route.urls[0], "props" if self.server == "llama.cpp" else "version"))
             if isinstance(found, dict) and (version := found.get("version") or found.get("build_info")):
                 self.version = redact(self.route, str(version))
+
+    def _list_models(self) -> list[Any]:
+        failures = []
+        for add_version in version_choices(self.route.urls[0]):
+            url = api_url(self.route.urls[0], "models", add_version)
+            status, listing = self._ask(url)
+            if status == 200:
+                models = listing.get("data") if isinstance(listing, dict) else listing  # Together sends a bare list.
+                return models if isinstance(models, list) else []
+            failures.append(f"GET {urlsplit(url).path}: {listing}")
+            if f"HTTP {status}" not in WRONG_PATH_ERRORS:
+                break
+        self._unlisted = f"the list of models could not be read ({failures[0]})"
+        return []
 
     def choose_model(self, wanted: str | None) -> str | None:
         """None where the server could not be asked at all, which a request will explain better."""
@@ -71,18 +84,18 @@ class Discovery:
         if self._can_tokenize:
             prompt = {"messages": messages} if self.route.chat else {"prompt": text}
             body = {"content": text} if self.server == "llama.cpp" else {"model": model, **prompt}
-            status, found = self._ask("../tokenize", body)
+            status, found = self._ask(server_url(self.route.urls[0], "tokenize"), body)
             if isinstance(found, dict) and isinstance(found.get("tokens"), list):
                 return len(found["tokens"])
             self._can_tokenize = status == 400
         return None
 
-    def _ask(self, endpoint: str, body: dict[str, Any] | None = None) -> tuple[int, Any]:
+    def _ask(self, url: str, body: dict[str, Any] | None = None) -> tuple[int, Any]:
         """The status, and the reply's JSON or what went wrong. No redirect is followed: it would take the key."""
         try:
             with self._session.request(
                 "POST" if body else "GET",
-                api_url(self.route.urls[0], endpoint),
+                url,
                 json=body,
                 headers=headers_of(self.route),
                 auth=lambda request: request,  # or ~/.netrc would replace the key
