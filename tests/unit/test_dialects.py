@@ -231,6 +231,35 @@ def test_a_tool_calls_opening_that_a_parser_swallows_does_not_lower_tpot(running
     assert_times(measure(events[:1] + events[13:], tokens, rng), tokens[12:])
 
 
+def test_a_few_replies_that_came_at_once_have_no_tpot_and_are_no_goodput():
+    tokens = timeline(random.Random(0), answer=60)
+    at_once = [replace(token, at_ms=2000 + place / 100) for place, token in enumerate(tokens)]
+    replies = [read(stream(own), 60) for own in (tokens, tokens, tokens, at_once)]
+    stage = stage_of(replies, 60, [{"metric": "tpot", "max": "10s"}])
+    assert (stage.tpot_ms.count, stage.goodput_per_second / stage.requests_per_second) == (3, pytest.approx(0.75))
+    assert "OnePiece" in {problem.kind for problem in stage.problems} and not stage.objectives[0].met
+
+
+def test_no_order_of_events_and_counts_raises_or_gives_an_impossible_figure():
+    rng, replies = random.Random(0), []
+    call = {"tool_calls": [{"function": {"arguments": "{"}}]}
+    deltas = [{}, {"role": "assistant"}, {"reasoning": " hm"}, {"content": [{"text": " a"}]}, call]
+    deltas += [{"content": text} for text in ("", " a", " a b c", "<think>", "</think>", "\n", "語")]
+
+    def counts():
+        sizes = [0, 1, 2, 3, 8, 40, 2**31 - 1 - dialects.PROMPT_TOKENS]
+        return usage(rng.choice(sizes), rng.choice([None, *sizes]), rng.choice(sizes))
+
+    for _ in range(1000):
+        own, times_ms = rng.sample(deltas, 3), sorted(rng.choices(range(1, 30), k=rng.randint(1, 14)))
+        events = [(at_ms, chunk(rng.choice(own), usage=rng.choice([None, None, counts()]))) for at_ms in times_ms]
+        replies.append(reply := read([*events, (30, chunk({}, "length")), (30, {"usage": counts()})], 8))
+        count = reply.count()
+        assert 0 <= count.hidden <= count.billed and count.timed >= 0 and list(reply.times) == sorted(reply.times)
+    stage = stage_of(replies, 8)
+    assert 0 < stage.tpot_ms.min <= stage.tpot_ms.max < 30
+
+
 def test_the_completions_api_with_a_block_of_zeros_in_every_event():
     tokens = timeline(rng := random.Random(0), answer=30)
     zeros = dict.fromkeys(("prompt_tokens", "completion_tokens", "total_tokens"), 0)

@@ -174,6 +174,21 @@ def test_a_late_read_doubts_only_the_tokens_that_its_stamp_is_not_for():
     assert reply.blur(2, 5) and reply.last_doubt_ns == 5
 
 
+def test_a_late_read_keeps_its_doubt_when_empty_events_prove_to_be_tokens():
+    reply = Reply(True, 9)
+    reply.feed(HEAD + chunk(event({"role": "assistant"}) + event("")), 10 * MS)
+    reply.blur(0, 4 * MS, stamped=False)
+    reply.feed(chunk(event(" a")), 20 * MS)
+    reply.feed(chunk(event(" b") + event(" c")), 40 * MS)
+    reply.blur(1, 9 * MS)
+    reply.feed(chunk(event(" d", "length") + usage(1, 5)) + b"0\r\n\r\n", 50 * MS)
+    assert (times_ms(reply), list(reply.blurred), reply.first_doubt_ns) == ([10, 20, 40, 40, 50], [2, 3], 4 * MS)
+
+
+def test_an_event_that_is_never_completed_fails_the_reply():
+    assert read((1, event("a")), (2, b'data: {"choices": [\n\n'), (3, event("b", "stop"))).error[0] == "BadReply"
+
+
 def test_no_damage_to_a_reply_raises_or_leaves_it_open():
     rng = random.Random(1)
     responses = [Path(f"{exchange}.response").read_bytes()[:4000] for exchange in EXCHANGES]
@@ -191,6 +206,7 @@ def test_no_damage_to_a_reply_raises_or_leaves_it_open():
         reply.closed()
         assert reply.done and (reply.error or (reply.times and reply.finish_reason))
         join_answer(reply.parts)
+        assert reply.count().timed >= 0
         outcomes.add(reply.error and reply.error[0])
     assert {None, "BadReply", "Disconnected"} <= outcomes
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
 from latbench.analysis.percentiles import Sample
@@ -100,6 +101,12 @@ def _count_problems(ok: Records) -> Iterator[Problem]:
         )
 
 
+def _one_piece_problems(ok: Records) -> Iterator[Problem]:
+    lacks_tpot = (ok["ttft_ms"] > 0) & (ok["output_tokens"] > 1) & np.isnan(ok["tpot_ms"])
+    if replies := int((lacks_tpot & (ok["mismatch"] == Mismatch.NONE)).sum()):
+        yield _note("OnePiece", f"{replies} of {len(ok)} replies showed all their text at once. They {_NO_TPOT}")
+
+
 def _thinking_problems(stage: StageResult, ok: Records) -> Iterator[Problem]:
     if inline := int(ok["inline_thinking"].sum()):
         yield _note(
@@ -124,6 +131,8 @@ def caveats(stage: StageResult, records: Records, buffered: bool) -> Iterator[Pr
             " are left out. Turn off the proxy's response buffering"
         )
         yield Problem(kind="StreamBuffered", effect="NotComparable", message=message)
+    else:
+        yield from _one_piece_problems(ok)
     yield from _length_problems(ok)
     yield from _count_problems(ok)
     yield from _thinking_problems(stage, ok)

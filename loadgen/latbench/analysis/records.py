@@ -9,7 +9,8 @@ from msgspec import Struct, field
 from numpy.typing import NDArray
 
 from latbench.planning.calls import Call
-from latbench.wire.counting import TokenCount
+from latbench.wire.counting import AT_ONCE_NS, TokenCount
+from latbench.wire.finish_reasons import AT_LIMIT
 from latbench.wire.reply import Reply
 
 RECORD = np.dtype(
@@ -98,7 +99,7 @@ class Flight(Struct, gc=False, eq=False):
 
 
 def _ending(reply: Reply) -> Ending:
-    if reply.finish_reason in ("length", "max_tokens", "model_length"):
+    if reply.finish_reason in AT_LIMIT:
         return Ending.AT_LIMIT
     if reply.finish_reason == "stop":
         return Ending.STOP_AFTER_SENTENCE if reply.content.ends_a_sentence else Ending.STOP_IN_SENTENCE
@@ -108,7 +109,7 @@ def _ending(reply: Reply) -> Ending:
 def _tpot_ms(reply: Reply, count: TokenCount) -> float:
     decoding_ns = reply.times[-1] - reply.times[count.first_timed] if count.timed else 0
     # Tokens that all came at once say nothing of the speed at which they were made.
-    return decoding_ns / count.timed / 1e6 if decoding_ns > 0 else math.nan
+    return decoding_ns / count.timed / 1e6 if decoding_ns > AT_ONCE_NS * count.timed else math.nan
 
 
 def _record(flight: Flight, count: TokenCount) -> tuple[float, ...]:

@@ -138,7 +138,7 @@ def count_tokens(usage: Usage | None, stream: Stream) -> TokenCount:
     count = TokenCount(billed, hidden_reasoning(billed, reasoning, stream))
 
     rise = stream.last_count - stream.first_count
-    if stream.first_count and rise > 0 and rise >= len(times) - 1 - slack(billed):
+    if 0 < stream.first_count < stream.last_count <= billed and rise >= len(times) - 1 - slack(billed):
         count.timed = rise
         is_text = content.first_piece and not content.called_tool
         if is_text and stream.first_count > MAX_CONTROL_TOKENS and not count.hidden:
@@ -157,7 +157,7 @@ def count_tokens(usage: Usage | None, stream: Stream) -> TokenCount:
         count.timed = max(tokens - 1, 0)
     elif tokens > events:
         _explain_extra_tokens(count, tokens, stream)
-    elif content.reasoned and abs(tokens - answer_events) <= slack(tokens):
+    elif content.reasoned and min(tokens, answer_events) > 0 and abs(tokens - answer_events) <= slack(tokens):
         count.first_timed, count.timed = stream.answer_index, tokens - 1  # usage counts the answer alone
     else:
         count.mismatch = Mismatch.UNCOUNTED_EVENTS

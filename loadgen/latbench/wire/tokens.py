@@ -26,14 +26,13 @@ from latbench.wire.events import (
     decode_identity,
     is_truncated,
 )
+from latbench.wire.finish_reasons import ABORTED, FILTERED
 
 ERROR_BYTES = 64 << 10
 _MAX_DATA_LINES = 256
 _LAST_TOKENS = 6
 DEFAULT_TOLERANCE = 1_000_000, 0.01
 """The timing error that does no harm: nanoseconds, or a share of what is timed if that is more."""
-_ABORTED = {"abort", "error", "cancelled", "network_error", "insufficient_system_resource"}
-_FILTERED = {"content_filter", "content_filtered", "sensitive", "guardrail_intervened", "safety", "recitation"}
 
 
 class Tokens:
@@ -296,9 +295,9 @@ class Tokens:
         self.error, self.done = self.error or self._shortfall(cut), True
 
     def _shortfall(self, cut: bool) -> tuple[str, str] | None:
-        if self.finish_reason in _ABORTED:
+        if self.finish_reason in ABORTED:
             return "Aborted", f"the server ended the reply with finish_reason {self.finish_reason}"
-        if self.finish_reason in _FILTERED:
+        if self.finish_reason in FILTERED:
             return "ContentFiltered", f"a content filter ended the reply (finish_reason {self.finish_reason})"
         if cut and not self.finish_reason:
             return "Disconnected", f"the connection closed after {len(self.times)} token events"
