@@ -99,6 +99,7 @@ def test_masking_takes_time_in_proportion_to_the_text(unit):
     "target",
     [
         {"url": "https://me:canary@llm.example"},
+        {"url": "https://me:canary/a@llm.example"},
         {"url": "https://llm.example/v1?api_key=canary"},
         {"url": "https://llm.example", "headers": [{"name": "Authorization", "value": "canary"}]},
         {"url": "https://llm.example", "apiKey": "canary"},

@@ -1,6 +1,8 @@
 """The driver of a local run: it is the coordinator's site, and keeps the output folder up to date."""
 
+import os
 import secrets
+import shutil
 import signal
 import tempfile
 import time
@@ -112,8 +114,18 @@ class LocalRun:
                 spare = OutputFolder(Path(tempfile.mkdtemp(prefix=f"latbench-{self.name}-")))
                 self._output = self._cleanup.enter_context(spare)
                 self._ticker.say(f"Writing to {spare.path} instead")
+                if self._keeps_records:
+                    self._move_records_to(spare)
                 return write(spare)
         return []
+
+    def _move_records_to(self, spare: OutputFolder) -> None:
+        try:
+            with self._requested_output.file(RECORDS_FILE) as path:
+                shutil.move(path, spare.path)
+        except CannotMeasure:
+            self._ticker.say(f"{RECORDS_FILE} there lacks the requests that were recorded until now")
+            _create_records(spare)
 
     def _archive(self, files: list[Path], folder: str) -> None:
         _handle_stop_signals(signal.SIG_DFL)
@@ -157,7 +169,12 @@ class LocalRun:
     def _keep_records(self, course: Course) -> None:
         def append(output: OutputFolder) -> list[Path]:
             with output.file(RECORDS_FILE) as path:
-                append_records(path, self._current.name, course)
+                size = path.stat().st_size
+                try:
+                    append_records(path, self._current.name, course)
+                except OSError:
+                    os.truncate(path, size)  # These rows are written again elsewhere, and none may be there twice.
+                    raise
             return [path]
 
         self._write(append)

@@ -125,6 +125,10 @@ class Target(Model):
         parts = urlsplit(url)
         if is_new(info) and (parts.username is not None or masked_prose(url) != url):
             raise ValueError("a password or key in the URL would be stored with the result; use apiKey or headers")
-        if not parts.hostname or parts.port == 0:
+        try:
+            is_address = parts.hostname and parts.port != 0
+        except ValueError:  # Its message quotes the port, which may be the start of a password.
+            is_address = False
+        if not is_address:
             raise ValueError("write a URL such as https://llm.example.com/v1")
         return url
