@@ -18,12 +18,12 @@ MAX_PROBE_WARMUP_FACTOR = 4
 _NOTICE_S = 0.3  # for an order to reach every worker
 _DECIDING_S = 0.7
 _FILLING_REPLIES = 1.25
+_SETTLING_REPLIES_PER_RISE = 2
 _MAX_SETTLING_REPLIES, _MIN_SETTLING_LIMIT_S = 50, 60
 MAX_WAIT_FOR_CLASSES_S = 120
 _MAX_STANDARD_ERROR = 0.01
 _MAX_WINDOW_REPLIES, _MIN_WINDOW_LIMIT_S = 32, 240
 _MAX_RECORDS_READ = 20_000
-_FEW = 3
 
 
 class Pacer:
@@ -32,8 +32,6 @@ class Pacer:
     def __init__(self, course: Course) -> None:
         self._course, self._ledger, self._segments = course, course.ledger, course.leg.segments
         self._min_warmup_s = self._segments[0].end_s
-        self._slowdown = 1.0
-        """How much slower tokens come now than they did to the first requests."""
 
     def update(self, at_s: float) -> bool:
         """Whether an end has just been decided, which the workers must be told."""
@@ -98,6 +96,7 @@ class Pacer:
             return True
         if not self._ledger.count:
             return False
+        course.still_slowing = False
         succeeded = in_order_sent(self._ledger.records[-_MAX_RECORDS_READ:])
         if course.leg.patience_s < math.inf and is_overloaded(succeeded, warmup.shape):
             return True  # A server with a growing queue is as full as it gets.
@@ -111,28 +110,33 @@ class Pacer:
             return end_s >= min(self._min_warmup_s / 2 + 2 * longest_s, MAX_FILLING_REPLIES * longest_s)
         if warmup.concurrency:
             return True
-        return end_s >= _FILLING_REPLIES * longest_s + self._settling_s(mean_s)
+        return end_s >= _FILLING_REPLIES * longest_s + self._settling_s(end_s, mean_s)
 
     def _awaits_a_class(self, end_s: float) -> bool:
         """A class that has not been seen may have far longer replies than the rest."""
         seen = len(np.unique(self._ledger.records["kind"][:_MAX_RECORDS_READ]))
         return seen < len(set(self._segments[0].picks)) and end_s < MAX_WAIT_FOR_CLASSES_S
 
-    def _settling_s(self, mean_s: float) -> float:
+    def _settling_s(self, at_s: float, mean_s: float) -> float:
         """Slower replies stay longer, which fills the server further and slows them again.
 
-        Where a step's time is linear in the batch, that takes about 2.5 replies' time for each time that the first
-        requests' TPOT has been added to itself. It then leaves TPOT within about 1% of its final value.
+        Where a step's time is linear in the batch, TPOT is within about 1% of its final value after a time that is
+        proportional to how far it has risen above that of the first requests.
         """
-        first = in_order_sent(self._ledger.records[:_MAX_RECORDS_READ])[:_FEW]
-        latest = in_order_sent(self._latest())
-        if not len(first) or not len(latest) or self._segments[-1].recording:  # A trace's own load changes.
+        earliest, latest = in_order_sent(self._ledger.records[:_MAX_RECORDS_READ]), in_order_sent(self._latest())
+        if not len(earliest) or not len(latest) or self._segments[-1].recording:  # A trace's own load changes.
             return 0
-        newest = latest[-max(_FEW, len(latest) // 2) :]
-        self._slowdown = max(1, float(np.median(token_times_ms(newest)) / np.median(token_times_ms(first))))
+        first_reply_s = float(earliest["took_ms"][0]) / 1e3
+        first = earliest[earliest["start_s"] <= earliest["start_s"][0] + first_reply_s / 10]
+        newest = latest[len(latest) // 2 :]
         first_s = with_turns_s(self._segments[0], float(first["took_ms"].max()) / 1e3)
         limit_s = min(max(_MAX_SETTLING_REPLIES * first_s, _MIN_SETTLING_LIMIT_S), MAX_SETTLING_S)
-        settling_s = 2.5 * (self._slowdown - 1) * mean_s
+        observed_s = float(np.median(newest["start_s"]) - np.median(first["start_s"]))
+        if observed_s < first_reply_s / 10:
+            return limit_s if self._ledger.in_flight else 0
+        # Requests that have ended show the server as it was a reply ago, so their rise is carried on to the present.
+        rise = float(np.median(token_times_ms(newest)) / np.median(token_times_ms(first)) - 1) * at_s / observed_s
+        settling_s = _SETTLING_REPLIES_PER_RISE * max(0, rise) * mean_s
         self._course.still_slowing = settling_s > limit_s
         return min(settling_s, limit_s)
 
