@@ -1054,7 +1054,7 @@ spec:
                           rule: self.matches('^(([0-9]+(?:[.][0-9]+)?)(ms|s|m|h))+$') && duration(self) <= duration('24h')
                       timeout:
                         description: 'A request that takes longer has failed. Default: 1m plus 250ms a token of the longest
-                          reply, and at least 2m. Default: 2m.'
+                          reply, and at least 2m.'
                         maxLength: 24
                         type: string
                         x-kubernetes-validations:

@@ -26,8 +26,8 @@ _FEWEST_SAMPLED = 30
 
 class _Unsent(NamedTuple):
     requests: int
-    through_overload: bool
-    """Only then do they count against an objective."""
+    count_as_slow: bool
+    """Against an objective. False where the stage was stopped for another cause than overload."""
 
 
 def _own_records(course: Course, number: int) -> Records:
@@ -52,7 +52,7 @@ def _figures(
     detailed: bool = False,
 ) -> Figures:
     ended = records[~records["cut_off"]]
-    figures = summarise(name, ended, gaps_ms, unsent.requests if unsent.through_overload else 0, objectives, detailed)
+    figures = summarise(name, ended, gaps_ms, unsent.requests if unsent.count_as_slow else 0, objectives, detailed)
     figures.requests.planned = len(records) + unsent.requests
     figures.requests.cut_off = len(records) - len(ended) or None
     return figures
@@ -149,9 +149,12 @@ def analyse(course: Course, number: int, problems: list[Problem]) -> StageResult
     offered_per_s = ((begun_s >= start_s) & (begun_s < end_s)).sum() / seconds if seconds else 0
     unsent = _Unsent(
         requests=max(0, (segment.count or 0) - int((records["turn"] == 0).sum())),
-        through_overload=any(problem.kind == "Overloaded" for problem in problems),
+        count_as_slow=all(problem.kind == "Overloaded" for problem in problems),
     )
     buffered = is_buffered(records, gaps_ms := gaps.sample_ms())
+    if buffered:
+        # Goodput, a search and the CSV read the records, and must not use a TPOT that the stage leaves out.
+        ledger.records["tpot_ms"][ledger.records["segment"] == number] = np.nan
     objectives = course.spec.objectives or []
     result = StageResult(
         **dict(_figures(stage.name or "", records, None if buffered else gaps_ms, unsent, objectives, detailed=True)),

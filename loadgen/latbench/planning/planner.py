@@ -35,7 +35,6 @@ class Planner:
     fit: Callable[[dict[str, Any], int], Fit] = lambda body, prompt_tokens: Fit()
     context: Callable[[str], int | None] = lambda model: None
     keep_ids: bool = False
-    idle_ttft_s: float = 0
 
     def stages(self) -> list[Stage]:
         if not (recording := self.material.recording):

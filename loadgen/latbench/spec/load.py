@@ -161,7 +161,7 @@ class Load(Model):
     """Load processes per target, each using one core. Default: sized from the load."""
     warmup: Duration = Duration("10s")
     """The shortest warm-up. It goes on until the server is full. 0s turns off all load before and after a stage."""
-    timeout: Duration | None = Duration("2m")
+    timeout: Duration | None = None
     """A request that takes longer has failed. Default: 1m plus 250ms a token of the longest reply, and at least 2m."""
     abort_when: AbortWhen = AbortWhen()
     """When a stage ends early."""
