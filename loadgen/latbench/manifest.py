@@ -1,5 +1,6 @@
 """Reads the benchmarks and schedules of a manifest, or of the API server."""
 
+import errno
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -121,6 +122,8 @@ def read_manifest(path: str | Path) -> list[Manifest]:
     name = "standard input" if str(path) == "-" else str(path)
     try:
         if str(path) == "-":
+            if sys.stdin is None:
+                raise OSError(errno.EBADF, "it is closed")
             return _all_manifests(sys.stdin.buffer.read(MOST_BYTES + 1))
         with open(path, "rb") as file:
             return _all_manifests(file.read(MOST_BYTES + 1))

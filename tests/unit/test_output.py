@@ -4,8 +4,10 @@ from pathlib import Path
 
 import pytest
 
-from latbench.cli.output import OutputFolder, new_dated_folder, write_file
+from latbench.cli.output import OutputFolder, new_dated_folder, write_file, write_files
 from latbench.errors import BadInput, CannotMeasure
+from latbench.regression.files import read_result
+from support.control_plane import ROOT
 from support.runs import LATBENCH
 
 RESULT = json.dumps({"schemaVersion": 1, "name": "earlier"}, indent=2)
@@ -24,6 +26,16 @@ def test_each_earlier_run_is_moved_aside_whole_and_other_files_stay(tmp_path):
         with OutputFolder(tmp_path):
             assert texts(tmp_path) == {"notes.txt": "mine"}
     assert [texts(folder) for folder in sorted((tmp_path / "previous").iterdir())] == runs
+
+
+def test_records_stay_with_their_own_run_and_leave_with_it(tmp_path):
+    first, second = (read_result(ROOT / f"tests/fixtures/0.1.0/results/{name}.json") for name in ("local", "mix"))
+    write_files(first, tmp_path, "json")
+    (tmp_path / "records.csv").write_text("rows")
+    write_files(first, tmp_path, "json")
+    assert texts(tmp_path).keys() == {"result.json", "records.csv"}
+    write_files(second, tmp_path, "json")
+    assert texts(tmp_path).keys() == {"result.json"}
 
 
 def test_a_folder_in_use_is_refused_and_left_as_it_is(tmp_path):

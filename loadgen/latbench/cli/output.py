@@ -3,12 +3,14 @@
 import errno
 import fcntl
 import itertools
+import json
 import os
 import re
 import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from datetime import datetime
 from pathlib import Path
 from typing import Self
 
@@ -93,8 +95,8 @@ def write_file(path: Path, text: str) -> None:
 class OutputFolder:
     """A folder that holds the files of one run. Entering it locks it, and moves an earlier run's files aside."""
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    def __init__(self, path: Path, keep_records: bool = False) -> None:
+        self.path, self._keep_records = path, keep_records
 
     def __enter__(self) -> Self:
         prepare_folder(self.path)
@@ -102,7 +104,8 @@ class OutputFolder:
             self._descriptor = os.open(self.path, os.O_RDONLY)
             try:
                 self._lock()
-                _move_aside(run_files_in(self.path))
+                earlier = run_files_in(self.path)
+                _move_aside([file for file in earlier if not (self._keep_records and file.name == RECORDS_FILE)])
             except BaseException:
                 os.close(self._descriptor)
                 raise
@@ -157,6 +160,17 @@ def prepare_folder(folder: Path) -> None:
             probe.write(b"\n")
 
 
+def _holds_same_run(folder: Path, result: Result) -> bool:
+    try:
+        stored = json.loads((folder / _RESULT_FILE).read_bytes())
+        return bool(
+            stored["name"] == result.name and datetime.fromisoformat(stored["finishedAt"]) == result.finished_at
+        )
+    except (OSError, ValueError, KeyError, TypeError):
+        return False
+
+
 def write_files(result: Result, folder: Path, *formats: str) -> list[Path]:
-    with OutputFolder(folder) as output:
+    """A run's records stay where they are when its result is written again, as after `latbench compare`."""
+    with OutputFolder(folder, keep_records=_holds_same_run(folder, result)) as output:
         return output.write(result, *formats)
