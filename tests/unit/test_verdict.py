@@ -131,7 +131,7 @@ def test_when_every_request_fails_the_result_says_so_with_one_count_and_a_cure(k
 def test_a_stage_that_ended_in_its_warm_up_claims_no_count_of_failures():
     result = all_failed("ConnectFailed", requests={"planned": 80, "sent": 0, "succeeded": 0, "failed": 0}, errors=[])
     assert list(answer.tiles(outline(result)))[-1][:2] == ("Measured requests", "none")
-    assert "in the warm-up" in result.verdict.reasons[0]
+    assert "20 of the last 20" in result.verdict.reasons[0]
     assert "crashed or restarted" in result.verdict.reasons[0]
     result.targets[0].totals = Totals(warmup={"requests": 22, "failed": 22})
     result = conclude("again", BenchmarkSpec.model_validate(result.spec), result.targets)
@@ -154,6 +154,14 @@ def test_requests_that_were_cut_off_do_not_count_against_the_server(form, capsys
     assert answer.Tile("p95 TTFT", "90.6", "ms", "within 400 ms, stopped early", "warn") in answer.tiles(
         outline(result)
     )
+
+
+def test_an_objective_that_could_not_be_measured_names_the_cause_and_loses_no_comparison():
+    goal = {"metric": "tpot", "percentile": 95, "maxMs": 9, "met": False, "samples": 600, "enoughSamples": True}
+    unmeasured = stage(objectives=[goal], tpotMs=None, problems=[problem("OnePiece", "Note", "replies came whole")])
+    result = reports.run(targets=2, target={"stages": [unmeasured]})
+    assert result.verdict.reasons[0].endswith("replies came whole")
+    assert result.comparison.undecided == ["pool-a", "pool-b"]
 
 
 def test_a_passing_run_prints_its_objectives(capsys):

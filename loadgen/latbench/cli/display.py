@@ -1,6 +1,5 @@
 """Progress and results in a terminal."""
 
-import os
 from collections.abc import Iterator
 from textwrap import wrap
 from time import monotonic
@@ -38,14 +37,8 @@ _LATENCY = " ms\np50/95/99"
 _STEPS = {"WarmingUp": "warming up"}
 
 
-class _Console(Console):
-    def on_broken_pipe(self) -> None:
-        """A reader that has had enough, such as head, must not end the run or change its exit code."""
-        os.dup2(os.open(os.devnull, os.O_WRONLY), self.file.fileno())
-
-
 def _console(stderr: bool = False) -> Console:
-    console = _Console(stderr=stderr, markup=False, emoji=False, highlight=False)
+    console = Console(stderr=stderr, markup=False, emoji=False, highlight=False)
     if not console.is_terminal:
         console.width = 1000
     return console

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from latbench.judging.cost import Offer, rent_per_s, replicas_of, request_price, searched_rate, unknown_gpu_count
 from latbench.judging.diagnosis import falls_behind
-from latbench.judging.flaws import flaw_of
+from latbench.judging.flaws import flaw_of, why_unmeasured
 from latbench.planning.shapes import has_conversations
 from latbench.result.cost import Basis
 from latbench.result.run import TargetResult
@@ -20,8 +20,6 @@ from latbench.spec.target import Price
 STAGE_TOLERANCE = 0.02
 """How far a throughput is taken to be off where no search states it."""
 MAX_TOLERANCE = 0.9
-_UNFAIR_FAILURE_KINDS = ("OtherTraffic", "StreamBuffered")
-"""Problems that can fail a stage which the server would have passed."""
 
 
 class Excluded(NamedTuple):
@@ -129,14 +127,26 @@ def _from_search(spec: BenchmarkSpec, target: TargetResult, price: Price | None)
     return Candidate(target, stage, price, per_second, capacity.tolerance, lower_bound, cut_short, failing)
 
 
+def _unfair_failure(stage: StageResult) -> str | None:
+    """What may have failed a stage that the server would have passed."""
+    causes = [problem for problem in stage.problems if problem.kind == "OtherTraffic" and problem.misleads]
+    missed = [why_unmeasured(stage, goal) for _, goal in stage.goals() if not goal.met]
+    if all(missed):
+        causes += filter(None, missed)
+    return causes[0].message if causes else None
+
+
 def _surely_failed(stage: StageResult) -> bool:
-    unfair = any(problem.kind in _UNFAIR_FAILURE_KINDS and problem.misleads for problem in stage.problems)
-    return stage.valid and not stage.passed and not is_inconclusive(stage) and not unfair
+    return stage.valid and not stage.passed and not is_inconclusive(stage) and not _unfair_failure(stage)
+
+
+def _queue_grew(stage: StageResult) -> bool:
+    return stage.valid and (falls_behind(stage) or any(problem.kind == "Overloaded" for problem in stage.problems))
 
 
 def _doubt(target: TargetResult, stage: StageResult) -> str | None:
     """Why a stage that did not surely fail establishes no capacity, if it does not."""
-    if flaw := flaw_of(target, stage):
+    if flaw := flaw_of(target, stage) or _unfair_failure(stage):
         return flaw
     if not stage.enough_samples:
         return "its passing stages have too few requests for the objectives' percentiles; raise their duration"
@@ -166,7 +176,7 @@ def _from_stages(spec: BenchmarkSpec, target: TargetResult, price: Price | None)
     if sizes_a_rate:
         stages = _sizing_stages(stages)
         # A pass above a rate that failed was luck, or had smoother arrivals. A growing queue fails given time.
-        failed = [stage for stage in stages if _surely_failed(stage) or (stage.valid and falls_behind(stage))]
+        failed = [stage for stage in stages if _surely_failed(stage) or _queue_grew(stage)]
         lowest_failing = min(filter(None, map(_steady_rate, failed)), default=math.inf)
         stages = [stage for stage in stages if (_steady_rate(stage) or 0) < lowest_failing]
     doubts = [(stage, _doubt(target, stage)) for stage in stages if not _surely_failed(stage)]

@@ -8,7 +8,7 @@ from latbench.judging.headline import telling_stage
 from latbench.metrics.findings import shared_with_others
 from latbench.result.run import TargetResult
 from latbench.result.stage import StageResult
-from latbench.result.words import ObjectiveView, describe_load, number, objective_views
+from latbench.result.words import ObjectiveView, describe_load, number, objective_views, outcome
 
 MOST = 0.5
 NEARLY_ALL = 0.75
@@ -115,7 +115,7 @@ def _misses(stage: StageResult, missed: list[ObjectiveView]) -> Iterator[str]:
             yield f"{miss}: {_miss_cause(stage, view)}."
 
 
-def _time(stage: StageResult) -> Iterator[str]:
+def _waiting(stage: StageResult) -> Iterator[str]:
     if not (split := split_time(stage)):
         return
     at, e2e_ms = f"at {describe_load(stage)}", sum(split)
@@ -130,6 +130,12 @@ def _time(stage: StageResult) -> Iterator[str]:
             f"{split.network_ms / wait_ms:.0%} of {wait} {at} ({number(split.network_ms)} ms) is spent outside the"
             " engine: in the network, a gateway or the API server."
         )
+
+
+def _computing(stage: StageResult) -> Iterator[str]:
+    if not (split := split_time(stage)):
+        return
+    at, e2e_ms = f"at {describe_load(stage)}", sum(split)
     if split.prefill_ms > MOST * e2e_ms and stage.prompt_tokens:
         tokens = number(stage.prompt_tokens.mean)
         yield f"{split.prefill_ms / e2e_ms:.0%} of E2E {at} is the prefill of {tokens} prompt tokens."
@@ -184,18 +190,15 @@ def diagnose(stage: StageResult) -> list[str]:
     """What failed the stage comes first. An invalid stage has no diagnosis, as its figures describe the instrument."""
     if not stage.valid:
         return []
-    causes: list[str] = []
-    if stage.judged and not stage.passed:
-        missed = [view for view in objective_views(stage) if view.state == "missed"]
-        too_slow = [view for view in missed if view.value]
-        causes = list(_misses(stage, too_slow))
-        errors_decided = not too_slow or len(too_slow) < len(missed)
-        errors_are_common = stage.requests.too_many_failed(NOTABLE_ERROR_SHARE)
-        causes = [*_errors(stage), *causes] if errors_decided or errors_are_common else [*causes, *_errors(stage)]
-    if causes:
-        # Where the rest of the time goes would point away from them.
-        return [*causes, *_backlog(stage), *_tokens(stage)]
-    return [*_backlog(stage), *_time(stage), *_tokens(stage)]
+    if outcome(stage) != "failed":
+        return [*_backlog(stage), *_waiting(stage), *_computing(stage), *_tokens(stage)]
+    missed = [view for view in objective_views(stage) if view.state == "missed"]
+    too_slow = [view for view in missed if view.value]
+    errors, misses = list(_errors(stage)), list(_misses(stage, too_slow))
+    errors_first = len(too_slow) < len(missed) or stage.requests.too_many_failed(NOTABLE_ERROR_SHARE)
+    causes = errors + misses if errors_first else misses + errors
+    # The shares of prefill and decoding would point away from the cause.
+    return [*causes, *_backlog(stage), *([] if causes else _waiting(stage)), *_tokens(stage)]
 
 
 def explain(target: TargetResult) -> list[str]:

@@ -1,8 +1,11 @@
 """What to do about requests that failed."""
 
+import re
+
 from latbench.result.run import TargetResult
 from latbench.result.stage import StageResult
 
+_NAMED_ERROR = re.compile(r"requests failed \((?P<kind>[^:]+):")
 _SERVER_ERROR = "read the server's log; if a lighter stage passes, add replicas or lower the stage's load"
 _GATEWAY_ERROR = (
     "a gateway got no reply from the server; check that the server is up and the gateway's timeout is long enough,"
@@ -33,6 +36,9 @@ _CURES = {
     "TLS": "the TLS connection failed; check the certificate of every replica, and the gateway's log",
     "Disconnected": _CUT_STREAM,
     "Unfinished": _CUT_STREAM,
+    "CutShort": "replies ended before their length; read the gateway's log, or set extraBody: {ignore_eos: false}",
+    "ContentFiltered": "a content filter ended replies; relax it, or send real prompts with workload.dataset",
+    "NoAnswer": "replies showed no token; raise workload.outputTokens, or lower the reasoning effort in extraBody",
     "EmptyReply": "replies held no token; raise workload.outputTokens, and check the target's extraBody",
     "BadReply": "replies were not those of an OpenAI-compatible API; check the target's url and any proxy",
 }
@@ -50,7 +56,6 @@ def error_cure(stage: StageResult) -> str | None:
     if stage.errors:
         return _CURES.get(stage.errors[0].kind, _SERVER_ERROR)
     # A stage that was stopped in its warm-up measured no request, and names the error only in its problem.
-    stop = next((problem.message for problem in stage.problems if problem.kind == "ErrorsRanAway"), None)
-    if stop is None:
-        return None
-    return next((cure for kind, cure in _CURES.items() if f"({kind}:" in stop), _SERVER_ERROR)
+    messages = (problem.message for problem in stage.problems if problem.effect == "Failed")
+    named = _NAMED_ERROR.search("\n".join(messages))
+    return _CURES.get(named["kind"], _SERVER_ERROR) if named else None

@@ -1,7 +1,20 @@
 """What keeps figures out of rankings and baselines."""
 
 from latbench.result.run import TargetResult
-from latbench.result.stage import StageResult
+from latbench.result.stage import ObjectiveOutcome, Problem, StageResult
+from latbench.spec.objective import Metric
+
+_WITHHOLDING_KINDS: dict[Metric, tuple[str, ...]] = {
+    "tpot": ("StreamBuffered", "UsageTooLow", "UnseenTokens", "ToolCallHeldBack", "OnePiece"),
+    "itl": ("StreamBuffered", "OnePiece"),
+}
+"""By metric, the problems of replies that give no sure figure for it."""
+
+
+def why_unmeasured(stage: StageResult, goal: ObjectiveOutcome) -> Problem | None:
+    """What kept an objective's figure from being measured, however fast the server was."""
+    kinds = _WITHHOLDING_KINDS.get(goal.metric, ()) if goal.observed_ms is None else ()
+    return next((problem for problem in stage.problems if problem.kind in kinds), None)
 
 
 def flaw_of(target: TargetResult, stage: StageResult | None) -> str | None:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from latbench.judging.candidates import Candidate, stages_like_the_first
 from latbench.judging.cost import gpus_are_assumed, replicas_of
 from latbench.result.cost import Basis, Standing
-from latbench.result.words import counted, number
+from latbench.result.words import counted, listed, number
 from latbench.spec.benchmark import BenchmarkSpec
 from latbench.spec.demand import Demand
 
@@ -81,15 +81,15 @@ def recommendation(
     if undecided:
         claim, _, terms = sentence.partition(": ")
         sentence = (
-            f"There is no winner, as {' and '.join(undecided)} could not be measured in full and compared:"
+            f"There is no winner, as {listed(undecided)} could not be measured in full and compared:"
             f" so far {claim} ({terms.removesuffix('.')})."
         )
     elif rivals := _untested_rivals(ranked, standings, basis, demand):
-        sentence += f" {' and '.join(rivals)} passed the heaviest stage and may be cheaper; load.search would tell."
+        sentence += f" {listed(rivals)} passed the heaviest stage and may be cheaper; load.search would tell."
     if unpriced := [name for name, standing in standings.items() if standing.unranked == NO_PRICE]:
-        sentence += f" This leaves out {' and '.join(unpriced)}, for lack of a price."
+        sentence += f" This leaves out {listed(unpriced)}, for lack of a price."
     if assumed := [each.name for each in ranked if gpus_are_assumed(each.price, each.target.setup)]:
-        sentence += f" This assumes one GPU a replica for {' and '.join(assumed)}; set price.gpus."
+        sentence += f" This assumes one GPU a replica for {listed(assumed)}; set price.gpus."
     return sentence
 
 
@@ -117,10 +117,10 @@ def _compare_leaders(ranked: list[Candidate], standings: dict[str, Standing], ba
         "MonthlyCost": f" at {number(demand.rate)} {spacing}requests/s",
     }[basis]
     if len(first) > 1:
-        names = " and ".join(each.name for each in first)
+        names = listed([each.name for each in first])
         figures = ", against ".join(f"{terms[each.name]} for {each.name}" for each in first)
         if open_ended := [each.name for each in first if each.cut_short]:
-            cause = f"the limit of {' and '.join(open_ended)} was not found"
+            cause = f"the limit of {listed(open_ended)} was not found"
             return f"{names} cannot be told apart{where}, as {cause}: {figures}."
         return f"{names} tie{where}, as the measurements cannot tell them apart: {figures}."
     if any(each.lower_bound for each in ranked):

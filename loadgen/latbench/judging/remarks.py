@@ -12,7 +12,7 @@ MAX_REPLICA_STEPS = 6
 
 def measurement_remarks(stage: StageResult) -> Iterator[str]:
     if stage.stopped_early and stage.requests.sent:
-        yield "stopped early, so its figures are of the requests that had ended"
+        yield "stopped early, so the figures are of the requests that had ended"
     elif stage.stopped_early:
         yield "stopped early, before any measured request had ended"
     attempts = stage.discarded_attempts or []

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from latbench.analysis.percentiles import samples_needed
 from latbench.judging.errors import error_cure, failed_throughout_warmup
 from latbench.judging.flattery import shortfalls
+from latbench.judging.flaws import why_unmeasured
 from latbench.result.run import Phase, TargetResult, Verdict
 from latbench.result.stage import StageResult
 from latbench.result.words import INCONCLUSIVE, ObjectiveView, objective_views
@@ -22,8 +23,8 @@ def _describe_miss(stage: StageResult, view: ObjectiveView) -> str:
         return f"{view.name} is {view.value} ms; {limit}"
     if not goal.samples and view.part and not any(part.requests.sent for part in stage.parts if part.name == view.part):
         return f"{view.name} is unmeasured, as no request was of that class; raise the stage's duration or requests"
-    if goal.metric in ("tpot", "itl") and any(problem.kind == "StreamBuffered" for problem in stage.problems):
-        return f"{view.name} is unmeasured, as the stream is buffered; turn off the proxy's buffering, or judge e2e"
+    if problem := why_unmeasured(stage, goal):
+        return f"{view.name} is unmeasured, so set the objective on e2e or remove the cause: {problem.message}"
     if not goal.samples:
         return f"{view.name} is unmeasured, as no reply had two tokens; raise workload.outputTokens"
     if goal.metric == "ttfo" and any(problem.kind == "NoAnswer" for problem in stage.problems):
@@ -47,15 +48,14 @@ def stage_failures(stage: StageResult, max_error_rate: float) -> Iterator[Cause]
     errors = _error_failure(stage, max_error_rate)
     stops = [problem for problem in stage.problems if problem.effect == "Failed"]
     for problem in stops:
-        if problem.kind != "ErrorsRanAway":
-            yield problem.kind, problem.message
-        elif errors:
-            # The stop counted the latest replies, warm-up included. Give only the counts that the tables have.
+        if problem.kind == "ErrorsRanAway" and errors:
+            # The stop counted the warm-up's requests too. Give only the counts that the tables have.
             yield problem.kind, f"stopped early (load.abortWhen): {errors[1]}"
             errors = None
+        elif problem.kind in ("ErrorsRanAway", "UsersStuck") and (cure := error_cure(stage)):
+            yield problem.kind, f"{problem.message}; {cure}"
         else:
-            when = "" if stage.requests.sent else "in the warm-up, "
-            yield problem.kind, f"{when}{problem.message}; {error_cure(stage)}"
+            yield problem.kind, problem.message
     if errors:
         yield errors
     if stage.requests.succeeded:

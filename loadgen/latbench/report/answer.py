@@ -70,7 +70,7 @@ def _measured(run: Outline) -> tuple[str, str]:
     if comparison:
         # The page has its own label for a simulation.
         claim, _, terms = comparison.recommendation.removeprefix(SIMULATED_PREFIX).partition(": ")
-        return claim.rstrip(".") + ".", terms
+        return claim.rstrip(".") + ".", re.sub("^at ", "At ", terms)
     passed, count = [subject.name for subject in run.subjects if subject.target.passed], len(run.subjects)
     if len(passed) < count:
         return f"{len(passed) or 'None'} of {count} targets passed.", f"Passed: {', '.join(passed)}." * bool(passed)

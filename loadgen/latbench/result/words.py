@@ -26,6 +26,11 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
+def listed(names: list[str]) -> str:
+    """Such as: a, b and c."""
+    return " and ".join(filter(None, [", ".join(names[:-1]), *names[-1:]]))
+
+
 def percentiles(latency: Latency | None, between: str = "/") -> str:
     """p50, p95 and p99."""
     return between.join(map(number, (latency.p50, latency.p95, latency.p99))) if latency else ""
