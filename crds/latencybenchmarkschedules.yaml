@@ -940,9 +940,17 @@ spec:
                             minimum: 0.01
                             type: number
                           allowOtherTraffic:
-                            description: 'Search even while other clients use the server. It will be overloaded, for them
-                              too. Default: false.'
+                            description: 'Search even if other clients use the server, or its metrics do not show. It will
+                              be overloaded for them too. Default: false.'
                             type: boolean
+                          recoveryTimeout:
+                            description: 'How long to wait for a server that has stopped answering. All waits together get
+                              at most timeLimit. Default: 5m.'
+                            maxLength: 24
+                            type: string
+                            x-kubernetes-validations:
+                            - message: write a duration with its unit, such as 300ms, 30s or 1m30s, of at most 24h
+                              rule: self.matches('^(([0-9]+(?:[.][0-9]+)?)(ms|s|m|h))+$') && duration(self) <= duration('24h')
                           timeLimit:
                             description: 'The most load time for each target. A search that runs out reports what it has established.
                               Default: 8h.'

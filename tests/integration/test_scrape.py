@@ -53,7 +53,7 @@ def test_recorded_vllm_scrapes_give_the_counts_that_were_sent(server):
     assert (found.requests, found.prompt_tokens, found.output_tokens, found.preemptions) == (8, 320, 128, 0)
     assert found.e2e_ms == pytest.approx(found.ttft_ms + 15 * found.itl_ms, rel=0.05)
     assert found.decode_ms == pytest.approx(15 * found.itl_ms, rel=0.001)
-    assert (scraper.finished(), scraper.busy(), scraper.cache_config["enable_prefix_caching"]) == (8, 0, "True")
+    assert (scraper.busy(), scraper.cache_config["enable_prefix_caching"]) == (0, "True")
 
 
 @pytest.mark.parametrize("capture", sorted(CAPTURES.glob("v*/metrics_*.response")), ids=lambda path: path.stem)
@@ -91,7 +91,7 @@ def test_llama_cpp_gives_tokens_and_queue_but_no_request_counts():
     scraper, found = between(text.format(10, 1), text.format(110, 3))
     assert (found.output_tokens, found.decode_per_token_ms, found.replicas[0].share) == (100, 20, 1)
     assert found.requests is found.itl_ms is None
-    assert (scraper.busy(), scraper.finished()) == (6, None)
+    assert scraper.busy() == 6
 
 
 def test_label_values_and_exemplars_are_never_read_as_samples():
@@ -118,7 +118,7 @@ def test_an_address_that_refuses_is_not_asked_again_and_no_redirect_is_followed(
 def test_a_url_that_answers_for_several_replicas_gives_no_figures_and_names_the_cure(bodies):
     scraper, found = between(*bodies, behind_balancer=True)
     assert "podSelector" in found.missing
-    assert (found.requests, scraper.finished(), scraper.busy()) == (None, None, None)
+    assert (found.requests, scraper.busy(), scraper.latest.pods) == (None, None, {})
 
 
 def test_a_balancer_is_asked_on_a_new_connection_each_time():
@@ -128,8 +128,35 @@ def test_a_balancer_is_asked_on_a_new_connection_each_time():
     assert len(ports) == 2
 
 
-def test_the_finished_count_is_withheld_while_a_pod_does_not_answer():
-    assert between(IDLE, (503, ""))[0].finished() is None
+def test_a_pod_that_does_not_answer_is_named_in_the_latest_scrape():
+    assert between(IDLE, (503, ""))[0].latest.unread == "pod: /metrics answered HTTP 503"
+
+
+@pytest.mark.parametrize(
+    "restart",
+    [[(404, ""), IDLE], [IDLE + "process_start_time_seconds 1e12\n"]],
+    ids=["after a failed scrape", "with a start time since the last scrape"],
+)
+def test_a_lone_server_s_restart_is_not_taken_for_another_replica(restart):
+    scraper, answers = Scraper(behind_balancer=True), iter(["vllm:request_success_total 9\n", *restart])
+    with exporter(lambda _: next(answers)) as url:
+        for _ in range(1 + len(restart)):
+            scraper.scrape({"url": url})
+    assert (scraper.latest.unread, scraper.latest.pods["url"].restarts) == (None, 1)
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        "sglang:num_requests_total sglang:generation_tokens_total sglang:num_running_reqs sglang:num_queue_reqs",
+        "tgi_request_success tgi_request_generated_tokens_sum tgi_batch_current_size tgi_queue_size",
+    ],
+    ids=["SGLang", "TGI"],
+)
+def test_servers_whose_counters_appear_with_their_first_request_give_counts_and_queues(names):
+    finished, tokens, running, waiting = names.split()
+    scraper, found = between(f"{running} 0\n", f"{finished} 8\n{tokens} 80\n{running} 4\n{waiting} 2\n")
+    assert (found.requests, found.output_tokens, scraper.busy()) == (8, 80, 6)
 
 
 def test_tls_is_verified_against_the_given_authority_and_name(tmp_path):

@@ -2,6 +2,7 @@
 
 import pytest
 
+from support.referee import referee
 from support.runs import finish, run, start, wait_for_line, write_manifest
 from support.simulator import simulator
 
@@ -18,7 +19,7 @@ def url():
 def search(folder, url, objective, **settings):
     """A busy machine can hold the worker up, and the search then rightly blames its client. Runs again."""
     for _ in range(3):
-        load = {"search": {"tolerance": 0.3, "timeLimit": "90s", **settings}}
+        load = {"maxAttempts": None, "search": {"tolerance": 0.3, "timeLimit": "90s", **settings}}
         found = run(folder, url, stages=None, load=load, workload=WORKLOAD, objectives=[objective])
         if found.target["capacity"]["limitedBy"] != "Client":
             break
@@ -51,6 +52,13 @@ def test_a_cancelled_search_keeps_the_bound_that_its_probes_support(tmp_path, ur
     assert capacity["message"] in verdict["reasons"][-1]
     # A busy machine can void the probe, and then nothing is established.
     assert ("at least concurrency" in capacity["message"]) == any(stage["valid"] for stage in found.target["stages"])
+
+
+def test_a_search_on_a_server_without_metrics_is_refused_and_names_the_setting(tmp_path):
+    with referee(ttft_ms=10, itl_ms=1) as server:
+        refused = run(tmp_path, server.url, stages=None, load={"search": {}}, workload=WORKLOAD)
+    assert (refused.code, refused.target["error"]["reason"], refused.target["stages"]) == (3, "OtherTrafficUnknown", [])
+    assert "load.search.allowOtherTraffic" in refused.output
 
 
 def test_other_traffic_is_pointed_out_and_a_search_beside_it_is_refused(tmp_path, url):

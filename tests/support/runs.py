@@ -12,7 +12,9 @@ HELD_UP = {"ClientBehind", "LateReads"}
 
 
 def write_manifest(folder, url, stages=({"concurrency": 2, "requests": 6},), target=(), load=(), **spec):
-    load = {"warmup": "0s", **({"stages": list(stages)} if stages else {}), **dict(load)}
+    """One attempt at each stage, so that a test can count requests and cause faults. None gives a field's default."""
+    load = {"warmup": "0s", "maxAttempts": 1, **({"stages": list(stages)} if stages else {}), **dict(load)}
+    load = {name: value for name, value in load.items() if value is not None}
     spec = {"targets": [{"name": "t", "url": url, **dict(target)}], "load": load, **spec}
     document = {"apiVersion": "latbench.dev/v1alpha1", "kind": "LatencyBenchmark", "metadata": {"name": "test"}}
     path = Path(folder, "manifest.yaml")

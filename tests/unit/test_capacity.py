@@ -1,13 +1,24 @@
 import math
+import random
 from functools import partial
 
 import numpy as np
 import pytest
 from pydantic import ValidationError
 
-from latbench.capacity.evidence import QUEUE, Margin, Outcome, Series, clearly_failed, latency_margin, queue_margin
+from latbench.capacity.evidence import (
+    ERRORS,
+    QUEUE,
+    Margin,
+    Outcome,
+    Series,
+    clearly_failed,
+    latency_margin,
+    queue_margin,
+)
 from latbench.capacity.finding import capacity_of
 from latbench.simulator.batching import Hardware, Request, serve_in_virtual_time
+from latbench.spec.load import MOST_STAGES
 from latbench.spec.search import Search
 from support.virtual_search import run_probe, run_search
 
@@ -99,17 +110,46 @@ def test_invalid_probes_make_the_client_the_limit_and_never_a_failing_level():
     assert 240 < found.rate < 300
 
 
-def test_one_invalid_probe_is_repeated_and_changes_nothing():
-    validity = iter([True, True, False])
-    found, history = search_exact(exact(100, valid=lambda probe: next(validity, True)))
-    assert history[2].probe[:3] == history[3].probe[:3]
-    assert (found.limited_by, found.rate) == ("Server", search_exact(exact(100))[0].rate)
+def test_a_search_that_can_measure_nothing_gives_the_probe_s_own_cure():
+    def outcome_of(probe, by):
+        return exact(100)(probe, by)._replace(valid=False, fault="set podTemplate.spec.nodeSelector")
+
+    found, _ = search_exact(outcome_of)
+    assert (found.limited_by, found.stage) == ("Client", None)
+    assert "podTemplate.spec.nodeSelector" in found.message
+    assert "load.workers" not in found.message
 
 
-def test_only_two_invalid_probes_in_a_row_blame_the_client():
-    validity = iter([False, True, False])
-    found, _ = search_exact(exact(0.001, valid=lambda probe: next(validity, True)))
-    assert found.limited_by == "LowestLoad"
+def test_long_probes_that_are_invalid_make_the_client_the_limit():
+    found, _ = search_exact(exact(1000, valid=lambda probe: probe.requests < 200))
+    assert found.limited_by == "Client"
+
+
+@pytest.mark.parametrize("by", ["Rate", "Concurrency"])
+def test_any_history_ends_in_a_capacity_that_rests_on_a_valid_passing_probe(by):
+    draw = random.Random(by)
+
+    def outcome_of(probe):
+        names = [name for name in ("p95 TTFT", QUEUE, ERRORS) if draw.random() < 0.8]
+        margins = {
+            name: Margin(draw.uniform(-2, 2), draw.choice([0, 0.01, 1]), draw.random() < failing, draw.random())
+            for name in names
+        }
+        latency_s, load_s = 10 ** draw.uniform(-4, 3), draw.uniform(0, 100)
+        return Outcome(probe, margins, latency_s, load_s, draw.random() < 0.7, draw.random() > invalid)
+
+    for _ in range(400):
+        failing, invalid = draw.choice([0, 0.05, 0.3]), draw.choice([0, 0.1, 0.5])
+        settings = {"max": draw.choice([None, 1, 2.5, 300]), "time_limit": draw.choice(["10s", "10m", "8h"])}
+        search = Search(by=by, tolerance=draw.choice([0.01, 0.05, 0.5]), **settings)
+        found, history = run_search(search, outcome_of)
+        assert len(history) <= MOST_STAGES
+        assert all(each.probe.level > 0 and each.probe.requests >= 1 for each in history)
+        for count in range(len(history)):
+            assert capacity_of(search, history[:count], "Interrupted").probes == count
+        if found.stage:
+            at_capacity = history[int(found.stage.split("-")[1]) - 1]
+            assert at_capacity.passed and at_capacity.enough_samples
 
 
 def test_a_search_short_of_time_closes_its_bracket_and_reports_a_wider_tolerance():

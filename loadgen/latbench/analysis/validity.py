@@ -29,6 +29,7 @@ def client_figures(records: Records, health: list[Health], workers: int, offered
 
     ok, events = records[records["ok"]], int(records["events"].sum(dtype=np.int64))
     counted = ok[ok["counted"] & ~np.isnan(ok["ttft_ms"])]
+    streamed_tokens = (counted["output_tokens"] - counted["hidden_tokens"]).sum()
     unstamped = sum(one.unstamped_reads for one in health)
     return ClientFigures(
         workers=workers,
@@ -41,7 +42,7 @@ def client_figures(records: Records, health: list[Health], workers: int, offered
         worker_throttled=worst("throttled_s"),
         longest_stall_ms=max((one.longest_stall_s * 1e3 for one in health), default=None),
         merged_reads=sum(one.merged_reads for one in health),
-        tokens_per_event=counted["output_tokens"].sum() / counted["events"].sum() if len(counted) else None,
+        tokens_per_event=streamed_tokens / counted["events"].sum() if len(counted) else None,
         timestamps=None if not events else "Process" if unstamped > events / 2 else "Kernel",
     )
 
@@ -81,7 +82,7 @@ def _doubted_figure(records: Records, tolerance: TimingTolerance) -> str | None:
         measured = latencies_ms(records, metric)
         if metric == "tpot":
             doubts = np.maximum(records["ttft_doubt_ms"], records["e2e_doubt_ms"])
-            doubts = doubts / np.maximum(records["output_tokens"] - 1, 1)
+            doubts = doubts / np.maximum(records["timed_tokens"], 1)
         else:
             doubts = records[f"{metric}_doubt_ms"]
         if not doubts.any():
@@ -129,8 +130,8 @@ def _faults(
 
 
 def instrument_problems(
-    stage: StageResult, records: Records, health: list[Health], blurred: float, tolerance: TimingTolerance | None = None
+    stage: StageResult, records: Records, health: list[Health], blurred: float, tolerance: TimingTolerance
 ) -> list[Problem]:
     """`blurred` is the share of the gaps behind ITL that could not be timed."""
-    faults = _faults(stage, records, health, blurred, tolerance or TimingTolerance())
+    faults = _faults(stage, records, health, blurred, tolerance)
     return [Problem(kind=kind, effect="Invalid", message=message) for kind, message in faults]

@@ -47,6 +47,8 @@ class Outcome(NamedTuple):
     load_s: float
     enough_samples: bool = True
     valid: bool = True
+    fault: str = ""
+    """Why it is invalid, with the cure."""
 
     @property
     def passed(self) -> bool:

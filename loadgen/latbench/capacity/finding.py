@@ -13,7 +13,7 @@ from latbench.spec.search import By, Search
 _CAVEATS: dict[Limit, str] = {
     "Server": "",
     "Cap": "; that is the cap (load.search.max, or the administrator's), so the server may take more",
-    "Client": "; the load generator could not measure a higher load validly, so raise load.workers",
+    "Client": "; the load generator could not measure {load} validly",
     "Budget": "; the search ended early (it has load.search.timeLimit and 40 probes), so raise timeLimit or tolerance",
     "LowestLoad": "; even the lowest load fails",
     "Interrupted": "; the search did not finish",
@@ -57,5 +57,7 @@ def capacity_of(search: Search, history: Sequence[Outcome], limit: Limit, conver
         found.first_failing = high.probe.level if by == search.by else None
         found.binding = bracket.binding(high)
         message += f"; {load(high)} fails on {found.binding}"
-    found.message = message + _CAVEATS[limit]
+    found.message = message + _CAVEATS[limit].format(load="a higher load" if low else "any load")
+    if limit == "Client" and bracket.high and bracket.high.fault:
+        found.message += f" (at {load(bracket.high)}, {bracket.high.fault})"
     return found

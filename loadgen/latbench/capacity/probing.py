@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
+from latbench.analysis.attempts import faults_of
 from latbench.analysis.course import Course, ends_s
 from latbench.analysis.figures import good, latencies_ms
 from latbench.analysis.records import Records
@@ -24,7 +25,7 @@ from latbench.capacity.evidence import (
 from latbench.capacity.finding import capacity_of, stage_name
 from latbench.capacity.search import MOST_LEVEL, next_probe
 from latbench.judging.verdict import stage_failures
-from latbench.planning.shapes import has_conversations
+from latbench.planning.shapes import all_classes, has_conversations
 from latbench.result.capacity import Capacity
 from latbench.result.stage import Problem, StageResult
 from latbench.result.words import percentile_name
@@ -39,8 +40,7 @@ RunStage = Callable[[Stage, float, Callable[[Course, float], Problem | None]], t
 def find_capacity(search: Search, assignment: Assignment, run: RunStage) -> Iterator[Capacity]:
     """Before each probe, what stands if the search is interrupted there; and last, what it found."""
     converses = has_conversations(assignment.spec)
-    allowed = assignment.most_rate if search.by == "Rate" else assignment.most_concurrency
-    search = search.model_copy(update={"max": min(search.max or MOST_LEVEL, allowed or MOST_LEVEL)})
+    search = search.model_copy(update={"max": min(search.max or MOST_LEVEL, _allowed_level(search, assignment))})
     history: list[Outcome] = []
     while isinstance(probe := next_probe(search, history), Probe):
         yield capacity_of(search, history, "Interrupted", converses)
@@ -48,25 +48,45 @@ def find_capacity(search: Search, assignment: Assignment, run: RunStage) -> Iter
         stage = Stage.model_validate({"name": name, probe.by.lower(): probe.level, "requests": probe.requests})
         left_s = search.time_limit.seconds - sum(outcome.load_s for outcome in history)
         warmup_s = probe.warmup_s if history else min(assignment.spec.load.warmup.seconds, left_s / 4)
-        course, result = run(stage, warmup_s, _Umpire(left_s))
+        umpire = _Umpire(left_s)
+        course, result = run(stage, warmup_s, umpire)
+        load_s = umpire.discarded_s + result.window.drained - course.origin
         if any(problem.kind == "TimeLimit" for problem in result.problems):
-            load_s = result.window.drained - course.origin
             found = capacity_of(search, history, "Budget", converses)
             yield found.model_copy(update={"probes": found.probes + 1, "load_seconds": found.load_seconds + load_s})
             return
-        history.append(_outcome(probe, course, result))
+        history.append(_outcome(probe, course, result, load_s))
         if (queue := history[-1].margins.get(QUEUE)) and queue.failed:
             message = f"the queue was growing: latency rose by {queue.excess * 1000:.3g} ms each second"
             result.problems.append(Problem(kind="QueueGrowing", effect="Failed", message=message))
     yield capacity_of(search, history, probe, converses)
 
 
+def _allowed_level(search: Search, assignment: Assignment) -> float:
+    """The administrator's cap on the rate counts every turn, while a probe's rate counts conversations."""
+    if search.by == "Concurrency":
+        return assignment.most_concurrency or MOST_LEVEL
+    if not assignment.most_rate:
+        return MOST_LEVEL
+    turns = max(shape.conversation.turns if shape.conversation else 1 for shape in all_classes(assignment.spec))
+    return assignment.most_rate / turns
+
+
 class _Umpire:
+    """Watches every attempt at one probe."""
+
     def __init__(self, left_s: float) -> None:
+        self.discarded_s = 0.0
+        """The load time of the attempts before the latest."""
         self._left_s, self._seen = left_s, 0
+        self._course: Course | None = None
 
     def __call__(self, course: Course, at_s: float) -> Problem | None:
-        if at_s > 1.1 * self._left_s:  # A closed loop's length is only an estimate.
+        if course is not self._course:
+            if self._course:
+                self.discarded_s += float(ends_s(self._course.ledger.records).max(initial=0))
+            self._course, self._seen = course, 0
+        if self.discarded_s + at_s > 1.1 * self._left_s:  # A closed loop's length is only an estimate.
             return Problem(kind="TimeLimit", effect="Failed", message="stopped at load.search.timeLimit")
         # Looking only after each 5% more requests keeps the work in proportion to the probe.
         if course.ledger.count <= 1.05 * self._seen:
@@ -125,7 +145,7 @@ def _gap_margins(course: Course) -> Iterator[tuple[str, Margin]]:
             yield name, margin._replace(failed=found_ms > goal.max.ms)
 
 
-def _outcome(probe: Probe, course: Course, result: StageResult) -> Outcome:
+def _margins(course: Course, result: StageResult) -> dict[str, Margin]:
     records, spec = _ended(course), course.spec
     margins = {name: latency_margin(series) for name, series in _series(course, records)} | dict(_gap_margins(course))
     if len(records):
@@ -138,13 +158,23 @@ def _outcome(probe: Probe, course: Course, result: StageResult) -> Outcome:
     failure = next((each for each in failures if each[0] != "ObjectiveMissed" or result.enough_samples), None)
     if failure and not any(margin.failed for margin in margins.values()):
         margins[failure[1] if failure[0] == "ObjectiveMissed" else failure[0]] = Margin(1, 0, failed=True)
+    return margins
+
+
+def has_failed(course: Course, result: StageResult) -> bool:
+    return any(margin.failed for margin in _margins(course, result).values())
+
+
+def _outcome(probe: Probe, course: Course, result: StageResult, load_s: float) -> Outcome:
+    records = _ended(course)
     busy_s = float(records["took_ms"].sum(dtype=np.float64)) / 1e3 / max(1, int((records["turn"] == 0).sum()))
     thinking_s = max((mold.turns - 1) * mold.think_s for mold in course.leg.segments[1].molds)
     return Outcome(
         probe,
-        margins,
+        _margins(course, result),
         latency_s=max(busy_s + thinking_s, 1e-4),
-        load_s=result.window.drained - course.origin,
+        load_s=load_s,
         enough_samples=result.enough_samples,
         valid=result.valid,
+        fault=next((fault.message for fault in faults_of(result)), ""),
     )

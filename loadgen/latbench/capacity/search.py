@@ -37,9 +37,7 @@ def next_probe(search: Search, history: Sequence[Outcome]) -> Probe | Limit:
     bracket, cap = bracket_of(history, by), search.max or MOST_LEVEL
     latency_s = (bracket.low or lone or last).latency_s
     step: Step | Limit
-    if not last.valid and [each.probe[:2] for each in history[-2:] if not each.valid].count(last.probe[:2]) == 1:
-        by, step = last.probe.by, (last.probe.level, last.probe.requests)  # It may have been a hiccup.
-    elif bracket.low and bracket.high:
+    if bracket.low and bracket.high:
         step = _narrow(bracket, bracket.low, bracket.high, tolerance)
     elif bracket.low:
         level = _level(by, 2 * bracket.low.probe.level, cap)
@@ -50,11 +48,13 @@ def next_probe(search: Search, history: Sequence[Outcome]) -> Probe | Limit:
         step = _level(by, 1 / latency_s, cap), 0
     if isinstance(step, str):
         return step
+    if len(history) >= MOST_STAGES:
+        return "Client" if bracket.high and not bracket.high.valid else "Budget"
     left_s = search.time_limit.seconds - sum(outcome.load_s for outcome in history)
     longest_s = search.time_limit.seconds / _LONG_PROBES
     if any(each.probe[:2] == (by, step[0]) and each.probe.longest for each in history):
         longest_s = math.inf  # It had too few samples for its percentile.
-    return _sized(by, step, latency_s, longest_s, left_s) if len(history) < MOST_STAGES else "Budget"
+    return _sized(by, step, latency_s, longest_s, left_s)
 
 
 def _level(by: By, load: float, cap: float = math.inf) -> float:
@@ -97,7 +97,8 @@ def _narrow(bracket: Bracket, low: Outcome, high: Outcome, tolerance: float) -> 
     if high_doubt > (goal := max(width, tolerance - width)):
         return _longer(high, high_doubt, goal)
     drop = width / 2
-    if high.probe.requests > 4 * low.probe.requests and bracket.chance(high) > 0:  # A long probe failed narrowly.
+    is_much_longer = high.probe.requests > 4 * low.probe.requests
+    if high.valid and is_much_longer and bracket.chance(high) > 0:  # It failed narrowly.
         drop = min(drop, max(2 * high_doubt, tolerance / 2))
     for load in (high.probe.level / math.exp(drop), high.probe.level / math.exp(width / 2)):
         if low.probe.level < (level := _level(low.probe.by, load)) < high.probe.level:

@@ -8,10 +8,14 @@ import gevent
 
 from latbench.assignment import Assignment, Progress, Site
 from latbench.metrics.scrape import Scraper
+from latbench.metrics.traffic import Traffic, traffic_between
 
 _SITE_S = 0.5
 _SCRAPE_S = 2
-_DRAIN_S = 30
+MAX_UNCHANGED_S = 35
+"""How long a count of requests in flight may stand still. An idle SGLang refreshes it only every 30 s."""
+MAX_DRAIN_S = 600
+MAX_UNREAD_LOOKS = 3
 
 
 class Watch:
@@ -22,6 +26,8 @@ class Watch:
         self.replicas = [(0.0, len(self.now.pods))] if self.now.pods else []
         self.on_move: Callable[[], None] = lambda: None
         """Called when the target's addresses or pods change."""
+        self.left_in_flight: int | None = 0
+        """How many requests the last wait for a drained server ended with, or None if the server does not say."""
         self.scraper = Scraper(assignment.ca_file, not self.now.pods, self.now.server_name)
 
     def follow_site(self) -> None:
@@ -42,18 +48,34 @@ class Watch:
     def scrape(self) -> None:
         self.scraper.scrape(self.now.pods or ({} if self.replicas else {"url": self.now.urls[0]}))
 
-    def sees_other_traffic(self) -> bool:
-        """Looks for two seconds while we send nothing. One request is likelier a health check."""
+    def look_for_other_traffic(self) -> Traffic:
+        """Call it while we send nothing. It takes two seconds, and longer while the answer is unclear."""
         self.scrape()
-        if (before := self.scraper.finished()) is None:
-            return False
-        gevent.sleep(_SCRAPE_S)
-        self.scrape()
-        return (self.scraper.finished() or 0) - before + (self.scraper.busy() or 0) > 1
+        deadline, unread_looks = time.monotonic() + MAX_UNCHANGED_S, 0
+        while True:
+            before = self.scraper.latest
+            gevent.sleep(_SCRAPE_S)
+            self.scrape()
+            traffic = traffic_between(before, self.scraper.latest)
+            if traffic.state != "Unknown":
+                return traffic
+            if not self.scraper.busy():
+                unread_looks += 1
+                if unread_looks == MAX_UNREAD_LOOKS or not self.scraper.series.pods:
+                    return traffic
+            elif time.monotonic() > deadline:
+                return Traffic("Busy", traffic.evidence)
 
     def wait_until_drained(self, busy_before: int) -> None:
-        """A server goes on with requests that we gave up on until it notices."""
-        deadline = time.monotonic() + _DRAIN_S
-        while (self.scraper.busy() or 0) > busy_before and time.monotonic() < deadline:
+        """A server goes on with requests that we gave up on. Waits for as long as their number falls."""
+        began = fell_at = time.monotonic()
+        fewest = self.scraper.busy() or 0
+        while (in_flight := self.scraper.busy() or 0) > busy_before:
+            if in_flight < fewest:
+                fewest, fell_at = in_flight, time.monotonic()
+            if time.monotonic() > min(fell_at + MAX_UNCHANGED_S, began + MAX_DRAIN_S):
+                self.left_in_flight = in_flight - busy_before
+                return
             gevent.sleep(0.25)
             self.scrape()
+        self.left_in_flight = None if self.scraper.latest.unread or self.scraper.busy() is None else 0

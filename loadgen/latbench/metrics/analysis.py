@@ -2,15 +2,17 @@
 
 import math
 from bisect import bisect_left, bisect_right
+from collections.abc import Collection
 from operator import attrgetter
 from statistics import fmean
 from typing import Literal, NamedTuple
 
 from latbench.metrics.levels import Track, condensed, level, nearest
-from latbench.metrics.series import COUNTERS, GAUGES, Sample, Series
+from latbench.metrics.roles import prefill_pods
+from latbench.metrics.series import COUNTERS, GAUGES, Sample, Series, increases_between
 from latbench.result.run import TargetResult
 from latbench.result.server import Gauge, Replica, ServerFigures, ServerPoint
-from latbench.result.stage import Window
+from latbench.result.stage import StageResult, Window
 
 Source = Literal["Prometheus", "Scrape"]
 MOST_POINTS = 60
@@ -35,7 +37,9 @@ def stage_figures(series: Series, window: Window, source: Source, before: float 
     latest = math.inf if before is None else before
     if latest <= window.drained:
         latest += min(SLACK_S, window.seconds / 50)
-    span = _Span(window.after, window.start, end, window.drained, latest, window.warmup_seconds > 0)
+    # While unmeasured load goes on, the server finishes as many requests in the window as were sent in it.
+    drained = end if window.cooldown_seconds else window.drained
+    span = _Span(window.after, window.start, end, drained, latest, window.warmup_seconds > 0)
     return _figures(series, span, source, with_timeline=True)
 
 
@@ -43,20 +47,27 @@ def run_figures(target: TargetResult, series: Series, source: Source) -> ServerF
     if target.started is None or target.ended is None:
         return ServerFigures(missing="the run did not reach its end")
     span = _Span(-math.inf, target.started, target.ended, target.ended, math.inf)
-    figures = _figures(series, span, source, with_timeline=False)
+    # Over the whole run, a pod that served only preflight's one-token requests would pass for a prefill pod.
+    replicas = [each for server in all_stage_figures(target, series, source) for each in server.replicas or []]
+    prefill = {replica.name for replica in replicas if replica.role}
+    figures = _figures(series, span, source, with_timeline=False, prefill=prefill)
     if figures.requests is not None and target.totals:
-        tallies = target.totals.preflight, target.totals.warmup, target.totals.measured
-        sent, failed = sum(tally.requests for tally in tallies), sum(tally.failed for tally in tallies)
+        ours = target.totals.everything
         # A failed request may or may not have been counted, so this is the least that others can have sent.
-        figures.other_requests = max(0, figures.requests - sent)
-        if figures.requests < sent - failed and not figures.incomplete:
-            figures.incomplete = f"the pods read finished {figures.requests} of the {sent - failed} requests answered"
+        figures.other_requests = max(0, figures.requests - ours.requests)
+        if figures.requests < ours.answered and not figures.incomplete:
+            figures.incomplete = f"the pods read finished {figures.requests} of the {ours.answered} requests answered"
     return figures
+
+
+def _first_load_at(stage: StageResult) -> float:
+    discarded = [attempt.start for attempt in stage.discarded_attempts or []]
+    return min([stage.window.start - stage.window.warmup_seconds, *discarded])
 
 
 def all_stage_figures(target: TargetResult, series: Series, source: Source) -> list[ServerFigures]:
     windows = [stage.window for stage in target.stages]
-    befores = [*(window.start - window.warmup_seconds for window in windows[1:]), None]
+    befores = [*map(_first_load_at, target.stages[1:]), None]
     return [stage_figures(series, window, source, before) for window, before in zip(windows, befores, strict=False)]
 
 
@@ -104,8 +115,10 @@ def _increases(series: Series, span: _Span) -> tuple[dict[str, dict[str, float]]
             continue
         first, last = pair
         born = first is came and span.start <= (came.get("started") or -math.inf) <= came.at
-        ends = {signal: (0 if born else first.get(signal), last.get(signal)) for signal in COUNTERS}
-        increases[name] = {signal: b - a for signal, (a, b) in ends.items() if a is not None and b is not None}
+        if born:
+            increases[name] = {signal: total for signal in COUNTERS if (total := last.get(signal)) is not None}
+        else:
+            increases[name] = increases_between(first, last)
         moments += [first.at, last.at]
         if first.restarts != last.restarts:
             gaps.append(f"{name} restarted")
@@ -121,7 +134,9 @@ def _increases(series: Series, span: _Span) -> tuple[dict[str, dict[str, float]]
     return increases, max(moments, default=0) - min(moments, default=0), outages + gaps
 
 
-def _figures(series: Series, span: _Span, source: Source, with_timeline: bool) -> ServerFigures:
+def _figures(
+    series: Series, span: _Span, source: Source, with_timeline: bool, prefill: set[str] | None = None
+) -> ServerFigures:
     if series.unusable:
         return ServerFigures(missing=series.unusable)
     increases, seconds, gaps = _increases(series, span)
@@ -129,17 +144,26 @@ def _figures(series: Series, span: _Span, source: Source, with_timeline: bool) -
         gaps = gaps or [f"{name}: {outage.reason}" for name, outage in series.outages.items()]
         return ServerFigures(missing="; ".join(gaps[:3]) or "no pod was sampled in this time")
 
-    def count(signal: str) -> int | None:
-        counts = [pod[signal] for pod in increases.values() if signal in pod]
-        return round(sum(counts)) if len(counts) == len(increases) else None
+    prefill = (prefill_pods(increases) if prefill is None else prefill) & increases.keys()
+    finishing = increases.keys() - prefill
 
-    def ratio(part: str, whole: str, scale: float = 1) -> float | None:
-        pods = [pod for pod in increases.values() if part in pod and whole in pod]
+    def count(signal: str, names: Collection[str] = finishing) -> int | None:
+        counts = [increases[name][signal] for name in names if signal in increases[name]]
+        return round(sum(counts)) if len(counts) == len(names) else None
+
+    def ratio(part: str, whole: str, scale: float = 1, names: Collection[str] = finishing) -> float | None:
+        pods = [pod for name, pod in increases.items() if name in names and part in pod and whole in pod]
         total = sum(pod[whole] for pod in pods)
         return scale * sum(pod[part] for pod in pods) / total if total >= 1 else None
 
     def mean_ms(phase: str) -> float | None:
-        return ratio(f"{phase}_sum", f"{phase}_count", 1000)
+        """A request's time on a prefill pod adds to its time on the pod that finishes it."""
+        finishing_ms = ratio(f"{phase}_sum", f"{phase}_count", 1000)
+        if finishing_ms is None:
+            return None
+        prefill_s = sum(increases[name].get(f"{phase}_sum", 0) for name in prefill)
+        finished = sum(increases[name].get(f"{phase}_count", 0) for name in finishing)
+        return finishing_ms + 1000 * prefill_s / finished
 
     levels = {signal: _level(series, signal, span) for signal in GAUGES}
     return ServerFigures(
@@ -159,10 +183,10 @@ def _figures(series: Series, span: _Span, source: Source, with_timeline: bool) -
         running=_gauge(levels["running"]),
         waiting=_gauge(levels["waiting"]),
         kv_cache_usage=_gauge(levels["kv_cache_usage"]),
-        prefix_cache_hit_rate=ratio("cache_hits", "cache_queries"),
+        prefix_cache_hit_rate=ratio("cache_hits", "cache_queries", names=prefill or finishing),
         speculation_acceptance_rate=ratio("accepted", "drafted"),
-        preemptions=count("preemptions"),
-        replicas=_replicas(increases),
+        preemptions=count("preemptions", increases),
+        replicas=_replicas(increases, prefill),
         timeline=_timeline(levels, span.start) if with_timeline else None,
     )
 
@@ -180,18 +204,21 @@ def _gauge(track: Track) -> Gauge | None:
     return Gauge(mean=fmean(values), max=max(values)) if values else None
 
 
-def _replicas(increases: dict[str, dict[str, float]]) -> list[Replica]:
+def _replicas(increases: dict[str, dict[str, float]], prefill: set[str]) -> list[Replica]:
     # llama.cpp counts tokens but not requests.
     work = "requests" if all("requests" in pod for pod in increases.values()) else "output_tokens"
-    total = sum(pod.get(work, 0) for pod in increases.values())
-    return [
-        Replica(
+    replicas = []
+    for name, pod in increases.items():
+        peers = prefill if name in prefill else increases.keys() - prefill
+        total = sum(increases[peer].get(work, 0) for peer in peers)
+        replica = Replica(
             name=name,
+            role="Prefill" if name in prefill else None,
             requests=round(pod["requests"]) if "requests" in pod else None,
             share=pod[work] / total if total and work in pod else None,
         )
-        for name, pod in increases.items()
-    ]
+        replicas.append(replica)
+    return replicas
 
 
 def _timeline(levels: dict[str, Track], start: float) -> list[ServerPoint] | None:

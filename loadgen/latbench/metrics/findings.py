@@ -16,7 +16,8 @@ LEAD_TOKENS = 4
 
 def server_problems(stage: StageResult, target: TargetResult) -> list[Problem]:
     server = stage.server or ServerFigures()
-    found = _other_traffic(stage), _uneven_replicas(server), _cache_hits(stage, server, target), _preemptions(server)
+    uneven = _uneven_replicas(server, role=None) or _uneven_replicas(server, role="Prefill")
+    found = _other_traffic(stage), uneven, _cache_hits(stage, server, target), _preemptions(server)
     return [problem for problem in found if problem]
 
 
@@ -41,8 +42,9 @@ def _other_traffic(stage: StageResult) -> Problem | None:
     )
 
 
-def _uneven_replicas(server: ServerFigures) -> Problem | None:
-    counts = {replica.name: replica.requests for replica in server.replicas or [] if replica.requests is not None}
+def _uneven_replicas(server: ServerFigures, role: str | None) -> Problem | None:
+    replicas = [replica for replica in server.replicas or [] if replica.role == role]
+    counts = {replica.name: replica.requests for replica in replicas if replica.requests is not None}
     # A replica that came, left or restarted has a smaller share for a good reason.
     if len(counts) < 2 or server.incomplete:
         return None

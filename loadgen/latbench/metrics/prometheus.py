@@ -22,7 +22,8 @@ QUERY_S = 2 * 3600
 READING_S = 120
 """The most that one target may keep the operator asking. Its times and pods are what a coordinator wrote."""
 LEAST_SAMPLES = 4
-SERVER_LABELS = {"engine", "model_name", "finished_reason"}
+_SGLANG_LABELS = {"engine_type", "dp_rank", "tp_rank", "pp_rank", "moe_ep_rank", "is_streaming"}
+SERVER_LABELS = {"engine", "model_name", "finished_reason", *_SGLANG_LABELS}
 """The labels that tell a server's own series apart. All others come from whoever scraped it."""
 
 
@@ -66,8 +67,10 @@ def add_prometheus(
     target: TargetResult, settings: PrometheusSettings, namespace: str, pods: Collection[str]
 ) -> TargetResult:
     """`pods` names every pod that served during the run. It blocks for its queries, and never raises."""
-    if not pods or len(pods) > MOST_PODS or target.started is None or target.ended is None:
+    if not pods or target.started is None or target.ended is None:
         return target
+    if len(pods) > MOST_PODS:
+        return _without_prometheus(target, f"Prometheus was not used: the target had more than {MOST_PODS} pods")
     start, end = target.started - LONGEST_INTERVAL_S, target.ended + LONGEST_INTERVAL_S + INGEST_S
     reader = _Reader(settings, namespace, start, end)
     try:

@@ -12,7 +12,8 @@ import urllib3
 from requests.adapters import HTTPAdapter
 
 from latbench.errors import BadInput
-from latbench.metrics.series import MOST_PODS, NAMES, Outage, Pod, Series, signals
+from latbench.metrics.series import MOST_PODS, NAMES, Outage, Pod, Sample, Series, signals
+from latbench.metrics.traffic import Snapshot
 from latbench.wire.tls import VerifiedTls
 
 TIMEOUT_S = 2.0
@@ -39,6 +40,7 @@ class Scraper:
         self, ca_file: str | None = None, behind_balancer: bool = False, server_name: str | None = None
     ) -> None:
         self.series = Series()
+        self.latest = Snapshot({}, "no pod has been scraped")
         self.cache_config: dict[str, str] = {}
         self._behind_balancer = behind_balancer
         self._session = requests.Session()
@@ -51,8 +53,8 @@ class Scraper:
             self._session.headers["Connection"] = "close"
         self._refused: dict[str, str] = {}
         self._overdue: dict[str, threading.Thread] = {}
-        self._answers: dict[str, dict[str, float]] = {}
-        self._all_answered = False
+        self._unread: set[str] = set()
+        self._answered: set[str] = set()
         self._one_at_a_time = threading.Lock()
 
     def scrape(self, pods: dict[str, str]) -> None:
@@ -63,30 +65,46 @@ class Scraper:
             if self.series.unusable:
                 pods = {}
             outcomes = self._read_all(set(pods.values()) - self._refused.keys())
-            answers = {}
+            samples, unread = {}, {}
             for name, url in pods.items():
                 at, found = outcomes.get(url) or (time.time(), self._refused.get(url, _TOO_SLOW))
                 if isinstance(found, str):
                     self.series.outages[name] = Outage(self.series.outages.get(name, (at,))[0], at, found)
-                    continue
-                pod = self.series.pods.setdefault(name, Pod())
-                pod.add(at, found)
-                answers[name] = found
-                if self._behind_balancer and pod.restarts:
-                    self.series.unusable = SEVERAL_REPLICAS
-            self._answers = {} if self.series.unusable else answers
-            self._all_answered = bool(self._answers) and len(answers) == len(pods)
+                    unread[name] = f"{name}: {found}"
+                else:
+                    samples[name] = self._add(name, at, found)
+            self._unread = set(unread)
+            if self.series.unusable or not pods:
+                self.latest = Snapshot({}, self.series.unusable or "the target has no ready pod")
+            else:
+                self.latest = Snapshot(samples, next(iter(unread.values()), None))
+
+    def start_over(self) -> None:
+        self.ask_again()
+        self.accept_restart()
+
+    def ask_again(self) -> None:
+        """Forgets refusals, since TGI's /metrics is empty until its first request."""
+        self._refused.clear()
+
+    def accept_restart(self) -> None:
+        """After a known outage, counters that went back are no sign of several replicas."""
+        if self.series.unusable == SEVERAL_REPLICAS:
+            self.series.unusable = None
 
     def busy(self) -> int | None:
         """Requests running or waiting at the last scrape."""
-        counts = [found["running"] + found.get("waiting", 0) for found in self._answers.values() if "running" in found]
-        return round(sum(counts)) if counts else None
+        return self.latest.in_flight
 
-    def finished(self) -> int | None:
-        """Requests finished since the first scrape. None if a pod missed the last one, as its count would lag."""
-        ends = [(pod.samples[0].get("requests"), pod.samples[-1].get("requests")) for pod in self.series.pods.values()]
-        counts = [last - first for first, last in ends if first is not None and last is not None]
-        return round(sum(counts)) if self._all_answered and len(counts) == len(ends) else None
+    def _add(self, name: str, at: float, found: dict[str, float]) -> Sample:
+        pod = self.series.pods.setdefault(name, Pod())
+        restarts = pod.restarts
+        started_since = bool(pod.samples) and found.get("started", 0) >= pod.samples[-1].at
+        pod.add(at, found)
+        # Counters that go back with no other sign of a restart are those of another replica.
+        if self._behind_balancer and pod.restarts > restarts and not (started_since or name in self._unread):
+            self.series.unusable = SEVERAL_REPLICAS
+        return pod.samples[-1]
 
     def _read_all(self, urls: set[str]) -> dict[str, tuple[float, dict[str, float] | str]]:
         outcomes: dict[str, tuple[float, dict[str, float] | str]] = {}
@@ -96,9 +114,11 @@ class Scraper:
             at = time.time()
             try:
                 outcomes[url] = at, self._read(url, deadline)
+                self._answered.add(url)
             except _NoSample as error:
                 outcomes[url] = at, str(error)
-                if error.lasting:
+                # A gateway can answer anything while the server behind it restarts.
+                if error.lasting and url not in self._answered:
                     self._refused[url] = str(error)
             except (BadInput, OSError, ValueError, urllib3.exceptions.HTTPError) as error:
                 outcomes[url] = at, f"/metrics could not be read ({type(error).__name__})"
@@ -125,7 +145,7 @@ class Scraper:
                 raise _NoSample(f"/metrics answered HTTP {status}", lasting)
             if found := signals(self._readings(response, deadline)):
                 return found
-        raise _NoSample("/metrics has none of vLLM's or llama.cpp's series", lasting=self._behind_balancer)
+        raise _NoSample("/metrics has no series of vLLM, SGLang, TGI or llama.cpp", lasting=self._behind_balancer)
 
     def _readings(self, response: requests.Response, deadline: float) -> Iterator[tuple[str, float]]:
         rest, size = b"", 0

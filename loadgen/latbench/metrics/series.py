@@ -15,11 +15,28 @@ _HISTOGRAMS = {
     "itl": ("inter_token_latency_seconds", "time_per_output_token_seconds"),
     "e2e": ("e2e_request_latency_seconds",),
 }
+
+
+def _sglang(name: str) -> list[str]:
+    """Some scrapers and exporters replace the colon."""
+    return [f"sglang:{name}", f"sglang_{name}"]
+
+
 # Some vLLM releases expose a figure under its new and its old name at once, so the first name found wins.
 COUNTERS = {
-    "requests": ["vllm:request_success_total"],
-    "prompt_tokens": ["vllm:prompt_tokens_total", "llamacpp:prompt_tokens_total"],
-    "output_tokens": ["vllm:generation_tokens_total", "llamacpp:tokens_predicted_total"],
+    "requests": ["vllm:request_success_total", *_sglang("num_requests_total"), "tgi_request_success"],
+    "prompt_tokens": [
+        "vllm:prompt_tokens_total",
+        "llamacpp:prompt_tokens_total",
+        *_sglang("prompt_tokens_total"),
+        "tgi_request_input_length_sum",
+    ],
+    "output_tokens": [
+        "vllm:generation_tokens_total",
+        "llamacpp:tokens_predicted_total",
+        *_sglang("generation_tokens_total"),
+        "tgi_request_generated_tokens_sum",
+    ],
     "generating_s": ["llamacpp:tokens_predicted_seconds_total"],
     "preemptions": ["vllm:num_preemptions_total"],
     "cache_queries": ["vllm:prefix_cache_queries_total", "vllm:gpu_prefix_cache_queries_total"],
@@ -33,8 +50,18 @@ COUNTERS = {
     },
 }
 GAUGES = {
-    "running": ["vllm:num_requests_running", "llamacpp:requests_processing"],
-    "waiting": ["vllm:num_requests_waiting", "llamacpp:requests_deferred"],
+    "running": [
+        "vllm:num_requests_running",
+        "llamacpp:requests_processing",
+        *_sglang("num_running_reqs"),
+        "tgi_batch_current_size",
+    ],
+    "waiting": [
+        "vllm:num_requests_waiting",
+        "llamacpp:requests_deferred",
+        *_sglang("num_queue_reqs"),
+        "tgi_queue_size",
+    ],
     "kv_cache_usage": ["vllm:kv_cache_usage_perc", "vllm:gpu_cache_usage_perc", "llamacpp:kv_cache_usage_ratio"],
 }
 _SIGNALS = {**COUNTERS, **GAUGES, "started": ["process_start_time_seconds"]}
@@ -104,6 +131,13 @@ class Pod:
         step_s = (old[-1].at - old[0].at) / (MOST_SAMPLES // 2)
         first_of_step = {(sample.at - old[0].at) // step_s: sample for sample in reversed(old)}
         self.samples = [*reversed(first_of_step.values()), *recent]
+
+
+def increases_between(first: Sample, last: Sample) -> dict[str, float]:
+    """By counter. SGLang and TGI show no counter before their first request, so those start from zero."""
+    unused = all(first.get(signal) is None for signal in COUNTERS)
+    ends = {signal: (0 if unused else first.get(signal), last.get(signal)) for signal in COUNTERS}
+    return {signal: end - start for signal, (start, end) in ends.items() if start is not None and end is not None}
 
 
 class Outage(NamedTuple):

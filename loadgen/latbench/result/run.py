@@ -1,8 +1,11 @@
 """A whole run: its targets and its verdict."""
 
 from datetime import datetime
-from typing import Any, Literal
+from typing import Annotated, Any, Literal, Self
 
+from pydantic import AfterValidator, model_validator
+
+from latbench.masking import literal_secrets, masked, masked_spec, without_secrets
 from latbench.result.base import Data, Figure, Text
 from latbench.result.capacity import Capacity
 from latbench.result.cost import Comparison
@@ -37,7 +40,7 @@ class Setup(Data):
     server: Text | None = None
     server_version: Text | None = None
     max_model_len: int | None = None
-    args: list[Text] | None = None
+    args: Annotated[list[Text], AfterValidator(masked)] | None = None
     env: dict[Text, Text] | None = None
     """The server's environment variables. A secret's value is hidden, and a reference is given by what it names."""
     resources: dict[Text, Text] | None = None
@@ -89,9 +92,16 @@ class Tally(Data):
     failed: int = 0
     prompt_tokens: int = 0
     output_tokens: int = 0
+    cut_off: int | None = None
+    """Requests that latbench closed itself. A server may or may not count them, as with failed ones."""
 
     def __add__(self, other: "Tally") -> "Tally":
-        return Tally(**{name: count + getattr(other, name) for name, count in self})
+        sums = {name: (count or 0) + (getattr(other, name) or 0) for name, count in self}
+        return Tally(**{name: count for name, count in sums.items() if count})
+
+    @property
+    def answered(self) -> int:
+        return self.requests - self.failed - (self.cut_off or 0)
 
 
 class Totals(Data):
@@ -104,6 +114,10 @@ class Totals(Data):
     """Unmeasured load after a stage's window."""
     discarded: Tally | None = None
     """The requests of attempts that were measured again, and a search's checks that the server answers."""
+
+    @property
+    def everything(self) -> Tally:
+        return sum((tally for _, tally in self if tally), Tally())
 
 
 class Fault(Data):
@@ -166,3 +180,14 @@ class Result(Data):
     """The comparison with a baseline, where there is one."""
     spec: dict[str, Any]
     """The spec that was run."""
+
+    @model_validator(mode="after")
+    def _mask_secrets(self) -> Self:
+        """Also on reading, since an earlier release knew fewer secret names."""
+        if secrets := literal_secrets(self.spec):
+            self.verdict = Verdict.model_validate(without_secrets(self.verdict.stored(), secrets))
+            self.targets = [
+                TargetResult.model_validate(without_secrets(target.stored(), secrets)) for target in self.targets
+            ]
+        self.spec = masked_spec(self.spec)
+        return self

@@ -12,9 +12,11 @@ class Gauge(Data):
 
 class Replica(Data):
     name: Text
+    role: Literal["Prefill"] | None = None
+    """Prefill: it only reads prompts. Another pod finishes each of its requests, and that one counts in the totals."""
     requests: int | None = None
     share: Figure | None = None
-    """Its part of the requests, from 0 to 1."""
+    """Its part of the requests of the pods with its role, from 0 to 1."""
 
 
 class ServerPoint(Data):
@@ -42,7 +44,7 @@ class ServerFigures(Data):
     prompt_tokens: int | None = None
     output_tokens: int | None = None
     other_requests: int | None = None
-    """Requests that the server finished meanwhile and that were not ours."""
+    """Requests that the server finished meanwhile and that were not ours. Absent where that cannot be told."""
     queue_ms: Figure | None = None
     """The mean per request, as are the times that follow."""
     prefill_ms: Figure | None = None

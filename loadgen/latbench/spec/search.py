@@ -27,6 +27,8 @@ class Search(Model):
     tolerance: Annotated[float, Field(ge=0.01, le=0.5)] = 0.05
     """How close to the true capacity the answer should be, as a share of it. Twice as much is up to 4 times quicker."""
     allow_other_traffic: bool = False
-    """Search even while other clients use the server. It will be overloaded, for them too."""
+    """Search even if other clients use the server, or its metrics do not show. It will be overloaded for them too."""
+    recovery_timeout: Duration = Duration("5m")
+    """How long to wait for a server that has stopped answering. All waits together get at most timeLimit."""
     time_limit: Duration = Duration("8h")
     """The most load time for each target. A search that runs out reports what it has established."""
