@@ -220,3 +220,9 @@ def test_a_parquet_trace_may_have_timestamps_in_nanoseconds(tmp_path):
     table = pyarrow.table({"TIMESTAMP": times, "ContextTokens": [5, 6], "GeneratedTokens": [7, 8]})
     pyarrow.parquet.write_table(table, tmp_path / "trace")
     assert read_trace(str(tmp_path / "trace")).at_s.tolist() == [0, 0.5]
+
+
+def test_a_spreadsheets_trace_keeps_its_decimals_and_loses_its_totals(tmp_path):
+    rows = "a;0.0;5;6\nb;1.513;5;6\nc;1,204.75;5;6\nTotal;1206.263;15;18\n"
+    (tmp_path / "trace").write_text("id;time_seconds;prompt_tokens;completion_tokens\n" + rows)
+    assert read_trace(str(tmp_path / "trace")).at_s.tolist() == [0, 1.513, 1204.75]

@@ -86,7 +86,7 @@ def test_a_replay_has_a_stages_limits(tmp_path):
 
 
 def test_the_deadline_of_a_search_is_near_its_time_limit_and_no_deadline_overflows_a_pods_field():
-    assert 8 < longest_s(parse_spec(benchmark(load={"search": {}})["spec"])) / 3600 < 10.5
+    assert 16 < longest_s(parse_spec(benchmark(load={"search": {}})["spec"])) / 3600 < 20
     workload = {"conversation": {"turns": 50, "thinkTime": "24h"}}
     load = {"stages": [{"concurrency": 1, "requests": 1000}] * 40, "timeout": "24h", "warmup": "24h"}
     assert STATED["Targets"] * longest_s(parse_spec(benchmark(workload=workload, load=load)["spec"])) < 2**31

@@ -4,7 +4,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from latbench.wire.address import api_url, server_url, version_choices
+from latbench.errors import BadInput
+from latbench.planning.orders import Route
+from latbench.wire.address import address_of, api_url, server_url, version_choices
 from latbench.wire.negotiation import RequestForm, error_of, negotiate, request_forms
 
 USAGE = {"stream_options": {"include_usage": True}}
@@ -35,6 +37,15 @@ def test_the_likeliest_path_is_tried_first(path, tried):
 @pytest.mark.parametrize("path", ["/team", "/team/v1", "/team/chat/completions", "/team/v1/chat/completions"])
 def test_the_servers_own_endpoints_stay_under_the_prefix(path):
     assert server_url(f"http://h{path}", "tokenize") == "http://h/team/tokenize"
+
+
+@pytest.mark.parametrize("password", ["canary/x", "1234#canary", "[canary"])
+def test_a_proxy_url_that_cannot_be_parsed_is_refused_without_its_password(monkeypatch, password):
+    monkeypatch.setenv("http_proxy", f"http://me:{password}@127.0.0.1:3128")
+    monkeypatch.setenv("no_proxy", "other")
+    with pytest.raises(BadInput, match="percent-encode") as refusal:
+        address_of(Route([], True, may_use_proxy=True), "http://127.0.0.1:1")
+    assert "canary" not in str(refusal.value)
 
 
 def negotiated(error_for, output_tokens=100):

@@ -37,6 +37,7 @@ _LIMIT_FIELDS = (
     "maxoutputtokens",
     "outputlength",
     "outputtokenscount",
+    "completiontokenscount",
 )
 FIELDS = {*REQUEST_TEXT_FIELDS, *_EXTRA_FIELDS, *_SYSTEM_FIELDS, *_ANSWER_FIELDS, *_LIMIT_FIELDS, "history"}
 _BATCH_FIELDS = {"body", "url", "customid"}

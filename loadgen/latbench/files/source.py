@@ -1,20 +1,19 @@
 """Opens a path or URL, plain or gzipped, as a stream of text or as a Parquet file."""
 
 import codecs
-import gzip
 import io
 import os
 import re
 import subprocess
 import sys
 import tempfile
-import zlib
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
+from zlib_ng import gzip_ng, zlib_ng  # Several times faster than the standard library's.
 
 from latbench.errors import BadInput
 from latbench.files.parquet import PARQUET_MAGIC, Parquet
@@ -103,7 +102,7 @@ def _count_line_ends(data: bytes) -> int:
 
 def _unpack(file: io.BufferedReader) -> Iterator[tuple[int, bytes]]:
     """The file in pieces, each with the line that it starts in. The last is empty."""
-    plain = gzip.GzipFile(fileobj=file) if file.peek(1).startswith(b"\x1f") else file
+    plain = gzip_ng.GzipFile(fileobj=file) if file.peek(1).startswith(b"\x1f") else file
     size, line = 0, 1
     while data := plain.read(CHUNK_BYTES):
         yield line, data
@@ -179,7 +178,7 @@ def open_file(location: str) -> Iterator[Text | Parquet]:
         if str(error).startswith("line "):
             raise BadInput(f"{name}, {row_word}{str(error).removeprefix('line')}") from None
         raise BadInput(f"{name}: {error}") from None
-    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+    except (gzip_ng.BadGzipFile, EOFError, zlib_ng.error) as error:
         raise BadInput(f"{name}: the gzip data is damaged or cut short ({error}); copy the file again") from None
     except OSError as error:
         raise BadInput(f"cannot read {name}: {error.strerror or error}") from None

@@ -16,6 +16,7 @@ from latbench.spec.workload import TimeUnit
 
 _EPOCH = datetime(1970, 1, 1)
 _PER_SECOND = {"Seconds": 1, "Milliseconds": 1e3, "Microseconds": 1e6, "Nanoseconds": 1e9}
+_GROUPED_WITH_DECIMALS = re.compile(r"[1-9]\d{0,2}(,\d{3})+\.\d+")
 _MAX_TIME = 1e19
 _MAX_SPAN_S = 1e9
 _UNIX_SECONDS = (1.5e9, 2.2e9)  # 2017 to 2039
@@ -98,6 +99,7 @@ class Numbers:
 
     def __init__(self, separator: str) -> None:
         self._values = array("d")
+        self._has_decimal_points = False
         # Semicolons part the columns where a comma is the decimal mark, and there a point groups thousands.
         self._doubtful = re.compile(r"[1-9]\d{0,2}" + ("[.,]" if separator == ";" else ",") + r"\d{3}")
 
@@ -113,7 +115,11 @@ class Numbers:
     def _parse(self, text: str, line: int) -> float:
         if text.isdecimal():
             return float(text)
-        if self._doubtful.fullmatch(text):
+        if _GROUPED_WITH_DECIMALS.fullmatch(text):
+            return float(text.replace(",", ""))
+        if not self._doubtful.fullmatch(text):
+            self._has_decimal_points |= text.count(".") == 1
+        elif not (self._has_decimal_points and "." in text):
             raise BadInput(f"line {line}: the time {text} may have thousands or decimals; save the numbers unformatted")
         return float("".join(text.split()).replace(",", "."))
 

@@ -24,6 +24,7 @@ Indices = NDArray[np.int64]
 Blocks = NDArray[np.uint32 | np.uint64]
 _Rows = Iterator[tuple[int, Sequence[Any]]]
 """Each row's line, with its time, its lengths and any block ids."""
+_TOTAL_LABELS = {"Total", "TOTAL", "total", "Totals", "Sum", "Grand Total"}
 _SET_UNIT = "set load.replay.trace.timeUnit to Seconds, Milliseconds, Microseconds or Nanoseconds"
 
 
@@ -35,7 +36,8 @@ def _table_rows(text: Text) -> tuple[TraceFormat, str, _Rows]:
     if "hashids" in header.names:
         used.append("hashids")
     pick = itemgetter(*map(header.names.index, used))
-    return form, header.separator, ((line, pick(cells)) for line, cells in read_table(text, header, used))
+    rows = ((line, pick(cells)) for line, cells in read_table(text, header, used) if cells[0] not in _TOTAL_LABELS)
+    return form, header.separator, rows
 
 
 def _format_and_keys(written: list[str], line: int) -> tuple[TraceFormat, list[str]]:

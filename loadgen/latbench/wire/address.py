@@ -87,6 +87,22 @@ def _port(parts: SplitResult) -> int:
     return parts.port or (443 if parts.scheme == "https" else 80)
 
 
+def _proxy_parts(proxy: str) -> SplitResult:
+    """No message quotes the URL. Where it cannot be parsed, any part of it may be the password."""
+    try:
+        parts = urlsplit(proxy if "://" in proxy else f"http://{proxy}")
+        is_valid = _port(parts) > 0 and "@" not in parts.path + parts.query + parts.fragment
+    except ValueError:
+        is_valid = False
+    if not is_valid:
+        raise BadInput(
+            "the proxy that the environment names is not a valid URL; percent-encode / ? # and @ in its password"
+        )
+    if parts.scheme != "http":
+        raise BadInput(f"the proxy that the environment names speaks {parts.scheme}; only http:// proxies work")
+    return parts
+
+
 def address_of(route: Route, url: str) -> Address:
     url = generation_url(route, url)
     peer = server = urlsplit(url)
@@ -95,9 +111,7 @@ def address_of(route: Route, url: str) -> Address:
     headers = {"host": server.netloc, "content-type": "application/json", **headers_of(route)}
     tunnel = None
     if route.may_use_proxy and (proxy := select_proxy(url, get_environ_proxies(url))):
-        peer = urlsplit(proxy if "://" in proxy else f"http://{proxy}")
-        if peer.scheme != "http":
-            raise BadInput(f"the proxy that the environment names speaks {peer.scheme}; only http:// proxies work")
+        peer = _proxy_parts(proxy)
         login = b64encode(unquote(f"{peer.username}:{peer.password or ''}").encode()).decode()
         proxy_headers = {"proxy-authorization": f"Basic {login}"} if peer.username else {}
         if secure:
