@@ -102,6 +102,12 @@ spec:
                 - message: give each of targets its own name
                   rule: '!has(self.targets) || self.targets.all(a, !has(a.name) || self.targets.exists_one(b, has(b.name)
                     && b.name == a.name))'
+                - rule: oldSelf.hasValue() || !(has(self.objectives) && self.objectives.exists(o, has(o.percentile) && o.percentile
+                    <= 1.0) || has(self.workload) && has(self.workload.mix) && self.workload.mix.exists(c, has(c.objectives)
+                    && c.objectives.exists(o, has(o.percentile) && o.percentile <= 1.0)))
+                  optionalOldSelf: true
+                  message: 'objectives: write a percentile as a percentage above 1, such as 95 for p95, and not as a fraction
+                    such as 0.95'
                 properties:
                   targets:
                     description: The servers to measure. All get the same request lengths and arrival times.

@@ -68,10 +68,17 @@ def _lean(value: Any, drop: Container[str] = (), most_text: int = MOST_TEXT) -> 
     return clip(value, most_text) if isinstance(value, str) and len(value) > most_text else value
 
 
+def _without_discarded_problems(stage: Object) -> Object:
+    if "discardedAttempts" not in stage:
+        return stage
+    return stage | {"discardedAttempts": [attempt | {"problems": []} for attempt in stage["discardedAttempts"]]}
+
+
 # What a target's stages give up, in this order, to fit one ConfigMap. One write is what makes a save atomic.
 # All that a verdict rests on stays, such as each class's objectives.
 _DETAIL: dict[str, Callable[[Object], Object]] = {
     "the ends of long errors": lambda stage: stage | {"errors": _lean(stage["errors"], most_text=200)},
+    "the reasons for discarded attempts": _without_discarded_problems,
     "the figures for each turn": lambda stage: _lean(stage, {"turns"}),
     "the timelines": lambda stage: _lean(stage, {"timeline"}),
     "the latencies of each class": lambda stage: (

@@ -7,6 +7,7 @@ from latbench.cluster.api import Object
 from latbench.cluster.applying import MUTABLE
 from latbench.cluster.status import BenchmarkStatus
 from latbench.spec.benchmark import GROUP, KIND, VERSION, BenchmarkSpec
+from latbench.spec.objective import PERCENTILE_VALIDATION
 from latbench.spec.schedule import LONGEST_NAMES, SCHEDULE_KIND, ScheduleSpec
 from latbench_operator.generate.schema import RULES, structural, tree
 from latbench_operator.schedules.status import ScheduleStatus
@@ -68,6 +69,7 @@ def _benchmark() -> Object:
         {"rule": "self >= oldSelf", "message": "run can only rise; leave it out of a manifest that you apply again"}
     ]
     spec[RULES] = spec[RULES] + [_unchanged(field) for field in spec["properties"] if field not in MUTABLE]
+    spec[RULES].append(PERCENTILE_VALIDATION)
     columns = [
         _column("Phase", ".status.phase"),
         _column("Progress", ".status.progress"),
@@ -98,7 +100,10 @@ def _schedule() -> Object:
         _column("Message", ".status.message", wide=True),
     ]
     about = "Runs a benchmark on a cron schedule, and fails the run that is slower than the earlier ones."
-    return _definition(SCHEDULE_KIND, "lbs", about, structural(tree(ScheduleSpec)), ScheduleStatus, columns)
+    spec = structural(tree(ScheduleSpec))
+    template = spec["properties"]["template"]
+    template[RULES] = [*template.get(RULES, []), PERCENTILE_VALIDATION]
+    return _definition(SCHEDULE_KIND, "lbs", about, spec, ScheduleStatus, columns)
 
 
 def definitions() -> list[Object]:

@@ -1,0 +1,23 @@
+"""Runs one target here as if the operator had found its pods. The engine patches the process, so it gets its own."""
+
+import json
+import sys
+
+if __name__ == "__main__":
+    from latbench.engine.local import run_here
+
+    # isort: split
+    from latbench.assignment import Assignment, Surroundings
+
+    class Site:
+        def observe(self):
+            return Surroundings.model_validate_json(sys.argv[2])
+
+        def show(self, progress):
+            pass
+
+        def save(self, measurements):
+            pass
+
+    assignment = Assignment(spec=json.loads(sys.argv[1]), target="t", workers=1)
+    print(run_here(assignment, Site(), None).model_dump_json())
