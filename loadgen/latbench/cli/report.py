@@ -65,6 +65,7 @@ def report(
 
 
 def write_report(result: "Result", history: "History | None", form: FormatName | None, output: Path | None) -> None:
+    from latbench.cli.output import write_file
     from latbench.export.formats import FORMATS
     from latbench.report import render
     from latbench.report.trend import judged_by
@@ -77,8 +78,5 @@ def write_report(result: "Result", history: "History | None", form: FormatName |
     if output == Path("-"):
         echo(text.encode(), nl=False)
         return
-    try:
-        output.write_bytes(text.encode())
-    except OSError as error:
-        raise BadInput(f"--output: cannot write {output} ({error.strerror})") from None
+    write_file(output, text)
     echo(f"Wrote {output}", err=True)
