@@ -192,3 +192,13 @@ def test_the_environment_and_resources_are_among_the_differences():
         "environment: BACKEND=x (a); BACKEND=y (b)",
         "resources: limits.cpu=2 (a); limits.cpu=8 (b)",
     ]
+
+
+def test_a_comparison_repeats_no_secret():
+    key = "sk-0123456789abcdef"
+    bodies = {"a": {"api_key": key}, "b": {"top_k": 1}, "c": {}}
+    listed = [{"name": name, "url": "http://llm", "price": GPU, "extraBody": body} for name, body in bodies.items()]
+    refused = TargetResult(name="c", error=Fault(reason="KeyRefused", message=f"bad key {key}"))
+    result = conclude("c", BenchmarkSpec(targets=listed), [staged("a", stage_at()), staged("b", stage_at()), refused])
+    assert result.comparison.differences[0].startswith("extraBody")
+    assert key not in result.model_dump_json()

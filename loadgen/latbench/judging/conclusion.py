@@ -6,7 +6,6 @@ from latbench.judging.cost import cost_in
 from latbench.judging.flattery import inconclusive
 from latbench.judging.ranking import compare_targets
 from latbench.judging.verdict import stage_failures, target_passes, verdict_of
-from latbench.masking import masked_spec
 from latbench.metrics.findings import server_problems
 from latbench.result.run import Result, TargetResult
 from latbench.result.words import INCONCLUSIVE
@@ -27,11 +26,13 @@ def conclude(name: str, spec: BenchmarkSpec, targets: list[TargetResult], cancel
                 stage.problems.append(doubt)
                 stage.passed = False
         target.passed = target_passes(target, spec) and not cancelled
-    return Result(
+    result = Result(
         name=name,
         finished_at=datetime.now(UTC).replace(microsecond=0),
         verdict=verdict_of(spec, targets, cancelled),
-        comparison=compare_targets(spec, targets, cancelled),
         targets=targets,
-        spec=masked_spec(spec.model_dump(mode="json", exclude_none=True)),
+        spec=spec.model_dump(mode="json", exclude_none=True),
     )
+    # A comparison quotes its targets' errors, so it is made from the result's own, in which secrets are hidden.
+    result.comparison = compare_targets(spec, result.targets, cancelled)
+    return result

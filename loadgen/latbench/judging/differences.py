@@ -3,6 +3,7 @@
 import json
 from collections.abc import Callable, Iterator, Mapping
 
+from latbench.masking import masked_spec
 from latbench.result.run import Setup
 from latbench.result.stage import StageResult
 from latbench.spec.benchmark import BenchmarkSpec
@@ -35,7 +36,8 @@ def differences(spec: BenchmarkSpec, measured: Mapping[str, tuple[Setup, StageRe
     configs = {name: setup.cache_config or {} for name, setup in setups.items()}
     for label in sorted({label for config in configs.values() for label in config} - FOLLOWS_FROM_THE_GPU):
         found += _differing(label, {name: config.get(label) for name, config in configs.items()})
-    bodies = {target.name: target.extra_body or {} for target in spec.targets if target.name in measured}
+    targets = masked_spec(spec.model_dump(mode="json", exclude_none=True))["targets"]
+    bodies = {target["name"]: target.get("extraBody", {}) for target in targets if target["name"] in measured}
     found += _differing("extraBody", {name: json.dumps(body, sort_keys=True) for name, body in bodies.items()})
     for side in ("prompt", "output"):
         lengths = {name: getattr(stage, f"{side}_tokens") for name, (_, stage) in measured.items()}
