@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed
 COMPILE := $(BIN)/uv pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate pyproject.toml
 
-.PHONY: help demo test browser lint e2e chaos scale cluster cluster-down generate bench conformance lock dist release-check
+.PHONY: help demo test browser lint e2e chaos scale cluster cluster-down generate bench steady-state conformance lock dist release-check
 
 help:
 	@sed -n 's/^\([-a-z0-9]*\):.*## \(.*\)/\1|\2/p' Makefile | awk -F'|' '{printf "make %-13s %s\n", $$1, $$2}'
@@ -50,6 +50,9 @@ generate: $(INSTALLED) ## Remake crds/ and docs/reference.md from the models
 
 bench: $(INSTALLED) ## Measure latbench's own accuracy and speed, and its peers'
 	PYTHONPATH=tests $(BIN)/python -m bench $(PARTS)
+
+steady-state: $(INSTALLED) ## Compare default stages with long runs of the simulator; ARGS=real uses real time
+	PYTHONPATH=tests $(BIN)/python -m bench.steady_study $(ARGS)
 
 conformance: $(INSTALLED) ## Tests against real vLLM and llama.cpp, on the CPU
 	$(BIN)/pytest tests/conformance $(ARGS)

@@ -85,7 +85,7 @@ def test_concurrency_holds_through_the_warm_up_and_across_workers(tmp_path):
     steps = sorted([*[(row.arrived_ns, 1) for row in rows], *[(row.last_token_ns, -1) for row in rows]])
     in_flight = np.cumsum([step for _, step in steps])
     assert in_flight.max() == 5 and len(rows) == len(found.records)
-    assert {row["phase"] for row in found.records} == {"warmup", "measured"}
+    assert {row["phase"] for row in found.records} == {"warmup", "measured", "cooldown"}
 
 
 def test_a_rate_is_kept_however_slow_the_server_is(tmp_path):

@@ -8,6 +8,8 @@ import numpy as np
 from latbench.simulator.batching import Engine, Hardware, Request, serve_in_virtual_time
 
 PROMPT_TOKENS, OUTPUT_TOKENS = 16, 40
+MAX_RATE = 100
+"""Faster cases cost minutes each, and have the most samples."""
 
 
 class Case(NamedTuple):
@@ -41,7 +43,8 @@ class Case(NamedTuple):
 
 def grid(seeds):
     axes = (0.1, 1, 5, 25, 60), (4, 16, 64), (0, 0.3, 0.6, 0.75), ("Poisson", "Constant", "Closed"), range(seeds)
-    return [Case(*values) for values in itertools.product(*axes)]
+    cases = [Case(*values) for values in itertools.product(*axes)]
+    return [case for case in cases if case.rate <= MAX_RATE]
 
 
 def _closed_loop(case, count):

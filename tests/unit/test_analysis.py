@@ -22,6 +22,7 @@ from latbench.planning.material import Material
 from latbench.planning.orders import Briefing
 from latbench.planning.planner import Planner
 from latbench.result.run import Fault, TargetResult
+from latbench.result.stage import Problem
 from latbench.wire.events import Usage
 from latbench.wire.reply import Reply
 
@@ -43,7 +44,7 @@ def spec_of(stage=None, warmup="0s", targets=("t",), **spec):
     return parse_spec({"targets": targets, "load": load, "workload": {"outputTokens": 10}, **spec})
 
 
-def measure(*by_worker, health=None, **spec):
+def measure(*by_worker, health=None, stop=None, **spec):
     spec = spec_of(**spec)
     planner = Planner(spec, Material())
     leg, ledger = planner.leg(planner.stages(), spec.load.warmup.seconds), Ledger(len(by_worker))
@@ -52,7 +53,8 @@ def measure(*by_worker, health=None, **spec):
         batch = pack([Flight(call, *one) for one in requests])
         batch.health = {1: health or Health(seconds=10)}
         ledger.add(worker, batch)
-    stage = analyse(Course(spec, planner.stages(), leg, ledger), 1, [])
+    course = Course(spec, planner.stages(), leg, ledger, stopped_s=5 if stop else math.inf)
+    stage = analyse(course, 1, [Problem(kind=stop, effect="Failed", message="stopped")] if stop else [])
     result = conclude("test", spec, [TargetResult(name="t", stages=[stage])])
     return result.targets[0].stages[0], result.verdict
 
@@ -155,6 +157,27 @@ def test_an_objective_allows_exactly_its_share(slow, passed):
 def test_requests_that_were_never_sent_count_against_objectives():
     stage, verdict = measure([request()] * 90, stage={"rate": 10, "duration": "10s"}, objectives=[P95])
     assert (stage.requests.planned, stage.objectives[0].attainment, verdict.passed) == (100, 0.9, False)
+
+
+def test_requests_that_latbench_cut_off_do_not_count_against_the_server():
+    requests = [request()] * 6 + [request(error="CutOff")] * 4
+    stage, _ = measure(requests, stage={"rate": 4, "duration": "9s"}, objectives=[P95], stop="Abandoned")
+    assert stage.requests.stored() == {"planned": 36, "sent": 6, "succeeded": 6, "failed": 0, "cutOff": 4}
+    [goal] = stage.objectives
+    assert (goal.met, goal.observed_ms, goal.samples, stage.errors, stage.stopped_early) == (True, 100, 6, [], True)
+
+
+def test_a_stop_for_errors_gives_the_counts_of_the_stage():
+    requests = [request(error="HTTP 429")] * 17
+    stage, _ = measure(requests, stage={"rate": 4, "duration": "12s"}, objectives=[P95], stop="ErrorsRanAway")
+    assert stage.problems[0].message == "stopped; 17 of 17 requests failed (HTTP 429: example)"
+    assert stage.objectives[0].samples == stage.requests.sent == 17
+
+
+def test_timeouts_in_a_warm_up_give_their_kind():
+    stage, _ = measure([request(0, ttft_ms=20_000, segment=0, error="Timeout")], warmup="1s")
+    assert all("1 of 1 warm-up requests failed (Timeout: " in problem.message for problem in stage.problems)
+    assert kinds(stage) == {"WarmupErrors", "UsersStuck"}
 
 
 def test_too_few_samples_are_named_beside_the_verdict():

@@ -28,6 +28,8 @@ class Course:
     stopped_s: float = float("inf")
     still_slowing: bool = False
     """Whether the warm-up reached its limit while replies were still getting slower."""
+    standard_error: float = 0
+    """Of the median TPOT and the throughput of a stage whose length latbench chose, as a share."""
     discarded_segments: set[int] = field(default_factory=set)
     """Those that were invalid, and are measured again."""
     cache_block_tokens: int = 1

@@ -20,6 +20,7 @@ _NOTABLE = 0.02
 _MISLEADING = 0.1
 _MIN_MISLEADING_S = 1
 _MAX_TPOT_DRIFT = 0.03
+_PROMISED_ERROR = 0.03
 
 
 def failures_in(course: Course, number: int) -> str:
@@ -135,6 +136,12 @@ def coverage_problems(course: Course, number: int, stage: StageResult, records: 
         return
     if number == 1 and (failures := failures_in(course, 0)):
         yield Problem(kind="WarmupErrors", effect="Note", message=failures)
+    if (error := 2 * course.standard_error) > _PROMISED_ERROR:
+        message = (
+            f"median TPOT or throughput may be {error:.0%} off, since replies varied widely and the stage reached its"
+            " default limit; set a longer duration"
+        )
+        yield Problem(kind="Imprecise", effect="Note", message=message)
     if segment.concurrency:
         yield from _concurrency_problems(course, stage, segment)
     else:

@@ -6,7 +6,7 @@ import numpy as np
 
 from latbench.analysis.course import Course
 from latbench.analysis.records import Records
-from latbench.analysis.steadiness import in_order_sent, is_overloaded, relative_spread, token_times_ms, with_turns_s
+from latbench.analysis.steadiness import in_order_sent, is_overloaded, standard_error, token_times_ms, with_turns_s
 from latbench.planning.defaults import MAX_WINDOW_S, requests_needed
 from latbench.spec.load import MOST_REQUESTS
 
@@ -22,7 +22,7 @@ _SETTLING_REPLIES_PER_RISE = 2
 _MAX_SETTLING_REPLIES, _MIN_SETTLING_LIMIT_S = 50, 60
 MAX_WAIT_FOR_CLASSES_S = 120
 _MAX_STANDARD_ERROR = 0.01
-_MAX_WINDOW_REPLIES, _MIN_WINDOW_LIMIT_S = 32, 240
+_MAX_WINDOW_REPLIES, _MIN_WINDOW_LIMIT_S = 150, 500
 _MAX_RECORDS_READ = 20_000
 
 
@@ -141,12 +141,15 @@ class Pacer:
         return min(settling_s, limit_s)
 
     def _window_can_end(self) -> bool:
-        course, window = self._course, self._segments[-1]
+        window = self._segments[-1]
         seconds = window.end_s - window.start_s
         next_seconds = seconds if window.concurrency else 2 * seconds
-        if next_seconds >= MAX_WINDOW_S or self._ledger.count > MOST_REQUESTS // 2:
-            return True
-        latest = self._latest()
+        next_requests = self._ledger.count + (window.count or 0)
+        is_at_limit = next_seconds >= MAX_WINDOW_S or next_requests > MOST_REQUESTS // 2
+        return self._has_enough(seconds, next_seconds) or is_at_limit
+
+    def _has_enough(self, seconds: float, next_seconds: float) -> bool:
+        course, window, latest = self._course, self._segments[-1], self._latest()
         if len(latest) and not latest["ok"].any():
             return True
         if not len(latest) or (window.concurrency and not self._has_samples()):
@@ -160,20 +163,11 @@ class Pacer:
         if seconds < longest_s:
             return False
         limit_s = max(_MAX_WINDOW_REPLIES * mean_s, _MIN_WINDOW_LIMIT_S)
-        return next_seconds > limit_s or self._standard_error(latest, seconds, mean_s) <= _MAX_STANDARD_ERROR
+        course.standard_error = standard_error(latest, window, mean_s)
+        return next_seconds > limit_s or course.standard_error <= _MAX_STANDARD_ERROR
 
     def _has_samples(self) -> bool:
         records, window = self._ledger.records, self._segments[-1]
         in_all, by_class = requests_needed(self._course.spec, self._course.stages[-1])
         ended = np.bincount(records["kind"][records["segment"] == len(self._segments) - 1], minlength=len(by_class))
         return bool(ended.sum() >= in_all) and all(ended[kind] >= by_class[kind] for kind in set(window.picks))
-
-    def _standard_error(self, latest: Records, seconds: float, mean_s: float) -> float:
-        """Of median TPOT or of throughput over a window of this length, whichever is larger, as a share."""
-        window = self._segments[-1]
-        requests = window.count or max(1.0, window.concurrency * seconds / max(mean_s, 1e-6))
-        # Under a rate, requests that are in flight together meet the same swing in the load.
-        independent = min(requests, seconds / max(mean_s, 1e-6)) if window.rate else requests
-        tpot_error = relative_spread(token_times_ms(latest)) / math.sqrt(independent)
-        tokens = latest["output_tokens"]
-        return max(tpot_error, float(tokens.std() / max(tokens.mean(), 1)) / math.sqrt(requests))

@@ -12,6 +12,9 @@ from latbench.planning.orders import Segment
 MIN_BACKLOG_GROWTH = 0.02
 """A wait that grows by this many seconds each second is that of a server that falls behind."""
 _EDGE_PARTS = 6
+_STEPS_TO_FIRST_TOKEN = 4
+_MIN_PERIODS = 8
+_NEGLIGIBLE_SPREAD = 0.005
 _MIN_EDGE_REQUESTS = 3
 
 
@@ -33,8 +36,13 @@ def with_turns_s(segment: Segment, reply_s: float) -> float:
 
 
 def _waits_s(records: Records) -> NDArray[np.float64]:
-    """The time to the first token, or to the whole reply where it is not streamed."""
-    return np.where(np.isnan(records["ttft_ms"]), records["took_ms"], records["ttft_ms"]).astype(np.float64) / 1e3
+    """The time to the first token, or to the whole reply where it is not streamed.
+
+    A first token takes a few of the server's steps with no queue at all, and steps lengthen as the server fills.
+    """
+    steps_ms = _STEPS_TO_FIRST_TOKEN * np.nan_to_num(latencies_ms(records, "tpot"))
+    waits_ms = np.where(np.isnan(records["ttft_ms"]), records["took_ms"], records["ttft_ms"] - steps_ms)
+    return np.asarray(waits_ms.clip(min=0) / 1e3)
 
 
 def backlog_growth(records: Records) -> float:
@@ -56,7 +64,37 @@ def is_overloaded(records: Records, shape: float) -> bool:
     return backlog_growth(records) > max(MIN_BACKLOG_GROWTH, by_chance)
 
 
-def relative_spread(values: NDArray[np.float64]) -> float:
+def _relative_spread(values: NDArray[np.float64]) -> float:
     """The standard deviation as a share of the median. It is taken from percentiles, so that an outlier is ignored."""
     low, median, high = np.percentile(values, [10, 50, 90]).tolist()
     return float((high - low) / 2.56 / median) if median else 0
+
+
+def _open_loop_tpot_error(records: Records, seconds: float, reply_s: float) -> float:
+    """Requests that are in flight together meet the same swing in the load, so each reply's time is one sample."""
+    tpot_ms = token_times_ms(records)
+    spread = _relative_spread(tpot_ms)
+    if spread < _NEGLIGIBLE_SPREAD:
+        return spread
+    if seconds < _MIN_PERIODS * reply_s:
+        return 2 * spread  # So few periods show only a part of the swings.
+    periods = max(2, min(len(records), round(float(np.ptp(records["start_s"])) / reply_s)))
+    period_ms = np.array([np.median(period) for period in np.array_split(tpot_ms, periods)])
+    # A swing lasts longer the more that the server slows as it fills.
+    slowdown = float(np.median(tpot_ms) / np.percentile(tpot_ms, 1))
+    return _relative_spread(period_ms) / math.sqrt(seconds / (reply_s * slowdown))
+
+
+def standard_error(records: Records, window: Segment, reply_s: float) -> float:
+    """Of the window's median TPOT or of its throughput, whichever is larger, as a share.
+
+    `records` are recent successes in the order sent, and `reply_s` is how long a reply or conversation takes.
+    """
+    seconds, reply_s = window.end_s - window.start_s, max(reply_s, 1e-6)
+    requests = window.count or max(1.0, window.concurrency * seconds / reply_s)
+    if window.concurrency:
+        tpot_error = _relative_spread(token_times_ms(records)) / math.sqrt(requests)
+    else:
+        tpot_error = _open_loop_tpot_error(records, seconds, reply_s)
+    tokens = records["output_tokens"]
+    return max(tpot_error, float(tokens.std() / max(tokens.mean(), 1)) / math.sqrt(requests))
