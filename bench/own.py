@@ -24,6 +24,7 @@ def _command(load, url, folder, seed):
         "load": {
             "workers": load.workers,
             "seed": seed,
+            "maxAttempts": 1,  # A repeat would hide where the client fails, and add to its CPU time.
             "warmup": f"{load.warmup_s}s",
             "stages": [level | {"duration": f"{load.seconds}s"}],
         },

@@ -58,9 +58,8 @@ def test_a_worker_held_back_by_its_cpu_limit_gives_an_invalid_stage(ns):
     }
     stages = [{"name": "free", "concurrency": 1, "duration": "5s"}, {"name": "held", "rate": 40, "duration": "8s"}]
     workload = {"promptTokens": 50, "outputTokens": 50}
-    ns.benchmark(
-        "held", targets=service("llm"), workload=workload, load={"warmup": "0s", "stages": stages}, podTemplate=template
-    )
+    load = {"warmup": "0s", "maxAttempts": 1, "stages": stages}
+    ns.benchmark("held", targets=service("llm"), workload=workload, load=load, podTemplate=template)
     # The limit is lowered in place, as a worker would take minutes to start under it.
     ns.measuring("held", "free")
     resize = '{"spec": {"containers": [{"name": "latbench", "resources": {"limits": {"cpu": "30m"}}}]}}'
