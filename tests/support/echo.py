@@ -47,7 +47,7 @@ class Echo(BaseHTTPRequestHandler):
             (200, good),
             (401, json.dumps({"error": {"message": keys}})),
             (500, json.dumps({"error": {"headers": json.dumps(keys).replace("/", "\\/")}})),
-            (502, f"<a href='?header={quote(keys, safe='')}'>"),
+            (502, f"<p>No upstream for ?header={quote(keys, safe='')}</p>"),
             (503, f"{keys[:28]}... {'x' * 940}{keys}"),
             (200, _stream({"error": keys})),
             (200, f"data: {keys}\n\n"),

@@ -85,7 +85,9 @@ class Records:
             self.format = self.format or "OpenAI batch"
             return self._batch_row(embedded_json(fields["body"]), str(fields.get("url", "/completions")), line)
         given = {key: embedded_json(record[key]) for key in _REQUEST_FIELDS if key in record}
-        body = {key: value for key, value in given.items() if isinstance(value, _REQUEST_FIELDS[key]) and value != ""}
+        body: dict[str, Any] = {
+            key: value for key, value in given.items() if isinstance(value, _REQUEST_FIELDS[key]) and value != ""
+        }
         if isinstance(record.get("tools"), str) and "tools" in body:
             body["tools"] = [_as_tool(tool) for tool in body["tools"]]
         if body.get("tools") == []:
