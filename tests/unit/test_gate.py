@@ -57,6 +57,13 @@ def test_a_change_at_the_end_of_a_long_variable_is_seen():
     assert len(change.after) < 100
 
 
+def test_a_change_in_a_huge_environment_is_seen_and_the_history_stays_small():
+    env = {f"VARIABLE_{number}": "x" * 200 for number in range(128)}
+    schedule = Schedule(1, setup={"env": env})
+    assert len(schedule.history.exported()) < 5000
+    assert len(schedule.run(setup={"env": env | {"VARIABLE_127": "y"}}).regression.changes) == 1
+
+
 def test_a_change_below_min_change_passes_however_quiet_the_history():
     assert Schedule(20).run(ttft=187).regression.outcome == "Unchanged"
     assert Schedule(20).run(Gate(min_change=0.3), ttft=221).verdict.passed

@@ -114,6 +114,7 @@ def test_a_moved_figure_starts_no_baseline_until_it_is_accepted(nights):
         assert result.verdict.reason == "ComparisonIncomplete"
     [cause, cure] = result.verdict.reasons
     assert ("measured these figures differently" in cause, "latbench history accept" in cure) == (True, True)
+    assert "TTFT +67%" in cure
     schedule.history = schedule.history.accepting(result.name)
     assert schedule.run(setup=NEW, ttft=300, **long_replies).verdict.passed
     assert schedule.run(setup=NEW, ttft=500, **long_replies).verdict.reason == "Regressed"

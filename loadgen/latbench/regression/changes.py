@@ -9,6 +9,7 @@ from latbench.result.run import Setup
 from latbench.spec.target import Target
 
 MAX_VARIABLE_CHARACTERS = 80
+MAX_GROUP_CHARACTERS = 2500
 _METHOD = "measurementMethod"
 # Lists the groups of fields, of env and resources, that the run knew in full.
 _KNOWN_GROUPS = "knownGroups"
@@ -21,6 +22,18 @@ def _shortened(value: str) -> str:
     if len(value) <= MAX_VARIABLE_CHARACTERS:
         return value
     return f"{value[:MAX_VARIABLE_CHARACTERS]}… ({digest(value)})"
+
+
+def _within_budget(fields: dict[str, str]) -> dict[str, str]:
+    """Past the budget, one digest stands for the rest, so that a full history still fits its ConfigMap."""
+    kept, rest, characters = {}, {}, 0
+    for name, value in fields.items():
+        characters += len(name) + len(_shortened(value))
+        if characters <= MAX_GROUP_CHARACTERS:
+            kept[name] = _shortened(value)
+        else:
+            rest[name] = value
+    return kept | {"(digest of the rest)": digest(rest)} if rest else kept
 
 
 def recorded_setup(setup: Setup, target: Target | None) -> dict[str, str]:
@@ -37,7 +50,7 @@ def recorded_setup(setup: Setup, target: Target | None) -> dict[str, str]:
     if known:
         recorded[_KNOWN_GROUPS] = " ".join(known)
     for group, fields in known.items():
-        recorded |= {f"{group} {name}": _shortened(value) for name, value in fields.items()}
+        recorded |= {f"{group} {name}": value for name, value in _within_budget(fields).items()}
     return recorded
 
 

@@ -19,8 +19,6 @@ from latbench.spec.gate import Gate
 
 GATE_REASONS = ("Regressed", "NothingCompared", "ComparisonIncomplete")
 """The reasons for which the gate keeps a run from passing."""
-_CURE_IF_REQUIRED = "Remove the cause or, if this run is the new normal, make a run like it the baseline."
-_CURE_IF_SCHEDULED = "Remove the cause or, if this run is the new normal, accept it with `latbench history accept`."
 
 
 def entry_before_gate(result: Result) -> Entry:
@@ -123,8 +121,6 @@ def _compare(review: Review) -> Regression:
         change for target in targets for change in changes_of(target, review.entry, review.history, target in worse)
     ]
     reasons = _sentences(findings, changes, "Regressed") + doubts
-    if doubts:
-        reasons.append(_CURE_IF_REQUIRED if review.required else _CURE_IF_SCHEDULED)
     improvements = [f"Improved: {sentence}" for sentence in _sentences(findings, changes, "Improved")]
     if young := sum(finding.method == "Intervals" for finding in findings):
         notes.append(

@@ -6,7 +6,7 @@ from latbench.masking import masked_spec
 from latbench.regression.conditions import conditions_of, differing_fields, judged_stage_names
 from latbench.regression.gate import with_target_renamed
 from latbench.regression.history import History
-from latbench.regression.unjudged import MAX_NAMED_FIELDS
+from latbench.regression.wording import listed
 from latbench.result.run import Setup
 from latbench.spec.benchmark import BenchmarkSpec
 
@@ -60,8 +60,8 @@ def why_incomparable(spec: BenchmarkSpec, history: History, baseline: BenchmarkS
     known = _recorded_conditions(spec, history) or (_planned_conditions(spec, baseline) if baseline else {})
     own = [(target.name, stage) for target in spec.targets for stage in judged_stage_names(spec)]
     if known and known.keys().isdisjoint(own):
-        theirs, ours = (", ".join(map("/".join, list(places)[:MAX_NAMED_FIELDS])) for places in (known, own))
+        theirs, ours = (listed(["/".join(place) for place in places]) for places in (known, own))
         return f"it has {theirs}, and this spec has {ours}; give targets and load.stages the baseline's names"
     if differences := list(dict.fromkeys(_differences(spec, known, baseline))):
-        return f"this spec changes {', '.join(differences[:MAX_NAMED_FIELDS])}; use the baseline's workload and load"
+        return f"this spec changes {listed(differences)}; use the baseline's workload and load"
     return None

@@ -1,5 +1,6 @@
 """Explains each figure that the gate did not judge, and decides whether the run may pass without it."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -11,12 +12,11 @@ from latbench.regression.conditions import SPEC_CONDITIONS, differing_fields
 from latbench.regression.findings import is_gated, judge
 from latbench.regression.history import Entry, History, Reading
 from latbench.regression.readings import Part
-from latbench.regression.wording import label
+from latbench.regression.wording import MAX_LISTED, describe_finding, label, listed
 from latbench.result.regression import Finding, Unjudged
 from latbench.spec.benchmark import BenchmarkSpec
 from latbench.spec.gate import Gate
 
-MAX_NAMED_FIELDS = 5
 METHOD_CHANGED = (
     "the baseline is from a release of latbench that measured these figures differently for such replies,"
     " so a change in them may not be the server's"
@@ -82,7 +82,7 @@ def _describe_changed(review: Review, reading: Reading, run: Entry, old: Reading
     ]
     if run.spec and {"workload", "load"}.intersection(changed):
         details += differing_fields(review.spec, reading.target, reading.stage, run.spec) or ["the file's content"]
-    named = f" ({', '.join(details[:MAX_NAMED_FIELDS])})" if details else ""
+    named = f" ({listed(details)})" if details else ""
     return f"the {' and '.join(changed)} changed{named}"
 
 
@@ -115,7 +115,7 @@ def _cause_of_no_baseline(review: Review, part: Part, series: Series) -> Cause:
         if any(reading.stage in run.unjudged.get(reading.target, {}) for run in review.history.runs):
             return Cause("the baseline's own measurement of it cannot be compared; measure that again", True)
         if dropped := review.dropped_stages():
-            return Cause(f"the baseline has {', '.join(dropped[:MAX_NAMED_FIELDS])} in its place", True)
+            return Cause(f"the baseline has {listed(dropped)} in its place", True)
     return Cause(_NO_EARLIER_RUN, False)
 
 
@@ -149,18 +149,44 @@ def _figures_by_cause(review: Review, part: Part) -> dict[Cause, list[str]]:
     return figures_by_cause
 
 
-def _stage_with_figures(part: Part, figures: list[str], findings: list[Finding]) -> str:
-    """The figures are named only where others of the stage were judged."""
+def _which_figures(part: Part, figures: list[str], findings: list[Finding]) -> str:
+    """To follow the stage's name. Nothing where no figure of the stage was judged."""
     place = part.reading.target, part.reading.stage
-    if any((finding.target, finding.stage) == place for finding in findings):
-        return f"{part.reading.stage} ({', '.join(map(label, figures))})"
-    return part.reading.stage
+    judged = [finding.figure for finding in findings if (finding.target, finding.stage) == place]
+    if judged == ["errorRate"] and len(figures) > MAX_LISTED:
+        return " (all but the error rate)"
+    return f" ({', '.join(map(label, figures))})" if judged else ""
+
+
+def _largest_move_across_methods(review: Review) -> str:
+    """For whoever must decide whether to accept the run."""
+    judged = {(finding.target, finding.stage, finding.figure) for finding in review.findings}
+    moves = [
+        finding
+        for finding in judge(review.entry, review.history, review.settings)
+        if (finding.target, finding.stage, finding.figure) not in judged
+    ]
+    worse = [finding for finding in moves if finding.outcome == "Regressed"]
+    if not worse:
+        return "None of them reads worse than that baseline."
+    worst = max(worse, key=lambda finding: math.inf if finding.change is None else abs(finding.change))
+    return f"Against that baseline, the worst is {describe_finding(worst)} on {worst.target}/{worst.stage}."
+
+
+def _cure(review: Review, unjudged: list[Unjudged]) -> str:
+    action = "use a run like this one as the baseline from now on"
+    if not review.required:
+        schedule = review.spec.baseline.schedule if review.spec.baseline else None
+        action = f"run `latbench history accept {schedule or 'SCHEDULE'}`"
+    if all(each.cause == METHOD_CHANGED for each in unjudged):
+        return f"{_largest_move_across_methods(review)} If the server has not changed, {action}."
+    return f"Remove the cause or, if this is the new normal, {action}."
 
 
 class Explanation(NamedTuple):
     unjudged: list[Unjudged]
     reasons: list[str]
-    """One sentence for each target and cause that keeps the run from passing."""
+    """One sentence for each cause that keeps the run from passing, and one on what to do."""
     notes: list[str]
 
 
@@ -174,22 +200,22 @@ def _notes_on_flaws(review: Review, unjudged: list[Unjudged]) -> Iterator[str]:
 
 def explain_unjudged(review: Review) -> Explanation:
     unjudged = []
-    stages_by_cause = defaultdict(list)
+    places_by_cause, new_stages = defaultdict(list), defaultdict(list)
     for part in review.parts:
         target, stage = part.reading.target, part.reading.stage
         for cause, figures in _figures_by_cause(review, part).items():
+            described = stage + _which_figures(part, figures, review.findings)
             if cause.blocks_pass:
                 unjudged.append(Unjudged(target=target, stage=stage, figures=figures, cause=cause.text))
-            if cause.blocks_pass or not part.flaw:
-                stages_by_cause[target, cause].append(_stage_with_figures(part, figures, review.findings))
-    reasons, notes = [], list(_notes_on_flaws(review, unjudged))
+                places_by_cause[cause.text].append(f"{target}/{described}")
+            elif not part.flaw:
+                new_stages[target, cause.text].append(described)
+    reasons = [f"Could not tell whether {listed(places)} regressed: {text}" for text, places in places_by_cause.items()]
+    if unjudged:
+        reasons.append(_cure(review, unjudged))
+    notes = list(_notes_on_flaws(review, unjudged))
     lead = "Nothing is compared" if review.required else "A new baseline starts"
-    for (target, cause), stages in stages_by_cause.items():
-        if cause.blocks_pass:
-            places = ", ".join(f"{target}/{stage}" for stage in stages)
-            reasons.append(f"Could not tell whether {places} regressed: {cause.text}")
-        else:
-            notes.append(f"{lead} on {target}, as {cause.text}: {', '.join(stages)}.")
+    notes += [f"{lead} on {target}, as {text}: {', '.join(stages)}." for (target, text), stages in new_stages.items()]
     if dropped := review.dropped_stages():
-        notes.append(f"The baseline has stages that this run's spec does not judge: {', '.join(dropped)}.")
+        notes.append(f"The baseline has stages that this run's spec does not judge: {listed(dropped)}.")
     return Explanation(unjudged, reasons, notes)

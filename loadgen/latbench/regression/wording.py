@@ -3,6 +3,7 @@
 from latbench.result.regression import Change, Finding, Regression
 from latbench.result.words import number
 
+MAX_LISTED = 4
 _UNITS = {"throughput": " tokens/s", "goodput": " requests/s", "capacity": "", "errorRate": ""}
 _FIELDS = {
     "imageDigest": "image digest",
@@ -10,6 +11,12 @@ _FIELDS = {
     "gpuDriver": "GPU driver",
     "latbenchVersion": "latbench",
 }
+
+
+def listed(items: list[str]) -> str:
+    """Short enough that what follows it survives the limit on a result's texts."""
+    more = f" and {len(items) - MAX_LISTED} more" if len(items) > MAX_LISTED else ""
+    return ", ".join(items[:MAX_LISTED]) + more
 
 
 def label(figure: str) -> str:
