@@ -208,6 +208,14 @@ def test_the_diagnosis_starts_with_the_objective_that_was_missed():
     assert "decoding" not in " ".join(sentences)
 
 
+def test_a_miss_of_the_slowest_requests_alone_is_put_down_to_the_queue_and_not_to_the_longest_phase():
+    measured = reports.stage(0, 15)
+    measured["objectives"][0] |= {"maxMs": 110, "met": False}
+    [sentence] = diagnose(first_stage(reports.run(target={"stages": [measured]})))
+    assert measured["server"]["queueMs"] < measured["server"]["prefillMs"]
+    assert "the slowest requests lose time in queueing" in sentence
+
+
 def test_the_diagnosis_starts_with_the_errors_that_failed_the_stage():
     [sentence] = diagnose(first_stage(reports.run(failed=60)))
     assert sentence.startswith("10.0% of the requests at 10 requests/s failed with HTTP 503")

@@ -23,8 +23,10 @@ def stage_cost(stage: StageResult, price: Price | None, setup: Setup) -> Cost | 
 
 def searched_rate(spec: BenchmarkSpec, target: TargetResult, stage: StageResult) -> float | None:
     """The requests per second that a search established with this stage, which are free of its arrival noise."""
-    counts_requests = not has_conversations(spec)
-    return target.capacity.rate if target.capacity and target.capacity.stage == stage.name and counts_requests else None
+    if not target.capacity or target.capacity.stage != stage.name:
+        return None
+    # Where the workload has conversations, a search's rate counts those.
+    return None if has_conversations(spec) else target.capacity.rate
 
 
 def unknown_gpu_count(target: TargetResult) -> str | None:

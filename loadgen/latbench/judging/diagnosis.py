@@ -97,9 +97,12 @@ def _miss_cause(stage: StageResult, view: ObjectiveView) -> str:
     if metric == "ttfo" and latency and first_token and latency.mean > 2 * first_token.mean:
         return "most of the wait is reasoning; limit it with the target's extraBody, such as reasoning_effort"
     split = split_time(stage)
-    # A phase's mean says little about the slowest few requests, unless that phase is the queue.
-    if split and (not median_meets or split.queue_ms > NOTICEABLE_MS):
+    if split and not median_meets:
         return f"{median}, and {_slow_phase(stage, split, whole_reply=metric == 'e2e')}"
+    # The largest phase of the mean is not what sets the slowest few apart. A queue is, as it holds only some requests.
+    if split and split.queue_ms > NOTICEABLE_MS:
+        queueing = f"queueing ({number(split.queue_ms)} ms on average){_queue_cause(stage)}"
+        return f"{median}, and the slowest requests lose time in {queueing}; {_queue_cure(stage)}"
     if median_meets:
         return f"{median}, so only the slowest requests miss it; add replicas if they wait behind others"
     return f"{median}, so most requests miss it; a stage of concurrency: 1 shows whether less load would help"
