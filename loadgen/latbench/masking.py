@@ -73,8 +73,9 @@ def hide(key: str, text: str) -> str:
 
 
 def without_signature(url: str) -> str:
-    """A file's URL may hold a password or a signature."""
-    return re.sub(r"(?<=://)[^/]*@|[?#].*", "", url)
+    """A file's URL may hold a password or a signature. A colon that starts no port starts a password."""
+    without_login = re.sub(r"^(\w+://)(?:[^/]*|[^/:\[]*:(?!\d+/)[^@]*)@", r"\1", url)
+    return re.sub(r"[?#].*", "", without_login)
 
 
 def _is_secret_field(name: str) -> bool:

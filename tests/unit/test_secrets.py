@@ -9,7 +9,7 @@ import pytest
 
 from latbench.errors import BadInput
 from latbench.manifest import parse_spec
-from latbench.masking import hide, literal_secrets, masked, masked_log, masked_spec, masked_value
+from latbench.masking import hide, literal_secrets, masked, masked_log, masked_spec, masked_value, without_signature
 from latbench.planning.orders import Route
 from latbench.wire.keys import redact
 
@@ -189,6 +189,18 @@ def test_a_value_that_is_plainly_a_credential_is_masked_under_any_name(value):
     with pytest.raises(BadInput, match="X-Setting would be stored") as refusal:
         dumped({"url": "https://llm.example", "headers": [{"name": "X-Setting", "value": value}]}, new=True)
     assert "canary" not in str(refusal.value)
+
+
+@pytest.mark.parametrize(
+    ("url", "shown"),
+    [
+        ("https://me:pa/s#s@files.example/a.jsonl?sig=1", "https://files.example/a.jsonl"),
+        ("https://me:p@ss@files.example/a.jsonl", "https://files.example/a.jsonl"),
+        ("https://files.example:8443/set@main/a.jsonl", "https://files.example:8443/set@main/a.jsonl"),
+    ],
+)
+def test_a_file_s_url_loses_its_login_and_query_and_keeps_its_path(url, shown):
+    assert without_signature(url) == shown
 
 
 def test_prompts_and_tool_definitions_in_a_request_body_are_not_taken_for_secrets():
