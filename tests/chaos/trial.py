@@ -97,7 +97,7 @@ class Trial:
         return {
             "targets": [{"name": "llm", "headers": [{"name": "X-Run", "value": self.run}], **self.target}],
             "workload": {"promptTokens": 50},
-            "load": {"warmup": "0s", "timeout": "10s", "workers": self.workers, "stages": stages},
+            "load": {"warmup": "0s", "timeout": "10s", "maxAttempts": 1, "workers": self.workers, "stages": stages},
             "podTemplate": {"spec": self.load_pods | {"containers": [_WORKER, *self.load_pods.get("containers", [])]}},
         }
 
