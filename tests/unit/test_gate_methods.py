@@ -47,6 +47,7 @@ def test_the_stored_schedules_manifest_has_the_conditions_of_its_stored_history(
         ({"stages": [{"rate": 5}]}, "rate-5", "18a05c6cc8"),
         ({"stages": [{"rate": 5, "duration": "30s"}], "warmup": "1m", "timeout": "10m"}, "rate-5", "1296d4e979"),
         ({"search": {}}, "search", "23921b9abf"),
+        ({"search": {"recoveryTimeout": "1m"}}, "search", "23921b9abf"),
         ({"search": {"allowOtherTraffic": True, "by": "Concurrency"}}, "search", "fb30dcb04c"),
         ({"replay": {"trace": {"path": "a.csv"}, "speed": 2}}, "replay", "4a2eaf7347"),
     ],

@@ -45,6 +45,7 @@ def stage_settings(spec: BenchmarkSpec, target_name: str, stage_name: str) -> St
     # A file is known by its content, wherever it lies.
     workload["dataset"] = workload.get("dataset", {}).get("verbatim")
     load.get("replay", {}).pop("trace", None)
+    load.get("search", {}).pop("recoveryTimeout", None)
     load = {
         field: value
         for field, value in load.items()
