@@ -117,8 +117,9 @@ class Planner:
             return int(np.frombuffer(segment.recording.output_tokens, "i4").max())
         asked = [max(mold.output_tokens) for mold in segment.molds if mold.output_tokens]
         if len(asked) < len(segment.molds):
-            turns = (turn for row in self.material.rows for turn in (row, *row.follow_ups))
-            asked += [DEFAULT_OUTPUT_TOKENS, *(turn.output_tokens or 0 for turn in turns)]
+            rows = self.material.rows
+            asked += [DEFAULT_OUTPUT_TOKENS, *(row.output_tokens or 0 for row in rows)]
+            asked += [turn.output_tokens or 0 for row in rows for turn in row.follow_ups]
         return max(asked)
 
     def _segment(self, stage: Stage, part: str, start_s: float, seconds: float) -> Segment:

@@ -27,4 +27,5 @@ def all_classes(spec: BenchmarkSpec) -> list[RequestClass]:
 
 
 def has_conversations(spec: BenchmarkSpec) -> bool:
-    return any(shape.conversation for shape in all_classes(spec))
+    layers = [spec.workload, *(spec.workload.mix or []), *(stage.workload for stage in spec.load.stages or [])]
+    return any(layer and layer.conversation for layer in layers)
