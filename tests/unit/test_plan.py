@@ -173,7 +173,12 @@ def test_a_trace_s_prompts_share_just_the_blocks_that_its_ids_share(tmp_path, sp
         {"timestamp": row, "input_length": 1536, "output_length": 1, "hash_ids": own} for row, own in enumerate(ids)
     ]
     (path := tmp_path / "trace.jsonl").write_text("\n".join(map(json.dumps, rows)))
-    spec = parse_spec({"targets": [{"name": "t", "url": "http://h"}], "load": {"replay": {"trace": {"path": "x", "timeUnit": "Milliseconds"}}}})
+    spec = parse_spec(
+        {
+            "targets": [{"name": "t", "url": "http://h"}],
+            "load": {"replay": {"trace": {"path": "x", "timeUnit": "Milliseconds"}}},
+        }
+    )
     planner = Planner(spec, prepare(spec, read_file(spec, str(path))))
     calls = calls_of(planner.leg(planner.stages(), 10), 6)
     texts = [call.messages[0]["content"].split() for call in calls]
