@@ -46,6 +46,7 @@ def tally(records: Records) -> Tally:
     return Tally(
         requests=len(records),
         failed=int(has_failed(records).sum()),
+        cut_off=int(records["cut_off"].sum()) or None,
         prompt_tokens=int(records["prompt_tokens"].sum(dtype=np.int64)),
         output_tokens=int(records["output_tokens"].sum(dtype=np.int64)),
     )

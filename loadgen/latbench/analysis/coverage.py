@@ -48,7 +48,8 @@ def _tpot_drifts(records: Records) -> bool:
 
 
 def _unfilled(stage: StageResult, segment: Segment, records: Records) -> Iterator[Problem]:
-    reply_s = stage.e2e_ms.p50 / 1e3 if stage.e2e_ms else 0
+    queued_ms = stage.ttft_ms.p50 - stage.ttft_ms.min if stage.ttft_ms else 0  # A server with a queue is full.
+    reply_s = (stage.e2e_ms.p50 - queued_ms) / 1e3 if stage.e2e_ms else 0
     filling_s = with_turns_s(segment, reply_s)
     missing_s = filling_s - segment.start_s
     if missing_s <= max(0.1, _NOTABLE * stage.window.seconds):

@@ -98,6 +98,8 @@ class Pacer:
             return False
         course.still_slowing = False
         succeeded = in_order_sent(self._ledger.records[-_MAX_RECORDS_READ:])
+        if not len(succeeded) and self._ledger.count >= self._ledger.in_flight:
+            return True  # A server that fails every request will not fill.
         if course.leg.patience_s < math.inf and is_overloaded(succeeded, warmup.shape):
             return True  # A server with a growing queue is as full as it gets.
         mean_s, longest_s = self._reply_times_s()

@@ -96,12 +96,13 @@ class Lap:
         course, last = self._course, self._segments[-1]
         if lost := self._fleet.find_lost():
             stop = Problem(kind="WorkerLost", effect="Invalid", message=lost_message(len(lost), self._fleet.size))
-        elif self._stop or (self._is_measured and course.leg.cooldown):
+        elif self._stop:
             return
         elif eviction := self._watch.now.eviction:
             stop = eviction.problem()
         else:
             found = self._lookout.check(at_s, open_ended=bool(last.concurrency))
+            ended = ended or self._is_measured
             in_window = not ended and at_s < last.end_s
             found = found or (self._umpire(course, at_s) if self._umpire and in_window else None)
             is_sending = in_window or (not ended and course.leg.cooldown is not None)

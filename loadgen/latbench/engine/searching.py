@@ -33,6 +33,7 @@ class SearchRunner:
     ) -> None:
         self._search, self._assignment = search, assignment
         self._runner, self._watch, self._result = runner, watch, result
+        self._is_guarded = not (search.allow_other_traffic or assignment.managed)
         self._idle_wait_s = 0.0
         self._waited_s = 0.0
         self._repeated_probes: set[str] = set()
@@ -40,7 +41,7 @@ class SearchRunner:
         """The kinds of error with which this server has been seen to shed load."""
 
     def run(self, saver: Saver) -> None:
-        self._watch.scraper.start_over()
+        self._watch.scraper.ask_again()
         try:
             for capacity in find_capacity(self._search, self._assignment, self._probe):
                 self._result.capacity = capacity
@@ -53,20 +54,25 @@ class SearchRunner:
             raise
 
     def _probe(self, stage: Stage, warmup_s: float, umpire: Umpire) -> tuple[Course, StageResult]:
-        is_guarded = not (self._search.allow_other_traffic or self._assignment.managed)
-        if is_guarded and not self._result.stages:
+        if self._is_guarded and not self._result.stages:
             _refuse_unless_idle(self._watch.look_for_other_traffic())
-        course = self._runner.measure([stage], warmup_s, umpire, self._met_an_outage)
-        if is_guarded:
-            _refuse_unless_idle(self._traffic_after(self._result.stages[-1]))
+        course = self._runner.measure([stage], warmup_s, umpire, self._review)
         return course, self._result.stages[-1]
 
+    def _review(self, course: Course, probe: StageResult) -> bool:
+        """After each attempt at a probe, and so before the next. True has the probe repeated."""
+        met_an_outage = self._met_an_outage(course, probe)
+        if self._is_guarded:
+            _refuse_unless_idle(self._traffic_after(probe))
+        return met_an_outage
+
     def _traffic_after(self, probe: StageResult) -> Traffic:
-        others = probe.server.other_requests if probe.server else None
+        others, latest = self._runner.others, self._watch.scraper.latest
         if shared_with_others(probe):
-            return Traffic("Busy", f"it finished {others} requests of other clients during {probe.name}")
-        latest = self._watch.scraper.latest
-        if others == 0 and not latest.unread and not latest.in_flight:
+            return Traffic("Busy", f"it finished {others.at_least} requests of other clients during {probe.name}")
+        if others.has_unseen_pods and probe.valid:
+            return Traffic("Unknown", others.doubt or "")
+        if not (others.at_least or others.doubt or latest.unread or latest.in_flight):
             return Traffic("Idle")
         traffic = self._watch.look_for_other_traffic()
         if traffic.state == "Unknown" and self._wait_for_server():
@@ -99,7 +105,7 @@ class SearchRunner:
             return False
         self._repeated_probes.add(probe.name)
         _invalidate(probe, f"the server may have had an outage ({sign}), which says nothing of its capacity")
-        self._watch.scraper.start_over()
+        self._watch.scraper.accept_restart()
         return True
 
     def _wait_for_server(self) -> str | None:
@@ -119,19 +125,24 @@ class SearchRunner:
             trouble = self._check_server(began + limit_s)
         if first_trouble:
             self._waited_s += time.monotonic() - began
-            self._watch.scraper.start_over()
+            self._watch.scraper.accept_restart()
         return first_trouble
 
     def _check_server(self, deadline: float) -> str | None:
         """What is wrong with the server, if anything."""
         count = max(MIN_CHECK_REQUESTS, len(self._watch.now.urls))
         deadline = max(deadline, time.monotonic() + MIN_CHECK_S + 2 * count * self._idle_wait_s)
-        course = self._runner.send_checks(
-            count, should_stop=lambda course: bool(outage_errors(course)) or time.monotonic() > deadline
-        )
+
+        def is_rate_limited(course: Course) -> bool:
+            return "HTTP 429" in course.ledger.errors[1]
+
+        def has_answer(course: Course) -> bool:
+            return bool(outage_errors(course)) or is_rate_limited(course) or time.monotonic() > deadline
+
+        course = self._runner.send_checks(count, should_stop=has_answer)
         if errors := outage_errors(course):
             return _describe(*errors.popitem())
-        return "it sends no reply" if time.monotonic() > deadline else None
+        return "it sends no reply" if time.monotonic() > deadline and not is_rate_limited(course) else None
 
 
 def _describe(kind: str, example: str) -> str:

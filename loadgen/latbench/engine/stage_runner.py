@@ -17,7 +17,7 @@ from latbench.engine.lap import Lap, Umpire
 from latbench.engine.saver import Saver
 from latbench.engine.watch import Watch
 from latbench.errors import CannotMeasure
-from latbench.metrics.traffic import Snapshot, other_requests
+from latbench.metrics.traffic import OtherRequests, Snapshot, other_requests
 from latbench.planning.planner import Planner
 from latbench.result.run import Tally, TargetResult, Totals
 from latbench.result.stage import DiscardedAttempt, Problem, StageResult
@@ -58,6 +58,8 @@ class StageRunner:
         self._planner, self._fleet, self._watch = planner, fleet, watch
         self._result, self._saver, self._on_course = result, saver, on_course
         self._spec = planner.spec
+        self.others = OtherRequests(0)
+        """Other clients' requests during the latest attempt."""
         self._discarded: dict[str, list[DiscardedAttempt]] = defaultdict(list)
         self._drain_problem: Problem | None = None
 
@@ -136,7 +138,8 @@ class StageRunner:
 
     def _count_other_traffic(self, attempt: _Attempt, before: Snapshot) -> None:
         """It can be counted only between idle moments, so joined stages share it by time."""
-        others = other_requests(before, self._watch.scraper.latest, _most_served(attempt.course.ledger.records))
+        ours = _most_served(attempt.course.ledger.records)
+        self.others = others = other_requests(before, self._watch.scraper.latest, ours)
         total_s = sum(stage.window.seconds for stage in attempt.stages)
         for stage in attempt.stages:
             if not stage.server:
