@@ -79,10 +79,6 @@ class Scraper:
             else:
                 self.latest = Snapshot(samples, next(iter(unread.values()), None))
 
-    def start_over(self) -> None:
-        self.ask_again()
-        self.accept_restart()
-
     def ask_again(self) -> None:
         """Forgets refusals, since TGI's /metrics is empty until its first request."""
         self._refused.clear()
