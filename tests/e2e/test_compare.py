@@ -9,7 +9,7 @@ CHART = ROOT / "charts/latbench-compare"
 def install(ns, release, *flags):
     values = with_image((CHART / "examples/simulated.yaml").read_text())
     # By concurrency the search is short, and its answer is known: the batch limit.
-    flags += ("--set=load.search.by=Concurrency,load.search.tolerance=0.1,load.search.timeLimit=3m",)
+    flags += ("--set=load.search.by=Concurrency,load.search.tolerance=0.1,load.search.timeLimit=2m",)
     notes = shell("helm", "install", release, CHART, "-n", ns.name, "-f", "-", *flags, text=values)
     return notes.split("kubectl wait lb/")[1].split()[0]
 

@@ -59,7 +59,8 @@ def compare_pools(ns):
     values = yaml.safe_load(values.replace("seqs=2", "seqs=1").replace("seqs=4", "seqs=2")) | {
         "workload": FEW_TOKENS,
         "objectives": [{"metric": "ttft", "percentile": 50, "max": "1750ms"}],
-        "demand": {"rate": 10},
+        # By rate, a search of servers this slow would take many minutes.
+        "load": {"warmup": "1s", "search": {"by": "Concurrency", "tolerance": 0.1, "timeLimit": "2m"}},
     }
     notes = shell("helm", "install", "gpus", chart, "-n", ns.name, "-f", "-", text=json.dumps(values))
     status = ns.measured(notes.split("kubectl wait lb/")[1].split()[0])

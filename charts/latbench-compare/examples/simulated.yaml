@@ -25,4 +25,4 @@ workload: {promptTokens: 50, outputTokens: 5}
 objectives: [{metric: ttft, percentile: 90, max: 270ms}]
 load:
   warmup: 1s
-  search: {tolerance: 0.2, timeLimit: 10m}
+  search: {tolerance: 0.1, timeLimit: 20m}
