@@ -32,6 +32,8 @@ class Pacer:
     def __init__(self, course: Course) -> None:
         self._course, self._ledger, self._segments = course, course.ledger, course.leg.segments
         self._min_warmup_s = self._segments[0].end_s
+        self._rise = 0.0
+        """The share by which TPOT has risen in the warm-up."""
 
     def update(self, at_s: float) -> bool:
         """Whether an end has just been decided, which the workers must be told."""
@@ -136,9 +138,9 @@ class Pacer:
         observed_s = float(np.median(newest["start_s"]) - np.median(first["start_s"]))
         if observed_s < first_reply_s / 10:
             return limit_s if self._ledger.in_flight else 0
+        self._rise = max(0, float(np.median(token_times_ms(newest)) / np.median(token_times_ms(first))) - 1)
         # Requests that have ended show the server as it was a reply ago, so their rise is carried on to the present.
-        rise = float(np.median(token_times_ms(newest)) / np.median(token_times_ms(first)) - 1) * at_s / observed_s
-        settling_s = _SETTLING_REPLIES_PER_RISE * max(0, rise) * mean_s
+        settling_s = _SETTLING_REPLIES_PER_RISE * self._rise * at_s / observed_s * mean_s
         self._course.still_slowing = settling_s > limit_s
         return min(settling_s, limit_s)
 
@@ -165,7 +167,7 @@ class Pacer:
         if seconds < longest_s:
             return False
         limit_s = max(_MAX_WINDOW_REPLIES * mean_s, _MIN_WINDOW_LIMIT_S)
-        course.standard_error = standard_error(latest, window, mean_s)
+        course.standard_error = standard_error(latest, window, mean_s, self._rise)
         return next_seconds > limit_s or course.standard_error <= _MAX_STANDARD_ERROR
 
     def _has_samples(self) -> bool:

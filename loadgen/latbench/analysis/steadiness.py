@@ -70,31 +70,34 @@ def _relative_spread(values: NDArray[np.float64]) -> float:
     return float((high - low) / 2.56 / median) if median else 0
 
 
-def _open_loop_tpot_error(records: Records, seconds: float, reply_s: float) -> float:
+def _open_loop_tpot_error(records: Records, window: Segment, reply_s: float, rise: float) -> float:
     """Requests that are in flight together meet the same swing in the load, so each reply's time is one sample."""
-    tpot_ms = token_times_ms(records)
-    spread = _relative_spread(tpot_ms)
+    tpot_ms, seconds = token_times_ms(records), window.end_s - window.start_s
+    # A short record may hold no large swing, so the swing in the number in flight that random arrivals give is a floor.
+    expected_spread = rise / math.sqrt(max(1, window.rate * reply_s) * window.shape)
+    spread = max(_relative_spread(tpot_ms), expected_spread)
     if spread < _NEGLIGIBLE_SPREAD:
         return spread
     if seconds < _MIN_PERIODS * reply_s:
-        return 2 * spread  # So few periods show only a part of the swings.
+        return 2 * spread
     periods = max(2, min(len(records), round(float(np.ptp(records["start_s"])) / reply_s)))
     period_ms = np.array([np.median(period) for period in np.array_split(tpot_ms, periods)])
     # A swing lasts longer the more that the server slows as it fills.
     slowdown = float(np.median(tpot_ms) / np.percentile(tpot_ms, 1))
-    return _relative_spread(period_ms) / math.sqrt(seconds / (reply_s * slowdown))
+    return max(_relative_spread(period_ms), expected_spread) / math.sqrt(seconds / (reply_s * slowdown))
 
 
-def standard_error(records: Records, window: Segment, reply_s: float) -> float:
+def standard_error(records: Records, window: Segment, reply_s: float, rise: float) -> float:
     """Of the window's median TPOT or of its throughput, whichever is larger, as a share.
 
     `records` are recent successes in the order sent, and `reply_s` is how long a reply or conversation takes.
+    `rise` is the share by which TPOT rose as the server filled.
     """
     seconds, reply_s = window.end_s - window.start_s, max(reply_s, 1e-6)
     requests = window.count or max(1.0, window.concurrency * seconds / reply_s)
     if window.concurrency:
         tpot_error = _relative_spread(token_times_ms(records)) / math.sqrt(requests)
     else:
-        tpot_error = _open_loop_tpot_error(records, seconds, reply_s)
+        tpot_error = _open_loop_tpot_error(records, window, reply_s, rise)
     tokens = records["output_tokens"]
     return max(tpot_error, float(tokens.std() / max(tokens.mean(), 1)) / math.sqrt(requests))
