@@ -93,7 +93,7 @@ def test_a_rate_past_the_worker_s_capacity(begin):
 
 def test_a_worker_that_runs_out_of_sockets(begin):
     _, result = begin({"rate": 10, "rampTo": 20_000, "duration": "1m"}, prefix=["prlimit", "--nofile=200:200"])
-    assert_void(result(), {"ClientLimit"}, "ran out of sockets")
+    assert_void(result(), {"ClientLimit"}, "ulimit -n")
 
 
 def test_a_clock_step(begin, tmp_path):

@@ -130,3 +130,26 @@ def test_an_overloaded_server_ends_as_overloaded_in_bounded_time(reply_s, silent
 def test_the_throughput_of_a_server_that_falls_behind_is_what_it_finishes():
     stage = leg_of({"rate": 11.5, "duration": "30s"}, flat_server(1, max_num_seqs=10)).run()
     assert stage.requests_per_second == pytest.approx(10, rel=0.03)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_burst_in_a_queue_is_told_from_a_slight_overload(seed):
+    server, objectives = flat_server(1, max_num_seqs=2), [{"metric": "ttft", "percentile": 50, "max": "1m"}]
+    keeping_up, overloaded = (
+        leg_of({"rate": rate}, server, load={"seed": seed}, objectives=objectives).run() for rate in (1.6, 2.4)
+    )
+    assert (keeping_up.requests_per_second, keeping_up.problems) == (pytest.approx(1.6), [])
+    assert (overloaded.requests_per_second, effects(overloaded)) == (
+        pytest.approx(2, rel=0.03),
+        {"Overloaded": "Failed"},
+    )
+
+
+def test_a_ramp_from_nothing_rightly_starts_on_an_empty_server():
+    stage = leg_of({"rate": 0, "rampTo": 2}, flat_server(25)).run()
+    assert (stage.problems, stage.requests_per_second) == ([], pytest.approx(1))
+
+
+def test_a_ramp_past_the_server_s_limit_counts_only_what_was_finished():
+    stage = leg_of({"rate": 0, "rampTo": 20}, flat_server(1, max_num_seqs=10)).run()
+    assert stage.requests_per_second == pytest.approx(7.3, rel=0.1)

@@ -111,8 +111,8 @@ def _rate_problems(course: Course, stage: StageResult, segment: Segment, records
     unsteady = list(_unsteady(course, stage, segment, records)) if is_flat and course.leg.cooldown else []
     if not course.spec.load.search:  # A search has its own test for a growing queue.
         yield from unsteady
-    # An overloaded server's replies are slow because it is full.
-    if not unsteady:
+    # An overloaded server's replies are slow because it is full, and at a rate of 0 an empty server is right.
+    if not unsteady and segment.rate:
         yield from _unfilled(stage, segment, records)
     asked = (segment.rate + segment.end_rate) / 2 * stage.window.seconds
     if abs((segment.count or 0) - asked) > 0.1 * asked:

@@ -6,7 +6,17 @@ import numpy as np
 
 from latbench.analysis.course import Course
 from latbench.analysis.records import Records
-from latbench.analysis.steadiness import in_order_sent, is_overloaded, standard_error, token_times_ms, with_turns_s
+from latbench.analysis.steadiness import (
+    MIN_BACKLOG_GROWTH,
+    backlog_growth,
+    falls_behind,
+    in_order_sent,
+    is_overloaded,
+    throughput_error,
+    token_times_ms,
+    tpot_error,
+    with_turns_s,
+)
 from latbench.planning.defaults import MAX_WINDOW_S, requests_needed
 from latbench.spec.load import MOST_REQUESTS
 
@@ -23,6 +33,7 @@ _MAX_SETTLING_REPLIES, _MIN_SETTLING_LIMIT_S = 50, 60
 MAX_WAIT_FOR_CLASSES_S = 120
 _MAX_STANDARD_ERROR = 0.01
 _MAX_WINDOW_REPLIES, _MIN_WINDOW_LIMIT_S = 150, 500
+_MAX_WINDOW_FOR_LENGTHS_S = 250
 _MAX_RECORDS_READ = 20_000
 
 
@@ -80,7 +91,7 @@ class Pacer:
         open_s = max(batch.open_age_s for batch in self._ledger.latest)
         if not len(took_s):
             return open_s, open_s
-        mean_s = with_turns_s(segment, float(took_s.mean()))
+        mean_s = with_turns_s(segment, max(float(took_s.mean()), 1e-6))
         return mean_s, max(mean_s, open_s, float(np.percentile(took_s, 98)))
 
     def _clear_of_last_arrival(self, end_s: float) -> float:
@@ -160,15 +171,24 @@ class Pacer:
             return False
         if not course.leg.cooldown:
             return True
-        latest = in_order_sent(latest)
-        if window.rate and is_overloaded(latest, window.shape):
-            return True
         mean_s, longest_s = self._reply_times_s()
+        is_at_limit = next_seconds > max(_MAX_WINDOW_REPLIES * mean_s, _MIN_WINDOW_LIMIT_S)
+        if window.rate:
+            records = self._ledger.records
+            measured = in_order_sent(records[records["segment"] == len(self._segments) - 1][-_MAX_RECORDS_READ:])
+            # Half the shape asks for more evidence than the stage's verdict does, which then agrees.
+            if is_overloaded(measured, window.shape / 2) and falls_behind(measured):
+                return True
+            if backlog_growth(measured) > MIN_BACKLOG_GROWTH and not is_at_limit:
+                return False  # A longer window tells a burst from an overload.
         if seconds < longest_s:
             return False
-        limit_s = max(_MAX_WINDOW_REPLIES * mean_s, _MIN_WINDOW_LIMIT_S)
-        course.standard_error = standard_error(latest, window, mean_s, self._rise)
-        return next_seconds > limit_s or course.standard_error <= _MAX_STANDARD_ERROR
+        latest = in_order_sent(latest)
+        of_tpot = tpot_error(latest, window, mean_s, self._rise)
+        of_throughput = throughput_error(latest, window, mean_s)
+        course.standard_error = max(of_tpot, of_throughput)
+        has_tpot = of_tpot <= _MAX_STANDARD_ERROR or is_at_limit
+        return has_tpot and (of_throughput <= _MAX_STANDARD_ERROR or next_seconds > _MAX_WINDOW_FOR_LENGTHS_S)
 
     def _has_samples(self) -> bool:
         records, window = self._ledger.records, self._segments[-1]

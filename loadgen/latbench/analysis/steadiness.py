@@ -58,6 +58,23 @@ def backlog_growth(records: Records) -> float:
     return float(_waits_s(late).min() - _waits_s(early).min()) / span_s if span_s > 0 else 0
 
 
+def falls_behind(records: Records) -> bool:
+    """Whether a backlog grew, and was not just that of a late burst: it must have lasted through the later half."""
+    if backlog_growth(records) <= MIN_BACKLOG_GROWTH:
+        return False
+    waits_s, half = _waits_s(records), len(records) // 2
+    first_half_s = float(records["start_s"][half] - records["start_s"][0])
+    return float(waits_s[half:].min() - waits_s.min()) > MIN_BACKLOG_GROWTH * first_half_s
+
+
+def ends_with_backlog(records: Records) -> bool:
+    """Whether the last requests met a queue that is long beside the time in which all were sent."""
+    if not len(records):
+        return False
+    waits_s = _waits_s(records)
+    return float(waits_s[-_MIN_EDGE_REQUESTS:].min() - waits_s.min()) > MIN_BACKLOG_GROWTH * np.ptp(records["start_s"])
+
+
 def is_overloaded(records: Records, shape: float) -> bool:
     """Whether the backlog grows faster than arrivals of this Gamma shape could make it grow by chance."""
     by_chance = 1.5 / math.sqrt(max(len(records), 1) * shape)
@@ -68,6 +85,10 @@ def _relative_spread(values: NDArray[np.float64]) -> float:
     """The standard deviation as a share of the median. It is taken from percentiles, so that an outlier is ignored."""
     low, median, high = np.percentile(values, [10, 50, 90]).tolist()
     return float((high - low) / 2.56 / median) if median else 0
+
+
+def _requests_in(window: Segment, reply_s: float) -> float:
+    return window.count or max(1.0, window.concurrency * (window.end_s - window.start_s) / reply_s)
 
 
 def _open_loop_tpot_error(records: Records, window: Segment, reply_s: float, rise: float) -> float:
@@ -87,17 +108,18 @@ def _open_loop_tpot_error(records: Records, window: Segment, reply_s: float, ris
     return max(_relative_spread(period_ms), expected_spread) / math.sqrt(seconds / (reply_s * slowdown))
 
 
-def standard_error(records: Records, window: Segment, reply_s: float, rise: float) -> float:
-    """Of the window's median TPOT or of its throughput, whichever is larger, as a share.
+def tpot_error(records: Records, window: Segment, reply_s: float, rise: float) -> float:
+    """The standard error of the window's median TPOT, as a share.
 
     `records` are recent successes in the order sent, and `reply_s` is how long a reply or conversation takes.
     `rise` is the share by which TPOT rose as the server filled.
     """
-    seconds, reply_s = window.end_s - window.start_s, max(reply_s, 1e-6)
-    requests = window.count or max(1.0, window.concurrency * seconds / reply_s)
     if window.concurrency:
-        tpot_error = _relative_spread(token_times_ms(records)) / math.sqrt(requests)
-    else:
-        tpot_error = _open_loop_tpot_error(records, window, reply_s, rise)
+        return _relative_spread(token_times_ms(records)) / math.sqrt(_requests_in(window, reply_s))
+    return _open_loop_tpot_error(records, window, reply_s, rise)
+
+
+def throughput_error(records: Records, window: Segment, reply_s: float) -> float:
+    """The standard error that the draw of the replies' lengths gives the window's throughput, as a share."""
     tokens = records["output_tokens"]
-    return max(tpot_error, float(tokens.std() / max(tokens.mean(), 1)) / math.sqrt(requests))
+    return float(tokens.std() / max(tokens.mean(), 1)) / math.sqrt(_requests_in(window, reply_s))

@@ -5,17 +5,20 @@ from numpy.typing import NDArray
 
 from latbench.analysis.course import Course, ends_s
 from latbench.analysis.figures import good
-from latbench.analysis.steadiness import MIN_BACKLOG_GROWTH, backlog_growth, in_order_sent
+from latbench.analysis.steadiness import ends_with_backlog, falls_behind, in_order_sent
 
 
 def _keeps_up(course: Course, number: int) -> bool:
-    """Whether a full server served a steady rate with no growing backlog."""
+    """Whether a full server served a rate with no growing backlog."""
     segment, records = course.leg.segments[number], course.ledger.records
-    if segment.concurrency or segment.rate != segment.end_rate or not course.leg.cooldown:
+    if segment.concurrency or not course.leg.cooldown:
         return False
     if course.still_slowing or course.stopped_s < segment.end_s:
         return False
-    return backlog_growth(in_order_sent(records[records["segment"] == number])) <= MIN_BACKLOG_GROWTH
+    measured = in_order_sent(records[records["segment"] == number])
+    if segment.rate != segment.end_rate:  # A ramp may pass the server's limit only near its end.
+        return not ends_with_backlog(measured)
+    return not falls_behind(measured)
 
 
 def _shares_inside(course: Course, number: int, start_s: float, end_s: float) -> NDArray[np.float64]:
