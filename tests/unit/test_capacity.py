@@ -214,3 +214,16 @@ def test_a_rare_class_s_probe_is_abandoned_by_its_own_share():
 @pytest.mark.parametrize(("count", "slow", "failed"), [(16, 1, False), (16, 3, False), (16, 4, True), (60, 4, True)])
 def test_a_probe_with_too_few_samples_fails_only_beyond_chance(count, slow, failed):
     assert latency_margin(Series(95, 100, np.where(np.arange(count) < slow, 200.0, 50))).failed == failed
+
+
+def test_a_narrow_pass_in_the_longest_probe_is_bounded_by_a_sure_pass_below_it():
+    def outcome_of(probe, by):
+        outcome = exact(4)(probe, by)
+        excess = outcome.margins["p95 TTFT"].excess
+        noise = 0.15 if abs(excess) < 0.1 or probe.requests < 100 else 0.01
+        return outcome._replace(margins={"p95 TTFT": Margin(max(excess, -0.25), noise, excess > 0, 0.05)})
+
+    found, history = search_exact(outcome_of, tolerance=0.2, time_limit="10m")
+    assert (found.limited_by, found.rate) == ("Server", pytest.approx(4, rel=0.1))
+    assert history[-1].probe.level < found.rate
+    assert found.tolerance < 0.5

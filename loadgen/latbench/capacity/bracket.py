@@ -33,11 +33,21 @@ class Bracket:
         self.high = next((each for each in latest if not each.passed), None)
         self.passing = [each for each in latest if not self.high or each.probe.level < self.high.probe.level]
         self.low = self.passing[-1] if self.passing else None
+        self._failing = [each for each in latest if each.valid and not each.passed]
 
     def doubt(self, outcome: Outcome) -> float:
         """How far the capacity may lie on the other side of this probe than it says."""
         least = least_doubt(outcome) / math.sqrt(outcome.probe.requests)
         return max(self.chance(outcome), least) if outcome.valid else 0
+
+    def doubt_below(self, low: Outcome) -> float:
+        """How far under this passing probe the capacity may lie, given also the lower loads that passed."""
+        lower = [each for each in self.passing if each.enough_samples and each.probe.level < low.probe.level]
+        return min(distance(each, low) + self.doubt(each) for each in [low, *lower])
+
+    def doubt_above(self, high: Outcome) -> float:
+        """How far over this failing probe the capacity may lie, given also the higher loads that failed."""
+        return min(distance(high, each) + self.doubt(each) for each in self._failing)
 
     def chance(self, outcome: Outcome) -> float:
         """The doubt that the probe's own scatter leaves. Under zero, its verdict is beyond chance."""

@@ -47,9 +47,9 @@ def capacity_of(search: Search, history: Sequence[Outcome], limit: Limit, conver
         found.stage = stage_name(1 + [each is low for each in history].index(True), by, low.probe.level)
     if low and high and bracketed:
         gap = 0 if by == "Concurrency" and high.probe.level == low.probe.level + 1 else distance(low, high)
-        found.tolerance = _share(max(bracket.doubt(low), gap + bracket.doubt(high)))
+        found.tolerance = _share(max(bracket.doubt_below(low), gap + bracket.doubt_above(high)))
         message += f" (within {found.tolerance:.1%})"
-    elif low and (doubt := bracket.doubt(low)) > math.log1p(search.tolerance):
+    elif low and (doubt := bracket.doubt_below(low)) > math.log1p(search.tolerance):
         found.tolerance = _share(doubt)
         message += f" (by a short probe, which may be {found.tolerance:.0%} too high)"
     if high:

@@ -17,6 +17,7 @@ _IDLE_IN_FLIGHT = 1 / 32
 _REQUESTS_TO_GIVE_UP = 100
 _CLIENT_WIDTH = 0.2
 _LONG_PROBES = 11
+MIN_WIDE_DOUBT = 0.2
 
 Step = tuple[float, float]
 """A level and the requests that it should get."""
@@ -46,12 +47,15 @@ def next_probe(search: Search, history: Sequence[Outcome]) -> Probe | Limit:
         step = _descend(bracket, bracket.high, _IDLE_IN_FLIGHT / latency_s if by == "Rate" else 1, tolerance)
     else:
         step = _level(by, 1 / latency_s, cap), 0
+    left_s = search.time_limit.seconds - sum(outcome.load_s for outcome in history)
+    longest_s = search.time_limit.seconds / _LONG_PROBES
+    if step == "Server" and len(history) < MOST_STAGES and (lower_step := _bound_from_below(bracket, tolerance)):
+        probe = _sized(by, lower_step, latency_s, longest_s, left_s)
+        return probe if isinstance(probe, Probe) and probe.longest else "Server"
     if isinstance(step, str):
         return step
     if len(history) >= MOST_STAGES:
         return "Client" if bracket.high and not bracket.high.valid else "Budget"
-    left_s = search.time_limit.seconds - sum(outcome.load_s for outcome in history)
-    longest_s = search.time_limit.seconds / _LONG_PROBES
     if any(each.probe[:2] == (by, step[0]) and each.probe.longest for each in history):
         longest_s = math.inf  # It had too few samples for its percentile.
     return _sized(by, step, latency_s, longest_s, left_s)
@@ -72,6 +76,18 @@ def _curable_doubt(bracket: Bracket, outcome: Outcome, tolerance: float) -> floa
 def _confirm(bracket: Bracket, low: Outcome, goal: float) -> Step | None:
     doubt = _curable_doubt(bracket, low, goal)
     return _longer(low, doubt, goal) if doubt > goal or not low.enough_samples else None
+
+
+def _bound_from_below(bracket: Bracket, tolerance: float) -> Step | None:
+    """Where the longest probe passed too narrowly to be sure, one at a lower load shows what surely passes."""
+    low = bracket.low
+    if not (low and low.probe.longest) or (doubt := bracket.doubt_below(low)) <= max(2 * tolerance, MIN_WIDE_DOUBT):
+        return None
+    if any(each.probe.longest for each in bracket.passing[:-1] if tolerance / 2 < distance(each, low) < doubt / 2):
+        return None
+    level = _level(low.probe.by, low.probe.level / math.exp(max(tolerance, min(doubt, 1) / 4)))
+    is_new = level > 0 and all(each.probe.level != level or not each.probe.longest for each in bracket.passing)
+    return (level, low.probe.requests) if is_new else None
 
 
 def _descend(bracket: Bracket, high: Outcome, lowest: float, tolerance: float) -> Step | Limit:
