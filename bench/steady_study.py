@@ -60,14 +60,16 @@ def _report(cases, stages):
     print("reply s, in flight, batch share, arrivals, seed: errors of requests/s, tokens/s, median TPOT")
     for case, stage in zip(cases, stages, strict=True):
         found, kinds = errors(stage, _truth(case)), [problem.kind for problem in stage.problems]
-        if "Imprecise" in kinds:
+        if "Imprecise" in kinds or not stage.valid:
             flagged += 1
         else:
             worst = [max(pair) for pair in zip(worst, map(abs, found), strict=True)]
             wrong += max(map(abs, found)) > MAX_ERROR
         times = f"warm-up {stage.window.warmup_seconds:.0f} s, window {stage.window.seconds:.0f} s"
         print(*case, *(f"{error:+.1%}" for error in found), times, *kinds, flush=True)
-    print(f"{len(cases)} cases, {flagged} marked Imprecise. Of the rest, {wrong} are over {MAX_ERROR:.0%} off.")
+    print(
+        f"{len(cases)} cases, {flagged} marked Imprecise or invalid. Of the rest, {wrong} are over {MAX_ERROR:.0%} off."
+    )
     print("Their worst errors:", *(f"{error:.1%}" for error in worst))
     return wrong
 

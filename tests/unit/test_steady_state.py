@@ -151,5 +151,6 @@ def test_a_ramp_from_nothing_rightly_starts_on_an_empty_server():
 
 
 def test_a_ramp_past_the_server_s_limit_counts_only_what_was_finished():
-    stage = leg_of({"rate": 0, "rampTo": 20}, flat_server(1, max_num_seqs=10)).run()
-    assert stage.requests_per_second == pytest.approx(7.3, rel=0.1)
+    stage = leg_of({"rate": 0, "rampTo": 20, "arrivals": "Constant"}, flat_server(1, max_num_seqs=10)).run()
+    # Completions lag by a second, rise to 10 a second over 15 s, and stay there for 14 s.
+    assert stage.requests_per_second == pytest.approx((75 + 140) / 30, rel=0.03)

@@ -1,5 +1,6 @@
 """Whether a stage's window held the load that its name says, on a server in its steady state."""
 
+import math
 from collections.abc import Iterator
 
 import numpy as np
@@ -109,7 +110,8 @@ def _stragglers(course: Course, stage: StageResult, segment: Segment) -> Iterato
 def _rate_problems(course: Course, stage: StageResult, segment: Segment, records: Records) -> Iterator[Problem]:
     is_flat = segment.rate == segment.end_rate and not segment.recording
     unsteady = list(_unsteady(course, stage, segment, records)) if is_flat and course.leg.cooldown else []
-    if not course.spec.load.search:  # A search has its own test for a growing queue.
+    # A search has its own test for a growing queue, and a stop in the cool-down has already named the cause.
+    if not course.spec.load.search and course.stopped_s == math.inf:
         yield from unsteady
     # An overloaded server's replies are slow because it is full, and at a rate of 0 an empty server is right.
     if not unsteady and segment.rate:

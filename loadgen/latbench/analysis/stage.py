@@ -122,6 +122,8 @@ def _with_counts(course: Course, number: int, problem: Problem) -> Problem:
         details = [failures for segment in segments if (failures := failures_in(course, segment))]
     if problem.effect == "Failed" and course.stopped_s < course.leg.segments[1].start_s:
         details.append("the stage ended in its warm-up, so no request was measured")
+    if problem.effect == "Failed" and course.stopped_s >= course.leg.segments[-1].end_s:
+        details.append("the window had ended, so only the cool-down was cut short")
     return problem.model_copy(update={"message": "; ".join([problem.message, *details])})
 
 
