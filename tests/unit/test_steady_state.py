@@ -1,8 +1,11 @@
 """With default settings a stage measures a full server, in virtual time against the simulator's scheduler."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 
+from latbench.analysis.queueing import QueueGauge
 from latbench.simulator.batching import Hardware
 from support.steady_grid import Case, errors, true_figures
 from support.virtual_leg import VirtualLeg
@@ -154,3 +157,14 @@ def test_a_ramp_past_the_server_s_limit_counts_only_what_was_finished():
     stage = leg_of({"rate": 0, "rampTo": 20, "arrivals": "Constant"}, flat_server(1, max_num_seqs=10)).run()
     # Completions lag by a second, rise to 10 a second over 15 s, and stay there for 14 s.
     assert stage.requests_per_second == pytest.approx((75 + 140) / 30, rel=0.03)
+
+
+@pytest.mark.parametrize(("answered_kind", "stuck"), [(0, 0), (1, 1)])
+def test_a_request_is_queued_only_while_no_later_one_of_its_class_has_been_answered(answered_kind, stuck):
+    def flight(kind, start_s, times):
+        return SimpleNamespace(
+            call=SimpleNamespace(kind=kind), start_s=start_s, reply=SimpleNamespace(times=times, start_ns=0)
+        )
+
+    in_flight = [flight(0, 1, []), flight(answered_kind, 25, [10**9])]
+    assert QueueGauge(patience_s=20).count_stuck([flight(0, 0, [10**9])], in_flight, now_s=30) == stuck

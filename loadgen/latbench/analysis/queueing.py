@@ -1,8 +1,8 @@
 """Tells requests that wait in a server's queue from those that the server is slow to answer."""
 
 import math
-from collections.abc import Collection, Iterable, Reversible
-from itertools import islice
+from collections.abc import Collection, Iterable
+from itertools import islice, takewhile
 
 from latbench.analysis.records import Flight
 
@@ -17,32 +17,35 @@ class QueueGauge:
     """One worker's view of the waits for a first token.
 
     A model may reason unseen for a long time with no queue. So a wait counts only beyond the shortest of its class,
-    and only while no later request has been answered.
+    and only while no later request of its class has been answered.
     """
 
     def __init__(self, patience_s: float) -> None:
         self._patience_s = patience_s
         self._shortest_wait_s: dict[int, float] = {}
-        self._newest_answered_s = -math.inf
+        self._newest_answered_s: dict[int, float] = {}
+        """By class, since each may go to a model with a queue of its own."""
 
-    def count_stuck(self, ended: Iterable[Flight], in_flight: Reversible[Flight], now_s: float) -> int:
+    def count_stuck(self, ended: Iterable[Flight], in_flight: Collection[Flight], now_s: float) -> int:
         """`ended` has those that ended since the last call, and `in_flight` is in the order sent."""
         if self._patience_s == math.inf:
             return 0
-        for flight in ended:
-            if flight.reply.times:
-                self._note_answer(flight)
-        stuck = 0
-        for flight in reversed(in_flight):
-            if flight.start_s <= self._newest_answered_s:
-                break
-            if flight.reply.times:
-                self._note_answer(flight)
-                break
-            stuck += now_s - flight.start_s > self._patience_s + self._shortest_wait_s.get(flight.call.kind, math.inf)
-        return stuck
+        self._note_answers(ended)
+        old = takewhile(lambda flight: now_s - flight.start_s > self._patience_s, in_flight)
+        waiting = [flight for flight in old if not flight.reply.times]
+        if waiting:
+            self._note_answers(in_flight)
+        return sum(self._is_stuck(flight, now_s) for flight in waiting)
 
-    def _note_answer(self, flight: Flight) -> None:
-        wait_s, kind = (flight.reply.times[0] - flight.reply.start_ns) / 1e9, flight.call.kind
-        self._shortest_wait_s[kind] = min(wait_s, self._shortest_wait_s.get(kind, math.inf))
-        self._newest_answered_s = max(self._newest_answered_s, flight.start_s)
+    def _is_stuck(self, flight: Flight, now_s: float) -> bool:
+        kind = flight.call.kind
+        if kind not in self._shortest_wait_s or flight.start_s < self._newest_answered_s[kind]:
+            return False
+        return now_s - flight.start_s > self._patience_s + self._shortest_wait_s[kind]
+
+    def _note_answers(self, flights: Iterable[Flight]) -> None:
+        for flight in flights:
+            if flight.reply.times:
+                wait_s, kind = (flight.reply.times[0] - flight.reply.start_ns) / 1e9, flight.call.kind
+                self._shortest_wait_s[kind] = min(wait_s, self._shortest_wait_s.get(kind, math.inf))
+                self._newest_answered_s[kind] = max(flight.start_s, self._newest_answered_s.get(kind, 0))

@@ -72,7 +72,8 @@ def ends_with_backlog(records: Records) -> bool:
     if not len(records):
         return False
     waits_s = _waits_s(records)
-    return float(waits_s[-_MIN_EDGE_REQUESTS:].min() - waits_s.min()) > MIN_BACKLOG_GROWTH * np.ptp(records["start_s"])
+    backlog_s = float(waits_s[-_MIN_EDGE_REQUESTS:].min() - waits_s.min())
+    return backlog_s > MIN_BACKLOG_GROWTH * float(np.ptp(records["start_s"]))
 
 
 def is_overloaded(records: Records, shape: float) -> bool:
