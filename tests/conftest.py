@@ -1,4 +1,6 @@
 import signal
 
+pytest_plugins = ["support.retries"]
+
 # A shell starts a background job with Ctrl-C ignored, and the commands under test would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)

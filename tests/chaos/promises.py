@@ -4,7 +4,7 @@ from datetime import datetime
 
 from chaos.trial import NAME, PLAN
 from support.cluster import conditions
-from support.deployed import held_up
+from support.retries import HELD_UP
 
 _PREFLIGHT_REQUESTS = 2
 # From a deletion until the kubelet has ended the pods: their grace period.
@@ -15,7 +15,7 @@ _SHORTEST_REPLY_S = 1.2
 def _stands(stage):
     """Whether it passed, or would have but for a worker that the busy test machine held up."""
     faults = [problem for problem in stage.problems if problem.effect in ("Invalid", "Failed")]
-    excused = faults and all(held_up({"message": problem.message}) for problem in faults)
+    excused = faults and all(problem.kind in HELD_UP for problem in faults)
     return stage.passed or bool(excused and not stage.requests.failed)
 
 
@@ -23,7 +23,8 @@ def _ending(status, target):
     if status["phase"] == "Passed":
         return "Passed"
     reason = conditions(status)["Passed"]["reason"]
-    if reason != "InvalidMeasurement" or not held_up(status):
+    held_up = any(problem.kind in HELD_UP for stage in target.stages for problem in stage.problems) if target else False
+    if reason != "InvalidMeasurement" or not held_up:
         return reason
     graver = [
         one.kind for stage in target.stages if not _stands(stage) for one in stage.problems if one.effect == "Failed"

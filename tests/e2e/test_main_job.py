@@ -2,7 +2,7 @@ from operator import sub
 
 from support.cluster import until
 from support.control_plane import ROOT
-from support.deployed import SHORT, held_up, sent, shell, with_image
+from support.deployed import SHORT, sent, shell, with_image
 
 
 def test_two_pools_are_measured_and_every_count_agrees_with_the_servers_own(ns, gpu_pools):
@@ -34,16 +34,20 @@ def test_killing_the_operator_mid_run_changes_nothing_and_sends_no_load_twice(ns
     target = {"name": "llm", "service": {"name": "llm"}, "apiKey": {"secretKeyRef": {"name": "llm", "key": "token"}}}
     workload = {"dataset": {"configMap": {"name": "prompts", "key": "prompts.jsonl"}}, "outputTokens": 5}
     stages = [{"name": name, "rate": 3, "arrivals": "Constant", "requests": 18} for name in ("one", "two")]
-    ns.benchmark("steady", targets=[target], workload=workload, load={"warmup": "0s", "stages": stages})
+    ns.benchmark(
+        "steady", targets=[target], workload=workload, load={"warmup": "0s", "maxAttempts": 1, "stages": stages}
+    )
     earlier = [0, 0, 0]
-    for run in (2, 3, None):
+
+    def note_counts():
+        earlier[:] = ns.counted("llm")
+
+    def kill_operator():
         ns.measuring("steady", "one")
         operator = "--selector=app.kubernetes.io/name=latbench-operator"
         shell("kubectl", "delete", "pod", "-n", "latbench", operator, "--grace-period=0", "--force")
-        if not held_up(status := ns.finished("steady")) or not run:
-            break
-        earlier = ns.counted("llm")
-        ns.patch("LatencyBenchmark", "steady", spec={"run": run})
+
+    status = ns.measured("steady", before_rerun=note_counts, during_run=kill_operator)
     assert status["phase"] == "Passed", status["message"]
     [target] = status["targets"]
     assert [stage["requests"]["succeeded"] for stage in target["stages"]] == [18, 18]

@@ -1,6 +1,6 @@
 from latbench.spec.benchmark import KIND
 from support.cluster import conditions
-from support.deployed import SHORT, held_up
+from support.deployed import SHORT
 from support.scheduled import Scheduled
 
 POOL = {"nvidia.com/gpu.product": "NVIDIA-H100-80GB-HBM3"}
@@ -17,12 +17,7 @@ def test_a_schedule_is_green_then_red_for_a_slower_server_and_green_once_that_is
     schedule, runs = Scheduled(ns, TEMPLATE), []
 
     def night():
-        """A run whose worker was held up is rightly left out of the baseline, so another takes its place."""
-        for _ in range(3):
-            status = schedule.after(runs.append)
-            if not held_up(ns.get(KIND, status["lastRun"]["name"])["status"]):
-                break
-        return status
+        return schedule.after_valid_run(runs.append)
 
     night()
     status = night()

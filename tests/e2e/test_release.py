@@ -16,8 +16,9 @@ import yaml
 from latbench.regression.store import load_history
 from latbench.spec.benchmark import KIND
 from support.cluster import until
-from support.deployed import SHORT, held_up, shell, with_image
+from support.deployed import SHORT, shell, with_image
 from support.docs import ROOT, block, follow, rewritten
+from support.retries import retry_if_held_up
 from support.scheduled import Scheduled
 
 BRIEF = {
@@ -95,18 +96,22 @@ def test_the_readme_leads_from_installing_to_a_gated_rollout(ns, gpu_pools, no_o
     assert [target["name"] for target in ns.measured(comparison)["targets"] if target["stages"]] == ["a100", "h100"]
 
     schedule = Scheduled(ns, None)
-    status = schedule.when(lambda status: "lastRun" in status, timeout_s=200)
-    for _ in range(3):
-        status = schedule.after() if held_up(status) else status
+
+    def night(attempt):
+        return schedule.when(lambda status: "lastRun" in status, timeout_s=200) if attempt == 1 else schedule.after()
+
+    status = retry_if_held_up(night, schedule.voiding_kinds)
     assert status["lastRun"]["phase"] == "Passed", status["message"]
+
+    def latest_canary():
+        canaries = [body["metadata"] for body in ns.find(KIND) if body["metadata"]["name"].startswith("canary-")]
+        return max(canaries, key=lambda metadata: metadata["creationTimestamp"])["name"]
 
     def rolls_out(*flags):
         changes = {r'image: "vllm/.*"': f"image: {image}, args: {json.dumps(flags)}"}
         save_briefly(tmp_path / "canary.yaml", rewritten(block("docs/ci.md", "yaml", "canary-"), changes))
-        for _ in range(3):
-            done = user(block("docs/ci.md", "sh", "kubectl set image"), may_fail=True)
-            if not held_up({"message": done.stdout}):
-                break
+        script = block("docs/ci.md", "sh", "kubectl set image")
+        done = retry_if_held_up(lambda _: user(script, may_fail=True), lambda _: ns.voiding_kinds(latest_canary()))
         now = ns.get("Deployment", "qwen")["spec"]["template"]["spec"]["containers"][0]["image"]
         assert (now != image) == (done.returncode == 0)
         return now != image, done.stdout

@@ -3,6 +3,7 @@
 import pytest
 
 from support.referee import referee
+from support.retries import retry_if_held_up
 from support.runs import finish, run, start, wait_for_line, write_manifest
 from support.simulator import simulator
 
@@ -17,12 +18,11 @@ def url():
 
 
 def search(folder, url, objective, **settings):
-    """A busy machine can hold the worker up, and the search then rightly blames its client. Runs again."""
-    for _ in range(3):
-        load = {"maxAttempts": None, "search": {"tolerance": 0.3, "timeLimit": "90s", **settings}}
-        found = run(folder, url, stages=None, load=load, workload=WORKLOAD, objectives=[objective])
-        if found.target["capacity"]["limitedBy"] != "Client":
-            break
+    load = {"maxAttempts": None, "search": {"tolerance": 0.3, "timeLimit": "90s", **settings}}
+    found = retry_if_held_up(
+        lambda _: run(folder, url, stages=None, load=load, workload=WORKLOAD, objectives=[objective]),
+        lambda found: found.problems.keys() if found.target["capacity"]["limitedBy"] == "Client" else set(),
+    )
     assert found.code == 0 and found.target["capacity"]["message"] in found.output, found.output
     return found.target["capacity"]
 
@@ -41,17 +41,20 @@ def test_a_cancelled_search_keeps_the_bound_that_its_probes_support(tmp_path, ur
     manifest = write_manifest(
         tmp_path, url, None, load={"search": {"by": "Concurrency"}}, workload={"outputTokens": 15}
     )
-    process = start(manifest)
-    try:
-        wait_for_line(process, "probe-2")
-    finally:
-        process.terminate()
-    found = finish(process, manifest)
+
+    def cancel_in_the_second_probe(_attempt):
+        process = start(manifest)
+        try:
+            wait_for_line(process, "probe-2")
+        finally:
+            process.terminate()
+        return finish(process, manifest)
+
+    found = retry_if_held_up(cancel_in_the_second_probe, lambda found: found.problems.keys())
     capacity, verdict = found.target["capacity"], found.result["verdict"]
     assert (verdict["phase"], capacity["limitedBy"], found.target["passed"]) == ("Cancelled", "Interrupted", False)
     assert capacity["message"] in verdict["reasons"][-1]
-    # A busy machine can void the probe, and then nothing is established.
-    assert ("at least concurrency" in capacity["message"]) == any(stage["valid"] for stage in found.target["stages"])
+    assert "at least concurrency" in capacity["message"]
 
 
 def test_a_search_on_a_server_without_metrics_is_refused_and_names_the_setting(tmp_path):

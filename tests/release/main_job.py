@@ -34,14 +34,10 @@ def main(scripts):
     ):
         try:
             manifest = MANIFEST.replace("URL", simulator.stdout.readline().split()[-1])
-            for _ in range(4):
-                done = subprocess.run([command, "run", "-", "--output=."], input=manifest, text=True, cwd=folder)
-                result = json.loads(Path(folder, "result.json").read_text())
-                [stage] = result["targets"][0]["stages"]
-                if not {"ClientBehind", "LateReads"} & {problem["kind"] for problem in stage["problems"]}:
-                    break
+            done = subprocess.run([command, "run", "-", "--output=."], input=manifest, text=True, cwd=folder)
         finally:
             simulator.terminate()
+        [stage] = json.loads(Path(folder, "result.json").read_text())["targets"][0]["stages"]
         assert (done.returncode, stage["requests"]["succeeded"]) == (0, 4)
         assert "Observable, Inc." in Path(folder, "report.html").read_text(encoding="utf-8")
 

@@ -15,7 +15,7 @@ from latbench.spec.benchmark import KIND
 from latbench.spec.schedule import SCHEDULE_KIND
 from support.cluster import conditions, until
 from support.control_plane import ROOT
-from support.deployed import SHORT, Playground, held_up, shell
+from support.deployed import SHORT, Playground, shell
 from support.runs import LATBENCH, run_undisturbed
 from support.scheduled import Scheduled
 from support.stage_hand import GPU_NODE
@@ -73,15 +73,11 @@ def record_a_regression(ns):
     template = {"targets": [{"name": "prod", "service": {"name": "llm"}}], "workload": FEW_TOKENS, "load": load}
     schedule = Scheduled(ns, template | {"objectives": OBJECTIVES}, suspend=True, successfulRunsHistoryLimit=1)
 
-    def night():
-        while held_up(ns.status((status := schedule.after())["lastRun"]["name"])):
-            pass
-        return status
-
-    night(), night()
+    schedule.after_valid_run()
+    schedule.after_valid_run()
     ns.kubectl("delete", "deployment,service", "llm", "--cascade=foreground")
     serve(ns, 4.5)
-    assert conditions(status := night())["Regressed"]["status"] == "True", status["message"]
+    assert conditions(status := schedule.after_valid_run())["Regressed"]["status"] == "True", status["message"]
 
 
 def store(ns):

@@ -8,14 +8,11 @@ from urllib.parse import quote
 from prometheus_client.parser import text_string_to_metric_families
 
 from support.cluster import Namespace, until
+from support.retries import problem_kinds, retry_if_held_up
 
 # Stages check their own timing against the latency that they measure, so on a busy machine the server must be slow.
 SLOW = ("--step-ms=200", "--sequence-ms=0", "--prefill-token-ms=0")
 SHORT = {"promptTokens": 50, "outputTokens": 5}
-
-
-def held_up(status):
-    return any(cause in status["message"] for cause in ("waited for a core", "was held up"))
 
 
 def shell(*command, text=None):
@@ -55,14 +52,22 @@ class Playground(Namespace):
                     totals[sample.name] += sample.value
         return [totals[f"vllm:{name}_total"] for name in ("request_success", "prompt_tokens", "generation_tokens")]
 
-    def measured(self, name, before_rerun=lambda: None):
+    def voiding_kinds(self, name):
+        """The kinds of problem in a finished benchmark, unless it is valid. A valid search may have invalid probes."""
+        result = self.result(name).stored()
+        return set() if result["verdict"]["valid"] else problem_kinds(result["targets"])
+
+    def measured(self, name, before_rerun=lambda: None, during_run=lambda: None):
         """The nodes share the host's cores, so a worker can be starved. The run rightly says so, and is repeated."""
-        for run in (2, 3):
-            if not held_up(status := self.finished(name, timeout_s=200)):
-                return status
-            before_rerun()
-            self.patch("LatencyBenchmark", name, spec={"run": run})
-        return self.finished(name, timeout_s=200)
+
+        def measure(attempt):
+            if attempt > 1:
+                before_rerun()
+                self.patch("LatencyBenchmark", name, spec={"run": attempt})
+            during_run()
+            return self.finished(name, timeout_s=200)
+
+        return retry_if_held_up(measure, lambda _: self.voiding_kinds(name))
 
     def await_scrapes(self, pods):
         """Prometheus takes some seconds to discover a pod."""

@@ -7,8 +7,9 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
+from support.retries import retry_if_held_up
+
 LATBENCH = [sys.executable, "-m", "latbench"]
-HELD_UP = {"ClientBehind", "LateReads"}
 
 
 def write_manifest(folder, url, stages=({"concurrency": 2, "requests": 6},), target=(), load=(), **spec):
@@ -75,8 +76,4 @@ def run(folder, url, env=None, **spec):
 
 def run_undisturbed(folder, url, **spec):
     """A shared machine can hold a worker up, and latbench then rightly voids the stage. Runs again, as a user would."""
-    for _ in range(4):
-        found = run(folder, url, **spec)
-        if not HELD_UP & found.problems.keys():
-            break
-    return found
+    return retry_if_held_up(lambda _: run(folder, url, **spec), lambda found: found.problems.keys())

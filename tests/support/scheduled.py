@@ -6,6 +6,7 @@ from datetime import UTC, datetime
 from latbench.regression.store import annotate
 from latbench.spec.schedule import SCHEDULE_KIND
 from support.cluster import until
+from support.retries import retry_if_held_up
 
 
 class Scheduled:
@@ -30,3 +31,10 @@ class Scheduled:
         annotate(self.ns.api, self.ns.name, self.name, "latbench.dev/run-now", token := uuid.uuid4().hex)
         act(name := self.when(lambda status: status.get("lastRunNow") == token)["active"])
         return self.when(lambda status: status.get("lastRun", {}).get("name") == name)
+
+    def after_valid_run(self, act=str):
+        """On a cluster with nodes. A run whose worker was held up is left out of the baseline, so another follows."""
+        return retry_if_held_up(lambda _: self.after(act), self.voiding_kinds)
+
+    def voiding_kinds(self, status):
+        return self.ns.voiding_kinds(status["lastRun"]["name"])
