@@ -48,7 +48,7 @@ def _tpot_drifts(records: Records) -> bool:
     return max(medians_ms) > (1 + _MAX_TPOT_DRIFT) * min(medians_ms)
 
 
-def _unfilled(stage: StageResult, segment: Segment, records: Records) -> Iterator[Problem]:
+def _unfilled(stage: StageResult, segment: Segment) -> Iterator[Problem]:
     queued_ms = stage.ttft_ms.p50 - stage.ttft_ms.min if stage.ttft_ms else 0  # A server with a queue is full.
     reply_s = (stage.e2e_ms.p50 - queued_ms) / 1e3 if stage.e2e_ms else 0
     filling_s = with_turns_s(segment, reply_s)
@@ -62,9 +62,8 @@ def _unfilled(stage: StageResult, segment: Segment, records: Records) -> Iterato
     message += "raise load.warmup" if segment.start_s else "remove load.warmup: 0s"
     if missing_s <= max(_MIN_MISLEADING_S, _MISLEADING * stage.window.seconds):
         yield Problem(kind="ShortWarmup", effect="Note", message=message)
-    elif _meets_objectives(stage) and _tpot_drifts(records):
-        yield Problem(kind="ShortWarmup", effect="Invalid", message=message)
     else:
+        # The verdict decides from this whether an objective could have been missed on a full server.
         yield Problem(kind="ShortWarmup", effect="NotComparable", message=message)
 
 
@@ -115,7 +114,7 @@ def _rate_problems(course: Course, stage: StageResult, segment: Segment, records
         yield from unsteady
     # An overloaded server's replies are slow because it is full, and at a rate of 0 an empty server is right.
     if not unsteady and segment.rate:
-        yield from _unfilled(stage, segment, records)
+        yield from _unfilled(stage, segment)
     asked = (segment.rate + segment.end_rate) / 2 * stage.window.seconds
     if abs((segment.count or 0) - asked) > 0.1 * asked:
         message = f"the rate gives {asked:.2g} requests in this time, and {segment.count} were sent; lengthen it"
