@@ -13,7 +13,7 @@ from functools import cached_property
 from pathlib import Path
 
 from bench import command_inputs
-from latbench.export.formats import FORMATS
+from latbench.report.formats import FORMATS
 from support import reports
 from support.benchmark_page import fill
 from support.cluster import Namespace

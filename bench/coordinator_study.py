@@ -4,7 +4,7 @@ Sixty-four workers at full load need as many cores. So 64 real Locust worker run
 sends, ten times a second, a real batch of 75 requests of 100 tokens: the reports of 48,000 requests a second in all.
 """
 
-from latbench.engine import new_environment  # patches the process, so it comes first
+from latbench.runner import new_environment
 
 # isort: split
 import subprocess
@@ -16,13 +16,13 @@ import gevent
 import msgspec
 import numpy as np
 
-from latbench.analysis.ledger import Ledger
+from latbench.analysis.record_store import Ledger
 from latbench.analysis.records import Flight, pack
-from latbench.engine.fleet import Fleet
-from latbench.engine.worker import LoadUser
-from latbench.planning.calls import Call
-from latbench.planning.orders import Briefing, Fit, Mold
-from latbench.wire.reply import Reply
+from latbench.plan.commands import Briefing, Fit, Mold
+from latbench.plan.requests import Call
+from latbench.protocol.reply import Reply
+from latbench.runner.worker import LoadUser
+from latbench.runner.worker_pool import Fleet
 
 WORKERS, REPORTS, REPORT_S, REQUESTS, TOKENS = 64, 100, 0.1, 75, 100
 

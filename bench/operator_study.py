@@ -12,7 +12,7 @@ import psutil
 
 from chaos.trial import NAME, Trial
 from chaos.world import HOME, OPERATOR, OPERATOR_PODS, World
-from latbench.cluster.api import API_VERSION
+from latbench.kube.api import API_VERSION
 from latbench.spec.benchmark import KIND
 from support.cluster import Namespace, until
 from support.deployed import shell

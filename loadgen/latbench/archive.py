@@ -6,7 +6,7 @@ import sys
 from datetime import UTC, datetime
 from pathlib import Path
 
-from latbench.masking import hide, masked_prose
+from latbench.redaction import hide, masked_prose
 from latbench.secret_names import is_secret_name
 
 UPLOAD_S = 300

@@ -7,11 +7,11 @@ import sys
 import kopf
 from pydantic import ValidationError
 
-from latbench.cluster.api import Api
-from latbench_operator.crd_check import await_crds
-from latbench_operator.handlers import kopf_settings, register
-from latbench_operator.monitoring import Metrics
-from latbench_operator.pods import base_url
+from latbench.kube.api import Api
+from latbench_operator.controller.crd_check import await_crds
+from latbench_operator.controller.handlers import kopf_settings, register
+from latbench_operator.pods.state import base_url
+from latbench_operator.schedule.monitoring import Metrics
 from latbench_operator.settings import Settings
 
 

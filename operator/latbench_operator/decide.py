@@ -1,17 +1,19 @@
 """The next step for one target: a pure function of what was observed."""
 
-from latbench.cluster.api import Object
-from latbench.cluster.link import Link
 from latbench.errors import BadInput
-from latbench_operator import load_pods, tickets, trouble
-from latbench_operator.children import COMPONENT, label, name_of, reference
-from latbench_operator.endpoints import Endpoint, missing, unready
-from latbench_operator.observe import View
-from latbench_operator.pods import is_placed, is_ready, main_container
-from latbench_operator.servers import server_pods
+from latbench.kube.api import Object
+from latbench.kube.channel import Link
+from latbench_operator import locks
+from latbench_operator.benchmark.observe import View
+from latbench_operator.manifests import load_pods
+from latbench_operator.manifests.servers import server_pods
+from latbench_operator.names import COMPONENT, label, name_of, reference
+from latbench_operator.pods import diagnosis
+from latbench_operator.pods.diagnosis import Wait
+from latbench_operator.pods.endpoints import Endpoint, missing, unready
+from latbench_operator.pods.state import is_placed, is_ready, main_container
 from latbench_operator.step import Step, fail
 from latbench_operator.supervise import COORDINATOR_DELETED, SERVER_DELETED, lost_server, supervise
-from latbench_operator.trouble import Wait
 
 QUEUE_S = 24 * 3600
 LOAD_POD_START_S = 10 * 60
@@ -24,11 +26,11 @@ def _absent(wanted: list[Object], present: list[Object]) -> list[Object]:
 def _queue(view: View, things: set[str], purpose: str) -> Step | None:
     """None once it is this target's turn."""
     if not (own := view.family.own(view.tickets, "ticket")):
-        return Step("Queued", create=[tickets.ticket(view.family, things)])
-    if not tickets.has_place(own[0]):
-        return Step("Queued", patch=[tickets.place_record(own[0])])
-    if ahead := tickets.ahead(own[0], view.tickets):
-        message = f"queued behind {tickets.holder(ahead[0])}, which {purpose}"
+        return Step("Queued", create=[locks.ticket(view.family, things)])
+    if not locks.has_place(own[0]):
+        return Step("Queued", patch=[locks.place_record(own[0])])
+    if ahead := locks.ahead(own[0], view.tickets):
+        message = f"queued behind {locks.holder(ahead[0])}, which {purpose}"
         # Tickets are watched, and links are not.
         return Step("Queued", Wait("Queued", message, QUEUE_S, polled=label(ahead[0], COMPONENT) == "link"))
     return None
@@ -53,7 +55,7 @@ def _start_servers(view: View) -> Step | None:
         except BadInput as error:
             return fail(Wait("InvalidSpec", str(error), 0))
     if late := [pod for pod in pods if not is_ready(pod)]:
-        wait = trouble.worst(late, vllm.scheduling_timeout.seconds, vllm.startup_timeout.seconds)
+        wait = diagnosis.worst(late, vllm.scheduling_timeout.seconds, vllm.startup_timeout.seconds)
         return Step("Preparing", wait, delete=family.own(view.tickets, "ticket") if placed else [])
     return None
 
@@ -89,7 +91,7 @@ def _start(view: View) -> Step:
     assignment = load_pods.assign(view.spec, view.target, settings)
     if not view.link_map:
         link = Link(benchmark=reference(family.benchmark), assignment=assignment)
-        link_map = tickets.holding(family.child("ConfigMap", "link"), _shared_things(view)) | link.content()
+        link_map = locks.holding(family.child("ConfigMap", "link"), _shared_things(view)) | link.content()
         return Step("Starting", create=[family.child("ConfigMap", "measurements"), link_map])
     coordinators, workers = family.own(view.pods, "coordinator"), family.own(view.pods, "worker")
     if not coordinators:
@@ -102,7 +104,7 @@ def _start(view: View) -> Step:
         wanted = [load_pods.worker(family, assignment, settings, index, address) for index in range(assignment.workers)]
         return Step("Starting", create=_absent(wanted, workers))
     if late := [pod for pod in coordinators + workers if not is_ready(pod)]:
-        return Step("Starting", trouble.worst(late, settings.scheduling_timeout.seconds, LOAD_POD_START_S))
+        return Step("Starting", diagnosis.worst(late, settings.scheduling_timeout.seconds, LOAD_POD_START_S))
     return Step("Running")
 
 

@@ -4,16 +4,16 @@ import math
 from dataclasses import replace
 from datetime import datetime, timedelta
 
-from latbench.cluster.status import TargetPhase
-from latbench.planning import sizing
-from latbench_operator import tickets
-from latbench_operator.children import RUN, TARGET, label
+from latbench.kube.status import TargetPhase
+from latbench.plan import sizing
+from latbench_operator import locks
+from latbench_operator.benchmark.observe import View
 from latbench_operator.decide import LOAD_POD_START_S, QUEUE_S
-from latbench_operator.endpoints import TARGET_READY_S
-from latbench_operator.observe import View
-from latbench_operator.pods import is_placed
+from latbench_operator.names import RUN, TARGET, label
+from latbench_operator.pods.diagnosis import Wait
+from latbench_operator.pods.endpoints import TARGET_READY_S
+from latbench_operator.pods.state import is_placed
 from latbench_operator.step import Step, fail
-from latbench_operator.trouble import Wait
 
 _SLACK_S = 15 * 60
 # In case an event was missed.
@@ -50,7 +50,7 @@ def _in_turn(view: View, phase: TargetPhase, wait: Wait) -> Wait:
     else:
         own = (view.family.labels("server")[RUN], view.target.name)
         placed = (pod for pod in view.servers if is_placed(pod) and pod["status"]["phase"] in ("Pending", "Running"))
-        rivals = {tickets.holder(pod) for pod in placed if (label(pod, RUN), label(pod, TARGET)) != own}
+        rivals = {locks.holder(pod) for pod in placed if (label(pod, RUN), label(pod, TARGET)) != own}
     if not (wait.crowded and rivals):
         return wait
     message = f"taking turns with {', '.join(sorted(rivals))}: {wait.message}"

@@ -1,6 +1,6 @@
 """The administrator's settings. The chart passes them as JSON in LATBENCH_SETTINGS."""
 
-from latbench.metrics.promql import PrometheusSettings
+from latbench.server_metrics.promql import PrometheusSettings
 from latbench.spec.base import Duration, FreeForm, Model
 
 

@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass, field
 
-from latbench.cluster.api import Object
-from latbench.cluster.link import Link
-from latbench.cluster.status import TargetPhase
+from latbench.kube.api import Object
+from latbench.kube.channel import Link
+from latbench.kube.status import TargetPhase
 from latbench.result.run import Fault
-from latbench_operator.trouble import Wait
+from latbench_operator.pods.diagnosis import Wait
 
 
 @dataclass(frozen=True)

@@ -2,17 +2,17 @@
 
 from dataclasses import replace
 
-from latbench.assignment import Eviction
-from latbench.cluster.link import Link
-from latbench_operator import trouble
-from latbench_operator.caps import over_other_cap
-from latbench_operator.endpoints import TARGET_READY_S, Endpoint, unready
-from latbench_operator.observe import View
-from latbench_operator.pods import is_live, is_ready, termination
-from latbench_operator.provenance import setup_of
-from latbench_operator.replicas import follow
+from latbench.driver import Eviction
+from latbench.kube.channel import Link
+from latbench_operator.benchmark.caps import over_other_cap
+from latbench_operator.benchmark.observe import View
+from latbench_operator.pods import diagnosis
+from latbench_operator.pods.diagnosis import Wait
+from latbench_operator.pods.endpoints import TARGET_READY_S, Endpoint, unready
+from latbench_operator.pods.replicas import follow
+from latbench_operator.pods.setup import setup_of
+from latbench_operator.pods.state import is_live, is_ready, termination
 from latbench_operator.step import Step, fail
-from latbench_operator.trouble import Wait
 
 LATE_REPLICAS_S = 60
 CLAIM_S = 60
@@ -29,13 +29,13 @@ _UNCLAIMED = Wait(
 
 def _lost_coordinator(view: View) -> Wait | None:
     coordinators = view.family.own(view.pods, "coordinator")
-    return trouble.ending(coordinators[0]) if coordinators else COORDINATOR_DELETED
+    return diagnosis.ending(coordinators[0]) if coordinators else COORDINATOR_DELETED
 
 
 def _lost_worker(view: View) -> Wait | None:
     workers = view.family.own(view.pods, "worker")
     for pod in workers:
-        if (end := trouble.ending(pod)) and termination(pod).get("exitCode") != 0:
+        if (end := diagnosis.ending(pod)) and termination(pod).get("exitCode") != 0:
             return end
     if view.link.assignment and len(workers) < view.link.assignment.workers:
         if (reason := view.status.reason or "").startswith("Worker"):  # Its pod told more while it was there.
@@ -49,7 +49,7 @@ def lost_server(view: View) -> Wait | None:
     servers = view.family.own(view.pods, "server")
     if view.target.vllm and len(servers) < view.target.vllm.replicas:
         return SERVER_DELETED
-    return next(filter(None, map(trouble.ending, servers)), None)
+    return next(filter(None, map(diagnosis.ending, servers)), None)
 
 
 def _news(view: View) -> Link:

@@ -1,6 +1,6 @@
 import pytest
 
-from latbench.report import render
+from latbench.report.html import render
 from support.browser import browser
 from support.reports import HOSTILE, SHAPES
 

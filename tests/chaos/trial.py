@@ -6,7 +6,7 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from latbench.cluster.api import ApiError
+from latbench.kube.api import ApiError
 from latbench.spec.benchmark import KIND
 from support.cluster import Namespace, until
 

@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from chaos.witness import Witness
-from latbench.cluster.api import Api, ApiError
+from latbench.kube.api import Api, ApiError
 from support.cluster import until
 
 CLUSTER = Path(__file__).parents[1] / "cluster/cluster.sh"

@@ -4,9 +4,9 @@ from pathlib import Path
 
 import yaml
 
-from latbench.manifest import parse_spec
-from latbench_operator.children import Family
-from latbench_operator.servers import server_pods
+from latbench.manifest.reader import parse_spec
+from latbench_operator.manifests.servers import server_pods
+from latbench_operator.names import Family
 from support.control_plane import ROOT, render
 from support.servers import server_path
 

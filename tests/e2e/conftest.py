@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from latbench.cluster.api import Api
+from latbench.kube.api import Api
 from support.deployed import Playground, shell
 
 

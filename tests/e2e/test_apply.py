@@ -5,8 +5,8 @@ import subprocess
 
 import yaml
 
-from latbench.cluster.api import API_VERSION
-from latbench.doctor import examine
+from latbench.kube.api import API_VERSION
+from latbench.kube.doctor import examine
 from support.cluster import conditions, until
 from support.deployed import SHORT
 from support.runs import LATBENCH

@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from latbench.regression.store import load_history
+from latbench.kube.history import load_history
 from latbench.spec.benchmark import KIND
 from support.cluster import until
 from support.deployed import SHORT, shell, with_image

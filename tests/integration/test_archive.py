@@ -10,7 +10,7 @@ import subprocess
 import pytest
 
 from latbench.archive import UploadFailed, upload
-from latbench.cluster.storage import pack_result
+from latbench.kube.storage import pack_result
 from support import reports
 from support.cluster import until
 from support.control_plane import free_port, process

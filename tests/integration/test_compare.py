@@ -4,7 +4,7 @@ from xml.etree import ElementTree
 
 import pytest
 
-from latbench.export.formats import render_json
+from latbench.report.formats import render_json
 from support.nightly import SPEC, Schedule, night
 
 

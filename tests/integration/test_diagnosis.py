@@ -12,8 +12,8 @@ from contextlib import ExitStack, contextmanager, suppress
 
 import pytest
 
-from latbench.judging.diagnosis import diagnose
 from latbench.regression.files import read_result
+from latbench.verdict.diagnosis import diagnose
 from support.simulator import simulator
 
 EIGHT = {"concurrency": 8, "requests": 24}

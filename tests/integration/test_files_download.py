@@ -6,9 +6,9 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
+from latbench.datasets import download
+from latbench.datasets.prompts import read_prompts
 from latbench.errors import BadInput
-from latbench.files import download
-from latbench.files.prompts import read_prompts
 from support.exporter import exporter
 
 SIGNED = "/a%20b.gz?signature=hush%2F*::x"
@@ -41,7 +41,7 @@ def url(monkeypatch):
 
 
 def test_a_signed_url_is_fetched_as_written_even_in_a_process_that_gevent_has_patched(url):
-    script = "from gevent import monkey; monkey.patch_all(); from latbench.files.prompts import read_prompts\n"
+    script = "from gevent import monkey; monkey.patch_all(); from latbench.datasets.prompts import read_prompts\n"
     script += f"print(read_prompts({url + SIGNED!r}, 0).total)"
     assert subprocess.check_output([sys.executable, "-c", script], text=True, timeout=60) == "2\n"
 

@@ -10,10 +10,10 @@ import pytest
 import requests
 import trustme
 
-from latbench.metrics.prometheus import add_prometheus, caught_up
-from latbench.metrics.promql import PrometheusSettings, Unavailable, raw_samples
 from latbench.result.run import Tally, TargetResult, Totals
 from latbench.result.server import Replica, ServerFigures
+from latbench.server_metrics.prometheus import add_prometheus, caught_up
+from latbench.server_metrics.promql import PrometheusSettings, Unavailable, raw_samples
 from support.cluster import until
 from support.control_plane import free_port, program
 from support.exporter import exporter
@@ -128,7 +128,7 @@ def test_no_pod_name_reaches_the_series_or_gpus_of_another_namespace(real, pod):
 
 
 def test_times_that_a_coordinator_made_up_cannot_keep_the_operator_asking(real, monkeypatch):
-    monkeypatch.setattr("latbench.metrics.prometheus.READING_S", 0.2)
+    monkeypatch.setattr("latbench.server_metrics.prometheus.READING_S", 0.2)
     target = TargetResult(name="t", started=0, ended=1e300)
     assert caught_up(target, real.settings, "ns", ["a"])
     assert "took more than" in add_prometheus(target, real.settings, "ns", ["a"]).server.missing
@@ -189,7 +189,7 @@ def test_a_live_servers_counts_are_exact_once_prometheus_has_caught_up(real):
 )
 def test_the_wait_for_a_last_sample_lasts_one_scrape_interval_at_most(real, monkeypatch, pod, ended, now, expected):
     clock = SimpleNamespace(time=lambda: real.t0 + now, monotonic=time.monotonic)
-    monkeypatch.setattr("latbench.metrics.prometheus.time", clock)
+    monkeypatch.setattr("latbench.server_metrics.prometheus.time", clock)
     assert caught_up(TargetResult(name="t", ended=real.t0 + ended), real.settings, "ns", [pod]) is expected
 
 

@@ -4,8 +4,9 @@ import sys
 
 CHECK = """
 import sys
-from latbench.engine.reach import blocked_hop
-from latbench.planning.orders import Reach, Route
+from latbench.runner.connectivity import blocked_hop
+from latbench.protocol.config import Route
+from latbench.plan.commands import Reach
 print(blocked_hop(Reach(Route([sys.argv[1]], True), [sys.argv[2]]), "it"))
 """
 

@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from latbench.export.formats import render_json
+from latbench.report.formats import render_json
 from support.nightly import night
 from support.reports import nights
 

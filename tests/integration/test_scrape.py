@@ -10,11 +10,11 @@ import requests
 import trustme
 from prometheus_client.parser import text_string_to_metric_families
 
-from latbench.metrics import scrape as scraping
-from latbench.metrics.analysis import run_figures
-from latbench.metrics.scrape import Scraper
-from latbench.metrics.series import signals
 from latbench.result.run import TargetResult
+from latbench.server_metrics import scrape as scraping
+from latbench.server_metrics.analysis import run_figures
+from latbench.server_metrics.scrape import Scraper
+from latbench.server_metrics.series import signals
 from support.exporter import exporter
 from support.simulator import scrape, simulator
 

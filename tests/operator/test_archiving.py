@@ -1,5 +1,5 @@
-from latbench.assignment import Measurements
-from latbench.cluster.records import RecordingSite
+from latbench.driver import Measurements
+from latbench.kube.records import RecordingSite
 from latbench.result.run import TargetResult
 from support.cluster import conditions, until
 from support.stage_hand import Coordinator, new_pods, remove, stage, start, stop

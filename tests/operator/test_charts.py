@@ -4,7 +4,7 @@ import time
 import pytest
 import yaml
 
-from latbench.manifest import parse_spec
+from latbench.manifest.reader import parse_spec
 from latbench.spec.benchmark import KIND
 from latbench.spec.schedule import SCHEDULE_KIND
 from latbench_operator.settings import Settings

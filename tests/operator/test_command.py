@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 import yaml
 
-from latbench.cluster.api import API_VERSION
-from latbench.doctor import OPERATOR_RIGHTS, examine
+from latbench.kube.api import API_VERSION
+from latbench.kube.doctor import OPERATOR_RIGHTS, examine
 from latbench.spec.benchmark import KIND
 from support.control_plane import free_port, render, run
 from support.runs import LATBENCH, wait_for_line

@@ -1,7 +1,7 @@
 import pytest
 
-from latbench.cluster.api import ApiError
-from latbench.manifest import parse_spec
+from latbench.kube.api import ApiError
+from latbench.manifest.reader import parse_spec
 from latbench.spec.benchmark import KIND
 from latbench_operator.generate.__main__ import generated
 from latbench_operator.generate.crds import definitions

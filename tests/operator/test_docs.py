@@ -10,8 +10,8 @@ import typer
 import yaml
 
 from latbench.cli import app
-from latbench.cluster.api import API_VERSION
-from latbench.manifest import read_manifest
+from latbench.kube.api import API_VERSION
+from latbench.manifest.reader import read_manifest
 from latbench.spec.benchmark import KIND, BenchmarkSpec
 from support.control_plane import render, run
 from support.docs import PAGES, ROOT, blocks, tokens

@@ -3,8 +3,8 @@ import gzip
 import json
 import random
 
-from latbench.assignment import Measurements
-from latbench.cluster.storage import MOST_MEASUREMENT_BYTES
+from latbench.driver import Measurements
+from latbench.kube.storage import MOST_MEASUREMENT_BYTES
 from latbench.result.run import Fault, TargetResult
 from support.cluster import conditions, until
 from support.stage_hand import Coordinator, new_pods, place, remove, set_state, set_status, stage, stop

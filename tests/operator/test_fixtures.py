@@ -8,9 +8,9 @@ import pytest
 import requests
 
 from latbench import __version__
-from latbench.assignment import Measurements
+from latbench.driver import Measurements
+from latbench.kube.history import load_history
 from latbench.regression.files import read_result
-from latbench.regression.store import load_history
 from latbench.spec.benchmark import GROUP, KIND
 from latbench.spec.schedule import SCHEDULE_KIND
 from support.cluster import conditions

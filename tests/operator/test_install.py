@@ -6,7 +6,7 @@ import pytest
 import yaml
 
 from latbench import __version__
-from latbench.regression.store import load_history
+from latbench.kube.history import load_history
 from latbench.spec.benchmark import KIND
 from support.cluster import Namespace, until
 from support.control_plane import ControlPlane, program, run

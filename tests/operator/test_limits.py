@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from latbench.cluster.api import ApiError
+from latbench.kube.api import ApiError
 from latbench.spec.size import json_bytes
 from support.cluster import until
 from support.largest import largest_spec

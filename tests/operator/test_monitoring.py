@@ -7,7 +7,7 @@ from string import Template
 
 import requests
 
-from latbench.regression.store import import_history
+from latbench.kube.history import import_history
 from latbench.spec.schedule import SCHEDULE_KIND
 from support.cluster import until
 from support.control_plane import free_port, process, program, render

@@ -2,10 +2,10 @@
 
 from datetime import UTC, datetime
 
-from latbench.cluster.link import Downtime
+from latbench.kube.channel import Downtime
 from latbench.result.capacity import Capacity
 from latbench.result.run import TargetResult
-from latbench_operator.disturbances import mark_crash
+from latbench_operator.pods.disruptions import mark_crash
 from support.cluster import until
 from support.stage_hand import Coordinator, add_replica, add_server, add_stateful_server, between, remove, set_status
 

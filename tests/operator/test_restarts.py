@@ -8,7 +8,7 @@ from contextlib import suppress
 
 import requests
 
-from latbench.assignment import Progress
+from latbench.driver import Progress
 from latbench.spec.benchmark import KIND
 from support.cluster import until
 from support.stage_hand import Coordinator, add_replica, add_server, add_stateful_server, between, remove, stage

@@ -1,9 +1,9 @@
 import pytest
 
-from latbench.assignment import Progress
-from latbench.cluster.api import Api, ApiError
-from latbench.cluster.site import ConfigMapSite
+from latbench.driver import Progress
 from latbench.errors import CannotMeasure
+from latbench.kube.api import Api, ApiError
+from latbench.kube.driver import ConfigMapSite
 from latbench.spec.benchmark import KIND
 from support.cluster import conditions, until
 from support.stage_hand import Coordinator, add_server, stage

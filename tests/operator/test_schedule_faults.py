@@ -7,16 +7,16 @@ from itertools import count
 
 import pytest
 
-from latbench.cluster.api import Api, ApiError
-from latbench.cluster.storage import pack_result
-from latbench.regression import store
+from latbench.kube import history as store
+from latbench.kube.api import Api, ApiError
+from latbench.kube.storage import pack_result
 from latbench.regression.gate import history_of
 from latbench.spec.benchmark import KIND
 from latbench.spec.schedule import SCHEDULE_KIND
-from latbench_operator.monitoring import Metrics
-from latbench_operator.schedules import recording
-from latbench_operator.schedules.decide import RUN_NOW
-from latbench_operator.schedules.reconcile import Schedules
+from latbench_operator.schedule import recording
+from latbench_operator.schedule.decide import RUN_NOW
+from latbench_operator.schedule.monitoring import Metrics
+from latbench_operator.schedule.reconcile import Schedules
 from support.cluster import conditions, until
 from support.nightly import SPEC, night
 

@@ -2,7 +2,7 @@
 
 import subprocess
 
-from latbench.regression.store import RUN_NOW, annotate, history_name
+from latbench.kube.history import RUN_NOW, annotate, history_name
 from support.cluster import conditions
 from support.nightly import SPEC, latency
 from support.runs import LATBENCH

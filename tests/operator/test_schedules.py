@@ -6,8 +6,8 @@ from datetime import UTC, datetime, timedelta
 import pytest
 import yaml
 
-from latbench.cluster.api import ApiError
-from latbench.regression.store import ACCEPT, annotate, load_history
+from latbench.kube.api import ApiError
+from latbench.kube.history import ACCEPT, annotate, load_history
 from latbench.spec.benchmark import KIND
 from latbench.spec.schedule import SCHEDULE_KIND
 from support.cluster import conditions, until

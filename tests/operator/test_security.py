@@ -2,7 +2,7 @@
 
 import pytest
 
-from latbench.cluster.api import Api, ApiError
+from latbench.kube.api import Api, ApiError
 from latbench.spec.benchmark import KIND
 from support.cluster import Namespace, until
 from support.control_plane import render

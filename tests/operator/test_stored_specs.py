@@ -6,7 +6,7 @@ import json
 import pytest
 import requests
 
-from latbench.cluster.api import ApiError
+from latbench.kube.api import ApiError
 from latbench.spec.benchmark import GROUP, KIND, VERSION
 from latbench.spec.schedule import SCHEDULE_KIND
 

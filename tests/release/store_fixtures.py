@@ -10,7 +10,7 @@ import tempfile
 import yaml
 
 from latbench import __version__
-from latbench.cluster.api import Api
+from latbench.kube.api import Api
 from latbench.spec.benchmark import KIND
 from latbench.spec.schedule import SCHEDULE_KIND
 from support.cluster import conditions, until

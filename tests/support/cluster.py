@@ -3,8 +3,8 @@
 import time
 import uuid
 
-from latbench.cluster.api import API_VERSION
-from latbench.cluster.storage import read_result
+from latbench.kube.api import API_VERSION
+from latbench.kube.storage import read_result
 from latbench.spec.benchmark import KIND
 
 

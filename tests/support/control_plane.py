@@ -13,7 +13,7 @@ from pathlib import Path
 import trustme
 import yaml
 
-from latbench.cluster.api import Api, ApiError
+from latbench.kube.api import Api, ApiError
 from support.cluster import until
 
 ROOT = Path(__file__).parents[2]

@@ -7,16 +7,16 @@ tests/captures.
 import json
 from dataclasses import dataclass
 
-from latbench.analysis.course import Course
-from latbench.analysis.ledger import Ledger
+from latbench.analysis.group_run import Course
+from latbench.analysis.record_store import Ledger
 from latbench.analysis.records import Flight, Health, pack
 from latbench.analysis.stage import analyse
-from latbench.manifest import parse_spec
-from latbench.planning.calls import first_call
-from latbench.planning.material import Material
-from latbench.planning.orders import Briefing
-from latbench.planning.planner import Planner
-from latbench.wire.reply import Reply
+from latbench.manifest.reader import parse_spec
+from latbench.plan.commands import Briefing
+from latbench.plan.input_data import Material
+from latbench.plan.planner import Planner
+from latbench.plan.requests import first_call
+from latbench.protocol.reply import Reply
 
 START_NS = 10**18
 PROMPT_TOKENS = 800

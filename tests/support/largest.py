@@ -5,7 +5,7 @@ from types import NoneType, UnionType
 from typing import Annotated, Literal, Union, get_args, get_origin
 
 from latbench.analysis.percentiles import CURVE
-from latbench.manifest import parse_spec
+from latbench.manifest.reader import parse_spec
 from latbench.result.base import MOST_TEXT, Data
 from latbench.result.run import TargetResult
 from latbench.spec.size import json_bytes

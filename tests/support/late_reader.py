@@ -2,7 +2,7 @@
 and the doubt recorded, in nanoseconds. Importing the engine patches the process, so tests run this as a subprocess.
 """
 
-from latbench.engine.pool import Pool
+from latbench.runner.connection_pool import Pool
 
 # isort: split
 import _socket
@@ -16,9 +16,9 @@ import gevent
 from gevent.event import Event
 from gevent.monkey import get_original
 
-from latbench.engine.pulse import Pulse
-from latbench.planning.orders import Route
-from latbench.wire.reply import Reply
+from latbench.protocol.config import Route
+from latbench.protocol.reply import Reply
+from latbench.runner.loop_monitor import Pulse
 from support.scripted import event
 
 GAP_NS = 600_000

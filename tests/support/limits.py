@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from latbench.manifest import parse_spec
+from latbench.manifest.reader import parse_spec
 from latbench.spec.size import json_bytes
 
 _UNITS = {"KiB": 2**10, "MiB": 2**20, "GiB": 2**30, "MB": 10**6}

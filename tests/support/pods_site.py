@@ -4,10 +4,10 @@ import json
 import sys
 
 if __name__ == "__main__":
-    from latbench.engine.local import run_here
+    from latbench.runner.local import run_here
 
     # isort: split
-    from latbench.assignment import Assignment, Surroundings
+    from latbench.driver import Assignment, Surroundings
 
     class Site:
         def observe(self):

@@ -3,13 +3,13 @@
 import random
 from datetime import timedelta
 
-from latbench.judging.conclusion import conclude
 from latbench.regression.gate import gate
 from latbench.regression.history import History
 from latbench.regression.record import entry_of
 from latbench.result.run import Result, TargetResult
 from latbench.spec.benchmark import BenchmarkSpec
 from latbench.spec.gate import Gate
+from latbench.verdict.build import conclude
 from support.nightly import latency, night
 
 HOSTILE = '</script></title><img src=x onerror="window.pwned=1"><script>window.pwned=1</script>\'{{7*7}}<!--'

@@ -3,7 +3,7 @@
 import uuid
 from datetime import UTC, datetime
 
-from latbench.regression.store import annotate
+from latbench.kube.history import annotate
 from latbench.spec.schedule import SCHEDULE_KIND
 from support.cluster import until
 from support.retries import retry_if_held_up

@@ -2,8 +2,8 @@
 
 import itertools
 
-from latbench.assignment import Measurements
-from latbench.cluster.site import ConfigMapSite
+from latbench.driver import Measurements
+from latbench.kube.driver import ConfigMapSite
 from latbench.result.run import Setup, TargetResult
 from latbench.result.stage import StageResult
 from support.cluster import until

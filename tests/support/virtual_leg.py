@@ -5,20 +5,20 @@ from array import array
 from collections import Counter
 
 from latbench.analysis.abort import Lookout
-from latbench.analysis.course import Course
-from latbench.analysis.ledger import Ledger
+from latbench.analysis.group_run import Course
 from latbench.analysis.pacing import Pacer
 from latbench.analysis.queueing import QueueGauge, open_age_s
+from latbench.analysis.record_store import Ledger
 from latbench.analysis.records import Flight, pack
 from latbench.analysis.stage import analyse
-from latbench.manifest import parse_spec
-from latbench.planning.agenda import Agenda
-from latbench.planning.material import Material
-from latbench.planning.orders import Briefing
-from latbench.planning.planner import Planner
+from latbench.manifest.reader import parse_spec
+from latbench.plan.commands import Briefing
+from latbench.plan.input_data import Material
+from latbench.plan.planner import Planner
+from latbench.plan.scheduler import Agenda
+from latbench.protocol.events import Usage
+from latbench.protocol.reply import Reply
 from latbench.simulator.batching import Engine, Request
-from latbench.wire.events import Usage
-from latbench.wire.reply import Reply
 
 EPOCH_NS = 10**18
 CHECK_S = 0.25

@@ -7,10 +7,10 @@ import math
 
 import numpy as np
 
-from latbench.analysis.percentiles import samples_needed
 from latbench.capacity.evidence import QUEUE, Outcome, Probe, Series, clearly_failed, latency_margin, queue_margin
 from latbench.capacity.finding import capacity_of
 from latbench.capacity.search import next_probe
+from latbench.spec.objective import samples_needed
 
 APART_S = 1000
 

@@ -6,15 +6,15 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from latbench.manifest import parse_spec
-from latbench.planning.agenda import Agenda
-from latbench.planning.backoff import MAX_PAUSE_S, MIN_PAUSE_S, Backoff
-from latbench.planning.material import Material
-from latbench.planning.orders import Briefing, Recording
-from latbench.planning.planner import Planner
-from latbench.planning.sizing import longest_s, workers_for
-from latbench.planning.spreading import shuffled_rounds
-from latbench.wire.reply import Reply
+from latbench.manifest.reader import parse_spec
+from latbench.plan.backoff import MAX_PAUSE_S, MIN_PAUSE_S, Backoff
+from latbench.plan.commands import Briefing, Recording
+from latbench.plan.input_data import Material
+from latbench.plan.planner import Planner
+from latbench.plan.scheduler import Agenda
+from latbench.plan.sizing import longest_s, workers_for
+from latbench.plan.spreading import shuffled_rounds
+from latbench.protocol.reply import Reply
 
 
 def spec_of(load=(), **spec):

@@ -8,23 +8,24 @@ from itertools import islice
 import numpy as np
 import pytest
 
-from latbench.analysis.course import Course
-from latbench.analysis.ledger import Ledger
-from latbench.analysis.percentiles import Sample, bounding_ranks, samples_needed
+from latbench.analysis.group_run import Course
+from latbench.analysis.percentiles import Sample, bounding_ranks
+from latbench.analysis.record_store import Ledger
 from latbench.analysis.records import Flight, Health, pack
 from latbench.analysis.stage import analyse
-from latbench.assignment import Assignment
 from latbench.capacity.probing import find_capacity
-from latbench.judging.conclusion import conclude
-from latbench.manifest import parse_spec
-from latbench.planning.calls import first_call
-from latbench.planning.material import Material
-from latbench.planning.orders import Briefing
-from latbench.planning.planner import Planner
+from latbench.driver import Assignment
+from latbench.manifest.reader import parse_spec
+from latbench.plan.commands import Briefing
+from latbench.plan.input_data import Material
+from latbench.plan.planner import Planner
+from latbench.plan.requests import first_call
+from latbench.protocol.events import Usage
+from latbench.protocol.reply import Reply
 from latbench.result.run import Fault, TargetResult
 from latbench.result.stage import Problem
-from latbench.wire.events import Usage
-from latbench.wire.reply import Reply
+from latbench.spec.objective import samples_needed
+from latbench.verdict.build import conclude
 
 P95 = {"metric": "ttft", "percentile": 95, "max": "300ms"}
 

@@ -6,22 +6,22 @@ from datetime import UTC, datetime
 import pytest
 
 from latbench.analysis.stage import MOST_ERROR_KINDS
-from latbench.assignment import Measurements, Progress
-from latbench.cluster.status import BenchmarkStatus, TargetStatus
-from latbench.cluster.storage import MOST_MEASUREMENT_VALUES, PART_BYTES, pack_measurements, unpack_measurements
-from latbench.export.formats import render_json
-from latbench.judging.conclusion import conclude
-from latbench.manifest import parse_spec
-from latbench.metrics.prometheus import READING_S
-from latbench.metrics.scrape import MOST_BODY_BYTES
-from latbench.metrics.series import MOST_PODS
+from latbench.driver import Measurements, Progress
+from latbench.kube.status import BenchmarkStatus, TargetStatus
+from latbench.kube.storage import MOST_MEASUREMENT_VALUES, PART_BYTES, pack_measurements, unpack_measurements
+from latbench.manifest.reader import parse_spec
+from latbench.protocol import reply, tokens
 from latbench.regression import packing
 from latbench.regression.history import MOST_RUNS
+from latbench.report.formats import render_json
 from latbench.result.base import MOST_TEXT
 from latbench.result.run import MOST_RESULT_BYTES, Fault, Verdict
+from latbench.server_metrics.prometheus import READING_S
+from latbench.server_metrics.scrape import MOST_BODY_BYTES
+from latbench.server_metrics.series import MOST_PODS
 from latbench.spec.size import json_bytes
-from latbench.wire import reply, tokens
-from latbench_operator.status import ended, under_way, with_figures
+from latbench.verdict.build import conclude
+from latbench_operator.benchmark.status import ended, under_way, with_figures
 from support.largest import fullest_target, largest_spec
 from support.limits import STATED
 

@@ -4,8 +4,8 @@ import random
 
 import pytest
 
-from latbench.planning.prompts import question
-from latbench.wire.calibration import FIRST_PROBE_WORDS, Calibration, PromptsCut
+from latbench.plan.prompts import question
+from latbench.protocol.calibration import FIRST_PROBE_WORDS, Calibration, PromptsCut
 
 COUNTERS = {
     "words": lambda text: len(text.split()),

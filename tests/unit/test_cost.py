@@ -2,13 +2,13 @@ import random
 
 import pytest
 
-from latbench.judging.cost import Offer, break_even, cheapest_by_rate, stage_cost
-from latbench.judging.ranking import compare_targets
 from latbench.result.capacity import Capacity
 from latbench.result.run import Fault, Setup, TargetResult
 from latbench.result.stage import Moment, ObjectiveOutcome, Problem
 from latbench.spec.benchmark import BenchmarkSpec
 from latbench.spec.target import Price
+from latbench.verdict.cost import Offer, break_even, cheapest_by_rate, stage_cost
+from latbench.verdict.ranking import compare_targets
 from support.figures import stage_at
 
 TOKENS = {"perMillionInputTokens": 0.1, "perMillionOutputTokens": 0.4}

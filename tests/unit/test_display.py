@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from latbench.cli.display import show_result
-from latbench.judging.diagnosis import explain
+from latbench.verdict.diagnosis import explain
 from support import reports
 
 

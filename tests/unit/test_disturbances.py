@@ -7,22 +7,22 @@ from itertools import islice
 import pytest
 
 from latbench.analysis.attempts import is_worth_repeating
-from latbench.analysis.course import Course
-from latbench.analysis.ledger import Ledger
+from latbench.analysis.group_run import Course
+from latbench.analysis.record_store import Ledger
 from latbench.analysis.records import Flight, Health, pack
 from latbench.analysis.stage import analyse
-from latbench.assignment import Assignment
 from latbench.capacity.outage import outage_errors, silence_s
 from latbench.capacity.probing import find_capacity
-from latbench.manifest import parse_spec
-from latbench.planning.calls import first_call
-from latbench.planning.material import Material
-from latbench.planning.orders import Briefing
-from latbench.planning.planner import Planner
+from latbench.driver import Assignment
+from latbench.manifest.reader import parse_spec
+from latbench.plan.commands import Briefing
+from latbench.plan.input_data import Material
+from latbench.plan.planner import Planner
+from latbench.plan.requests import first_call
+from latbench.protocol.events import Usage
+from latbench.protocol.reply import Reply
 from latbench.result.stage import Problem
 from latbench.spec.load import Stage
-from latbench.wire.events import Usage
-from latbench.wire.reply import Reply
 from support.figures import stage_at
 
 

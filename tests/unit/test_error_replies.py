@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from latbench.wire.reply import Reply
+from latbench.protocol.reply import Reply
 
 NOW_NS = 784_111_777 * 10**9  # Sun, 06 Nov 1994 08:49:37 GMT
 

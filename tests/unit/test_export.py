@@ -9,7 +9,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 
-from latbench.export.formats import FORMATS, render_schema
+from latbench.report.formats import FORMATS, render_schema
 from latbench.result.base import clip
 from latbench.result.run import Result
 from support.nightly import Schedule, night

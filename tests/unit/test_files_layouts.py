@@ -12,10 +12,10 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
+from latbench.datasets.prompts import read_prompts
+from latbench.datasets.rows import Turn
+from latbench.datasets.traces import read_trace
 from latbench.errors import BadInput
-from latbench.files.prompts import read_prompts
-from latbench.files.rows import Turn
-from latbench.files.traces import read_trace
 
 
 def turn(role, content, **more):
@@ -160,7 +160,7 @@ def test_damaged_parquet_is_read_or_refused_and_never_crashes(tmp_path):
 
 
 def test_the_parquet_library_is_loaded_only_for_parquet():
-    code = "import sys, latbench.files.prompts, latbench.files.traces; sys.exit('pyarrow' in sys.modules)"
+    code = "import sys, latbench.datasets.prompts, latbench.datasets.traces; sys.exit('pyarrow' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
 
 

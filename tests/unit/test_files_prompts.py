@@ -5,10 +5,10 @@ import random
 import msgspec
 import pytest
 
+from latbench.datasets import source
+from latbench.datasets.prompts import read_prompts
+from latbench.datasets.rows import Row, Skipped, Turn
 from latbench.errors import BadInput
-from latbench.files import source
-from latbench.files.prompts import read_prompts
-from latbench.files.rows import Row, Skipped, Turn
 
 CSV = 'id,prompt,output_tokens\n1,"Hello, café",12\n2,"Say ""hi""\nto me",1200\n3,What is up?,\n'
 RECORDS = [

@@ -4,9 +4,9 @@ from itertools import pairwise
 
 import pytest
 
+from latbench.datasets.rows import Skipped
+from latbench.datasets.traces import read_trace
 from latbench.errors import BadInput
-from latbench.files.rows import Skipped
-from latbench.files.traces import read_trace
 
 AZURE = "TIMESTAMP,ContextTokens,GeneratedTokens\n"
 BURST = "Timestamp,Session ID,Elapsed time,Model,Request tokens,Response tokens,Total tokens,Log Type\n"

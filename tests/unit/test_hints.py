@@ -2,11 +2,11 @@ import json
 
 import pytest
 
-from latbench import hints
 from latbench.errors import BadInput
-from latbench.manifest import parse_spec, read_manifest
+from latbench.manifest import hints
+from latbench.manifest.reader import parse_spec, read_manifest
+from latbench.protocol.keys import read_key
 from latbench.spec.benchmark import BenchmarkSpec
-from latbench.wire.keys import read_key
 
 TARGET = {"name": "a", "url": "http://localhost"}
 

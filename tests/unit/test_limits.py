@@ -5,13 +5,13 @@ import json
 
 import pytest
 
+from latbench.cli.outline import outline
+from latbench.datasets import source
+from latbench.datasets.prompts import KEEP_BYTES, read_prompts
+from latbench.datasets.traces import read_trace
 from latbench.errors import BadInput
-from latbench.files import source
-from latbench.files.prompts import KEEP_BYTES, read_prompts
-from latbench.files.traces import read_trace
-from latbench.manifest import parse_spec, read_manifest
-from latbench.planning.outline import outline
-from latbench.planning.sizing import longest_s
+from latbench.manifest.reader import parse_spec, read_manifest
+from latbench.plan.sizing import longest_s
 from support.limits import RESOURCES, STATED, benchmark, names_limit
 
 CLEAN = json.dumps(benchmark())

@@ -7,7 +7,7 @@ import pytest
 import yaml
 
 from latbench.errors import BadInput
-from latbench.manifest import parse_schedule, parse_spec, read_manifest
+from latbench.manifest.reader import parse_schedule, parse_spec, read_manifest
 
 CLEAN = """\
 apiVersion: latbench.dev/v1alpha1

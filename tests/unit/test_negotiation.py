@@ -5,9 +5,9 @@ from types import SimpleNamespace
 import pytest
 
 from latbench.errors import BadInput
-from latbench.planning.orders import Route
-from latbench.wire.address import address_of, api_url, server_url, version_choices
-from latbench.wire.negotiation import RequestForm, error_of, negotiate, request_forms
+from latbench.protocol.address import address_of, api_url, server_url, version_choices
+from latbench.protocol.config import Route
+from latbench.protocol.negotiation import RequestForm, error_of, negotiate, request_forms
 
 USAGE = {"stream_options": {"include_usage": True}}
 EVERYTHING = {**USAGE, "ignore_eos": True}

@@ -4,18 +4,18 @@ from datetime import UTC, datetime
 
 import pytest
 
-from latbench.assignment import Progress
-from latbench.cluster.link import Link
-from latbench.cluster.status import BenchmarkStatus, TargetStatus
+from latbench.driver import Progress
 from latbench.errors import BadInput
-from latbench.manifest import parse_spec
-from latbench_operator import tickets
-from latbench_operator.admission import admit
-from latbench_operator.caps import over_other_cap
-from latbench_operator.children import Family
-from latbench_operator.observe import View
+from latbench.kube.channel import Link
+from latbench.kube.status import BenchmarkStatus, TargetStatus
+from latbench.manifest.reader import parse_spec
+from latbench_operator import locks
+from latbench_operator.benchmark.admission import admit
+from latbench_operator.benchmark.caps import over_other_cap
+from latbench_operator.benchmark.observe import View
+from latbench_operator.benchmark.status import under_way
+from latbench_operator.names import Family
 from latbench_operator.settings import Limits, Settings
-from latbench_operator.status import under_way
 
 NOW = datetime(2026, 1, 1, tzinfo=UTC)
 
@@ -75,23 +75,23 @@ def at_version(body, version):
 
 
 def ticket(name, version):
-    return at_version(tickets.ticket(family(name), {"llm"}), version)
+    return at_version(locks.ticket(family(name), {"llm"}), version)
 
 
 def test_a_later_write_to_a_ticket_does_not_move_it_in_the_queue():
     first, second = ticket("first", 9), ticket("second", 10)
-    first["metadata"]["annotations"] |= tickets.place_record(first)["metadata"]["annotations"]
+    first["metadata"]["annotations"] |= locks.place_record(first)["metadata"]["annotations"]
     queue = [second, at_version(first, 99)]
-    assert [tickets.ahead(own, queue) for own in queue] == [[queue[1]], []]
+    assert [locks.ahead(own, queue) for own in queue] == [[queue[1]], []]
 
 
 def test_no_ticket_passes_a_started_target_whose_own_has_no_recorded_place_or_is_gone():
     waiting, moved = ticket("second", 10), ticket("first", 99)
     link_of_0_1_0 = at_version(family("first").child("ConfigMap", "link"), 100)
-    assert tickets.ahead(waiting, [waiting, moved, link_of_0_1_0]) == [moved]
-    link = tickets.holding(link_of_0_1_0, {"llm"})
-    assert tickets.ahead(waiting, [waiting, link]) == [link]
-    assert not tickets.ahead(waiting, [waiting, tickets.holding(link, {"other"})])
+    assert locks.ahead(waiting, [waiting, moved, link_of_0_1_0]) == [moved]
+    link = locks.holding(link_of_0_1_0, {"llm"})
+    assert locks.ahead(waiting, [waiting, link]) == [link]
+    assert not locks.ahead(waiting, [waiting, locks.holding(link, {"other"})])
 
 
 @pytest.mark.parametrize(

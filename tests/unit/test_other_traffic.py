@@ -1,11 +1,11 @@
 import pytest
 
-from latbench.metrics.analysis import attach_server_figures, stage_figures
-from latbench.metrics.findings import server_problems
-from latbench.metrics.series import Pod, Series
-from latbench.metrics.traffic import Snapshot, other_requests, traffic_between
 from latbench.result.run import Tally, TargetResult, Totals
 from latbench.result.stage import DiscardedAttempt
+from latbench.server_metrics.analysis import attach_server_figures, stage_figures
+from latbench.server_metrics.findings import server_problems
+from latbench.server_metrics.series import Pod, Series
+from latbench.server_metrics.traffic import Snapshot, other_requests, traffic_between
 from support.figures import stage_at, window
 
 OURS = Tally(requests=20, output_tokens=2000)

@@ -7,18 +7,19 @@ import numpy as np
 import pytest
 
 from latbench.errors import BadInput
-from latbench.manifest import parse_spec
-from latbench.planning.arrivals import deal, due_times
-from latbench.planning.calls import first_call, next_call
-from latbench.planning.lengths import table_of
-from latbench.planning.material import Material, prepare, read_file
-from latbench.planning.orders import Briefing, Route
-from latbench.planning.planner import Planner
-from latbench.planning.prompts import WORDS, passage, question
-from latbench.planning.sizing import workers_for
+from latbench.manifest.reader import parse_spec
+from latbench.plan.arrivals import deal, due_times
+from latbench.plan.commands import Briefing
+from latbench.plan.input_data import Material, prepare, read_file
+from latbench.plan.lengths import table_of
+from latbench.plan.planner import Planner
+from latbench.plan.prompts import WORDS, passage, question
+from latbench.plan.requests import first_call, next_call
+from latbench.plan.sizing import workers_for
+from latbench.protocol.address import address_of, api_url
+from latbench.protocol.config import Route
 from latbench.spec.stages import expand_stages, first_leg
 from latbench.spec.workload import Distribution
-from latbench.wire.address import address_of, api_url
 
 ALONE = Briefing(0, 1, [], False)
 

@@ -1,8 +1,8 @@
 import pytest
 
 from latbench.errors import BadInput
-from latbench.manifest import parse_spec
-from latbench.planning.material import check_replay_rate
+from latbench.manifest.reader import parse_spec
+from latbench.plan.input_data import check_replay_rate
 from latbench.spec.load import Stage
 
 

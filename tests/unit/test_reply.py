@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from latbench.wire.events import join_answer
-from latbench.wire.reply import Reply
+from latbench.protocol.events import join_answer
+from latbench.protocol.reply import Reply
 from support.scripted import event, usage
 
 CAPTURES = Path(__file__).parents[1] / "captures"

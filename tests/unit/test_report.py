@@ -3,12 +3,13 @@ from html import unescape
 
 import pytest
 
-from latbench.manifest import read_manifest
+from latbench.manifest.reader import read_manifest
 from latbench.regression.history import History
-from latbench.report import answer, charts, render, setup
-from latbench.report.outline import outline
+from latbench.report import answer, charts, setup
+from latbench.report.html import render
 from latbench.report.timeline import MOST_POINTS, timelines
 from latbench.report.trend import trends
+from latbench.report.views import outline
 from latbench.result.stage import Problem
 from latbench.spec.benchmark import BenchmarkSpec
 from support import reports

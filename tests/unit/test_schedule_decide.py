@@ -2,8 +2,8 @@ import random
 from datetime import UTC, datetime, timedelta
 
 from latbench.spec.schedule import ScheduleSpec
-from latbench_operator.schedules.decide import RUN_NOW, decide, surplus
-from latbench_operator.schedules.status import ScheduleStatus
+from latbench_operator.schedule.decide import RUN_NOW, decide, surplus
+from latbench_operator.schedule.status import ScheduleStatus
 from support.nightly import SPEC
 
 START = datetime(2027, 3, 20, 12, tzinfo=UTC)

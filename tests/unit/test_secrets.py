@@ -8,10 +8,10 @@ from urllib.parse import quote, quote_plus
 import pytest
 
 from latbench.errors import BadInput
-from latbench.manifest import parse_spec
-from latbench.masking import hide, literal_secrets, masked, masked_log, masked_spec, masked_value, without_signature
-from latbench.planning.orders import Route
-from latbench.wire.keys import redact
+from latbench.manifest.reader import parse_spec
+from latbench.protocol.config import Route
+from latbench.protocol.keys import redact
+from latbench.redaction import hide, literal_secrets, masked, masked_log, masked_spec, masked_value, without_signature
 
 ESCAPES = [
     str,

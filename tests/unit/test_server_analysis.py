@@ -2,13 +2,13 @@ import random
 
 import pytest
 
-from latbench.metrics.analysis import attach_server_figures, stage_figures
-from latbench.metrics.findings import server_problems
-from latbench.metrics.gpu import MEMORY, POWER, UTILIZATION, Gpu, with_gpu_figures
-from latbench.metrics.series import MOST_SAMPLES, Outage, Pod, Series, signals
 from latbench.result.run import Setup, Tally, TargetResult, Totals
 from latbench.result.server import Gauge, Replica, ServerFigures
 from latbench.result.stage import StageLoad
+from latbench.server_metrics.analysis import attach_server_figures, stage_figures
+from latbench.server_metrics.findings import server_problems
+from latbench.server_metrics.gpu import MEMORY, POWER, UTILIZATION, Gpu, with_gpu_figures
+from latbench.server_metrics.series import MOST_SAMPLES, Outage, Pod, Series, signals
 from support.figures import stage_at, window
 
 

@@ -7,14 +7,14 @@ import subprocess
 
 import pytest
 
-from latbench.cluster.gpus import gpu_counts
 from latbench.errors import BadInput
-from latbench.manifest import parse_spec
-from latbench_operator.children import Family
-from latbench_operator.provenance import setup_of
-from latbench_operator.servers import server_pods
-from latbench_operator.shell import effective_words, server_words, with_arguments
-from latbench_operator.variables import masked_output
+from latbench.kube.gpus import gpu_counts
+from latbench.manifest.reader import parse_spec
+from latbench_operator.manifests.servers import server_pods
+from latbench_operator.names import Family
+from latbench_operator.pods.setup import setup_of
+from latbench_operator.pods.shell import effective_words, server_words, with_arguments
+from latbench_operator.pods.variables import masked_output
 
 BENCHMARK = {
     "apiVersion": "v",

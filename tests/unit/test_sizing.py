@@ -5,14 +5,14 @@ import random
 
 import pytest
 
-from latbench.judging.conclusion import conclude
-from latbench.judging.cost import Offer, break_even
 from latbench.report import answer, tables
-from latbench.report.outline import outline
+from latbench.report.views import outline
 from latbench.result.capacity import Capacity
 from latbench.result.run import Fault, Setup, TargetResult
 from latbench.result.stage import Problem, Requests, StageLoad
 from latbench.spec.benchmark import BenchmarkSpec
+from latbench.verdict.build import conclude
+from latbench.verdict.cost import Offer, break_even
 from support.figures import stage_at
 
 GPU = {"perGpuHour": 1, "gpus": 1}

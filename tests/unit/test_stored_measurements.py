@@ -3,9 +3,9 @@ import gzip
 
 import pytest
 
-from latbench.assignment import Measurements
-from latbench.cluster.storage import pack_measurements, unpack_measurements
+from latbench.driver import Measurements
 from latbench.errors import CannotMeasure
+from latbench.kube.storage import pack_measurements, unpack_measurements
 from latbench.result.run import TargetResult
 from latbench.result.stage import Failure
 from support.stage_hand import stage

@@ -4,11 +4,11 @@ import json
 
 import pytest
 
-from latbench.export.formats import FORMATS
-from latbench.judging.conclusion import conclude
-from latbench.manifest import parse_spec
+from latbench.manifest.reader import parse_spec
 from latbench.regression.files import read_history, read_result
+from latbench.report.formats import FORMATS
 from latbench.result.run import Fault, TargetResult
+from latbench.verdict.build import conclude
 from support.control_plane import ROOT
 
 SECRET = "canary-0123456789"

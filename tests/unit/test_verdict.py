@@ -7,13 +7,13 @@ from html import unescape
 import pytest
 
 from latbench.cli.display import show_result
-from latbench.export.formats import FORMATS
-from latbench.judging.conclusion import conclude
-from latbench.judging.diagnosis import diagnose
 from latbench.report import answer
-from latbench.report.outline import outline
+from latbench.report.formats import FORMATS
+from latbench.report.views import outline
 from latbench.result.run import TargetResult, Totals
 from latbench.spec.benchmark import BenchmarkSpec
+from latbench.verdict.build import conclude
+from latbench.verdict.diagnosis import diagnose
 from support import reports
 
 

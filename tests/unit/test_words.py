@@ -1,9 +1,9 @@
 import pytest
 
-from latbench.judging.headline import headline_stage
+from latbench.result.formatting import describe_objective, number
 from latbench.result.run import TargetResult
 from latbench.result.stage import ClientFigures, ObjectiveOutcome
-from latbench.result.words import describe_objective, number
+from latbench.verdict.headline import headline_stage
 from support.figures import stage_at
 from support.nightly import latency
 

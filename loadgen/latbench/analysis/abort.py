@@ -2,7 +2,7 @@
 
 from collections import deque
 
-from latbench.analysis.ledger import Ledger
+from latbench.analysis.record_store import Ledger
 from latbench.result.stage import Problem
 from latbench.spec.base import LONGEST_S
 from latbench.spec.load import MOST_REQUESTS, AbortWhen

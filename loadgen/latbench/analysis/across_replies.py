@@ -3,9 +3,9 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from latbench.analysis.ledger import Ledger
+from latbench.analysis.record_store import Ledger
 from latbench.analysis.records import Ending, Records
-from latbench.wire.counting import MAX_CONTROL_TOKENS
+from latbench.protocol.counting import MAX_CONTROL_TOKENS
 
 CUT_SHORT = "CutShort"
 _MIN_UNOPENED_SHARE = 0.1

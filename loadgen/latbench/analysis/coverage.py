@@ -5,16 +5,10 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from latbench.analysis.course import Course, ends_s, has_failed
+from latbench.analysis.group_run import Course, ends_s, has_failed
 from latbench.analysis.records import Records
-from latbench.analysis.steadiness import (
-    backlog_growth,
-    in_order_sent,
-    is_overloaded,
-    token_times_ms,
-    with_turns_s,
-)
-from latbench.planning.orders import Segment
+from latbench.analysis.steadiness import backlog_growth, in_order_sent, is_overloaded, token_times_ms, with_turns_s
+from latbench.plan.commands import Segment
 from latbench.result.stage import Problem, StageResult
 
 _NOTABLE = 0.02

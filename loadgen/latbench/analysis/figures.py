@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from latbench.analysis.percentiles import Sample, rank_of, samples_needed
+from latbench.analysis.percentiles import Sample, rank_of
 from latbench.analysis.records import Records
 from latbench.result.stage import Figures, Lengths, ObjectiveOutcome, Requests
-from latbench.spec.objective import METRICS, Metric, Objective
+from latbench.spec.objective import METRICS, Metric, Objective, samples_needed
 
 
 def latencies_ms(records: Records, metric: Metric) -> NDArray[np.float64]:

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from latbench.analysis.course import Course
+from latbench.analysis.group_run import Course
 from latbench.analysis.records import Records
 from latbench.analysis.steadiness import (
     MIN_BACKLOG_GROWTH,
@@ -17,20 +17,21 @@ from latbench.analysis.steadiness import (
     tpot_error,
     with_turns_s,
 )
-from latbench.planning.defaults import MAX_WINDOW_S, requests_needed
+from latbench.plan.defaults import (
+    MAX_FILLING_REPLIES,
+    MAX_PROBE_WARMUP_FACTOR,
+    MAX_SETTLING_S,
+    MAX_WAIT_FOR_CLASSES_S,
+    MAX_WINDOW_S,
+    requests_needed,
+)
 from latbench.spec.load import MOST_REQUESTS
 
-MAX_SETTLING_S = 3600
-"""The most warm-up that is added for a server that slows as it fills."""
-MAX_FILLING_REPLIES = 2.5
-"""The most that the rest of a warm-up takes, in units of the longest reply or conversation."""
-MAX_PROBE_WARMUP_FACTOR = 4
 _NOTICE_S = 0.3  # for an order to reach every worker
 _DECIDING_S = 0.7
 _FILLING_REPLIES = 1.25
 _SETTLING_REPLIES_PER_RISE = 2
 _MAX_SETTLING_REPLIES, _MIN_SETTLING_LIMIT_S = 50, 60
-MAX_WAIT_FOR_CLASSES_S = 120
 _MAX_STANDARD_ERROR = 0.01
 _MAX_WINDOW_REPLIES, _MIN_WINDOW_LIMIT_S = 150, 500
 _MAX_WINDOW_FOR_LENGTHS_S = 250

@@ -8,19 +8,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from latbench.result.stage import Latency, Percentile
+from latbench.spec.objective import CONFIDENCE_RISK
 
 CURVE = (1, 5, 10, 25, 50, 75, 90, 92.5, 95, 96, 97, 98, 99, 99.5, 99.9)
-_RISK = 0.05
 
 
 def rank_of(percentile: float, count: int) -> int:
     """The nearest rank, from 1. Interpolating would let a figure look within a limit that its objective misses."""
     return max(1, math.ceil(round(percentile * count / 100, 6)))
-
-
-def samples_needed(percentile: float) -> int:
-    """The fewest samples whose slowest bounds the percentile with 95% confidence: 59 for p95, 299 for p99."""
-    return math.ceil(math.log(_RISK) / math.log(percentile / 100)) if percentile < 100 else 1
 
 
 @lru_cache(1024)
@@ -35,7 +30,7 @@ def bounding_ranks(percentile: float, count: int) -> tuple[int, int]:
     steps = np.log((count - under[:-1]) / (under[:-1] + 1) * share / (1 - share))
     weights = np.concatenate([[0], np.cumsum(steps)])
     at_most = np.cumsum(np.exp(weights - weights.max()))
-    low, high = under[np.searchsorted(at_most / at_most[-1], [_RISK, 1 - _RISK])]
+    low, high = under[np.searchsorted(at_most / at_most[-1], [CONFIDENCE_RISK, 1 - CONFIDENCE_RISK])]
     return int(low), int(high) + 1
 
 

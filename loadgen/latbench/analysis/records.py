@@ -8,10 +8,10 @@ import numpy as np
 from msgspec import Struct, field
 from numpy.typing import NDArray
 
-from latbench.planning.calls import Call
-from latbench.wire.counting import AT_ONCE_NS, TokenCount
-from latbench.wire.finish_reasons import AT_LIMIT
-from latbench.wire.reply import Reply
+from latbench.plan.requests import Call
+from latbench.protocol.counting import AT_ONCE_NS, TokenCount
+from latbench.protocol.finish_reasons import AT_LIMIT
+from latbench.protocol.reply import Reply
 
 RECORD = np.dtype(
     [

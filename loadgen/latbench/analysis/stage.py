@@ -6,16 +6,16 @@ from typing import NamedTuple
 import numpy as np
 
 from latbench.analysis.across_replies import correct_records
-from latbench.analysis.caveats import caveats, is_buffered
-from latbench.analysis.course import Course, ends_s
 from latbench.analysis.coverage import coverage_problems, failures_in
 from latbench.analysis.figures import summarise
-from latbench.analysis.ledger import Ledger, PooledGaps
+from latbench.analysis.group_run import Course, ends_s
 from latbench.analysis.percentiles import Sample
+from latbench.analysis.record_store import Ledger, PooledGaps
 from latbench.analysis.records import ITL_SAMPLE, Records
 from latbench.analysis.throughput import throughput
 from latbench.analysis.timeline import timeline
 from latbench.analysis.validity import client_figures, instrument_problems
+from latbench.analysis.warnings import caveats, is_buffered
 from latbench.result.stage import Failure, Figures, Problem, StageLoad, StageResult, Window
 from latbench.spec.load import Stage
 from latbench.spec.objective import Objective

@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from latbench.analysis.figures import latencies_ms
 from latbench.analysis.records import Records
-from latbench.planning.orders import Segment
+from latbench.plan.commands import Segment
 
 MIN_BACKLOG_GROWTH = 0.02
 """A wait that grows by this many seconds each second is that of a server that falls behind."""

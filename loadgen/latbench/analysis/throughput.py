@@ -3,8 +3,8 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from latbench.analysis.course import Course, ends_s
 from latbench.analysis.figures import good
+from latbench.analysis.group_run import Course, ends_s
 from latbench.analysis.steadiness import ends_with_backlog, falls_behind, in_order_sent
 
 

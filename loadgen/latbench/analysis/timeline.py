@@ -4,7 +4,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from latbench.analysis.course import Course, ends_s, has_failed
+from latbench.analysis.group_run import Course, ends_s, has_failed
 from latbench.analysis.percentiles import Sample
 from latbench.result.stage import Moment
 

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 import numpy as np
 
 from latbench.analysis.figures import latencies_ms
-from latbench.analysis.ledger import MOST_BLURRED
 from latbench.analysis.percentiles import Sample
+from latbench.analysis.record_store import MOST_BLURRED
 from latbench.analysis.records import Health, Records
 from latbench.result.stage import ClientFigures, Problem, StageResult
 from latbench.spec.load import TimingTolerance

@@ -7,7 +7,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from latbench.analysis.percentiles import rank_of, samples_needed
+from latbench.analysis.percentiles import rank_of
+from latbench.spec.objective import samples_needed
 from latbench.spec.search import By
 
 Floats = NDArray[np.float64]

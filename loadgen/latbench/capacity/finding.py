@@ -7,7 +7,7 @@ from latbench.capacity.bracket import distance
 from latbench.capacity.evidence import Outcome
 from latbench.capacity.search import bracket_of
 from latbench.result.capacity import Capacity, Limit
-from latbench.result.words import rate_unit
+from latbench.result.formatting import rate_unit
 from latbench.spec.search import By, Search
 
 _CAVEATS: dict[Limit, str] = {

@@ -4,7 +4,7 @@ import re
 
 import numpy as np
 
-from latbench.analysis.course import Course, ends_s
+from latbench.analysis.group_run import Course, ends_s
 from latbench.analysis.records import Records
 
 MIN_SILENCE_S = 1.0

@@ -6,10 +6,9 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from latbench.analysis.attempts import faults_of
-from latbench.analysis.course import Course, ends_s
 from latbench.analysis.figures import good, latencies_ms
+from latbench.analysis.group_run import Course, ends_s
 from latbench.analysis.records import Records
-from latbench.assignment import Assignment
 from latbench.capacity.evidence import (
     ERRORS,
     QUEUE,
@@ -24,14 +23,15 @@ from latbench.capacity.evidence import (
 )
 from latbench.capacity.finding import capacity_of, stage_name
 from latbench.capacity.search import MOST_LEVEL, next_probe
-from latbench.judging.verdict import stage_failures
-from latbench.planning.shapes import all_classes, has_conversations
+from latbench.driver import Assignment
+from latbench.plan.request_classes import all_classes, has_conversations
 from latbench.result.capacity import Capacity
+from latbench.result.formatting import percentile_name
 from latbench.result.stage import Problem, StageResult
-from latbench.result.words import percentile_name
 from latbench.spec.load import Stage
 from latbench.spec.objective import Objective
 from latbench.spec.search import Search
+from latbench.verdict.rules import stage_failures
 
 RunStage = Callable[[Stage, float, Callable[[Course, float], Problem | None]], tuple[Course, StageResult]]
 """Runs a stage on a drained server, after so many seconds of warm-up and under an umpire."""

@@ -29,8 +29,8 @@ def apply(
     """
     from latbench.cli.follow import leave, see_through
     from latbench.cli.output import prepare_folder
-    from latbench.cluster.applying import carry_out, plan
-    from latbench.manifest import read_manifest
+    from latbench.kube.apply import carry_out, plan
+    from latbench.manifest.reader import read_manifest
 
     # Benchmarks go last, so that what they name is there when they start.
     manifests = sorted(read_manifest(file), key=lambda manifest: manifest.spec is not None)

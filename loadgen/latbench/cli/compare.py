@@ -30,9 +30,9 @@ def compare(
     """
     # Imported here, so that `latbench --help` stays fast.
     from latbench.cli.output import prepare_folder, write_files
-    from latbench.export.formats import FORMATS
     from latbench.regression.files import read_history, read_result
     from latbench.regression.gate import gate
+    from latbench.report.formats import FORMATS
     from latbench.result.run import EXIT_CODES
     from latbench.spec.gate import Gate
 

@@ -10,14 +10,10 @@ from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
-from latbench.assignment import Progress
-from latbench.judging.diagnosis import explain
-from latbench.judging.remarks import target_remarks
-from latbench.regression.wording import describe_regressed_figures
+from latbench.driver import Progress
+from latbench.regression.formatting import describe_regressed_figures
 from latbench.result.base import clip
-from latbench.result.run import Result, TargetResult, Verdict
-from latbench.result.stage import Figures
-from latbench.result.words import (
+from latbench.result.formatting import (
     INCONCLUSIVE,
     describe_failure,
     describe_unmeasured,
@@ -26,7 +22,11 @@ from latbench.result.words import (
     objective_views,
     percentiles,
 )
+from latbench.result.run import Result, TargetResult, Verdict
+from latbench.result.stage import Figures
 from latbench.spec.objective import METRICS
+from latbench.verdict.diagnosis import explain
+from latbench.verdict.remarks import target_remarks
 
 _PLAIN_EVERY_S = 10
 _COLOURS = {"Passed": "green", "Failed": "red", "Error": "red", "Cancelled": "yellow"}

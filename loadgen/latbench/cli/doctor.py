@@ -11,7 +11,7 @@ def doctor(namespace: Namespace = None, context: Context = None, kubeconfig: Kub
     Changes nothing. Exits with 1 if a check fails, and with 0 if there are only warnings.
     """
     from latbench.cli.display import show_finding
-    from latbench.doctor import examine
+    from latbench.kube.doctor import examine
 
     failed = False
     with cluster(namespace, context, kubeconfig) as (api, namespace):

@@ -9,11 +9,11 @@ from typer import Exit, echo
 
 from latbench.cli.display import Ticker, progress_words, show_result, show_verdict
 from latbench.cli.output import exit_code, prepare_folder, write_files
-from latbench.cluster.api import Api, ApiError, Object
-from latbench.cluster.status import BenchmarkStatus, TargetStatus, status_of
-from latbench.cluster.storage import read_result
 from latbench.errors import CannotMeasure
-from latbench.regression.store import run_request
+from latbench.kube.api import Api, ApiError, Object
+from latbench.kube.history import run_request
+from latbench.kube.status import BenchmarkStatus, TargetStatus, status_of
+from latbench.kube.storage import read_result
 from latbench.result.run import Verdict
 from latbench.spec.benchmark import KIND
 

@@ -9,7 +9,7 @@ from latbench.cli.kube import Context, Kubeconfig, Namespace, cluster
 from latbench.errors import BadInput
 
 if TYPE_CHECKING:
-    from latbench.cluster.api import Api
+    from latbench.kube.api import Api
     from latbench.regression.history import History
 
 history = Typer(help="Show, export, import and accept the runs of a LatencyBenchmarkSchedule.", no_args_is_help=True)
@@ -19,7 +19,7 @@ Schedule = Annotated[str, Argument(help="The schedule's name.")]
 
 
 def _existing(api: "Api", namespace: str, schedule: str) -> "History":
-    from latbench.regression.store import load_history
+    from latbench.kube.history import load_history
 
     found = load_history(api, namespace, schedule)
     if not found.runs:
@@ -61,8 +61,8 @@ def import_(
     kubeconfig: Kubeconfig = None,
 ) -> None:
     """Add runs to a schedule's history, which keeps what it has. The schedule need not exist yet."""
+    from latbench.kube.history import import_history
     from latbench.regression.files import read_history
-    from latbench.regression.store import import_history
 
     runs = read_history(files).runs
     with cluster(namespace, context, kubeconfig) as (api, namespace):
@@ -78,7 +78,7 @@ def accept(
     kubeconfig: Kubeconfig = None,
 ) -> None:
     """Make a run the new baseline, which clears a regression or a comparison that could not be made."""
-    from latbench.regression.store import ACCEPT, annotate
+    from latbench.kube.history import ACCEPT, annotate
 
     with cluster(namespace, context, kubeconfig) as (api, namespace):
         found = _existing(api, namespace, schedule)

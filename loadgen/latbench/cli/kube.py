@@ -13,7 +13,7 @@ from typer import Option
 from latbench.errors import BadInput, CannotMeasure
 
 if TYPE_CHECKING:
-    from latbench.cluster.api import Api
+    from latbench.kube.api import Api
 
 Namespace = Annotated[str | None, Option("--namespace", "-n", help="The namespace. Default: the context's.")]
 Context = Annotated[str | None, Option(help="The kubeconfig context. Default: the current one.")]
@@ -52,7 +52,7 @@ def _chosen_context(kubeconfig: str | None, context: str | None) -> tuple[str, s
 
 
 def _connect(kubeconfig: str | None, context: str | None) -> tuple["Api", str]:
-    from latbench.cluster.api import Api, in_pod
+    from latbench.kube.api import Api, in_pod
 
     try:
         if in_pod(kubeconfig, context):
@@ -68,7 +68,7 @@ def _connect(kubeconfig: str | None, context: str | None) -> tuple["Api", str]:
 @contextmanager
 def cluster(namespace: str | None, context: str | None, kubeconfig: Path | None) -> Iterator[tuple["Api", str]]:
     """The API and the namespace to work in."""
-    from latbench.cluster.api import ApiError
+    from latbench.kube.api import ApiError
 
     api, default = _connect(str(kubeconfig) if kubeconfig else None, context)
     try:

@@ -11,18 +11,18 @@ from contextlib import ExitStack, suppress
 from datetime import UTC, datetime
 from pathlib import Path
 
-from latbench.analysis.course import Course
+from latbench.analysis.group_run import Course
 from latbench.archive import UploadFailed, run_folder, upload
-from latbench.assignment import Assignment, Measurements, Progress, Site, Surroundings
 from latbench.cli.display import Ticker, progress_words, show_result
+from latbench.cli.local_config import assign
 from latbench.cli.output import RECORDS_FILE, OutputFolder, exit_code
+from latbench.driver import Assignment, Measurements, Progress, Site, Surroundings
 from latbench.errors import BadInput, CannotMeasure
-from latbench.export.records import append_records
-from latbench.judging.conclusion import conclude
-from latbench.local import assign
-from latbench.masking import literal_secrets, without_secrets
+from latbench.redaction import literal_secrets, without_secrets
+from latbench.report.records import append_records
 from latbench.result.run import Result, TargetResult
 from latbench.spec.benchmark import BenchmarkSpec
+from latbench.verdict.build import conclude
 
 Engine = Callable[[Assignment, Site, Callable[[Course], None] | None], TargetResult]
 _PAUSE_PER_WRITE = 10

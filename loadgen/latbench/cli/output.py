@@ -17,7 +17,7 @@ from typing import Self
 from typer import echo
 
 from latbench.errors import BadInput, CannotMeasure
-from latbench.export.formats import FORMATS
+from latbench.report.formats import FORMATS
 from latbench.result.run import EXIT_CODES, Result, Verdict
 
 RECORDS_FILE = "records.csv"

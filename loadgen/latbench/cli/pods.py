@@ -18,15 +18,15 @@ def coordinator(namespace: str, link: str, measurements: str) -> None:
     """Run one target's load, as the operator has described it in a ConfigMap."""
     _exit_on_sigterm()
     # The engine patches the process, which must happen before anything imports ssl.
-    from latbench.engine.coordinator import Coordinator
-    from latbench.engine.fleet import Fleet
+    from latbench.runner.coordinator import Coordinator
+    from latbench.runner.worker_pool import Fleet
 
     # isort: split
-    from latbench.assignment import Measurements
-    from latbench.cluster.api import Api
-    from latbench.cluster.link import COORDINATOR_PORT
-    from latbench.cluster.records import RecordingSite
+    from latbench.driver import Measurements
     from latbench.errors import CannotMeasure
+    from latbench.kube.api import Api
+    from latbench.kube.channel import COORDINATOR_PORT
+    from latbench.kube.records import RecordingSite
     from latbench.result.run import Fault, TargetResult
 
     site = RecordingSite(Api.connect(), namespace, link, measurements)
@@ -49,7 +49,7 @@ def coordinator(namespace: str, link: str, measurements: str) -> None:
 def pod_worker(coordinator_address: str, port: int) -> None:
     """Be a worker once the coordinator listens, which can be long after this pod has started."""
     _exit_on_sigterm()
-    from latbench.engine.worker import work
+    from latbench.runner.worker import work
 
     while True:
         try:

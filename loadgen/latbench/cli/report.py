@@ -46,9 +46,9 @@ def report(
     if is_file(source):
         return write_report(read_result(Path(source)), earlier, form, output)
 
-    from latbench.cluster.status import status_of
-    from latbench.cluster.storage import read_result as read_stored
-    from latbench.regression.store import load_history
+    from latbench.kube.history import load_history
+    from latbench.kube.status import status_of
+    from latbench.kube.storage import read_result as read_stored
     from latbench.spec.schedule import SCHEDULE_KIND
 
     with cluster(namespace, context, kubeconfig) as (api, namespace):
@@ -66,8 +66,8 @@ def report(
 
 def write_report(result: "Result", history: "History | None", form: FormatName | None, output: Path | None) -> None:
     from latbench.cli.output import write_file
-    from latbench.export.formats import FORMATS
-    from latbench.report import render
+    from latbench.report.formats import FORMATS
+    from latbench.report.html import render
     from latbench.report.trend import judged_by
 
     if history:

@@ -26,12 +26,12 @@ def run(
 ) -> None:
     """Run a benchmark from this machine, one target after another. Ctrl-C keeps the finished stages."""
     # The engine patches the process, which must happen before anything imports ssl.
-    from latbench.engine.local import run_here
+    from latbench.runner.local import run_here
 
     # isort: split
     from latbench.cli.local_run import LocalRun
     from latbench.cli.output import OutputFolder, new_dated_folder, run_files_in
-    from latbench.manifest import read_manifest
+    from latbench.manifest.reader import read_manifest
 
     runs = [
         LocalRun(manifest.name, manifest.spec, file.parent, records)

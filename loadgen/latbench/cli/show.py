@@ -9,7 +9,7 @@ from latbench.cli.kube import Context, Kubeconfig, Namespace, cluster
 from latbench.cli.source import Source, find, is_file, last_run, run_of
 
 if TYPE_CHECKING:
-    from latbench.cluster.api import Api, Object
+    from latbench.kube.api import Api, Object
 
 
 def _current_run(api: "Api", schedule: "Object", wait: bool) -> "Object":
@@ -48,7 +48,7 @@ def show(
         raise Exit(exit_code(result.verdict))
 
     from latbench.cli.follow import leave, see_through, status_words
-    from latbench.cluster.status import status_of
+    from latbench.kube.status import status_of
     from latbench.spec.schedule import SCHEDULE_KIND
 
     with cluster(namespace, context, kubeconfig) as (api, namespace):

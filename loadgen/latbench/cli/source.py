@@ -9,7 +9,7 @@ from latbench.cli.kube import checked_name, complete_name
 from latbench.errors import BadInput, CannotMeasure
 
 if TYPE_CHECKING:
-    from latbench.cluster.api import Api, Object
+    from latbench.kube.api import Api, Object
 
 Source = Annotated[
     str,

@@ -5,8 +5,8 @@ from latbench.cli.run import ManifestFile
 
 def validate(file: ManifestFile) -> None:
     """Check a manifest and its data with no server, and print the plan."""
-    from latbench.manifest import read_manifest
-    from latbench.planning.outline import outline
+    from latbench.cli.outline import outline
+    from latbench.manifest.reader import read_manifest
 
     for manifest in read_manifest(file):
         if manifest.spec:

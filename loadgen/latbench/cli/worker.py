@@ -21,7 +21,7 @@ def worker(
     until_stdin_closes: Annotated[bool, Option("--until-stdin-closes")] = False,
 ) -> None:
     """Send load as the coordinator at this address orders."""
-    from latbench.engine.worker import work
+    from latbench.runner.worker import work
 
     # Only now: importing the engine makes this thread a greenlet, and deadlocks if a real one is running.
     if until_stdin_closes:

@@ -6,14 +6,14 @@ from collections import defaultdict
 from latbench.regression.baseline import earlier, value_source
 from latbench.regression.changes import changes_of
 from latbench.regression.findings import judge
+from latbench.regression.formatting import describe_change, describe_finding
 from latbench.regression.history import Entry, History
 from latbench.regression.methods import without_moved_figures
-from latbench.regression.readings import Part, bare_entry, parts_of, was_measured_validly
+from latbench.regression.stage_metrics import Part, bare_entry, parts_of, was_measured_validly
 from latbench.regression.unjudged import Review, explain_unjudged
-from latbench.regression.wording import describe_change, describe_finding
+from latbench.result.formatting import counted
 from latbench.result.regression import Change, Finding, Regression
 from latbench.result.run import Result, Verdict
-from latbench.result.words import counted
 from latbench.spec.benchmark import BenchmarkSpec
 from latbench.spec.gate import Gate
 

@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 from pydantic import AfterValidator, AwareDatetime, Field, ValidationError
 
 from latbench.errors import BadInput
-from latbench.masking import masked_value
+from latbench.redaction import masked_value
 from latbench.result.base import Data, Text
 from latbench.result.run import Phase
 from latbench.spec.benchmark import BenchmarkSpec

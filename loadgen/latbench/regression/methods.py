@@ -9,7 +9,7 @@ import math
 from latbench.regression.baseline import value_source
 from latbench.regression.changes import method_of
 from latbench.regression.history import Entry, History, Reading
-from latbench.regression.readings import Part
+from latbench.regression.stage_metrics import Part
 from latbench.result.stage import StageResult
 from latbench.spec.benchmark import BenchmarkSpec
 from latbench.spec.load import Stage

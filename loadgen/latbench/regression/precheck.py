@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator
 
-from latbench.masking import masked_spec
+from latbench.redaction import masked_spec
 from latbench.regression.conditions import conditions_of, differing_fields, judged_stage_names
+from latbench.regression.formatting import listed
 from latbench.regression.gate import with_target_renamed
 from latbench.regression.history import History
-from latbench.regression.wording import listed
 from latbench.result.run import Setup
 from latbench.spec.benchmark import BenchmarkSpec
 

@@ -5,7 +5,7 @@ from collections import defaultdict
 from latbench.regression.baseline import LEVEL_RUNS, baseline_of, earlier
 from latbench.regression.gate import entry_before_gate
 from latbench.regression.history import MOST_RUNS, Entry, History
-from latbench.regression.readings import bare_entry
+from latbench.regression.stage_metrics import bare_entry
 from latbench.result.base import clip
 from latbench.result.regression import Finding
 from latbench.result.run import Result

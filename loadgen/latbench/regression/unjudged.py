@@ -10,9 +10,9 @@ from latbench.regression.baseline import baseline_of, differences, earlier, valu
 from latbench.regression.changes import method_of, spec_names_another_server
 from latbench.regression.conditions import SPEC_CONDITIONS, differing_fields
 from latbench.regression.findings import is_gated, judge
+from latbench.regression.formatting import MAX_LISTED, describe_finding, label, listed
 from latbench.regression.history import Entry, History, Reading
-from latbench.regression.readings import Part
-from latbench.regression.wording import MAX_LISTED, describe_finding, label, listed
+from latbench.regression.stage_metrics import Part
 from latbench.result.regression import Finding, Unjudged
 from latbench.spec.benchmark import BenchmarkSpec
 from latbench.spec.gate import Gate

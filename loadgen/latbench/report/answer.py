@@ -4,14 +4,8 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from latbench.judging.diagnosis import explain
-from latbench.judging.errors import failed_throughout_warmup
-from latbench.judging.headline import pressure
-from latbench.judging.recommendation import SIMULATED_PREFIX
-from latbench.judging.verdict import SIMULATED
-from latbench.report.outline import Outline, Subject
-from latbench.result.stage import StageResult
-from latbench.result.words import (
+from latbench.report.views import Outline, Subject
+from latbench.result.formatting import (
     INCONCLUSIVE,
     USUAL_METRICS,
     ObjectiveView,
@@ -23,6 +17,12 @@ from latbench.result.words import (
     objective_views,
     percentile_name,
 )
+from latbench.result.stage import StageResult
+from latbench.verdict.diagnosis import explain
+from latbench.verdict.error_advice import failed_throughout_warmup
+from latbench.verdict.headline import pressure
+from latbench.verdict.recommendation import SIMULATED_PREFIX
+from latbench.verdict.rules import SIMULATED
 
 MOST_OBJECTIVE_TILES = 8
 

@@ -4,12 +4,12 @@ from collections.abc import Callable, Iterable, Sequence
 from operator import attrgetter
 from typing import Literal, NotRequired, TypedDict
 
-from latbench.judging.headline import pressure
-from latbench.report.outline import Outline, Pair, Subject
+from latbench.report.views import Outline, Pair, Subject
+from latbench.result.formatting import describe_load, objective_views, outcome, percentile_name
 from latbench.result.stage import StageResult
-from latbench.result.words import describe_load, objective_views, outcome, percentile_name
 from latbench.spec.objective import Metric
 from latbench.spec.stages import expand_stages
+from latbench.verdict.headline import pressure
 
 Point = Sequence[float | None]
 """x and y, and then the ends of y's interval, if it has one. Without y it breaks the line."""

@@ -4,9 +4,9 @@ import re
 
 import yaml
 
-from latbench.report.outline import Outline
+from latbench.report.views import Outline
+from latbench.result.formatting import number
 from latbench.result.run import Result
-from latbench.result.words import number
 from latbench.spec.benchmark import GROUP, KIND, VERSION
 
 _SPELLINGS = {

@@ -3,14 +3,10 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from latbench.judging.remarks import by_remark, target_remarks
-from latbench.regression.wording import finding_cells, label
+from latbench.regression.formatting import finding_cells, label
 from latbench.report.charts import TITLES, metrics_of, reading_ms, yardsticks
-from latbench.report.outline import Outline, Pair, Subject
-from latbench.result.regression import Regression
-from latbench.result.run import TargetResult
-from latbench.result.stage import StageResult
-from latbench.result.words import (
+from latbench.report.views import Outline, Pair, Subject
+from latbench.result.formatting import (
     USUAL_METRICS,
     describe_failure,
     describe_load,
@@ -22,6 +18,10 @@ from latbench.result.words import (
     objective_views,
     percentile_name,
 )
+from latbench.result.regression import Regression
+from latbench.result.run import TargetResult
+from latbench.result.stage import StageResult
+from latbench.verdict.remarks import by_remark, target_remarks
 
 MOST_FINDINGS = 40
 _PILLS = {"passed": "pill good", "failed": "pill bad", "not judged": "pill", "invalid": "pill warn"}

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from math import ceil
 
 from latbench.report.charts import Chart, Point, Series, short
-from latbench.report.outline import Outline
+from latbench.report.views import Outline
 from latbench.result.base import Data
 from latbench.result.run import TargetResult
 

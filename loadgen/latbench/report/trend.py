@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 from latbench.regression.baseline import baseline_of, differences
 from latbench.regression.changes import changes_of
+from latbench.regression.formatting import describe_change, label, unit
 from latbench.regression.gate import gate
 from latbench.regression.history import Entry, History, Reading
 from latbench.regression.record import entry_of
-from latbench.regression.wording import describe_change, label, unit
 from latbench.report.charts import Chart, Series, short
 from latbench.result.regression import Finding
 from latbench.result.run import Result

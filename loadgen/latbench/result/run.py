@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, model_validator
 
-from latbench.masking import literal_secrets, masked, masked_spec, without_secrets
+from latbench.redaction import literal_secrets, masked, masked_spec, without_secrets
 from latbench.result.base import Data, Figure, Text
 from latbench.result.capacity import Capacity
 from latbench.result.cost import Comparison

@@ -5,17 +5,7 @@ from typing import Annotated, Literal
 from pydantic import Field
 from pydantic.alias_generators import to_camel
 
-from latbench.spec.base import (
-    Duration,
-    Model,
-    Name,
-    Rule,
-    at_most_one,
-    exactly_one,
-    needs,
-    positive,
-    unique_names,
-)
+from latbench.spec.base import Duration, Model, Name, Rule, at_most_one, exactly_one, needs, positive, unique_names
 from latbench.spec.search import Search
 from latbench.spec.workload import Shape, Tokens, TraceFile
 

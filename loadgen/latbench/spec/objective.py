@@ -1,5 +1,6 @@
 """Latency objectives."""
 
+import math
 from typing import Annotated, Literal, get_args
 
 from pydantic import AfterValidator, Field, ValidationInfo
@@ -46,3 +47,11 @@ class Objective(Model):
 
 
 Objectives = Annotated[list[Objective], Field(max_length=8)]
+
+CONFIDENCE_RISK = 0.05
+"""The chance that a true percentile lies beyond its confidence bound."""
+
+
+def samples_needed(percentile: float) -> int:
+    """The fewest samples whose slowest bounds the percentile with 95% confidence: 59 for p95, 299 for p99."""
+    return math.ceil(math.log(CONFIDENCE_RISK) / math.log(percentile / 100)) if percentile < 100 else 1

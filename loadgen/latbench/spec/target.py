@@ -5,7 +5,7 @@ from urllib.parse import urlsplit
 
 from pydantic import Field, ValidationInfo, field_validator, model_validator
 
-from latbench.masking import masked_prose, masked_value
+from latbench.redaction import masked_prose, masked_value
 from latbench.spec.base import KeyRef, Model, Name, ObjectName, exactly_one, is_new, needs
 from latbench.spec.vllm import Vllm
 from latbench.spec.workload import ExtraBody, ModelName

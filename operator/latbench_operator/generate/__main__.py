@@ -5,7 +5,7 @@ from pathlib import Path
 
 import yaml
 
-from latbench.export.formats import render_schema
+from latbench.report.formats import render_schema
 from latbench_operator.generate.compare_values import number_fields, values_schema
 from latbench_operator.generate.crds import definitions
 from latbench_operator.generate.reference import reference

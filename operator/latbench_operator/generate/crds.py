@@ -3,14 +3,14 @@
 from pydantic import BaseModel
 
 from latbench import __version__
-from latbench.cluster.api import Object
-from latbench.cluster.applying import MUTABLE
-from latbench.cluster.status import BenchmarkStatus
+from latbench.kube.api import Object
+from latbench.kube.apply import MUTABLE
+from latbench.kube.status import BenchmarkStatus
 from latbench.spec.benchmark import GROUP, KIND, VERSION, BenchmarkSpec
 from latbench.spec.objective import PERCENTILE_VALIDATION
 from latbench.spec.schedule import LONGEST_NAMES, SCHEDULE_KIND, ScheduleSpec
 from latbench_operator.generate.schema import RULES, structural, tree
-from latbench_operator.schedules.status import ScheduleStatus
+from latbench_operator.schedule.status import ScheduleStatus
 
 
 def _column(name: str, path: str, wide: bool = False, kind: str = "string") -> Object:

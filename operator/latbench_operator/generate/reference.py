@@ -4,12 +4,12 @@ from collections.abc import Iterator
 
 from pydantic import BaseModel
 
-from latbench.cluster.api import Object
-from latbench.cluster.status import BenchmarkStatus
+from latbench.kube.api import Object
+from latbench.kube.status import BenchmarkStatus
 from latbench.spec.benchmark import BenchmarkSpec
 from latbench.spec.schedule import ScheduleSpec
 from latbench_operator.generate.schema import RULES, describe, tree
-from latbench_operator.schedules.status import ScheduleStatus
+from latbench_operator.schedule.status import ScheduleStatus
 
 _ROOTS: list[type[BaseModel]] = [BenchmarkSpec, BenchmarkStatus, ScheduleSpec, ScheduleStatus]
 _INTRODUCTION = """# Field reference

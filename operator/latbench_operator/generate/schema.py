@@ -4,7 +4,7 @@ import json
 
 from pydantic import BaseModel
 
-from latbench.cluster.api import Object
+from latbench.kube.api import Object
 
 _AS_IS = {"type", "enum", "pattern", "required", "minimum", "maximum"}
 _AS_IS |= {f"{bound}{thing}" for bound in ("min", "max") for thing in ("Length", "Items", "Properties")}

@@ -1,0 +1,57 @@
+"""A leg with its records: what every stage's result is made from."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+from numpy.typing import NDArray
+
+from latbench.analysis.record_store import Ledger
+from latbench.analysis.records import Records
+from latbench.plan.commands import Leg
+from latbench.result.run import Tally
+from latbench.spec.benchmark import BenchmarkSpec
+from latbench.spec.load import Stage
+
+
+@dataclass
+class Course:
+    """A leg, and what came of it. Segment 0 is the warm-up, and segment n is the nth stage."""
+
+    spec: BenchmarkSpec
+    stages: list[Stage]
+    leg: Leg
+    ledger: Ledger
+    idle_at: float = 0
+    """Unix time at which the server was last seen without our load."""
+    origin: float = 0
+    """Unix time at which the leg began."""
+    stopped_s: float = float("inf")
+    still_slowing: bool = False
+    """Whether the warm-up reached its limit while replies were still getting slower."""
+    standard_error: float = 0
+    """Of the median TPOT and the throughput of a stage whose length latbench chose, as a share."""
+    discarded_segments: set[int] = field(default_factory=set)
+    """Those that were invalid, and are measured again."""
+    cache_block_tokens: int = 1
+    replicas: list[tuple[float, int]] = field(default_factory=list)
+    """Each change in the number of ready pods, with its Unix time."""
+
+
+def has_failed(records: Records) -> NDArray[np.bool_]:
+    """A request that latbench cut off has neither succeeded nor failed."""
+    return np.asarray(~records["ok"] & ~records["cut_off"])
+
+
+def tally(records: Records) -> Tally:
+    return Tally(
+        requests=len(records),
+        failed=int(has_failed(records).sum()),
+        cut_off=int(records["cut_off"].sum()) or None,
+        prompt_tokens=int(records["prompt_tokens"].sum(dtype=np.int64)),
+        output_tokens=int(records["output_tokens"].sum(dtype=np.int64)),
+    )
+
+
+def ends_s(records: Records) -> NDArray[np.float64]:
+    """When each request ended, from the start of the leg."""
+    return np.asarray(records["start_s"] + records["took_ms"] / 1e3)

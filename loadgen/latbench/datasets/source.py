@@ -1,0 +1,184 @@
+"""Opens a path or URL, plain or gzipped, as a stream of text or as a Parquet file."""
+
+import codecs
+import io
+import os
+import re
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from itertools import chain
+from typing import NamedTuple
+
+import numpy as np
+from zlib_ng import gzip_ng, zlib_ng  # Several times faster than the standard library's.
+
+from latbench.datasets.parquet import PARQUET_MAGIC, Parquet
+from latbench.errors import BadInput
+from latbench.redaction import without_signature
+
+CHUNK_BYTES = 2**20
+MOST_FILE_BYTES = 4 * 2**30
+MOST_LINES = 50_000_000
+MOST_ROW_CHARS = 16 * 2**20
+_URL = re.compile("(https?|s3|gs|gcs)://")
+_PARQUET_START = re.compile(PARQUET_MAGIC + rb"[^ -~]")  # A prompt may start with the same four letters.
+_NOT_DATA = {
+    r"(?i)\s*<(!doctype html|html|\?xml)": "this is a web page or XML; use the address of the raw file",
+    "version https://git-lfs": "this is a Git LFS pointer; fetch the file itself with `git lfs pull`",
+}
+_SAVE_AS_TEXT = "save the file as UTF-8 text, CSV, JSONL or Parquet (not Excel, ZIP or UTF-16)"
+
+
+class Text(NamedTuple):
+    suffix: str
+    """The file name's ending in lower case, without any .gz."""
+    head: str
+    """The start of the text, for recognising its format."""
+    chunks: Iterator[str]
+    """All of the text, with every line ending as a line feed."""
+
+    def lines(self) -> Iterator[str]:
+        rest, line = "", 1
+        for chunk in self.chunks:
+            whole, end, start_of_next = chunk.rpartition("\n")
+            check_row_size(len(rest) + len(chunk.partition("\n")[0]), line)
+            if end:
+                yield from io.StringIO(rest + whole + end)
+                rest, line = "", line + chunk.count("\n")
+            rest += start_of_next
+        if rest:
+            yield rest
+
+
+def check_row_size(chars: int, line: int) -> None:
+    if chars > MOST_ROW_CHARS:
+        raise BadInput(f"line {line}: this row is longer than the limit of {MOST_ROW_CHARS:,} characters")
+
+
+def quote(value: object) -> str:
+    """A user's value, short and on one line, for a message."""
+    text = repr(value[:100] if isinstance(value, str) else value)
+    return text if len(text) <= 60 else text[:57] + "..."
+
+
+@contextmanager
+def _download(url: str) -> Iterator[io.BufferedReader]:
+    reading, writing = os.pipe()
+    command = [sys.executable, "-P", "-m", "latbench.datasets.download", url]
+    with open(writing, "wb") as childs_end:  # Not os.close, which gevent puts off, so that the pipe would never end.
+        child = subprocess.Popen(command, stdout=childs_end, stderr=subprocess.PIPE)
+    with open(reading, "rb") as pipe, child:
+        try:
+            yield pipe
+        finally:
+            if abandoned := pipe.peek(1):
+                child.kill()
+            complaint = child.communicate()[1]
+            if child.returncode and not abandoned:
+                # This replaces any complaint about the text, which was only cut short.
+                cause = complaint.decode(errors="replace").strip().rpartition("\n")[2] or "it was killed"
+                raise BadInput("the download failed: " + re.sub(r"\?\S+", "", cause)) from None
+
+
+def _check_size(size: int) -> None:
+    if size > MOST_FILE_BYTES:
+        raise BadInput(f"larger than the limit of {MOST_FILE_BYTES >> 30} GiB, unpacked; split the file")
+
+
+def _check_lines(lines: int) -> None:
+    if lines > MOST_LINES:
+        raise BadInput(f"more than the limit of {MOST_LINES:,} lines; split the file")
+
+
+def _count_line_ends(data: bytes) -> int:
+    for ending in b"\n\r":
+        if ending in data:
+            return int(np.count_nonzero(np.frombuffer(data, np.uint8) == ending))  # Far faster than bytes.count.
+    return 0
+
+
+def _unpack(file: io.BufferedReader) -> Iterator[tuple[int, bytes]]:
+    """The file in pieces, each with the line that it starts in. The last is empty."""
+    plain = gzip_ng.GzipFile(fileobj=file) if file.peek(1).startswith(b"\x1f") else file
+    size, line = 0, 1
+    while data := plain.read(CHUNK_BYTES):
+        yield line, data
+        size, line = size + len(data), line + _count_line_ends(data)
+        _check_size(size)
+        _check_lines(line - data.endswith((b"\n", b"\r")))
+    yield line, b""
+
+
+def _check_limits_first(file: io.BufferedReader) -> None:
+    """Counting takes a second where parsing up to the limit would take minutes."""
+    _check_size(os.fstat(file.fileno()).st_size)
+    for _ in _unpack(file):
+        pass
+    file.seek(0)
+
+
+def _decode(pieces: Iterator[tuple[int, bytes]]) -> Iterator[str]:
+    decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder("utf-8-sig")(), translate=True)
+    for line, data in pieces:
+        try:
+            chunk = decoder.decode(data, final=not data)
+        except UnicodeDecodeError as error:
+            line += error.object.count(b"\n", 0, error.start)
+            raise BadInput(f"line {line}: not UTF-8; {_SAVE_AS_TEXT}") from None
+        if (at := chunk.find("\0")) >= 0:
+            line += chunk.count("\n", 0, at)
+            raise BadInput(f"line {line}: binary data; {_SAVE_AS_TEXT}")
+        yield chunk
+
+
+def _as_text(pieces: Iterator[tuple[int, bytes]], name: str) -> Text:
+    chunks = _decode(pieces)
+    head = next(chunks)
+    for pattern, problem in _NOT_DATA.items():
+        if re.match(pattern, head):
+            raise BadInput(problem)
+    return Text(os.path.splitext(name.lower().removesuffix(".gz"))[1], head, chain([head], chunks))
+
+
+def _as_parquet(file: io.BufferedReader, pieces: Iterator[tuple[int, bytes]], stack: ExitStack) -> Parquet:
+    """Parquet's index is at its end, so a download or a gzipped file is first copied to a temporary file."""
+    if file.seekable() and os.pread(file.fileno(), len(PARQUET_MAGIC), 0) == PARQUET_MAGIC:
+        parquet = Parquet(file)
+    else:
+        copy = stack.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
+        copy.writelines(data for _, data in pieces)
+        parquet = Parquet(copy)
+    _check_size(parquet.unpacked_bytes())
+    _check_lines(parquet.row_count)
+    return parquet
+
+
+@contextmanager
+def open_file(location: str) -> Iterator[Text | Parquet]:
+    """Puts the file's name before any BadInput that is raised while it is open."""
+    remote = _URL.match(location)
+    name = without_signature(location) if remote else location
+    row_word = "line"
+    try:
+        with _download(location) if remote else open(location, "rb") as file, ExitStack() as stack:
+            if file.seekable():
+                _check_limits_first(file)
+            rest = _unpack(file)
+            line, start = next(rest)
+            pieces = chain([(line, start)], rest)
+            if _PARQUET_START.match(start):
+                row_word = "row"
+                yield _as_parquet(file, pieces, stack)
+            else:
+                yield _as_text(pieces, name)
+    except BadInput as error:
+        if str(error).startswith("line "):
+            raise BadInput(f"{name}, {row_word}{str(error).removeprefix('line')}") from None
+        raise BadInput(f"{name}: {error}") from None
+    except (gzip_ng.BadGzipFile, EOFError, zlib_ng.error) as error:
+        raise BadInput(f"{name}: the gzip data is damaged or cut short ({error}); copy the file again") from None
+    except OSError as error:
+        raise BadInput(f"cannot read {name}: {error.strerror or error}") from None

@@ -1,1 +1,0 @@
-"""One result in other formats. `formats.FORMATS` lists them."""

@@ -1,0 +1,104 @@
+"""Puts a manifest's documents into a cluster, by server-side apply."""
+
+from typing import NamedTuple
+from urllib.parse import quote
+
+from latbench.errors import BadInput, CannotMeasure
+from latbench.kube.api import API_VERSION, Api, ApiError, Object
+from latbench.kube.status import status_of
+from latbench.manifest.reader import Manifest, parse_spec
+from latbench.spec.benchmark import GROUP, KIND, BenchmarkSpec
+
+_QUERY = {"fieldManager": "latbench", "fieldValidation": "Strict"}
+MUTABLE = ("cancel", "run")
+"""The rest of a benchmark's spec cannot change."""
+_OWN_METADATA = ("name", "generateName", "labels", "annotations")
+
+
+class Change(NamedTuple):
+    path: str
+    """Of the collection that the body goes into."""
+    body: Object
+    outcome: str = "applied"
+    replaces: Object | None = None
+
+    @property
+    def is_benchmark(self) -> bool:
+        return (self.body["apiVersion"], self.body["kind"]) == (API_VERSION, KIND)
+
+
+def _segment(text: object) -> str:
+    return quote(str(text), safe="")
+
+
+def _resource(api: Api, version: str, kind: str) -> tuple[str, Object]:
+    root = ("/apis/" if "/" in version else "/api/") + "/".join(map(_segment, version.split("/", 1)))
+    try:
+        resources = api.call("GET", root)["resources"]
+    except ApiError as error:
+        if error.status != 404:
+            raise
+        resources = []
+    for resource in resources:
+        if resource["kind"] == kind and "/" not in resource["name"]:
+            return root, resource
+    if version.startswith(f"{GROUP}/"):
+        raise CannotMeasure("NotInstalled", f"the cluster has no {kind}; `latbench doctor` says how to install it")
+    raise BadInput(f"the cluster has no kind {kind!r} in {version!r}; install its CRD first")
+
+
+def _differing(stored: Object, spec: BenchmarkSpec) -> list[str]:
+    try:
+        was = parse_spec(stored, new=False).model_dump()
+    except BadInput:  # The API server takes some specs that the operator then refuses.
+        return ["fields, which are invalid"]
+    return [field for field, value in spec.model_dump(exclude=set(MUTABLE)).items() if was[field] != value]
+
+
+def _over_existing(change: Change, manifest: Manifest, old: Object, again: bool, replace: bool) -> Change:
+    assert manifest.spec
+    if differing := _differing(old["spec"], manifest.spec):
+        if not replace:
+            raise BadInput(
+                f"{manifest.name} exists with other {', '.join(differing)}, and a spec cannot change; give it a new"
+                " name, or use --replace to delete the old one and its result"
+            )
+        return change._replace(outcome="replaced", replaces=old)
+    finished, last = bool(status_of(old).finished_at), old["spec"]["run"]
+    run = max(manifest.spec.run, last + (again and finished))
+    cancel = manifest.spec.cancel or (run == last and old["spec"].get("cancel", False))
+    outcome = "has already finished; --again runs it again" if finished else "is already under way"
+    # The stored spelling, as the API server takes a default that is written out for a change.
+    body = change.body | {"spec": old["spec"] | {"run": run, "cancel": cancel}}
+    return change._replace(body=body, outcome=outcome if run == last else f"starts run {run}")
+
+
+def plan(api: Api, manifest: Manifest, namespace: str, again: bool, replace: bool) -> Change:
+    """Changes nothing, so that a file with a fault in its last document is not half applied."""
+    document = manifest.document
+    root, resource = _resource(api, str(document["apiVersion"]), manifest.kind)
+    given = document["metadata"] if isinstance(document.get("metadata"), dict) else {}
+    # The rest is the cluster's own, as in the output of `kubectl get`.
+    metadata = {key: given[key] for key in _OWN_METADATA if given.get(key)}
+    if not metadata.keys() & {"name", "generateName"}:
+        raise BadInput(f"a {manifest.kind} has no metadata.name; give it one")
+    scope = f"/namespaces/{namespace}" if resource["namespaced"] else ""
+    body = {key: value for key, value in document.items() if key != "status"} | {"metadata": metadata}
+    change = Change(f"{root}{scope}/{resource['name']}", body)
+    if change.is_benchmark:
+        old = api.get(KIND, namespace, manifest.name) if "name" in metadata else None
+        return _over_existing(change, manifest, old, again, replace) if old else change._replace(outcome="created")
+    return change
+
+
+def carry_out(api: Api, change: Change) -> Object:
+    """Returns the object as it is now stored."""
+    if change.replaces:
+        # The old result goes only if the API server would take the new spec.
+        metadata = change.body["metadata"] | {"name": "", "generateName": "trial-"}
+        api.call("POST", change.path, change.body | {"metadata": metadata}, _QUERY | {"dryRun": "All"})
+        api.delete(change.replaces)
+    if change.replaces or "name" not in change.body["metadata"]:
+        return api.call("POST", change.path, change.body, _QUERY)
+    path = f"{change.path}/{_segment(change.body['metadata']['name'])}"
+    return api.call("PATCH", path, change.body, _QUERY | {"force": "true"}, patch_type="application/apply-patch+yaml")

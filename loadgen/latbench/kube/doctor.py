@@ -1,0 +1,239 @@
+"""The checks of an installation, made through the Kubernetes API alone."""
+
+import json
+import re
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Literal, NamedTuple
+from urllib.parse import urlsplit
+
+from pydantic.alias_generators import to_camel
+
+from latbench import __version__
+from latbench.kube.api import Api, ApiError, Object
+from latbench.kube.gpus import GPU_PRODUCT_LABELS, gpu_counts
+from latbench.server_metrics.gpu import GPU_NAMES
+from latbench.server_metrics.series import GAUGES
+from latbench.spec.base import Model
+from latbench.spec.benchmark import GROUP, KIND, BenchmarkSpec
+from latbench.spec.schedule import SCHEDULE_KIND, ScheduleSpec
+
+_INSTALL = "helm upgrade --install latbench charts/latbench-operator -n latbench --create-namespace"
+_UPGRADE_CRDS = "kubectl apply --server-side --force-conflicts -f crds/ (Helm never upgrades CRDs)"
+_BENCHMARKS, _SCHEDULES = f"latencybenchmarks.{GROUP}", f"latencybenchmarkschedules.{GROUP}"
+USER_RIGHTS = {_BENCHMARKS: "get create patch", _SCHEDULES: "get", "configmaps": "get"}
+OPERATOR_RIGHTS = {
+    _BENCHMARKS: "get list watch create delete",
+    _SCHEDULES: "get list watch",
+    f"{_BENCHMARKS}/status": "update",
+    f"{_SCHEDULES}/status": "update",
+    "pods": "list watch create delete",
+    "configmaps": "get list watch create patch delete",
+    "events": "create",
+    "services": "get",
+    "deployments.apps": "get",
+    "statefulsets.apps": "get",
+    "serviceaccounts": "create",
+    "roles.rbac.authorization.k8s.io": "create",
+    "rolebindings.rbac.authorization.k8s.io": "create",
+}
+_FENCE_RIGHTS = {"networkpolicies.networking.k8s.io": "create"}
+
+
+class Finding(NamedTuple):
+    state: Literal["ok", "warn", "fail", "unknown"]
+    """Fail: no benchmark can run. Warn: one can, with something missing."""
+    found: str
+    fix: str = ""
+
+
+def _absent_fields(crd: Object, spec: type[Model]) -> list[str]:
+    """Builds between releases share a version."""
+    known = crd["spec"]["versions"][0]["schema"]["openAPIV3Schema"]["properties"]["spec"]["properties"]
+    return [field for field in map(to_camel, spec.model_fields) if field not in known]
+
+
+def _crds(api: Api, operator: Object | None) -> Iterator[Finding]:
+    wanted = operator["metadata"]["labels"].get("app.kubernetes.io/version") if operator else __version__
+    for kind, name, spec in ((KIND, _BENCHMARKS, BenchmarkSpec), (SCHEDULE_KIND, _SCHEDULES, ScheduleSpec)):
+        if not (crd := api.get("CustomResourceDefinition", None, name)):
+            yield Finding("fail", f"{kind} is missing", _UPGRADE_CRDS)
+        elif (version := crd["metadata"].get("labels", {}).get("app.kubernetes.io/version")) != wanted:
+            yield Finding("fail" if operator else "warn", f"{kind} is version {version}, not {wanted}", _UPGRADE_CRDS)
+        elif version != __version__:
+            yield Finding("warn", f"{kind} is version {version}; this command is {__version__}", f"install {version}")
+        elif absent := _absent_fields(crd, spec):
+            yield Finding("fail", f"{kind} lacks the fields {', '.join(absent)}", _UPGRADE_CRDS)
+        else:
+            yield Finding("ok", f"{kind} {version}")
+
+
+def _settings(operator: Object) -> Object:
+    containers = operator["spec"]["template"]["spec"]["containers"]
+    variables = {item["name"]: item.get("value") for container in containers for item in container.get("env", [])}
+    settings: Object = json.loads(variables.get("LATBENCH_SETTINGS") or "{}")
+    return settings
+
+
+def _operators(api: Api, namespace: str) -> list[Object]:
+    """Those that serve the namespace."""
+    found = api.find("Deployment", None, "app.kubernetes.io/name=latbench-operator")
+    return [operator for operator in found if _settings(operator).get("namespace") in (None, "", namespace)]
+
+
+def _operator(api: Api, namespace: str) -> Iterator[Finding]:
+    operators = _operators(api, namespace)
+    if not operators:
+        yield Finding("fail", f"none serves namespace {namespace}", f"{_INSTALL}, with watchNamespace empty or this")
+    if len(operators) > 1:
+        yield Finding("warn", f"{len(operators)} serve namespace {namespace}", "uninstall all but one")
+    for operator in operators:
+        home, name = operator["metadata"]["namespace"], operator["metadata"]["name"]
+        if operator["status"].get("readyReplicas"):
+            yield Finding("ok", f"{home}/{name} is ready, with image {_settings(operator).get('image')}")
+        else:
+            look = f"kubectl describe pods -n {home} -l app.kubernetes.io/name=latbench-operator"
+            yield Finding("fail", f"{home}/{name} has no ready pod", f"`{look}` says why")
+
+
+def _lacking(api: Api, namespace: str, rights: dict[str, str], who: Object) -> str:
+    def allowed(verb: str, target: str) -> bool:
+        name, _, subresource = target.partition("/")
+        resource, _, group = name.partition(".")
+        wish = {"namespace": namespace, "verb": verb, "group": group, "resource": resource, "subresource": subresource}
+        path = f"/apis/authorization.k8s.io/v1/{'' if who else 'self'}subjectaccessreviews"
+        return bool(api.call("POST", path, {"spec": {"resourceAttributes": wish, **who}})["status"]["allowed"])
+
+    denied = {target: [verb for verb in verbs.split() if not allowed(verb, target)] for target, verbs in rights.items()}
+    return "; ".join(f"{', '.join(verbs)} {target}" for target, verbs in denied.items() if verbs)
+
+
+def _permissions(api: Api, namespace: str, operator: Object | None) -> Iterator[Finding]:
+    if lacking := _lacking(api, namespace, USER_RIGHTS, {}):
+        fix = f"ask for: kubectl create rolebinding NAME -n {namespace} --clusterrole edit --user YOU"
+        yield Finding("fail", f"in {namespace}, you cannot {lacking}", fix)
+    else:
+        yield Finding("ok", f"you can run benchmarks in {namespace} and read their results")
+    if not operator:
+        return
+    home, account = operator["metadata"]["namespace"], operator["spec"]["template"]["spec"].get("serviceAccountName")
+    groups = ["system:authenticated", "system:serviceaccounts", f"system:serviceaccounts:{home}"]
+    who = {"user": f"system:serviceaccount:{home}:{account}", "groups": groups}
+    rights = OPERATOR_RIGHTS | (_FENCE_RIGHTS if _settings(operator).get("networkPolicy") else {})
+    if lacking := _lacking(api, namespace, rights, who):
+        yield Finding("fail", f"in {namespace}, the operator cannot {lacking}", "`helm upgrade` restores its roles")
+    elif _lacking(api, "", {"nodes": "get"}, who):
+        yield Finding("warn", "the operator cannot get nodes, so results name no GPU", "set rbac.readNodes to true")
+    else:
+        yield Finding("ok", "the operator has all that it needs")
+
+
+def _proxy_path(api: Api, url: str, home: str) -> str | None:
+    """The API server's way to a URL that names a Service."""
+    parts = urlsplit(url)
+    named = re.fullmatch(r"([-a-z0-9]+)(?:\.([-a-z0-9]+)(\.svc(?:\..*)?)?)?", parts.hostname or "")
+    if not named or (named[2] and not named[3] and not api.get("Namespace", None, named[2])):
+        return None
+    service = f"{parts.scheme}:{named[1]}:{parts.port or (443 if parts.scheme == 'https' else 80)}"
+    return f"/api/v1/namespaces/{named[2] or home}/services/{service}/proxy{parts.path.rstrip('/')}/api/v1/query"
+
+
+def _series(count: Callable[[str], int]) -> Iterator[Finding]:
+    served = f'__name__=~"{"|".join(GAUGES["running"])}"'
+    if pods := count(f'count by (namespace, pod) ({{{served},namespace!="",pod!=""}})'):
+        yield Finding("ok", f"vLLM series from {pods} pod{'s' * (pods > 1)}")
+    elif count(f"{{{served}}}"):
+        yield Finding("warn", "its vLLM series lack a namespace or pod label", "scrape them with a PodMonitor")
+    else:
+        yield Finding("warn", "no vLLM series", "if vLLM is running, scrape its /metrics with a PodMonitor")
+    read = f'__name__=~"{"|".join(GPU_NAMES)}"'
+    if count(f'{{{read},exported_pod!=""}} or {{{read},pod!="",pod!~".*dcgm.*"}}'):
+        yield Finding("ok", "DCGM series that name the pods on the GPUs")
+    elif count(f"{{{read}}}"):
+        fix = "if a pod holds a GPU, set DCGM_EXPORTER_KUBERNETES=true on the exporter"
+        yield Finding("warn", "no DCGM series names a pod on a GPU", fix)
+    else:
+        yield Finding("warn", "no DCGM series, so results have no GPU use or power", "scrape NVIDIA's DCGM exporter")
+
+
+def _prometheus(api: Api, operator: Object | None) -> Iterator[Finding]:
+    if not operator:
+        yield Finding("unknown", "its address is a setting of the operator")
+        return
+    if not (settings := _settings(operator).get("prometheus")):
+        yield Finding("warn", "none is set, so results have no GPU use or power", "set the Helm value prometheus.url")
+        return
+    path = _proxy_path(api, settings["url"], operator["metadata"]["namespace"])
+    if not path or any(map(settings.get, ("bearerTokenFile", "username", "tenant"))) or "@" in settings["url"]:
+        why = "needs credentials or a tenant" if path else "is not a Service"
+        yield Finding("unknown", f"it {why}, so only the operator can ask it", "a result says if it was not used")
+        return
+
+    def count(series: str) -> int:
+        rows = api.call("GET", path, query={"query": f"count({series})"})["data"]["result"]
+        return int(rows[0]["value"][1]) if rows else 0
+
+    try:
+        findings = list(_series(count))
+    except (ApiError, LookupError) as error:
+        if isinstance(error, ApiError) and error.status == 403:
+            raise
+        why = str(error) if isinstance(error, ApiError) else "it is not Prometheus"
+        fix = "check prometheus.url, and any network policy between the API server and it"
+        yield Finding("warn", f"no answer from {settings['url']}: {why}", fix)
+        return
+    yield Finding("ok", f"{settings['url']} answers")
+    yield from findings
+
+
+def _gpu_pools(api: Api) -> Iterator[Finding]:
+    pools: dict[str, list[int]] = {}
+    plain = 0
+    for node in api.find("Node", None):
+        labels, resources = node["metadata"].get("labels", {}), node["status"].get("allocatable", {})
+        gpus = sum(gpu_counts(resources).values())
+        selector = next((f"{key}={labels[key]}" for key in GPU_PRODUCT_LABELS if key in labels), "")
+        if gpus or selector:
+            pools.setdefault(selector, []).append(gpus)
+        else:
+            plain += 1
+    for selector, nodes in sorted(pools.items()):
+        size = f"{sum(nodes)} GPU{'s' * (sum(nodes) != 1)} on {len(nodes)} node{'s' * (len(nodes) > 1)}"
+        if not selector:
+            yield Finding("warn", f"{size} with no label for the product", "install NVIDIA's GPU Feature Discovery")
+        elif not sum(nodes):
+            yield Finding("warn", f"{selector}: {size}", "check the device plugin on those nodes")
+        else:
+            yield Finding("ok", f"{selector}: {size}")
+    if not pools:
+        yield Finding("warn", "none found", "vllm targets need one, unless an autoscaler adds it on demand")
+    elif not plain:
+        fix = "add a node without GPUs, or set a node affinity in loadPods.podTemplate"
+        yield Finding("warn", "every node has GPUs, and load pods stay off those", fix)
+
+
+def examine(api: Api, namespace: str) -> Iterator[tuple[str, Finding]]:
+    """Findings by topic. Raises ApiError only if the API server is of no use at all."""
+    api.call("GET", "/api")
+    yield (
+        "Cluster",
+        Finding("ok", f"Kubernetes {api.call('GET', '/version')['gitVersion']} at {api.configuration.host}"),
+    )
+    try:
+        operator = next(iter(_operators(api, namespace)), None)
+    except ApiError:
+        operator = None  # Its own check says why.
+    checks = {
+        "CRDs": partial(_crds, api, operator),
+        "Operator": partial(_operator, api, namespace),
+        "Permissions": partial(_permissions, api, namespace, operator),
+        "Prometheus": partial(_prometheus, api, operator),
+        "GPU pools": partial(_gpu_pools, api),
+    }
+    for topic, check in checks.items():
+        try:
+            for finding in check():
+                yield topic, finding
+        except ApiError as error:
+            fix = "a cluster administrator can run this check" if error.status == 403 else "try again"
+            yield topic, Finding("unknown", str(error), fix)

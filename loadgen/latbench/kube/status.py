@@ -1,0 +1,129 @@
+"""A LatencyBenchmark's status. Only the operator writes it."""
+
+from datetime import datetime
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, ConfigDict, Field
+
+from latbench.driver import Progress
+from latbench.kube.api import Object
+from latbench.result.base import Data, clip
+from latbench.result.run import Fault, Phase
+
+TargetPhase = Literal["Queued", "Preparing", "Starting", "Running", "Collecting", "Done"]
+Message = Annotated[str, AfterValidator(clip)]
+
+
+class Condition(Data):
+    type: str
+    """Finished, Valid, Passed, Reconciling, Stalled or Archived."""
+    status: Literal["True", "False", "Unknown"]
+    """Whether it holds."""
+    reason: str
+    """The cause in one word."""
+    message: Message
+    """The cause in a sentence."""
+    observed_generation: int
+    """The generation of the spec that it describes."""
+    last_transition_time: datetime
+    """When its status last changed."""
+
+
+Conditions = Annotated[
+    list[Condition], Field(json_schema_extra={"x-kubernetes-list-type": "map", "x-kubernetes-list-map-keys": ["type"]})
+]
+
+
+class TargetStatus(Data):
+    """Once the benchmark has finished, this also holds passed, setup, capacity and stages as in the result."""
+
+    model_config = ConfigDict(extra="allow")
+    name: str
+    """The target's name."""
+    phase: TargetPhase
+    """Queued, Preparing (its servers), Starting (the load pods), Running, Collecting or Done."""
+    reason: str | None = None
+    """What it waits for, in one word."""
+    message: Message | None = None
+    """What it waits for, in a sentence."""
+    since: datetime | None = None
+    """When the phase or reason last changed. The limit of a wait counts from here."""
+    deadline: datetime | None = None
+    """When the target is given up if it is still in this phase. Absent while it waits for another target."""
+    progress: Progress | None = None
+    """The stage and step that it is in, and its counts of requests so far."""
+    error: Fault | None = None
+    """Why it could not be measured to the end: a reason, a message and a server's last log lines."""
+
+
+class Summary(Data):
+    """The one stage that `kubectl get` shows."""
+
+    target: str
+    """The stage's target."""
+    stage: str
+    """The stage's name."""
+    ttft: str | None = None
+    """Time to first token: p50/p95/p99."""
+    tpot: str | None = None
+    """Time per output token: p50/p95/p99."""
+    e2e: str | None = None
+    """Time to last token: p50/p95/p99."""
+    requests_per_second: str | None = None
+    """Completed requests per second."""
+    output_tokens_per_second: str | None = None
+    """Generated tokens per second."""
+
+
+class ArchiveStatus(Data):
+    """This run's folder in the archive. The condition Archived says whether the files got there."""
+
+    location: str
+    """A URL, or CLAIM:/FOLDER."""
+    since: datetime
+    """When archiving began."""
+
+
+class BenchmarkStatus(Data):
+    """The progress and outcome of the latest run."""
+
+    observed_generation: int = -1
+    """The generation of the spec that this describes; -1 until the operator has seen it."""
+    run: int | None = None
+    """The value of spec.run that this describes."""
+    phase: Literal["Pending", "Preparing", "Running", Phase] = "Pending"
+    """Pending, Preparing, Running, and then Passed, Failed, Error or Cancelled. Scripts should use the conditions."""
+    message: Message | None = None
+    """What is happening, or why it ended as it did."""
+    progress: str | None = None
+    """How much of the load has been sent, such as 40%, or how many probes a search has made."""
+    conditions: Conditions = []
+    """Finished turns True on every ending, Valid says whether to trust the numbers, and Passed is the verdict."""
+    started_at: datetime | None = None
+    """When the operator took up the run."""
+    finished_at: datetime | None = None
+    """When the run ended."""
+    cancelled_because: Message | None = None
+    """Why the run is being, or was, cancelled. Once it is set, nothing resumes the run."""
+    summary: Summary | None = None
+    """The headline stage."""
+    targets: list[TargetStatus] = []
+    """Each target's progress, and at the end its figures. A large run is abridged."""
+    verdict: dict[str, Any] | None = None
+    """The result's verdict: passed, valid, reasons and notes."""
+    comparison: dict[str, Any] | None = None
+    """The result's ranking of the targets, and the cheapest that meets the objectives."""
+    regression: dict[str, Any] | None = None
+    """The result's comparison with the baseline."""
+    abridged: bool | None = None
+    """True when figures or stages were left out to keep the status small. The stored result has them all."""
+    archive: ArchiveStatus | None = None
+    """Where spec.archive puts this run's files."""
+    result_config_maps: list[str] | None = None
+    """The ConfigMaps whose key result.json.gz, joined in this order, holds the whole result."""
+
+
+def status_of(benchmark: Object) -> BenchmarkStatus:
+    """The status of the run that the spec asks for: an empty one until the operator has taken that run up."""
+    status = BenchmarkStatus.model_validate(benchmark.get("status", {}))
+    return status if status.run == benchmark["spec"]["run"] else BenchmarkStatus()

@@ -1,0 +1,1 @@
+"""Reads manifests, and explains what is wrong with them."""

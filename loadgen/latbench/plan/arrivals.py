@@ -1,0 +1,76 @@
+"""When a rate stage's requests are due: one seeded schedule, the same for any number of workers."""
+
+import itertools
+import math
+from collections.abc import Iterator
+
+import numpy as np
+from numpy.typing import NDArray
+
+from latbench.plan.commands import Segment
+
+_CHUNK = 1024
+
+
+def _shares(count: int, shape: float, seed: int | list[int]) -> Iterator[NDArray[np.float64]]:
+    """`count` rising points between 0 and 1 with Gamma-distributed gaps.
+
+    The count is exact, so a stage offers just the rate that was asked for. Gaps scaled to a fixed sum are
+    Dirichlet, which lets each chunk take a Beta-distributed part of what is left, with no pass over the whole.
+    """
+    rng = np.random.default_rng(seed)
+    reached = 0.0
+    for done in range(0, count, _CHUNK):
+        size = min(_CHUNK, count - done)
+        if math.isinf(shape):
+            yield np.arange(done, done + size, dtype=np.float64) / count
+            continue
+        span = (1 - reached) * rng.beta(shape * size, shape * (count + 1 - done - size))
+        sums = np.cumsum(rng.gamma(shape, size=size) + 1e-300)
+        yield reached + span * (sums / sums[-1])
+        reached += span
+
+
+def _chunks(times_s: NDArray[np.float64]) -> Iterator[NDArray[np.float64]]:
+    return (times_s[done : done + _CHUNK] for done in range(0, len(times_s), _CHUNK))
+
+
+def _endless_times(segment: Segment) -> Iterator[NDArray[np.float64]]:
+    """A longer schedule starts with every shorter one, so targets that need different lengths get the same arrivals."""
+    blocks_done = 0
+    for number in itertools.count():
+        blocks = max(1, blocks_done) if segment.doubling else 1
+        start_s, length_s = blocks_done * segment.block_s, blocks * segment.block_s
+        if segment.recording:
+            recorded_s = np.frombuffer(segment.recording.at_s)[segment.first_row :]
+            yield from (start_s + chunk - recorded_s[0] for chunk in _chunks(recorded_s))
+        else:
+            seed = [segment.seed, number] if number else segment.seed
+            for share in _shares(blocks * segment.block_count, segment.shape, seed):
+                yield start_s + share * length_s
+        blocks_done += blocks
+
+
+def due_times(segment: Segment) -> Iterator[NDArray[np.float64]]:
+    """Seconds from the start of the segment, in chunks."""
+    if segment.block_s:
+        yield from _endless_times(segment)
+        return
+    if segment.recording:
+        yield from _chunks(np.frombuffer(segment.recording.at_s))
+        return
+    first, last = segment.rate, segment.end_rate
+    for share in _shares(segment.count or 0, segment.shape, segment.seed):
+        # Inverts the integral of a linear rate, in a form that also holds for a flat one.
+        rate_then = np.sqrt(first**2 * (1 - share) + last**2 * share)
+        elapsed = share * (first + last) / np.maximum(first + rate_then, 1e-300)
+        yield elapsed * (segment.end_s - segment.start_s)
+
+
+def deal(segment: Segment, worker: int, workers: int) -> Iterator[tuple[float, int]]:
+    """One worker's part of the schedule, as due times with request numbers."""
+    done = 0
+    for chunk in due_times(segment):
+        skip = (worker - done) % workers
+        yield from zip(chunk[skip::workers].tolist(), range(done + skip, done + len(chunk), workers), strict=True)
+        done += len(chunk)

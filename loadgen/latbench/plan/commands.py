@@ -1,0 +1,158 @@
+"""What the coordinator hands to its workers. It is small whatever the run's length, and holds no secret."""
+
+import math
+from typing import Any
+
+from msgspec import Struct
+
+from latbench.datasets.rows import Row
+from latbench.protocol.config import Route
+
+TABLE_SIZE = 4096
+Table = list[int]
+"""A distribution as its TABLE_SIZE evenly spaced quantiles, or a fixed value as a list of one."""
+
+
+class Fit(Struct):
+    """What preflight learnt about one model's requests."""
+
+    fields: dict[str, Any] = {}
+    """The optional fields that the server takes."""
+    limit_field: str = "max_tokens"
+    overhead_tokens: float = 0
+    """What the chat template and any tool definitions add to a prompt."""
+    tokens_per_word: float = 1
+
+
+class Mold(Struct):
+    """How the requests of one class are made."""
+
+    name: str
+    body: dict[str, Any]
+    fit: Fit
+    prompt_tokens: Table | None
+    """None takes the prompt from a dataset row."""
+    output_tokens: Table | None
+    """None takes a dataset row's own, if it has one."""
+    prefix_tokens: int = 0
+    prefix_groups: int = 1
+    turns: int = 1
+    turn_tokens: Table = []
+    think_s: float = 0
+
+
+class Recording(Struct):
+    """A trace's columns as the bytes of arrays: float64 for at_s, and int32 for the rest."""
+
+    at_s: bytes
+    prompt_tokens: bytes
+    output_tokens: bytes
+    reusable_tokens: bytes = b""
+    blocks: bytes = b""
+    block_offsets: bytes = b""
+    block_tokens: int = 0
+
+
+class Segment(Struct):
+    """A warm-up, a stage or a cool-down. Times count from the start of its leg."""
+
+    molds: list[Mold]
+    picks: Table
+    """Which mold a request takes."""
+    seed: int
+    """Fixes arrivals and lengths, which are alike for all targets and runs."""
+    salt: int
+    """Makes the text unlike that of any other segment or run."""
+    start_s: float
+    end_s: float = math.inf
+    count: int | None = None
+    """Requests, or conversations, to start."""
+    rate: float = 0
+    end_rate: float = 0
+    shape: float = 1
+    """The Gamma shape of the gaps: 1 is Poisson and infinity is constant."""
+    concurrency: int = 0
+    recording: Recording | None = None
+    finish_conversations: bool = False
+    provisional: bool = False
+    """Whether end_s is only the earliest end. The coordinator sets the real one while the leg runs."""
+    block_s: float = 0
+    """If set, the schedule has no end, and is drawn in blocks. The first is this long."""
+    block_count: int = 0
+    """How many requests the first block has."""
+    doubling: bool = False
+    """Whether each block is as long as all before it, which keeps slow swings in the rate. Otherwise all are alike."""
+    first_row: int = 0
+    """Where a replay's warm-up or cool-down starts in the stage's recording. Each block repeats the same rows."""
+
+
+class Leg(Struct, tag=True):
+    """Segments that run without a break, starting on a drained server."""
+
+    segments: list[Segment]
+    chat: bool
+    timeout_s: float
+    patience_s: float
+    """A request that has waited this much longer for a token than the quickest of its class is stuck in a queue."""
+    prefix_salt: int
+    keep_ids: bool = False
+    cooldown: Segment | None = None
+    """Unmeasured load from the end of the last stage until a Stop. Its records have the number len(segments)."""
+    whole_conversations: bool = False
+    """Whether each turn belongs to the segment in which its conversation began, and not the one in which it is due."""
+    timing_tolerance: tuple[int, float] = (1_000_000, 0.01)
+    """In nanoseconds, and as a share."""
+
+    @property
+    def segment_count(self) -> int:
+        """With the cool-down."""
+        return len(self.segments) + (self.cooldown is not None)
+
+    @property
+    def ends_s(self) -> list[float]:
+        """Each segment's end. It is infinite while that of the segment, or of an earlier one, is provisional."""
+        ends_s, known = [], True
+        for segment in self.segments:
+            known = known and not segment.provisional
+            ends_s.append(segment.end_s if known else math.inf)
+        return ends_s
+
+
+class Briefing(Struct, tag=True):
+    """What stays the same for a whole run."""
+
+    worker: int
+    workers: int
+    rows: list[Row]
+    verbatim: bool
+
+
+class Reach(Struct, tag=True):
+    """Try the way to the target, and report a Batch that holds the error if it is blocked."""
+
+    route: Route
+    behind: list[str]
+    """The URLs of the pods that the route's URL leads to."""
+
+
+class Reroute(Struct, tag=True):
+    route: Route
+
+
+class Go(Struct, tag=True):
+    """Start the prepared leg. Each worker counts from this message, so their clocks need not agree."""
+
+
+class Retime(Struct, tag=True):
+    """A provisional end has been decided."""
+
+    ends_s: list[float]
+
+
+class Stop(Struct, tag=True):
+    """Send no more. Requests in flight are drained, or cut off."""
+
+    cut: bool = False
+
+
+Order = Briefing | Reach | Reroute | Leg | Go | Retime | Stop

@@ -1,0 +1,130 @@
+"""Turns a target's URL, headers and key into what goes on the wire."""
+
+import re
+import ssl
+from base64 import b64encode
+from dataclasses import dataclass, field
+from urllib.parse import SplitResult, unquote, urlsplit
+
+from requests.utils import get_environ_proxies, select_proxy
+
+from latbench import __version__
+from latbench.errors import BadInput
+from latbench.protocol.config import Route
+from latbench.protocol.keys import read_key
+from latbench.protocol.tls import tls_context
+
+_VERSION = re.compile(r"v\d.*")
+_INVOCATIONS = "/invocations"  # Databricks serves each model at /serving-endpoints/NAME/invocations.
+
+
+def _root(url: str) -> str:
+    return urlsplit(url).path.rstrip("/").removesuffix("/completions").removesuffix("/chat")
+
+
+def version_choices(url: str) -> list[bool]:
+    """Whether /v1 follows the URL's path: the likelier answer, and then the other if it could be right."""
+    steps = _root(url).split("/")
+    if _VERSION.fullmatch(steps[-1]):
+        return [False]
+    is_endpoint = urlsplit(url).path.rstrip("/").endswith(("/completions", _INVOCATIONS))
+    is_root = any(map(_VERSION.fullmatch, steps)) or steps[-2:-1] == ["deployments"]
+    return [False, True] if is_endpoint or is_root else [True, False]
+
+
+def _with_path(url: str, path: str) -> str:
+    return urlsplit(url)._replace(path=path, fragment="").geturl()
+
+
+def api_url(url: str, endpoint: str, add_version: bool | None = None) -> str:
+    root = _root(url)
+    if version_choices(url)[0] if add_version is None else add_version:
+        root += "/v1"
+    if root.endswith(_INVOCATIONS) and endpoint.endswith("completions"):
+        return _with_path(url, root)
+    return _with_path(url, f"{root}/{endpoint}")
+
+
+def server_url(url: str, endpoint: str) -> str:
+    """Of an endpoint that stands beside the version, such as vLLM's /tokenize."""
+    parent, _, last_step = _root(url).rpartition("/")
+    return _with_path(url, f"{parent if _VERSION.fullmatch(last_step) else _root(url)}/{endpoint}")
+
+
+def generation_url(route: Route, url: str) -> str:
+    return api_url(url, "chat/completions" if route.chat else "completions", route.add_version)
+
+
+def headers_of(route: Route) -> dict[str, str]:
+    headers = {"user-agent": f"latbench/{__version__}", "accept": "*/*", "accept-encoding": "identity"}
+    if route.key_variable:
+        headers["authorization"] = f"Bearer {read_key(route.key_variable)}"
+    headers |= {name.lower(): value for name, value in route.headers.items()}
+    return headers | {name.lower(): read_key(variable) for name, variable in route.header_variables.items()}
+
+
+@dataclass(frozen=True)
+class Address:
+    host: str
+    port: int
+    """With host, what to connect to: the proxy, if there is one."""
+    proxied: bool
+    head: bytes = field(repr=False)
+    """The request up to its content length."""
+    tunnel: bytes | None = field(repr=False)
+    tls: ssl.SSLContext | None
+    server_name: str
+
+    def request(self, body: bytes) -> bytes:
+        return b"%b%d\r\n\r\n%b" % (self.head, len(body), body)
+
+
+def _head(first_line: str, headers: dict[str, str]) -> bytes:
+    return "".join([first_line, " HTTP/1.1\r\n", *[f"{name}: {value}\r\n" for name, value in headers.items()]]).encode()
+
+
+def _port(parts: SplitResult) -> int:
+    return parts.port or (443 if parts.scheme == "https" else 80)
+
+
+def _proxy_parts(proxy: str) -> SplitResult:
+    """No message quotes the URL. Where it cannot be parsed, any part of it may be the password."""
+    try:
+        parts = urlsplit(proxy if "://" in proxy else f"http://{proxy}")
+        is_valid = _port(parts) > 0 and "@" not in parts.path + parts.query + parts.fragment
+    except ValueError:
+        is_valid = False
+    if not is_valid:
+        raise BadInput(
+            "the proxy that the environment names is not a valid URL; percent-encode / ? # and @ in its password"
+        )
+    if parts.scheme != "http":
+        raise BadInput(f"the proxy that the environment names speaks {parts.scheme}; only http:// proxies work")
+    return parts
+
+
+def address_of(route: Route, url: str) -> Address:
+    url = generation_url(route, url)
+    peer = server = urlsplit(url)
+    secure = server.scheme == "https"
+    path = server._replace(scheme="", netloc="").geturl()
+    headers = {"host": server.netloc, "content-type": "application/json", **headers_of(route)}
+    tunnel = None
+    if route.may_use_proxy and (proxy := select_proxy(url, get_environ_proxies(url))):
+        peer = _proxy_parts(proxy)
+        login = b64encode(unquote(f"{peer.username}:{peer.password or ''}").encode()).decode()
+        proxy_headers = {"proxy-authorization": f"Basic {login}"} if peer.username else {}
+        if secure:
+            authority = server.netloc if server.port else f"{server.netloc}:443"
+            tunnel = _head(f"CONNECT {authority}", {"host": authority, **proxy_headers}) + b"\r\n"
+        else:
+            path, headers = url, headers | proxy_headers
+    return Address(
+        host=peer.hostname or "",
+        port=_port(peer),
+        proxied=peer is not server,
+        head=_head(f"POST {path}", headers) + b"content-length: ",
+        tunnel=tunnel,
+        tls=tls_context(route.ca_file) if secure else None,
+        server_name=route.server_name or server.hostname or "",
+    )

@@ -1,0 +1,21 @@
+"""The settings of the HTTP client for one target."""
+
+from msgspec import Struct
+
+
+class Route(Struct):
+    """How to reach a target."""
+
+    urls: list[str]
+    chat: bool
+    headers: dict[str, str] = {}
+    key_variable: str | None = None
+    header_variables: dict[str, str] = {}
+    ca_file: str | None = None
+    server_name: str | None = None
+    may_use_proxy: bool = False
+    reuse_connections: bool = True
+    balanced_by_connection: bool = False
+    """Whether the one URL gives each new connection to one of several pods, as a Service does."""
+    add_version: bool | None = None
+    """Whether /v1 follows the path of the URL, once preflight knows. None goes by how the URL looks."""

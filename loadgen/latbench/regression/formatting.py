@@ -1,0 +1,77 @@
+"""Findings and changes in words."""
+
+from latbench.result.formatting import number
+from latbench.result.regression import Change, Finding, Regression
+
+MAX_LISTED = 4
+_UNITS = {"throughput": " tokens/s", "goodput": " requests/s", "capacity": "", "errorRate": ""}
+_FIELDS = {
+    "imageDigest": "image digest",
+    "serverVersion": "server version",
+    "gpuDriver": "GPU driver",
+    "latbenchVersion": "latbench",
+}
+
+
+def listed(items: list[str]) -> str:
+    """Short enough that what follows it survives the limit on a result's texts."""
+    more = f" and {len(items) - MAX_LISTED} more" if len(items) > MAX_LISTED else ""
+    return ", ".join(items[:MAX_LISTED]) + more
+
+
+def label(figure: str) -> str:
+    metric, _, percentile = figure.partition(".")
+    return f"{percentile} {metric.upper()}" if percentile else figure.replace("errorRate", "error rate")
+
+
+def amount(figure: str, value: float) -> str:
+    return f"{number(value * 100)}%" if figure == "errorRate" else number(value)
+
+
+def unit(figure: str) -> str:
+    return _UNITS.get(figure, " ms")
+
+
+def describe_finding(finding: Finding) -> str:
+    """Such as: p95 TTFT +23% (180 to 221 ms)."""
+    figure, before = finding.figure, amount(finding.figure, finding.baseline)
+    if finding.value is None:
+        holders = "requests that failed or gave no answer" if figure.startswith("ttfo") else "failed requests"
+        return f"{label(figure)} is held by {holders} (was {before}{unit(figure)})"
+    change = "" if finding.change is None or figure == "errorRate" else f" {finding.change:+.0%}"
+    return f"{label(figure)}{change} ({before} to {amount(figure, finding.value)}{unit(figure)})"
+
+
+def describe_outcome(finding: Finding) -> str:
+    """A figure inside its band may still have moved far, so it is not called unchanged."""
+    return "Within noise" if finding.outcome == "Unchanged" else finding.outcome
+
+
+def describe_regressed_figures(regression: Regression) -> list[str]:
+    """A line for each, as the verdict names only a target's worst."""
+    regressed = [finding for finding in regression.findings if finding.outcome == "Regressed"]
+    return [f"{finding.target}/{finding.stage}: {describe_finding(finding)}" for finding in regressed]
+
+
+def finding_cells(finding: Finding) -> dict[str, str]:
+    """By heading, for a table."""
+    figure, value = finding.figure, finding.value
+    return {
+        "Baseline": amount(figure, finding.baseline) + unit(figure),
+        "This run": "failed requests" if value is None else amount(figure, value) + unit(figure),
+        "Change": "" if finding.change is None else f"{finding.change:+.1%}",
+        "Noise band": f"{amount(figure, finding.low)} to {amount(figure, finding.high)}",
+    }
+
+
+def describe_change(change: Change) -> str:
+    """Such as: image v0.35.0 to v0.36.0."""
+    field, before, after = _FIELDS.get(change.field, change.field), change.before, change.after
+    since = f" (since {change.since:%Y-%m-%d})" if change.since else ""
+    if before is None or after is None:
+        return f"{field} {before or after or ''}".strip() + (" added" if before is None else " removed") + since
+    if change.field == "imageDigest":
+        before, after = (digest.rpartition(":")[2][:12] for digest in (before, after))
+    elif change.field == "image" and before.rpartition(":")[0] == after.rpartition(":")[0]:
+        before, after = (image.rpartition(":")[2] for image in (before, after))
+    return f"{field} {before or 'set'} to {after or 'set'}{since}"

@@ -1,0 +1,191 @@
+"""One HTTP/1.1 connection, read in event-loop callbacks with the kernel's arrival time for each packet."""
+
+import errno
+import ssl
+from collections.abc import Callable
+from mmap import mmap
+from struct import Struct
+from time import time_ns
+from typing import Any
+
+from latbench.protocol.address import Address
+from latbench.protocol.reply import Reply
+from latbench.runner.loop_monitor import Pulse
+from latbench.runner.transport import READ, READ_BYTES, Steps, Transport
+
+_read_stamp = Struct("@ll").unpack
+# Left to make its own buffer, each read would cut a few bytes from a large block, and the heap would fragment.
+_BUFFER = mmap(-1, READ_BYTES)  # a slice of it is bytes, in one step
+_BUFFERS = [_BUFFER]
+_MOST_UNPARSED, _MOST_UNPARSED_BYTES = 24, 4096
+_NEGLIGIBLE_NS = 250_000
+_OUR_LIMITS = {errno.EMFILE, errno.ENFILE, errno.EADDRNOTAVAIL, errno.ENOBUFS, errno.ENOMEM}
+
+
+class Connection:
+    """`on_rest` is called whenever it has nothing in hand: it is ready, its reply has ended, or it has closed."""
+
+    __slots__ = (
+        "_address _on_rest _peer _pulse _reader _transport _unparsed _urgent _waiter closed reply rested_s"
+    ).split()
+
+    def __init__(self, address: Address, peer: Any, pulse: Pulse, on_rest: Callable[["Connection"], None]) -> None:
+        self.reply: Reply | None = None
+        self.closed = self._urgent = False
+        self.rested_s = 0.0
+        self._address, self._peer, self._pulse, self._on_rest = address, peer, pulse, on_rest
+        self._transport = Transport()
+        self._reader: Any = None
+        self._waiter: Any = None
+        self._unparsed: list[tuple[bytes, bytes]] | None = None
+        """Reads of one event each, with their stamps. None until the reply's first token."""
+
+    def open(self) -> None:
+        self._run(self._open())
+
+    def send(self, request: bytes, reply: Reply) -> None:
+        self.reply = reply
+        self._run(self._deliver(request, reply))
+
+    def fail(self, kind: str, message: str) -> None:
+        if self.reply:
+            self._catch_up(self.reply)
+            self.reply.fail(kind, message)
+        self.close()
+        self._on_rest(self)
+
+    def close(self) -> None:
+        self._urge(False)
+        for part in (self._waiter, self._reader, self._transport.socket):
+            if part is not None:
+                part.close()
+        self._waiter = self._reader = None
+        self.closed = True
+
+    def _urge(self, urgent: bool) -> None:
+        if urgent and not self._urgent:
+            self._pulse.urgent.register(self._transport.socket.fileno(), READ, self._read)
+        elif self._urgent and not urgent:
+            self._pulse.urgent.unregister(self._transport.socket.fileno())
+        self._urgent = urgent
+
+    def _run(self, steps: Steps) -> None:
+        try:
+            wanted = next(steps, None)
+        except OSError as error:
+            self._broke(error)
+            return
+        if wanted:
+            self._waiter = self._pulse.loop.io(self._transport.socket.fileno(), wanted)
+            self._waiter.start(self._resume, steps)
+        elif not self.reply:
+            self._on_rest(self)
+
+    def _resume(self, steps: Steps) -> None:
+        self._waiter.close()
+        self._waiter = None
+        if self.reply and (blind_ns := self._pulse.blind_ns(time_ns())) > _NEGLIGIBLE_NS:
+            self.reply.setup_doubt_ns += blind_ns
+        self._run(steps)
+
+    def _broke(self, error: OSError) -> None:
+        if isinstance(error, ssl.SSLCertVerificationError):
+            self.fail("TLS", f"the certificate is not trusted: {error.verify_message}")
+        elif isinstance(error, ssl.SSLError):
+            self.fail("TLS", str(error))
+        else:
+            kind = "ClientLimit" if error.errno in _OUR_LIMITS else "Disconnected" if self._reader else "ConnectFailed"
+            self.fail(kind, f"{self._address.host}:{self._address.port}: {error.strerror or error}")
+
+    def _open(self) -> Steps:
+        if isinstance(self._peer, OSError):
+            raise self._peer.with_traceback(None)
+        yield from self._transport.open(self._address, *self._peer)
+        self._reader = self._pulse.loop.io(self._transport.socket.fileno(), READ)
+        self._reader.start(self._read)
+
+    def _deliver(self, request: bytes, reply: Reply) -> Steps:
+        transport = self._transport
+        if transport.socket is None:
+            reply.start_ns = time_ns()
+            yield from self._open()
+            reply.tls_ns, reply.connect_ns = transport.tls_ns, time_ns() - reply.start_ns
+        writing = transport.write(transport.encrypt(request))
+        reply.start_ns = reply.start_ns or time_ns()
+        yield from writing
+        self._urge(True)
+
+    def _read(self) -> None:
+        """The hot path: one call for each token."""
+        pulse, transport = self._pulse, self._transport
+        pulse.reads_to_peek -= 1
+        if not pulse.reads_to_peek:
+            pulse.peek()
+            if self.closed:
+                return
+        try:
+            size, stamps, _, _ = transport.socket.recvmsg_into(_BUFFERS, 64)
+            data = _BUFFER[:size]
+            transport.reads += 1
+            if transport.tls and data and not (data := transport.decrypt(transport.tls, data)):
+                return
+        except BlockingIOError:
+            return
+        except OSError as error:
+            self._broke(error)
+            return
+        # Parsing a stream's events in a row is much cheaper than each on its own, with the processor's cache cold.
+        # A read that is one whole event in one HTTP chunk can wait: it has its stamp, and cannot end the reply.
+        unparsed = self._unparsed
+        if (
+            unparsed is not None
+            and stamps
+            and len(unparsed) < _MOST_UNPARSED
+            and 0 < data.find(b"\n\n") == len(data) - 4 < _MOST_UNPARSED_BYTES
+        ):
+            unparsed.append((data, stamps[0][2]))
+        else:
+            self._take(data, stamps)
+
+    def _take(self, data: bytes, stamps: list[tuple[int, int, bytes]]) -> None:
+        if reply := self.reply:
+            self._catch_up(reply)
+            self._parse(reply, data, stamps)
+            self._urge(reply.is_urgent)
+            if not reply.done:
+                self._unparsed = [] if reply.times else None
+                return
+            reply.round_trip_us = self._transport.settle()
+        if self._waiter is not None or not (reply and reply.keep_alive):  # a waiter: the request is not all sent
+            self.close()
+        self._on_rest(self)
+
+    def _catch_up(self, reply: Reply) -> None:
+        for data, stamp in self._unparsed or ():
+            seconds, nanoseconds = _read_stamp(stamp)
+            reply.feed(data, seconds * 1_000_000_000 + nanoseconds)
+        self._unparsed = None
+
+    def _parse(self, reply: Reply, data: bytes, stamps: list[tuple[int, int, bytes]]) -> None:
+        tokens, events = len(reply.times), reply.events
+        if not data:
+            reply.closed()
+        elif stamps:
+            seconds, nanoseconds = _read_stamp(stamps[0][2])
+            reply.feed(data, seconds * 1_000_000_000 + nanoseconds)
+            if reply.events - events > 1:
+                self._check_for_merging(reply, tokens)
+        else:
+            reply.feed(data, time_ns())
+            self._pulse.unstamped_reads += 1
+            if (blind_ns := self._pulse.blind_ns(reply.now_ns, self._urgent)) > _NEGLIGIBLE_NS:
+                reply.blur(tokens, blind_ns, stamped=False)
+
+    def _check_for_merging(self, reply: Reply, tokens: int) -> None:
+        """A read carries only its last packet's stamp. The kernel's count tells whether there was more than one."""
+        # A first token that comes with the second is the one sign of a poll that was slow to wake.
+        overslept = not tokens and len(reply.times) > 1
+        blind_ns = self._pulse.blind_ns(reply.now_ns, self._urgent, overslept)
+        # A stream that has been read late before is not worth the system call, unless it is urgent.
+        if blind_ns > _NEGLIGIBLE_NS and ((reply.blurred and not self._urgent) or self._transport.has_merged()):
+            self._pulse.merged_reads += reply.blur(tokens, blind_ns)

@@ -1,0 +1,100 @@
+"""The connections to one URL. There is no limit on them, so a request never waits for one."""
+
+import socket
+from collections.abc import Callable
+from time import monotonic
+from typing import Any
+
+from latbench.protocol.address import Address, address_of
+from latbench.protocol.config import Route
+from latbench.protocol.keys import redact_reply
+from latbench.protocol.reply import Reply
+from latbench.runner.connection import Connection
+from latbench.runner.loop_monitor import Pulse
+
+# vLLM and llama.cpp close an idle connection after 5 s, unannounced, and a request that meets that is lost.
+_IDLE_S = 4.0
+# Spares keep set-up out of nearly all requests. Light loads get none: llama.cpp holds a thread for each connection.
+_BUSY_PER_SPARE = 12
+_MOST_SPARES = 64
+
+
+def _find_peer(address: Address) -> Any:
+    """The first of the host's addresses that answers, or the error that requests will then fail with."""
+    try:
+        found = socket.getaddrinfo(address.host, address.port, type=socket.SOCK_STREAM)
+    except OSError as error:
+        return error
+    for family, *_, peer in found[:-1]:
+        with socket.socket(family) as probe:
+            probe.settimeout(1)
+            if not probe.connect_ex(peer):
+                return family, peer
+    return found[-1][0], found[-1][-1]
+
+
+class Pool:
+    def __init__(self, route: Route, url: str, pulse: Pulse, on_reply: Callable[[Reply], None]) -> None:
+        self._route, self._pulse, self._on_reply = route, pulse, on_reply
+        self._address = address_of(route, url)
+        self._peer = _find_peer(self._address)
+        self._reuse = route.reuse_connections
+        # Used in turn, oldest first, so that none goes stale and a Service's pods all get some.
+        self._idle: dict[Connection, None] = {}
+        self._opening: set[Connection] = set()
+        self._busy: dict[Reply, Connection] = {}
+
+    def send(self, body: bytes, reply: Reply) -> None:
+        self._busy[reply] = connection = self._take()
+        connection.send(self._address.request(body), reply)
+        spares = min(len(self._busy) // _BUSY_PER_SPARE, _MOST_SPARES)
+        if self._reuse and len(self._idle) + len(self._opening) < spares:
+            self._open_spare()
+
+    @property
+    def idle(self) -> int:
+        return len(self._idle)
+
+    def cut(self, reply: Reply, kind: str, message: str) -> None:
+        self._busy[reply].fail(kind, message)
+
+    def retire(self) -> None:
+        """Closes each connection as soon as it is idle."""
+        self._reuse = False
+        for connection in (*self._idle, *self._opening):
+            connection.close()
+        self._idle.clear()
+        self._opening.clear()
+
+    def _new(self) -> Connection:
+        return Connection(self._address, self._peer, self._pulse, self._rest)
+
+    def _open_spare(self) -> None:
+        self._opening.add(spare := self._new())
+        spare.open()
+
+    def _take(self) -> Connection:
+        while self._idle:
+            del self._idle[connection := next(iter(self._idle))]
+            if monotonic() - connection.rested_s < _IDLE_S:
+                return connection
+            connection.close()
+        return self._new()
+
+    def _rest(self, connection: Connection) -> None:
+        reply, connection.reply = connection.reply, None
+        self._opening.discard(connection)
+        # A conversation's next turn would take the connection that this one frees, and so always reach the same pod.
+        renew = self._reuse and self._route.balanced_by_connection and reply is not None and reply.parts is not None
+        if renew:
+            self._open_spare()
+        if connection.closed or not self._reuse or renew:
+            connection.close()
+            self._idle.pop(connection, None)
+        else:
+            connection.rested_s = monotonic()
+            self._idle[connection] = None
+        if reply:
+            del self._busy[reply]
+            redact_reply(self._route, reply)
+            self._on_reply(reply)

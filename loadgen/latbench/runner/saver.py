@@ -1,0 +1,34 @@
+"""Saves a result beside the load, which must be looked after even while a save waits for the API server."""
+
+import gevent
+from gevent.util import wrap_errors
+
+from latbench.driver import Measurements, Site
+from latbench.errors import BadInput, CannotMeasure
+from latbench.result.run import TargetResult
+
+
+class Saver:
+    def __init__(self, site: Site, result: TargetResult) -> None:
+        self._site, self._result = site, result
+        self._unsaved = False
+        self._saving = gevent.spawn(self._save_until_current)
+
+    def save(self) -> None:
+        """Returns at once. A failure is raised by the next `wait`."""
+        self._unsaved = True
+        if self._saving.ready() and self._saving.successful() and not self._saving.value:
+            self._saving = gevent.spawn(wrap_errors((BadInput, CannotMeasure), self._save_until_current))
+
+    def wait(self) -> None:
+        if error := self._saving.get():
+            raise error
+
+    def join(self) -> None:
+        """Like `wait`, but never raises."""
+        self._saving.join()
+
+    def _save_until_current(self) -> None:
+        while self._unsaved:
+            self._unsaved = False
+            self._site.save(Measurements(target=self._result))

@@ -1,0 +1,118 @@
+"""A socket that never blocks: connecting, a proxy's tunnel, TLS, and what the kernel knows about it."""
+
+import _socket  # not patched by gevent: nothing here may block
+import errno
+import os
+import socket
+import ssl
+import sys
+from collections.abc import Generator, Iterator
+from struct import Struct
+from time import time_ns
+from typing import Any
+
+from latbench.protocol.address import Address
+
+READ, WRITE = 1, 2
+READ_BYTES = 1 << 16
+_LINUX = sys.platform == "linux"
+_SO_TIMESTAMPNS = 35
+_TCP_INFO = Struct("=148xII")  # tcpi_min_rtt, tcpi_data_segs_in
+Steps = Iterator[int]
+"""Work that yields what it waits for: a readable or a writable socket."""
+
+
+class Transport:
+    """TLS runs through memory buffers, so that the socket is still read with the kernel's stamps."""
+
+    __slots__ = "_incoming _outgoing reads socket tls tls_ns".split()
+
+    def __init__(self) -> None:
+        self.socket: Any = None
+        self.tls: ssl.SSLObject | None = None
+        self.tls_ns = 0
+        self.reads = 0
+        """Whoever reads the socket counts it here, for `has_merged`."""
+
+    def open(self, address: Address, family: int, peer: Any) -> Steps:
+        self.socket = _socket.socket(family, socket.SOCK_STREAM)
+        self.socket.setblocking(False)
+        self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        if _LINUX:
+            self.socket.setsockopt(socket.SOL_SOCKET, _SO_TIMESTAMPNS, 1)
+        while (code := self.socket.connect_ex(peer)) not in (0, errno.EISCONN):
+            if code == errno.EALREADY:
+                yield WRITE
+            elif code != errno.EINPROGRESS:
+                raise OSError(code, os.strerror(code))
+        if address.tunnel:
+            yield from self._tunnel(address.tunnel)
+        if address.tls:
+            began_ns = time_ns()
+            yield from self._shake_hands(address.tls, address.server_name)
+            self.tls_ns = time_ns() - began_ns
+
+    def write(self, data: bytes) -> Steps:
+        rest = memoryview(data)
+        while rest:
+            try:
+                rest = rest[self.socket.send(rest) :]
+            except BlockingIOError:
+                yield WRITE
+
+    def encrypt(self, plain: bytes) -> bytes:
+        if not self.tls:
+            return plain
+        self.tls.write(plain)
+        return self._outgoing.read()
+
+    def decrypt(self, tls: ssl.SSLObject, data: bytes) -> bytes:
+        self._incoming.write(data)
+        plain = b""
+        try:
+            while self._incoming.pending and (record := tls.read(READ_BYTES)):
+                plain += record
+        except (ssl.SSLWantReadError, ssl.SSLZeroReturnError):
+            pass
+        return plain
+
+    def has_merged(self) -> bool:
+        """Whether more packets came than there were reads, since the last time of asking."""
+        reads, self.reads = self.reads, self._tcp_info()[1]
+        return reads != self.reads
+
+    def settle(self) -> int:
+        """Between replies: forgets the merged reads so far, and returns the least round trip in microseconds."""
+        round_trip_us, self.reads = self._tcp_info()
+        return round_trip_us
+
+    def _tcp_info(self) -> tuple[int, int]:
+        info = self.socket.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _TCP_INFO.size) if _LINUX else b""
+        return _TCP_INFO.unpack(info.ljust(_TCP_INFO.size, b"\0"))
+
+    def _receive(self) -> Generator[int, None, bytes]:
+        yield READ
+        self.reads += 1
+        if data := self.socket.recv(READ_BYTES):
+            return bytes(data)
+        raise ConnectionError("closed before the connection was set up")
+
+    def _tunnel(self, request: bytes) -> Steps:
+        yield from self.write(request)
+        answer = b""
+        while b"\r\n\r\n" not in answer and len(answer) < READ_BYTES:
+            answer += yield from self._receive()
+        if answer[8:10] != b" 2":
+            raise ConnectionError(f"the proxy answered {answer.splitlines()[0].decode(errors='replace')}")
+
+    def _shake_hands(self, context: ssl.SSLContext, server_name: str) -> Steps:
+        self._incoming, self._outgoing = ssl.MemoryBIO(), ssl.MemoryBIO()
+        self.tls = context.wrap_bio(self._incoming, self._outgoing, server_hostname=server_name)
+        while True:
+            try:
+                self.tls.do_handshake()
+                break
+            except ssl.SSLWantReadError:
+                yield from self.write(self._outgoing.read())
+            self._incoming.write((yield from self._receive()))
+        yield from self.write(self._outgoing.read())

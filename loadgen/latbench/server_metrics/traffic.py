@@ -1,0 +1,98 @@
+"""Whether other clients use the server, from two scrapes of its pods."""
+
+from typing import Literal, NamedTuple
+
+from latbench.result.run import Tally
+from latbench.server_metrics.roles import prefill_pods
+from latbench.server_metrics.series import Sample, increases_between
+
+MAX_HEALTH_CHECK_TOKENS = 16
+MIN_SEEN_SHARE = 0.95
+"""Of our answered requests. A server can count the last ones a moment after it has answered them."""
+
+
+class Snapshot(NamedTuple):
+    """One scrape of the target."""
+
+    pods: dict[str, Sample]
+    """Those that answered."""
+    unread: str | None = None
+    """Why a pod, or all of them, gave no sample."""
+
+    @property
+    def in_flight(self) -> int | None:
+        """Requests running or waiting on the pods that say so."""
+        gauges = [pod.get(signal) for pod in self.pods.values() for signal in ("running", "waiting")]
+        known = [gauge for gauge in gauges if gauge is not None]
+        return round(sum(known)) if known else None
+
+
+class OtherRequests(NamedTuple):
+    at_least: int
+    doubt: str | None = None
+    """Why there may have been more."""
+    has_unseen_pods: bool = False
+    """Whether some of our requests went to pods that are not read at all."""
+
+
+class Traffic(NamedTuple):
+    state: Literal["Busy", "Idle", "Unknown"]
+    evidence: str = ""
+
+
+def _finishing_pods(before: Snapshot, after: Snapshot) -> list[dict[str, float]]:
+    """The counter increases of each pod but the prefill pods."""
+    shared = before.pods.keys() & after.pods.keys()
+    increases = {name: increases_between(before.pods[name], after.pods[name]) for name in shared}
+    return [increases[name] for name in shared - prefill_pods(increases)]
+
+
+def _gap_between(before: Snapshot, after: Snapshot) -> str | None:
+    if unread := after.unread or before.unread:
+        return unread
+    if changed := before.pods.keys() ^ after.pods.keys():
+        return f"{min(changed)} came or left"
+    restarted = (name for name, pod in after.pods.items() if pod.restarts != before.pods[name].restarts)
+    return next((f"{name} restarted" for name in restarted), None)
+
+
+def other_requests(before: Snapshot, after: Snapshot, ours: Tally) -> OtherRequests:
+    """Between two moments at which none of our requests was open.
+
+    `ours.output_tokens` is the most that the server can have generated for us.
+    """
+    pods, doubt = _finishing_pods(before, after), _gap_between(before, after)
+    if any("requests" in pod for pod in pods):
+        finished = round(sum(pod.get("requests", 0) for pod in pods))
+        if not doubt and finished + 1 < MIN_SEEN_SHARE * ours.answered:
+            doubt = f"the pods read finished only {finished} of our {ours.answered} answered requests"
+            return OtherRequests(0, doubt, has_unseen_pods=True)
+        return OtherRequests(max(0, finished - ours.requests), doubt)
+    if any("output_tokens" in pod for pod in pods):
+        # llama.cpp counts no requests, so others' replies are taken to be as long as ours.
+        generated = sum(pod.get("output_tokens", 0) for pod in pods)
+        tokens_per_request = max(1, ours.output_tokens / max(1, ours.requests))
+        return OtherRequests(max(0, int((generated - ours.output_tokens) / tokens_per_request)), doubt)
+    return OtherRequests(0, doubt or "/metrics counts neither requests nor tokens")
+
+
+def traffic_between(before: Snapshot, after: Snapshot) -> Traffic:
+    """While we send nothing. One short request is likelier a health check.
+
+    Requests in flight that make no progress are Unknown: SGLang's gauges stay as they were for 30 s after a load.
+    """
+    pods, in_flight = _finishing_pods(before, after), after.in_flight or 0
+    finished = round(sum(pod.get("requests", 0) for pod in pods))
+    tokens = round(sum(pod.get("output_tokens", 0) for pod in pods))
+    evidence = f"with no load from latbench it had {in_flight} requests in flight"
+    if finished and finished + in_flight > 1:
+        return Traffic("Busy", f"{evidence} and finished {finished}")
+    if tokens > MAX_HEALTH_CHECK_TOKENS and (in_flight or not finished):
+        return Traffic("Busy", f"{evidence} and generated {tokens} tokens")
+    if in_flight:
+        return Traffic("Unknown", evidence)
+    if gap := _gap_between(before, after):
+        return Traffic("Unknown", gap)
+    if after.in_flight is None and not any("requests" in pod for pod in pods):
+        return Traffic("Unknown", "/metrics shows neither finished nor running requests")
+    return Traffic("Idle")

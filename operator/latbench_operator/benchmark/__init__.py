@@ -1,0 +1,1 @@
+"""Reconciles a LatencyBenchmark: observes it, applies the next step and writes its status."""

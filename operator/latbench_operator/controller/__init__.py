@@ -1,0 +1,1 @@
+"""Connects kopf's watches to the reconcile functions."""

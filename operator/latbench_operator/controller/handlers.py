@@ -1,0 +1,80 @@
+"""kopf watches, signs in and answers probes. Its handlers only wake the reconcile, and so add no finalizer."""
+
+import itertools
+from collections import defaultdict
+from datetime import UTC, datetime
+from functools import partial
+from typing import Any
+
+import kopf
+
+from latbench.kube.api import Api
+from latbench.spec.benchmark import GROUP, VERSION
+from latbench_operator.benchmark.cancel import SERIES
+from latbench_operator.benchmark.reconcile import expires_in_s, is_settled, reconcile
+from latbench_operator.controller.schedule_handlers import register_schedules
+from latbench_operator.controller.work_queue import Passes
+from latbench_operator.names import BENCHMARK, COMPONENT, RUN, label
+from latbench_operator.schedule.monitoring import Metrics
+from latbench_operator.settings import Settings
+
+
+class _NoDiffs(kopf.AnnotationsDiffBaseStorage):
+    """kopf copies each object to compare it, which no handler here needs. That is half of a restart's work."""
+
+    def build(self, **_: Any) -> kopf.BodyEssence:
+        return {}
+
+
+def kopf_settings() -> kopf.OperatorSettings:
+    settings = kopf.OperatorSettings()
+    settings.scanning.disabled = True
+    settings.posting.enabled = False
+    settings.persistence.diffbase_storage = _NoDiffs()
+    # kopf would give up after a minute, and the kubelet then keep the operator down for up to five.
+    settings.networking.error_backoffs = itertools.repeat(3)
+    # An idle worker holds on to its object's last event, which at start-up is every stored benchmark at once.
+    settings.queueing.idle_timeout = 0.05
+    settings.watching.chunk_size = 50
+    settings.watching.connect_timeout = 10
+    settings.watching.label_selectors["", "v1", "pods"] = f"{BENCHMARK},{RUN}"
+    settings.watching.label_selectors["", "v1", "configmaps"] = f"{COMPONENT} in (ticket, measurements, release)"
+    return settings
+
+
+def register(api: Api, settings: Settings, metrics: Metrics) -> None:
+    schedules = register_schedules(api, metrics)
+    benchmarks = Passes(partial(reconcile, api, settings))
+    unfinished: dict[str, set[str]] = defaultdict(set)
+
+    def wake_all(namespace: str) -> None:
+        for name in unfinished.get(namespace, ()):
+            benchmarks.wake(namespace, name)
+
+    @kopf.on.event(GROUP, VERSION, "latencybenchmarks")
+    async def benchmark_changed(event: kopf.RawEvent, namespace: str | None, name: str, **_: Any) -> None:
+        benchmark, where = dict(event["object"]), str(namespace)
+        settled = is_settled(benchmark)
+        benchmarks.wake(where, name, expires_in_s(benchmark, datetime.now(UTC)) if settled else 0)
+        if settled or event["type"] == "DELETED":
+            unfinished[where].discard(name)
+        elif name not in unfinished[where]:
+            unfinished[where].add(name)
+            if label(benchmark, SERIES):  # It may take the place of another.
+                wake_all(where)
+
+    @kopf.on.event("", "v1", "pods")
+    @kopf.on.event("", "v1", "configmaps")
+    async def child_changed(event: kopf.RawEvent, namespace: str | None, **_: Any) -> None:
+        child = dict(event["object"])
+        if owner := label(child, BENCHMARK):
+            benchmarks.wake(str(namespace), owner)
+        # Others may wait for a ticket or for GPUs, and a release takes its unfinished benchmarks with it.
+        if event["type"] == "DELETED" and label(child, COMPONENT) in ("ticket", "server", "release"):
+            wake_all(str(namespace))
+
+    @kopf.on.probe()
+    async def reconciling(**_: Any) -> bool:
+        if max(benchmarks.longest_pass_s(), schedules.longest_pass_s()) > settings.stalled_after.seconds:
+            raise kopf.PermanentError(f"a reconcile has taken more than {settings.stalled_after}")
+        return True

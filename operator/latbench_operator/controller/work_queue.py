@@ -1,0 +1,57 @@
+"""Runs a reconcile function for each object when woken or when due: never twice at once, and again after a failure."""
+
+import asyncio
+import logging
+import math
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+
+from latbench.kube.api import ApiError
+
+Key = tuple[str, str]
+_LEAST_PAUSE_S = 0.05
+_MOST_BACKOFF_S = 10
+log = logging.getLogger(__name__)
+
+
+class Passes:
+    """kopf's timers and daemons would add a finalizer, and stop for good after one failed write."""
+
+    def __init__(self, reconcile: Callable[[str, str], float]) -> None:
+        """`reconcile(namespace, name)` may block. It returns the seconds until it is due again; infinity for never."""
+        self._reconcile = reconcile
+        self._threads = ThreadPoolExecutor(16)
+        self._loops: dict[Key, tuple[asyncio.Event, asyncio.Task[None]]] = {}
+        self._started: dict[Key, float] = {}
+
+    def wake(self, namespace: str, name: str, first_after_s: float = 0) -> None:
+        if (key := (namespace, name)) in self._loops:
+            self._loops[key][0].set()
+        elif first_after_s < math.inf:
+            woken = asyncio.Event()
+            self._loops[key] = woken, asyncio.create_task(self._loop(key, woken, first_after_s))
+
+    def longest_pass_s(self) -> float:
+        """How long the oldest pass under way has taken so far."""
+        return time.monotonic() - min(self._started.values(), default=time.monotonic())
+
+    async def _loop(self, key: Key, woken: asyncio.Event, pause_s: float) -> None:
+        backoff_s = 0.5
+        while pause_s < math.inf or woken.is_set():
+            with suppress(TimeoutError):
+                await asyncio.wait_for(woken.wait(), max(pause_s, 0))
+            woken.clear()
+            self._started[key] = time.monotonic()
+            try:
+                pause_s = await asyncio.get_running_loop().run_in_executor(self._threads, self._reconcile, *key)
+                backoff_s = 0.5
+            except Exception as error:
+                if not isinstance(error, ApiError) or error.status != 409:
+                    log.warning("%s/%s: %s; trying again", *key, error, exc_info=not isinstance(error, ApiError))
+                pause_s, backoff_s = backoff_s, min(2 * backoff_s, _MOST_BACKOFF_S)
+            finally:
+                del self._started[key]
+            await asyncio.sleep(_LEAST_PAUSE_S)
+        del self._loops[key]

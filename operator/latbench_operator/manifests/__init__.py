@@ -1,0 +1,1 @@
+"""Builds the objects that the operator creates. Nothing here calls the API server."""

@@ -1,0 +1,1 @@
+"""Reads what pods say about themselves. Nothing here calls the API server."""

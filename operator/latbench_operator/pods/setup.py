@@ -1,0 +1,111 @@
+"""What a target's pods and nodes say about the thing that was measured."""
+
+from collections.abc import Iterable
+from datetime import datetime
+from textwrap import TextWrapper
+
+from latbench.kube.api import Object
+from latbench.kube.gpus import GPU_PRODUCT_LABELS
+from latbench.redaction import masked
+from latbench.result.base import MOST_TEXT, clip
+from latbench.result.run import ColdStart, Setup
+from latbench.spec.vllm import Vllm
+from latbench_operator.names import moment
+from latbench_operator.pods.parallel_sizes import gpus_per_model_copy, sizes_of
+from latbench_operator.pods.shell import effective_words
+from latbench_operator.pods.state import gpu_limits, main_container, main_status, true_since
+from latbench_operator.pods.variables import command_words, expand, masked_values, shown_environment
+
+_DRIVER_LABELS = ("nvidia.com/cuda.driver-version.full", "amd.com/gpu.driver-version")
+_MAX_ARGS = 128
+_MAX_ENTRIES = 128
+_MAX_NAME_CHARACTERS = 128
+_MAX_VALUE_CHARACTERS = 256
+
+
+def _command_line(container: Object) -> list[str] | None:
+    values = masked_values(container)
+    words = masked(effective_words([expand(word, values) for word in command_words(container)]))
+    # A result cuts each text short, and a script's flags are at its end.
+    wrapper = TextWrapper(MOST_TEXT, break_long_words=False, break_on_hyphens=False)
+    parts = [part for word in words for part in (wrapper.wrap(word) if len(word) > MOST_TEXT else [word])]
+    return parts[:_MAX_ARGS] or None
+
+
+def _resources(container: Object) -> dict[str, str]:
+    resources = container.get("resources", {})
+    return {
+        f"{kind}.{name}": str(quantity)
+        for kind in ("requests", "limits")
+        for name, quantity in resources.get(kind, {}).items()
+    }
+
+
+def _in_common(of_each_pod: list[dict[str, str]]) -> dict[str, str]:
+    """The entries that all pods have alike, cut to what a ConfigMap can hold."""
+    common = [entry for entry in sorted(of_each_pod[0].items()) if all(entry in own.items() for own in of_each_pod)]
+    return {
+        clip(name, _MAX_NAME_CHARACTERS): clip(value, _MAX_VALUE_CHARACTERS) for name, value in common[:_MAX_ENTRIES]
+    }
+
+
+def _gpus_of(pod: Object, gpu_resource: str | None) -> int | None:
+    """None for a pod with no known GPU, and for one whose model also runs on the GPUs of other pods."""
+    gpus = sum(sum(gpu_limits(container, gpu_resource).values()) for container in pod["spec"]["containers"])
+    return gpus if gpus >= gpus_per_model_copy(sizes_of(main_container(pod))) else None
+
+
+def _gpus_per_replica(pods: list[Object], gpu_resource: str | None) -> int | None:
+    """Cost multiplies it by the replicas, so pods that differ have one only if their mean is whole."""
+    counts = [_gpus_of(pod, gpu_resource) for pod in pods]
+    mean, remainder = divmod(sum(filter(None, counts)), len(counts))
+    return None if None in counts or remainder else mean
+
+
+def _distinct(values: Iterable[str | None]) -> str | None:
+    """Replicas that differ, as in a rollout or a mixed pool, show as a list and not as one of them."""
+    return ", ".join(sorted(set(filter(None, values)))) or None
+
+
+def _node_label(nodes: list[Object], keys: Iterable[str]) -> str | None:
+    labels = [node["metadata"].get("labels", {}) for node in nodes]
+    return _distinct(next((own[key] for key in keys if key in own), None) for own in labels)
+
+
+def _seconds(start: datetime | None, end: datetime | None) -> float | None:
+    return max((end - start).total_seconds(), 0) if start and end else None
+
+
+def _cold_start(pod: Object) -> ColdStart:
+    """Kubernetes keeps these times to the second. Init containers, which often fetch the model, count as its load."""
+    statuses = [*pod["status"].get("initContainerStatuses", []), main_status(pod)]
+    states = [state for status in statuses for state in status.get("state", {}).values()]
+    started = moment(min((state["startedAt"] for state in states if state.get("startedAt")), default=None))
+    scheduled = true_since(pod, "PodScheduled")
+    return ColdStart(
+        scheduling_seconds=_seconds(moment(pod["metadata"]["creationTimestamp"]), scheduled),
+        image_pull_seconds=_seconds(scheduled, started),
+        model_load_seconds=_seconds(started, true_since(pod, "Ready")),
+    )
+
+
+def setup_of(pods: list[Object], nodes: list[Object], vllm: Vllm | None) -> Setup:
+    """Of the pods that are ready as the load begins. `vllm` is set for a managed server."""
+    if not pods:
+        return Setup()
+    memory = _node_label(nodes, ["nvidia.com/gpu.memory"]) or ""
+    last = max(pods, key=lambda pod: str(true_since(pod, "Ready")))
+    return Setup(
+        args=_command_line(main_container(last)),
+        env=_in_common([shown_environment(main_container(pod)) for pod in pods]),
+        resources=_in_common([_resources(main_container(pod)) for pod in pods]),
+        image=_distinct(main_container(pod)["image"] for pod in pods),
+        image_digest=_distinct(main_status(pod).get("imageID", "").rpartition("@")[2] for pod in pods),
+        replicas=len(pods),
+        gpus_per_replica=_gpus_per_replica(pods, vllm.gpu_resource if vllm else None),
+        gpu_product=_node_label(nodes, GPU_PRODUCT_LABELS),
+        gpu_memory_mib=int(memory) if memory.isdigit() else None,
+        gpu_driver=_node_label(nodes, _DRIVER_LABELS),
+        nodes=sorted({pod["spec"]["nodeName"] for pod in pods}),
+        cold_start=_cold_start(last) if vllm else None,
+    )

@@ -1,0 +1,61 @@
+"""A schedule's status, from what its history holds and what the pass has decided."""
+
+from datetime import datetime
+
+from latbench.kube.api import Object
+from latbench.kube.history import ACCEPT
+from latbench.regression.gate import GATE_REASONS
+from latbench.regression.history import Entry
+from latbench.spec.schedule import ScheduleSpec
+from latbench_operator.events import conditions
+from latbench_operator.names import name_of
+from latbench_operator.schedule.decide import Decision, annotation
+from latbench_operator.schedule.recording import Account
+from latbench_operator.schedule.status import LastRun, ScheduleStatus
+
+
+def _with_accept_command(schedule: Object, run: Entry) -> str:
+    where = f"{name_of(schedule)} -n {schedule['metadata']['namespace']}"
+    return f"{run.summary[:600]}. To accept it: kubectl annotate lbs {where} --overwrite {ACCEPT}={run.name}"
+
+
+def _findings(schedule: Object, account: Account, now: datetime) -> ScheduleStatus:
+    status = ScheduleStatus(history_runs=len(account.keys), message="No run has finished yet")
+    passed, reason = None, "NoRuns"
+    if last := account.last:
+        status.last_run = LastRun(name=last.name, finished_at=last.finished_at, phase=last.phase, reason=last.reason)
+        passed, reason, status.message = last.phase == "Passed", last.reason, last.summary
+        if last.accepted and last.reason in GATE_REASONS:
+            passed, reason, status.message = True, "Accepted", f"Accepted as the baseline: {last.summary}"
+            status.last_run.phase, status.last_run.reason = "Passed", reason
+    status.conditions = conditions(schedule, {"Passed": passed}, reason, status.message or "", now)
+    reason, message = "NoRegression", "No regression is open"
+    if red := account.unresolved:
+        reason, message = "Regressed", red.summary
+        status.message = _with_accept_command(schedule, red)
+    elif last and account.can_accept_last and not passed and last.reason in GATE_REASONS:
+        status.message = _with_accept_command(schedule, last)
+    status.conditions += conditions(schedule, {"Regressed": red is not None}, reason, message, now)
+    return status
+
+
+def running(
+    schedule: Object, spec: ScheduleSpec, account: Account, step: Decision, active: str | None, now: datetime
+) -> ScheduleStatus:
+    status = _findings(schedule, account, now)
+    status.active, status.last_run_now = active, step.last_run_now
+    status.last_schedule_time, status.next_schedule_time = step.last_schedule_time, step.next_slot
+    reason, message = ("Suspended", "No scheduled run starts") if spec.suspend else ("Scheduled", "Runs start on time")
+    if step.waiting:
+        reason, message = "Waiting", f"A run is due, and waits for {active} to finish"
+    if (name := annotation(schedule, ACCEPT)) and name not in account.accepted:
+        message += f". {ACCEPT} names {name[:63]}, which is no valid run in the history"
+    status.conditions += conditions(schedule, {"Ready": True, "Stalled": False}, reason, message, now)
+    return status
+
+
+def stalled(schedule: Object, old: ScheduleStatus, reason: str, message: str, now: datetime) -> ScheduleStatus:
+    """What was known stays, so that an open regression does not vanish."""
+    kept = [each for each in old.conditions if each.type not in ("Ready", "Stalled")]
+    made = conditions(schedule, {"Ready": False, "Stalled": True}, reason, message, now)
+    return old.model_copy(update={"next_schedule_time": None, "message": message, "conditions": kept + made})
