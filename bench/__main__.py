@@ -4,7 +4,7 @@ import argparse
 import time
 from datetime import UTC, datetime
 
-from bench.ledger import TOOLS, Ledger, save_runs
+from bench.ledger import TOOLS, RecordStore, save_runs
 from bench.machine import machine_name
 from bench.page import write_page
 from bench.parts import PARTS
@@ -29,7 +29,7 @@ def main():
     options = parser.parse_args()
     if unknown := set(options.parts) - set(PARTS):
         parser.error(f"no part is named {', '.join(unknown)}; choose from {', '.join(PARTS)}")
-    ledger = Ledger(machine_name(), tuple(options.tools), options.since, time.monotonic() + options.stop_after)
+    ledger = RecordStore(machine_name(), tuple(options.tools), options.since, time.monotonic() + options.stop_after)
     for name in options.parts or PARTS:
         PARTS[name](ledger)
     shown = write_page()

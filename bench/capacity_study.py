@@ -20,7 +20,7 @@ from support.virtual_search import figures_ms, run_probe, run_search
 
 SERVERS, ERROR, SHARE_WITHIN = 200, 0.05, 0.95
 TRUTH_REQUESTS = 1_000_000
-MOST_SIMULATED = 300_000  # A longer bisection probe is charged in full, and judged on this many requests.
+MAX_SIMULATED = 300_000  # A longer bisection probe is charged in full, and judged on this many requests.
 TOKENS = 100
 
 
@@ -97,7 +97,7 @@ def bisect(case, size, unit, width):
     outcome_of, low, high, rate, load_s = _prober(case, abandon=False), 0, math.inf, 1, 0
     while high > low * (1 + width) and rate > 0.01:
         requests = math.ceil(size if unit == "requests" else size * rate)
-        simulated = min(requests, MOST_SIMULATED)
+        simulated = min(requests, MAX_SIMULATED)
         outcome = outcome_of(Probe("Rate", rate, simulated, simulated / rate / 10))
         load_s += 1.1 * requests / rate  # The drain after an overload is not charged.
         low, high = (rate, high) if outcome.passed else (low, rate)

@@ -16,24 +16,24 @@ import gevent
 import msgspec
 import numpy as np
 
-from latbench.analysis.record_store import Ledger
-from latbench.analysis.records import Flight, pack
-from latbench.plan.commands import Briefing, Fit, Mold
-from latbench.plan.requests import Call
+from latbench.analysis.record_store import RecordStore
+from latbench.analysis.records import SentRequest, pack
+from latbench.plan.commands import Calibration, RequestTemplate, WorkerConfig
+from latbench.plan.requests import Request
 from latbench.protocol.reply import Reply
 from latbench.runner.worker import LoadUser
-from latbench.runner.worker_pool import Fleet
+from latbench.runner.worker_pool import WorkerPool
 
 WORKERS, REPORTS, REPORT_S, REQUESTS, TOKENS = 64, 100, 0.1, 75, 100
 
 
 def batch() -> bytes:
-    call, flights = Call(Mold("all", {"stream": True}, Fit(), None, None), [], TOKENS), []
+    call, sent_requests = Request(RequestTemplate("all", {"stream": True}, Calibration(), None, None), [], TOKENS), []
     for gaps_ns in np.random.default_rng(0).lognormal(np.log(1e7), 0.2, (REQUESTS, TOKENS)):
         reply = Reply(True, TOKENS)
         reply.times = array("q", np.cumsum(gaps_ns).astype(int))
-        flights.append(Flight(call, reply, 1, 0, 0, 1))
-    return msgspec.msgpack.encode(pack(flights))
+        sent_requests.append(SentRequest(call, reply, 1, 0, 0, 1))
+    return msgspec.msgpack.encode(pack(sent_requests))
 
 
 def report(port: int) -> None:
@@ -50,18 +50,18 @@ def report(port: int) -> None:
 
 
 def coordinate() -> None:
-    fleet, ledger = Fleet(WORKERS, "127.0.0.1", 0), Ledger(WORKERS)
+    fleet, record_store = WorkerPool(WORKERS, "127.0.0.1", 0), RecordStore(WORKERS)
     with subprocess.Popen([sys.executable, "-m", "bench.coordinator_study", str(fleet.port)]) as workers:
         try:
-            fleet.muster(Briefing(0, WORKERS, [], verbatim=False))
+            fleet.wait_for_workers(WorkerConfig(0, WORKERS, [], verbatim=False))
             began = None
-            while ledger.count < WORKERS * REPORTS * REQUESTS and (found := fleet.receive(30)):
+            while record_store.count < WORKERS * REPORTS * REQUESTS and (found := fleet.receive(30)):
                 began = began or (time.monotonic(), time.process_time())
-                ledger.add(*found)
+                record_store.add(*found)
         finally:
             workers.kill()
     seconds, cpu_s = time.monotonic() - began[0], time.process_time() - began[1]
-    print(f"{ledger.count:,} records, sent over {(REPORTS - 1) * REPORT_S:.1f} s, merged in {seconds:.1f} s")
+    print(f"{record_store.count:,} records, sent over {(REPORTS - 1) * REPORT_S:.1f} s, merged in {seconds:.1f} s")
     print(f"with {cpu_s / seconds:.0%} of one core")
 
 

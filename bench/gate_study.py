@@ -14,8 +14,8 @@ from statistics import fmean, median
 
 from latbench.regression.findings import judge
 from latbench.regression.gate import gate
-from latbench.regression.history import Entry, History, Reading
-from latbench.regression.record import entry_of, marked
+from latbench.regression.history import History, RunRecord, StageMetrics
+from latbench.regression.record import marked, run_record_of
 from latbench.result.run import Result
 from latbench.spec.gate import Gate
 
@@ -40,14 +40,14 @@ class Nights:
         self.rng, self.noise, self.figures, self.settings = random.Random(seed), noise, figures, settings
         self.history = History()
 
-    def entry(self, slowdown: float = 0) -> Entry:
+    def entry(self, slowdown: float = 0) -> RunRecord:
         readings = []
         for first in range(0, self.figures, len(FIGURES)):
             values = {name: 100 * math.exp(self.noise(self.rng)) for name in FIGURES[: self.figures - first]}
             values[FIGURES[0]] *= 1 + slowdown * (first == 0)
-            readings.append(Reading(target="a", stage=str(first), like={}, values={**values}))
+            readings.append(StageMetrics(target="a", stage=str(first), like={}, values={**values}))
         when = datetime(2030, 1, 1, tzinfo=UTC) + timedelta(days=len(self.history.runs))
-        return Entry(name="night", finished_at=when, phase="Passed", reason="", readings=readings)
+        return RunRecord(name="night", finished_at=when, phase="Passed", reason="", readings=readings)
 
     def given(self, slowdowns: list[float]) -> "Nights":
         """Starts from a history that the gate has not filtered."""
@@ -125,7 +125,7 @@ def replay(directories: list[str]) -> Iterator[tuple[str, str]]:
     history = History()
     for directory in directories:
         result = gate(Result.model_validate_json(Path(directory, "result.json").read_bytes()), history, SETTINGS)
-        entry = entry_of(result)
+        entry = run_record_of(result)
         history = history.merged([entry])
         yield Path(directory).name, f"{result.verdict.reason}: {entry.summary}"
 

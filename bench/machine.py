@@ -5,8 +5,8 @@ import os
 import platform
 from pathlib import Path
 
-_MOST_REFEREE_CORES_A_WORKER = 3
-_FEWEST_REFEREE_CORES_A_WORKER = 0.75
+_MAX_REFEREE_CORES_A_WORKER = 3
+_MIN_REFEREE_CORES_A_WORKER = 0.75
 
 
 def _cores():
@@ -26,7 +26,7 @@ def _client_cores(workers):
 
 
 def cores_needed(workers):
-    return _client_cores(workers) + math.ceil(_FEWEST_REFEREE_CORES_A_WORKER * workers)
+    return _client_cores(workers) + math.ceil(_MIN_REFEREE_CORES_A_WORKER * workers)
 
 
 def has_room(workers):
@@ -36,4 +36,4 @@ def has_room(workers):
 def share_cores(workers):
     """The referee's cores and the client's."""
     cores, taken = _cores(), _client_cores(workers)
-    return cores[:-taken][: _MOST_REFEREE_CORES_A_WORKER * workers], cores[-taken:]
+    return cores[:-taken][: _MAX_REFEREE_CORES_A_WORKER * workers], cores[-taken:]

@@ -7,7 +7,7 @@ import sys
 
 import numpy as np
 
-from bench.trial import Reading, Tool
+from bench.trial import StageMetrics, Tool
 from support.referee import ROOT
 
 
@@ -49,7 +49,7 @@ def _read(folder, server):
     }
     requests = stage["requests"]
     ids = [row["id"] for row in records]
-    return Reading(requests["succeeded"], requests["planned"] - requests["succeeded"], latency_ms, ids, details)
+    return StageMetrics(requests["succeeded"], requests["planned"] - requests["succeeded"], latency_ms, ids, details)
 
 
 def _request_error_p99_ms(records, server, metric):

@@ -2,15 +2,15 @@
 
 from collections import Counter
 
-from bench.ledger import Ledger, read_runs
+from bench.ledger import RecordStore, read_runs
 from bench.parts import PARTS, conditions
 from bench.plot import plot
 from support.benchmark_page import PAGE, fill
 
 
-def _table(part, ledgers):
+def _table(part, record_stores):
     """Each machine's rows under its name, which a table of the main machine alone does without."""
-    tables = {ledger.machine: part(ledger) for ledger in ledgers}
+    tables = {ledger.machine: part(ledger) for ledger in record_stores}
     main, *others = tables.values()
     if not any(rows for _, *rows in others):
         return main
@@ -20,8 +20,10 @@ def _table(part, ledgers):
 
 def write_page():
     """Returns the runs that the page shows. The main machine is the one with the most runs."""
-    ledgers = [Ledger(machine) for machine, _ in Counter(run["machine"] for run in read_runs().values()).most_common()]
+    record_stores = [
+        RecordStore(machine) for machine, _ in Counter(run["machine"] for run in read_runs().values()).most_common()
+    ]
     for name, part in (PARTS | {"conditions": conditions}).items():
-        fill(name, _table(part, ledgers))
-    PAGE.with_suffix(".svg").write_text(plot(ledgers[0]))
-    return {key: run for ledger in ledgers for key, run in ledger.used.items()}
+        fill(name, _table(part, record_stores))
+    PAGE.with_suffix(".svg").write_text(plot(record_stores[0]))
+    return {key: run for ledger in record_stores for key, run in ledger.used.items()}

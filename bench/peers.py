@@ -6,7 +6,7 @@ import subprocess
 import sys
 from functools import cache, partial
 
-from bench.trial import Reading, Tool
+from bench.trial import StageMetrics, Tool
 from support.referee import ROOT
 from support.servers import server_path
 
@@ -58,7 +58,7 @@ def _read_vllm(folder, _):
     result = _load_json(folder / "result.json")
     names = {"ttft": "ttft", "e2e": "e2el"}
     latency_ms = {ours: {p: result[f"{p}_{theirs}_ms"] for p in ("p50", "p99")} for ours, theirs in names.items()}
-    return Reading(result["completed"], result["failed"], latency_ms)
+    return StageMetrics(result["completed"], result["failed"], latency_ms)
 
 
 def _aiperf(load, url, folder, seed):
@@ -78,7 +78,7 @@ def _read_aiperf(folder, _):
     names = {"ttft": "time_to_first_token", "e2e": "request_latency"}
     latency_ms = {ours: {p: result[theirs][p] for p in ("p50", "p99")} for ours, theirs in names.items()}
     failed = result.get("error_request_count", {"avg": 0})["avg"]
-    return Reading(int(result["request_count"]["avg"]), int(failed), latency_ms)
+    return StageMetrics(int(result["request_count"]["avg"]), int(failed), latency_ms)
 
 
 def _guidellm(load, url, folder, seed):
@@ -108,7 +108,7 @@ def _read_guidellm(folder, _):
         ours: {p: metrics[theirs]["successful"]["percentiles"][p] * to_ms for p in ("p50", "p99")}
         for ours, (theirs, to_ms) in names.items()
     }
-    return Reading(metrics["request_totals"]["successful"], metrics["request_totals"]["errored"], latency_ms)
+    return StageMetrics(metrics["request_totals"]["successful"], metrics["request_totals"]["errored"], latency_ms)
 
 
 def _inference_perf(load, url, folder, seed):
@@ -143,7 +143,7 @@ def _read_inference_perf(folder, _):
         ours: {"p50": 1000 * latency_s[theirs]["median"], "p99": 1000 * latency_s[theirs]["p99"]}
         for ours, theirs in {"ttft": "time_to_first_token", "e2e": "request_latency"}.items()
     }
-    return Reading(result["successes"]["count"], result["failures"]["count"], latency_ms)
+    return StageMetrics(result["successes"]["count"], result["failures"]["count"], latency_ms)
 
 
 PEERS = {

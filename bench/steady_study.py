@@ -15,7 +15,7 @@ from latbench.result.stage import StageResult
 from support import runs
 from support.simulator import simulator
 from support.steady_grid import Case, errors, grid, true_figures
-from support.virtual_leg import VirtualLeg
+from support.virtual_stage_group import VirtualLeg
 
 MAX_ERROR = 0.03
 REAL_CASES = [

@@ -36,7 +36,7 @@ class Load:
     server: dict = field(default_factory=dict)  # the referee's options
 
 
-class Reading(NamedTuple):
+class StageMetrics(NamedTuple):
     """What a tool reported. The measured requests are those with the given ids, or else the last to arrive."""
 
     succeeded: int
@@ -63,7 +63,7 @@ def run_trial(tool, load, seed):
             if server.ca_file:
                 env["SSL_CERT_FILE"] = str(server.ca_file)
             before, started_ns = _surroundings_s(server.pids), time.time_ns()
-            samples = _watch(command, env, folder, server.pids, referee_cores[0])
+            samples = _monitor(command, env, folder, server.pids, referee_cores[0])
             wall_s = (time.time_ns() - started_ns) / 1e9
             others, steal = 100 * (_surroundings_s(server.pids) - before) / wall_s
         try:
@@ -124,7 +124,7 @@ class Sample(NamedTuple):
     peak_mb: dict  # "command" is the process that was started; "child" is its largest descendant
 
 
-def _watch(command, env, folder, referee_pids, spare_core):
+def _monitor(command, env, folder, referee_pids, spare_core):
     samples, done = [], threading.Event()
 
     def sample_until_done(root):

@@ -9,7 +9,7 @@ from latbench.spec.benchmark import BenchmarkSpec
 from latbench.spec.target import Target
 
 
-class Assignment(Data):
+class RunConfig(Data):
     """One target's run. It names where secrets are found, and holds none."""
 
     spec: BenchmarkSpec
@@ -45,7 +45,7 @@ class Eviction(Data):
         return Problem(kind="TargetEvicted", effect="Invalid", message=message)
 
 
-class Surroundings(Data):
+class TargetState(Data):
     """What can change during a run."""
 
     urls: list[str]
@@ -80,10 +80,10 @@ class Measurements(Data):
     """Whether it left stages out because it was told to stop."""
 
 
-class Site(Protocol):
+class Driver(Protocol):
     """The coordinator's link to its driver. Calls may block, as they are made beside the load and not within it."""
 
-    def observe(self) -> Surroundings:
+    def observe(self) -> TargetState:
         """Called about once a second. It must not raise: when cut off, it returns what it last saw."""
 
     def show(self, progress: Progress) -> None:

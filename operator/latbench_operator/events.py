@@ -26,7 +26,7 @@ def conditions(
     return made
 
 
-def announce(api: Api, resource: Object, reason: str, message: str, now: datetime, warning: bool = False) -> None:
+def emit_event(api: Api, resource: Object, reason: str, message: str, now: datetime, warning: bool = False) -> None:
     """An Event is a courtesy: failing to post one holds nothing up."""
     namespace, name = resource["metadata"]["namespace"], name_of(resource)
     log.info("%s/%s: %s: %s", namespace, name, reason, clip(message))

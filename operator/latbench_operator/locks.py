@@ -2,7 +2,7 @@
 
 from latbench.kube.api import Object
 from latbench.spec.benchmark import GROUP
-from latbench_operator.names import BENCHMARK, COMPONENT, RUN, TARGET, Family, label
+from latbench_operator.names import BENCHMARK, COMPONENT, RUN, TARGET, ChildNames, label
 
 # A link shows that its target has started, and holds the same things, should the ticket be deleted.
 SELECTOR = f"{COMPONENT} in (ticket, link)"
@@ -10,12 +10,12 @@ _FOR = f"{GROUP}/for"
 _PLACE = f"{GROUP}/place"
 
 
-def holding(body: Object, things: set[str]) -> Object:
-    return body | {"metadata": body["metadata"] | {"annotations": {_FOR: " ".join(sorted(things))}}}
+def holding(body: Object, resources: set[str]) -> Object:
+    return body | {"metadata": body["metadata"] | {"annotations": {_FOR: " ".join(sorted(resources))}}}
 
 
-def ticket(family: Family, things: set[str]) -> Object:
-    return holding(family.child("ConfigMap", "ticket"), things)
+def lock(child_names: ChildNames, resources: set[str]) -> Object:
+    return holding(child_names.child("ConfigMap", "ticket"), resources)
 
 
 def _annotation(body: Object, key: str) -> str:

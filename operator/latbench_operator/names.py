@@ -27,7 +27,7 @@ def label(body: Object, key: str) -> str:
     return str(body["metadata"].get("labels", {}).get(key, ""))
 
 
-def moment(text: str | None) -> datetime | None:
+def parse_time(text: str | None) -> datetime | None:
     return datetime.fromisoformat(text) if text else None
 
 
@@ -46,7 +46,7 @@ def run_id(benchmark: Object) -> str:
 
 
 @dataclass(frozen=True)
-class Family:
+class ChildNames:
     """The children of one run for one target, or, with no target, for the run as a whole."""
 
     benchmark: Object

@@ -3,14 +3,14 @@
 from dataclasses import dataclass, field
 
 from latbench.kube.api import Object
-from latbench.kube.channel import Link
+from latbench.kube.channel import ControlChannel
 from latbench.kube.status import TargetPhase
 from latbench.result.run import Fault
 from latbench_operator.pods.diagnosis import Wait
 
 
 @dataclass(frozen=True)
-class Step:
+class Decision:
     phase: TargetPhase
     wait: Wait | None = None
     fault: Fault | None = None
@@ -18,9 +18,9 @@ class Step:
     patch: list[Object] = field(default_factory=list)
     """Changes to ConfigMaps, each with its name."""
     delete: list[Object] = field(default_factory=list)
-    tell: Link | None = None
+    channel_patch: ControlChannel | None = None
     """A change to the link."""
 
 
-def fail(wait: Wait) -> Step:
-    return Step("Collecting", fault=wait.fault())
+def fail(wait: Wait) -> Decision:
+    return Decision("Collecting", fault=wait.fault())

@@ -4,7 +4,7 @@ import argparse
 import sys
 from collections import Counter
 
-from chaos.campaign import deal, run
+from chaos.campaign import run, shard
 from chaos.world import World
 
 parser = argparse.ArgumentParser(prog="make chaos ARGS=...")
@@ -17,7 +17,7 @@ options = parser.parse_args()
 
 faults = {
     number: fault
-    for number, fault in enumerate(deal(options.seed, options.trials))
+    for number, fault in enumerate(shard(options.seed, options.trials))
     if not options.only or {str(number), fault.__name__} & set(options.only)
 }
 outcomes = run(World(options.seed, options.outage), faults, options.lanes)

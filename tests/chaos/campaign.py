@@ -19,7 +19,7 @@ class Outcome(NamedTuple):
     broken: list[str]
 
 
-def deal(seed, trials):
+def shard(seed, trials):
     """Each hundred trials hold every fault, in a seeded order."""
     draw, deck = random.Random(seed), [fault for fault, count in FAULTS.items() for _ in range(count)]
     return [fault for _ in range(0, trials, len(deck)) for fault in draw.sample(deck, len(deck))][:trials]

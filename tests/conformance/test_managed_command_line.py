@@ -6,7 +6,7 @@ import yaml
 
 from latbench.manifest.reader import parse_spec
 from latbench_operator.manifests.servers import server_pods
-from latbench_operator.names import Family
+from latbench_operator.names import ChildNames
 from support.control_plane import ROOT, render
 from support.servers import server_path
 
@@ -32,7 +32,7 @@ def test_vllms_own_parser_accepts_the_command_line_of_every_example():
         benchmark["metadata"]["uid"], benchmark["spec"]["run"] = "uid", 1
         spec = parse_spec(benchmark["spec"])
         for target in spec.targets:
-            [pod] = server_pods(Family(benchmark, target.name), spec, target.vllm, None)
+            [pod] = server_pods(ChildNames(benchmark, target.name), spec, target.vllm, None)
             [container] = pod["spec"]["containers"]
             lines.append(container["command"][1:] + container["args"])
             expected.append([target.vllm.model, target.vllm.gpus or 1, container["ports"][0]["containerPort"]])

@@ -78,16 +78,16 @@ def test_a_failed_upload_is_reported_and_changes_neither_the_files_nor_the_exit_
 
 
 @pytest.mark.parametrize(
-    ("archive", "complaint"),
+    ("archive", "error_message"),
     [
         ({"persistentVolumeClaim": {"claimName": "a"}}, "here, use a url"),
         ({"persistentVolumeClaim": {"claimName": "a", "path": "b/../../c"}}, "archive.persistentVolumeClaim.path"),
         ({"url": "https://example.com/a"}, "archive.url"),
     ],
 )
-def test_an_archive_that_cannot_be_used_is_refused_before_any_load(tmp_path, archive, complaint):
+def test_an_archive_that_cannot_be_used_is_refused_before_any_load(tmp_path, archive, error_message):
     done = run(tmp_path, f"http://127.0.0.1:{free_port()}", archive=archive)
-    assert (done.code, complaint in done.output) == (2, True), done.output
+    assert (done.code, error_message in done.output) == (2, True), done.output
 
 
 def test_the_archiver_joins_the_parts_of_a_result_and_says_when_its_secret_is_missing(tmp_path):

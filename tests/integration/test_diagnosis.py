@@ -76,7 +76,7 @@ def stages(tmp_path_factory):
         command = [sys.executable, "-m", "latbench", "run", "-", "-o", folder]
         subprocess.run(command, input="\n---\n".join(map(json.dumps, documents)), text=True)
     measured = [stage for path in folder.glob("*/result.json") for stage in read_result(path).targets[0].stages]
-    # A busy machine can void a stage for a few milliseconds of doubt, which these conditions far exceed.
+    # A busy machine can void a stage for a few milliseconds of uncertainty, which these conditions far exceed.
     return {stage.name: stage.model_copy(update={"valid": True, "passed": True}) for stage in measured}
 
 

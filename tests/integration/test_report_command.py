@@ -40,13 +40,13 @@ def test_other_formats_go_to_standard_output_or_follow_the_files_name(report, tm
 
 
 @pytest.mark.parametrize(
-    ("arguments", "complaint"),
+    ("arguments", "error_message"),
     [
         (["history.json"], "not a result"),
         (["result.json", "-o", "no/report.html"], "cannot write"),
         (["result.json", "--format", "csv", "-o", "result.json"], "would be overwritten"),
     ],
 )
-def test_bad_input_is_named(report, arguments, complaint):
+def test_bad_input_is_named(report, arguments, error_message):
     done = report(*arguments)
-    assert (done.returncode, complaint in done.stderr) == (2, True), done.stderr
+    assert (done.returncode, error_message in done.stderr) == (2, True), done.stderr

@@ -113,6 +113,6 @@ def test_a_clock_step(begin, tmp_path):
 def test_a_first_token_that_is_read_with_the_second_is_doubted_by_no_less_than_its_error(when):
     command = [sys.executable, "-m", "support.late_reader", when]
     lines = subprocess.check_output(command, cwd=Path(__file__).parents[1], timeout=60).splitlines()
-    late = [(error_ns, doubt_ns) for error_ns, doubt_ns in map(json.loads, lines) if error_ns > 300_000]
+    late = [(error_ns, uncertainty_ns) for error_ns, uncertainty_ns in map(json.loads, lines) if error_ns > 300_000]
     assert late
-    assert all(doubt_ns >= error_ns for error_ns, doubt_ns in late), late
+    assert all(uncertainty_ns >= error_ns for error_ns, uncertainty_ns in late), late

@@ -1,5 +1,5 @@
 from latbench.driver import Measurements
-from latbench.kube.records import RecordingSite
+from latbench.kube.records import RecordArchivingDriver
 from latbench.result.run import TargetResult
 from support.cluster import conditions, until
 from support.stage_hand import Coordinator, new_pods, remove, stage, start, stop
@@ -59,8 +59,8 @@ def test_records_that_went_with_their_coordinator_are_reported_as_not_archived(n
     assert claims == [{"claimName": "disk"}]
     assert "disk" not in str(coordinator.workers[0]["spec"])
     monkeypatch.setenv("LATBENCH_ARCHIVE", folder := variables(coordinator.pod)["LATBENCH_ARCHIVE"])
-    site = RecordingSite(ns.api, *coordinator.arguments)
-    site.save(Measurements(target=TargetResult(name="hosted", stages=[stage()])))
+    driver = RecordArchivingDriver(ns.api, *coordinator.arguments)
+    driver.save(Measurements(target=TargetResult(name="hosted", stages=[stage()])))
     stop(ns, coordinator.pod, exitCode=137)
     pod = archiver(ns, "kept")
     assert variables(pod)["LATBENCH_ARCHIVE"] == folder

@@ -4,7 +4,7 @@ import json
 import random
 
 from latbench.driver import Measurements
-from latbench.kube.storage import MOST_MEASUREMENT_BYTES
+from latbench.kube.storage import MAX_MEASUREMENT_BYTES
 from latbench.result.run import Fault, TargetResult
 from support.cluster import conditions, until
 from support.stage_hand import Coordinator, new_pods, place, remove, set_state, set_status, stage, stop
@@ -130,7 +130,7 @@ def test_the_fate_of_a_lost_worker_is_the_cause(ns):
 
 
 def test_measurements_are_untrusted_input(ns):
-    for name, packed in {"junk": b"junk", "bomb": gzip.compress(b" " * 4 * MOST_MEASUREMENT_BYTES, 1)}.items():
+    for name, packed in {"junk": b"junk", "bomb": gzip.compress(b" " * 4 * MAX_MEASUREMENT_BYTES, 1)}.items():
         ns.benchmark(name, targets=hosted(name))
         _, link, measurements = Coordinator(ns, name).arguments
         ns.patch("ConfigMap", measurements, binaryData={"measurements.json.gz": base64.b64encode(packed).decode()})

@@ -8,7 +8,7 @@ import pytest
 import yaml
 
 from latbench_operator.manifests import security
-from latbench_operator.names import Family
+from latbench_operator.names import ChildNames
 from support.control_plane import render
 
 PORTS = {53, 443, 5557, 6443, 8000, 9090}
@@ -56,7 +56,7 @@ def open_ports(policies, pod, direction, peers, other):
 
 def a_run(uid):
     metadata = {"name": "run", "namespace": "default", "uid": uid}
-    return Family({"apiVersion": "v1", "kind": "ConfigMap", "metadata": metadata, "spec": {"run": 1}}, "a")
+    return ChildNames({"apiVersion": "v1", "kind": "ConfigMap", "metadata": metadata, "spec": {"run": 1}}, "a")
 
 
 @pytest.mark.parametrize("fence", [True, False])

@@ -3,7 +3,7 @@ import pytest
 from latbench.driver import Progress
 from latbench.errors import CannotMeasure
 from latbench.kube.api import Api, ApiError
-from latbench.kube.driver import ConfigMapSite
+from latbench.kube.driver import ConfigMapDriver
 from latbench.spec.benchmark import KIND
 from support.cluster import conditions, until
 from support.stage_hand import Coordinator, add_server, stage
@@ -85,14 +85,14 @@ def test_a_run_can_be_claimed_only_once(ns):
     ns.benchmark("once", targets=HOSTED)
     first = Coordinator(ns, "once")
     with pytest.raises(CannotMeasure, match="never sent twice"):
-        ConfigMapSite(ns.api, *first.arguments).claim()
+        ConfigMapDriver(ns.api, *first.arguments).claim()
     link = ns.get("ConfigMap", first.arguments[1])
     first.finish()
     ns.finished("once")
     until(lambda: not ns.get("ConfigMap", first.arguments[1]))
     ns.create("ConfigMap", first.arguments[1], data={key: text for key, text in link["data"].items() if key != "claim"})
     with pytest.raises(CannotMeasure, match="the run is over"):
-        ConfigMapSite(ns.api, *first.arguments).claim()
+        ConfigMapDriver(ns.api, *first.arguments).claim()
 
 
 def test_cancel_keeps_the_finished_stages_and_a_higher_run_starts_afresh(ns):

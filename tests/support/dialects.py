@@ -7,15 +7,15 @@ tests/captures.
 import json
 from dataclasses import dataclass
 
-from latbench.analysis.group_run import Course
-from latbench.analysis.record_store import Ledger
-from latbench.analysis.records import Flight, Health, pack
+from latbench.analysis.group_run import GroupRun
+from latbench.analysis.record_store import RecordStore
+from latbench.analysis.records import SentRequest, WorkerHealth, pack
 from latbench.analysis.stage import analyse
 from latbench.manifest.reader import parse_spec
-from latbench.plan.commands import Briefing
-from latbench.plan.input_data import Material
+from latbench.plan.commands import WorkerConfig
+from latbench.plan.input_data import InputData
 from latbench.plan.planner import Planner
-from latbench.plan.requests import first_call
+from latbench.plan.requests import first_request
 from latbench.protocol.reply import Reply
 
 START_NS = 10**18
@@ -222,11 +222,11 @@ def stage_of(replies, asked, objectives=None, **workload):
     workload = {"promptTokens": PROMPT_TOKENS, "outputTokens": asked, **workload}
     spec = {"targets": [{"name": "t", "url": "http://h"}], "load": load, "workload": workload}
     spec = parse_spec(spec | ({"objectives": objectives} if objectives else {}))
-    planner = Planner(spec, Material())
-    leg, ledger = planner.leg(planner.stages(), 0), Ledger(1)
-    call = first_call(leg, leg.segments[1], 0, Briefing(0, 1, [], False))
+    planner = Planner(spec, InputData())
+    stage_group, record_store = planner.stage_group(planner.stages(), 0), RecordStore(1)
+    call = first_request(stage_group, stage_group.periods[1], 0, WorkerConfig(0, 1, [], False))
     call.fields.setdefault("ignore_eos", True)
-    batch = pack([Flight(call, reply, 1, 0, 0, (reply.now_ns - START_NS) / 1e9) for reply in replies])
-    batch.health = {1: Health(seconds=60)}
-    ledger.add(0, batch)
-    return analyse(Course(spec, planner.stages(), leg, ledger), 1, [])
+    batch = pack([SentRequest(call, reply, 1, 0, 0, (reply.now_ns - START_NS) / 1e9) for reply in replies])
+    batch.health = {1: WorkerHealth(seconds=60)}
+    record_store.add(0, batch)
+    return analyse(GroupRun(spec, planner.stages(), stage_group, record_store), 1, [])

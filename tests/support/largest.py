@@ -6,7 +6,7 @@ from typing import Annotated, Literal, Union, get_args, get_origin
 
 from latbench.analysis.percentiles import CURVE
 from latbench.manifest.reader import parse_spec
-from latbench.result.base import MOST_TEXT, Data
+from latbench.result.base import MAX_TEXT, Data
 from latbench.result.run import TargetResult
 from latbench.spec.size import json_bytes
 from support.limits import STATED
@@ -67,7 +67,7 @@ def _filled(kind, field, draw, top):
     if kind is str and field in ("name", "kind", "nodes", "reason"):
         return draw.randbytes(3).hex().rjust(63, "n")
     if kind is str:
-        return "".join(draw.choices(COSTLY, k=MOST_TEXT))
+        return "".join(draw.choices(COSTLY, k=MAX_TEXT))
     return {bool: True, int: draw.randrange(10**6), float: draw.uniform(1, 1e4)}[kind]
 
 

@@ -1,5 +1,5 @@
 """A program that makes a worker's loop read a stream's first two tokens at once, and prints how far off TTFT then is
-and the doubt recorded, in nanoseconds. Importing the engine patches the process, so tests run this as a subprocess.
+and the uncertainty recorded, in nanoseconds. Importing the runner patches the process, so this is a subprocess.
 """
 
 from latbench.runner.connection_pool import Pool
@@ -16,9 +16,9 @@ import gevent
 from gevent.event import Event
 from gevent.monkey import get_original
 
-from latbench.protocol.config import Route
+from latbench.protocol.config import ClientConfig
 from latbench.protocol.reply import Reply
-from latbench.runner.loop_monitor import Pulse
+from latbench.runner.loop_monitor import LoopMonitor
 from support.scripted import event
 
 GAP_NS = 600_000
@@ -52,8 +52,8 @@ def during_a_poll(*arguments):
 def main(delay):
     listener, ended = socket.create_server(("127.0.0.1", 0)), Event()
     url = f"http://127.0.0.1:{listener.getsockname()[1]}"
-    with Pulse() as pulse:
-        pool = Pool(Route([url], chat=True), url, pulse, lambda _: ended.set())
+    with LoopMonitor() as loop_monitor:
+        pool = Pool(ClientConfig([url], chat=True), url, loop_monitor, lambda _: ended.set())
         for _ in range(30):
             ended.clear()
             pool.send(b"{}", reply := Reply(True, 2))
@@ -62,7 +62,7 @@ def main(delay):
             gevent.sleep(0.003)
             delay(far, first_written_ns)
             ended.wait()
-            print(json.dumps([reply.times[0] - first_written_ns[0], reply.first_doubt_ns]))
+            print(json.dumps([reply.times[0] - first_written_ns[0], reply.first_uncertainty_ns]))
 
 
 if __name__ == "__main__":

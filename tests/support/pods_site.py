@@ -7,11 +7,11 @@ if __name__ == "__main__":
     from latbench.runner.local import run_here
 
     # isort: split
-    from latbench.driver import Assignment, Surroundings
+    from latbench.driver import RunConfig, TargetState
 
-    class Site:
+    class Driver:
         def observe(self):
-            return Surroundings.model_validate_json(sys.argv[2])
+            return TargetState.model_validate_json(sys.argv[2])
 
         def show(self, progress):
             pass
@@ -19,5 +19,5 @@ if __name__ == "__main__":
         def save(self, measurements):
             pass
 
-    assignment = Assignment(spec=json.loads(sys.argv[1]), target="t", workers=1)
-    print(run_here(assignment, Site(), None).model_dump_json())
+    assignment = RunConfig(spec=json.loads(sys.argv[1]), target="t", workers=1)
+    print(run_here(assignment, Driver(), None).model_dump_json())

@@ -5,11 +5,11 @@ from datetime import timedelta
 
 from latbench.regression.gate import gate
 from latbench.regression.history import History
-from latbench.regression.record import entry_of
+from latbench.regression.record import run_record_of
 from latbench.result.run import Result, TargetResult
 from latbench.spec.benchmark import BenchmarkSpec
 from latbench.spec.gate import Gate
-from latbench.verdict.build import conclude
+from latbench.verdict.build import build_result
 from support.nightly import latency, night
 
 HOSTILE = '</script></title><img src=x onerror="window.pwned=1"><script>window.pwned=1</script>\'{{7*7}}<!--'
@@ -87,7 +87,7 @@ def run(rates=(10,), targets=1, text="made-up-8b", target=None, cancelled=False,
         | (target or {})
         for name, speed in speeds.items()
     ]
-    return conclude(
+    return build_result(
         "made-up", BenchmarkSpec.model_validate(spec), list(map(TargetResult.model_validate, measured)), cancelled
     )
 
@@ -107,7 +107,7 @@ def nights(count=400, image="server"):
         result = night(number, ttft=ttft, setup={"image": f"{image}:v{era + 1}", "simulated": True}, **others)
         if number >= count - 5:
             result = gate(result, History(runs=entries), Gate())
-        entries.append(entry_of(result).model_copy(update={"accepted": number == count // 3}))
+        entries.append(run_record_of(result).model_copy(update={"accepted": number == count // 3}))
     return result, History(runs=entries)
 
 

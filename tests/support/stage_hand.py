@@ -3,7 +3,7 @@
 import itertools
 
 from latbench.driver import Measurements
-from latbench.kube.driver import ConfigMapSite
+from latbench.kube.driver import ConfigMapDriver
 from latbench.result.run import Setup, TargetResult
 from latbench.result.stage import StageResult
 from support.cluster import until
@@ -108,7 +108,7 @@ def new_pods(ns, name, component, count=1):
     return until(unplaced, explain=lambda: ns.status(name))
 
 
-class Coordinator(ConfigMapSite):
+class Coordinator(ConfigMapDriver):
     """Starts the next target's load pods, and claims its run."""
 
     def __init__(self, ns, name, workers=1, api=None, claim=True):

@@ -8,10 +8,10 @@ import pytest
 
 from latbench.manifest.reader import parse_spec
 from latbench.plan.backoff import MAX_PAUSE_S, MIN_PAUSE_S, Backoff
-from latbench.plan.commands import Briefing, Recording
-from latbench.plan.input_data import Material
+from latbench.plan.commands import TraceColumns, WorkerConfig
+from latbench.plan.input_data import InputData
 from latbench.plan.planner import Planner
-from latbench.plan.scheduler import Agenda
+from latbench.plan.scheduler import Scheduler
 from latbench.plan.sizing import longest_s, workers_for
 from latbench.plan.spreading import shuffled_rounds
 from latbench.protocol.reply import Reply
@@ -51,13 +51,13 @@ def test_the_pause_doubles_up_to_a_limit_and_a_success_resets_it():
 
 def test_a_replay_is_sent_once_between_repeats_of_it_with_other_text():
     lengths = np.array([100, 200, 300], "i4").tobytes()
-    material = Material(recording=Recording(np.array([0, 1, 2.0]).tobytes(), lengths, lengths), seconds=3)
-    planner = Planner(spec_of({"replay": {"trace": {"path": "t.csv"}}}), material)
-    agenda = Agenda(planner.leg(planner.stages(), 10), Briefing(0, 1, [], False))
-    agenda.retime([4.5, 7.5])
-    sent = [agenda.pop() for _ in range(10)]
+    input_data = InputData(recording=TraceColumns(np.array([0, 1, 2.0]).tobytes(), lengths, lengths), seconds=3)
+    planner = Planner(spec_of({"replay": {"trace": {"path": "t.csv"}}}), input_data)
+    scheduler = Scheduler(planner.stage_group(planner.stages(), 10), WorkerConfig(0, 1, [], False))
+    scheduler.retime([4.5, 7.5])
+    sent = [scheduler.pop() for _ in range(10)]
     assert [due.at_s for due in sent] == [0, 1, 2, 3, 4, 4.5, 5.5, 6.5, 7.5, 8.5]
-    assert [due.segment for due in sent] == [0] * 5 + [1] * 3 + [2] * 2
+    assert [due.period for due in sent] == [0] * 5 + [1] * 3 + [2] * 2
     assert [due.call.output_tokens for due in sent[5:8]] == [100, 200, 300]
     assert len({due.call.messages[0]["content"][:40] for due in sent}) == 10
 
@@ -71,8 +71,8 @@ def test_each_address_gets_one_request_a_round_in_no_fixed_order():
     ("load", "tokens", "timeout_s"), [({}, 100, 120), ({}, 3000, 810), ({"timeout": "8s"}, 3000, 8)]
 )
 def test_the_default_timeout_fits_the_longest_reply(load, tokens, timeout_s):
-    planner = Planner(spec_of(load, workload={"outputTokens": tokens}), Material())
-    assert planner.leg(planner.stages()[:1], 10).timeout_s == timeout_s
+    planner = Planner(spec_of(load, workload={"outputTokens": tokens}), InputData())
+    assert planner.stage_group(planner.stages()[:1], 10).timeout_s == timeout_s
 
 
 def test_a_search_gets_the_workers_that_its_highest_load_needs():

@@ -5,22 +5,22 @@ from datetime import UTC, datetime
 
 import pytest
 
-from latbench.analysis.stage import MOST_ERROR_KINDS
+from latbench.analysis.stage import MAX_ERROR_KINDS
 from latbench.driver import Measurements, Progress
 from latbench.kube.status import BenchmarkStatus, TargetStatus
-from latbench.kube.storage import MOST_MEASUREMENT_VALUES, PART_BYTES, pack_measurements, unpack_measurements
+from latbench.kube.storage import MAX_MEASUREMENT_VALUES, PART_BYTES, pack_measurements, unpack_measurements
 from latbench.manifest.reader import parse_spec
 from latbench.protocol import reply, tokens
 from latbench.regression import packing
-from latbench.regression.history import MOST_RUNS
+from latbench.regression.history import MAX_RUNS
 from latbench.report.formats import render_json
-from latbench.result.base import MOST_TEXT
-from latbench.result.run import MOST_RESULT_BYTES, Fault, Verdict
+from latbench.result.base import MAX_TEXT
+from latbench.result.run import MAX_RESULT_BYTES, Fault, Verdict
 from latbench.server_metrics.prometheus import READING_S
-from latbench.server_metrics.scrape import MOST_BODY_BYTES
-from latbench.server_metrics.series import MOST_PODS
+from latbench.server_metrics.scrape import MAX_BODY_BYTES
+from latbench.server_metrics.series import MAX_PODS
 from latbench.spec.size import json_bytes
-from latbench.verdict.build import conclude
+from latbench.verdict.build import build_result
 from latbench_operator.benchmark.status import ended, under_way, with_figures
 from support.largest import fullest_target, largest_spec
 from support.limits import STATED
@@ -57,13 +57,13 @@ def test_the_fullest_measurements_fit_a_config_map_with_all_that_a_verdict_rests
 
 
 def test_the_largest_result_can_be_read_again(spec, fullest):
-    one_target = len(render_json(conclude("huge", spec, [fullest])).encode())
+    one_target = len(render_json(build_result("huge", spec, [fullest])).encode())
     assert len(spec.targets) * one_target <= STATED["A result given to `report`, `compare` or `history`"]
 
 
 def test_the_status_of_the_largest_run_keeps_every_target(spec, stored):
     target = unpack_measurements(stored).target
-    result = conclude("huge", spec, [target.model_copy(update={"name": one.name}) for one in spec.targets])
+    result = build_result("huge", spec, [target.model_copy(update={"name": one.name}) for one in spec.targets])
     status = with_figures(ended(RESOURCE, BenchmarkStatus(), result.verdict, NOW), result)
     assert json_bytes(status.stored()) <= STATUS_BYTES
     assert status.abridged and len(status.targets) == len(spec.targets)
@@ -71,7 +71,7 @@ def test_the_status_of_the_largest_run_keeps_every_target(spec, stored):
 
 @pytest.mark.parametrize("character", ["x", "<", "😀"])
 def test_a_status_fits_its_budget_while_every_target_fails_and_after(spec, fullest, character):
-    text = character * MOST_TEXT
+    text = character * MAX_TEXT
     fault = Fault(reason="ServerCrashed", message=text, log=[text[:75]] * 20)
     fields = {"phase": "Collecting", "message": text, "error": fault, "progress": Progress(stage="s" * 70)}
     status = BenchmarkStatus(targets=[TargetStatus(name=one.name, **fields) for one in spec.targets])
@@ -81,7 +81,7 @@ def test_a_status_fits_its_budget_while_every_target_fails_and_after(spec, fulle
     status = ended(RESOURCE, status, verdict, NOW)
     assert json_bytes(status.stored()) <= STATUS_BYTES
     targets = [fullest.model_copy(update={"name": one.name, "error": fault, "stages": []}) for one in spec.targets]
-    assert json_bytes(with_figures(status, conclude("huge", spec, targets)).stored()) <= STATUS_BYTES
+    assert json_bytes(with_figures(status, build_result("huge", spec, targets)).stored()) <= STATUS_BYTES
 
 
 def test_the_other_budgets_are_as_stated():
@@ -89,19 +89,19 @@ def test_the_other_budgets_are_as_stated():
         STATED.items()
         >= {
             "Each ConfigMap of a stored result": PART_BYTES,
-            "A result given to `report`, `compare` or `history`": MOST_RESULT_BYTES,
-            "Runs in a schedule's history": MOST_RUNS,
-            "Kinds of error in a stage": MOST_ERROR_KINDS,
-            "Any text in a result": MOST_TEXT,
-            "JSON values in those measurements, an object counting as six": MOST_MEASUREMENT_VALUES,
-            "A schedule's history, unpacked": packing._MOST_BYTES,
+            "A result given to `report`, `compare` or `history`": MAX_RESULT_BYTES,
+            "Runs in a schedule's history": MAX_RUNS,
+            "Kinds of error in a stage": MAX_ERROR_KINDS,
+            "Any text in a result": MAX_TEXT,
+            "JSON values in those measurements, an object counting as six": MAX_MEASUREMENT_VALUES,
+            "A schedule's history, unpacked": packing._MAX_BYTES,
             "An error reply": tokens.ERROR_BYTES,
             "A reply's headers and framing, between bytes of its body": reply._HEAD_BYTES,
             "One event of a reply": reply._SPARE_BYTES,
             "A whole reply": reply._SPARE_BYTES,
             "Unfinished events and bodies in one worker": reply._ALL_HELD_BYTES,
             "Reading a target's samples from Prometheus": READING_S,
-            "An answer to a scrape": MOST_BODY_BYTES,
-            "Pods that are scraped": MOST_PODS,
+            "An answer to a scrape": MAX_BODY_BYTES,
+            "Pods that are scraped": MAX_PODS,
         }.items()
     )

@@ -5,7 +5,7 @@ import random
 import pytest
 
 from latbench.plan.prompts import question
-from latbench.protocol.calibration import FIRST_PROBE_WORDS, Calibration, PromptsCut
+from latbench.protocol.calibration import FIRST_PROBE_WORDS, LengthCalibrator, PromptsCut
 
 COUNTERS = {
     "words": lambda text: len(text.split()),
@@ -15,7 +15,7 @@ COUNTERS = {
 
 
 def calibrated(count, tokens):
-    calibration = Calibration(count, count(FIRST_PROBE_WORDS))
+    calibration = LengthCalibrator(count, count(FIRST_PROBE_WORDS))
     calibration.check_up_to(tokens)
     return calibration
 

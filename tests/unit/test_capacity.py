@@ -18,7 +18,7 @@ from latbench.capacity.evidence import (
 )
 from latbench.capacity.finding import capacity_of
 from latbench.simulator.batching import Hardware, Request, serve_in_virtual_time
-from latbench.spec.load import MOST_STAGES
+from latbench.spec.load import MAX_STAGES
 from latbench.spec.search import Search
 from support.virtual_search import run_probe, run_search
 
@@ -143,7 +143,7 @@ def test_any_history_ends_in_a_capacity_that_rests_on_a_valid_passing_probe(by):
         settings = {"max": draw.choice([None, 1, 2.5, 300]), "time_limit": draw.choice(["10s", "10m", "8h"])}
         search = Search(by=by, tolerance=draw.choice([0.01, 0.05, 0.5]), **settings)
         found, history = run_search(search, outcome_of)
-        assert len(history) <= MOST_STAGES
+        assert len(history) <= MAX_STAGES
         assert all(each.probe.level > 0 and each.probe.requests >= 1 for each in history)
         for count in range(len(history)):
             assert capacity_of(search, history[:count], "Interrupted").probes == count

@@ -7,18 +7,18 @@ from itertools import islice
 import pytest
 
 from latbench.analysis.attempts import is_worth_repeating
-from latbench.analysis.group_run import Course
-from latbench.analysis.record_store import Ledger
-from latbench.analysis.records import Flight, Health, pack
+from latbench.analysis.group_run import GroupRun
+from latbench.analysis.record_store import RecordStore
+from latbench.analysis.records import SentRequest, WorkerHealth, pack
 from latbench.analysis.stage import analyse
 from latbench.capacity.outage import outage_errors, silence_s
 from latbench.capacity.probing import find_capacity
-from latbench.driver import Assignment
+from latbench.driver import RunConfig
 from latbench.manifest.reader import parse_spec
-from latbench.plan.commands import Briefing
-from latbench.plan.input_data import Material
+from latbench.plan.commands import WorkerConfig
+from latbench.plan.input_data import InputData
 from latbench.plan.planner import Planner
-from latbench.plan.requests import first_call
+from latbench.plan.requests import first_request
 from latbench.protocol.events import Usage
 from latbench.protocol.reply import Reply
 from latbench.result.stage import Problem
@@ -32,22 +32,22 @@ def spec_of(load=(), **workload):
 
 
 def course_of(spec, requests, stage=None, health=None):
-    """Each request is a dict with `at_s`, and any of `took_s`, `gap_s`, `error`, `lag_s` and `doubt_s`."""
+    """Each request is a dict with `at_s`, and any of `took_s`, `gap_s`, `error`, `lag_s` and `uncertainty_s`."""
     stage = stage or Stage(name="s", rate=10, requests=len(requests))
-    leg, ledger = Planner(spec, Material()).leg([stage], 0), Ledger(1)
-    call, flights = first_call(leg, leg.segments[1], 0, Briefing(0, 1, [], False)), []
+    stage_group, record_store = Planner(spec, InputData()).stage_group([stage], 0), RecordStore(1)
+    call, sent_requests = first_request(stage_group, stage_group.periods[1], 0, WorkerConfig(0, 1, [], False)), []
     for request in requests:
         reply, took_s = Reply(True, 2), request.get("took_s", 0.1)
         reply.start_ns, reply.usage = 10**18, Usage(800, 2)
         reply.times = array("q", [10**18 + round(at_s * 1e9) for at_s in (took_s - request.get("gap_s", 0.01), took_s)])
-        reply.answer_ns, reply.first_doubt_ns = reply.times[0], round(request.get("doubt_s", 0) * 1e9)
+        reply.answer_ns, reply.first_uncertainty_ns = reply.times[0], round(request.get("doubt_s", 0) * 1e9)
         if "error" in request:
             reply.error, reply.times = (request["error"], "example"), array("q")
-        flights.append(Flight(call, reply, 1, request["at_s"], request.get("lag_s", 0), took_s))
-    batch = pack(flights)
-    batch.health = {1: Health(seconds=10, **(health or {}))}
-    ledger.add(0, batch)
-    return Course(spec, [stage], leg, ledger)
+        sent_requests.append(SentRequest(call, reply, 1, request["at_s"], request.get("lag_s", 0), took_s))
+    batch = pack(sent_requests)
+    batch.health = {1: WorkerHealth(seconds=10, **(health or {}))}
+    record_store.add(0, batch)
+    return GroupRun(spec, [stage], stage_group, record_store)
 
 
 @pytest.mark.parametrize(
@@ -99,9 +99,9 @@ def test_a_stage_is_repeated_only_where_that_can_help_and_does_no_harm(problems,
     ids=["growing queue", "rate limit", "shedding", "down", "hang"],
 )
 def test_an_outage_is_silent_and_an_overload_is_not(request_at, errors, silent_s):
-    course = course_of(spec_of(), [{"at_s": number / 10, **request_at(number / 10)} for number in range(100)])
-    assert list(outage_errors(course)) == errors
-    assert silence_s(course, idle_wait_s=0.1) == (silent_s and pytest.approx(silent_s, abs=0.25))
+    group_run = course_of(spec_of(), [{"at_s": number / 10, **request_at(number / 10)} for number in range(100)])
+    assert list(outage_errors(group_run)) == errors
+    assert silence_s(group_run, idle_wait_s=0.1) == (silent_s and pytest.approx(silent_s, abs=0.25))
 
 
 def test_the_pauses_of_a_low_rate_are_no_silence():
@@ -111,11 +111,11 @@ def test_the_pauses_of_a_low_rate_are_no_silence():
 def test_the_administrator_s_cap_on_a_search_s_rate_counts_every_turn():
     spec, rates = spec_of({"search": {"tolerance": 0.5}}, conversation={"turns": 20}), []
 
-    def run(stage, _warmup_s, _umpire):
+    def run(stage, _warmup_s, _early_stop):
         rates.append(stage.rate or 0)
-        course = course_of(spec, [{"at_s": number} for number in range(stage.requests)], stage)
-        return course, analyse(course, 1, [])
+        group_run = course_of(spec, [{"at_s": number} for number in range(stage.requests)], stage)
+        return group_run, analyse(group_run, 1, [])
 
-    assignment = Assignment(spec=spec, target="t", workers=1, most_rate=10)
+    assignment = RunConfig(spec=spec, target="t", workers=1, most_rate=10)
     *_, found = islice(find_capacity(spec.load.search, assignment, run), 10)
     assert (max(rates), found.rate, found.limited_by) == (0.5, 0.5, "Cap")

@@ -8,7 +8,7 @@ import pytest
 from latbench.regression.conditions import conditions_of
 from latbench.regression.files import read_history, read_result
 from latbench.regression.gate import gate, history_of
-from latbench.regression.history import Entry
+from latbench.regression.history import RunRecord
 from latbench.result.run import MEASUREMENT_METHOD, Setup
 from latbench.spec.benchmark import BenchmarkSpec
 from latbench.spec.gate import Gate
@@ -135,5 +135,5 @@ def test_conditions_that_change_with_the_release_hide_no_slowdown():
 
 def test_a_secret_that_an_earlier_release_stored_is_masked():
     run = {"name": "n", "finishedAt": "2030-01-01T00:00:00Z", "phase": "Passed", "reason": "Measured"}
-    setups = Entry.model_validate(run | {"setups": {"a": {"--passwd": "hunter22", "--port": "80"}}}).setups
+    setups = RunRecord.model_validate(run | {"setups": {"a": {"--passwd": "hunter22", "--port": "80"}}}).setups
     assert setups == {"a": {"--passwd": "***", "--port": "80"}}

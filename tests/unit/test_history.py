@@ -6,7 +6,7 @@ from datetime import timedelta
 import pytest
 
 from latbench.errors import BadInput
-from latbench.regression.history import MOST_RUNS, History, parse_history
+from latbench.regression.history import MAX_RUNS, History, parse_history
 from latbench.regression.packing import pack_history, unpack_history
 from latbench.regression.record import trimmed, unresolved
 from latbench.spec.benchmark import BenchmarkSpec
@@ -56,7 +56,7 @@ def test_a_regression_does_not_outlast_its_baseline():
     red = schedule.history.runs[-1]
     later = [red.model_copy(update={"finished_at": red.finished_at + timedelta(minutes=at)}) for at in range(500)]
     schedule.history = trimmed(schedule.history.merged(later))
-    assert len(schedule.history.runs) == MOST_RUNS + 20
+    assert len(schedule.history.runs) == MAX_RUNS + 20
     assert schedule.run(ttft=250).verdict.reason == "Regressed"
 
 

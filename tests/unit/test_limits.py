@@ -54,7 +54,7 @@ def test_a_file_that_is_too_large_or_unpacks_to_too_many_lines_is_refused_before
 
 
 def test_gzip_does_not_hide_a_files_size(tmp_path, monkeypatch):
-    monkeypatch.setattr(source, "MOST_FILE_BYTES", 2**22)
+    monkeypatch.setattr(source, "MAX_FILE_BYTES", 2**22)
     (path := tmp_path / "data").write_bytes(gzip.compress(b"{" * (2**22 + 1)))
     with pytest.raises(BadInput, match="larger than the limit"):
         read_prompts(str(path), 0)

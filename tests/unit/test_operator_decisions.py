@@ -6,15 +6,15 @@ import pytest
 
 from latbench.driver import Progress
 from latbench.errors import BadInput
-from latbench.kube.channel import Link
+from latbench.kube.channel import ControlChannel
 from latbench.kube.status import BenchmarkStatus, TargetStatus
 from latbench.manifest.reader import parse_spec
 from latbench_operator import locks
 from latbench_operator.benchmark.admission import admit
 from latbench_operator.benchmark.caps import over_other_cap
-from latbench_operator.benchmark.observe import View
+from latbench_operator.benchmark.observe import Observation
 from latbench_operator.benchmark.status import under_way
-from latbench_operator.names import Family
+from latbench_operator.names import ChildNames
 from latbench_operator.settings import Limits, Settings
 
 NOW = datetime(2026, 1, 1, tzinfo=UTC)
@@ -27,7 +27,7 @@ def spec_of(stage, **workload):
 
 def family(name):
     metadata = {"name": name, "namespace": "n", "uid": name, "generation": 1}
-    return Family({"apiVersion": "v", "kind": "k", "metadata": metadata, "spec": {"run": 1}}, "t")
+    return ChildNames({"apiVersion": "v", "kind": "k", "metadata": metadata, "spec": {"run": 1}}, "t")
 
 
 def turns(count):
@@ -65,8 +65,10 @@ def test_the_rate_cap_counts_every_turn(stage, workload, requests_per_s):
 def test_a_load_whose_own_kind_has_no_cap_is_held_to_the_other(stage, limits, words):
     spec, settings = spec_of(stage), Settings(image="i", limits=limits)
     status = TargetStatus(name="t", phase="Running", progress=Progress(stage="s", sent=100, at=10))
-    link = Link(progress=Progress(stage="s", sent=300, in_flight=50, at=12))
-    wait = over_other_cap(View(family("b"), spec, spec.targets[0], settings, NOW, status, [status], [], link=link))
+    link = ControlChannel(progress=Progress(stage="s", sent=300, in_flight=50, at=12))
+    wait = over_other_cap(
+        Observation(family("b"), spec, spec.targets[0], settings, NOW, status, [status], [], link=link)
+    )
     assert words in wait.message if words else wait is None
 
 

@@ -73,11 +73,11 @@ def test_others_requests_are_counted_and_prefill_pods_are_not(pods, others):
 
 
 @pytest.mark.parametrize(
-    ("readings", "doubt"),
+    ("readings", "uncertainty"),
     [((served(50, 100), served(20, 100)), "restarted"), (served(9, 100), "only 9 of"), ({"running": 0}, "neither")],
 )
-def test_a_count_that_can_hide_others_requests_says_so(readings, doubt):
-    assert doubt in other_requests(*scrapes(a=readings), OURS).doubt
+def test_a_count_that_can_hide_others_requests_says_so(readings, uncertainty):
+    assert uncertainty in other_requests(*scrapes(a=readings), OURS).uncertainty
 
 
 def test_a_request_counts_once_with_its_time_on_both_kinds_of_pod():

@@ -8,20 +8,20 @@ import pytest
 
 from latbench.errors import BadInput
 from latbench.manifest.reader import parse_spec
-from latbench.plan.arrivals import deal, due_times
-from latbench.plan.commands import Briefing
-from latbench.plan.input_data import Material, prepare, read_file
-from latbench.plan.lengths import table_of
+from latbench.plan.arrivals import due_times, shard
+from latbench.plan.commands import WorkerConfig
+from latbench.plan.input_data import InputData, prepare, read_file
+from latbench.plan.lengths import quantiles_of
 from latbench.plan.planner import Planner
 from latbench.plan.prompts import WORDS, passage, question
-from latbench.plan.requests import first_call, next_call
+from latbench.plan.requests import first_request, next_request
 from latbench.plan.sizing import workers_for
 from latbench.protocol.address import address_of, api_url
-from latbench.protocol.config import Route
-from latbench.spec.stages import expand_stages, first_leg
+from latbench.protocol.config import ClientConfig
+from latbench.spec.stages import expand_stages, first_stage_group
 from latbench.spec.workload import Distribution
 
-ALONE = Briefing(0, 1, [], False)
+ALONE = WorkerConfig(0, 1, [], False)
 
 
 def spec_of(*stages, **workload):
@@ -30,17 +30,17 @@ def spec_of(*stages, **workload):
     )
 
 
-def leg_of(stage, context=None, **workload):
-    planner = Planner(spec_of(stage, **workload), Material(), "m", context=lambda _: context)
-    return planner.leg(planner.stages()[:1], 0)
+def stage_group_of(stage, context=None, **workload):
+    planner = Planner(spec_of(stage, **workload), InputData(), "m", context=lambda _: context)
+    return planner.stage_group(planner.stages()[:1], 0)
 
 
 def times_of(**stage):
-    return np.concatenate(list(due_times(leg_of(stage).segments[1])))
+    return np.concatenate(list(due_times(stage_group_of(stage).periods[1])))
 
 
-def calls_of(leg, count):
-    return [first_call(leg, leg.segments[1], index, ALONE) for index in range(count)]
+def calls_of(stage_group, count):
+    return [first_request(stage_group, stage_group.periods[1], index, ALONE) for index in range(count)]
 
 
 @pytest.mark.parametrize(
@@ -74,8 +74,8 @@ def test_a_ramp_follows_its_line(first, last):
 
 @pytest.mark.parametrize("workers", [1, 3, 64])
 def test_workers_share_one_schedule(workers):
-    segment = leg_of({"rate": 100, "requests": 2500}).segments[1]
-    dealt = sorted((number, at_s) for worker in range(workers) for at_s, number in deal(segment, worker, workers))
+    period = stage_group_of({"rate": 100, "requests": 2500}).periods[1]
+    dealt = sorted((number, at_s) for worker in range(workers) for at_s, number in shard(period, worker, workers))
     assert dealt == list(enumerate(times_of(rate=100, requests=2500)))
 
 
@@ -89,7 +89,7 @@ def test_only_a_ramp_joins_stages():
         {"rate": 3},
     ]
     stages = expand_stages(spec_of(*stages).load)
-    assert [len(first_leg(stages[start:])) for start in (0, 1, 4)] == [1, 3, 1]
+    assert [len(first_stage_group(stages[start:])) for start in (0, 1, 4)] == [1, 3, 1]
     assert [stage.name for stage in stages[-2:]] == ["rate-3", "rate-3.2"]
 
 
@@ -97,8 +97,8 @@ def test_a_sweep_gives_one_stage_for_each_value():
     spec = spec_of(
         {"concurrency": 1, "sweep": {"promptTokens": [128, 4096]}}, {"name": "r", "sweep": {"rate": [0.5, 2]}}
     )
-    planner = Planner(spec, Material())
-    found = [(stage.name, stage.rate, planner.molds(stage)[0].prompt_tokens) for stage in planner.stages()]
+    planner = Planner(spec, InputData())
+    found = [(stage.name, stage.rate, planner.templates(stage)[0].prompt_tokens) for stage in planner.stages()]
     assert found == [
         ("prompt-128", None, [128]),
         ("prompt-4096", None, [4096]),
@@ -115,11 +115,13 @@ def test_text_has_exactly_its_words(words):
 
 def test_lengths_repeat_between_runs_and_prompts_never_do():
     lengths = {"distribution": "Uniform", "min": 50, "max": 500}
-    first, second = (calls_of(leg_of({"rate": 5}, promptTokens=lengths, outputTokens=lengths), 1000) for _ in range(2))
-    assert [(call.prompt_tokens, call.output_tokens) for call in first] == [
-        (call.prompt_tokens, call.output_tokens) for call in second
+    first, second = (
+        calls_of(stage_group_of({"rate": 5}, promptTokens=lengths, outputTokens=lengths), 1000) for _ in range(2)
+    )
+    assert [(request.prompt_tokens, request.output_tokens) for request in first] == [
+        (request.prompt_tokens, request.output_tokens) for request in second
     ]
-    starts = [tuple(call.messages[0]["content"].split()[:6]) for call in first + second]
+    starts = [tuple(request.messages[0]["content"].split()[:6]) for request in first + second]
     assert len(set(starts)) == 2000
     assert len({start[0] for start in starts[:256]}) == 256
 
@@ -134,31 +136,31 @@ def test_lengths_repeat_between_runs_and_prompts_never_do():
     ],
 )
 def test_a_distribution_has_the_moments_that_were_asked_for(given, mean, stddev):
-    table = np.array(table_of(Distribution.model_validate(given)))
+    table = np.array(quantiles_of(Distribution.model_validate(given)))
     assert (table.mean(), table.std()) == (pytest.approx(mean, rel=0.002), pytest.approx(stddev, rel=0.01))
 
 
 def test_shared_prefixes_come_in_their_groups_and_differ_after():
-    calls = calls_of(leg_of({"rate": 5}, promptTokens=300, sharedPrefix={"tokens": 200, "groups": 3}), 100)
-    texts = [call.messages[0]["content"].split() for call in calls]
+    calls = calls_of(stage_group_of({"rate": 5}, promptTokens=300, sharedPrefix={"tokens": 200, "groups": 3}), 100)
+    texts = [request.messages[0]["content"].split() for request in calls]
     assert {len(text) for text in texts} == {300}
     assert (len({tuple(text[:200]) for text in texts}), len({tuple(text[:201]) for text in texts})) == (3, 100)
 
 
 def test_a_mix_follows_its_weights_and_overrides():
     mix = [{"name": "a", "weight": 3, "model": "small", "outputTokens": 5}, {"name": "b", "extraBody": {"top_p": None}}]
-    calls = calls_of(leg_of({"rate": 5}, mix=mix, outputTokens=9, extraBody={"top_p": 0.5}), 4000)
+    calls = calls_of(stage_group_of({"rate": 5}, mix=mix, outputTokens=9, extraBody={"top_p": 0.5}), 4000)
     bodies = Counter(
         (body["model"], body["max_tokens"], body.get("top_p"))
-        for body in (json.loads(call.body(True)) for call in calls)
+        for body in (json.loads(request.body(True)) for request in calls)
     )
     assert bodies == {("small", 5, 0.5): pytest.approx(3000, abs=100), ("m", 9, None): pytest.approx(1000, abs=100)}
 
 
 def test_a_later_turn_carries_the_answer_and_answers_its_tool_calls():
-    [call] = calls_of(leg_of({"rate": 5}, conversation={"turns": 3}), 1)
-    second = next_call(call, {"role": "assistant", "content": "Hi"}, 900)
-    third = next_call(second, {"role": "assistant", "content": "", "tool_calls": [{"id": "c1"}]}, 1000)
+    [request] = calls_of(stage_group_of({"rate": 5}, conversation={"turns": 3}), 1)
+    second = next_request(request, {"role": "assistant", "content": "Hi"}, 900)
+    third = next_request(second, {"role": "assistant", "content": "", "tool_calls": [{"id": "c1"}]}, 1000)
     assert [message["role"] for message in third.messages] == ["user", "assistant", "user", "assistant", "tool"]
     assert (third.messages[1]["content"], third.messages[4]["tool_call_id"], third.reusable_tokens) == (
         "Hi",
@@ -181,17 +183,17 @@ def test_a_trace_s_prompts_share_just_the_blocks_that_its_ids_share(tmp_path, sp
         }
     )
     planner = Planner(spec, prepare(spec, read_file(spec, str(path))))
-    calls = calls_of(planner.leg(planner.stages(), 10), 6)
-    texts = [call.messages[0]["content"].split() for call in calls]
+    calls = calls_of(planner.stage_group(planner.stages(), 10), 6)
+    texts = [request.messages[0]["content"].split() for request in calls]
     assert {len(text) for text in texts} == {1536}
     shared = [sum(text[:end] == texts[0][:end] for end in (512, 1024, 1536)) for text in texts[1:]]
-    assert shared == [call.reusable_tokens // 512 for call in calls[1:]] == [2, 0, 1, 0, 3]
+    assert shared == [request.reusable_tokens // 512 for request in calls[1:]] == [2, 0, 1, 0, 3]
 
 
 def test_lengths_past_the_context_are_refused_because_vllm_would_cut_them():
-    assert leg_of({"rate": 1}, context=900)
+    assert stage_group_of({"rate": 1}, context=900)
     with pytest.raises(BadInput, match=r"900 tokens.* 899"):
-        leg_of({"rate": 1}, context=899)
+        stage_group_of({"rate": 1}, context=899)
 
 
 def test_workers_are_sized_from_the_load():
@@ -233,7 +235,7 @@ def test_a_secret_that_would_be_stored_with_the_result_is_refused_and_not_repeat
 
 def test_a_key_cannot_add_a_header(monkeypatch):
     monkeypatch.setenv("KEY", "abc\n")
-    assert b"authorization: Bearer abc\r\n" in address_of(Route([], True, key_variable="KEY"), "http://h").head
+    assert b"authorization: Bearer abc\r\n" in address_of(ClientConfig([], True, key_variable="KEY"), "http://h").head
     monkeypatch.setenv("KEY", "abc\r\nx-admin: 1")
     with pytest.raises(BadInput, match="one line"):
-        address_of(Route([], True, key_variable="KEY"), "http://h")
+        address_of(ClientConfig([], True, key_variable="KEY"), "http://h")

@@ -166,23 +166,27 @@ def test_a_tool_call_is_put_together_for_the_next_turn():
 def test_a_late_read_doubts_only_the_tokens_that_its_stamp_is_not_for():
     reply = Reply(True, 9)
     reply.feed(HEAD + chunk(event({"role": "assistant"}) + event("a")), MS)
-    assert not reply.blur(0, 7)
+    assert not reply.mark_late_read(0, 7)
     reply = Reply(True, 9)
     reply.feed(HEAD + chunk(event("a") + event("b")), MS)
-    assert reply.blur(0, 7) and (reply.first_doubt_ns, reply.last_doubt_ns) == (7, 0)
+    assert reply.mark_late_read(0, 7) and (reply.first_uncertainty_ns, reply.last_uncertainty_ns) == (7, 0)
     reply.feed(chunk(event("c", "stop") + usage(1, 3)), 2 * MS)
-    assert reply.blur(2, 5) and reply.last_doubt_ns == 5
+    assert reply.mark_late_read(2, 5) and reply.last_uncertainty_ns == 5
 
 
 def test_a_late_read_keeps_its_doubt_when_empty_events_prove_to_be_tokens():
     reply = Reply(True, 9)
     reply.feed(HEAD + chunk(event({"role": "assistant"}) + event("")), 10 * MS)
-    reply.blur(0, 4 * MS, stamped=False)
+    reply.mark_late_read(0, 4 * MS, stamped=False)
     reply.feed(chunk(event(" a")), 20 * MS)
     reply.feed(chunk(event(" b") + event(" c")), 40 * MS)
-    reply.blur(1, 9 * MS)
+    reply.mark_late_read(1, 9 * MS)
     reply.feed(chunk(event(" d", "length") + usage(1, 5)) + b"0\r\n\r\n", 50 * MS)
-    assert (times_ms(reply), list(reply.blurred), reply.first_doubt_ns) == ([10, 20, 40, 40, 50], [2, 3], 4 * MS)
+    assert (times_ms(reply), list(reply.untimed_gaps), reply.first_uncertainty_ns) == (
+        [10, 20, 40, 40, 50],
+        [2, 3],
+        4 * MS,
+    )
 
 
 def test_an_event_that_is_never_completed_fails_the_reply():
@@ -277,15 +281,15 @@ def test_a_stream_that_is_read_many_tokens_at_a_time_becomes_urgent_a_read_befor
     reply.feed(HEAD + chunk(event("a")), MS)
     for number in range(4):
         reply.feed(chunk(event("a")) * 20, (number + 2) * MS)
-        reply.blur(len(reply.times) - 20, 200 * MS)
+        reply.mark_late_read(len(reply.times) - 20, 200 * MS)
         urgent.append(reply.is_urgent)
     assert urgent == [False, False, False, True]
 
 
-@pytest.mark.parametrize(("doubt_ms", "blurred"), [(3, []), (5, [1])])
-def test_a_gap_is_left_out_only_if_its_doubt_is_over_a_hundredth_of_it(doubt_ms, blurred):
+@pytest.mark.parametrize(("uncertainty_ms", "untimed_gaps"), [(3, []), (5, [1])])
+def test_a_gap_is_left_out_only_if_its_doubt_is_over_a_hundredth_of_it(uncertainty_ms, untimed_gaps):
     reply = Reply(True, 2)
     reply.feed(HEAD + chunk(event("a")), MS)
     reply.feed(chunk(event("b", "length") + usage(1, 2)), 401 * MS)
-    assert reply.blur(1, doubt_ms * MS)
-    assert (list(reply.blurred), reply.last_doubt_ns) == (blurred, doubt_ms * MS)
+    assert reply.mark_late_read(1, uncertainty_ms * MS)
+    assert (list(reply.untimed_gaps), reply.last_uncertainty_ns) == (untimed_gaps, uncertainty_ms * MS)

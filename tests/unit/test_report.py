@@ -7,7 +7,7 @@ from latbench.manifest.reader import read_manifest
 from latbench.regression.history import History
 from latbench.report import answer, charts, setup
 from latbench.report.html import render
-from latbench.report.timeline import MOST_POINTS, timelines
+from latbench.report.timeline import MAX_POINTS, timelines
 from latbench.report.trend import trends
 from latbench.report.views import outline
 from latbench.result.stage import Problem
@@ -132,7 +132,7 @@ def test_a_condensed_timeline_keeps_its_spike():
     result.targets[0].stages[3].timeline[17].ttft_p95_ms = 54321
     points = timelines(outline(result))["pool-a"][1]["series"][1]["points"]
     assert (3 * 75 + 17.5, 54321) in points
-    assert len(points) <= MOST_POINTS + 20
+    assert len(points) <= MAX_POINTS + 20
 
 
 def test_the_trend_has_the_gates_band_and_the_changes_to_the_set_up():

@@ -2,7 +2,7 @@ import random
 from datetime import UTC, datetime, timedelta
 
 from latbench.spec.schedule import ScheduleSpec
-from latbench_operator.schedule.decide import RUN_NOW, decide, surplus
+from latbench_operator.schedule.decide import RUN_NOW, decide, runs_to_prune
 from latbench_operator.schedule.status import ScheduleStatus
 from support.nightly import SPEC
 
@@ -97,4 +97,4 @@ def test_pruning_counts_passed_and_other_runs_apart_and_spares_the_active():
     limits = {"successfulRunsHistoryLimit": 2, "failedRunsHistoryLimit": 1}
     spec = ScheduleSpec.model_validate(Cluster(**limits).body["spec"])
     runs = [run(*each) for each in enumerate(["Running", "Failed", "Passed", "Error", "Passed", "Passed"])]
-    assert sorted(each["day"] for each in surplus(spec, runs)) == [1, 2]
+    assert sorted(each["day"] for each in runs_to_prune(spec, runs)) == [1, 2]

@@ -8,7 +8,7 @@ from latbench.result.stage import StageLoad
 from latbench.server_metrics.analysis import attach_server_figures, stage_figures
 from latbench.server_metrics.findings import server_problems
 from latbench.server_metrics.gpu import MEMORY, POWER, UTILIZATION, Gpu, with_gpu_figures
-from latbench.server_metrics.series import MOST_SAMPLES, Outage, Pod, Series, signals
+from latbench.server_metrics.series import MAX_SAMPLES, Outage, Pod, Series, signals
 from support.figures import stage_at, window
 
 
@@ -116,7 +116,7 @@ def test_gauges_add_up_over_pods_that_are_sampled_at_different_moments():
 
 def test_a_day_of_samples_stays_small_and_keeps_its_counts():
     server = pod(range(0, 86_401, 2), requests=float)
-    assert len(server.samples) <= MOST_SAMPLES
+    assert len(server.samples) <= MAX_SAMPLES
     assert figures({"a": server}, window(0, 86_400)).requests == 86_400
     assert figures({"a": server}, window(86_300, 100)).requests == 100
     assert figures({"a": server}, window(3600, 3600)).requests == pytest.approx(3600, rel=0.1)

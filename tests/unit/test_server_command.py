@@ -11,7 +11,7 @@ from latbench.errors import BadInput
 from latbench.kube.gpus import gpu_counts
 from latbench.manifest.reader import parse_spec
 from latbench_operator.manifests.servers import server_pods
-from latbench_operator.names import Family
+from latbench_operator.names import ChildNames
 from latbench_operator.pods.setup import setup_of
 from latbench_operator.pods.shell import effective_words, server_words, with_arguments
 from latbench_operator.pods.variables import masked_output
@@ -32,7 +32,7 @@ def gpus(count, **others):
 def clone(container, **vllm):
     spec = parse_spec({"targets": [{"name": "t", "vllm": {"fromDeployment": "llm", **vllm}}]})
     template = {"spec": {"containers": [{"name": "server", "image": "vllm:1", **container}]}}
-    [pod] = server_pods(Family(BENCHMARK, "t"), spec, spec.targets[0].vllm, {"spec": {"template": template}})
+    [pod] = server_pods(ChildNames(BENCHMARK, "t"), spec, spec.targets[0].vllm, {"spec": {"template": template}})
     return pod["spec"]["containers"][0]
 
 

@@ -11,7 +11,7 @@ from latbench.result.capacity import Capacity
 from latbench.result.run import Fault, Setup, TargetResult
 from latbench.result.stage import Problem, Requests, StageLoad
 from latbench.spec.benchmark import BenchmarkSpec
-from latbench.verdict.build import conclude
+from latbench.verdict.build import build_result
 from latbench.verdict.cost import Offer, break_even
 from support.figures import stage_at
 
@@ -23,7 +23,7 @@ INVALID = {"valid": False, "problems": [Problem(kind="LateReads", effect="Invali
 
 def result_of(prices, targets, **spec):
     listed = [{"name": name, "url": "http://llm", "price": price} for name, price in prices.items()]
-    return conclude("c", BenchmarkSpec.model_validate({"targets": listed, **spec}), targets)
+    return build_result("c", BenchmarkSpec.model_validate({"targets": listed, **spec}), targets)
 
 
 def compare(prices, targets, **spec):
@@ -199,6 +199,8 @@ def test_a_comparison_repeats_no_secret():
     bodies = {"a": {"api_key": key}, "b": {"top_k": 1}, "c": {}}
     listed = [{"name": name, "url": "http://llm", "price": GPU, "extraBody": body} for name, body in bodies.items()]
     refused = TargetResult(name="c", error=Fault(reason="KeyRefused", message=f"bad key {key}"))
-    result = conclude("c", BenchmarkSpec(targets=listed), [staged("a", stage_at()), staged("b", stage_at()), refused])
+    result = build_result(
+        "c", BenchmarkSpec(targets=listed), [staged("a", stage_at()), staged("b", stage_at()), refused]
+    )
     assert result.comparison.differences[0].startswith("extraBody")
     assert key not in result.model_dump_json()

@@ -8,7 +8,7 @@ from latbench.manifest.reader import parse_spec
 from latbench.regression.files import read_history, read_result
 from latbench.report.formats import FORMATS
 from latbench.result.run import Fault, TargetResult
-from latbench.verdict.build import conclude
+from latbench.verdict.build import build_result
 from support.control_plane import ROOT
 
 SECRET = "canary-0123456789"
@@ -47,5 +47,5 @@ def test_all_else_in_it_is_kept_and_its_history_is_masked(stored):
 def test_a_new_result_hides_a_key_in_the_request_body_that_the_server_repeats():
     spec = parse_spec({"targets": [{"name": "a", "url": "https://llm.example", "extraBody": {"api_key": SECRET}}]})
     target = TargetResult(name="a", error=Fault(reason="Rejected", message=f"unknown key {SECRET}"))
-    text = FORMATS["json"].render(conclude("run", spec, [target]))
+    text = FORMATS["json"].render(build_result("run", spec, [target]))
     assert "unknown key [hidden]" in text and "canary" not in text

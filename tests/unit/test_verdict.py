@@ -12,7 +12,7 @@ from latbench.report.formats import FORMATS
 from latbench.report.views import outline
 from latbench.result.run import TargetResult, Totals
 from latbench.spec.benchmark import BenchmarkSpec
-from latbench.verdict.build import conclude
+from latbench.verdict.build import build_result
 from latbench.verdict.diagnosis import diagnose
 from support import reports
 
@@ -62,7 +62,7 @@ def test_an_objective_that_missing_work_may_have_decided_is_no_pass(fields, cure
     assert cure in result.verdict.reasons[0]
     assert answer.headline(outline(result))[0] == "This run cannot tell whether the objectives hold."
     assert "<error" in FORMATS["junit"].render(result)
-    again = conclude("again", BenchmarkSpec.model_validate(result.spec), result.targets)
+    again = build_result("again", BenchmarkSpec.model_validate(result.spec), result.targets)
     assert again.targets == result.targets
 
 
@@ -91,7 +91,7 @@ def test_an_inconclusive_target_leaves_the_verdict_open_only_where_it_could_deci
     stages = {"a": stage(**short("output", 20, 100)), "b": reports.stage(0, other_rate)}
     spec = BenchmarkSpec(targets=[{"name": name, "url": "http://llm"} for name in stages], pass_when=pass_when)
     targets = [TargetResult(name=name, stages=[one]) for name, one in stages.items()]
-    assert conclude("c", spec, targets).verdict.phase == phase
+    assert build_result("c", spec, targets).verdict.phase == phase
 
 
 def all_failed(kind, **fields):
@@ -134,7 +134,7 @@ def test_a_stage_that_ended_in_its_warm_up_claims_no_count_of_failures():
     assert "20 of the last 20" in result.verdict.reasons[0]
     assert "crashed or restarted" in result.verdict.reasons[0]
     result.targets[0].totals = Totals(warmup={"requests": 22, "failed": 22})
-    result = conclude("again", BenchmarkSpec.model_validate(result.spec), result.targets)
+    result = build_result("again", BenchmarkSpec.model_validate(result.spec), result.targets)
     assert result.verdict.reasons[1] == "pool-a: every request failed once the load began"
     assert answer.headline(outline(result))[0] == "Every request to pool-a failed at 10 requests/s."
 

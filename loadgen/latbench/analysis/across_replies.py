@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from latbench.analysis.record_store import Ledger
+from latbench.analysis.record_store import RecordStore
 from latbench.analysis.records import Ending, Records
 from latbench.protocol.counting import MAX_CONTROL_TOKENS
 
@@ -12,10 +12,10 @@ _MIN_UNOPENED_SHARE = 0.1
 """A model that runs on past its end under ignore_eos writes a stray closing tag now and then."""
 
 
-def correct_records(ledger: Ledger) -> None:
+def correct_records(record_store: RecordStore) -> None:
     """Safe to call again after more records have come."""
-    _fail_cut_replies(ledger)
-    _drop_answers_that_were_thinking(ledger.records)
+    _fail_cut_replies(record_store)
+    _drop_answers_that_were_thinking(record_store.records)
 
 
 def _cut_short(records: Records) -> NDArray[np.bool_]:
@@ -34,21 +34,21 @@ def _cut_short(records: Records) -> NDArray[np.bool_]:
     return early if honours_ignore_eos else np.zeros(len(records), bool)
 
 
-def _fail_cut_replies(ledger: Ledger) -> None:
-    records = ledger.records
+def _fail_cut_replies(record_store: RecordStore) -> None:
+    records = record_store.records
     cut = _cut_short(records) & records["ok"]
-    for segment in np.unique(records["segment"][cut]).tolist():
-        own = records[cut & (records["segment"] == segment)]
+    for period in np.unique(records["period"][cut]).tolist():
+        own = records[cut & (records["period"] == period)]
         example = (
             f"the reply ended with finish_reason stop after {own['output_tokens'][0]} of"
             f" {own['planned_output_tokens'][0]} tokens, though the server honours ignore_eos. A gateway does that when"
             " its upstream fails, so see its log. If the model may end replies, set extraBody: {ignore_eos: false}"
         )
-        earlier, example = ledger.errors[segment].get(CUT_SHORT, (0, example))
-        ledger.errors[segment][CUT_SHORT] = earlier + len(own), example
-        ledger.failed += len(own)
-    for place in np.flatnonzero(cut).tolist() if ledger.labels else []:
-        ledger.labels[place] = ledger.labels[place][0], CUT_SHORT
+        earlier, example = record_store.errors[period].get(CUT_SHORT, (0, example))
+        record_store.errors[period][CUT_SHORT] = earlier + len(own), example
+        record_store.failed += len(own)
+    for place in np.flatnonzero(cut).tolist() if record_store.labels else []:
+        record_store.labels[place] = record_store.labels[place][0], CUT_SHORT
     records["ok"][cut] = False
     for name in ("ttft_ms", "ttfo_ms", "tpot_ms", "e2e_ms"):
         records[name][cut] = np.nan

@@ -1,30 +1,30 @@
-"""A leg with its records: what every stage's result is made from."""
+"""A stage group with its records: what every stage's result is made from."""
 
 from dataclasses import dataclass, field
 
 import numpy as np
 from numpy.typing import NDArray
 
-from latbench.analysis.record_store import Ledger
+from latbench.analysis.record_store import RecordStore
 from latbench.analysis.records import Records
-from latbench.plan.commands import Leg
+from latbench.plan.commands import StageGroup
 from latbench.result.run import Tally
 from latbench.spec.benchmark import BenchmarkSpec
 from latbench.spec.load import Stage
 
 
 @dataclass
-class Course:
-    """A leg, and what came of it. Segment 0 is the warm-up, and segment n is the nth stage."""
+class GroupRun:
+    """A stage group, and what came of it. Period 0 is the warm-up, and period n is the nth stage."""
 
     spec: BenchmarkSpec
     stages: list[Stage]
-    leg: Leg
-    ledger: Ledger
+    stage_group: StageGroup
+    record_store: RecordStore
     idle_at: float = 0
     """Unix time at which the server was last seen without our load."""
     origin: float = 0
-    """Unix time at which the leg began."""
+    """Unix time at which the stage group began."""
     stopped_s: float = float("inf")
     still_slowing: bool = False
     """Whether the warm-up reached its limit while replies were still getting slower."""
@@ -53,5 +53,5 @@ def tally(records: Records) -> Tally:
 
 
 def ends_s(records: Records) -> NDArray[np.float64]:
-    """When each request ended, from the start of the leg."""
+    """When each request ended, from the start of the stage group."""
     return np.asarray(records["start_s"] + records["took_ms"] / 1e3)

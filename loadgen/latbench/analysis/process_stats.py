@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 
-class Vitals(NamedTuple):
+class ProcessStats(NamedTuple):
     at_s: float
     cpu_s: float
     starved_s: float
@@ -35,14 +35,14 @@ _CPU_STAT = _cpu_stat_file()
 _SCHEDSTAT = Path("/proc/self/schedstat")
 
 
-def read_vitals() -> Vitals:
+def read_process_stats() -> ProcessStats:
     words = _text(_CPU_STAT).split()
     stat = dict(zip(words[::2], words[1::2], strict=True))
     throttled_s = int(stat.get("throttled_usec", 0)) / 1e6 + int(stat.get("throttled_time", 0)) / 1e9
     starved_s = int((_text(_SCHEDSTAT) or "0 0").split()[1]) / 1e9
     before, wall, after = time.monotonic(), time.time(), time.monotonic()
-    return Vitals(after, time.process_time(), starved_s, throttled_s, wall - after, wall - before)
+    return ProcessStats(after, time.process_time(), starved_s, throttled_s, wall - after, wall - before)
 
 
-def clock_step_s(earlier: Vitals, later: Vitals) -> float:
+def clock_step_s(earlier: ProcessStats, later: ProcessStats) -> float:
     return max(later.earliest_offset_s - earlier.latest_offset_s, earlier.earliest_offset_s - later.latest_offset_s, 0)

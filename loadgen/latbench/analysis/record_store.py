@@ -1,4 +1,4 @@
-"""Merges the workers' batches into one account of a leg."""
+"""Merges the workers' batches into one account of a stage group."""
 
 from collections import defaultdict
 from dataclasses import dataclass
@@ -7,9 +7,9 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from latbench.analysis.percentiles import Sample
-from latbench.analysis.records import GAP_STEP, RECORD, SLICE_S, Batch, Health, Records
+from latbench.analysis.records import GAP_STEP, RECORD, SLICE_S, Batch, Records, WorkerHealth
 
-MOST_BLURRED = 0.05
+MAX_UNTIMED_GAP_SHARE = 0.05
 
 
 def _grown(counts: NDArray[np.float64], size: int) -> NDArray[np.float64]:
@@ -20,7 +20,7 @@ def _grown(counts: NDArray[np.float64], size: int) -> NDArray[np.float64]:
 
 @dataclass(frozen=True)
 class PooledGaps:
-    """One segment's gaps between token events."""
+    """One period's gaps between token events."""
 
     histograms: list[tuple[int, int, NDArray[np.float64]]]
     """Each with its class and turn."""
@@ -36,13 +36,13 @@ class PooledGaps:
         return Sample(np.exp(buckets * GAP_STEP) / 1e6, total[buckets])
 
 
-class Ledger:
+class RecordStore:
     def __init__(self, workers: int) -> None:
         self.latest = [Batch() for _ in range(workers)]
-        self.health: dict[int, dict[int, Health]] = defaultdict(dict)
-        """By segment, then by worker."""
+        self.health: dict[int, dict[int, WorkerHealth]] = defaultdict(dict)
+        """By period, then by worker."""
         self.errors: dict[int, dict[str, tuple[int, str]]] = defaultdict(dict)
-        """By segment, then by kind: the count and the first example."""
+        """By period, then by kind: the count and the first example."""
         self.labels: list[tuple[str, str]] = []
         self.count = self.failed = self.cut_off = 0
         self._records = np.empty(0, RECORD)
@@ -52,14 +52,14 @@ class Ledger:
     def add(self, worker: int, batch: Batch) -> None:
         self.latest[worker] = batch
         self.labels += batch.labels
-        for segment, health in batch.health.items():
-            self.health[segment][worker] = health
-        for segment, kind, count, example in batch.errors:
+        for period, health in batch.health.items():
+            self.health[period][worker] = health
+        for period, kind, count, example in batch.errors:
             if kind == "CutOff":
                 self.cut_off += count
                 continue
-            before, example = self.errors[segment].get(kind, (0, example))
-            self.errors[segment][kind] = before + count, example
+            before, example = self.errors[period].get(kind, (0, example))
+            self.errors[period][kind] = before + count, example
             self.failed += count
         records = np.frombuffer(batch.records, RECORD)
         start, self.count = self.count, self.count + len(records)
@@ -68,7 +68,7 @@ class Ledger:
             self._records[:start] = earlier
         self._records[start : self.count] = records
         for gaps in batch.gaps:
-            key, buckets = (gaps.segment, gaps.kind, gaps.turn, gaps.sampled), np.frombuffer(gaps.buckets, "u2")
+            key, buckets = (gaps.period, gaps.kind, gaps.turn, gaps.sampled), np.frombuffer(gaps.buckets, "u2")
             self._gaps[key] = _grown(self._gaps[key], int(buckets.max(initial=0)) + 1)
             self._gaps[key][buckets] += np.frombuffer(gaps.counts, "u4")
         tokens = np.frombuffer(batch.tokens)
@@ -88,20 +88,20 @@ class Ledger:
     def settled(self) -> int:
         return min(batch.settled for batch in self.latest)
 
-    def blurred_share(self, segment: int, sampled_only: bool = False) -> float:
+    def untimed_gap_share(self, period: int, sampled_only: bool = False) -> float:
         """How many of the gaps between token events could not be timed."""
         records = self.records
-        chosen = (records["segment"] == segment) & records["ok"] & (records["sampled"] | (not sampled_only))
+        chosen = (records["period"] == period) & records["ok"] & (records["sampled"] | (not sampled_only))
         gaps = (records["events"][chosen] - 1).sum(dtype=np.int64)
-        return float(records["blurred"][chosen].sum(dtype=np.int64) / max(gaps, 1))
+        return float(records["untimed_gaps"][chosen].sum(dtype=np.int64) / max(gaps, 1))
 
-    def gaps(self, segment: int) -> PooledGaps:
+    def gaps(self, period: int) -> PooledGaps:
         # Late reads swallow short gaps more often than long ones, so the gaps that they leave would mislead.
-        sampled = self.blurred_share(segment) > MOST_BLURRED
+        sampled = self.untimed_gap_share(period) > MAX_UNTIMED_GAP_SHARE
         histograms = [
             (kind, turn, counts)
             for (own, kind, turn, in_sample), counts in list(self._gaps.items())
-            if own == segment and (in_sample or not sampled)
+            if own == period and (in_sample or not sampled)
         ]
         return PooledGaps(histograms, sampled)
 

@@ -8,20 +8,20 @@ import numpy as np
 from msgspec import Struct, field
 from numpy.typing import NDArray
 
-from latbench.plan.requests import Call
+from latbench.plan.requests import Request
 from latbench.protocol.counting import AT_ONCE_NS, TokenCount
 from latbench.protocol.finish_reasons import AT_LIMIT
 from latbench.protocol.reply import Reply
 
 RECORD = np.dtype(
     [
-        ("start_s", "f8"),  # from the start of the leg
+        ("start_s", "f8"),  # from the start of the stage group
         *[(name, "f4") for name in ("lag_ms", "took_ms", "connect_ms", "ttft_ms", "ttfo_ms", "tpot_ms", "e2e_ms")],
-        *[(f"{name}_doubt_ms", "f4") for name in ("ttft", "ttfo", "e2e")],
-        *[(name, "i4") for name in ("prompt_tokens", "output_tokens", "cached_tokens", "events", "blurred")],
+        *[(f"{name}_uncertainty_ms", "f4") for name in ("ttft", "ttfo", "e2e")],
+        *[(name, "i4") for name in ("prompt_tokens", "output_tokens", "cached_tokens", "events", "untimed_gaps")],
         *[(name, "i4") for name in ("planned_prompt_tokens", "planned_output_tokens", "reusable_tokens", "group")],
         *[(name, "i4") for name in ("hidden_tokens", "timed_tokens")],
-        *[(name, "u1") for name in ("segment", "kind", "turn", "mismatch", "ending")],
+        *[(name, "u1") for name in ("period", "kind", "turn", "mismatch", "ending")],
         *[(name, "?") for name in ("ok", "cut_off", "sampled", "counted", "forced_length", "had_empty_events")],
         *[(name, "?") for name in ("reasoned", "inline_thinking", "unopened_thinking")],
     ]
@@ -44,8 +44,8 @@ class Ending(IntEnum):
     STOP_IN_SENTENCE = 3
 
 
-class Health(Struct):
-    """A worker's check of itself during one segment."""
+class WorkerHealth(Struct):
+    """A worker's check of itself during one period."""
 
     seconds: float = 0
     cpu_s: float = 0
@@ -59,7 +59,7 @@ class Health(Struct):
 
 
 class Gaps(Struct):
-    segment: int
+    period: int
     kind: int
     turn: int
     sampled: bool
@@ -74,25 +74,25 @@ class Batch(Struct):
     tokens: bytes = b""
     """How many tokens arrived in each slice from first_slice on, as float64."""
     errors: list[tuple[int, str, int, str]] = []
-    """Segment, kind, count and an example."""
+    """Period, kind, count and an example."""
     labels: list[tuple[str, str]] = []
     """For each record, if asked for: the reply's id and the kind of error."""
-    health: dict[int, Health] = field(default_factory=dict)
+    health: dict[int, WorkerHealth] = field(default_factory=dict)
     in_flight: int = 0
     stuck: int = 0
     behind_s: float = 0
     open_age_s: float = 0
     """How long the requests in flight have been open, at their 90th percentile."""
     settled: int = 0
-    """How many segments have all their requests reported."""
+    """How many periods have all their requests reported."""
 
 
-class Flight(Struct, gc=False, eq=False):
+class SentRequest(Struct, gc=False, eq=False):
     """A request that has been sent."""
 
-    call: Call
+    request: Request
     reply: Reply
-    segment: int
+    period: int
     start_s: float
     lag_s: float
     took_s: float = 0
@@ -112,44 +112,44 @@ def _tpot_ms(reply: Reply, count: TokenCount) -> float:
     return decoding_ns / count.timed / 1e6 if decoding_ns > AT_ONCE_NS * count.timed else math.nan
 
 
-def _record(flight: Flight, count: TokenCount) -> tuple[float, ...]:
-    call, reply, usage = flight.call, flight.reply, flight.reply.usage
+def _record(sent_request: SentRequest, count: TokenCount) -> tuple[float, ...]:
+    request, reply, usage = sent_request.request, sent_request.reply, sent_request.reply.usage
     ok = reply.error is None
-    streamed = ok and bool(call.fields["stream"])
+    streamed = ok and bool(request.fields["stream"])
     cached_tokens = usage.cached_tokens if usage else None
     return (
-        flight.start_s,
-        flight.lag_s * 1e3,
-        flight.took_s * 1e3,
+        sent_request.start_s,
+        sent_request.lag_s * 1e3,
+        sent_request.took_s * 1e3,
         reply.connect_ns / 1e6 or math.nan,
         (reply.times[0] - reply.start_ns) / 1e6 if streamed else math.nan,
         (reply.answer_ns - reply.start_ns) / 1e6 if streamed and reply.answer_ns else math.nan,
         _tpot_ms(reply, count) if streamed else math.nan,
         (reply.times[-1] - reply.start_ns) / 1e6 if ok else math.nan,
-        (reply.setup_doubt_ns + reply.first_doubt_ns) / 1e6,
-        (reply.setup_doubt_ns + reply.answer_doubt_ns) / 1e6,
-        (reply.setup_doubt_ns + reply.last_doubt_ns) / 1e6,
+        (reply.setup_uncertainty_ns + reply.first_uncertainty_ns) / 1e6,
+        (reply.setup_uncertainty_ns + reply.answer_uncertainty_ns) / 1e6,
+        (reply.setup_uncertainty_ns + reply.last_uncertainty_ns) / 1e6,
         (usage.prompt_tokens if usage else None) or 0,
         count.billed,
         -1 if cached_tokens is None else cached_tokens,
         len(reply.times),
-        len(reply.blurred),
-        call.prompt_tokens,
-        0 if call.ends_by_itself else call.output_tokens,
-        call.reusable_tokens,
-        call.group,
+        len(reply.untimed_gaps),
+        request.prompt_tokens,
+        0 if request.ends_by_itself else request.output_tokens,
+        request.reusable_tokens,
+        request.group,
         count.hidden,
         count.timed,
-        flight.segment,
-        call.kind,
-        call.turn,
+        sent_request.period,
+        request.kind,
+        request.turn,
         count.mismatch if streamed else 0,
         _ending(reply),
         ok,
         reply.error is not None and reply.error[0] == "CutOff",
         reply.sampled,
         bool(usage and (usage.completion_tokens or count.hidden)),
-        bool(call.fields.get("ignore_eos")) and call.fields.keys().isdisjoint(("stop", "stop_token_ids")),
+        bool(request.fields.get("ignore_eos")) and request.fields.keys().isdisjoint(("stop", "stop_token_ids")),
         reply.empty_events > 0,
         reply.content.reasoned,
         reply.content.inline_thinking,
@@ -160,8 +160,8 @@ def _record(flight: Flight, count: TokenCount) -> tuple[float, ...]:
 def _gaps(key: tuple[int, int, int, bool], replies: list[tuple[Reply, TokenCount]]) -> Gaps:
     times, left_out = array("q"), array("q")
     for reply, count in replies:
-        if reply.blurred:
-            left_out.frombytes((np.asarray(reply.blurred) + len(times)).tobytes())
+        if reply.untimed_gaps:
+            left_out.frombytes((np.asarray(reply.untimed_gaps) + len(times)).tobytes())
         left_out.extend(range(len(times), len(times) + min(count.first_timed + 1, len(reply.times))))
         times += reply.times
     gaps_ns = np.delete(np.diff(times, prepend=0), left_out)  # each event's gap from the one before
@@ -170,39 +170,48 @@ def _gaps(key: tuple[int, int, int, bool], replies: list[tuple[Reply, TokenCount
     return Gaps(*key, buckets.astype("u2").tobytes(), counts[buckets].astype("u4").tobytes())
 
 
-def _arrivals(flights: list[Flight], records: Records) -> tuple[int, bytes]:
+def _arrivals(sent_requests: list[SentRequest], records: Records) -> tuple[int, bytes]:
     """A batch's first_slice and tokens."""
-    times, events = np.frombuffer(b"".join(flight.reply.times for flight in flights), np.int64), records["events"]
+    times, events = (
+        np.frombuffer(b"".join(sent_request.reply.times for sent_request in sent_requests), np.int64),
+        records["events"],
+    )
     if not len(times):
         return 0, b""
-    since_s = (times - np.repeat([flight.reply.start_ns for flight in flights], events)) / 1e9
+    since_s = (times - np.repeat([sent_request.reply.start_ns for sent_request in sent_requests], events)) / 1e9
     # The clip matters only after a clock step.
-    at_s = np.repeat(records["start_s"], events) + since_s.clip(0, max(flight.took_s for flight in flights) + 1)
+    at_s = np.repeat(records["start_s"], events) + since_s.clip(
+        0, max(sent_request.took_s for sent_request in sent_requests) + 1
+    )
     slices = (at_s / SLICE_S).astype(np.intp)
     weights = np.repeat(records["output_tokens"] / np.maximum(events, 1), events)
     return (first := int(slices.min())), np.bincount(slices - first, weights).tobytes()
 
 
-def pack(flights: list[Flight], keep_ids: bool = False) -> Batch:
+def pack(sent_requests: list[SentRequest], keep_ids: bool = False) -> Batch:
     """Reduces ended requests to their records, their pooled gaps and their tokens' arrival times."""
-    if not flights:
+    if not sent_requests:
         return Batch()
     groups: dict[tuple[int, int, int, bool], list[tuple[Reply, TokenCount]]] = {}
     errors: dict[tuple[int, str], list[str]] = {}
     rows = []
-    for flight in flights:
-        reply, count = flight.reply, flight.reply.count()
-        rows.append(_record(flight, count))
+    for sent_request in sent_requests:
+        reply, count = sent_request.reply, sent_request.reply.count()
+        rows.append(_record(sent_request, count))
         if reply.error:
-            errors.setdefault((flight.segment, reply.error[0]), []).append(reply.error[1])
+            errors.setdefault((sent_request.period, reply.error[0]), []).append(reply.error[1])
         elif len(reply.times) > 1:
-            key = flight.segment, flight.call.kind, flight.call.turn, reply.sampled
+            key = sent_request.period, sent_request.request.kind, sent_request.request.turn, reply.sampled
             groups.setdefault(key, []).append((reply, count))
     records = np.array(rows, RECORD)
     return Batch(
         records.tobytes(),
         [_gaps(key, replies) for key, replies in groups.items()],
-        *_arrivals(flights, records),
+        *_arrivals(sent_requests, records),
         errors=[(*key, len(examples), examples[0]) for key, examples in errors.items()],
-        labels=[(flight.reply.id or "", (flight.reply.error or [""])[0]) for flight in flights if keep_ids],
+        labels=[
+            (sent_request.reply.id or "", (sent_request.reply.error or [""])[0])
+            for sent_request in sent_requests
+            if keep_ids
+        ],
     )

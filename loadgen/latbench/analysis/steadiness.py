@@ -7,13 +7,13 @@ from numpy.typing import NDArray
 
 from latbench.analysis.figures import latencies_ms
 from latbench.analysis.records import Records
-from latbench.plan.commands import Segment
+from latbench.plan.commands import Period
 
 MIN_BACKLOG_GROWTH = 0.02
 """A wait that grows by this many seconds each second is that of a server that falls behind."""
 _EDGE_PARTS = 6
 _STEPS_TO_FIRST_TOKEN = 4
-_MIN_PERIODS = 8
+_MIN_BATCHES = 8
 _NEGLIGIBLE_SPREAD = 0.005
 _MIN_EDGE_REQUESTS = 3
 
@@ -30,9 +30,9 @@ def token_times_ms(records: Records) -> NDArray[np.float64]:
     return np.where(np.isnan(tpot_ms), records["took_ms"] / np.maximum(records["output_tokens"], 1), tpot_ms)
 
 
-def with_turns_s(segment: Segment, reply_s: float) -> float:
+def with_turns_s(period: Period, reply_s: float) -> float:
     """How long the longest conversation takes. Without conversations, that is one reply."""
-    return max(mold.turns * reply_s + (mold.turns - 1) * mold.think_s for mold in segment.molds)
+    return max(template.turns * reply_s + (template.turns - 1) * template.think_s for template in period.templates)
 
 
 def _waits_s(records: Records) -> NDArray[np.float64]:
@@ -88,11 +88,11 @@ def _relative_spread(values: NDArray[np.float64]) -> float:
     return float((high - low) / 2.56 / median) if median else 0
 
 
-def _requests_in(window: Segment, reply_s: float) -> float:
+def _requests_in(window: Period, reply_s: float) -> float:
     return window.count or max(1.0, window.concurrency * (window.end_s - window.start_s) / reply_s)
 
 
-def _open_loop_tpot_error(records: Records, window: Segment, reply_s: float, rise: float) -> float:
+def _open_loop_tpot_error(records: Records, window: Period, reply_s: float, rise: float) -> float:
     """Requests that are in flight together meet the same swing in the load, so each reply's time is one sample."""
     tpot_ms, seconds = token_times_ms(records), window.end_s - window.start_s
     # A short record may hold no large swing, so the swing in the number in flight that random arrivals give is a floor.
@@ -100,16 +100,16 @@ def _open_loop_tpot_error(records: Records, window: Segment, reply_s: float, ris
     spread = max(_relative_spread(tpot_ms), expected_spread)
     if spread < _NEGLIGIBLE_SPREAD:
         return spread
-    if seconds < _MIN_PERIODS * reply_s:
+    if seconds < _MIN_BATCHES * reply_s:
         return 2 * spread
-    periods = max(2, min(len(records), round(float(np.ptp(records["start_s"])) / reply_s)))
-    period_ms = np.array([np.median(period) for period in np.array_split(tpot_ms, periods)])
+    batches = max(2, min(len(records), round(float(np.ptp(records["start_s"])) / reply_s)))
+    batch_ms = np.array([np.median(batch) for batch in np.array_split(tpot_ms, batches)])
     # A swing lasts longer the more that the server slows as it fills.
     slowdown = float(np.median(tpot_ms) / np.percentile(tpot_ms, 1))
-    return max(_relative_spread(period_ms), expected_spread) / math.sqrt(seconds / (reply_s * slowdown))
+    return max(_relative_spread(batch_ms), expected_spread) / math.sqrt(seconds / (reply_s * slowdown))
 
 
-def tpot_error(records: Records, window: Segment, reply_s: float, rise: float) -> float:
+def tpot_error(records: Records, window: Period, reply_s: float, rise: float) -> float:
     """The standard error of the window's median TPOT, as a share.
 
     `records` are recent successes in the order sent, and `reply_s` is how long a reply or conversation takes.
@@ -120,7 +120,7 @@ def tpot_error(records: Records, window: Segment, reply_s: float, rise: float) -
     return _open_loop_tpot_error(records, window, reply_s, rise)
 
 
-def throughput_error(records: Records, window: Segment, reply_s: float) -> float:
+def throughput_error(records: Records, window: Period, reply_s: float) -> float:
     """The standard error that the draw of the replies' lengths gives the window's throughput, as a share."""
     tokens = records["output_tokens"]
     return float(tokens.std() / max(tokens.mean(), 1)) / math.sqrt(_requests_in(window, reply_s))

@@ -4,24 +4,24 @@ from itertools import pairwise
 
 import numpy as np
 
-from latbench.analysis.group_run import Course, ends_s, has_failed
+from latbench.analysis.group_run import GroupRun, ends_s, has_failed
 from latbench.analysis.percentiles import Sample
 from latbench.result.stage import Moment
 
-_MOST_MOMENTS = 60
+_MAX_MOMENTS = 60
 
 
-def timeline(course: Course, start_s: float, end_s: float) -> list[Moment]:
-    records = course.ledger.records
-    edges = np.linspace(start_s, end_s, int(np.clip(end_s - start_s, 1, _MOST_MOMENTS)) + 1)
+def timeline(group_run: GroupRun, start_s: float, end_s: float) -> list[Moment]:
+    records = group_run.record_store.records
+    edges = np.linspace(start_s, end_s, int(np.clip(end_s - start_s, 1, _MAX_MOMENTS)) + 1)
     order = np.argsort(records["start_s"])
     started = np.searchsorted(records["start_s"], edges, sorter=order)
     ended = np.searchsorted(np.sort(ends_s(records)), edges)
-    tokens, moments = course.ledger.tokens_between(edges), []
+    tokens, moments = group_run.record_store.tokens_between(edges), []
     for place, (begin_s, finish_s) in enumerate(pairwise(edges)):
         sent, seconds = records[order[started[place] : started[place + 1]]], finish_s - begin_s
         ttft, e2e = Sample(sent["ttft_ms"]), Sample(sent["e2e_ms"])
-        ready = [count for at, count in course.replicas if at <= course.origin + finish_s]
+        ready = [count for at, count in group_run.replicas if at <= group_run.origin + finish_s]
         moments.append(
             Moment(
                 at_seconds=begin_s + seconds / 2 - start_s,

@@ -7,8 +7,8 @@ import numpy as np
 
 from latbench.analysis.figures import latencies_ms
 from latbench.analysis.percentiles import Sample
-from latbench.analysis.record_store import MOST_BLURRED
-from latbench.analysis.records import Health, Records
+from latbench.analysis.record_store import MAX_UNTIMED_GAP_SHARE
+from latbench.analysis.records import Records, WorkerHealth
 from latbench.result.stage import ClientFigures, Problem, StageResult
 from latbench.spec.load import TimingTolerance
 from latbench.spec.objective import Metric
@@ -23,7 +23,7 @@ def tolerance_ms(tolerance: TimingTolerance, figure_ms: float) -> float:
     return max(tolerance.absolute.ms, tolerance.relative * figure_ms)
 
 
-def client_figures(records: Records, health: list[Health], workers: int, offered_per_s: float) -> ClientFigures:
+def client_figures(records: Records, health: list[WorkerHealth], workers: int, offered_per_s: float) -> ClientFigures:
     def worst(name: str) -> float | None:
         return max((min(getattr(one, name) / one.seconds, 1) for one in health if one.seconds), default=None)
 
@@ -72,8 +72,8 @@ def _how_to_accept(error_ms: float) -> str:
 
 
 def _largest_error_ms(client: ClientFigures, records: Records) -> float:
-    doubts_ms = [float(records[f"{metric}_doubt_ms"].max(initial=0)) for metric in ("ttft", "ttfo", "e2e")]
-    return max(client.longest_stall_ms or 0, client.send_lag_ms.max if client.send_lag_ms else 0, *doubts_ms)
+    uncertainties_ms = [float(records[f"{metric}_uncertainty_ms"].max(initial=0)) for metric in ("ttft", "ttfo", "e2e")]
+    return max(client.longest_stall_ms or 0, client.send_lag_ms.max if client.send_lag_ms else 0, *uncertainties_ms)
 
 
 def _doubted_figure(records: Records, tolerance: TimingTolerance) -> str | None:
@@ -81,17 +81,17 @@ def _doubted_figure(records: Records, tolerance: TimingTolerance) -> str | None:
     for metric in _TIMED:
         measured = latencies_ms(records, metric)
         if metric == "tpot":
-            doubts = np.maximum(records["ttft_doubt_ms"], records["e2e_doubt_ms"])
-            doubts = doubts / np.maximum(records["timed_tokens"], 1)
+            uncertainties = np.maximum(records["ttft_uncertainty_ms"], records["e2e_uncertainty_ms"])
+            uncertainties = uncertainties / np.maximum(records["timed_tokens"], 1)
         else:
-            doubts = records[f"{metric}_doubt_ms"]
-        if not doubts.any():
+            uncertainties = records[f"{metric}_uncertainty_ms"]
+        if not uncertainties.any():
             continue
-        reported, least = (Sample(values).summary(detailed=False) for values in (measured, measured - doubts))
+        reported, least = (Sample(values).summary(detailed=False) for values in (measured, measured - uncertainties))
         for name in ("p50", "p90", "p95", "p99", "mean") if reported else ():
-            doubt_ms = getattr(reported, name) - getattr(least, name)
-            if doubt_ms > tolerance_ms(tolerance, getattr(least, name)):
-                return f"{name} {metric.upper()} may be off by {doubt_ms:.1f} ms"
+            uncertainty_ms = getattr(reported, name) - getattr(least, name)
+            if uncertainty_ms > tolerance_ms(tolerance, getattr(least, name)):
+                return f"{name} {metric.upper()} may be off by {uncertainty_ms:.1f} ms"
     return None
 
 
@@ -112,7 +112,7 @@ def _lateness(stage: StageResult, tolerance: TimingTolerance) -> str | None:
 
 
 def _faults(
-    stage: StageResult, records: Records, health: list[Health], blurred: float, tolerance: TimingTolerance
+    stage: StageResult, records: Records, health: list[WorkerHealth], untimed_gaps: float, tolerance: TimingTolerance
 ) -> Iterator[tuple[str, str]]:
     step_ms = 1e3 * max((one.clock_step_s for one in health), default=0)
     if step_ms > max(tolerance.absolute.ms, 1) / 2:
@@ -122,16 +122,16 @@ def _faults(
     cure = f"{_cause(stage.client)}. {_how_to_accept(_largest_error_ms(stage.client, records))}"
     if lateness := _lateness(stage, tolerance):
         yield "ClientBehind", f"{lateness}. {cure}"
-    doubt = _doubted_figure(records, tolerance)
-    if not doubt and blurred > MOST_BLURRED:
-        doubt = f"{blurred:.0%} of the gaps between tokens could not be timed"
-    if doubt:
-        yield "LateReads", f"{doubt}, because replies were read late. {cure}"
+    uncertainty = _doubted_figure(records, tolerance)
+    if not uncertainty and untimed_gaps > MAX_UNTIMED_GAP_SHARE:
+        uncertainty = f"{untimed_gaps:.0%} of the gaps between tokens could not be timed"
+    if uncertainty:
+        yield "LateReads", f"{uncertainty}, because replies were read late. {cure}"
 
 
 def instrument_problems(
-    stage: StageResult, records: Records, health: list[Health], blurred: float, tolerance: TimingTolerance
+    stage: StageResult, records: Records, health: list[WorkerHealth], untimed_gaps: float, tolerance: TimingTolerance
 ) -> list[Problem]:
-    """`blurred` is the share of the gaps behind ITL that could not be timed."""
-    faults = _faults(stage, records, health, blurred, tolerance)
+    """`untimed_gaps` is the share of the gaps behind ITL that could not be timed."""
+    faults = _faults(stage, records, health, untimed_gaps, tolerance)
     return [Problem(kind=kind, effect="Invalid", message=message) for kind, message in faults]

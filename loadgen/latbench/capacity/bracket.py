@@ -10,17 +10,17 @@ from latbench.capacity.evidence import ERRORS, QUEUE, SIGMAS, Outcome
 
 _NEARBY = 0.1
 _FLATTEST_SLOPE = 0.3
-_TAIL_DOUBT = 0.5
+_TAIL_UNCERTAINTY = 0.5
 
 
 def distance(low: Outcome, high: Outcome) -> float:
     return math.log(high.probe.level / low.probe.level)
 
 
-def least_doubt(outcome: Outcome) -> float:
+def least_uncertainty(outcome: Outcome) -> float:
     """Times the root of the request count. A short probe can miss a rare burst, or be one, and not show it."""
     tail = min((margin.tail for margin in outcome.margins.values() if margin.excess > -math.log(2)), default=1)
-    return max(1, _TAIL_DOUBT / math.sqrt(tail))
+    return max(1, _TAIL_UNCERTAINTY / math.sqrt(tail))
 
 
 class Bracket:
@@ -35,22 +35,22 @@ class Bracket:
         self.low = self.passing[-1] if self.passing else None
         self._failing = [each for each in latest if each.valid and not each.passed]
 
-    def doubt(self, outcome: Outcome) -> float:
+    def uncertainty(self, outcome: Outcome) -> float:
         """How far the capacity may lie on the other side of this probe than it says."""
-        least = least_doubt(outcome) / math.sqrt(outcome.probe.requests)
-        return max(self.chance(outcome), least) if outcome.valid else 0
+        least = least_uncertainty(outcome) / math.sqrt(outcome.probe.requests)
+        return max(self.sampling_error(outcome), least) if outcome.valid else 0
 
-    def doubt_below(self, low: Outcome) -> float:
+    def uncertainty_below(self, low: Outcome) -> float:
         """How far under this passing probe the capacity may lie, given also the lower loads that passed."""
         lower = [each for each in self.passing if each.enough_samples and each.probe.level < low.probe.level]
-        return min(distance(each, low) + self.doubt(each) for each in [low, *lower])
+        return min(distance(each, low) + self.uncertainty(each) for each in [low, *lower])
 
-    def doubt_above(self, high: Outcome) -> float:
+    def uncertainty_above(self, high: Outcome) -> float:
         """How far over this failing probe the capacity may lie, given also the higher loads that failed."""
-        return min(distance(high, each) + self.doubt(each) for each in self._failing)
+        return min(distance(high, each) + self.uncertainty(each) for each in self._failing)
 
-    def chance(self, outcome: Outcome) -> float:
-        """The doubt that the probe's own scatter leaves. Under zero, its verdict is beyond chance."""
+    def sampling_error(self, outcome: Outcome) -> float:
+        """The uncertainty that the probe's own scatter leaves. Under zero, its verdict is beyond chance."""
         if outcome.passed:
             return max((self._reach(outcome, name, 1) for name in outcome.margins), default=0)
         return self._reach(outcome, self.binding(outcome), -1)
@@ -63,16 +63,18 @@ class Bracket:
     def _reach(self, outcome: Outcome, name: str, side: int) -> float:
         margin = outcome.margins[name]
         if name in (ERRORS, QUEUE):  # Both rise in step with an overload.
-            return SIGMAS * margin.noise + side * margin.excess
+            return SIGMAS * margin.standard_error + side * margin.excess
         others = [(each, each.margins[name], distance(each, outcome)) for each in self._valid if name in each.margins]
         # Latency bends upwards with load, so a chord from below never overstates its slope.
         rises = [
-            (margin.excess - other.excess - math.hypot(margin.noise, other.noise)) / below
+            (margin.excess - other.excess - math.hypot(margin.standard_error, other.standard_error)) / below
             for _, other, below in others
             if below > _NEARBY / 2
         ]
         # A lucky probe also looks steadier than it is, so it is taken to be as noisy as its neighbours.
-        nearby = [(each.probe.requests, other.noise) for each, other, below in others if abs(below) < _NEARBY]
-        variance = sum((count * noise) ** 2 for count, noise in nearby) / sum(count for count, _ in nearby)
-        noise = max(margin.noise, math.sqrt(variance / outcome.probe.requests))
-        return (SIGMAS * noise + side * margin.excess) / max([_FLATTEST_SLOPE, *rises])
+        nearby = [(each.probe.requests, other.standard_error) for each, other, below in others if abs(below) < _NEARBY]
+        variance = sum((count * standard_error) ** 2 for count, standard_error in nearby) / sum(
+            count for count, _ in nearby
+        )
+        standard_error = max(margin.standard_error, math.sqrt(variance / outcome.probe.requests))
+        return (SIGMAS * standard_error + side * margin.excess) / max([_FLATTEST_SLOPE, *rises])

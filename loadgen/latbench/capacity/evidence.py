@@ -34,7 +34,7 @@ class Margin(NamedTuple):
     """How far a figure is above its limit, with a standard error."""
 
     excess: float
-    noise: float
+    standard_error: float
     failed: bool
     tail: float = 1
     """The share of requests that decide the figure."""
@@ -78,14 +78,14 @@ def latency_margin(series: Series) -> Margin:
     ranks = [rank_of(series.percentile, len(part)) - 1 for part in parts]
     found_ms = np.array([np.partition(part, rank)[rank] for part, rank in zip(parts, ranks, strict=True)])
     whole, *batches = np.log(np.clip(found_ms / max(series.max_ms, 1e-9), 0.001, 10)).tolist()
-    noise = float(np.std(batches)) / math.sqrt(max(1, len(batches) - 1))
+    standard_error = float(np.std(batches)) / math.sqrt(max(1, len(batches) - 1))
     failed, count = bool(found_ms[0] > series.max_ms), len(series.values_ms)
     if count < samples_needed(series.percentile):
         # Of so few, one slow request is the percentile. To fail on it would send the search down to loads at which
         # samples take hours to come, so it takes more of them than chance explains.
         allowed = count * (1 - series.percentile / 100)
         failed &= bool(np.count_nonzero(series.values_ms > series.max_ms) > allowed + SIGMAS * math.sqrt(allowed))
-    return Margin(whole, noise, failed, max(0.001, series.tail))
+    return Margin(whole, standard_error, failed, max(0.001, series.tail))
 
 
 def error_margin(failed: int, sent: int, max_error_rate: float) -> Margin:
@@ -101,12 +101,14 @@ def queue_margin(sent_s: Floats, took_s: Floats) -> Margin:
         return Margin(0, 1, failed=False)
     early, late = took_s[:third], took_s[-third:]
     trend = float(late.mean() - early.mean()) / span_s
-    noise = math.hypot(math.sqrt((early.var() + late.var()) / third) / span_s, _TREND_NOISE / math.sqrt(len(sent_s)))
-    return Margin(trend, noise, failed=trend > 1.5 * noise)
+    standard_error = math.hypot(
+        math.sqrt((early.var() + late.var()) / third) / span_s, _TREND_NOISE / math.sqrt(len(sent_s))
+    )
+    return Margin(trend, standard_error, failed=trend > 1.5 * standard_error)
 
 
 def clearly_failed(planned: int, objectives: Iterable[Series], queue: Margin | None) -> bool:
     """Whether a probe of `planned` requests is not worth finishing, given those that have ended."""
-    return (queue is not None and queue.excess > 5 * queue.noise) or any(
+    return (queue is not None and queue.excess > 5 * queue.standard_error) or any(
         np.count_nonzero(each.values_ms > each.max_ms) > 2 + 2 * planned * each.tail for each in objectives
     )

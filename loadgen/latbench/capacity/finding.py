@@ -24,8 +24,8 @@ def stage_name(number: int, by: By, level: float) -> str:
     return f"probe-{number}-{by.lower()}-{level:g}"
 
 
-def _share(doubt: float) -> float:
-    return round(math.expm1(min(5, doubt)), 3)
+def _share(uncertainty: float) -> float:
+    return round(math.expm1(min(5, uncertainty)), 3)
 
 
 def capacity_of(search: Search, history: Sequence[Outcome], limit: Limit, converses: bool = False) -> Capacity:
@@ -47,10 +47,10 @@ def capacity_of(search: Search, history: Sequence[Outcome], limit: Limit, conver
         found.stage = stage_name(1 + [each is low for each in history].index(True), by, low.probe.level)
     if low and high and bracketed:
         gap = 0 if by == "Concurrency" and high.probe.level == low.probe.level + 1 else distance(low, high)
-        found.tolerance = _share(max(bracket.doubt_below(low), gap + bracket.doubt_above(high)))
+        found.tolerance = _share(max(bracket.uncertainty_below(low), gap + bracket.uncertainty_above(high)))
         message += f" (within {found.tolerance:.1%})"
-    elif low and (doubt := bracket.doubt_below(low)) > math.log1p(search.tolerance):
-        found.tolerance = _share(doubt)
+    elif low and (uncertainty := bracket.uncertainty_below(low)) > math.log1p(search.tolerance):
+        found.tolerance = _share(uncertainty)
         message += f" (by a short probe, which may be {found.tolerance:.0%} too high)"
     if high:
         # A level in the other unit would be misread as one in the search's own.

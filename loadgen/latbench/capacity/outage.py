@@ -4,7 +4,7 @@ import re
 
 import numpy as np
 
-from latbench.analysis.group_run import Course, ends_s
+from latbench.analysis.group_run import GroupRun, ends_s
 from latbench.analysis.records import Records
 
 MIN_SILENCE_S = 1.0
@@ -14,11 +14,11 @@ _UNAVAILABLE = re.compile(r"ConnectFailed|Disconnected|TLS|Timeout|ErrorEvent|HT
 """Some gateways answer 404 while they have no ready backend."""
 
 
-def outage_errors(course: Course) -> dict[str, str]:
+def outage_errors(group_run: GroupRun) -> dict[str, str]:
     """By kind, an example of each error that a server gives when it is down. An overloaded one gives them too."""
     return {
         kind: example
-        for kinds in course.ledger.errors.values()
+        for kinds in group_run.record_store.errors.values()
         for kind, (_, example) in kinds.items()
         if _UNAVAILABLE.fullmatch(kind)
     }
@@ -31,12 +31,12 @@ def usual_wait_s(records: Records) -> float:
     return float(np.median(waits_ms)) / 1e3 if len(answered) else 0
 
 
-def silence_s(course: Course, idle_wait_s: float) -> float | None:
+def silence_s(group_run: GroupRun, idle_wait_s: float) -> float | None:
     """The longest time from a request until any stream got a token, if that is far over an idle server's wait.
 
     An overloaded server keeps sending tokens to some streams. One that hangs or is down sends none.
     """
-    records = course.ledger.records
+    records = group_run.record_store.records
     if not len(records):
         return None
     first_steps = (records["start_s"] / _STEP_S).astype(np.int64)
@@ -44,7 +44,7 @@ def silence_s(course: Course, idle_wait_s: float) -> float | None:
     steps = int(last_steps.max()) + 1
     opened, closed = (np.bincount(each, minlength=steps + 1) for each in (first_steps, last_steps + 1))
     has_open_request = np.cumsum(opened - closed)[:steps] > 0
-    has_tokens = course.ledger.tokens_between(np.arange(steps + 1) * _STEP_S) > 0
+    has_tokens = group_run.record_store.tokens_between(np.arange(steps + 1) * _STEP_S) > 0
     has_tokens[last_steps[records["ok"]]] = True
     waiting_steps, token_steps = np.flatnonzero(has_open_request & ~has_tokens), np.flatnonzero(has_tokens)
     next_token_steps = np.append(token_steps, steps)[np.searchsorted(token_steps, waiting_steps)]

@@ -7,7 +7,7 @@ import numpy as np
 
 from latbench.analysis.attempts import faults_of
 from latbench.analysis.figures import good, latencies_ms
-from latbench.analysis.group_run import Course, ends_s
+from latbench.analysis.group_run import GroupRun, ends_s
 from latbench.analysis.records import Records
 from latbench.capacity.evidence import (
     ERRORS,
@@ -22,8 +22,8 @@ from latbench.capacity.evidence import (
     queue_margin,
 )
 from latbench.capacity.finding import capacity_of, stage_name
-from latbench.capacity.search import MOST_LEVEL, next_probe
-from latbench.driver import Assignment
+from latbench.capacity.search import MAX_LEVEL, next_probe
+from latbench.driver import RunConfig
 from latbench.plan.request_classes import all_classes, has_conversations
 from latbench.result.capacity import Capacity
 from latbench.result.formatting import percentile_name
@@ -33,14 +33,14 @@ from latbench.spec.objective import Objective
 from latbench.spec.search import Search
 from latbench.verdict.rules import stage_failures
 
-RunStage = Callable[[Stage, float, Callable[[Course, float], Problem | None]], tuple[Course, StageResult]]
+RunStage = Callable[[Stage, float, Callable[[GroupRun, float], Problem | None]], tuple[GroupRun, StageResult]]
 """Runs a stage on a drained server, after so many seconds of warm-up and under an umpire."""
 
 
-def find_capacity(search: Search, assignment: Assignment, run: RunStage) -> Iterator[Capacity]:
+def find_capacity(search: Search, assignment: RunConfig, run: RunStage) -> Iterator[Capacity]:
     """Before each probe, what stands if the search is interrupted there; and last, what it found."""
     converses = has_conversations(assignment.spec)
-    search = search.model_copy(update={"max": min(search.max or MOST_LEVEL, _allowed_level(search, assignment))})
+    search = search.model_copy(update={"max": min(search.max or MAX_LEVEL, _allowed_level(search, assignment))})
     history: list[Outcome] = []
     while isinstance(probe := next_probe(search, history), Probe):
         yield capacity_of(search, history, "Interrupted", converses)
@@ -48,81 +48,81 @@ def find_capacity(search: Search, assignment: Assignment, run: RunStage) -> Iter
         stage = Stage.model_validate({"name": name, probe.by.lower(): probe.level, "requests": probe.requests})
         left_s = search.time_limit.seconds - sum(outcome.load_s for outcome in history)
         warmup_s = probe.warmup_s if history else min(assignment.spec.load.warmup.seconds, left_s / 4)
-        umpire = _Umpire(left_s)
-        course, result = run(stage, warmup_s, umpire)
-        load_s = umpire.discarded_s + result.window.drained - course.origin
+        early_stop = _ProbeEarlyStop(left_s)
+        group_run, result = run(stage, warmup_s, early_stop)
+        load_s = early_stop.discarded_s + result.window.drained - group_run.origin
         if any(problem.kind == "TimeLimit" for problem in result.problems):
             found = capacity_of(search, history, "Budget", converses)
             yield found.model_copy(update={"probes": found.probes + 1, "load_seconds": found.load_seconds + load_s})
             return
-        history.append(_outcome(probe, course, result, load_s))
+        history.append(_outcome(probe, group_run, result, load_s))
         if (queue := history[-1].margins.get(QUEUE)) and queue.failed:
             message = f"the queue was growing: latency rose by {queue.excess * 1000:.3g} ms each second"
             result.problems.append(Problem(kind="QueueGrowing", effect="Failed", message=message))
     yield capacity_of(search, history, probe, converses)
 
 
-def _allowed_level(search: Search, assignment: Assignment) -> float:
+def _allowed_level(search: Search, assignment: RunConfig) -> float:
     """The administrator's cap on the rate counts every turn, while a probe's rate counts conversations."""
     if search.by == "Concurrency":
-        return assignment.most_concurrency or MOST_LEVEL
+        return assignment.most_concurrency or MAX_LEVEL
     if not assignment.most_rate:
-        return MOST_LEVEL
+        return MAX_LEVEL
     turns = max(shape.conversation.turns if shape.conversation else 1 for shape in all_classes(assignment.spec))
     return assignment.most_rate / turns
 
 
-class _Umpire:
+class _ProbeEarlyStop:
     """Watches every attempt at one probe."""
 
     def __init__(self, left_s: float) -> None:
         self.discarded_s = 0.0
         """The load time of the attempts before the latest."""
         self._left_s, self._seen = left_s, 0
-        self._course: Course | None = None
+        self._group_run: GroupRun | None = None
 
-    def __call__(self, course: Course, at_s: float) -> Problem | None:
-        if course is not self._course:
-            if self._course:
-                self.discarded_s += float(ends_s(self._course.ledger.records).max(initial=0))
-            self._course, self._seen = course, 0
+    def __call__(self, group_run: GroupRun, at_s: float) -> Problem | None:
+        if group_run is not self._group_run:
+            if self._group_run:
+                self.discarded_s += float(ends_s(self._group_run.record_store.records).max(initial=0))
+            self._group_run, self._seen = group_run, 0
         if self.discarded_s + at_s > 1.1 * self._left_s:  # A closed loop's length is only an estimate.
             return Problem(kind="TimeLimit", effect="Failed", message="stopped at load.search.timeLimit")
         # Looking only after each 5% more requests keeps the work in proportion to the probe.
-        if course.ledger.count <= 1.05 * self._seen:
+        if group_run.record_store.count <= 1.05 * self._seen:
             return None
-        self._seen, records = course.ledger.count, _ended(course)
-        objectives = [series for _, series in _series(course, records)]
-        planned = _turns(course) * (course.stages[0].requests or 0)
+        self._seen, records = group_run.record_store.count, _ended(group_run)
+        objectives = [series for _, series in _series(group_run, records)]
+        planned = _turns(group_run) * (group_run.stages[0].requests or 0)
         # Over the first few requests, a burst of arrivals looks like an overload.
-        queue = _queue(course, records) if len(records) > planned / 10 else None
+        queue = _queue(group_run, records) if len(records) > planned / 10 else None
         if clearly_failed(planned, objectives, queue):
             message = "the search abandoned this probe once it had clearly failed, and cut off its open requests"
             return Problem(kind="Abandoned", effect="Failed", message=message)
         return None
 
 
-def _turns(course: Course) -> int:
-    return max(mold.turns for mold in course.leg.segments[1].molds)
+def _turns(group_run: GroupRun) -> int:
+    return max(template.turns for template in group_run.stage_group.periods[1].templates)
 
 
-def _ended(course: Course) -> Records:
+def _ended(group_run: GroupRun) -> Records:
     """The measured requests in the order sent, without those that were open when the probe was stopped."""
-    records = course.ledger.records
-    records = records[(records["segment"] == 1) & (ends_s(records) <= course.stopped_s)]
+    records = group_run.record_store.records
+    records = records[(records["period"] == 1) & (ends_s(records) <= group_run.stopped_s)]
     return np.take(records, np.argsort(records["start_s"]))
 
 
-def _objectives(course: Course) -> Iterator[tuple[str, Objective, int | None]]:
+def _objectives(group_run: GroupRun) -> Iterator[tuple[str, Objective, int | None]]:
     """Each objective's name, and the class of requests that it is for."""
-    classes = [(shape.name, shape.objectives, kind) for kind, shape in enumerate(course.spec.workload.mix or [])]
-    for part, objectives, kind in ((None, course.spec.objectives, None), *classes):
+    classes = [(shape.name, shape.objectives, kind) for kind, shape in enumerate(group_run.spec.workload.mix or [])]
+    for part, objectives, kind in ((None, group_run.spec.objectives, None), *classes):
         for goal in objectives or []:
             yield f"{percentile_name(goal.metric, goal.percentile, part)} within {goal.max}", goal, kind
 
 
-def _series(course: Course, records: Records) -> Iterator[tuple[str, Series]]:
-    for name, goal, kind in _objectives(course):
+def _series(group_run: GroupRun, records: Records) -> Iterator[tuple[str, Series]]:
+    for name, goal, kind in _objectives(group_run):
         if goal.metric != "itl":
             own = records if kind is None else records[records["kind"] == kind]
             values_ms = latencies_ms(own, goal.metric)
@@ -131,26 +131,30 @@ def _series(course: Course, records: Records) -> Iterator[tuple[str, Series]]:
                 yield name, Series(goal.percentile, goal.max.ms, values_ms, len(own) / len(records))
 
 
-def _queue(course: Course, records: Records) -> Margin | None:
+def _queue(group_run: GroupRun, records: Records) -> Margin | None:
     """A closed loop has no queue to grow. Later turns are left out, since they are longer."""
     first = records[records["ok"] & (records["turn"] == 0)]
-    return queue_margin(first["start_s"], latencies_ms(first, "e2e") / 1e3) if course.stages[0].rate else None
+    return queue_margin(first["start_s"], latencies_ms(first, "e2e") / 1e3) if group_run.stages[0].rate else None
 
 
-def _gap_margins(course: Course) -> Iterator[tuple[str, Margin]]:
+def _gap_margins(group_run: GroupRun) -> Iterator[tuple[str, Margin]]:
     """Gaps between tokens are pooled, so they have no order by which to tell their noise."""
-    for name, goal, kind in _objectives(course):
-        if goal.metric == "itl" and (found_ms := course.ledger.gaps(1).sample_ms(kind).percentile(goal.percentile)):
+    for name, goal, kind in _objectives(group_run):
+        if goal.metric == "itl" and (
+            found_ms := group_run.record_store.gaps(1).sample_ms(kind).percentile(goal.percentile)
+        ):
             margin = latency_margin(Series(goal.percentile, goal.max.ms, np.array([found_ms])))
             yield name, margin._replace(failed=found_ms > goal.max.ms)
 
 
-def _margins(course: Course, result: StageResult) -> dict[str, Margin]:
-    records, spec = _ended(course), course.spec
-    margins = {name: latency_margin(series) for name, series in _series(course, records)} | dict(_gap_margins(course))
+def _margins(group_run: GroupRun, result: StageResult) -> dict[str, Margin]:
+    records, spec = _ended(group_run), group_run.spec
+    margins = {name: latency_margin(series) for name, series in _series(group_run, records)} | dict(
+        _gap_margins(group_run)
+    )
     if len(records):
         margins[ERRORS] = error_margin(int((~records["ok"]).sum()), len(records), spec.max_error_rate)
-    if queue := _queue(course, records):
+    if queue := _queue(group_run, records):
         margins[QUEUE] = queue
     # The stage's own verdict has the last word, as when abortWhen ended it.
     # Not so on an objective with too few samples, such as that of a rare class of which it drew no request.
@@ -161,17 +165,17 @@ def _margins(course: Course, result: StageResult) -> dict[str, Margin]:
     return margins
 
 
-def has_failed(course: Course, result: StageResult) -> bool:
-    return any(margin.failed for margin in _margins(course, result).values())
+def has_failed(group_run: GroupRun, result: StageResult) -> bool:
+    return any(margin.failed for margin in _margins(group_run, result).values())
 
 
-def _outcome(probe: Probe, course: Course, result: StageResult, load_s: float) -> Outcome:
-    records = _ended(course)
+def _outcome(probe: Probe, group_run: GroupRun, result: StageResult, load_s: float) -> Outcome:
+    records = _ended(group_run)
     busy_s = float(records["took_ms"].sum(dtype=np.float64)) / 1e3 / max(1, int((records["turn"] == 0).sum()))
-    thinking_s = max((mold.turns - 1) * mold.think_s for mold in course.leg.segments[1].molds)
+    thinking_s = max((template.turns - 1) * template.think_s for template in group_run.stage_group.periods[1].templates)
     return Outcome(
         probe,
-        _margins(course, result),
+        _margins(group_run, result),
         latency_s=max(busy_s + thinking_s, 1e-4),
         load_s=load_s,
         enough_samples=result.enough_samples,

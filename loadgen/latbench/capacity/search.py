@@ -3,21 +3,21 @@
 import math
 from collections.abc import Sequence
 
-from latbench.capacity.bracket import Bracket, distance, least_doubt
+from latbench.capacity.bracket import Bracket, distance, least_uncertainty
 from latbench.capacity.evidence import Outcome, Probe
 from latbench.result.capacity import Limit
-from latbench.spec.load import MOST_REQUESTS, MOST_STAGES
+from latbench.spec.load import MAX_REQUESTS, MAX_STAGES
 from latbench.spec.search import By, Search
 
-MOST_LEVEL = 50_000
-_FEWEST_REQUESTS = 16
+MAX_LEVEL = 50_000
+_MIN_REQUESTS = 16
 _SHORTEST_S = 2
 _LATENCIES_MEASURED, _LATENCIES_WARMING, _SHARE_WARMING = 8, 3, 0.1
 _IDLE_IN_FLIGHT = 1 / 32
 _REQUESTS_TO_GIVE_UP = 100
 _CLIENT_WIDTH = 0.2
 _LONG_PROBES = 11
-MIN_WIDE_DOUBT = 0.2
+MIN_WIDE_UNCERTAINTY = 0.2
 
 Step = tuple[float, float]
 """A level and the requests that it should get."""
@@ -30,12 +30,12 @@ def bracket_of(history: Sequence[Outcome], by: By) -> Bracket:
 def next_probe(search: Search, history: Sequence[Outcome]) -> Probe | Limit:
     """The probe to run, or why the search is over."""
     if not history:
-        return Probe("Concurrency", 1, _FEWEST_REQUESTS // 2, 0)
+        return Probe("Concurrency", 1, _MIN_REQUESTS // 2, 0)
     last, tolerance = history[-1], math.log1p(search.tolerance)
     # Lone requests come first in any search: they give it a scale, and show whether any load can pass.
     lone = bracket_of(history, "Concurrency").low
     by = search.by if lone else "Concurrency"
-    bracket, cap = bracket_of(history, by), search.max or MOST_LEVEL
+    bracket, cap = bracket_of(history, by), search.max or MAX_LEVEL
     latency_s = (bracket.low or lone or last).latency_s
     step: Step | Limit
     if bracket.low and bracket.high:
@@ -49,12 +49,12 @@ def next_probe(search: Search, history: Sequence[Outcome]) -> Probe | Limit:
         step = _level(by, 1 / latency_s, cap), 0
     left_s = search.time_limit.seconds - sum(outcome.load_s for outcome in history)
     longest_s = search.time_limit.seconds / _LONG_PROBES
-    if step == "Server" and len(history) < MOST_STAGES and (lower_step := _bound_from_below(bracket, tolerance)):
+    if step == "Server" and len(history) < MAX_STAGES and (lower_step := _bound_from_below(bracket, tolerance)):
         probe = _sized(by, lower_step, latency_s, longest_s, left_s)
         return probe if isinstance(probe, Probe) and probe.longest else "Server"
     if isinstance(step, str):
         return step
-    if len(history) >= MOST_STAGES:
+    if len(history) >= MAX_STAGES:
         return "Client" if bracket.high and not bracket.high.valid else "Budget"
     if any(each.probe[:2] == (by, step[0]) and each.probe.longest for each in history):
         longest_s = math.inf  # It had too few samples for its percentile.
@@ -65,27 +65,31 @@ def _level(by: By, load: float, cap: float = math.inf) -> float:
     return min(float(f"{load:.3g}"), cap) if by == "Rate" else int(min(round(load), cap))
 
 
-def _longer(outcome: Outcome, doubt: float, goal: float) -> Step:
-    return outcome.probe.level, outcome.probe.requests * min(4, max(2, (doubt / goal) ** 2))
+def _longer(outcome: Outcome, uncertainty: float, goal: float) -> Step:
+    return outcome.probe.level, outcome.probe.requests * min(4, max(2, (uncertainty / goal) ** 2))
 
 
-def _curable_doubt(bracket: Bracket, outcome: Outcome, tolerance: float) -> float:
-    return min(bracket.doubt(outcome), tolerance / 2 if outcome.probe.longest else math.inf)
+def _curable_uncertainty(bracket: Bracket, outcome: Outcome, tolerance: float) -> float:
+    return min(bracket.uncertainty(outcome), tolerance / 2 if outcome.probe.longest else math.inf)
 
 
 def _confirm(bracket: Bracket, low: Outcome, goal: float) -> Step | None:
-    doubt = _curable_doubt(bracket, low, goal)
-    return _longer(low, doubt, goal) if doubt > goal or not low.enough_samples else None
+    uncertainty = _curable_uncertainty(bracket, low, goal)
+    return _longer(low, uncertainty, goal) if uncertainty > goal or not low.enough_samples else None
 
 
 def _bound_from_below(bracket: Bracket, tolerance: float) -> Step | None:
     """Where the longest probe passed too narrowly to be sure, one at a lower load shows what surely passes."""
     low = bracket.low
-    if not (low and low.probe.longest) or (doubt := bracket.doubt_below(low)) <= max(2 * tolerance, MIN_WIDE_DOUBT):
+    if not (low and low.probe.longest) or (uncertainty := bracket.uncertainty_below(low)) <= max(
+        2 * tolerance, MIN_WIDE_UNCERTAINTY
+    ):
         return None
-    if any(each.probe.longest for each in bracket.passing[:-1] if tolerance / 2 < distance(each, low) < doubt / 2):
+    if any(
+        each.probe.longest for each in bracket.passing[:-1] if tolerance / 2 < distance(each, low) < uncertainty / 2
+    ):
         return None
-    level = _level(low.probe.by, low.probe.level / math.exp(max(tolerance, min(doubt, 1) / 4)))
+    level = _level(low.probe.by, low.probe.level / math.exp(max(tolerance, min(uncertainty, 1) / 4)))
     is_new = level > 0 and all(each.probe.level != level or not each.probe.longest for each in bracket.passing)
     return (level, low.probe.requests) if is_new else None
 
@@ -95,34 +99,36 @@ def _descend(bracket: Bracket, high: Outcome, lowest: float, tolerance: float) -
         return _level(high.probe.by, high.probe.level / 2), 0
     if not high.valid:
         return "Client"
-    if not high.probe.longest and (high.probe.requests < _REQUESTS_TO_GIVE_UP or bracket.chance(high) > tolerance):
+    if not high.probe.longest and (
+        high.probe.requests < _REQUESTS_TO_GIVE_UP or bracket.sampling_error(high) > tolerance
+    ):
         return _longer(high, math.inf, tolerance)
     return "LowestLoad"
 
 
 def _narrow(bracket: Bracket, low: Outcome, high: Outcome, tolerance: float) -> Step | Limit:
-    """Probe an end again while its doubt is wider than the bracket, and otherwise split the bracket."""
+    """Probe an end again while its uncertainty is wider than the bracket, and otherwise split the bracket."""
     width = distance(low, high)
-    low_doubt, high_doubt = (_curable_doubt(bracket, end, tolerance) for end in (low, high))
-    if low_doubt > (goal := max(width, tolerance)):
-        return _longer(low, low_doubt, goal)
+    low_uncertainty, high_uncertainty = (_curable_uncertainty(bracket, end, tolerance) for end in (low, high))
+    if low_uncertainty > (goal := max(width, tolerance)):
+        return _longer(low, low_uncertainty, goal)
     if not high.valid and width < _CLIENT_WIDTH:
         return _confirm(bracket, low, tolerance) or "Client"
-    if width + high_doubt <= tolerance:
+    if width + high_uncertainty <= tolerance:
         return _confirm(bracket, low, tolerance) or "Server"
-    if high_doubt > (goal := max(width, tolerance - width)):
-        return _longer(high, high_doubt, goal)
+    if high_uncertainty > (goal := max(width, tolerance - width)):
+        return _longer(high, high_uncertainty, goal)
     drop = width / 2
     is_much_longer = high.probe.requests > 4 * low.probe.requests
-    if high.valid and is_much_longer and bracket.chance(high) > 0:  # It failed narrowly.
-        drop = min(drop, max(2 * high_doubt, tolerance / 2))
+    if high.valid and is_much_longer and bracket.sampling_error(high) > 0:  # It failed narrowly.
+        drop = min(drop, max(2 * high_uncertainty, tolerance / 2))
     for load in (high.probe.level / math.exp(drop), high.probe.level / math.exp(width / 2)):
         if low.probe.level < (level := _level(low.probe.by, load)) < high.probe.level:
-            needed = (least_doubt(low) / max(width / 2, tolerance)) ** 2
+            needed = (least_uncertainty(low) / max(width / 2, tolerance)) ** 2
             return level, max(needed + 1, min(low.probe.requests, high.probe.requests))
     # No level lies between, as with 4 and 5 requests in flight.
-    if high_doubt > (goal := max(width / 2, tolerance)):
-        return _longer(high, high_doubt, goal)
+    if high_uncertainty > (goal := max(width / 2, tolerance)):
+        return _longer(high, high_uncertainty, goal)
     return _confirm(bracket, low, goal) or ("Server" if high.valid else "Client")
 
 
@@ -131,9 +137,9 @@ def _sized(by: By, step: Step, latency_s: float, longest_s: float, left_s: float
     per_s = level if by == "Rate" else level / latency_s
     # A probe of more than half the longest length could not be bettered, so it gets all of it.
     longest = requests / per_s > longest_s / 2
-    shortest_s = max(_SHORTEST_S, _LATENCIES_MEASURED * latency_s, _FEWEST_REQUESTS / per_s)
+    shortest_s = max(_SHORTEST_S, _LATENCIES_MEASURED * latency_s, _MIN_REQUESTS / per_s)
     wanted_s = max(longest_s if longest else requests / per_s, shortest_s)
     # A rate needs time to build its queue. A closed loop has it once all users have joined.
     warmup_s = max(_LATENCIES_WARMING * latency_s, _SHARE_WARMING * min(wanted_s, left_s) if by == "Rate" else 0)
-    seconds = min(wanted_s, left_s - warmup_s - latency_s, MOST_REQUESTS / per_s)
+    seconds = min(wanted_s, left_s - warmup_s - latency_s, MAX_REQUESTS / per_s)
     return Probe(by, level, round(per_s * seconds), warmup_s, longest) if seconds > wanted_s / 2 else "Budget"

@@ -29,7 +29,7 @@ def apply(
     """
     from latbench.cli.follow import leave, see_through
     from latbench.cli.output import prepare_folder
-    from latbench.kube.apply import carry_out, plan
+    from latbench.kube.apply import apply_manifests, plan
     from latbench.manifest.reader import read_manifest
 
     # Benchmarks go last, so that what they name is there when they start.
@@ -47,7 +47,7 @@ def apply(
         ]
         try:
             for change in changes:
-                stored = carry_out(api, change)
+                stored = apply_manifests(api, change)
                 benchmarks += [stored] if change.is_benchmark else []
                 echo(f"{stored['kind'].lower()}/{stored['metadata']['name']} {change.outcome}", err=True)
             for benchmark in benchmarks:

@@ -44,7 +44,7 @@ def _console(stderr: bool = False) -> Console:
     return console
 
 
-class Ticker:
+class ProgressDisplay:
     """Lines that keep changing on a terminal; otherwise they are printed now and then."""
 
     def __init__(self) -> None:
@@ -52,7 +52,7 @@ class Ticker:
         self._live = Live(console=self._console, auto_refresh=False, transient=True)
         self._last: tuple[object, float] = None, 0
 
-    def __enter__(self) -> "Ticker":
+    def __enter__(self) -> "ProgressDisplay":
         if self._console.is_terminal:
             self._live.start()
         return self

@@ -7,7 +7,7 @@ from time import monotonic, sleep
 
 from typer import Exit, echo
 
-from latbench.cli.display import Ticker, progress_words, show_result, show_verdict
+from latbench.cli.display import ProgressDisplay, progress_words, show_result, show_verdict
 from latbench.cli.output import exit_code, prepare_folder, write_files
 from latbench.errors import CannotMeasure
 from latbench.kube.api import Api, ApiError, Object
@@ -58,7 +58,7 @@ def _poll(api: Api, body: Object, heard_at: float) -> Object | None:
 def _follow(api: Api, benchmark: Object) -> Object:
     """Returns it once it has finished."""
     name, heard_at, seen_at = benchmark["metadata"]["name"], monotonic(), monotonic()
-    with Ticker() as ticker:
+    with ProgressDisplay() as ticker:
         while not (status := status_of(benchmark)).finished_at:
             state, line = status_words(status)
             if status.run:
@@ -96,7 +96,7 @@ def _refuse_if_stalled(schedule: Object) -> None:
 def wait_for_start(api: Api, schedule: Object) -> Object:
     """Returns the schedule once it has started the run that was asked for."""
     name, heard_at, busy_at = schedule["metadata"]["name"], monotonic(), monotonic()
-    with Ticker() as ticker:
+    with ProgressDisplay() as ticker:
         while awaits_a_run(schedule):
             _refuse_if_stalled(schedule)
             line = f"waiting for the operator to start a run of {name}"

@@ -2,17 +2,17 @@
 
 from pathlib import Path
 
-from latbench.driver import Assignment
+from latbench.driver import RunConfig
 from latbench.errors import BadInput
 from latbench.plan.sizing import workers_for
 from latbench.protocol.address import headers_of
-from latbench.protocol.config import Route
+from latbench.protocol.config import ClientConfig
 from latbench.protocol.tls import tls_context
 from latbench.spec.benchmark import BenchmarkSpec
 from latbench.spec.target import Credential, Target
 
 
-def assign(spec: BenchmarkSpec, target: Target, folder: Path) -> Assignment:
+def assign(spec: BenchmarkSpec, target: Target, folder: Path) -> RunConfig:
     """Relative paths count from `folder`."""
 
     def variable(field: str, credential: Credential) -> str:
@@ -27,7 +27,7 @@ def assign(spec: BenchmarkSpec, target: Target, folder: Path) -> Assignment:
     data_file = spec.data_file.location(folder) if spec.data_file else None
     if spec.data_file and not data_file:
         raise BadInput("a configMap or persistentVolumeClaim is read in a cluster only; here, name the file by path")
-    assignment = Assignment(
+    assignment = RunConfig(
         spec=spec,
         target=target.name,
         workers=workers_for(spec),
@@ -39,7 +39,9 @@ def assign(spec: BenchmarkSpec, target: Target, folder: Path) -> Assignment:
         data_file=data_file,
     )
     # A later target's missing key or file should not show only after an hour of load.
-    headers_of(Route([], True, key_variable=assignment.key_variable, header_variables=assignment.header_variables))
+    headers_of(
+        ClientConfig([], True, key_variable=assignment.key_variable, header_variables=assignment.header_variables)
+    )
     if assignment.ca_file:
         tls_context(assignment.ca_file)
     return assignment

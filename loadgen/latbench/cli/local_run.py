@@ -11,20 +11,20 @@ from contextlib import ExitStack, suppress
 from datetime import UTC, datetime
 from pathlib import Path
 
-from latbench.analysis.group_run import Course
+from latbench.analysis.group_run import GroupRun
 from latbench.archive import UploadFailed, run_folder, upload
-from latbench.cli.display import Ticker, progress_words, show_result
+from latbench.cli.display import ProgressDisplay, progress_words, show_result
 from latbench.cli.local_config import assign
 from latbench.cli.output import RECORDS_FILE, OutputFolder, exit_code
-from latbench.driver import Assignment, Measurements, Progress, Site, Surroundings
+from latbench.driver import Driver, Measurements, Progress, RunConfig, TargetState
 from latbench.errors import BadInput, CannotMeasure
 from latbench.redaction import literal_secrets, without_secrets
 from latbench.report.records import append_records
 from latbench.result.run import Result, TargetResult
 from latbench.spec.benchmark import BenchmarkSpec
-from latbench.verdict.build import conclude
+from latbench.verdict.build import build_result
 
-Engine = Callable[[Assignment, Site, Callable[[Course], None] | None], TargetResult]
+Engine = Callable[[RunConfig, Driver, Callable[[GroupRun], None] | None], TargetResult]
 _PAUSE_PER_WRITE = 10
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
@@ -58,7 +58,7 @@ class LocalRun:
         self._targets: dict[str, TargetResult] = {}
         self._unwritten = self._write_failed = False
         self._write_at_s = 0.0
-        self._ticker = Ticker()
+        self._progress_display = ProgressDisplay()
         self._cleanup = ExitStack()
 
     def refuse_input_among(self, earlier_files: Iterable[Path]) -> None:
@@ -77,7 +77,7 @@ class LocalRun:
         with self._cleanup:
             if self._keeps_records:
                 self._write(_create_records)
-            with self._ticker:
+            with self._progress_display:
                 for assignment in self._assignments:
                     if not self.cancelled:
                         self._current = assignment.target_spec
@@ -92,11 +92,11 @@ class LocalRun:
         show_result(result)
         files = self._write(lambda output: output.write(result, "json", "html"))
         if not files:
-            self._ticker.say("The result and the report could not both be saved; keep the table above")
+            self._progress_display.say("The result and the report could not both be saved; keep the table above")
             return
         if self._output is not self._requested_output:
             self._requested_output.discard_result()
-        self._ticker.say(f"Wrote result.json and report.html to {self._output.path}")
+        self._progress_display.say(f"Wrote result.json and report.html to {self._output.path}")
         if archive := self._spec.archive:
             records = [self._output.path / RECORDS_FILE] if archive.records else []
             self._archive(files + records, run_folder(str(archive.url), self.name, started_at, secrets.token_hex(4)))
@@ -107,13 +107,13 @@ class LocalRun:
             return write(self._output)
         except CannotMeasure as error:
             if not self._write_failed:
-                self._ticker.say(f"latbench: {error}")
+                self._progress_display.say(f"latbench: {error}")
             self._write_failed = True
         if self._output is self._requested_output:
             with suppress(OSError, BadInput, CannotMeasure):
                 spare = OutputFolder(Path(tempfile.mkdtemp(prefix=f"latbench-{self.name}-")))
                 self._output = self._cleanup.enter_context(spare)
-                self._ticker.say(f"Writing to {spare.path} instead")
+                self._progress_display.say(f"Writing to {spare.path} instead")
                 if self._keeps_records:
                     self._move_records_to(spare)
                 return write(spare)
@@ -124,7 +124,7 @@ class LocalRun:
             with self._requested_output.file(RECORDS_FILE) as path:
                 shutil.move(path, spare.path)
         except CannotMeasure:
-            self._ticker.say(f"{RECORDS_FILE} there lacks the requests that were recorded until now")
+            self._progress_display.say(f"{RECORDS_FILE} there lacks the requests that were recorded until now")
             _create_records(spare)
 
     def _archive(self, files: list[Path], folder: str) -> None:
@@ -132,22 +132,24 @@ class LocalRun:
         try:
             upload(files, folder)
         except UploadFailed as error:
-            self._ticker.say(f"Archive: failed, and the result is still in {self._output.path}: {error}")
+            self._progress_display.say(f"Archive: failed, and the result is still in {self._output.path}: {error}")
         else:
-            self._ticker.say(f"Archive: written to {folder}")
+            self._progress_display.say(f"Archive: written to {folder}")
 
-    def observe(self) -> Surroundings:
-        return Surroundings(urls=[self._current.url or ""], cancel=self.cancelled)
+    def observe(self) -> TargetState:
+        return TargetState(urls=[self._current.url or ""], cancel=self.cancelled)
 
     def show(self, progress: Progress) -> None:
-        self._ticker.tell(*progress_words(self._current.name, progress))
+        self._progress_display.tell(*progress_words(self._current.name, progress))
         self._write_so_far()
 
     def save(self, measurements: Measurements) -> None:
         target = measurements.target
         if target.name not in self._targets:
             for problem in target.problems:
-                self._ticker.say(f"{target.name}: {without_secrets(problem.stored(), self._secrets)['message']}")
+                self._progress_display.say(
+                    f"{target.name}: {without_secrets(problem.stored(), self._secrets)['message']}"
+                )
         self._targets[target.name] = target
         self._unwritten |= bool(target.stages) and not measurements.finished
         self._write_so_far()
@@ -166,12 +168,12 @@ class LocalRun:
         if number == signal.SIGINT:
             signal.signal(number, signal.SIG_DFL)
 
-    def _keep_records(self, course: Course) -> None:
+    def _keep_records(self, group_run: GroupRun) -> None:
         def append(output: OutputFolder) -> list[Path]:
             with output.file(RECORDS_FILE) as path:
                 size = path.stat().st_size
                 try:
-                    append_records(path, self._current.name, course)
+                    append_records(path, self._current.name, group_run)
                 except OSError:
                     os.truncate(path, size)  # These rows are written again elsewhere, and none may be there twice.
                     raise
@@ -180,4 +182,4 @@ class LocalRun:
         self._write(append)
 
     def _conclude(self, cancelled: bool) -> Result:
-        return conclude(self.name, self._spec, list(self._targets.values()), cancelled)
+        return build_result(self.name, self._spec, list(self._targets.values()), cancelled)

@@ -10,14 +10,14 @@ from msgspec.structs import replace
 
 from latbench.analysis.percentiles import Sample
 from latbench.datasets.rows import BYTES_PER_TOKEN
-from latbench.plan.commands import Briefing, Fit, Leg, Segment
+from latbench.plan.commands import Calibration, Period, StageGroup, WorkerConfig
 from latbench.plan.input_data import prepare, read_file
 from latbench.plan.planner import Planner
-from latbench.plan.requests import first_call, plain_text
+from latbench.plan.requests import first_request, plain_text
 from latbench.plan.sizing import workers_for
 from latbench.spec.benchmark import BenchmarkSpec
 from latbench.spec.load import Stage
-from latbench.spec.stages import first_leg
+from latbench.spec.stages import first_stage_group
 
 _DRAWS = 500
 
@@ -31,23 +31,27 @@ def _spread(lengths: Sample) -> str:
     return values[0] if lengths.at_rank(1) == lengths.at_rank(lengths.count) else "/".join(values)
 
 
-def _lengths(leg: Leg, segment: Segment, briefing: Briefing) -> list[str]:
+def _lengths(stage_group: StageGroup, period: Period, worker_config: WorkerConfig) -> list[str]:
     """From a trace's columns, or else from the very requests that would be sent first."""
-    if recording := segment.recording:
+    if recording := period.recording:
         return [
             _spread(Sample(np.frombuffer(column, "i4")))
             for column in (recording.prompt_tokens, recording.output_tokens)
         ]
     # Only the lengths are wanted, so the requests get no other fields, and one word for a synthetic prompt.
-    bare = [replace(mold, body={}, fit=Fit(tokens_per_word=math.inf)) for mold in segment.molds]
-    segment = replace(segment, molds=bare)
-    calls = (first_call(leg, segment, index, briefing) for index in range(min(segment.count or _DRAWS, _DRAWS)))
+    bare = [
+        replace(template, body={}, calibration=Calibration(tokens_per_word=math.inf)) for template in period.templates
+    ]
+    period = replace(period, templates=bare)
+    calls = (
+        first_request(stage_group, period, index, worker_config) for index in range(min(period.count or _DRAWS, _DRAWS))
+    )
     drawn = [
-        (call.prompt_tokens or len(plain_text(call.messages).encode()) / BYTES_PER_TOKEN, call.output_tokens)
-        for call in calls
+        (request.prompt_tokens or len(plain_text(request.messages).encode()) / BYTES_PER_TOKEN, request.output_tokens)
+        for request in calls
     ]
     prompt, output = (_spread(Sample(column)) for column in np.array(drawn).T)
-    return ["~" * any(not mold.prompt_tokens for mold in segment.molds) + prompt, output]
+    return ["~" * any(not template.prompt_tokens for template in period.templates) + prompt, output]
 
 
 def _load(stage: Stage) -> str:
@@ -67,9 +71,9 @@ def outline(name: str, spec: BenchmarkSpec, folder: Path) -> Iterator[str]:
     planner = Planner(spec, prepare(spec, file))
     if file:
         yield f"{file.format}, {file.total:,} rows."
-    yield from (problem.message for problem in planner.material.problems)
+    yield from (problem.message for problem in planner.input_data.problems)
     if search := spec.load.search:
-        planner.molds(None)
+        planner.templates(None)
         yield f"A search by {search.by.lower()} chooses its own stages, and takes at most {search.time_limit}."
         return
     yield from _timetable(planner)
@@ -79,18 +83,18 @@ def _timetable(planner: Planner) -> Iterator[str]:
     rows = [["stage", "load", "requests", "duration", "prompt p50/95/max", "output p50/95/max"]]
     stages, total_s, open_ended, may_lengthen = planner.stages(), 0.0, False, False
     while remaining := stages[len(rows) - 1 :]:
-        leg = planner.leg(joined := first_leg(remaining), planner.spec.load.warmup.seconds)
-        total_s += leg.segments[0].end_s
-        for stage, segment in zip(joined, leg.segments[1:], strict=True):
-            timed = math.isfinite(seconds := segment.end_s - segment.start_s)
+        stage_group = planner.stage_group(joined := first_stage_group(remaining), planner.spec.load.warmup.seconds)
+        total_s += stage_group.periods[0].end_s
+        for stage, period in zip(joined, stage_group.periods[1:], strict=True):
+            timed = math.isfinite(seconds := period.end_s - period.start_s)
             total_s, open_ended = total_s + (seconds if timed else 0), open_ended or not timed
-            turns = max(mold.turns for mold in segment.molds)
-            more = "+" if segment.provisional else ""
-            count = f"{segment.count:,}{more}" if segment.count else "-"
-            if segment.count and turns > 1:
+            turns = max(template.turns for template in period.templates)
+            more = "+" if period.provisional else ""
+            count = f"{period.count:,}{more}" if period.count else "-"
+            if period.count and turns > 1:
                 count += f" x {turns} turns"
-            may_lengthen = may_lengthen or segment.provisional
-            lengths = _lengths(leg, segment, Briefing(0, 1, planner.material.rows, verbatim=True))
+            may_lengthen = may_lengthen or period.provisional
+            lengths = _lengths(stage_group, period, WorkerConfig(0, 1, planner.input_data.rows, verbatim=True))
             rows.append([stage.name or "", _load(stage), count, _clock(seconds) + more if timed else "-", *lengths])
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     yield from ("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)

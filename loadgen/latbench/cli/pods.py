@@ -19,29 +19,31 @@ def coordinator(namespace: str, link: str, measurements: str) -> None:
     _exit_on_sigterm()
     # The engine patches the process, which must happen before anything imports ssl.
     from latbench.runner.coordinator import Coordinator
-    from latbench.runner.worker_pool import Fleet
+    from latbench.runner.worker_pool import WorkerPool
 
     # isort: split
     from latbench.driver import Measurements
     from latbench.errors import CannotMeasure
     from latbench.kube.api import Api
     from latbench.kube.channel import COORDINATOR_PORT
-    from latbench.kube.records import RecordingSite
+    from latbench.kube.records import RecordArchivingDriver
     from latbench.result.run import Fault, TargetResult
 
-    site = RecordingSite(Api.connect(), namespace, link, measurements)
+    driver = RecordArchivingDriver(Api.connect(), namespace, link, measurements)
     try:
-        assignment = site.claim()
+        assignment = driver.claim()
         mounted = (Path(file) for file in (assignment.ca_file, assignment.data_file) if file and file.startswith("/"))
         if absent := next((file for file in mounted if not file.is_file()), None):
             kind, name, *key = absent.parts[3:]
             message = f"{kind} {name} does not exist or does not hold {'/'.join(key)}"
             target = TargetResult(name=assignment.target, error=Fault(reason="MissingReference", message=message))
-            site.save(Measurements(target=target, finished=True))
+            driver.save(Measurements(target=target, finished=True))
         else:
             archive = assignment.spec.archive
-            on_course = partial(site.keep_records, assignment.target) if archive and archive.records else None
-            Coordinator(assignment, site, Fleet(assignment.workers, "0.0.0.0", COORDINATOR_PORT), on_course).run()
+            on_group_run = partial(driver.keep_records, assignment.target) if archive and archive.records else None
+            Coordinator(
+                assignment, driver, WorkerPool(assignment.workers, "0.0.0.0", COORDINATOR_PORT), on_group_run
+            ).run()
     except CannotMeasure as error:
         sys.exit(str(error))
 

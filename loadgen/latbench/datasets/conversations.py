@@ -18,7 +18,7 @@ from latbench.datasets.turns import (
     user_turn,
 )
 from latbench.errors import BadInput
-from latbench.spec.workload import MOST_TOKENS
+from latbench.spec.workload import MAX_TOKENS
 
 # Plain names, in order of preference.
 CHAT_FIELDS = ("messages", "conversations", "conversation")
@@ -153,7 +153,7 @@ class Records:
         if isinstance(calls := messages[index].get("tool_calls"), list):
             text += "".join(str(call.get("function", "")) for call in calls if isinstance(call, dict))
         self.estimated |= bool(text)
-        return min(math.ceil(len(text.encode(errors="replace")) / BYTES_PER_TOKEN), MOST_TOKENS) or None
+        return min(math.ceil(len(text.encode(errors="replace")) / BYTES_PER_TOKEN), MAX_TOKENS) or None
 
 
 def _take_text(fields: dict[str, Any], names: tuple[str, ...]) -> str | None:
@@ -164,8 +164,8 @@ def _take_text(fields: dict[str, Any], names: tuple[str, ...]) -> str | None:
 def _take_output_tokens(fields: dict[str, Any], line: int) -> int | None:
     name = _first(_LIMIT_FIELDS, fields)
     stated = count(fields.pop(name), "the output length", line) if name else None
-    if stated is not None and not 1 <= stated <= MOST_TOKENS:
-        raise Unsendable(f"an output length outside 1 to {MOST_TOKENS:,} tokens")
+    if stated is not None and not 1 <= stated <= MAX_TOKENS:
+        raise Unsendable(f"an output length outside 1 to {MAX_TOKENS:,} tokens")
     return stated
 
 

@@ -20,9 +20,9 @@ from latbench.errors import BadInput
 from latbench.redaction import without_signature
 
 CHUNK_BYTES = 2**20
-MOST_FILE_BYTES = 4 * 2**30
-MOST_LINES = 50_000_000
-MOST_ROW_CHARS = 16 * 2**20
+MAX_FILE_BYTES = 4 * 2**30
+MAX_LINES = 50_000_000
+MAX_ROW_CHARS = 16 * 2**20
 _URL = re.compile("(https?|s3|gs|gcs)://")
 _PARQUET_START = re.compile(PARQUET_MAGIC + rb"[^ -~]")  # A prompt may start with the same four letters.
 _NOT_DATA = {
@@ -54,8 +54,8 @@ class Text(NamedTuple):
 
 
 def check_row_size(chars: int, line: int) -> None:
-    if chars > MOST_ROW_CHARS:
-        raise BadInput(f"line {line}: this row is longer than the limit of {MOST_ROW_CHARS:,} characters")
+    if chars > MAX_ROW_CHARS:
+        raise BadInput(f"line {line}: this row is longer than the limit of {MAX_ROW_CHARS:,} characters")
 
 
 def quote(value: object) -> str:
@@ -76,21 +76,21 @@ def _download(url: str) -> Iterator[io.BufferedReader]:
         finally:
             if abandoned := pipe.peek(1):
                 child.kill()
-            complaint = child.communicate()[1]
+            error_message = child.communicate()[1]
             if child.returncode and not abandoned:
                 # This replaces any complaint about the text, which was only cut short.
-                cause = complaint.decode(errors="replace").strip().rpartition("\n")[2] or "it was killed"
+                cause = error_message.decode(errors="replace").strip().rpartition("\n")[2] or "it was killed"
                 raise BadInput("the download failed: " + re.sub(r"\?\S+", "", cause)) from None
 
 
 def _check_size(size: int) -> None:
-    if size > MOST_FILE_BYTES:
-        raise BadInput(f"larger than the limit of {MOST_FILE_BYTES >> 30} GiB, unpacked; split the file")
+    if size > MAX_FILE_BYTES:
+        raise BadInput(f"larger than the limit of {MAX_FILE_BYTES >> 30} GiB, unpacked; split the file")
 
 
 def _check_lines(lines: int) -> None:
-    if lines > MOST_LINES:
-        raise BadInput(f"more than the limit of {MOST_LINES:,} lines; split the file")
+    if lines > MAX_LINES:
+        raise BadInput(f"more than the limit of {MAX_LINES:,} lines; split the file")
 
 
 def _count_line_ends(data: bytes) -> int:

@@ -10,10 +10,10 @@ from functools import lru_cache
 from itertools import islice
 from typing import Any, NamedTuple
 
-from latbench.datasets.source import MOST_ROW_CHARS, Text, quote
+from latbench.datasets.source import MAX_ROW_CHARS, Text, quote
 from latbench.errors import BadInput
 
-MOST_TITLE_LINES = 20
+MAX_TITLE_LINES = 20
 _ONE_COLUMN = "\0"  # Never in the text, so that a lone column may hold commas.
 
 
@@ -31,8 +31,8 @@ def plain_name(name: str) -> str:
 
 def find_header(text: Text, suits: Callable[[list[str]], bool]) -> Header | None:
     """The first line whose column names suit. A lone name counts last, as it may be a title."""
-    csv.field_size_limit(MOST_ROW_CHARS)
-    top = text.head.split("\n", MOST_TITLE_LINES + 1)[: MOST_TITLE_LINES + 1]
+    csv.field_size_limit(MAX_ROW_CHARS)
+    top = text.head.split("\n", MAX_TITLE_LINES + 1)[: MAX_TITLE_LINES + 1]
     for separators in (",;\t|", _ONE_COLUMN):
         for line, written in enumerate(top, 1):
             for separator in (separator for separator in separators if separator in written + _ONE_COLUMN):

@@ -123,7 +123,7 @@ class Numbers:
             raise BadInput(f"line {line}: the time {text} may have thousands or decimals; save the numbers unformatted")
         return float("".join(text.split()).replace(",", "."))
 
-    def doubt_about_milliseconds(self, has_mooncake_blocks: bool) -> str | None:
+    def uncertainty_about_milliseconds(self, has_mooncake_blocks: bool) -> str | None:
         """What suggests another unit. Mooncake's times are whole milliseconds, but others use its column names too."""
         values = np.asarray(self._values)
         mean_gap = np.ptp(values) / max(len(values) - 1, 1)

@@ -17,7 +17,7 @@ from latbench.datasets.tables import count, embedded_json, find_header, plain_na
 from latbench.datasets.times import Dates, Numbers, is_date
 from latbench.datasets.trace_formats import MOONCAKE, TraceFormat, format_of, unknown_format
 from latbench.errors import BadInput
-from latbench.spec.workload import MOST_TOKENS, TimeUnit
+from latbench.spec.workload import MAX_TOKENS, TimeUnit
 
 BLOCK_SIZES = (512, 256, 128, 64, 32, 16, 1024)  # Mooncake's own comes first.
 Indices = NDArray[np.int64]
@@ -98,8 +98,8 @@ class Columns:
         if self.form != MOONCAKE:
             raise BadInput(f"{self.form.columns[0]} holds numbers, which may be seconds or milliseconds; {_SET_UNIT}")
         has_mooncake_blocks = bool(self.blocks) and block_tokens == BLOCK_SIZES[0]
-        if doubt := self.times.doubt_about_milliseconds(has_mooncake_blocks):
-            raise BadInput(f"the unit of the times is in doubt: {doubt}; {_SET_UNIT}")
+        if uncertainty := self.times.uncertainty_about_milliseconds(has_mooncake_blocks):
+            raise BadInput(f"the unit of the times is in doubt: {uncertainty}; {_SET_UNIT}")
         note = (
             "Times are read as milliseconds, as in Mooncake's traces. If they are not, set load.replay.trace.timeUnit."
         )
@@ -111,7 +111,7 @@ class Columns:
             return int(value)
         if (tokens := count(value, self.form.columns[column], line)) is None:
             raise BadInput(f"line {line}: {self.form.columns[column]} is missing; write a number of tokens")
-        return tokens if tokens <= MOST_TOKENS else MOST_TOKENS + 1
+        return tokens if tokens <= MAX_TOKENS else MAX_TOKENS + 1
 
     def _add_blocks(self, ids: Any, line: int) -> None:
         if isinstance(ids, str):
@@ -131,7 +131,7 @@ class Columns:
         blocks, prompts = np.diff(self.offsets).astype(np.int32), np.asarray(self.prompts)
         first_misfits = []
         for size in BLOCK_SIZES:
-            misfits = (blocks > 0) & (prompts > 0) & (abs(blocks * size - prompts) >= size) & (prompts <= MOST_TOKENS)
+            misfits = (blocks > 0) & (prompts > 0) & (abs(blocks * size - prompts) >= size) & (prompts <= MAX_TOKENS)
             if not misfits.any():
                 return size
             first_misfits.append(int(misfits.argmax()))

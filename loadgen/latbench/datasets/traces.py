@@ -12,7 +12,7 @@ from latbench.datasets.skips import LINES_SHOWN
 from latbench.datasets.source import Text, open_file
 from latbench.datasets.trace_columns import BLOCK_SIZES, Blocks, Columns, Indices
 from latbench.errors import BadInput
-from latbench.spec.workload import MOST_TOKENS, TimeUnit
+from latbench.spec.workload import MAX_TOKENS, TimeUnit
 
 LONGEST_TICK_S = 5.0
 Floats = NDArray[np.float64]
@@ -82,7 +82,7 @@ def _sendable(columns: Columns, rows: Indices) -> tuple[NDArray[np.bool_], list[
     for reason, applies in {
         "no prompt tokens": prompts == 0,
         "no output tokens, which marks a failed request": outputs == 0,
-        f"more than {MOST_TOKENS:,} tokens": np.maximum(prompts, outputs) > MOST_TOKENS,
+        f"more than {MAX_TOKENS:,} tokens": np.maximum(prompts, outputs) > MAX_TOKENS,
     }.items():
         if len(lines := np.asarray(columns.lines)[rows[applies & keep]]):
             skipped.append(Skipped(reason, len(lines), np.sort(lines)[:LINES_SHOWN].tolist()))

@@ -27,12 +27,12 @@ class Change(NamedTuple):
         return (self.body["apiVersion"], self.body["kind"]) == (API_VERSION, KIND)
 
 
-def _segment(text: object) -> str:
+def _period(text: object) -> str:
     return quote(str(text), safe="")
 
 
 def _resource(api: Api, version: str, kind: str) -> tuple[str, Object]:
-    root = ("/apis/" if "/" in version else "/api/") + "/".join(map(_segment, version.split("/", 1)))
+    root = ("/apis/" if "/" in version else "/api/") + "/".join(map(_period, version.split("/", 1)))
     try:
         resources = api.call("GET", root)["resources"]
     except ApiError as error:
@@ -91,7 +91,7 @@ def plan(api: Api, manifest: Manifest, namespace: str, again: bool, replace: boo
     return change
 
 
-def carry_out(api: Api, change: Change) -> Object:
+def apply_manifests(api: Api, change: Change) -> Object:
     """Returns the object as it is now stored."""
     if change.replaces:
         # The old result goes only if the API server would take the new spec.
@@ -100,5 +100,5 @@ def carry_out(api: Api, change: Change) -> Object:
         api.delete(change.replaces)
     if change.replaces or "name" not in change.body["metadata"]:
         return api.call("POST", change.path, change.body, _QUERY)
-    path = f"{change.path}/{_segment(change.body['metadata']['name'])}"
+    path = f"{change.path}/{_period(change.body['metadata']['name'])}"
     return api.call("PATCH", path, change.body, _QUERY | {"force": "true"}, patch_type="application/apply-patch+yaml")

@@ -6,7 +6,7 @@ from typing import Self
 
 from pydantic import ValidationError
 
-from latbench.driver import Assignment, Progress, Surroundings
+from latbench.driver import Progress, RunConfig, TargetState
 from latbench.kube.api import Object
 from latbench.result.base import Data, Text
 from latbench.result.run import Setup
@@ -29,11 +29,11 @@ class Replica(Data):
     downtime: Downtime | None = None
 
 
-class Link(Data):
+class ControlChannel(Data):
     benchmark: dict[str, str] | None = None
     """Its name and uid."""
-    assignment: Assignment | None = None
-    surroundings: Surroundings | None = None
+    assignment: RunConfig | None = None
+    surroundings: TargetState | None = None
     """Its arrival tells the coordinator that every load pod is ready."""
     setup: Setup | None = None
     """The target's pods as the load found them. This and the next two are the operator's own notes."""

@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 
 from latbench.errors import BadInput
 from latbench.kube.api import Api, ApiError, Object
-from latbench.regression.history import Entry, History
+from latbench.regression.history import History, RunRecord
 from latbench.regression.packing import pack_history, unpack_history
 from latbench.regression.record import trimmed
 from latbench.spec.benchmark import GROUP
@@ -81,7 +81,7 @@ def annotate(api: Api, namespace: str, schedule: str, key: str, value: str) -> N
     api.patch(SCHEDULE_KIND, namespace, schedule, {"metadata": {"annotations": {key: value}}})
 
 
-def import_history(api: Api, namespace: str, schedule: str, runs: list[Entry]) -> History:
+def import_history(api: Api, namespace: str, schedule: str, runs: list[RunRecord]) -> History:
     history, _ = change_history(api, namespace, schedule, lambda old: old.merged(runs))
     if api.get(SCHEDULE_KIND, namespace, schedule):
         # The operator watches schedules, not their histories.

@@ -4,10 +4,10 @@ import os
 import tempfile
 from pathlib import Path
 
-from latbench.analysis.group_run import Course
+from latbench.analysis.group_run import GroupRun
 from latbench.archive import FOLDER_VARIABLE, SECRET_VARIABLE, UploadFailed, upload
 from latbench.driver import Measurements
-from latbench.kube.driver import ConfigMapSite
+from latbench.kube.driver import ConfigMapDriver
 from latbench.report.records import append_records
 from latbench.result.stage import Problem
 
@@ -20,14 +20,14 @@ def _noting(measurements: Measurements, why: str) -> Measurements:
     return measurements.model_copy(update={"target": target.model_copy(update={"problems": [*target.problems, note]})})
 
 
-class RecordingSite(ConfigMapSite):
+class RecordArchivingDriver(ConfigMapDriver):
     _file: Path | None = None
     _failure: str | None = None
 
-    def keep_records(self, target: str, course: Course) -> None:
+    def keep_records(self, target: str, group_run: GroupRun) -> None:
         self._file = self._file or Path(tempfile.gettempdir(), f"records-{target}.csv")
         try:
-            append_records(self._file, target, course)
+            append_records(self._file, target, group_run)
         except OSError as error:
             self._failure = f"the pod could not hold them ({error.strerror})"
 

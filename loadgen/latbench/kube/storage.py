@@ -15,14 +15,14 @@ from latbench.driver import Measurements
 from latbench.errors import CannotMeasure
 from latbench.kube.api import Api, Object
 from latbench.kube.status import status_of
-from latbench.result.base import MOST_TEXT, Data, clip
-from latbench.result.run import MOST_RESULT_BYTES, Result
+from latbench.result.base import MAX_TEXT, Data, clip
+from latbench.result.run import MAX_RESULT_BYTES, Result
 from latbench.result.stage import Problem
 from latbench.spec.objective import METRICS
 
 PART_BYTES = 900_000  # A ConfigMap holds 1 MiB.
-MOST_MEASUREMENT_BYTES = 16 << 20
-MOST_MEASUREMENT_VALUES = 400_000
+MAX_MEASUREMENT_BYTES = 16 << 20
+MAX_MEASUREMENT_VALUES = 400_000
 _OBJECT_VALUES = 6
 """As many values take as much memory as one object does."""
 _VALUE = re.compile(rb'(?:"[^"\\]*+":)?("(?:[^"\\]++|\\.)*+"?|[\[{]|[-+.\w]++)', re.DOTALL)
@@ -43,7 +43,7 @@ def _content(key: str, packed: bytes) -> Object:
 def _fits_measurements(text: bytes) -> bool:
     """Bytes do not bound what parsing takes: 0.5 MiB of empty objects need 470 MB for their validation errors."""
     counts = accumulate(_OBJECT_VALUES if value[1] == b"{" else 1 for value in _VALUE.finditer(text))
-    return len(text) <= MOST_MEASUREMENT_BYTES and all(count <= MOST_MEASUREMENT_VALUES for count in counts)
+    return len(text) <= MAX_MEASUREMENT_BYTES and all(count <= MAX_MEASUREMENT_VALUES for count in counts)
 
 
 def _unpack(model: type[D], config_maps: list[Object], key: str, most_bytes: int) -> D:
@@ -60,7 +60,7 @@ def _unpack(model: type[D], config_maps: list[Object], key: str, most_bytes: int
         raise CannotMeasure("UnreadableData", f"{message}; run the benchmark again") from error
 
 
-def _lean(value: Any, drop: Container[str] = (), most_text: int = MOST_TEXT) -> Any:
+def _lean(value: Any, drop: Container[str] = (), most_text: int = MAX_TEXT) -> Any:
     if isinstance(value, dict):
         return {key: _lean(part, drop, most_text) for key, part in value.items() if key not in drop}
     if isinstance(value, list):
@@ -107,7 +107,7 @@ def unpack_measurements(config_map: Object | None) -> Measurements | None:
     """None if nothing has been saved."""
     if not config_map or _MEASUREMENTS not in config_map.get("binaryData", {}):
         return None
-    return _unpack(Measurements, [config_map], _MEASUREMENTS, MOST_MEASUREMENT_BYTES)
+    return _unpack(Measurements, [config_map], _MEASUREMENTS, MAX_MEASUREMENT_BYTES)
 
 
 def pack_result(result: Result) -> list[Object]:
@@ -123,4 +123,4 @@ def read_result(api: Api, benchmark: Object) -> Result | None:
         if not (part := api.get("ConfigMap", benchmark["metadata"]["namespace"], name)):
             raise CannotMeasure("UnreadableData", f"ConfigMap {name}, which held the result, is gone")
         parts.append(part)
-    return _unpack(Result, parts, RESULT_KEY, MOST_RESULT_BYTES) if parts else None
+    return _unpack(Result, parts, RESULT_KEY, MAX_RESULT_BYTES) if parts else None

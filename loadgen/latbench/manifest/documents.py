@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 import yaml
 
 from latbench.errors import BadInput
-from latbench.spec.size import MOST_DEPTH, TOO_DEEP
+from latbench.spec.size import MAX_DEPTH, TOO_DEEP
 
-MOST_BYTES = 3 * 2**20  # The API server's own limit on a request.
-MOST_VALUES = 100_000
+MAX_BYTES = 3 * 2**20  # The API server's own limit on a request.
+MAX_VALUES = 100_000
 _HINTS = {
     rb"(?m)^ *\t.*\Z": "indent with spaces, not a tab",
     rb"\xc2\xa0": "replace the no-break spaces, which come with text copied from a web page",
@@ -87,14 +87,14 @@ def _check_limits(data: bytes) -> None:
             if event.anchor not in anchors:
                 raise BadInput(f"line {_line(event)}: *{event.anchor} names no earlier &anchor; quote it if it is text")
             values, size = values + anchors[event.anchor][0], size + anchors[event.anchor][1]
-        if values > MOST_VALUES or size > MOST_BYTES:
-            limit = f"{MOST_VALUES:,} keys and values or {MOST_BYTES >> 20} MiB"
+        if values > MAX_VALUES or size > MAX_BYTES:
+            limit = f"{MAX_VALUES:,} keys and values or {MAX_BYTES >> 20} MiB"
             raise BadInput(f"line {_line(event)}: more than {limit}, with aliases expanded; split the file")
         _check_depth(event, len(parents))
 
 
 def _check_depth(part: yaml.Node | yaml.Event, depth: int) -> None:
-    if depth > MOST_DEPTH:
+    if depth > MAX_DEPTH:
         raise BadInput(f"line {_line(part)}: {TOO_DEEP}")
 
 
@@ -133,8 +133,8 @@ def _as_yaml(data: bytes) -> bytes:
 
 def read_documents(data: bytes) -> list[Document]:
     """The documents that are not empty. An error's message starts with its line."""
-    if len(data) > MOST_BYTES:
-        raise BadInput(f"line 1: larger than {MOST_BYTES >> 20} MiB, which is the limit for a manifest")
+    if len(data) > MAX_BYTES:
+        raise BadInput(f"line 1: larger than {MAX_BYTES >> 20} MiB, which is the limit for a manifest")
     try:
         return list(_documents(_as_yaml(data)))
     except yaml.MarkedYAMLError as error:

@@ -7,13 +7,13 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from latbench.errors import BadInput
-from latbench.manifest.documents import MOST_BYTES, Document, read_documents
+from latbench.manifest.documents import MAX_BYTES, Document, read_documents
 from latbench.manifest.hints import suggest
 from latbench.manifest.validation import M, parse, show
 from latbench.spec.base import FreeForm, Model, ObjectName
 from latbench.spec.benchmark import GROUP, KIND, VERSION, BenchmarkSpec
 from latbench.spec.schedule import LONGEST_NAMES, SCHEDULE_KIND, ScheduleSpec
-from latbench.spec.size import MOST_DEPTH, TOO_DEEP, is_too_deep
+from latbench.spec.size import MAX_DEPTH, TOO_DEEP, is_too_deep
 
 
 class Manifest(NamedTuple):
@@ -50,7 +50,7 @@ class _ScheduleLayout(_Resource):
 
 def _parse_resource(model: type[M], raw: dict[str, Any], new: bool) -> M:
     """The API server does not limit nesting."""
-    if is_too_deep(raw, MOST_DEPTH - 1):
+    if is_too_deep(raw, MAX_DEPTH - 1):
         raise BadInput(f"spec: {TOO_DEEP}; flatten extraBody or podTemplate")
     return parse(model, raw, ["spec"], new=new)
 
@@ -124,9 +124,9 @@ def read_manifest(path: str | Path) -> list[Manifest]:
         if str(path) == "-":
             if sys.stdin is None:
                 raise OSError(errno.EBADF, "it is closed")
-            return _all_manifests(sys.stdin.buffer.read(MOST_BYTES + 1))
+            return _all_manifests(sys.stdin.buffer.read(MAX_BYTES + 1))
         with open(path, "rb") as file:
-            return _all_manifests(file.read(MOST_BYTES + 1))
+            return _all_manifests(file.read(MAX_BYTES + 1))
     except OSError as error:
         raise BadInput(f"cannot read {name}: {error.strerror}") from None
     except BadInput as error:

@@ -14,7 +14,7 @@ from latbench.redaction import masked, masked_prose
 from latbench.secret_names import is_secret_name
 from latbench.spec.base import NEW_SPEC, Model
 
-MOST_PROBLEMS = 20
+MAX_PROBLEMS = 20
 _FREE_FORM = {"extraBody", "podTemplate"}
 # Fields in which a secret may stand under no name, or under one that its value does not show.
 _UNNAMED_SECRETS = {"args", "env", "headers", "url"}
@@ -112,7 +112,7 @@ def parse(
     except ValidationError as failure:
         errors = failure.errors()
     lines = []
-    for error in errors[:MOST_PROBLEMS]:
+    for error in errors[:MAX_PROBLEMS]:
         path, problem = _explain(error, layout or model)
         steps = (
             f"[{step}]" if isinstance(step, int) else f".{json.dumps(masked_prose(step)[:60])[1:-1]}"
@@ -120,6 +120,6 @@ def parse(
         )
         line = f"line {document.line((*at, *path))}: " if document else ""
         lines.append(f"{line}{''.join(steps).removeprefix('.')}: {problem}")
-    if len(errors) > MOST_PROBLEMS:
-        lines[-1] += f" (and {len(errors) - MOST_PROBLEMS:,} more problems)"
+    if len(errors) > MAX_PROBLEMS:
+        lines[-1] += f" (and {len(errors) - MAX_PROBLEMS:,} more problems)"
     raise BadInput("\n".join(lines))

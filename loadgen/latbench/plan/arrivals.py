@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import numpy as np
 from numpy.typing import NDArray
 
-from latbench.plan.commands import Segment
+from latbench.plan.commands import Period
 
 _CHUNK = 1024
 
@@ -35,42 +35,42 @@ def _chunks(times_s: NDArray[np.float64]) -> Iterator[NDArray[np.float64]]:
     return (times_s[done : done + _CHUNK] for done in range(0, len(times_s), _CHUNK))
 
 
-def _endless_times(segment: Segment) -> Iterator[NDArray[np.float64]]:
+def _endless_times(period: Period) -> Iterator[NDArray[np.float64]]:
     """A longer schedule starts with every shorter one, so targets that need different lengths get the same arrivals."""
     blocks_done = 0
     for number in itertools.count():
-        blocks = max(1, blocks_done) if segment.doubling else 1
-        start_s, length_s = blocks_done * segment.block_s, blocks * segment.block_s
-        if segment.recording:
-            recorded_s = np.frombuffer(segment.recording.at_s)[segment.first_row :]
+        blocks = max(1, blocks_done) if period.doubling else 1
+        start_s, length_s = blocks_done * period.block_s, blocks * period.block_s
+        if period.recording:
+            recorded_s = np.frombuffer(period.recording.at_s)[period.first_row :]
             yield from (start_s + chunk - recorded_s[0] for chunk in _chunks(recorded_s))
         else:
-            seed = [segment.seed, number] if number else segment.seed
-            for share in _shares(blocks * segment.block_count, segment.shape, seed):
+            seed = [period.seed, number] if number else period.seed
+            for share in _shares(blocks * period.block_count, period.shape, seed):
                 yield start_s + share * length_s
         blocks_done += blocks
 
 
-def due_times(segment: Segment) -> Iterator[NDArray[np.float64]]:
-    """Seconds from the start of the segment, in chunks."""
-    if segment.block_s:
-        yield from _endless_times(segment)
+def due_times(period: Period) -> Iterator[NDArray[np.float64]]:
+    """Seconds from the start of the period, in chunks."""
+    if period.block_s:
+        yield from _endless_times(period)
         return
-    if segment.recording:
-        yield from _chunks(np.frombuffer(segment.recording.at_s))
+    if period.recording:
+        yield from _chunks(np.frombuffer(period.recording.at_s))
         return
-    first, last = segment.rate, segment.end_rate
-    for share in _shares(segment.count or 0, segment.shape, segment.seed):
+    first, last = period.rate, period.end_rate
+    for share in _shares(period.count or 0, period.shape, period.seed):
         # Inverts the integral of a linear rate, in a form that also holds for a flat one.
         rate_then = np.sqrt(first**2 * (1 - share) + last**2 * share)
         elapsed = share * (first + last) / np.maximum(first + rate_then, 1e-300)
-        yield elapsed * (segment.end_s - segment.start_s)
+        yield elapsed * (period.end_s - period.start_s)
 
 
-def deal(segment: Segment, worker: int, workers: int) -> Iterator[tuple[float, int]]:
+def shard(period: Period, worker: int, workers: int) -> Iterator[tuple[float, int]]:
     """One worker's part of the schedule, as due times with request numbers."""
     done = 0
-    for chunk in due_times(segment):
+    for chunk in due_times(period):
         skip = (worker - done) % workers
         yield from zip(chunk[skip::workers].tolist(), range(done + skip, done + len(chunk), workers), strict=True)
         done += len(chunk)

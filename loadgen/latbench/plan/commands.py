@@ -6,14 +6,14 @@ from typing import Any
 from msgspec import Struct
 
 from latbench.datasets.rows import Row
-from latbench.protocol.config import Route
+from latbench.protocol.config import ClientConfig
 
-TABLE_SIZE = 4096
-Table = list[int]
+QUANTILE_COUNT = 4096
+Quantiles = list[int]
 """A distribution as its TABLE_SIZE evenly spaced quantiles, or a fixed value as a list of one."""
 
 
-class Fit(Struct):
+class Calibration(Struct):
     """What preflight learnt about one model's requests."""
 
     fields: dict[str, Any] = {}
@@ -24,24 +24,24 @@ class Fit(Struct):
     tokens_per_word: float = 1
 
 
-class Mold(Struct):
+class RequestTemplate(Struct):
     """How the requests of one class are made."""
 
     name: str
     body: dict[str, Any]
-    fit: Fit
-    prompt_tokens: Table | None
+    calibration: Calibration
+    prompt_tokens: Quantiles | None
     """None takes the prompt from a dataset row."""
-    output_tokens: Table | None
+    output_tokens: Quantiles | None
     """None takes a dataset row's own, if it has one."""
     prefix_tokens: int = 0
     prefix_groups: int = 1
     turns: int = 1
-    turn_tokens: Table = []
+    turn_tokens: Quantiles = []
     think_s: float = 0
 
 
-class Recording(Struct):
+class TraceColumns(Struct):
     """A trace's columns as the bytes of arrays: float64 for at_s, and int32 for the rest."""
 
     at_s: bytes
@@ -53,16 +53,16 @@ class Recording(Struct):
     block_tokens: int = 0
 
 
-class Segment(Struct):
-    """A warm-up, a stage or a cool-down. Times count from the start of its leg."""
+class Period(Struct):
+    """A warm-up, a stage or a cool-down. Times count from the start of its stage group."""
 
-    molds: list[Mold]
-    picks: Table
-    """Which mold a request takes."""
+    templates: list[RequestTemplate]
+    class_table: Quantiles
+    """Which template a request takes."""
     seed: int
     """Fixes arrivals and lengths, which are alike for all targets and runs."""
     salt: int
-    """Makes the text unlike that of any other segment or run."""
+    """Makes the text unlike that of any other period or run."""
     start_s: float
     end_s: float = math.inf
     count: int | None = None
@@ -72,10 +72,10 @@ class Segment(Struct):
     shape: float = 1
     """The Gamma shape of the gaps: 1 is Poisson and infinity is constant."""
     concurrency: int = 0
-    recording: Recording | None = None
+    recording: TraceColumns | None = None
     finish_conversations: bool = False
     provisional: bool = False
-    """Whether end_s is only the earliest end. The coordinator sets the real one while the leg runs."""
+    """Whether end_s is only the earliest end. The coordinator sets the real one while the stage group runs."""
     block_s: float = 0
     """If set, the schedule has no end, and is drawn in blocks. The first is this long."""
     block_count: int = 0
@@ -86,39 +86,39 @@ class Segment(Struct):
     """Where a replay's warm-up or cool-down starts in the stage's recording. Each block repeats the same rows."""
 
 
-class Leg(Struct, tag=True):
-    """Segments that run without a break, starting on a drained server."""
+class StageGroup(Struct, tag=True):
+    """Periods that run without a break, starting on a drained server."""
 
-    segments: list[Segment]
+    periods: list[Period]
     chat: bool
     timeout_s: float
-    patience_s: float
+    queue_timeout_s: float
     """A request that has waited this much longer for a token than the quickest of its class is stuck in a queue."""
     prefix_salt: int
     keep_ids: bool = False
-    cooldown: Segment | None = None
-    """Unmeasured load from the end of the last stage until a Stop. Its records have the number len(segments)."""
+    cooldown: Period | None = None
+    """Unmeasured load from the end of the last stage until a Stop. Its records have the number len(periods)."""
     whole_conversations: bool = False
-    """Whether each turn belongs to the segment in which its conversation began, and not the one in which it is due."""
+    """Whether each turn belongs to the period in which its conversation began, and not the one in which it is due."""
     timing_tolerance: tuple[int, float] = (1_000_000, 0.01)
     """In nanoseconds, and as a share."""
 
     @property
     def segment_count(self) -> int:
         """With the cool-down."""
-        return len(self.segments) + (self.cooldown is not None)
+        return len(self.periods) + (self.cooldown is not None)
 
     @property
     def ends_s(self) -> list[float]:
-        """Each segment's end. It is infinite while that of the segment, or of an earlier one, is provisional."""
+        """Each period's end. It is infinite while that of the period, or of an earlier one, is provisional."""
         ends_s, known = [], True
-        for segment in self.segments:
-            known = known and not segment.provisional
-            ends_s.append(segment.end_s if known else math.inf)
+        for period in self.periods:
+            known = known and not period.provisional
+            ends_s.append(period.end_s if known else math.inf)
         return ends_s
 
 
-class Briefing(Struct, tag=True):
+class WorkerConfig(Struct, tag=True):
     """What stays the same for a whole run."""
 
     worker: int
@@ -127,20 +127,20 @@ class Briefing(Struct, tag=True):
     verbatim: bool
 
 
-class Reach(Struct, tag=True):
+class CheckConnectivity(Struct, tag=True):
     """Try the way to the target, and report a Batch that holds the error if it is blocked."""
 
-    route: Route
+    client_config: ClientConfig
     behind: list[str]
     """The URLs of the pods that the route's URL leads to."""
 
 
-class Reroute(Struct, tag=True):
-    route: Route
+class UpdateTarget(Struct, tag=True):
+    client_config: ClientConfig
 
 
-class Go(Struct, tag=True):
-    """Start the prepared leg. Each worker counts from this message, so their clocks need not agree."""
+class Start(Struct, tag=True):
+    """Start the prepared stage group. Each worker counts from this message, so their clocks need not agree."""
 
 
 class Retime(Struct, tag=True):
@@ -155,4 +155,4 @@ class Stop(Struct, tag=True):
     cut: bool = False
 
 
-Order = Briefing | Reach | Reroute | Leg | Go | Retime | Stop
+Command = WorkerConfig | CheckConnectivity | UpdateTarget | StageGroup | Start | Retime | Stop

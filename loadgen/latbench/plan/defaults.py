@@ -2,11 +2,11 @@
 
 import math
 
-from latbench.plan.lengths import table_of
+from latbench.plan.lengths import quantiles_of
 from latbench.plan.request_classes import classes_in
 from latbench.plan.requests import DEFAULT_OUTPUT_TOKENS
 from latbench.spec.benchmark import BenchmarkSpec
-from latbench.spec.load import MOST_REQUESTS, Load, Stage
+from latbench.spec.load import MAX_REQUESTS, Load, Stage
 from latbench.spec.objective import Objective, samples_needed
 from latbench.spec.stages import length_s, mean_rate
 from latbench.spec.workload import RequestClass
@@ -37,7 +37,7 @@ def timeout_s(load: Load, max_output_tokens: int) -> float:
 
 
 def _requests_needed(objectives: list[Objective] | None, shapes: list[RequestClass]) -> int:
-    shortest_reply = min(table_of(shape.output_tokens or DEFAULT_OUTPUT_TOKENS)[0] for shape in shapes)
+    shortest_reply = min(quantiles_of(shape.output_tokens or DEFAULT_OUTPUT_TOKENS)[0] for shape in shapes)
     gaps = max(1, shortest_reply - 1)
     needs = (samples_needed(goal.percentile) / (gaps if goal.metric == "itl" else 1) for goal in objectives or [])
     return math.ceil(max(needs, default=0))
@@ -71,7 +71,7 @@ def planned_length_s(spec: BenchmarkSpec, stage: Stage) -> float | None:
     if seconds is None or stage.concurrency or not is_unsized(stage):
         return seconds
     rate = mean_rate(stage)
-    needed = min(_arrivals_needed(spec, stage), math.floor(rate * MAX_WINDOW_S), MOST_REQUESTS // 10)
+    needed = min(_arrivals_needed(spec, stage), math.floor(rate * MAX_WINDOW_S), MAX_REQUESTS // 10)
     count = round(rate * seconds)
     if count >= needed and abs(count - rate * seconds) <= _MAX_RATE_ROUNDING * count:
         return seconds

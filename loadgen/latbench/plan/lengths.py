@@ -8,10 +8,10 @@ from statistics import NormalDist
 import numpy as np
 from numpy.typing import NDArray
 
-from latbench.plan.commands import TABLE_SIZE, Table
-from latbench.spec.workload import MOST_TOKENS, Distribution
+from latbench.plan.commands import QUANTILE_COUNT, Quantiles
+from latbench.spec.workload import MAX_TOKENS, Distribution
 
-_SHARES = (np.arange(TABLE_SIZE) + 0.5) / TABLE_SIZE
+_SHARES = (np.arange(QUANTILE_COUNT) + 0.5) / QUANTILE_COUNT
 
 
 @cache
@@ -19,18 +19,20 @@ def _normal() -> NDArray[np.float64]:
     return np.array([*map(NormalDist().inv_cdf, _SHARES)])
 
 
-def weighted_table(values: Sequence[int], weights: Sequence[float]) -> Table:
+def weighted_quantiles(values: Sequence[int], weights: Sequence[float]) -> Quantiles:
     if len(values) == 1:
         return list(values)
     return [values[place] for place in np.searchsorted(np.cumsum(weights) / sum(weights), _SHARES)]
 
 
-def table_of(length: int | Distribution) -> Table:
+def quantiles_of(length: int | Distribution) -> Quantiles:
     if isinstance(length, int):
         return [length]
-    mean, stddev, most = length.mean or 1, length.stddev or 0, length.max or MOST_TOKENS
+    mean, stddev, most = length.mean or 1, length.stddev or 0, length.max or MAX_TOKENS
     if length.values:
-        drawn = np.array(weighted_table([one.value for one in length.values], [one.weight for one in length.values]))
+        drawn = np.array(
+            weighted_quantiles([one.value for one in length.values], [one.weight for one in length.values])
+        )
     elif length.distribution == "Uniform":
         drawn = np.floor(length.min + _SHARES * (most + 1 - length.min))
     elif length.distribution == "Normal":

@@ -1,4 +1,4 @@
-"""Turns stages into the legs that workers run."""
+"""Turns stages into the stage groups that workers run."""
 
 import math
 import secrets
@@ -10,15 +10,15 @@ from zlib import crc32
 import numpy as np
 
 from latbench.errors import BadInput
-from latbench.plan.commands import Fit, Leg, Mold, Recording, Segment
+from latbench.plan.commands import Calibration, Period, RequestTemplate, StageGroup, TraceColumns
 from latbench.plan.defaults import is_unsized, planned_length_s, timeout_s
-from latbench.plan.input_data import Material
-from latbench.plan.lengths import table_of, weighted_table
+from latbench.plan.input_data import InputData
+from latbench.plan.lengths import quantiles_of, weighted_quantiles
 from latbench.plan.request_classes import classes_in
 from latbench.plan.requests import DEFAULT_OUTPUT_TOKENS
 from latbench.spec.benchmark import BenchmarkSpec
 from latbench.spec.load import Stage
-from latbench.spec.stages import expand_stages, mean_rate, overreach
+from latbench.spec.stages import expand_stages, limit_violations, mean_rate
 from latbench.spec.workload import RequestClass
 
 _SHAPES = {None: 1.0, "Poisson": 1.0, "Gamma": 0.5, "Constant": math.inf}
@@ -29,34 +29,34 @@ _TRACE_TAIL_S = 120
 @dataclass
 class Planner:
     spec: BenchmarkSpec
-    material: Material
+    input_data: InputData
     model: str = ""
     extra_body: dict[str, Any] = field(default_factory=dict)
-    fit: Callable[[dict[str, Any], int], Fit] = lambda body, prompt_tokens: Fit()
+    calibration: Callable[[dict[str, Any], int], Calibration] = lambda body, prompt_tokens: Calibration()
     context: Callable[[str], int | None] = lambda model: None
     keep_ids: bool = False
 
     def stages(self) -> list[Stage]:
-        if not (recording := self.material.recording):
+        if not (recording := self.input_data.recording):
             return expand_stages(self.spec.load)
-        count, seconds = len(recording.at_s) // 8, self.material.seconds
+        count, seconds = len(recording.at_s) // 8, self.input_data.seconds
         stages = [Stage.model_construct(name="replay", rate=count / seconds, requests=count)]
         # Its warm-up is a part of the trace, and so within the limit if the trace is.
-        for problem in overreach(stages, 0, self.spec.workload):
+        for problem in limit_violations(stages, 0, self.spec.workload):
             raise BadInput(f"load.replay: {problem} with duration or speed")
         return stages
 
-    def molds(self, stage: Stage | None) -> list[Mold]:
-        return [self._mold(shape) for shape in classes_in(self.spec, stage)]
+    def templates(self, stage: Stage | None) -> list[RequestTemplate]:
+        return [self._template(shape) for shape in classes_in(self.spec, stage)]
 
-    def leg(self, stages: list[Stage], warmup_s: float) -> Leg:
-        """Segment 0 is the warm-up, even if it is empty. `warmup_s` is its least length, and 0 means no cool-down."""
+    def stage_group(self, stages: list[Stage], warmup_s: float) -> StageGroup:
+        """Period 0 is the warm-up, even if it is empty. `warmup_s` is its least length, and 0 means no cool-down."""
         first, last, load = stages[0], stages[-1], self.spec.load
-        segments = [self._warmup(first, warmup_s)]
+        periods = [self._warmup(first, warmup_s)]
         for stage in stages:
-            segments.append(self._measured(stage, segments[-1].end_s))
+            periods.append(self._measured(stage, periods[-1].end_s))
         is_flat = len(stages) == 1 and first.ramp_to is None
-        window = segments[-1]
+        window = periods[-1]
         if is_flat and is_unsized(first) and (first.concurrency or warmup_s):
             window.provisional = True
             if window.count:
@@ -64,11 +64,11 @@ class Planner:
                 window.doubling = True
         # Where replies are not streamed, a long wait may be a long reply.
         queue_shows = self.spec.workload.stream and not first.concurrency
-        return Leg(
-            segments,
+        return StageGroup(
+            periods,
             chat=self.spec.workload.api == "Chat",
-            timeout_s=timeout_s(load, max(map(self._max_output_tokens, segments))),
-            patience_s=load.abort_when.queue_time.seconds if queue_shows else math.inf,
+            timeout_s=timeout_s(load, max(map(self._max_output_tokens, periods))),
+            queue_timeout_s=load.abort_when.queue_time.seconds if queue_shows else math.inf,
             prefix_salt=secrets.randbits(48),
             keep_ids=self.keep_ids,
             cooldown=self._cooldown(last) if warmup_s else None,
@@ -76,57 +76,57 @@ class Planner:
             timing_tolerance=(round(load.timing_tolerance.absolute.ms * 1e6), load.timing_tolerance.relative),
         )
 
-    def _measured(self, stage: Stage, start_s: float) -> Segment:
+    def _measured(self, stage: Stage, start_s: float) -> Period:
         seconds = planned_length_s(self.spec, stage) or math.inf
-        segment = self._segment(stage, "", start_s, seconds)
-        segment.count = stage.requests or (None if stage.concurrency else max(1, round(mean_rate(stage) * seconds)))
-        segment.finish_conversations = bool(stage.requests)
-        segment.recording = self.material.recording
-        return segment
+        period = self._period(stage, "", start_s, seconds)
+        period.count = stage.requests or (None if stage.concurrency else max(1, round(mean_rate(stage) * seconds)))
+        period.finish_conversations = bool(stage.requests)
+        period.recording = self.input_data.recording
+        return period
 
-    def _warmup(self, stage: Stage, seconds: float) -> Segment:
-        if self.material.recording:
-            seconds = min(seconds, self.material.seconds)
-        warmup = self._segment(stage, "warm-up", 0, seconds)
+    def _warmup(self, stage: Stage, seconds: float) -> Period:
+        if self.input_data.recording:
+            seconds = min(seconds, self.input_data.seconds)
+        warmup = self._period(stage, "warm-up", 0, seconds)
         warmup.provisional = bool(seconds and (stage.rate or stage.concurrency))
-        if self.material.recording:
-            self._repeat_trace(warmup, self.material.recording, from_s=0)
+        if self.input_data.recording:
+            self._repeat_trace(warmup, self.input_data.recording, from_s=0)
         elif stage.rate:
             _hold_rate(warmup, stage.rate)
             if stage.rate * seconds < 1:  # The first request must not take longer to come than the warm-up lasts.
                 warmup.shape = math.inf
         return warmup
 
-    def _cooldown(self, stage: Stage) -> Segment:
-        cooldown = self._segment(stage, "cool-down", 0, math.inf)
-        if self.material.recording:
-            self._repeat_trace(cooldown, self.material.recording, from_s=self.material.seconds - _TRACE_TAIL_S)
+    def _cooldown(self, stage: Stage) -> Period:
+        cooldown = self._period(stage, "cool-down", 0, math.inf)
+        if self.input_data.recording:
+            self._repeat_trace(cooldown, self.input_data.recording, from_s=self.input_data.seconds - _TRACE_TAIL_S)
         elif cooldown.end_rate:
             _hold_rate(cooldown, cooldown.end_rate)
         return cooldown
 
-    def _repeat_trace(self, segment: Segment, recording: Recording, from_s: float) -> None:
+    def _repeat_trace(self, period: Period, recording: TraceColumns, from_s: float) -> None:
         times_s = np.frombuffer(recording.at_s)
-        segment.first_row = min(int(np.searchsorted(times_s, from_s)), len(times_s) - 1)
-        segment.block_count = len(times_s) - segment.first_row
-        mean_gap_s = self.material.seconds / len(times_s)
-        segment.block_s = max(self.material.seconds - float(times_s[segment.first_row]), mean_gap_s)
+        period.first_row = min(int(np.searchsorted(times_s, from_s)), len(times_s) - 1)
+        period.block_count = len(times_s) - period.first_row
+        mean_gap_s = self.input_data.seconds / len(times_s)
+        period.block_s = max(self.input_data.seconds - float(times_s[period.first_row]), mean_gap_s)
 
-    def _max_output_tokens(self, segment: Segment) -> int:
-        if segment.recording:
-            return int(np.frombuffer(segment.recording.output_tokens, "i4").max())
-        asked = [max(mold.output_tokens) for mold in segment.molds if mold.output_tokens]
-        if len(asked) < len(segment.molds):
-            rows = self.material.rows
+    def _max_output_tokens(self, period: Period) -> int:
+        if period.recording:
+            return int(np.frombuffer(period.recording.output_tokens, "i4").max())
+        asked = [max(template.output_tokens) for template in period.templates if template.output_tokens]
+        if len(asked) < len(period.templates):
+            rows = self.input_data.rows
             asked += [DEFAULT_OUTPUT_TOKENS, *(row.output_tokens or 0 for row in rows)]
             asked += [turn.output_tokens or 0 for row in rows for turn in row.follow_ups]
         return max(asked)
 
-    def _segment(self, stage: Stage, part: str, start_s: float, seconds: float) -> Segment:
+    def _period(self, stage: Stage, part: str, start_s: float, seconds: float) -> Period:
         weights = [shape.weight for shape in classes_in(self.spec, stage)]
-        return Segment(
-            self.molds(stage),
-            picks=weighted_table(range(len(weights)), weights),
+        return Period(
+            self.templates(stage),
+            class_table=weighted_quantiles(range(len(weights)), weights),
             seed=self.spec.load.seed << 32 | crc32(f"{stage.name} {part}".encode()),
             salt=secrets.randbits(48),
             start_s=start_s,
@@ -137,38 +137,45 @@ class Planner:
             concurrency=stage.concurrency or 0,
         )
 
-    def _mold(self, shape: RequestClass) -> Mold:
+    def _template(self, shape: RequestClass) -> RequestTemplate:
         model = shape.model or self.model
         body = {"model": model, "stream": self.spec.workload.stream, **(shape.extra_body or {}), **self.extra_body}
-        prompt = table_of(shape.prompt_tokens) if shape.prompt_tokens else None
-        mold = Mold(shape.name, body, Fit(), prompt, table_of(shape.output_tokens) if shape.output_tokens else None)
+        prompt = quantiles_of(shape.prompt_tokens) if shape.prompt_tokens else None
+        template = RequestTemplate(
+            shape.name, body, Calibration(), prompt, quantiles_of(shape.output_tokens) if shape.output_tokens else None
+        )
         if prefix := shape.shared_prefix:
-            mold.prefix_tokens, mold.prefix_groups = prefix.tokens, prefix.groups
+            template.prefix_tokens, template.prefix_groups = prefix.tokens, prefix.groups
         if talk := shape.conversation:
-            mold.turns, mold.think_s, mold.turn_tokens = talk.turns, talk.think_time.seconds, table_of(talk.turn_tokens)
+            template.turns, template.think_s, template.turn_tokens = (
+                talk.turns,
+                talk.think_time.seconds,
+                quantiles_of(talk.turn_tokens),
+            )
         typical = 0
-        if prompt and not self.material.recording:
+        if prompt and not self.input_data.recording:
             typical = prompt[len(prompt) // 2]
-            _check_lengths(mold, prompt, self.context(model))
-        mold.fit = self.fit(body, typical)
-        return mold
+            _check_lengths(template, prompt, self.context(model))
+        template.calibration = self.calibration(body, typical)
+        return template
 
 
-def _hold_rate(segment: Segment, rate: float) -> None:
+def _hold_rate(period: Period, rate: float) -> None:
     """Short blocks with an exact count keep unmeasured load close to its rate, however long it turns out to last."""
-    segment.rate = segment.end_rate = rate
-    segment.block_count = math.ceil(rate * _UNMEASURED_BLOCK_S)
-    segment.block_s = segment.block_count / rate
+    period.rate = period.end_rate = rate
+    period.block_count = math.ceil(rate * _UNMEASURED_BLOCK_S)
+    period.block_s = period.block_count / rate
 
 
-def _check_lengths(mold: Mold, prompt: list[int], context: int | None) -> None:
-    if mold.prefix_tokens >= prompt[-1]:
+def _check_lengths(template: RequestTemplate, prompt: list[int], context: int | None) -> None:
+    if template.prefix_tokens >= prompt[-1]:
         raise BadInput(f"sharedPrefix.tokens is part of promptTokens, so it must be less than {prompt[-1]}")
-    reply = max(mold.output_tokens or [DEFAULT_OUTPUT_TOKENS])
-    longest = prompt[-1] + mold.turns * reply + (mold.turns - 1) * (max(mold.turn_tokens, default=0) + 16)
+    reply = max(template.output_tokens or [DEFAULT_OUTPUT_TOKENS])
+    longest = prompt[-1] + template.turns * reply + (template.turns - 1) * (max(template.turn_tokens, default=0) + 16)
     # vLLM would cut the reply short without a word.
     if context and longest > context:
         raise BadInput(
-            f"prompt and reply can reach {longest:,} tokens, but the context of {mold.body['model']} is {context:,};"
+            f"prompt and reply can reach {longest:,} tokens,"
+            f" but the context of {template.body['model']} is {context:,};"
             " lower promptTokens, outputTokens or turns, or give the distribution a max"
         )

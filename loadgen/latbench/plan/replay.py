@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from latbench.datasets.traces import Trace
-from latbench.plan.commands import Recording
+from latbench.plan.commands import TraceColumns
 
 _PIECE, _PARTS = 1 << 20, 16
 
@@ -30,9 +30,9 @@ def _shared_starts(blocks: NDArray[Any], offsets: NDArray[Any], fits: NDArray[np
     return blocks[places[kept]], np.concatenate([[0], np.cumsum(sizes)])
 
 
-def recording_of(trace: Trace, fits: NDArray[np.bool_], speed: float) -> Recording:
+def trace_columns_of(trace: Trace, fits: NDArray[np.bool_], speed: float) -> TraceColumns:
     prompt_tokens = trace.prompt_tokens[fits]
-    recording = Recording(
+    recording = TraceColumns(
         (trace.at_s[fits] / speed).tobytes(), _packed(prompt_tokens), _packed(trace.output_tokens[fits])
     )
     if trace.blocks is not None and trace.block_offsets is not None:

@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 
 from latbench.datasets.rows import BYTES_PER_TOKEN, Message, Row, Turn
-from latbench.plan.commands import Briefing, Leg, Mold, Recording, Segment, Table
+from latbench.plan.commands import Period, Quantiles, RequestTemplate, StageGroup, TraceColumns, WorkerConfig
 from latbench.plan.prompts import TAG_WORDS, passage, question, tag
 
 DEFAULT_OUTPUT_TOKENS = 100
@@ -19,8 +19,8 @@ _DRAWS = Struct("<4I").unpack
 
 
 @dataclass(slots=True)
-class Call:
-    mold: Mold
+class Request:
+    template: RequestTemplate
     messages: list[Message]
     output_tokens: int
     prompt_tokens: int = 0
@@ -37,8 +37,8 @@ class Call:
     fields: dict[str, Any] = field(init=False)
 
     def __post_init__(self) -> None:
-        chosen = {**self.row.body, **self.mold.body} if self.row else self.mold.body
-        fields = {**self.mold.fit.fields, **chosen}
+        chosen = {**self.row.body, **self.template.body} if self.row else self.template.body
+        fields = {**self.template.calibration.fields, **chosen}
         if "ignore_eos" not in chosen and not _SELF_ENDING.isdisjoint(chosen):
             fields.pop("ignore_eos", None)
         self.fields = {name: value for name, value in fields.items() if value is not None}
@@ -47,12 +47,12 @@ class Call:
     def ends_by_itself(self) -> bool:
         """Whether the workload lets the model choose the reply's length."""
         return not self.fields.get("ignore_eos") and (
-            "ignore_eos" in self.mold.body or not _SELF_ENDING.isdisjoint(self.fields)
+            "ignore_eos" in self.template.body or not _SELF_ENDING.isdisjoint(self.fields)
         )
 
     def body(self, chat: bool) -> bytes:
         prompt = {"messages": self.messages} if chat else {"prompt": plain_text(self.messages)}
-        return msgspec.json.encode({**self.fields, self.mold.fit.limit_field: self.output_tokens, **prompt})
+        return msgspec.json.encode({**self.fields, self.template.calibration.limit_field: self.output_tokens, **prompt})
 
 
 def plain_text(messages: list[Message]) -> str:
@@ -68,17 +68,17 @@ def _draws(seed: int, number: int, turn: int) -> tuple[int, ...]:
     return _DRAWS(blake2b(_KEY(seed, number, turn), digest_size=16).digest())
 
 
-def _pick(table: Table, draw: int) -> int:
+def _pick(table: Quantiles, draw: int) -> int:
     return table[draw % len(table)]
 
 
-def _words(mold: Mold, tokens: float) -> int:
-    return max(1, round(tokens / mold.fit.tokens_per_word))
+def _words(template: RequestTemplate, tokens: float) -> int:
+    return max(1, round(tokens / template.calibration.tokens_per_word))
 
 
-def _output_tokens(mold: Mold, draw: int, recorded: Row | Turn | None) -> int:
-    if mold.output_tokens:
-        return _pick(mold.output_tokens, draw)
+def _output_tokens(template: RequestTemplate, draw: int, recorded: Row | Turn | None) -> int:
+    if template.output_tokens:
+        return _pick(template.output_tokens, draw)
     return (recorded.output_tokens if recorded else None) or DEFAULT_OUTPUT_TOKENS
 
 
@@ -86,7 +86,7 @@ def _ints(column: bytes) -> "memoryview[int]":
     return memoryview(column).cast("i")
 
 
-def _recorded_text(recording: Recording, index: int, words: int, block_words: int, salt: int) -> str:
+def _recorded_text(recording: TraceColumns, index: int, words: int, block_words: int, salt: int) -> str:
     """Equal block ids give equal text, which rebuilds the trace's prefix structure."""
     offsets = _ints(recording.block_offsets)
     blocks = _ints(recording.blocks)[offsets[index] : offsets[index + 1]]
@@ -106,67 +106,71 @@ def _tagged(messages: list[Message], number: int) -> tuple[list[Message], int]:
     return [*messages[:place], {**messages[place], "content": content}, *messages[place + 1 :]], shared
 
 
-def _synthetic_text(call: Call, words: int, group: int, prefix_salt: int) -> str:
+def _synthetic_text(request: Request, words: int, group: int, prefix_salt: int) -> str:
     """Notes in the call which shared prefix it starts with, if any."""
-    mold = call.mold
-    if not mold.prefix_tokens or words <= TAG_WORDS:
-        return question(call.number, words)
-    shared = min(_words(mold, mold.prefix_tokens), words - TAG_WORDS)
-    call.group = group
-    call.reusable_tokens = round(shared * mold.fit.tokens_per_word)
-    return f"{passage(prefix_salt + call.group, shared)} {question(call.number, words - shared)}"
+    template = request.template
+    if not template.prefix_tokens or words <= TAG_WORDS:
+        return question(request.number, words)
+    shared = min(_words(template, template.prefix_tokens), words - TAG_WORDS)
+    request.group = group
+    request.reusable_tokens = round(shared * template.calibration.tokens_per_word)
+    return f"{passage(prefix_salt + request.group, shared)} {question(request.number, words - shared)}"
 
 
-def _from_row(call: Call, row: Row, output_draw: int, verbatim: bool) -> Call:
-    messages, shared = (row.messages, 0) if verbatim else _tagged(row.messages, call.number)
+def _from_row(request: Request, row: Row, output_draw: int, verbatim: bool) -> Request:
+    messages, shared = (row.messages, 0) if verbatim else _tagged(row.messages, request.number)
     return replace(
-        call,
+        request,
         messages=messages,
-        output_tokens=_output_tokens(call.mold, output_draw, row),
+        output_tokens=_output_tokens(request.template, output_draw, row),
         reusable_tokens=shared,
-        turns=min(call.turns, 1 + len(row.follow_ups)),
+        turns=min(request.turns, 1 + len(row.follow_ups)),
         row=row,
     )
 
 
-def first_call(leg: Leg, segment: Segment, index: int, briefing: Briefing) -> Call:
-    kind_draw, prompt_draw, output_draw, group_draw = _draws(segment.seed, index, 0)
-    kind = _pick(segment.picks, kind_draw)
-    mold, recording = segment.molds[kind], segment.recording
-    call = Call(mold, [], 0, kind=kind, number=segment.salt + index, seed=segment.seed + index, turns=mold.turns)
+def first_request(stage_group: StageGroup, period: Period, index: int, worker_config: WorkerConfig) -> Request:
+    kind_draw, prompt_draw, output_draw, group_draw = _draws(period.seed, index, 0)
+    kind = _pick(period.class_table, kind_draw)
+    template, recording = period.templates[kind], period.recording
+    request = Request(
+        template, [], 0, kind=kind, number=period.salt + index, seed=period.seed + index, turns=template.turns
+    )
     if recording:
-        call.prompt_tokens = _ints(recording.prompt_tokens)[index]
-        call.output_tokens = _ints(recording.output_tokens)[index]
-    elif mold.prompt_tokens:
-        call.prompt_tokens = _pick(mold.prompt_tokens, prompt_draw)
-        call.output_tokens = _output_tokens(mold, output_draw, None)
+        request.prompt_tokens = _ints(recording.prompt_tokens)[index]
+        request.output_tokens = _ints(recording.output_tokens)[index]
+    elif template.prompt_tokens:
+        request.prompt_tokens = _pick(template.prompt_tokens, prompt_draw)
+        request.output_tokens = _output_tokens(template, output_draw, None)
     else:
-        return _from_row(call, briefing.rows[call.seed % len(briefing.rows)], output_draw, briefing.verbatim)
-    words = _words(mold, call.prompt_tokens - mold.fit.overhead_tokens)
+        return _from_row(
+            request, worker_config.rows[request.seed % len(worker_config.rows)], output_draw, worker_config.verbatim
+        )
+    words = _words(template, request.prompt_tokens - template.calibration.overhead_tokens)
     if recording and recording.block_offsets:
-        text = _recorded_text(recording, index, words, _words(mold, recording.block_tokens), segment.salt)
-        call.reusable_tokens = _ints(recording.reusable_tokens)[index]
+        text = _recorded_text(recording, index, words, _words(template, recording.block_tokens), period.salt)
+        request.reusable_tokens = _ints(recording.reusable_tokens)[index]
     else:
-        group = group_draw % mold.prefix_groups * len(segment.molds) + kind  # Classes share no prefix.
-        text = _synthetic_text(call, words, group, leg.prefix_salt)
-    call.messages = [{"role": "user", "content": text}]
-    return call
+        group = group_draw % template.prefix_groups * len(period.templates) + kind  # Classes share no prefix.
+        text = _synthetic_text(request, words, group, stage_group.prefix_salt)
+    request.messages = [{"role": "user", "content": text}]
+    return request
 
 
-def next_call(call: Call, answer: Message, tokens_so_far: int) -> Call:
-    """The turn after `call`, carrying the server's real answer. Each tool call gets a made-up result."""
-    turn = call.turn + 1
-    _, length_draw, output_draw, _ = _draws(call.seed, 0, turn)
-    recorded = call.row.follow_ups[call.turn] if call.row else None
-    words = _words(call.mold, _pick(call.mold.turn_tokens, length_draw))
-    content = recorded.content if recorded else question(call.number + (turn << 32), words)
+def next_request(request: Request, answer: Message, tokens_so_far: int) -> Request:
+    """The turn after `request`, carrying the server's real answer. Each tool call gets a made-up result."""
+    turn = request.turn + 1
+    _, length_draw, output_draw, _ = _draws(request.seed, 0, turn)
+    recorded = request.row.follow_ups[request.turn] if request.row else None
+    words = _words(request.template, _pick(request.template.turn_tokens, length_draw))
+    content = recorded.content if recorded else question(request.number + (turn << 32), words)
     results = [
         {"role": "tool", "tool_call_id": tool["id"], "content": content} for tool in answer.get("tool_calls", [])
     ]
     return replace(
-        call,
-        messages=[*call.messages, answer, *(results or [{"role": "user", "content": content}])],
-        output_tokens=_output_tokens(call.mold, output_draw, recorded),
+        request,
+        messages=[*request.messages, answer, *(results or [{"role": "user", "content": content}])],
+        output_tokens=_output_tokens(request.template, output_draw, recorded),
         prompt_tokens=0,
         reusable_tokens=tokens_so_far,
         group=-1,

@@ -11,14 +11,14 @@ from latbench.plan.defaults import (
     is_unsized,
     timeout_s,
 )
-from latbench.plan.lengths import table_of
+from latbench.plan.lengths import quantiles_of
 from latbench.plan.request_classes import DEFAULT_PROMPT_TOKENS, classes_in
 from latbench.plan.requests import DEFAULT_OUTPUT_TOKENS
 from latbench.spec.base import LONGEST_S
 from latbench.spec.benchmark import BenchmarkSpec
-from latbench.spec.load import MOST_STAGES, MOST_WORKERS, Stage
+from latbench.spec.load import MAX_STAGES, MAX_WORKERS, Stage
 from latbench.spec.stages import expand_stages, length_s
-from latbench.spec.workload import MOST_TOKENS
+from latbench.spec.workload import MAX_TOKENS
 
 WORKER_REQUESTS = {"cpu": "1", "memory": "384Mi"}
 COORDINATOR_REQUESTS = {"cpu": "250m", "memory": "512Mi"}
@@ -38,8 +38,8 @@ def _events_per_s(spec: BenchmarkSpec, stage: Stage) -> float:
         return stage.concurrency * _EVENTS_PER_S_A_STREAM
     classes, work = classes_in(spec, stage), 0.0
     for shape in classes:
-        events = fmean(table_of(shape.output_tokens or DEFAULT_OUTPUT_TOKENS)) if spec.workload.stream else 0
-        events += fmean(table_of(shape.prompt_tokens or DEFAULT_PROMPT_TOKENS)) / _PROMPT_TOKENS_AN_EVENT
+        events = fmean(quantiles_of(shape.output_tokens or DEFAULT_OUTPUT_TOKENS)) if spec.workload.stream else 0
+        events += fmean(quantiles_of(shape.prompt_tokens or DEFAULT_PROMPT_TOKENS)) / _PROMPT_TOKENS_AN_EVENT
         work += shape.weight * (shape.conversation.turns if shape.conversation else 1) * (events + _EVENTS_A_REQUEST)
     return max(stage.rate or 0, stage.ramp_to or 0) * work / sum(shape.weight for shape in classes)
 
@@ -53,15 +53,15 @@ def _heaviest_stages(spec: BenchmarkSpec) -> list[Stage]:
 def workers_for(spec: BenchmarkSpec) -> int:
     """A replay, or a search with no max, gets one worker by default, as its load is not known beforehand."""
     needed = max((_events_per_s(spec, stage) for stage in _heaviest_stages(spec)), default=0) / _EVENTS_PER_S
-    return spec.load.workers or min(max(math.ceil(needed), 1), MOST_WORKERS)
+    return spec.load.workers or min(max(math.ceil(needed), 1), MAX_WORKERS)
 
 
 def _longest_reply_s(spec: BenchmarkSpec, stage: Stage | None) -> float:
     """Of a whole conversation, where there is one."""
     shapes = classes_in(spec, stage)
-    lengths = [table_of(shape.output_tokens or DEFAULT_OUTPUT_TOKENS)[-1] for shape in shapes]
+    lengths = [quantiles_of(shape.output_tokens or DEFAULT_OUTPUT_TOKENS)[-1] for shape in shapes]
     file_sets_length = spec.load.replay or (spec.data_file and not all(shape.output_tokens for shape in shapes))
-    one_s = timeout_s(spec.load, MOST_TOKENS if file_sets_length else max(lengths))
+    one_s = timeout_s(spec.load, MAX_TOKENS if file_sets_length else max(lengths))
     talks = [shape.conversation for shape in shapes if shape.conversation]
     return min(max((talk.turns * (one_s + talk.think_time.seconds) for talk in talks), default=one_s), LONGEST_S)
 
@@ -95,5 +95,5 @@ def longest_s(spec: BenchmarkSpec) -> float:
     if search := load.search:
         # It may wait as long again for a server that is down.
         total_s += (_SEARCH_OVERRUN + 1) * search.time_limit.seconds + 2 * _longest_reply_s(spec, None)
-        attempt_s += MOST_STAGES * _BETWEEN_STAGES_S
+        attempt_s += MAX_STAGES * _BETWEEN_STAGES_S
     return min(total_s + load.max_attempts * attempt_s, _MAX_RUN_S)

@@ -10,7 +10,7 @@ from requests.utils import get_environ_proxies, select_proxy
 
 from latbench import __version__
 from latbench.errors import BadInput
-from latbench.protocol.config import Route
+from latbench.protocol.config import ClientConfig
 from latbench.protocol.keys import read_key
 from latbench.protocol.tls import tls_context
 
@@ -51,16 +51,16 @@ def server_url(url: str, endpoint: str) -> str:
     return _with_path(url, f"{parent if _VERSION.fullmatch(last_step) else _root(url)}/{endpoint}")
 
 
-def generation_url(route: Route, url: str) -> str:
-    return api_url(url, "chat/completions" if route.chat else "completions", route.add_version)
+def generation_url(client_config: ClientConfig, url: str) -> str:
+    return api_url(url, "chat/completions" if client_config.chat else "completions", client_config.add_version)
 
 
-def headers_of(route: Route) -> dict[str, str]:
+def headers_of(client_config: ClientConfig) -> dict[str, str]:
     headers = {"user-agent": f"latbench/{__version__}", "accept": "*/*", "accept-encoding": "identity"}
-    if route.key_variable:
-        headers["authorization"] = f"Bearer {read_key(route.key_variable)}"
-    headers |= {name.lower(): value for name, value in route.headers.items()}
-    return headers | {name.lower(): read_key(variable) for name, variable in route.header_variables.items()}
+    if client_config.key_variable:
+        headers["authorization"] = f"Bearer {read_key(client_config.key_variable)}"
+    headers |= {name.lower(): value for name, value in client_config.headers.items()}
+    return headers | {name.lower(): read_key(variable) for name, variable in client_config.header_variables.items()}
 
 
 @dataclass(frozen=True)
@@ -103,14 +103,14 @@ def _proxy_parts(proxy: str) -> SplitResult:
     return parts
 
 
-def address_of(route: Route, url: str) -> Address:
-    url = generation_url(route, url)
+def address_of(client_config: ClientConfig, url: str) -> Address:
+    url = generation_url(client_config, url)
     peer = server = urlsplit(url)
     secure = server.scheme == "https"
     path = server._replace(scheme="", netloc="").geturl()
-    headers = {"host": server.netloc, "content-type": "application/json", **headers_of(route)}
+    headers = {"host": server.netloc, "content-type": "application/json", **headers_of(client_config)}
     tunnel = None
-    if route.may_use_proxy and (proxy := select_proxy(url, get_environ_proxies(url))):
+    if client_config.may_use_proxy and (proxy := select_proxy(url, get_environ_proxies(url))):
         peer = _proxy_parts(proxy)
         login = b64encode(unquote(f"{peer.username}:{peer.password or ''}").encode()).decode()
         proxy_headers = {"proxy-authorization": f"Basic {login}"} if peer.username else {}
@@ -125,6 +125,6 @@ def address_of(route: Route, url: str) -> Address:
         proxied=peer is not server,
         head=_head(f"POST {path}", headers) + b"content-length: ",
         tunnel=tunnel,
-        tls=tls_context(route.ca_file) if secure else None,
-        server_name=route.server_name or server.hostname or "",
+        tls=tls_context(client_config.ca_file) if secure else None,
+        server_name=client_config.server_name or server.hostname or "",
     )

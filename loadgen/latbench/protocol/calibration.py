@@ -21,7 +21,7 @@ class PromptsCut(CannotMeasure):
         super().__init__("PromptsCut", message)
 
 
-class Calibration:
+class LengthCalibrator:
     """A line through the counts of the shortest and the longest prompt that were probed.
 
     `count` sends a prompt of so many words, and gives the server's count of its tokens, or 0 if there is none.

@@ -3,7 +3,7 @@
 from msgspec import Struct
 
 
-class Route(Struct):
+class ClientConfig(Struct):
     """How to reach a target."""
 
     urls: list[str]

@@ -44,8 +44,8 @@ class Content:
         if not (answer or reasoning or calls):
             return False
         piece = reasoning + answer
-        for call in calls:
-            piece += call.text
+        for request in calls:
+            piece += request.text
         if not self.pieces:
             self.first_piece = piece[:MAX_PIECE_CHARACTERS]
         if reasoning:

@@ -67,9 +67,9 @@ def billed_and_reasoning(usage: Usage | None, answer_events: int) -> tuple[int, 
         return 0, 0
     completion, reasoning = usage.completion_tokens or 0, usage.stated_reasoning_tokens
     if usage.total_tokens and usage.prompt_tokens:
-        surplus = usage.total_tokens - usage.prompt_tokens - completion
-        if surplus > 0 and surplus != usage.cached_tokens:
-            return completion + surplus, max(surplus, min(reasoning, completion + surplus))
+        runs_to_prune = usage.total_tokens - usage.prompt_tokens - completion
+        if runs_to_prune > 0 and runs_to_prune != usage.cached_tokens:
+            return completion + runs_to_prune, max(runs_to_prune, min(reasoning, completion + runs_to_prune))
     matches_answer = answer_events > 0 and abs(completion - answer_events) <= slack(completion) < reasoning
     if reasoning > completion or (matches_answer and not usage.total_tokens):
         return min(completion + reasoning, MAX_COUNT), reasoning

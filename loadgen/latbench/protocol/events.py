@@ -79,7 +79,7 @@ class Delta(Struct, gc=False):
         if not (self.tool_calls or self.function_call):
             return []
         calls = self.tool_calls or [ToolCall(function=self.function_call)]
-        return [call for call in calls if not call.is_blank]
+        return [request for request in calls if not request.is_blank]
 
 
 class Choice(Struct, gc=False):
@@ -148,7 +148,7 @@ class Event(Struct, gc=False):
         return self.usage or (self.x_groq.usage if self.x_groq else None)
 
     @property
-    def complaint(self) -> str | None:
+    def error_message(self) -> str | None:
         """The error's text, in any of the places where servers put it."""
         found = self.error or (self.x_groq and self.x_groq.error) or self.message or self.detail
         if isinstance(found, dict):
@@ -175,13 +175,13 @@ def is_truncated(error: Exception) -> bool:
     return str(error) == "Input data was truncated"
 
 
-def complaint_in(body: bytes | bytearray) -> str:
+def error_message_in(body: bytes | bytearray) -> str:
     """What an error reply says."""
     text = body.decode(errors="replace").strip()
     if text.startswith("<"):
         return text_of_page(text)
     try:
-        return decode_event(body).complaint or text
+        return decode_event(body).error_message or text
     except UNREADABLE:
         return text
 
@@ -190,14 +190,14 @@ def join_answer(parts: list[Delta]) -> dict[str, Any]:
     """The assistant's message as a client would send it back in the next turn."""
     tools: dict[int, dict[str, Any]] = {}
     for part in parts:
-        for place, call in enumerate(part.tool_calls or []):
+        for place, request in enumerate(part.tool_calls or []):
             blank = {
-                "id": call.id or f"call{len(tools)}",
+                "id": request.id or f"call{len(tools)}",
                 "type": "function",
                 "function": {"name": "", "arguments": ""},
             }
-            function = tools.setdefault(place if call.index is None else call.index, blank)["function"]
-            function["name"] += (call.function.name if call.function else None) or ""
-            function["arguments"] += call.text
+            function = tools.setdefault(place if request.index is None else request.index, blank)["function"]
+            function["name"] += (request.function.name if request.function else None) or ""
+            function["arguments"] += request.text
     answer = {"role": "assistant", "content": "".join(_text_of(part.content) for part in parts)}
     return {**answer, "tool_calls": list(tools.values())} if tools else answer

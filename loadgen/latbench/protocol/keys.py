@@ -3,7 +3,7 @@
 import os
 
 from latbench.errors import BadInput
-from latbench.protocol.config import Route
+from latbench.protocol.config import ClientConfig
 from latbench.protocol.reply import Reply
 from latbench.redaction import HIDDEN, KEY_PIECE_LENGTH, hide, masked_prose
 
@@ -20,23 +20,23 @@ def read_key(variable: str) -> str:
     return value
 
 
-def redact(route: Route, text: str, most: int = 1000) -> str:
+def redact(client_config: ClientConfig, text: str, most: int = 1000) -> str:
     """The start of a server's text, without the route's keys."""
     text = text[: most + KEY_PIECE_LENGTH]
-    for key in map(read_key, filter(None, [route.key_variable, *route.header_variables.values()])):
+    for key in map(read_key, filter(None, [client_config.key_variable, *client_config.header_variables.values()])):
         text = hide(key, text)
         if " " in key:  # a header's value may be a scheme and a key
             text = hide(key.split()[-1], text)
     return text[:most]
 
 
-def holds_key(route: Route, name: str) -> bool:
+def holds_key(client_config: ClientConfig, name: str) -> bool:
     """Fewer characters than a piece has are likelier chance."""
-    return len(name) - len(redact(route, name, 2 * len(name)).replace(HIDDEN, "")) >= KEY_PIECE_LENGTH
+    return len(name) - len(redact(client_config, name, 2 * len(name)).replace(HIDDEN, "")) >= KEY_PIECE_LENGTH
 
 
-def redact_reply(route: Route, reply: Reply) -> None:
+def redact_reply(client_config: ClientConfig, reply: Reply) -> None:
     if reply.error:
-        reply.error = reply.error[0], redact(route, reply.error[1])
+        reply.error = reply.error[0], redact(client_config, reply.error[1])
     if reply.id:
-        reply.id = redact(route, reply.id)
+        reply.id = redact(client_config, reply.id)

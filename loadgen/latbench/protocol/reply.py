@@ -4,9 +4,9 @@ from typing import ClassVar
 
 import httptools
 
-from latbench.protocol.events import complaint_in
+from latbench.protocol.events import error_message_in
 from latbench.protocol.retry_after import RETRY_HEADERS, retry_after_s
-from latbench.protocol.tokens import DEFAULT_TOLERANCE, ERROR_BYTES, Tokens
+from latbench.protocol.tokens import DEFAULT_TOLERANCE, ERROR_BYTES, TokenTimer
 
 # Generous even for 20 log probabilities a token. No server can make a reply hold more than this.
 _SPARE_BYTES = 8 << 20
@@ -16,10 +16,10 @@ _ALL_HELD_BYTES = 128 << 20
 _LINE_FEED = ord("\n")
 
 
-class Reply(Tokens):
+class Reply(TokenTimer):
     __slots__ = (
         "_budget _chunks _head_end _held _may_be_stream _parser _retry_headers _streamed _whole connect_ns keep_alive"
-        " on_body round_trip_us setup_doubt_ns start_ns status tls_ns"
+        " on_body round_trip_us setup_uncertainty_ns start_ns status tls_ns"
     ).split()
 
     _all_held_bytes: ClassVar[int] = 0
@@ -44,8 +44,8 @@ class Reply(Tokens):
         self._held = bytearray()
         self._retry_headers: dict[bytes, bytes] = {}
         self.status, self.keep_alive = 0, False
-        self.start_ns = self.connect_ns = self.tls_ns = self.setup_doubt_ns = self.round_trip_us = 0
-        """The connection fills these in. The doubt is how much of its set-up may be the worker's own delay."""
+        self.start_ns = self.connect_ns = self.tls_ns = self.setup_uncertainty_ns = self.round_trip_us = 0
+        """The connection fills these in. The uncertainty is how much of its set-up may be the worker's own delay."""
 
     @property
     def retry_after_s(self) -> float | None:
@@ -146,7 +146,7 @@ class Reply(Tokens):
         if self.done:
             return
         if self.status > 200:
-            self.error = f"HTTP {self.status}", complaint_in(self._held) or "the reply has no body"
+            self.error = f"HTTP {self.status}", error_message_in(self._held) or "the reply has no body"
         elif self._held and self._whole:
             self._read_lines([b"data:" + self._release()])
             if self._streamed and self.finish_reason:

@@ -21,9 +21,9 @@ from latbench.protocol.events import (
     Delta,
     Event,
     Usage,
-    complaint_in,
     decode_event,
     decode_identity,
+    error_message_in,
     is_truncated,
 )
 from latbench.protocol.finish_reasons import ABORTED, FILTERED
@@ -35,14 +35,14 @@ DEFAULT_TOLERANCE = 1_000_000, 0.01
 """The timing error that does no harm: nanoseconds, or a share of what is timed if that is more."""
 
 
-class Tokens:
+class TokenTimer:
     """The base of Reply, which feeds it. Times are nanoseconds on the wall clock, as the kernel's stamps are."""
 
     __slots__ = (
-        "_added_before _answer_index _data_lines _empty_doubts_ns _empty_finish_ns _empty_times _first_count"
+        "_added_before _answer_index _data_lines _empty_uncertainties_ns _empty_finish_ns _empty_times _first_count"
         " _is_plain _last_tokens _late _most_tokens _pieces _saw_done _token_usage _tokens_before_other"
-        " _tolerance answer_doubt_ns answer_ns blurred content done empty_events error events finish_reason"
-        " first_doubt_ns id now_ns parts sampled times usage"
+        " _tolerance answer_uncertainty_ns answer_ns untimed_gaps content done empty_events error events finish_reason"
+        " first_uncertainty_ns id now_ns parts sampled times usage"
     ).split()
 
     def __init__(self, most_tokens: int, keep_parts: bool, keep_id: bool, tolerance: tuple[int, float]) -> None:
@@ -58,10 +58,10 @@ class Tokens:
         self._token_usage: Usage | None = None  # the usage that came with the latest token event
         self._empty_times = array("q")  # events with no text, which may be tokens or keep-alives
         self._empty_finish_ns = 0
-        self._empty_doubts_ns: dict[int, int] = {}  # by the stamp of a late read that held one
+        self._empty_uncertainties_ns: dict[int, int] = {}  # by the stamp of a late read that held one
         self._added_before = 0  # how many of them proved to be tokens from before the last read
         self._tokens_before_other = -1  # how many token events there were when the latest other event came
-        self._late = 0, 0  # the stamp of the latest late read, and the doubt about its last token
+        self._late = 0, 0  # the stamp of the latest late read, and the uncertainty about its last token
         self.sampled = False
         """Whether this is one of the streams whose every gap is timed even when the worker is at its limit."""
         self.now_ns = self.answer_ns = self.events = 0
@@ -69,10 +69,10 @@ class Tokens:
         """How many events had a choice and no token, the opening and the finish event aside."""
         self.times = array("q")
         """When each token event arrived."""
-        self.first_doubt_ns = self.answer_doubt_ns = 0
+        self.first_uncertainty_ns = self.answer_uncertainty_ns = 0
         """How much of the first token's and the answer's times may be the worker's own delay."""
-        self.blurred = array("q")
-        """Token events whose gap from the one before is in doubt."""
+        self.untimed_gaps = array("q")
+        """Token events whose gap from the one before is uncertain."""
         self.done = False
         self.finish_reason: str | None = None
         self.usage: Usage | None = None
@@ -84,10 +84,10 @@ class Tokens:
         if not self.done:
             self.error, self.done = self.error or (kind, message), True
 
-    def blur(self, first: int, doubt_ns: int, stamped: bool = True) -> bool:
+    def mark_late_read(self, first: int, uncertainty_ns: int, stamped: bool = True) -> bool:
         """The last read came late. Doubts its tokens, from `first` on, but for one that the kernel's stamp is for."""
         if self.now_ns == self._empty_finish_ns or self.now_ns in self._empty_times[-1:]:
-            self._empty_doubts_ns[self.now_ns] = doubt_ns
+            self._empty_uncertainties_ns[self.now_ns] = uncertainty_ns
         first += self._added_before
         tokens = len(self.times)
         followed = self.done or self._tokens_before_other == tokens or not stamped
@@ -95,15 +95,15 @@ class Tokens:
             return False
         shortest_gap_ns = self.times[-1] - self.times[-2] if tokens > 1 else 0
         harmless_ns, harmless_share = self._tolerance
-        if doubt_ns > max(harmless_ns, shortest_gap_ns * harmless_share):
-            self.blurred.extend(range(first or 1, tokens))
+        if uncertainty_ns > max(harmless_ns, shortest_gap_ns * harmless_share):
+            self.untimed_gaps.extend(range(first or 1, tokens))
             # The next late read will bring about as many tokens as this one, and must not bring the last.
             self._last_tokens = max(self._last_tokens, (tokens - first) * 3 // 2)
-        self._late = self.now_ns, doubt_ns if followed else 0
+        self._late = self.now_ns, uncertainty_ns if followed else 0
         if not first:
-            self.first_doubt_ns = doubt_ns
+            self.first_uncertainty_ns = uncertainty_ns
         if self.answer_ns == self.now_ns:
-            self.answer_doubt_ns = doubt_ns
+            self.answer_uncertainty_ns = uncertainty_ns
         return True
 
     @property
@@ -111,12 +111,12 @@ class Tokens:
         """Whether the next token's own time matters. Those in mid-stream can be read late, several at once."""
         if self.done or self.sampled or not self.answer_ns:
             return not self.done
-        if not self.blurred:
+        if not self.untimed_gaps:
             return False
         return max(len(self.times), _completion_tokens(self.usage)) + self._last_tokens >= self._most_tokens
 
     @property
-    def last_doubt_ns(self) -> int:
+    def last_uncertainty_ns(self) -> int:
         return self._late[1] if self.times and self.times[-1] == self._late[0] else 0
 
     @property
@@ -171,7 +171,7 @@ class Tokens:
     def _read_other_line(self, line: bytes) -> None:
         """Comments, event names and ids say nothing that is needed."""
         if line.startswith(b"error:"):
-            self.fail("ErrorEvent", complaint_in(line[6:]))
+            self.fail("ErrorEvent", error_message_in(line[6:]))
         elif line.startswith(BOM_UTF8 + b"data:"):
             self._read_lines([line.removeprefix(BOM_UTF8)])
 
@@ -200,8 +200,8 @@ class Tokens:
             self.usage = usage.completed_from(self.usage)
         if not event.choices or event.error or (event.x_groq and event.x_groq.error):
             self._tokens_before_other = len(self.times)
-            if complaint := event.complaint:
-                self.fail("ErrorEvent", complaint)
+            if error_message := event.error_message:
+                self.fail("ErrorEvent", error_message)
             return
         if self.id is None:
             self.id = ""
@@ -232,7 +232,7 @@ class Tokens:
         if not content.add(delta):
             return False
         if content.inline_thinking and not had_inline_thinking:
-            self.answer_ns = self.answer_doubt_ns = 0  # what seemed to be the answer was thinking
+            self.answer_ns = self.answer_uncertainty_ns = 0  # what seemed to be the answer was thinking
         if content.is_answering and not self.answer_ns:
             self.answer_ns, self._answer_index = self.now_ns, len(self.times)
         return True
@@ -272,29 +272,29 @@ class Tokens:
             return index + bisect_left(added, self.times[index])
 
         self.empty_events -= len(added) - (added[-1] == self._empty_finish_ns)
-        blurred = {new_index(index) for index in self.blurred}
+        untimed_gaps = {new_index(index) for index in self.untimed_gaps}
         if self.answer_ns:
             self._answer_index = new_index(self._answer_index)
         self.times = array("q", sorted([*self.times, *added]))
         self._added_before = bisect_left(added, self.now_ns)
-        for at_ns in self._empty_doubts_ns.keys() & added:
-            doubt_ns = self._empty_doubts_ns[at_ns]
-            if doubt_ns > self._tolerance[0]:
-                blurred.update(range(bisect_left(self.times, at_ns) or 1, bisect_left(self.times, at_ns + 1)))
+        for at_ns in self._empty_uncertainties_ns.keys() & added:
+            uncertainty_ns = self._empty_uncertainties_ns[at_ns]
+            if uncertainty_ns > self._tolerance[0]:
+                untimed_gaps.update(range(bisect_left(self.times, at_ns) or 1, bisect_left(self.times, at_ns + 1)))
             if at_ns == self.times[0]:
-                self.first_doubt_ns = doubt_ns
+                self.first_uncertainty_ns = uncertainty_ns
             if at_ns == self.times[-1]:
-                self._late = at_ns, doubt_ns
-        self.blurred = array("q", sorted(blurred))
+                self._late = at_ns, uncertainty_ns
+        self.untimed_gaps = array("q", sorted(untimed_gaps))
 
     def _finish(self, cut: bool) -> None:
         if self._empty_times or self._empty_finish_ns:
             self._add_empty_tokens()
         if not self.finish_reason and self._saw_done and self.output_tokens >= self._most_tokens:
             self.finish_reason = "length"  # some gateways send none, but this reply has all that was asked for
-        self.error, self.done = self.error or self._shortfall(cut), True
+        self.error, self.done = self.error or self._completion_error(cut), True
 
-    def _shortfall(self, cut: bool) -> tuple[str, str] | None:
+    def _completion_error(self, cut: bool) -> tuple[str, str] | None:
         if self.finish_reason in ABORTED:
             return "Aborted", f"the server ended the reply with finish_reason {self.finish_reason}"
         if self.finish_reason in FILTERED:

@@ -8,7 +8,7 @@ from latbench.regression.baseline import LEVEL_RUNS, Baseline
 
 # The chance of a false alarm in one run, over all its figures together.
 FALSE_ALARMS = 0.007
-LEAST_DEGREES_OF_FREEDOM = 8
+MIN_DEGREES_OF_FREEDOM = 8
 # With fewer, this much noise between runs is assumed, and the smallest reported change is this much larger.
 ASSUMED_SPREAD = 0.025
 WIDER_MARGIN = 0.10
@@ -16,8 +16,8 @@ OUTLIER_SPREADS = 6
 HIGHER_IS_BETTER = ("throughput", "goodput", "capacity")
 # These move in steps, so a history of equal values does not show that they have no noise.
 _COUNTED = (*HIGHER_IS_BETTER, "errorRate")
-_LEAST_LATENCY_CHANGE_MS = 0.2
-_LEAST_ERROR_RATE_CHANGE = 0.001
+_MIN_LATENCY_CHANGE_MS = 0.2
+_MIN_ERROR_RATE_CHANGE = 0.001
 _FALSE_TRENDS = 0.005
 _NEARLY_NOTHING = 1e-9
 
@@ -68,7 +68,7 @@ def _trend(points: list[tuple[int, float]]) -> tuple[float, list[float]]:
 def _level(figure: str, values: list[float]) -> list[float]:
     """Where the runs get steadily worse, only the first third: the rest would teach the baseline the drift."""
     points = _typical(figure, values)
-    if (freedom := len(points) - 2) >= LEAST_DEGREES_OF_FREEDOM:
+    if (freedom := len(points) - 2) >= MIN_DEGREES_OF_FREEDOM:
         slope, residuals = _trend(points)
         error = math.sqrt(sum(each**2 for each in residuals) / freedom * 12 / (len(points) ** 3 - len(points)))
         if (-slope if figure in HIGHER_IS_BETTER else slope) > student_quantile(_FALSE_TRENDS, freedom) * error:
@@ -85,7 +85,7 @@ def _spread(figure: str, blocks: list[list[float]]) -> tuple[float, float]:
     if freedom > LEVEL_RUNS and deviation > _NEARLY_NOTHING:
         # Heavy tails widen the band: Student's t with 4 + 6 / k degrees of freedom has an excess kurtosis of k.
         excess = max(0, count * sum(each**4 for each in residuals) / squares**2 - 3 - math.sqrt(24 / count))
-        freedom = max(LEAST_DEGREES_OF_FREEDOM, 1 / (1 / freedom + excess / (6 + 4 * excess)))
+        freedom = max(MIN_DEGREES_OF_FREEDOM, 1 / (1 / freedom + excess / (6 + 4 * excess)))
     return deviation, freedom
 
 
@@ -95,7 +95,7 @@ def band_of(figure: str, baseline: Baseline, error: float, figures: int, min_cha
     usual_error = median(sample.error for sample in baseline.level)
     spread, freedom = _spread(figure, baseline.blocks)
     tail = FALSE_ALARMS / figures
-    if from_history := freedom >= LEAST_DEGREES_OF_FREEDOM:
+    if from_history := freedom >= MIN_DEGREES_OF_FREEDOM:
         quantile = student_quantile(tail, freedom)
         spread = max(spread, usual_error) if figure in _COUNTED else spread
     else:
@@ -106,6 +106,6 @@ def band_of(figure: str, baseline: Baseline, error: float, figures: int, min_cha
         min_change += WIDER_MARGIN
     margin = quantile * spread * math.sqrt(1 + 1 / len(level))
     low, centre, high = (_unscale(figure, fmean(level) + side * margin) for side in (-1, 0, 1))
-    least = {"errorRate": _LEAST_ERROR_RATE_CHANGE}.get(figure, 0 if figure in _COUNTED else _LEAST_LATENCY_CHANGE_MS)
+    least = {"errorRate": _MIN_ERROR_RATE_CHANGE}.get(figure, 0 if figure in _COUNTED else _MIN_LATENCY_CHANGE_MS)
     least = max(least, centre * min_change)
     return Band(max(min(low, centre - least), 0), centre, max(high, centre + least), from_history)

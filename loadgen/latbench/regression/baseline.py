@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from latbench.regression.history import Entry, History, Reading
+from latbench.regression.history import History, RunRecord, StageMetrics
 
 # The level is fixed by the first runs, as one that followed the latest would follow a slow drift too.
 LEVEL_RUNS = 20
@@ -13,8 +13,8 @@ LASTING_IMPROVEMENT_RUNS = 3
 class Sample(NamedTuple):
     value: float
     error: float
-    entry: Entry
-    freak: bool = False
+    entry: RunRecord
+    outlier: bool = False
     """A run outside the band that was followed by a usual one, with nothing changed. It shows noise, not the level."""
 
 
@@ -27,7 +27,7 @@ class Baseline(NamedTuple):
     """Whether the figure was last seen regressed."""
 
 
-def earlier(history: History, reading: Reading) -> list[tuple[Entry, Reading]]:
+def earlier(history: History, reading: StageMetrics) -> list[tuple[RunRecord, StageMetrics]]:
     """The same target and stage in each run that has it."""
     return [
         (entry, old)
@@ -37,7 +37,7 @@ def earlier(history: History, reading: Reading) -> list[tuple[Entry, Reading]]:
     ]
 
 
-def differences(old: Reading, new: Reading, figure: str) -> list[str]:
+def differences(old: StageMetrics, new: StageMetrics, figure: str) -> list[str]:
     """What keeps the figure from being compared between two readings."""
     if old.like == new.like:
         return []
@@ -45,14 +45,14 @@ def differences(old: Reading, new: Reading, figure: str) -> list[str]:
     return sorted(key for key in {*old.like, *new.like} - ignored if old.like.get(key) != new.like.get(key))
 
 
-def value_source(figure: str, reading: Reading) -> str | None:
+def value_source(figure: str, reading: StageMetrics) -> str | None:
     """The key under which the reading has the figure, if it does. TTFT stands for a TTFO that equalled it."""
     if figure.startswith("ttfo.") and not reading.has_own_ttfo:
         figure = figure.replace("ttfo", "ttft")
     return figure if figure in reading.values else None
 
 
-def baseline_of(figure: str, reading: Reading, series: list[tuple[Entry, Reading]]) -> Baseline:
+def baseline_of(figure: str, reading: StageMetrics, series: list[tuple[RunRecord, StageMetrics]]) -> Baseline:
     levels: list[list[Sample]] = [[]]
     improved: list[Sample] = []
     apart: list[list[Sample]] = []  # The latest runs in a row that stayed out of the level.
@@ -74,7 +74,7 @@ def baseline_of(figure: str, reading: Reading, series: list[tuple[Entry, Reading
         else:
             for lone in apart[0] if len(apart) == 1 else []:
                 if lone.entry.setups.get(reading.target) == entry.setups.get(reading.target):
-                    levels[-1].append(lone._replace(freak=True))
+                    levels[-1].append(lone._replace(outlier=True))
             levels[-1] += sample
             apart = []
     blocks = [
@@ -82,5 +82,5 @@ def baseline_of(figure: str, reading: Reading, series: list[tuple[Entry, Reading
         for level in levels
         for start in range(0, len(level), LEVEL_RUNS)
     ]
-    level = [sample for sample in levels[-1] if not sample.freak][:LEVEL_RUNS]
+    level = [sample for sample in levels[-1] if not sample.outlier][:LEVEL_RUNS]
     return Baseline(level, [block for block in blocks if len(block) > 2][-SPREAD_BLOCKS:], regressed)

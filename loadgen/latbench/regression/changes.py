@@ -3,7 +3,7 @@
 from typing import Any
 
 from latbench.regression.conditions import digest
-from latbench.regression.history import Entry, History
+from latbench.regression.history import History, RunRecord
 from latbench.result.regression import Change
 from latbench.result.run import Setup
 from latbench.spec.target import Target
@@ -54,12 +54,12 @@ def recorded_setup(setup: Setup, target: Target | None) -> dict[str, str]:
     return recorded
 
 
-def method_of(entry: Entry, target: str) -> str:
+def method_of(entry: RunRecord, target: str) -> str:
     """The measurement method of the release that made the run."""
     return entry.setups.get(target, {}).get(_METHOD, "1")
 
 
-def spec_names_another_server(target: str, old: Entry, new: Entry) -> bool:
+def spec_names_another_server(target: str, old: RunRecord, new: RunRecord) -> bool:
     """Whether someone edited which server the target is, or which hardware it gets."""
     before, after = (entry.setups.get(target, {}).get(_SERVER_CHOICE) for entry in (old, new))
     return before is not None and after is not None and before != after
@@ -86,9 +86,9 @@ def _between(target: str, before: dict[str, str], after: dict[str, str]) -> list
     return [change for change in changes if not (new_image and change.field == "imageDigest")]
 
 
-def changes_of(target: str, entry: Entry, history: History, regressed: bool) -> list[Change]:
+def changes_of(target: str, entry: RunRecord, history: History, regressed: bool) -> list[Change]:
     """A small regression can take some runs to show, so for one the search goes back to the last acceptance."""
-    later: Entry | None = None
+    later: RunRecord | None = None
     for old in reversed(history.runs):
         own = [reading for reading in old.readings if reading.target == target]
         failed_the_gate = any(reading.regressed for reading in own) or any(old.unjudged.get(target, {}).values())

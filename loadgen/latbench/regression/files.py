@@ -9,7 +9,7 @@ from pydantic import ValidationError
 from latbench.errors import BadInput
 from latbench.regression.gate import history_of
 from latbench.regression.history import History, parse_history
-from latbench.result.run import MOST_RESULT_BYTES, Result
+from latbench.result.run import MAX_RESULT_BYTES, Result
 from latbench.spec.benchmark import BenchmarkSpec
 
 
@@ -17,9 +17,9 @@ def _document(path: Path) -> object:
     try:
         with (path / "result.json" if path.is_dir() else path).open("rb") as file:
             # A pipe has no size to ask for.
-            too_large = os.fstat(file.fileno()).st_size > MOST_RESULT_BYTES
-            if too_large or len(content := file.read(MOST_RESULT_BYTES + 1)) > MOST_RESULT_BYTES:
-                raise BadInput(f"{path}: larger than the limit of {MOST_RESULT_BYTES >> 20} MiB")
+            too_large = os.fstat(file.fileno()).st_size > MAX_RESULT_BYTES
+            if too_large or len(content := file.read(MAX_RESULT_BYTES + 1)) > MAX_RESULT_BYTES:
+                raise BadInput(f"{path}: larger than the limit of {MAX_RESULT_BYTES >> 20} MiB")
         return json.loads(content)
     except OSError as error:
         raise BadInput(f"cannot read {error.filename}: {error.strerror}") from None

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from latbench.regression.band import HIGHER_IS_BETTER, Band, band_of
 from latbench.regression.baseline import Baseline, baseline_of, earlier
-from latbench.regression.history import Entry, History, Reading
+from latbench.regression.history import History, RunRecord, StageMetrics
 from latbench.result.regression import Finding, Outcome
 from latbench.spec.gate import Gate
 
@@ -28,7 +28,7 @@ def _outcome(figure: str, value: float | None, band: Band) -> Outcome:
     return "Improved" if (value > band.high) == (figure in HIGHER_IS_BETTER) else "Regressed"
 
 
-def _held(reading: Reading, bands: dict[str, Band], regressed: list[str]) -> dict[str, Band]:
+def _with_hysteresis(reading: StageMetrics, bands: dict[str, Band], regressed: list[str]) -> dict[str, Band]:
     """Regressed figures must come halfway back, or one near the limit would turn green on lucky nights.
 
     Once most of them have, the cause is gone, and the others are judged as on any night.
@@ -38,13 +38,13 @@ def _held(reading: Reading, bands: dict[str, Band], regressed: list[str]) -> dic
     return bands | halved if 2 * still >= len(halved) else bands
 
 
-def _findings(reading: Reading, baselines: dict[str, Baseline], figures: int, settings: Gate) -> Iterator[Finding]:
+def _findings(reading: StageMetrics, baselines: dict[str, Baseline], figures: int, settings: Gate) -> Iterator[Finding]:
     bands = {
         figure: band_of(figure, baseline, reading.errors.get(figure, 0), figures, settings.min_change)
         for figure, baseline in baselines.items()
     }
     regressed = [figure for figure, baseline in baselines.items() if baseline.regressed]
-    for figure, band in _held(reading, bands, regressed).items():
+    for figure, band in _with_hysteresis(reading, bands, regressed).items():
         value = reading.values[figure]
         yield Finding(
             target=reading.target,
@@ -61,13 +61,13 @@ def _findings(reading: Reading, baselines: dict[str, Baseline], figures: int, se
         )
 
 
-def _baselines(entry: Entry, reading: Reading, history: History, settings: Gate) -> dict[str, Baseline]:
+def _baselines(entry: RunRecord, reading: StageMetrics, history: History, settings: Gate) -> dict[str, Baseline]:
     series = earlier(history, reading)
     gated = [each for each in reading.values if is_gated(each, settings) and not entry.left_unjudged(reading, each)]
     return {figure: baseline for figure in gated if (baseline := baseline_of(figure, reading, series)).level}
 
 
-def judge(entry: Entry, history: History, settings: Gate) -> list[Finding]:
+def judge(entry: RunRecord, history: History, settings: Gate) -> list[Finding]:
     """One finding for each gated figure that has a baseline."""
     baselines = [_baselines(entry, reading, history, settings) for reading in entry.readings]
     figures = sum(map(len, baselines))

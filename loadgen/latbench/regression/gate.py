@@ -7,7 +7,7 @@ from latbench.regression.baseline import earlier, value_source
 from latbench.regression.changes import changes_of
 from latbench.regression.findings import judge
 from latbench.regression.formatting import describe_change, describe_finding
-from latbench.regression.history import Entry, History
+from latbench.regression.history import History, RunRecord
 from latbench.regression.methods import without_moved_figures
 from latbench.regression.stage_metrics import Part, bare_entry, parts_of, was_measured_validly
 from latbench.regression.unjudged import Review, explain_unjudged
@@ -21,7 +21,7 @@ GATE_REASONS = ("Regressed", "NothingCompared", "ComparisonIncomplete")
 """The reasons for which the gate keeps a run from passing."""
 
 
-def entry_before_gate(result: Result) -> Entry:
+def entry_before_gate(result: Result) -> RunRecord:
     """The run as a history entry. It has its figures, whatever an earlier gate made of them."""
     if not was_measured_validly(result.model_copy(update={"verdict": _ungated(result)})):
         return bare_entry(result, [])
@@ -67,7 +67,9 @@ def _with_stand_ins(part: Part, history: History, settings: Gate) -> Part:
     return part._replace(reading=reading.model_copy(update={"values": values}))
 
 
-def _findings(entry: Entry, parts: list[Part], history: History, spec: BenchmarkSpec, settings: Gate) -> list[Finding]:
+def _findings(
+    entry: RunRecord, parts: list[Part], history: History, spec: BenchmarkSpec, settings: Gate
+) -> list[Finding]:
     findings = judge(entry, without_moved_figures(history, entry, parts, spec), settings)
     estimated = {(part.reading.target, part.reading.stage, figure) for part in parts for figure in part.estimates}
     for finding in findings:
@@ -112,7 +114,7 @@ def _review(result: Result, history: History, settings: Gate, required: bool) ->
 
 def _compare(review: Review) -> Regression:
     findings = review.findings
-    unjudged, doubts, notes = explain_unjudged(review)
+    unjudged, uncertainties, notes = explain_unjudged(review)
     if not findings and not unjudged:
         return Regression(outcome="NotCompared", summary=notes[0] if notes else "No figure is gated.", notes=notes)
     worse = {finding.target for finding in findings if finding.outcome == "Regressed"}
@@ -120,7 +122,7 @@ def _compare(review: Review) -> Regression:
     changes = [
         change for target in targets for change in changes_of(target, review.entry, review.history, target in worse)
     ]
-    reasons = _sentences(findings, changes, "Regressed") + doubts
+    reasons = _sentences(findings, changes, "Regressed") + uncertainties
     improvements = [f"Improved: {sentence}" for sentence in _sentences(findings, changes, "Improved")]
     if young := sum(finding.method == "Intervals" for finding in findings):
         notes.append(
@@ -158,7 +160,7 @@ def _ungated(result: Result) -> Verdict:
     return verdict.model_copy(update=update)
 
 
-def _folded(result: Result, regression: Regression, required: bool) -> Result:
+def _apply_to_verdict(result: Result, regression: Regression, required: bool) -> Result:
     verdict = _ungated(result)
     update: dict[str, object] = {}
     if verdict.passed and regression.outcome == "NotCompared" and (required or regression.unjudged):
@@ -186,10 +188,10 @@ def gate(result: Result, history: History, settings: Gate, *, required: bool = F
     result = result.model_copy(update={"verdict": _ungated(result), "regression": None})
     if not was_measured_validly(result):
         cause = f"The run is neither compared nor added to the baseline, as it ended with {result.verdict.reason}."
-        return _folded(result, _not_compared(cause), required=True)
-    return _folded(result, _compare(_review(result, history, settings, required)), required)
+        return _apply_to_verdict(result, _not_compared(cause), required=True)
+    return _apply_to_verdict(result, _compare(_review(result, history, settings, required)), required)
 
 
 def without_baseline(result: Result, cause: str) -> Result:
     """The result of a run whose baseline could not be read."""
-    return _folded(result, _not_compared(cause), required=True)
+    return _apply_to_verdict(result, _not_compared(cause), required=True)

@@ -12,7 +12,7 @@ from latbench.result.base import Data, Text
 from latbench.result.run import Phase
 from latbench.spec.benchmark import BenchmarkSpec
 
-MOST_RUNS = 400
+MAX_RUNS = 400
 Amount = Annotated[float, Field(ge=0, le=1e12)]
 # A history repeats the same few flags in every run.
 _masked_flag = lru_cache(maxsize=1024)(masked_value)
@@ -26,7 +26,7 @@ def _mask_flags(setup: dict[str, str]) -> dict[str, str]:
     }
 
 
-class Reading(Data):
+class StageMetrics(Data):
     """The figures of one stage of one target."""
 
     target: Text
@@ -46,7 +46,7 @@ class Reading(Data):
         return any(figure.startswith("ttfo.") for figure in self.values)
 
 
-class Entry(Data):
+class RunRecord(Data):
     """One run. An invalid run has no readings."""
 
     name: Text
@@ -58,7 +58,7 @@ class Entry(Data):
     """The baseline starts again from this run."""
     setups: dict[Text, Annotated[dict[Text, Text], AfterValidator(_mask_flags)]] = {}
     """By target: the image, version, driver, flags, environment and resources."""
-    readings: list[Reading] = []
+    readings: list[StageMetrics] = []
     unjudged: dict[Text, dict[Text, list[Text]]] = {}
     """By target and stage: the figures that kept the run from passing the gate, as they could not be compared.
 
@@ -80,22 +80,22 @@ class Entry(Data):
     def can_be_accepted(self) -> bool:
         return bool(self.readings) or any(any(stages.values()) for stages in self.unjudged.values())
 
-    def left_unjudged(self, reading: Reading, figure: str) -> bool:
+    def left_unjudged(self, reading: StageMetrics, figure: str) -> bool:
         return bool(self.unjudged) and figure in self.unjudged.get(reading.target, {}).get(reading.stage, [])
 
-    def may_be_baseline(self, reading: Reading, figure: str) -> bool:
+    def may_be_baseline(self, reading: StageMetrics, figure: str) -> bool:
         """A value that could not be compared may hide a regression, so it counts only once someone accepts it."""
         return self.accepted or not self.left_unjudged(reading, figure)
 
 
 class History(Data):
     format_version: Literal[1] = 1
-    runs: list[Entry] = []
+    runs: list[RunRecord] = []
     """Oldest first."""
 
-    def merged(self, entries: list[Entry]) -> "History":
+    def merged(self, entries: list[RunRecord]) -> "History":
         """With these runs added. One that is already there stays as it is, and keeps either's acceptance."""
-        known: dict[tuple[datetime, str], Entry] = {}
+        known: dict[tuple[datetime, str], RunRecord] = {}
         for entry in (*self.runs, *entries):
             kept = known.setdefault(entry.key, entry)
             if entry.accepted:
@@ -111,7 +111,7 @@ class History(Data):
         raise BadInput(f"the history has no valid run named {name}; name the run that regressed")
 
     @property
-    def last_gated(self) -> Entry | None:
+    def last_gated(self) -> RunRecord | None:
         return next((entry for entry in reversed(self.runs) if entry.readings), None)
 
     def exported(self) -> str:

@@ -8,7 +8,7 @@ import math
 
 from latbench.regression.baseline import value_source
 from latbench.regression.changes import method_of
-from latbench.regression.history import Entry, History, Reading
+from latbench.regression.history import History, RunRecord, StageMetrics
 from latbench.regression.stage_metrics import Part
 from latbench.result.stage import StageResult
 from latbench.spec.benchmark import BenchmarkSpec
@@ -27,7 +27,7 @@ _ALL_BUT_ERRORS = {*_LATENCIES, *_RATES, "capacity"}
 _FAILURES_THAT_METHOD_1_MISSED = ("CutShort", "ContentFiltered", "NoAnswer", "Aborted")
 
 
-def _moved_by_token_rule(stage: StageResult, old: Reading) -> set[str]:
+def _moved_by_token_rule(stage: StageResult, old: StageMetrics) -> set[str]:
     kinds = {problem.kind for problem in stage.problems}
     moved = set()
     if "EmptyEvents" in kinds:
@@ -49,7 +49,7 @@ def _moved_by_token_rule(stage: StageResult, old: Reading) -> set[str]:
     return moved
 
 
-def _arrival_lifetime_s(spec: BenchmarkSpec, written: Stage | None, stage: StageResult, old: Reading) -> float:
+def _arrival_lifetime_s(spec: BenchmarkSpec, written: Stage | None, stage: StageResult, old: StageMetrics) -> float:
     """How long a reply or a conversation took. By the baseline, so that a slower server is no excuse."""
     replies_ms = [value for figure in ("e2e.p50", "e2e.p90", "e2e.p95") if (value := old.values.get(figure))]
     reply_ms = max(replies_ms, default=stage.e2e_ms.p95 if stage.e2e_ms else 0)
@@ -70,7 +70,7 @@ def _edge_error(stage: StageResult, written: Stage | None, lifetime_s: float) ->
     return 3 * deviation / stage.requests.planned
 
 
-def _moved_by_steady_state(spec: BenchmarkSpec, stage: StageResult, old: Reading) -> set[str]:
+def _moved_by_steady_state(spec: BenchmarkSpec, stage: StageResult, old: StageMetrics) -> set[str]:
     written = next((each for each in expand_stages(spec.load) if each.name == stage.name), None)
     lifetime_s = _arrival_lifetime_s(spec, written, stage, old)
     window_s = stage.window.seconds
@@ -87,7 +87,7 @@ def _moved_by_steady_state(spec: BenchmarkSpec, stage: StageResult, old: Reading
     return _RATES if _edge_error(stage, written, lifetime_s) > MAX_EDGE_ERROR else set()
 
 
-def _moved_metrics(spec: BenchmarkSpec, part: Part, old: Reading, old_method: str) -> set[str]:
+def _moved_metrics(spec: BenchmarkSpec, part: Part, old: StageMetrics, old_method: str) -> set[str]:
     if old_method != "1":
         return _ALL_BUT_ERRORS
     stages = part.target.stages if part.target.capacity else [part.stage]
@@ -95,11 +95,11 @@ def _moved_metrics(spec: BenchmarkSpec, part: Part, old: Reading, old_method: st
     return moved | _moved_by_steady_state(spec, part.stage, old) if part.stage else moved
 
 
-def without_moved_figures(history: History, entry: Entry, parts: list[Part], spec: BenchmarkSpec) -> History:
+def without_moved_figures(history: History, entry: RunRecord, parts: list[Part], spec: BenchmarkSpec) -> History:
     """The history with no value for each figure that another method may have read differently on the same server."""
     parts_by_place = {(part.reading.target, part.reading.stage): part for part in parts}
 
-    def comparable(run: Entry, old: Reading) -> Reading:
+    def comparable(run: RunRecord, old: StageMetrics) -> StageMetrics:
         part, old_method = parts_by_place.get((old.target, old.stage)), method_of(run, old.target)
         if not part or old_method == method_of(entry, old.target):
             return old

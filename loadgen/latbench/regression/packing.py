@@ -12,12 +12,12 @@ from collections.abc import Iterable, Iterator
 from functools import cache
 
 from latbench.errors import BadInput
-from latbench.regression.history import Amount, Entry, History, Reading, check_format
+from latbench.regression.history import Amount, History, RunRecord, StageMetrics, check_format
 from latbench.result.base import Data
 
-_MOST_PACKED_BYTES = 1_000_000  # A ConfigMap holds 1 MiB.
+_MAX_PACKED_BYTES = 1_000_000  # A ConfigMap holds 1 MiB.
 # These bound the operator's memory. A schedule's full history has 12 MB, a first line of 3 MB and 65,000 objects.
-_MOST_BYTES, _MOST_LINE_BYTES, _MOST_OBJECTS = 32 << 20, 6 << 20, 100_000
+_MAX_BYTES, _MAX_LINE_BYTES, _MAX_OBJECTS = 32 << 20, 6 << 20, 100_000
 
 
 class _Columns(Data):
@@ -25,7 +25,7 @@ class _Columns(Data):
     columns: dict[str, list[Amount | None]] = {}
 
 
-def _column(reading: Reading, figure: str) -> str:
+def _column(reading: StageMetrics, figure: str) -> str:
     return f"{reading.target}/{reading.stage}/{figure}"
 
 
@@ -51,7 +51,7 @@ def _within_limits(lines: Iterable[bytes]) -> Iterator[bytes]:
     size = objects = 0
     for line in lines:
         size, objects = size + len(line), objects + line.count(b"{")
-        if size > _MOST_BYTES or len(line) > _MOST_LINE_BYTES or objects > _MOST_OBJECTS:
+        if size > _MAX_BYTES or len(line) > _MAX_LINE_BYTES or objects > _MAX_OBJECTS:
             raise OverflowError
         yield line
 
@@ -63,13 +63,13 @@ def pack_history(history: History) -> bytes | None:
         packed = b"".join([*map(packer.compress, _within_limits(_lines(history))), packer.flush()])
     except OverflowError:
         return None
-    return packed if len(packed) <= _MOST_PACKED_BYTES else None
+    return packed if len(packed) <= _MAX_PACKED_BYTES else None
 
 
 def unpack_history(packed: bytes, source: str) -> History:
     try:
-        unpacker = lzma.LZMADecompressor(memlimit=_MOST_BYTES)
-        lines = _within_limits(io.BytesIO(unpacker.decompress(packed, _MOST_BYTES)))
+        unpacker = lzma.LZMADecompressor(memlimit=_MAX_BYTES)
+        lines = _within_limits(io.BytesIO(unpacker.decompress(packed, _MAX_BYTES)))
         if not unpacker.eof:
             raise ValueError
         # Equal numbers share one object, as do equal likes below: a full history has 400,000 and 18,000.
@@ -78,7 +78,7 @@ def unpack_history(packed: bytes, source: str) -> History:
         columns = {name: iter(values) for name, values in head.columns.items()}
         runs, likes = [], dict[object, dict[str, str]]()
         for line in lines:
-            runs.append(entry := Entry.model_validate_json(line))
+            runs.append(entry := RunRecord.model_validate_json(line))
             for reading in entry.readings:
                 reading.like = likes.setdefault(tuple(reading.like.items()), reading.like)
                 for figure in reading.values:

@@ -4,7 +4,7 @@ from collections import defaultdict
 
 from latbench.regression.baseline import LEVEL_RUNS, baseline_of, earlier
 from latbench.regression.gate import entry_before_gate
-from latbench.regression.history import MOST_RUNS, Entry, History
+from latbench.regression.history import MAX_RUNS, History, RunRecord
 from latbench.regression.stage_metrics import bare_entry
 from latbench.result.base import clip
 from latbench.result.regression import Finding
@@ -12,10 +12,10 @@ from latbench.result.run import Result
 from latbench.spec.benchmark import BenchmarkSpec
 from latbench.spec.stages import expand_stages
 
-MOST_OLD_RUNS = 2 * LEVEL_RUNS
+MAX_OLD_RUNS = 2 * LEVEL_RUNS
 
 
-def marked(entry: Entry, findings: list[Finding]) -> Entry:
+def marked(entry: RunRecord, findings: list[Finding]) -> RunRecord:
     """The entry with the gate's outcomes, which decide what later baselines are made of."""
     by_stage = defaultdict(list)
     for finding in findings:
@@ -34,7 +34,7 @@ def marked(entry: Entry, findings: list[Finding]) -> Entry:
     return entry.model_copy(update={"readings": readings})
 
 
-def entry_of(result: Result) -> Entry:
+def run_record_of(result: Result) -> RunRecord:
     """What the history keeps of a gated result."""
     verdict, regression = result.verdict, result.regression
     unjudged = regression.unjudged or [] if regression else []
@@ -51,7 +51,7 @@ def entry_of(result: Result) -> Entry:
 
 def trimmed(history: History) -> History:
     """The latest runs, and the older ones that a baseline rests on: a regression must not outlast them."""
-    old, recent = history.runs[:-MOST_RUNS], history.runs[-MOST_RUNS:]
+    old, recent = history.runs[:-MAX_RUNS], history.runs[-MAX_RUNS:]
     if not old:
         return history
     latest = {(reading.target, reading.stage): reading for entry in history.runs for reading in entry.readings}
@@ -64,10 +64,10 @@ def trimmed(history: History) -> History:
     }
     # Without the acceptance that began it, a level would join the one before.
     kept = [entry for entry in old if id(entry) in needed or entry.accepted]
-    return History(runs=kept[-MOST_OLD_RUNS:] + recent)
+    return History(runs=kept[-MAX_OLD_RUNS:] + recent)
 
 
-def unresolved(history: History, spec: BenchmarkSpec) -> Entry | None:
+def unresolved(history: History, spec: BenchmarkSpec) -> RunRecord | None:
     """The latest run with a regression that no later run has cleared, in a stage that the spec still has."""
     targets, stages = {target.name for target in spec.targets}, {stage.name for stage in expand_stages(spec.load)}
     seen = set()

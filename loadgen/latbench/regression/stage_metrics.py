@@ -8,14 +8,14 @@ import numpy as np
 
 from latbench.regression.changes import recorded_setup
 from latbench.regression.conditions import SEARCH, conditions_of, judged_stage_names
-from latbench.regression.history import Entry, Reading
+from latbench.regression.history import RunRecord, StageMetrics
 from latbench.result.capacity import Capacity
 from latbench.result.run import Result, TargetResult
 from latbench.result.stage import Latency, StageResult
 from latbench.spec.benchmark import BenchmarkSpec
 from latbench.spec.gate import GatedPercentile
 from latbench.spec.objective import METRICS, Metric, samples_needed
-from latbench.verdict.comparability import flaw_of
+from latbench.verdict.comparability import why_not_comparable
 
 _Z_95 = 1.645
 # A stage of fixed duration has a few more or fewer requests each night, which must not decide whether it is judged.
@@ -35,7 +35,7 @@ class Part(NamedTuple):
     target: TargetResult
     stage: StageResult | None
     """For a search, the stage at capacity."""
-    reading: Reading
+    reading: StageMetrics
     """It has no values if there is a flaw."""
     estimates: dict[str, float]
     """Figures that can be judged against a baseline, but are too rough to become one."""
@@ -51,10 +51,10 @@ def _percentiles(metric: Metric, latency: Latency | None, planned: int, answered
     share = 100 * answered / planned
     for percentile in get_args(GatedPercentile):
         figure = f"{metric}.p{percentile}"
-        doubt = 3 * math.sqrt(percentile * (100 - percentile) / planned)
-        if not latency or not answered or percentile - doubt > share:
+        uncertainty = 3 * math.sqrt(percentile * (100 - percentile) / planned)
+        if not latency or not answered or percentile - uncertainty > share:
             yield Measured(figure, None, 0)
-        elif percentile in bounded and (answered == planned or percentile + doubt < share):
+        elif percentile in bounded and (answered == planned or percentile + uncertainty < share):
             rank = 100 * percentile / share
             ranks, values = zip(*((point.percentile, point.value) for point in curve), (100, latency.max), strict=True)
             ratio = np.interp(rank, list(bounded), list(bounded.values()))
@@ -105,15 +105,15 @@ def _part(spec: BenchmarkSpec, target: TargetResult, name: str) -> Part:
     stage = target.capacity_stage if target.capacity else target.stage(name)
     if target.capacity:
         figures = list(_capacity_figures(target.capacity))
-        flaw = flaw_of(target, stage) if figures else target.capacity.message
+        flaw = why_not_comparable(target, stage) if figures else target.capacity.message
     elif stage and stage.requests.planned:
-        figures, flaw = list(_stage_figures(stage)), flaw_of(target, stage)
+        figures, flaw = list(_stage_figures(stage)), why_not_comparable(target, stage)
     else:
         flaw = "it was not measured"
     if flaw:
         figures = []
     sure = [each for each in figures if not each.is_estimate]
-    reading = Reading(
+    reading = StageMetrics(
         target=target.name,
         stage=name,
         like=conditions_of(spec, target.name, name, target.setup),
@@ -143,13 +143,13 @@ def parts_of(result: Result, spec: BenchmarkSpec) -> list[Part]:
     return parts
 
 
-def bare_entry(result: Result, parts: list[Part]) -> Entry:
+def bare_entry(result: Result, parts: list[Part]) -> RunRecord:
     """The run as a history entry, before the gate's outcomes are added."""
     flawed: dict[str, dict[str, list[str]]] = {}
     for part in parts:
         if part.flaw:
             flawed.setdefault(part.target.name, {})[part.reading.stage] = []
-    return Entry(
+    return RunRecord(
         name=result.name,
         finished_at=result.finished_at,
         phase=result.verdict.phase,

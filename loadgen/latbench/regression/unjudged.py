@@ -11,7 +11,7 @@ from latbench.regression.changes import method_of, spec_names_another_server
 from latbench.regression.conditions import SPEC_CONDITIONS, differing_fields
 from latbench.regression.findings import is_gated, judge
 from latbench.regression.formatting import MAX_LISTED, describe_finding, label, listed
-from latbench.regression.history import Entry, History, Reading
+from latbench.regression.history import History, RunRecord, StageMetrics
 from latbench.regression.stage_metrics import Part
 from latbench.result.regression import Finding, Unjudged
 from latbench.spec.benchmark import BenchmarkSpec
@@ -22,7 +22,7 @@ METHOD_CHANGED = (
     " so a change in them may not be the server's"
 )
 _NO_EARLIER_RUN = "there is no earlier valid run"
-Series = list[tuple[Entry, Reading]]
+Series = list[tuple[RunRecord, StageMetrics]]
 
 
 class Cause(NamedTuple):
@@ -35,7 +35,7 @@ class Review:
     """One run against one history. With `required`, the run was made in order to be compared."""
 
     spec: BenchmarkSpec
-    entry: Entry
+    entry: RunRecord
     parts: list[Part]
     history: History
     findings: list[Finding]
@@ -50,7 +50,7 @@ class Review:
         return [f"{old.target}/{old.stage}" for old in readings if (old.target, old.stage) not in current]
 
 
-def _was_waived(figure: str, reading: Reading, history: History) -> bool:
+def _was_waived(figure: str, reading: StageMetrics, history: History) -> bool:
     """Whether a run that lacked the figure was accepted, and no run has had it since."""
     for run in reversed(history.runs):
         own = (old for old in run.readings if (old.target, old.stage) == (reading.target, reading.stage))
@@ -74,7 +74,9 @@ def _why_missing(figure: str, part: Part) -> str:
     return "the baseline has a value, and this run has none" + "".join(problems[:1])
 
 
-def _describe_changed(review: Review, reading: Reading, run: Entry, old: Reading, changed: list[str]) -> str:
+def _describe_changed(
+    review: Review, reading: StageMetrics, run: RunRecord, old: StageMetrics, changed: list[str]
+) -> str:
     details = [
         f"{name} from {old.like.get(name, 'unknown')} to {reading.like.get(name, 'unknown')}"
         for name in changed
@@ -86,12 +88,14 @@ def _describe_changed(review: Review, reading: Reading, run: Entry, old: Reading
     return f"the {' and '.join(changed)} changed{named}"
 
 
-def _is_worse_than_before(review: Review, reading: Reading, old: Reading) -> bool:
+def _is_worse_than_before(review: Review, reading: StageMetrics, old: StageMetrics) -> bool:
     as_before = review.entry.model_copy(update={"readings": [reading.model_copy(update={"like": old.like})]})
     return any(finding.outcome == "Regressed" for finding in judge(as_before, review.history, review.settings))
 
 
-def _cause_of_new_conditions(review: Review, part: Part, run: Entry, old: Reading, changed: list[str]) -> Cause:
+def _cause_of_new_conditions(
+    review: Review, part: Part, run: RunRecord, old: StageMetrics, changed: list[str]
+) -> Cause:
     """The stage has a baseline, but under other conditions."""
     text = _describe_changed(review, part.reading, run, old, changed)
     if review.required:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from latbench.report.views import Outline, Subject
+from latbench.report.views import Outline, TargetView
 from latbench.result.formatting import (
     INCONCLUSIVE,
     USUAL_METRICS,
@@ -20,11 +20,11 @@ from latbench.result.formatting import (
 from latbench.result.stage import StageResult
 from latbench.verdict.diagnosis import explain
 from latbench.verdict.error_advice import failed_throughout_warmup
-from latbench.verdict.headline import pressure
+from latbench.verdict.headline import mean_in_flight
 from latbench.verdict.recommendation import SIMULATED_PREFIX
 from latbench.verdict.rules import SIMULATED
 
-MOST_OBJECTIVE_TILES = 8
+MAX_OBJECTIVE_TILES = 8
 
 
 class Tile(NamedTuple):
@@ -35,8 +35,8 @@ class Tile(NamedTuple):
     tone: str = ""
 
 
-def _alone(subject: Subject, stage: StageResult) -> str:
-    target, name = subject.target, subject.name
+def _alone(target_view: TargetView, stage: StageResult) -> str:
+    target, name = target_view.target, target_view.name
     if capacity := target.capacity:
         if not capacity.stage:
             return f"No load was found at which {name} meets the objectives."
@@ -61,17 +61,24 @@ def _alone(subject: Subject, stage: StageResult) -> str:
 def _measured(run: Outline) -> tuple[str, str]:
     comparison = run.result.comparison
     if not run.several and run.key_stages:
-        subject, key = run.key_stages[0]
-        held = [stage for stage in run.stages if stage.judged and stage.passed and pressure(stage) < pressure(key)]
-        backing = f"It passes at {describe_load(max(held, key=pressure))}." if held and not key.passed else ""
-        if capacity := subject.target.capacity:
+        target_view, key = run.key_stages[0]
+        held = [
+            stage
+            for stage in run.stages
+            if stage.judged and stage.passed and mean_in_flight(stage) < mean_in_flight(key)
+        ]
+        backing = f"It passes at {describe_load(max(held, key=mean_in_flight))}." if held and not key.passed else ""
+        if capacity := target_view.target.capacity:
             backing = capacity.message[:1].upper() + capacity.message[1:] + "."
-        return _alone(subject, key), backing
+        return _alone(target_view, key), backing
     if comparison:
         # The page has its own label for a simulation.
         claim, _, terms = comparison.recommendation.removeprefix(SIMULATED_PREFIX).partition(": ")
         return claim.rstrip(".") + ".", re.sub("^at ", "At ", terms)
-    passed, count = [subject.name for subject in run.subjects if subject.target.passed], len(run.subjects)
+    passed, count = (
+        [target_view.name for target_view in run.target_views if target_view.target.passed],
+        len(run.target_views),
+    )
     if len(passed) < count:
         return f"{len(passed) or 'None'} of {count} targets passed.", f"Passed: {', '.join(passed)}." * bool(passed)
     if run.result.verdict.reason == "Measured":
@@ -114,14 +121,14 @@ def reasons(run: Outline) -> list[str]:
     return [] if verdict.passed else [reason for reason in verdict.reasons if reason != headline(run)[1]]
 
 
-def _doubts(run: Outline) -> Iterator[str]:
+def _uncertainties(run: Outline) -> Iterator[str]:
     result = run.result
     elsewhere = {SIMULATED, *(result.regression.notes if result.regression else [])}
     if result.comparison:
         yield from result.comparison.notes
         yield from result.comparison.differences
-    for subject in run.subjects:
-        target, key = subject.target, subject.key_stage
+    for target_view in run.target_views:
+        target, key = target_view.target, target_view.key_stage
         yield from (f"{target.name}: {problem.message}" for problem in target.problems if problem.effect != "Failed")
         for stage in target.stages:
             for problem in stage.problems:
@@ -132,9 +139,9 @@ def _doubts(run: Outline) -> Iterator[str]:
     yield from (note for note in result.verdict.notes if note not in elsewhere)
 
 
-def doubts(run: Outline) -> list[str]:
+def uncertainties(run: Outline) -> list[str]:
     told = set(reasons(run))
-    return [doubt for doubt in dict.fromkeys(_doubts(run)) if doubt not in told]
+    return [uncertainty for uncertainty in dict.fromkeys(_uncertainties(run)) if uncertainty not in told]
 
 
 def fold(lines: list[str], most: int) -> tuple[list[str], list[str]]:
@@ -147,8 +154,14 @@ def fold(lines: list[str], most: int) -> tuple[list[str], list[str]]:
 
 
 def diagnosis(run: Outline) -> list[str]:
-    subjects = [run.lead] if run.lead else [subject for subject in run.subjects if not subject.target.passed]
-    return [f"{subject.name}/" * run.several + line for subject in subjects for line in explain(subject.target)]
+    target_views = (
+        [run.lead] if run.lead else [target_view for target_view in run.target_views if not target_view.target.passed]
+    )
+    return [
+        f"{target_view.name}/" * run.several + line
+        for target_view in target_views
+        for line in explain(target_view.target)
+    ]
 
 
 def tiles(run: Outline) -> Iterator[Tile]:
@@ -168,7 +181,7 @@ def tiles(run: Outline) -> Iterator[Tile]:
     elif stage.requests_per_second:
         tokens = f"{number(stage.output_tokens_per_second or 0)} output tokens/s"
         yield Tile("Throughput", number(stage.requests_per_second), "requests/s", tokens)
-    views = sorted(objective_views(stage), key=lambda view: view.state != "missed")[:MOST_OBJECTIVE_TILES]
+    views = sorted(objective_views(stage), key=lambda view: view.state != "missed")[:MAX_OBJECTIVE_TILES]
     yield from (_objective_tile(stage, view) for view in views)
     if not views:
         for metric in USUAL_METRICS:

@@ -4,12 +4,12 @@ from collections.abc import Callable, Iterable, Sequence
 from operator import attrgetter
 from typing import Literal, NotRequired, TypedDict
 
-from latbench.report.views import Outline, Pair, Subject
+from latbench.report.views import Outline, Pair, TargetView
 from latbench.result.formatting import describe_load, objective_views, outcome, percentile_name
 from latbench.result.stage import StageResult
 from latbench.spec.objective import Metric
 from latbench.spec.stages import expand_stages
-from latbench.verdict.headline import pressure
+from latbench.verdict.headline import mean_in_flight
 
 Point = Sequence[float | None]
 """x and y, and then the ends of y's interval, if it has one. Without y it breaks the line."""
@@ -61,7 +61,7 @@ def _says_something(stage: StageResult, metric: Metric) -> bool:
     return stage.latency(metric) is not None
 
 
-def yardsticks(run: Outline) -> list[tuple[Metric, float]]:
+def charted_percentiles(run: Outline) -> list[tuple[Metric, float]]:
     """The percentiles that the objectives name, and then p95 of the other usual latencies."""
     named = list(dict.fromkeys((goal.metric, goal.percentile) for goal in run.spec.objectives or []))
     measured = metrics_of(run.stages)
@@ -77,12 +77,14 @@ def reading_ms(stage: StageResult, metric: Metric, percentile: float) -> float |
     return latency.p95 if latency and percentile == 95 else None
 
 
-def _path(run: Outline, subject: Subject, places: Iterable[tuple[StageResult, float | None, float | None]]) -> Series:
+def _path(
+    run: Outline, target_view: TargetView, places: Iterable[tuple[StageResult, float | None, float | None]]
+) -> Series:
     """A dot for each stage. The line joins only those that differ by their steady load alone."""
-    planned, capacity = expand_stages(run.spec.load), subject.capacity_stage
+    planned, capacity = expand_stages(run.spec.load), target_view.capacity_stage
     apart = {stage.name for stage in planned if stage.workload != planned[0].workload or stage.ramp_to is not None}
-    series = Series(name=subject.name, colour=subject.colour, points=[], dots=[])
-    for stage, x, y in sorted(places, key=lambda place: pressure(place[0])):
+    series = Series(name=target_view.name, colour=target_view.colour, points=[], dots=[])
+    for stage, x, y in sorted(places, key=lambda place: mean_in_flight(place[0])):
         if x is None or y is None:
             continue
         look: Look = "invalid" if not stage.valid else "passed" if stage.passed else "failed"
@@ -97,8 +99,10 @@ def _against_latency(
     run: Outline, title: str, x: str, x_of: Callable[[StageResult], float | None], stick: tuple[Metric, float]
 ) -> Chart:
     series = [
-        _path(run, subject, ((stage, x_of(stage), reading_ms(stage, *stick)) for stage in subject.target.stages))
-        for subject in run.subjects
+        _path(
+            run, target_view, ((stage, x_of(stage), reading_ms(stage, *stick)) for stage in target_view.target.stages)
+        )
+        for target_view in run.target_views
     ]
     goals = [goal for goal in run.spec.objectives or [] if (goal.metric, goal.percentile) == stick]
     y = f"{percentile_name(*stick)}, ms"
@@ -111,7 +115,7 @@ def load_charts(run: Outline) -> list[Chart]:
     def cost(stage: StageResult) -> float | None:
         return stage.cost.per_million_output_tokens if stage.cost else None
 
-    sticks, rate = yardsticks(run), attrgetter("requests_per_second")
+    sticks, rate = charted_percentiles(run), attrgetter("requests_per_second")
     charts = [_against_latency(run, TITLES[stick[0]], "Requests finished a second", rate, stick) for stick in sticks]
     for stick in sticks[:1]:
         charts.append(_against_latency(run, "Cost against latency", "Cost per million output tokens", cost, stick))
@@ -123,8 +127,8 @@ def curves(pairs: list[Pair]) -> list[Chart]:
     for metric in metrics_of([stage for _, stage in pairs]):
         series = [
             Series(
-                name=subject.name,
-                colour=subject.colour,
+                name=target_view.name,
+                colour=target_view.colour,
                 points=[
                     (point.percentile, short(point.value), short(point.low), short(point.high))
                     for point in latency.curve
@@ -132,7 +136,7 @@ def curves(pairs: list[Pair]) -> list[Chart]:
                     if point.percentile >= 10 and round(latency.count * (100 - point.percentile), 6) >= 100
                 ],
             )
-            for subject, stage in pairs
+            for target_view, stage in pairs
             if stage.valid and (latency := stage.latency(metric)) and latency.curve
         ]
         limits: list[tuple[float | None, float]] = [

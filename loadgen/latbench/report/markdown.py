@@ -22,7 +22,7 @@ from latbench.result.stage import StageResult
 from latbench.verdict.diagnosis import explain
 from latbench.verdict.remarks import target_remarks
 
-MOST_FINDINGS = 100
+MAX_FINDINGS = 100
 # Markup, and what would become a link or an emoji.
 _ACTIVE = re.compile(r"[\\`*_\[\]|~#$]|:(?=\S)|(?<=www)\.|^[-+=](?!\d)|(?<=\d)[.)](?= |$)", re.IGNORECASE)
 
@@ -109,11 +109,11 @@ def _regression(regression: Regression) -> Iterator[str]:
             {"Target": each.target, "Stage": each.stage, "Figure": label(each.figure)}
             | finding_cells(each)
             | {"Outcome": describe_outcome(each)}
-            for each in findings[:MOST_FINDINGS]
+            for each in findings[:MAX_FINDINGS]
         ]
     )
-    if len(findings) > MOST_FINDINGS:
-        yield f"result.json has {len(findings) - MOST_FINDINGS} more."
+    if len(findings) > MAX_FINDINGS:
+        yield f"result.json has {len(findings) - MAX_FINDINGS} more."
 
 
 def render_markdown(result: Result) -> str:

@@ -43,12 +43,12 @@ def _text(value: object) -> str:
 def fields(run: Outline) -> tuple[dict[str, str], dict[str, dict[str, str]]]:
     """The set-up that all targets share, and then each one's own."""
     own = {}
-    for subject in run.subjects:
-        known = subject.target.setup.model_dump(by_alias=False, exclude_none=True)
+    for target_view in run.target_views:
+        known = target_view.target.setup.model_dump(by_alias=False, exclude_none=True)
         for field in ("env", "resources"):
             # Their keys are names to be read as written.
             known[field] = [f"{name}={value}" for name, value in known.get(field, {}).items()]
-        own[subject.name] = {_heading(field): text for field, value in known.items() if (text := _text(value))}
+        own[target_view.name] = {_heading(field): text for field, value in known.items() if (text := _text(value))}
     first = next(iter(own.values()), {})
     shared = {key: text for key, text in first.items() if all(setup.get(key) == text for setup in own.values())}
     return shared, {name: {key: setup[key] for key in setup if key not in shared} for name, setup in own.items()}

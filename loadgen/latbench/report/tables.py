@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from latbench.regression.formatting import finding_cells, label
-from latbench.report.charts import TITLES, metrics_of, reading_ms, yardsticks
-from latbench.report.views import Outline, Pair, Subject
+from latbench.report.charts import TITLES, charted_percentiles, metrics_of, reading_ms
+from latbench.report.views import Outline, Pair, TargetView
 from latbench.result.formatting import (
     USUAL_METRICS,
     describe_failure,
@@ -23,7 +23,7 @@ from latbench.result.run import TargetResult
 from latbench.result.stage import StageResult
 from latbench.verdict.remarks import by_remark, target_remarks
 
-MOST_FINDINGS = 40
+MAX_FINDINGS = 40
 _PILLS = {"passed": "pill good", "failed": "pill bad", "not judged": "pill", "invalid": "pill warn"}
 _PILLS |= {"inconclusive": "pill warn", "regressed": "pill bad", "not compared": "pill warn"}
 
@@ -46,10 +46,10 @@ def headings(rows: list[Row]) -> list[str]:
     return [heading for heading in rows[0] if heading in filled]
 
 
-def _target(run: Outline, subject: Subject) -> Cell:
-    setup = subject.target.setup
+def _target(run: Outline, target_view: TargetView) -> Cell:
+    setup = target_view.target.setup
     about = ", ".join(filter(None, [setup.gpu_product, "simulated" * (setup.simulated and run.partly_real)]))
-    return Cell(subject.name, about, f"name key c{subject.colour}")
+    return Cell(target_view.name, about, f"name key c{target_view.colour}")
 
 
 def _bounded(sign: str, value: float | None) -> str:
@@ -57,19 +57,19 @@ def _bounded(sign: str, value: float | None) -> str:
 
 
 def ranking(run: Outline) -> Iterator[Row]:
-    standings = [(subject, subject.standing) for subject in run.subjects if subject.standing]
+    standings = [(target_view, target_view.standing) for target_view in run.target_views if target_view.standing]
     dearest = max((standing.monthly_cost or 0 for _, standing in standings), default=0)
-    for subject, standing in standings:
+    for target_view, standing in standings:
         cost, monthly = standing.cost, standing.monthly_cost
         fleet_bound = "≤ " if standing.may_need_fewer_replicas else ""
-        cost_bound = "≤ " if run.costs_less_if_faster(subject) else ""
+        cost_bound = "≤ " if run.costs_less_if_faster(target_view) else ""
         capacity_bound = "≥ " if standing.lower_bound else ""
         wins = standing.rank == 1 and not (run.result.comparison and run.result.comparison.undecided)
         yield {
-            "Target": _target(run, subject),
+            "Target": _target(run, target_view),
             "Rank": Cell(str(standing.rank or "none"), tone="pill good" if wins else "pill"),
             "Cost a month": Cell(
-                _bounded(fleet_bound, monthly), "", f"c{subject.colour}", monthly / dearest if monthly else 0
+                _bounded(fleet_bound, monthly), "", f"c{target_view.colour}", monthly / dearest if monthly else 0
             ),
             "Replicas needed": _bounded(fleet_bound, standing.replicas),
             "Capacity, requests/s": _bounded(capacity_bound, standing.capacity_per_second),
@@ -87,10 +87,10 @@ def _how_measured(stage: StageResult) -> str:
 
 
 def stages(run: Outline, pairs: list[Pair], with_target: bool) -> Iterator[Row]:
-    sticks = yardsticks(run)
-    for subject, stage in pairs:
-        word, views = gated_outcome(run.result, subject.target, stage), objective_views(stage)
-        row: Row = {"Target": _target(run, subject)} if with_target else {}
+    sticks = charted_percentiles(run)
+    for target_view, stage in pairs:
+        word, views = gated_outcome(run.result, target_view.target, stage), objective_views(stage)
+        row: Row = {"Target": _target(run, target_view)} if with_target else {}
         row |= {
             "Stage": Cell(stage.name, describe_load(stage), "name"),
             "Outcome": Cell(word, _how_measured(stage), _PILLS[word]),
@@ -182,7 +182,7 @@ def remarks(target: TargetResult) -> list[str]:
 def findings(regression: Regression) -> Iterator[Row]:
     """The figures that moved."""
     moved = [finding for finding in regression.findings if finding.outcome != "Unchanged"]
-    for each in sorted(moved, key=lambda finding: finding.outcome != "Regressed")[:MOST_FINDINGS]:
+    for each in sorted(moved, key=lambda finding: finding.outcome != "Regressed")[:MAX_FINDINGS]:
         cells, tone = finding_cells(each), "bad" if each.outcome == "Regressed" else "good"
         yield {
             "Figure": Cell(label(each.figure), f"{each.target}/{each.stage}", "name"),

@@ -8,7 +8,7 @@ from latbench.report.views import Outline
 from latbench.result.base import Data
 from latbench.result.run import TargetResult
 
-MOST_POINTS = 360
+MAX_POINTS = 360
 RED = 10
 # Each chart's title and unit, and its lines by name and field. The fields are Moment's and ServerPoint's.
 _CHARTS = (
@@ -36,7 +36,7 @@ def _line(target: TargetResult, field: str) -> list[Point]:
     for stage in target.stages:
         offset_s = stage.window.start - target.stages[0].window.start
         for slices in (stage.timeline, stage.server.timeline if stage.server else None):
-            if peaks := _peaks(slices or [], field, offset_s, ceil(MOST_POINTS / len(target.stages))):
+            if peaks := _peaks(slices or [], field, offset_s, ceil(MAX_POINTS / len(target.stages))):
                 points += [*peaks, (peaks[-1][0], None)]
     return points
 
@@ -60,4 +60,4 @@ def _charts(target: TargetResult) -> list[Chart]:
 
 
 def timelines(run: Outline) -> dict[str, list[Chart]]:
-    return {subject.name: charts for subject in run.subjects if (charts := _charts(subject.target))}
+    return {target_view.name: charts for target_view in run.target_views if (charts := _charts(target_view.target))}

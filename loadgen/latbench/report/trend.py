@@ -8,33 +8,33 @@ from latbench.regression.baseline import baseline_of, differences
 from latbench.regression.changes import changes_of
 from latbench.regression.formatting import describe_change, label, unit
 from latbench.regression.gate import gate
-from latbench.regression.history import Entry, History, Reading
-from latbench.regression.record import entry_of
+from latbench.regression.history import History, RunRecord, StageMetrics
+from latbench.regression.record import run_record_of
 from latbench.report.charts import Chart, Series, short
 from latbench.result.regression import Finding
 from latbench.result.run import Result
 from latbench.spec.gate import Gate
 
-MOST_STAGES = 12
-MOST_REGRESSED = 2
+MAX_STAGES = 12
+MAX_REGRESSED = 2
 _USUAL = ("capacity", "ttft.p95", "tpot.p95", "e2e.p95", "throughput", "errorRate")
-Course = list[tuple[Entry, Reading]]
+GroupRun = list[tuple[RunRecord, StageMetrics]]
 
 
 class Trend(NamedTuple):
     charts: list[Chart]
-    events: list[tuple[Entry, str]]
+    events: list[tuple[RunRecord, str]]
 
 
 class Trends(NamedTuple):
-    runs: list[Entry]
+    runs: list[RunRecord]
     by_stage: dict[str, Trend]
     left_out: int
 
 
-def _events(course: Course) -> list[tuple[Entry, str]]:
+def _events(group_run: GroupRun) -> list[tuple[RunRecord, str]]:
     events = []
-    for (before, old), (entry, new) in pairwise(course):
+    for (before, old), (entry, new) in pairwise(group_run):
         # Marked as accepted, because the gate would look past a run that regressed.
         previous = History(runs=[before.model_copy(update={"accepted": True})])
         told = [describe_change(change) for change in changes_of(new.target, entry, previous, regressed=False)]
@@ -46,10 +46,10 @@ def _events(course: Course) -> list[tuple[Entry, str]]:
     return events
 
 
-def _chart(figure: str, course: Course, finding: Finding | None, events: list[tuple[Entry, str]]) -> Chart:
+def _chart(figure: str, group_run: GroupRun, finding: Finding | None, events: list[tuple[RunRecord, str]]) -> Chart:
     scale = 100 if figure == "errorRate" else 1
     series = Series(name=label(figure), colour=0, points=[], dots=[])
-    for entry, reading in course:
+    for entry, reading in group_run:
         at, value = int(entry.finished_at.timestamp()), reading.values.get(figure)
         series["points"].append((at, None if value is None else short(value * scale)))
         if value is not None and figure in reading.regressed:
@@ -67,17 +67,17 @@ def _chart(figure: str, course: Course, finding: Finding | None, events: list[tu
         ],
     )
     if finding:
-        level = baseline_of(figure, course[-1][1], course[:-1]).level
-        since = (level[0].entry if level else course[0][0]).finished_at.timestamp()
+        level = baseline_of(figure, group_run[-1][1], group_run[:-1]).level
+        since = (level[0].entry if level else group_run[0][0]).finished_at.timestamp()
         chart["band"] = since, finding.low * scale, finding.baseline * scale, finding.high * scale
     return chart
 
 
-def _trend(course: Course, findings: dict[str, Finding]) -> Trend:
-    latest, events = course[-1][1], _events(course)
-    regressed = sorted(latest.regressed, key=lambda figure: figure not in _USUAL)[:MOST_REGRESSED]
+def _trend(group_run: GroupRun, findings: dict[str, Finding]) -> Trend:
+    latest, events = group_run[-1][1], _events(group_run)
+    regressed = sorted(latest.regressed, key=lambda figure: figure not in _USUAL)[:MAX_REGRESSED]
     figures = [figure for figure in dict.fromkeys([*regressed, *_USUAL]) if figure in latest.values]
-    return Trend([_chart(figure, course, findings.get(figure), events) for figure in figures], events)
+    return Trend([_chart(figure, group_run, findings.get(figure), events) for figure in figures], events)
 
 
 def _up_to(result: Result, history: History) -> History:
@@ -95,18 +95,18 @@ def judged_by(result: Result, history: History) -> Result:
 
 def trends(result: Result, history: History) -> Trends:
     result, history = judged_by(result, history), _up_to(result, history)
-    runs = history.merged([entry_of(result)]).runs
-    courses: dict[tuple[str, str], Course] = defaultdict(list)
+    runs = history.merged([run_record_of(result)]).runs
+    group_runs: dict[tuple[str, str], GroupRun] = defaultdict(list)
     for entry in runs:
         for reading in entry.readings:
-            courses[reading.target, reading.stage].append((entry, reading))
+            group_runs[reading.target, reading.stage].append((entry, reading))
     findings: dict[tuple[str, str], dict[str, Finding]] = defaultdict(dict)
     for finding in result.regression.findings if result.regression else []:
         findings[finding.target, finding.stage][finding.figure] = finding
     keys = sorted(
-        (key for key, course in courses.items() if len(course) > 1),
-        key=lambda key: (courses[key][-1][0].finished_at, bool(courses[key][-1][1].regressed)),
+        (key for key, group_run in group_runs.items() if len(group_run) > 1),
+        key=lambda key: (group_runs[key][-1][0].finished_at, bool(group_runs[key][-1][1].regressed)),
         reverse=True,
     )
-    by_stage = {"/".join(key): _trend(courses[key], findings[key]) for key in keys[:MOST_STAGES]}
+    by_stage = {"/".join(key): _trend(group_runs[key], findings[key]) for key in keys[:MAX_STAGES]}
     return Trends(runs, by_stage, len(keys) - len(by_stage))

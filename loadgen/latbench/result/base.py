@@ -7,10 +7,10 @@ from pydantic.alias_generators import to_camel
 
 from latbench.spec.descriptions import describe_fields
 
-MOST_TEXT = 1000
+MAX_TEXT = 1000
 
 
-def clip(text: str, limit: int = MOST_TEXT) -> str:
+def clip(text: str, limit: int = MAX_TEXT) -> str:
     """Servers' text, cut to size and with nothing in it that a terminal would act on."""
     if len(text) <= limit and text.isprintable():
         return text

@@ -3,7 +3,7 @@
 from decimal import Decimal
 from typing import Literal, NamedTuple
 
-from latbench.result.base import MOST_TEXT, clip
+from latbench.result.base import MAX_TEXT, clip
 from latbench.result.run import Result, TargetResult
 from latbench.result.stage import Failure, Figures, Latency, ObjectiveOutcome, Requests, StageResult
 from latbench.spec.objective import Metric
@@ -58,8 +58,8 @@ def describe_objective(goal: ObjectiveOutcome) -> str:
         return "missed: it has no samples"
     if goal.observed_ms is None:
         return "missed: too many requests failed or lack this figure"
-    doubt = "" if goal.enough_samples else f", from too few samples ({goal.samples})"
-    return f"{'met' if goal.met else 'missed'}: {observed(goal)} ms{doubt}"
+    uncertainty = "" if goal.enough_samples else f", from too few samples ({goal.samples})"
+    return f"{'met' if goal.met else 'missed'}: {observed(goal)} ms{uncertainty}"
 
 
 class ObjectiveView(NamedTuple):
@@ -132,7 +132,7 @@ def describe_successes(requests: Requests) -> str:
     return f"{requests.succeeded:,} of {requests.sent:,}" + (f" ({unmeasured})" if unmeasured else "")
 
 
-def describe_failure(error: Failure, most_characters: int = MOST_TEXT) -> str:
+def describe_failure(error: Failure, most_characters: int = MAX_TEXT) -> str:
     return f"{error.count:,} failed with {error.kind}, such as: {clip(error.example, most_characters)}"
 
 

@@ -15,7 +15,7 @@ from latbench.result.stage import Problem, StageResult
 
 Phase = Literal["Passed", "Failed", "Error", "Cancelled"]
 MEASUREMENT_METHOD = 2
-MOST_RESULT_BYTES = 256 << 20
+MAX_RESULT_BYTES = 256 << 20
 EXIT_CODES: dict[Phase, int] = {"Passed": 0, "Failed": 1, "Error": 3, "Cancelled": 3}
 
 

@@ -10,30 +10,32 @@ from typing import Any
 
 from latbench.protocol.address import Address
 from latbench.protocol.reply import Reply
-from latbench.runner.loop_monitor import Pulse
+from latbench.runner.loop_monitor import LoopMonitor
 from latbench.runner.transport import READ, READ_BYTES, Steps, Transport
 
 _read_stamp = Struct("@ll").unpack
 # Left to make its own buffer, each read would cut a few bytes from a large block, and the heap would fragment.
 _BUFFER = mmap(-1, READ_BYTES)  # a slice of it is bytes, in one step
 _BUFFERS = [_BUFFER]
-_MOST_UNPARSED, _MOST_UNPARSED_BYTES = 24, 4096
+_MAX_UNPARSED, _MAX_UNPARSED_BYTES = 24, 4096
 _NEGLIGIBLE_NS = 250_000
 _OUR_LIMITS = {errno.EMFILE, errno.ENFILE, errno.EADDRNOTAVAIL, errno.ENOBUFS, errno.ENOMEM}
 
 
 class Connection:
-    """`on_rest` is called whenever it has nothing in hand: it is ready, its reply has ended, or it has closed."""
+    """`on_idle` is called whenever it has nothing in hand: it is ready, its reply has ended, or it has closed."""
 
     __slots__ = (
-        "_address _on_rest _peer _pulse _reader _transport _unparsed _urgent _waiter closed reply rested_s"
+        "_address _on_idle _peer _loop_monitor _reader _transport _unparsed _urgent _waiter closed reply idle_since_s"
     ).split()
 
-    def __init__(self, address: Address, peer: Any, pulse: Pulse, on_rest: Callable[["Connection"], None]) -> None:
+    def __init__(
+        self, address: Address, peer: Any, loop_monitor: LoopMonitor, on_idle: Callable[["Connection"], None]
+    ) -> None:
         self.reply: Reply | None = None
         self.closed = self._urgent = False
-        self.rested_s = 0.0
-        self._address, self._peer, self._pulse, self._on_rest = address, peer, pulse, on_rest
+        self.idle_since_s = 0.0
+        self._address, self._peer, self._loop_monitor, self._on_idle = address, peer, loop_monitor, on_idle
         self._transport = Transport()
         self._reader: Any = None
         self._waiter: Any = None
@@ -52,43 +54,43 @@ class Connection:
             self._catch_up(self.reply)
             self.reply.fail(kind, message)
         self.close()
-        self._on_rest(self)
+        self._on_idle(self)
 
     def close(self) -> None:
-        self._urge(False)
+        self._set_priority(False)
         for part in (self._waiter, self._reader, self._transport.socket):
             if part is not None:
                 part.close()
         self._waiter = self._reader = None
         self.closed = True
 
-    def _urge(self, urgent: bool) -> None:
+    def _set_priority(self, urgent: bool) -> None:
         if urgent and not self._urgent:
-            self._pulse.urgent.register(self._transport.socket.fileno(), READ, self._read)
+            self._loop_monitor.urgent.register(self._transport.socket.fileno(), READ, self._read)
         elif self._urgent and not urgent:
-            self._pulse.urgent.unregister(self._transport.socket.fileno())
+            self._loop_monitor.urgent.unregister(self._transport.socket.fileno())
         self._urgent = urgent
 
     def _run(self, steps: Steps) -> None:
         try:
             wanted = next(steps, None)
         except OSError as error:
-            self._broke(error)
+            self._on_socket_error(error)
             return
         if wanted:
-            self._waiter = self._pulse.loop.io(self._transport.socket.fileno(), wanted)
+            self._waiter = self._loop_monitor.loop.io(self._transport.socket.fileno(), wanted)
             self._waiter.start(self._resume, steps)
         elif not self.reply:
-            self._on_rest(self)
+            self._on_idle(self)
 
     def _resume(self, steps: Steps) -> None:
         self._waiter.close()
         self._waiter = None
-        if self.reply and (blind_ns := self._pulse.blind_ns(time_ns())) > _NEGLIGIBLE_NS:
-            self.reply.setup_doubt_ns += blind_ns
+        if self.reply and (unpolled_ns := self._loop_monitor.unpolled_ns(time_ns())) > _NEGLIGIBLE_NS:
+            self.reply.setup_uncertainty_ns += unpolled_ns
         self._run(steps)
 
-    def _broke(self, error: OSError) -> None:
+    def _on_socket_error(self, error: OSError) -> None:
         if isinstance(error, ssl.SSLCertVerificationError):
             self.fail("TLS", f"the certificate is not trusted: {error.verify_message}")
         elif isinstance(error, ssl.SSLError):
@@ -101,7 +103,7 @@ class Connection:
         if isinstance(self._peer, OSError):
             raise self._peer.with_traceback(None)
         yield from self._transport.open(self._address, *self._peer)
-        self._reader = self._pulse.loop.io(self._transport.socket.fileno(), READ)
+        self._reader = self._loop_monitor.loop.io(self._transport.socket.fileno(), READ)
         self._reader.start(self._read)
 
     def _deliver(self, request: bytes, reply: Reply) -> Steps:
@@ -113,14 +115,14 @@ class Connection:
         writing = transport.write(transport.encrypt(request))
         reply.start_ns = reply.start_ns or time_ns()
         yield from writing
-        self._urge(True)
+        self._set_priority(True)
 
     def _read(self) -> None:
         """The hot path: one call for each token."""
-        pulse, transport = self._pulse, self._transport
-        pulse.reads_to_peek -= 1
-        if not pulse.reads_to_peek:
-            pulse.peek()
+        loop_monitor, transport = self._loop_monitor, self._transport
+        loop_monitor.reads_until_urgent_poll -= 1
+        if not loop_monitor.reads_until_urgent_poll:
+            loop_monitor.poll_urgent()
             if self.closed:
                 return
         try:
@@ -132,7 +134,7 @@ class Connection:
         except BlockingIOError:
             return
         except OSError as error:
-            self._broke(error)
+            self._on_socket_error(error)
             return
         # Parsing a stream's events in a row is much cheaper than each on its own, with the processor's cache cold.
         # A read that is one whole event in one HTTP chunk can wait: it has its stamp, and cannot end the reply.
@@ -140,8 +142,8 @@ class Connection:
         if (
             unparsed is not None
             and stamps
-            and len(unparsed) < _MOST_UNPARSED
-            and 0 < data.find(b"\n\n") == len(data) - 4 < _MOST_UNPARSED_BYTES
+            and len(unparsed) < _MAX_UNPARSED
+            and 0 < data.find(b"\n\n") == len(data) - 4 < _MAX_UNPARSED_BYTES
         ):
             unparsed.append((data, stamps[0][2]))
         else:
@@ -151,14 +153,14 @@ class Connection:
         if reply := self.reply:
             self._catch_up(reply)
             self._parse(reply, data, stamps)
-            self._urge(reply.is_urgent)
+            self._set_priority(reply.is_urgent)
             if not reply.done:
                 self._unparsed = [] if reply.times else None
                 return
             reply.round_trip_us = self._transport.settle()
         if self._waiter is not None or not (reply and reply.keep_alive):  # a waiter: the request is not all sent
             self.close()
-        self._on_rest(self)
+        self._on_idle(self)
 
     def _catch_up(self, reply: Reply) -> None:
         for data, stamp in self._unparsed or ():
@@ -177,15 +179,15 @@ class Connection:
                 self._check_for_merging(reply, tokens)
         else:
             reply.feed(data, time_ns())
-            self._pulse.unstamped_reads += 1
-            if (blind_ns := self._pulse.blind_ns(reply.now_ns, self._urgent)) > _NEGLIGIBLE_NS:
-                reply.blur(tokens, blind_ns, stamped=False)
+            self._loop_monitor.unstamped_reads += 1
+            if (unpolled_ns := self._loop_monitor.unpolled_ns(reply.now_ns, self._urgent)) > _NEGLIGIBLE_NS:
+                reply.mark_late_read(tokens, unpolled_ns, stamped=False)
 
     def _check_for_merging(self, reply: Reply, tokens: int) -> None:
         """A read carries only its last packet's stamp. The kernel's count tells whether there was more than one."""
         # A first token that comes with the second is the one sign of a poll that was slow to wake.
         overslept = not tokens and len(reply.times) > 1
-        blind_ns = self._pulse.blind_ns(reply.now_ns, self._urgent, overslept)
+        unpolled_ns = self._loop_monitor.unpolled_ns(reply.now_ns, self._urgent, overslept)
         # A stream that has been read late before is not worth the system call, unless it is urgent.
-        if blind_ns > _NEGLIGIBLE_NS and ((reply.blurred and not self._urgent) or self._transport.has_merged()):
-            self._pulse.merged_reads += reply.blur(tokens, blind_ns)
+        if unpolled_ns > _NEGLIGIBLE_NS and ((reply.untimed_gaps and not self._urgent) or self._transport.has_merged()):
+            self._loop_monitor.merged_reads += reply.mark_late_read(tokens, unpolled_ns)

@@ -6,17 +6,17 @@ from time import monotonic
 from typing import Any
 
 from latbench.protocol.address import Address, address_of
-from latbench.protocol.config import Route
+from latbench.protocol.config import ClientConfig
 from latbench.protocol.keys import redact_reply
 from latbench.protocol.reply import Reply
 from latbench.runner.connection import Connection
-from latbench.runner.loop_monitor import Pulse
+from latbench.runner.loop_monitor import LoopMonitor
 
 # vLLM and llama.cpp close an idle connection after 5 s, unannounced, and a request that meets that is lost.
 _IDLE_S = 4.0
 # Spares keep set-up out of nearly all requests. Light loads get none: llama.cpp holds a thread for each connection.
 _BUSY_PER_SPARE = 12
-_MOST_SPARES = 64
+_MAX_SPARES = 64
 
 
 def _find_peer(address: Address) -> Any:
@@ -34,11 +34,13 @@ def _find_peer(address: Address) -> Any:
 
 
 class Pool:
-    def __init__(self, route: Route, url: str, pulse: Pulse, on_reply: Callable[[Reply], None]) -> None:
-        self._route, self._pulse, self._on_reply = route, pulse, on_reply
-        self._address = address_of(route, url)
+    def __init__(
+        self, client_config: ClientConfig, url: str, loop_monitor: LoopMonitor, on_reply: Callable[[Reply], None]
+    ) -> None:
+        self._client_config, self._loop_monitor, self._on_reply = client_config, loop_monitor, on_reply
+        self._address = address_of(client_config, url)
         self._peer = _find_peer(self._address)
-        self._reuse = route.reuse_connections
+        self._reuse = client_config.reuse_connections
         # Used in turn, oldest first, so that none goes stale and a Service's pods all get some.
         self._idle: dict[Connection, None] = {}
         self._opening: set[Connection] = set()
@@ -47,7 +49,7 @@ class Pool:
     def send(self, body: bytes, reply: Reply) -> None:
         self._busy[reply] = connection = self._take()
         connection.send(self._address.request(body), reply)
-        spares = min(len(self._busy) // _BUSY_PER_SPARE, _MOST_SPARES)
+        spares = min(len(self._busy) // _BUSY_PER_SPARE, _MAX_SPARES)
         if self._reuse and len(self._idle) + len(self._opening) < spares:
             self._open_spare()
 
@@ -67,7 +69,7 @@ class Pool:
         self._opening.clear()
 
     def _new(self) -> Connection:
-        return Connection(self._address, self._peer, self._pulse, self._rest)
+        return Connection(self._address, self._peer, self._loop_monitor, self._rest)
 
     def _open_spare(self) -> None:
         self._opening.add(spare := self._new())
@@ -76,7 +78,7 @@ class Pool:
     def _take(self) -> Connection:
         while self._idle:
             del self._idle[connection := next(iter(self._idle))]
-            if monotonic() - connection.rested_s < _IDLE_S:
+            if monotonic() - connection.idle_since_s < _IDLE_S:
                 return connection
             connection.close()
         return self._new()
@@ -85,16 +87,18 @@ class Pool:
         reply, connection.reply = connection.reply, None
         self._opening.discard(connection)
         # A conversation's next turn would take the connection that this one frees, and so always reach the same pod.
-        renew = self._reuse and self._route.balanced_by_connection and reply is not None and reply.parts is not None
+        renew = (
+            self._reuse and self._client_config.balanced_by_connection and reply is not None and reply.parts is not None
+        )
         if renew:
             self._open_spare()
         if connection.closed or not self._reuse or renew:
             connection.close()
             self._idle.pop(connection, None)
         else:
-            connection.rested_s = monotonic()
+            connection.idle_since_s = monotonic()
             self._idle[connection] = None
         if reply:
             del self._busy[reply]
-            redact_reply(self._route, reply)
+            redact_reply(self._client_config, reply)
             self._on_reply(reply)

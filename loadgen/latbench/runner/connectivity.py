@@ -6,9 +6,9 @@ import time
 import gevent
 
 from latbench.errors import CannotMeasure
-from latbench.plan.commands import Reach
+from latbench.plan.commands import CheckConnectivity
 from latbench.protocol.address import Address, address_of
-from latbench.protocol.config import Route
+from latbench.protocol.config import ClientConfig
 
 # Each outlasts a lost packet or two: a resolver asks again after 5 s, and TCP after 1, 3 and 7 s.
 _LOOKUP_S = 12
@@ -45,17 +45,17 @@ def _check(address: Address, who: str) -> CannotMeasure | None:
     return CannotMeasure("Unreachable", f"{who} cannot connect to {where} ({why}); {cure}")
 
 
-def _first_blocked(route: Route, urls: list[str], who: str) -> CannotMeasure | None:
-    checks = [gevent.spawn(_check, address_of(route, url), who) for url in urls]
+def _first_blocked(client_config: ClientConfig, urls: list[str], who: str) -> CannotMeasure | None:
+    checks = [gevent.spawn(_check, address_of(client_config, url), who) for url in urls]
     return next(filter(None, (check.get() for check in checks)), None)
 
 
-def blocked_hop(order: Reach, who: str) -> CannotMeasure | None:
+def blocked_hop(order: CheckConnectivity, who: str) -> CannotMeasure | None:
     """Opens a connection to each URL, and sends nothing. While a pod behind it answers, the way may yet open."""
-    route, deadline = order.route, time.monotonic() + _ROUTING_S
-    blocked = _first_blocked(route, route.urls, who)
-    if blocked and order.behind and not _first_blocked(route, order.behind[:1], who):
+    client_config, deadline = order.client_config, time.monotonic() + _ROUTING_S
+    blocked = _first_blocked(client_config, client_config.urls, who)
+    if blocked and order.behind and not _first_blocked(client_config, order.behind[:1], who):
         while blocked and time.monotonic() < deadline:
             gevent.sleep(0.5)
-            blocked = _first_blocked(route, route.urls, who)
+            blocked = _first_blocked(client_config, client_config.urls, who)
     return blocked

@@ -7,12 +7,12 @@ import gevent
 from gevent.monkey import get_original
 
 _TICK_NS = 1_100_000  # epoll waits in whole milliseconds
-_READS_A_PEEK = 24
+_READS_PER_URGENT_POLL = 24
 # A burst of requests must not keep replies unread, or make a turn so long that heartbeats stop.
-_SENDS_A_TURN, _SENDS_A_PEEK = 32, 6
+_SENDS_A_TURN, _SENDS_PER_URGENT_POLL = 32, 6
 
 
-class Pulse:
+class LoopMonitor:
     def __init__(self) -> None:
         self.loop = gevent.get_hub().loop
         self.merged_reads = self.unstamped_reads = self.longest_stall_ns = 0
@@ -20,14 +20,16 @@ class Pulse:
         """Sends at most so many requests that are due, and says whether more are."""
         self.urgent = get_original("selectors", "DefaultSelector")()
         """Sockets, with their readers, that must not wait for a long turn to end."""
-        self.reads_to_peek = _READS_A_PEEK
-        self._polled_ns = self._woke_ns = self._slept_ns = self._looked_ns = self._peeked_ns = self._attended_ns = 0
+        self.reads_until_urgent_poll = _READS_PER_URGENT_POLL
+        self._polled_ns = self._woke_ns = self._slept_ns = self._looked_ns = self._urgent_polled_ns = (
+            self._attended_ns
+        ) = 0
         self._tick = self.loop.timer(0.0005, 0.0005)
         self._hurry = self.loop.idle()
         self._before_poll = self.loop.prepare()
         self._after_poll = self.loop.check(priority=self.loop.MAXPRI)
 
-    def __enter__(self) -> "Pulse":
+    def __enter__(self) -> "LoopMonitor":
         self._polled_ns = self._woke_ns = self._looked_ns = self._attended_ns = time_ns()
         self._tick.start(int)
         self._before_poll.start(self._turn)
@@ -38,14 +40,14 @@ class Pulse:
         for watcher in (self._tick, self._hurry, self._before_poll, self._after_poll):
             watcher.stop()
 
-    def peek(self) -> None:
+    def poll_urgent(self) -> None:
         """Breaks into a long turn for what cannot wait: urgent sockets, and requests that are due."""
-        began_ns, self.reads_to_peek = time_ns(), -1
+        began_ns, self.reads_until_urgent_poll = time_ns(), -1
         for key, _ in self.urgent.select(0):
             key.data()
-        self.on_turn(_SENDS_A_PEEK)
+        self.on_turn(_SENDS_PER_URGENT_POLL)
         self._attend(time_ns())
-        self._peeked_ns, self.reads_to_peek = began_ns, _READS_A_PEEK
+        self._urgent_polled_ns, self.reads_until_urgent_poll = began_ns, _READS_PER_URGENT_POLL
 
     def _wake(self) -> None:
         """Notes when the poll returned, not believing that it slept past a tick.
@@ -56,7 +58,7 @@ class Pulse:
         self._slept_ns = max(0, self._woke_ns - self._polled_ns)
 
     def _turn(self) -> None:
-        self.reads_to_peek = _READS_A_PEEK
+        self.reads_until_urgent_poll = _READS_PER_URGENT_POLL
         if self.on_turn(_SENDS_A_TURN):
             self._hurry.start(int)
         elif self._hurry.active:
@@ -70,10 +72,10 @@ class Pulse:
             self.longest_stall_ns = now_ns - self._attended_ns
         self._attended_ns = now_ns
 
-    def blind_ns(self, until_ns: int, urgent: bool = False, overslept: bool = False) -> int:
+    def unpolled_ns(self, until_ns: int, urgent: bool = False, overslept: bool = False) -> int:
         """How long before `until_ns` a socket may have been ready with nobody looking.
 
         The poll before this one found it quiet, and a poll that is asleep wakes at once, unless it has `overslept`.
         """
-        blind_ns = until_ns - self._looked_ns - (0 if overslept else self._slept_ns)
-        return max(0, min(blind_ns, until_ns - self._peeked_ns) if urgent else blind_ns)
+        unpolled_ns = until_ns - self._looked_ns - (0 if overslept else self._slept_ns)
+        return max(0, min(unpolled_ns, until_ns - self._urgent_polled_ns) if urgent else unpolled_ns)

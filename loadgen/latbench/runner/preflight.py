@@ -9,26 +9,26 @@ from urllib.parse import urlsplit
 import gevent
 from gevent.event import Event
 
-from latbench.analysis.records import Flight
+from latbench.analysis.records import SentRequest
 from latbench.errors import CannotMeasure
-from latbench.plan.commands import Fit, Mold
+from latbench.plan.commands import Calibration, RequestTemplate
 from latbench.plan.prompts import question
-from latbench.plan.requests import Call
+from latbench.plan.requests import Request
 from latbench.protocol.address import generation_url, version_choices
-from latbench.protocol.calibration import FIRST_PROBE_WORDS, LONG_PROMPT_TOKENS, Calibration, PromptsCut
-from latbench.protocol.config import Route
+from latbench.protocol.calibration import FIRST_PROBE_WORDS, LONG_PROMPT_TOKENS, LengthCalibrator, PromptsCut
+from latbench.protocol.config import ClientConfig
 from latbench.protocol.discovery import WRONG_PATH_ERRORS, Discovery
 from latbench.protocol.negotiation import REJECTIONS, RequestForm, error_of, negotiate, request_forms
 from latbench.protocol.reply import Reply
 from latbench.result.stage import Problem
 from latbench.runner.connection_pool import Pool
-from latbench.runner.loop_monitor import Pulse
+from latbench.runner.loop_monitor import LoopMonitor
 
 _USUAL_TOKENS = 256
 _CONNECT_S = 10
 _HANG_UP_S = 0.02
 # A cold engine can take a minute over its first request, however short the benchmark's own timeout is.
-_LEAST_TIMEOUT_S = 120
+_MIN_TIMEOUT_S = 120
 _RETRY_WAITS_S = (0.5, 1, 2)
 _MAX_RETRY_AFTER_S = 60
 _BUSY = frozenset({"HTTP 408", "HTTP 429", "HTTP 502", "HTTP 503", "HTTP 504", "HTTP 529"})
@@ -50,25 +50,27 @@ _ADVICE = {
 class Preflight:
     """Notes in the route which path answers, and turns off its reuse of connections if the server keeps none."""
 
-    def __init__(self, route: Route, discovery: Discovery, timeout_s: float, usual_output_tokens: int) -> None:
-        self.flights: list[Flight] = []
-        self.fits: dict[tuple[str, int], Fit] = {}
-        self._route, self._discovery = route, discovery
-        self._timeout_s = max(timeout_s, _LEAST_TIMEOUT_S)
+    def __init__(
+        self, client_config: ClientConfig, discovery: Discovery, timeout_s: float, usual_output_tokens: int
+    ) -> None:
+        self.sent_requests: list[SentRequest] = []
+        self.fits: dict[tuple[str, int], Calibration] = {}
+        self._client_config, self._discovery = client_config, discovery
+        self._timeout_s = max(timeout_s, _MIN_TIMEOUT_S)
         self._usual_output_tokens = usual_output_tokens
-        self._learnt: dict[str, tuple[RequestForm, Calibration]] = {}
+        self._learnt: dict[str, tuple[RequestForm, LengthCalibrator]] = {}
         self._long_prompt_problems: dict[str, Problem] = {}
         self._wrong_paths: list[str] = []
         # One budget for all requests, or a server that rejects a field with a 500 would be waited for at each try.
         self._unclear_error_waits_s = iter(_RETRY_WAITS_S)
 
-    def fit(self, body: dict[str, Any], prompt_tokens: int) -> Fit:
+    def calibration(self, body: dict[str, Any], prompt_tokens: int) -> Calibration:
         key = _key(body), prompt_tokens
         if key not in self.fits:
-            form, calibration = self._learn(body)
-            calibration.check_up_to(prompt_tokens or _USUAL_TOKENS)
-            self.fits[key] = Fit(
-                form.fields, form.limit_field, calibration.overhead_tokens, calibration.tokens_per_word
+            form, calibrator = self._learn(body)
+            calibrator.check_up_to(prompt_tokens or _USUAL_TOKENS)
+            self.fits[key] = Calibration(
+                form.fields, form.limit_field, calibrator.overhead_tokens, calibrator.tokens_per_word
             )
         return self.fits[key]
 
@@ -89,9 +91,9 @@ class Preflight:
 
     def problems(self) -> Iterator[Problem]:
         yield from self._long_prompt_problems.values()
-        for _, calibration in self._learnt.values():
-            if calibration.unverified:
-                message = f"{calibration.unverified}, so prompts are sized at one token a word, which is unverified"
+        for _, calibrator in self._learnt.values():
+            if calibrator.unverified:
+                message = f"{calibrator.unverified}, so prompts are sized at one token a word, which is unverified"
                 yield Problem(kind="Uncalibrated", effect="Note", message=message)
 
     def explain_silence(self) -> CannotMeasure:
@@ -103,15 +105,15 @@ class Preflight:
             return self._failure(reply)
         return self._discovery.no_model()
 
-    def _learn(self, body: dict[str, Any]) -> tuple[RequestForm, Calibration]:
+    def _learn(self, body: dict[str, Any]) -> tuple[RequestForm, LengthCalibrator]:
         if _key(body) not in self._learnt:
             running_usage = self._discovery.server in ("vLLM", "simulator")
-            forms = request_forms(self._route.chat, body["stream"], running_usage, self._usual_output_tokens)
+            forms = request_forms(self._client_config.chat, body["stream"], running_usage, self._usual_output_tokens)
             form, reply = negotiate(forms, lambda form: self._send_to_any_path(body, form))
             if error_of(reply):
                 raise self._failure(reply)
-            calibration = Calibration(lambda words: self._count(body, form, words), _prompt_tokens(reply))
-            self._learnt[_key(body)] = form, calibration
+            calibrator = LengthCalibrator(lambda words: self._count(body, form, words), _prompt_tokens(reply))
+            self._learnt[_key(body)] = form, calibrator
         return self._learnt[_key(body)]
 
     def _count(self, body: dict[str, Any], form: RequestForm, words: int) -> int:
@@ -125,17 +127,17 @@ class Preflight:
 
     def _send_to_any_path(self, body: dict[str, Any], form: RequestForm) -> Reply:
         """The first call settles the route's path. If none answers, it is left at the one whose error tells most."""
-        if self._route.add_version is not None:
+        if self._client_config.add_version is not None:
             return self._send_until_not_busy(body, form, FIRST_PROBE_WORDS)
         replies, paths = {}, {}
-        for add_version in version_choices(self._route.urls[0]):
-            self._route.add_version = add_version
+        for add_version in version_choices(self._client_config.urls[0]):
+            self._client_config.add_version = add_version
             replies[add_version] = reply = self._send_until_not_busy(body, form, FIRST_PROBE_WORDS)
             paths[add_version] = self._path()
             if not reply.error or reply.error[0] not in WRONG_PATH_ERRORS:
                 return reply
         about_model = [choice for choice, reply in replies.items() if "model" in str(reply.error).lower()]
-        self._route.add_version = chosen = (about_model or list(replies))[0]
+        self._client_config.add_version = chosen = (about_model or list(replies))[0]
         self._wrong_paths = [path for choice, path in paths.items() if choice != chosen]
         return replies[chosen]
 
@@ -155,12 +157,12 @@ class Preflight:
     def _send(self, body: dict[str, Any], form: RequestForm, words: int) -> Reply:
         message = {"role": "user", "content": question(secrets.randbits(48), words)}
         body = {name: value for name, value in body.items() if name != "min_tokens"}
-        mold = Mold("preflight", body, Fit(form.fields, form.limit_field), None, None)
-        call = Call(mold, [message], output_tokens=form.output_tokens)
+        template = RequestTemplate("preflight", body, Calibration(form.fields, form.limit_field), None, None)
+        request = Request(template, [message], output_tokens=form.output_tokens)
         reply, ended = Reply(body["stream"], most_tokens=form.output_tokens), Event()
-        pool = Pool(self._route, self._route.urls[0], Pulse(), lambda _: ended.set())
+        pool = Pool(self._client_config, self._client_config.urls[0], LoopMonitor(), lambda _: ended.set())
         try:
-            pool.send(call.body(self._route.chat), reply)
+            pool.send(request.body(self._client_config.chat), reply)
             if not ended.wait(_CONNECT_S) and not reply.connect_ns:
                 pool.cut(reply, "ConnectFailed", f"no connection within {_CONNECT_S} s")
             if not ended.wait(self._timeout_s):
@@ -168,14 +170,14 @@ class Preflight:
             if not reply.error and not self.fits:
                 # llama.cpp hangs up after each stream without saying that it will, which would lose the next request.
                 gevent.sleep(_HANG_UP_S)
-                self._route.reuse_connections &= bool(pool.idle)
+                self._client_config.reuse_connections &= bool(pool.idle)
         finally:
             pool.retire()
-        self.flights.append(Flight(call, reply, 0, 0, 0))
+        self.sent_requests.append(SentRequest(request, reply, 0, 0, 0))
         return reply
 
     def _path(self) -> str:
-        return urlsplit(generation_url(self._route, self._route.urls[0])).path
+        return urlsplit(generation_url(self._client_config, self._client_config.urls[0])).path
 
     def _failure(self, reply: Reply, other_advice: str = "a first, small request failed") -> CannotMeasure:
         kind, example = reply.error or ("", "")

@@ -3,14 +3,14 @@
 import gevent
 from gevent.util import wrap_errors
 
-from latbench.driver import Measurements, Site
+from latbench.driver import Driver, Measurements
 from latbench.errors import BadInput, CannotMeasure
 from latbench.result.run import TargetResult
 
 
 class Saver:
-    def __init__(self, site: Site, result: TargetResult) -> None:
-        self._site, self._result = site, result
+    def __init__(self, driver: Driver, result: TargetResult) -> None:
+        self._driver, self._result = driver, result
         self._unsaved = False
         self._saving = gevent.spawn(self._save_until_current)
 
@@ -31,4 +31,4 @@ class Saver:
     def _save_until_current(self) -> None:
         while self._unsaved:
             self._unsaved = False
-            self._site.save(Measurements(target=self._result))
+            self._driver.save(Measurements(target=self._result))

@@ -4,17 +4,17 @@ import time
 
 import gevent
 
-from latbench.analysis.group_run import Course
+from latbench.analysis.group_run import GroupRun
 from latbench.capacity.outage import outage_errors, silence_s, usual_wait_s
 from latbench.capacity.probing import find_capacity, has_failed
-from latbench.driver import Assignment
+from latbench.driver import RunConfig
 from latbench.errors import CannotMeasure
 from latbench.result.run import TargetResult
 from latbench.result.stage import Problem, StageResult
-from latbench.runner.group_runner import Umpire
+from latbench.runner.group_runner import EarlyStop
 from latbench.runner.saver import Saver
 from latbench.runner.stage_runner import StageRunner
-from latbench.runner.target_monitor import Watch
+from latbench.runner.target_monitor import TargetMonitor
 from latbench.server_metrics.findings import shared_with_others
 from latbench.server_metrics.traffic import Traffic
 from latbench.spec.load import Stage
@@ -29,10 +29,10 @@ _UNAVAILABLE = "ServerUnavailable"
 
 class SearchRunner:
     def __init__(
-        self, search: Search, assignment: Assignment, runner: StageRunner, watch: Watch, result: TargetResult
+        self, search: Search, assignment: RunConfig, runner: StageRunner, monitor: TargetMonitor, result: TargetResult
     ) -> None:
         self._search, self._assignment = search, assignment
-        self._runner, self._watch, self._result = runner, watch, result
+        self._runner, self._monitor, self._result = runner, monitor, result
         self._is_guarded = not (search.allow_other_traffic or assignment.managed)
         self._idle_wait_s = 0.0
         self._waited_s = 0.0
@@ -41,7 +41,7 @@ class SearchRunner:
         """The kinds of error with which this server has been seen to shed load."""
 
     def run(self, saver: Saver) -> None:
-        self._watch.scraper.ask_again()
+        self._monitor.scraper.ask_again()
         try:
             for capacity in find_capacity(self._search, self._assignment, self._probe):
                 self._result.capacity = capacity
@@ -53,39 +53,39 @@ class SearchRunner:
                 self._result.capacity.message += ", as the server had an outage"
             raise
 
-    def _probe(self, stage: Stage, warmup_s: float, umpire: Umpire) -> tuple[Course, StageResult]:
+    def _probe(self, stage: Stage, warmup_s: float, early_stop: EarlyStop) -> tuple[GroupRun, StageResult]:
         if self._is_guarded and not self._result.stages:
-            _refuse_unless_idle(self._watch.look_for_other_traffic())
-        course = self._runner.measure([stage], warmup_s, umpire, self._review)
-        return course, self._result.stages[-1]
+            _refuse_unless_idle(self._monitor.look_for_other_traffic())
+        group_run = self._runner.measure([stage], warmup_s, early_stop, self._review)
+        return group_run, self._result.stages[-1]
 
-    def _review(self, course: Course, probe: StageResult) -> bool:
+    def _review(self, group_run: GroupRun, probe: StageResult) -> bool:
         """After each attempt at a probe, and so before the next. True has the probe repeated."""
-        met_an_outage = self._met_an_outage(course, probe)
+        met_an_outage = self._met_an_outage(group_run, probe)
         if self._is_guarded:
             _refuse_unless_idle(self._traffic_after(probe))
         return met_an_outage
 
     def _traffic_after(self, probe: StageResult) -> Traffic:
-        others, latest = self._runner.others, self._watch.scraper.latest
+        others, latest = self._runner.others, self._monitor.scraper.latest
         if shared_with_others(probe):
             return Traffic("Busy", f"it finished {others.at_least} requests of other clients during {probe.name}")
         if others.has_unseen_pods and probe.valid:
-            return Traffic("Unknown", others.doubt or "")
-        if not (others.at_least or others.doubt or latest.unread or latest.in_flight):
+            return Traffic("Unknown", others.uncertainty or "")
+        if not (others.at_least or others.uncertainty or latest.unread or latest.in_flight):
             return Traffic("Idle")
-        traffic = self._watch.look_for_other_traffic()
+        traffic = self._monitor.look_for_other_traffic()
         if traffic.state == "Unknown" and self._wait_for_server():
-            return self._watch.look_for_other_traffic()
+            return self._monitor.look_for_other_traffic()
         return traffic
 
-    def _met_an_outage(self, course: Course, probe: StageResult) -> bool:
+    def _met_an_outage(self, group_run: GroupRun, probe: StageResult) -> bool:
         """A probe that fails with signs of an outage is repeated once. If they return, its load is their cause."""
-        self._idle_wait_s = self._idle_wait_s or usual_wait_s(course.ledger.records)
-        errors, failed = outage_errors(course), has_failed(course, probe)
-        silent_s = silence_s(course, self._idle_wait_s) if failed else None
+        self._idle_wait_s = self._idle_wait_s or usual_wait_s(group_run.record_store.records)
+        errors, failed = outage_errors(group_run), has_failed(group_run, probe)
+        silent_s = silence_s(group_run, self._idle_wait_s) if failed else None
         found_down = None
-        if errors or silent_s or self._watch.left_in_flight is None:
+        if errors or silent_s or self._monitor.left_in_flight is None:
             try:
                 found_down = self._wait_for_server()
             except CannotMeasure as error:
@@ -105,7 +105,7 @@ class SearchRunner:
             return False
         self._repeated_probes.add(probe.name)
         _invalidate(probe, f"the server may have had an outage ({sign}), which says nothing of its capacity")
-        self._watch.scraper.accept_restart()
+        self._monitor.scraper.accept_restart()
         return True
 
     def _wait_for_server(self) -> str | None:
@@ -125,24 +125,24 @@ class SearchRunner:
             trouble = self._check_server(began + limit_s)
         if first_trouble:
             self._waited_s += time.monotonic() - began
-            self._watch.scraper.accept_restart()
+            self._monitor.scraper.accept_restart()
         return first_trouble
 
     def _check_server(self, deadline: float) -> str | None:
         """What is wrong with the server, if anything."""
-        count = max(MIN_CHECK_REQUESTS, len(self._watch.now.urls))
+        count = max(MIN_CHECK_REQUESTS, len(self._monitor.now.urls))
         deadline = max(deadline, time.monotonic() + MIN_CHECK_S + 2 * count * self._idle_wait_s)
 
-        def is_rate_limited(course: Course) -> bool:
-            return "HTTP 429" in course.ledger.errors[1]
+        def is_rate_limited(group_run: GroupRun) -> bool:
+            return "HTTP 429" in group_run.record_store.errors[1]
 
-        def has_answer(course: Course) -> bool:
-            return bool(outage_errors(course)) or is_rate_limited(course) or time.monotonic() > deadline
+        def has_answer(group_run: GroupRun) -> bool:
+            return bool(outage_errors(group_run)) or is_rate_limited(group_run) or time.monotonic() > deadline
 
-        course = self._runner.send_checks(count, should_stop=has_answer)
-        if errors := outage_errors(course):
+        group_run = self._runner.send_checks(count, should_stop=has_answer)
+        if errors := outage_errors(group_run):
             return _describe(*errors.popitem())
-        return "it sends no reply" if time.monotonic() > deadline and not is_rate_limited(course) else None
+        return "it sends no reply" if time.monotonic() > deadline and not is_rate_limited(group_run) else None
 
 
 def _describe(kind: str, example: str) -> str:

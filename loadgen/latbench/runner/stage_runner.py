@@ -9,17 +9,17 @@ import gevent
 import numpy as np
 
 from latbench.analysis.attempts import faults_of, is_worth_repeating
-from latbench.analysis.group_run import Course, tally
-from latbench.analysis.record_store import Ledger
+from latbench.analysis.group_run import GroupRun, tally
+from latbench.analysis.record_store import RecordStore
 from latbench.analysis.records import Records
 from latbench.errors import CannotMeasure
 from latbench.plan.planner import Planner
 from latbench.result.run import Tally, TargetResult, Totals
 from latbench.result.stage import DiscardedAttempt, Problem, StageResult
-from latbench.runner.group_runner import Lap, Umpire
+from latbench.runner.group_runner import EarlyStop, GroupRunner
 from latbench.runner.saver import Saver
-from latbench.runner.target_monitor import Watch
-from latbench.runner.worker_pool import Fleet
+from latbench.runner.target_monitor import TargetMonitor
+from latbench.runner.worker_pool import WorkerPool
 from latbench.server_metrics.traffic import OtherRequests, Snapshot, other_requests
 from latbench.spec.load import Stage
 
@@ -27,15 +27,15 @@ _PAUSE_S = 1
 """Before the second attempt. It grows with each, so that one disturbance does not spoil them all."""
 _ABANDONED = Problem(kind="Abandoned", effect="Failed", message="stopped, as its figures were no longer needed")
 
-Review = Callable[[Course, StageResult], bool]
+Review = Callable[[GroupRun, StageResult], bool]
 """Sees a stage before it is kept. True has it measured again, whatever load.maxAttempts says."""
 
 
 @dataclass
 class _Attempt:
-    """One run of a leg."""
+    """One run of a stage group."""
 
-    course: Course
+    group_run: GroupRun
     lead_in: int
     """How many of its first stages an earlier attempt has measured. They run only to lead into the others."""
     may_repeat: bool
@@ -49,14 +49,14 @@ class StageRunner:
     def __init__(
         self,
         planner: Planner,
-        fleet: Fleet,
-        watch: Watch,
+        worker_pool: WorkerPool,
+        monitor: TargetMonitor,
         result: TargetResult,
         saver: Saver,
-        on_course: Callable[[Course], None] | None,
+        on_group_run: Callable[[GroupRun], None] | None,
     ) -> None:
-        self._planner, self._fleet, self._watch = planner, fleet, watch
-        self._result, self._saver, self._on_course = result, saver, on_course
+        self._planner, self._worker_pool, self._monitor = planner, worker_pool, monitor
+        self._result, self._saver, self._on_group_run = result, saver, on_group_run
         self._spec = planner.spec
         self.others = OtherRequests(0)
         """Other clients' requests during the latest attempt."""
@@ -64,17 +64,17 @@ class StageRunner:
         self._drain_problem: Problem | None = None
 
     def measure(
-        self, stages: list[Stage], warmup_s: float, umpire: Umpire | None = None, review: Review | None = None
-    ) -> Course:
-        """Runs a leg until its stages are valid or the attempts are used up. Returns the last attempt."""
+        self, stages: list[Stage], warmup_s: float, early_stop: EarlyStop | None = None, review: Review | None = None
+    ) -> GroupRun:
+        """Runs a stage group until its stages are valid or the attempts are used up. Returns the last attempt."""
         stages_before, number = len(self._result.stages), 1
         while True:
             lead_in = len(self._result.stages) - stages_before
             may_repeat = number < self._spec.load.max_attempts
             attempt = _Attempt(self._plan(stages, warmup_s), lead_in, may_repeat, kept=lead_in)
             try:
-                self._run(attempt, umpire)
-                if review and review(attempt.course, attempt.stages[-1]):
+                self._run(attempt, early_stop)
+                if review and review(attempt.group_run, attempt.stages[-1]):
                     attempt.repeat = True
                     continue
             except BaseException:
@@ -83,72 +83,81 @@ class StageRunner:
             finally:
                 self._settle(attempt)
             if not attempt.repeat:
-                return attempt.course
+                return attempt.group_run
             gevent.sleep(_PAUSE_S * number)
             number += 1
 
-    def send_checks(self, count: int, should_stop: Callable[[Course], bool]) -> Course:
+    def send_checks(self, count: int, should_stop: Callable[[GroupRun], bool]) -> GroupRun:
         """Sends unmeasured one-token requests, one at a time. Their replies also show that the queue has drained."""
-        course = self._plan([Stage(name="server-check", concurrency=1, requests=count)], warmup_s=0)
-        for mold in course.leg.segments[1].molds:
-            mold.output_tokens, mold.turns = [1], 1
-        course.discarded_segments = {0, 1}
+        group_run = self._plan([Stage(name="server-check", concurrency=1, requests=count)], warmup_s=0)
+        for template in group_run.stage_group.periods[1].templates:
+            template.output_tokens, template.turns = [1], 1
+        group_run.discarded_segments = {0, 1}
         try:
-            list(Lap(course, self._fleet, self._watch, lambda *_: _ABANDONED if should_stop(course) else None).run())
+            list(
+                GroupRunner(
+                    group_run,
+                    self._worker_pool,
+                    self._monitor,
+                    lambda *_: _ABANDONED if should_stop(group_run) else None,
+                ).run()
+            )
         finally:
-            self._add_to_totals(course)
+            self._add_to_totals(group_run)
         self._raise_if_disturbed()
         self._drain_problem = None
-        return course
+        return group_run
 
-    def _plan(self, stages: list[Stage], warmup_s: float) -> Course:
-        course = Course(self._spec, stages, self._planner.leg(stages, warmup_s), Ledger(self._fleet.size))
+    def _plan(self, stages: list[Stage], warmup_s: float) -> GroupRun:
+        group_run = GroupRun(
+            self._spec, stages, self._planner.stage_group(stages, warmup_s), RecordStore(self._worker_pool.size)
+        )
         block_size = (self._result.setup.cache_config or {}).get("block_size", "")
-        course.cache_block_tokens = max(1, int(block_size)) if block_size.isdecimal() else 1
-        course.replicas = self._watch.replicas
-        return course
+        group_run.cache_block_tokens = max(1, int(block_size)) if block_size.isdecimal() else 1
+        group_run.replicas = self._monitor.replicas
+        return group_run
 
-    def _run(self, attempt: _Attempt, umpire: Umpire | None) -> None:
-        def stop_early(course: Course, at_s: float) -> Problem | None:
+    def _run(self, attempt: _Attempt, early_stop: EarlyStop | None) -> None:
+        def stop_early(group_run: GroupRun, at_s: float) -> Problem | None:
             if attempt.repeat:
                 return _ABANDONED
-            return umpire(course, at_s) if umpire else None
+            return early_stop(group_run, at_s) if early_stop else None
 
         self._saver.wait()
-        self._watch.scrape()
-        self._watch.left_in_flight = 0
-        before = self._watch.scraper.latest
-        for stage in Lap(attempt.course, self._fleet, self._watch, stop_early).run():
+        self._monitor.scrape()
+        self._monitor.left_in_flight = 0
+        before = self._monitor.scraper.latest
+        for stage in GroupRunner(attempt.group_run, self._worker_pool, self._monitor, stop_early).run():
             if self._drain_problem and not attempt.stages:
                 stage.problems.append(self._drain_problem)
             attempt.stages.append(stage)
             is_next = len(attempt.stages) == attempt.kept + 1
             if is_next and attempt.may_repeat and is_worth_repeating(stage, self._spec):
                 attempt.repeat = True
-            elif is_next and len(attempt.stages) < len(attempt.course.stages):
-                self._keep(attempt, stage)  # at once, so that it outlasts a fault later in the leg
+            elif is_next and len(attempt.stages) < len(attempt.group_run.stages):
+                self._keep(attempt, stage)  # at once, so that it outlasts a fault later in the stage group
         self._raise_if_disturbed()
         self._count_other_traffic(attempt, before)
-        self._drain_problem = _drain_problem(attempt.course, self._watch.left_in_flight)
+        self._drain_problem = _drain_problem(attempt.group_run, self._monitor.left_in_flight)
 
     def _raise_if_disturbed(self) -> None:
-        self._fleet.raise_if_lost()
-        if eviction := self._watch.now.eviction:
+        self._worker_pool.raise_if_lost()
+        if eviction := self._monitor.now.eviction:
             raise CannotMeasure(eviction.problem().kind, eviction.problem().message)
 
     def _count_other_traffic(self, attempt: _Attempt, before: Snapshot) -> None:
         """It can be counted only between idle moments, so joined stages share it by time."""
-        ours = _most_served(attempt.course.ledger.records)
-        self.others = others = other_requests(before, self._watch.scraper.latest, ours)
+        ours = _most_served(attempt.group_run.record_store.records)
+        self.others = others = other_requests(before, self._monitor.scraper.latest, ours)
         total_s = sum(stage.window.seconds for stage in attempt.stages)
         for stage in attempt.stages:
             if not stage.server:
                 continue
             share = stage.window.seconds / total_s if total_s else 1
-            is_known = others.at_least > 0 or not others.doubt
+            is_known = others.at_least > 0 or not others.uncertainty
             stage.server.other_requests = math.ceil(others.at_least * share) if is_known else None
-            if others.doubt and stage.server.source:
-                message = f"other clients' requests could not all be counted: {others.doubt}"
+            if others.uncertainty and stage.server.source:
+                message = f"other clients' requests could not all be counted: {others.uncertainty}"
                 stage.problems.append(Problem(kind="OtherTrafficUnknown", effect="Note", message=message))
 
     def _keep(self, attempt: _Attempt, stage: StageResult) -> None:
@@ -156,7 +165,7 @@ class StageRunner:
         attempt.kept += 1
         self._result.stages.append(stage)
         self._result.setup.timestamps = stage.client.timestamps or self._result.setup.timestamps
-        self._watch.progress.stages_done += 1
+        self._monitor.progress.stages_done += 1
         self._saver.save()
 
     def _settle(self, attempt: _Attempt) -> None:
@@ -170,29 +179,29 @@ class StageRunner:
                 self._discarded[stage.name].append(DiscardedAttempt(start=start, problems=faults))
             elif _ABANDONED not in stage.problems or not stage.valid:
                 self._keep(attempt, stage)
-        attempt.course.discarded_segments = set(_discarded_segments(attempt))
-        self._add_to_totals(attempt.course)
+        attempt.group_run.discarded_segments = set(_discarded_segments(attempt))
+        self._add_to_totals(attempt.group_run)
 
-    def _add_to_totals(self, course: Course) -> None:
+    def _add_to_totals(self, group_run: GroupRun) -> None:
         self._result.totals = totals = self._result.totals or Totals()
-        records, last_stage = course.ledger.records, len(course.stages)
-        discarded = np.isin(records["segment"], list(course.discarded_segments))
-        segments = records["segment"]
-        totals.warmup += tally(records[~discarded & (segments == 0)])
-        totals.measured += tally(records[~discarded & (segments > 0) & (segments <= last_stage)])
-        if (cooldown := ~discarded & (segments > last_stage)).any():
+        records, last_stage = group_run.record_store.records, len(group_run.stages)
+        discarded = np.isin(records["period"], list(group_run.discarded_segments))
+        periods = records["period"]
+        totals.warmup += tally(records[~discarded & (periods == 0)])
+        totals.measured += tally(records[~discarded & (periods > 0) & (periods <= last_stage)])
+        if (cooldown := ~discarded & (periods > last_stage)).any():
             totals.cooldown = (totals.cooldown or Tally()) + tally(records[cooldown])
         if discarded.any():
             totals.discarded = (totals.discarded or Tally()) + tally(records[discarded])
-        if self._on_course:
-            self._on_course(course)
+        if self._on_group_run:
+            self._on_group_run(group_run)
 
 
 def _discarded_segments(attempt: _Attempt) -> Iterator[int]:
-    """Segment 0 is the warm-up, and the one after the last stage is the cool-down."""
+    """Period 0 is the warm-up, and the one after the last stage is the cool-down."""
     yield from range(1, attempt.lead_in + 1)
     if attempt.repeat:
-        yield from range(attempt.kept + 1, len(attempt.course.stages) + 2)
+        yield from range(attempt.kept + 1, len(attempt.group_run.stages) + 2)
         if attempt.kept == attempt.lead_in:
             yield 0
 
@@ -206,7 +215,7 @@ def _most_served(records: Records) -> Tally:
     return served
 
 
-def _drain_problem(course: Course, left_in_flight: int | None) -> Problem | None:
+def _drain_problem(group_run: GroupRun, left_in_flight: int | None) -> Problem | None:
     """For the stage that follows this course."""
     if left_in_flight:
         message = (
@@ -214,7 +223,7 @@ def _drain_problem(course: Course, left_in_flight: int | None) -> Problem | None
             " raise load.timeout so that none is left behind, or measure this stage in a run of its own"
         )
         return Problem(kind="NotDrained", effect="NotComparable", message=message)
-    gave_up = any(kind in ("Timeout", "CutOff") for kinds in course.ledger.errors.values() for kind in kinds)
+    gave_up = any(kind in ("Timeout", "CutOff") for kinds in group_run.record_store.errors.values() for kind in kinds)
     if left_in_flight is None and gave_up:
         message = (
             "the previous stage gave up on requests, and the server does not show whether it still worked on them;"

@@ -6,11 +6,11 @@ from typing import NoReturn
 
 import gevent
 
-from latbench.driver import Assignment, Progress, Site
+from latbench.driver import Driver, Progress, RunConfig
 from latbench.server_metrics.scrape import Scraper
 from latbench.server_metrics.traffic import Traffic, traffic_between
 
-_SITE_S = 0.5
+_DRIVER_POLL_S = 0.5
 _SCRAPE_S = 2
 MAX_UNCHANGED_S = 35
 """How long a count of requests in flight may stand still. An idle SGLang refreshes it only every 30 s."""
@@ -18,11 +18,11 @@ MAX_DRAIN_S = 600
 MAX_UNREAD_LOOKS = 3
 
 
-class Watch:
-    def __init__(self, assignment: Assignment, site: Site) -> None:
-        self._site = site
+class TargetMonitor:
+    def __init__(self, assignment: RunConfig, driver: Driver) -> None:
+        self._driver = driver
         self.progress = Progress()
-        self.now = site.observe()
+        self.now = driver.observe()
         self.replicas = [(0.0, len(self.now.pods))] if self.now.pods else []
         self.on_move: Callable[[], None] = lambda: None
         """Called when the target's addresses or pods change."""
@@ -30,12 +30,12 @@ class Watch:
         """How many requests the last wait for a drained server ended with, or None if the server does not say."""
         self.scraper = Scraper(assignment.ca_file, not self.now.pods, self.now.server_name)
 
-    def follow_site(self) -> None:
+    def follow_driver(self) -> None:
         """Returns when the run is cancelled."""
         while not self.now.cancel:
-            gevent.sleep(_SITE_S)
-            self._site.show(self.progress)
-            before, self.now = self.now, self._site.observe()
+            gevent.sleep(_DRIVER_POLL_S)
+            self._driver.show(self.progress)
+            before, self.now = self.now, self._driver.observe()
             if (before.urls, before.pods) != (self.now.urls, self.now.pods):
                 self.replicas.append((time.time(), len(self.now.pods)))
                 self.on_move()

@@ -10,15 +10,24 @@ import msgspec
 from gevent.queue import Empty, Queue
 from locust import User, runners, task
 
-from latbench.analysis.records import Batch, Flight
-from latbench.plan.commands import Briefing, Go, Leg, Order, Reach, Reroute, Retime, Stop
+from latbench.analysis.records import Batch, SentRequest
+from latbench.plan.commands import (
+    CheckConnectivity,
+    Command,
+    Retime,
+    StageGroup,
+    Start,
+    Stop,
+    UpdateTarget,
+    WorkerConfig,
+)
 from latbench.runner import new_environment
 from latbench.runner.connectivity import blocked_hop
 from latbench.runner.sender import Sender
 
 _REPORT_S = 0.1
 _ORPHANED_S = 8
-_decode_order = msgspec.msgpack.Decoder(Order).decode
+_decode_command = msgspec.msgpack.Decoder(Command).decode
 
 
 class LoadUser(User):
@@ -28,67 +37,69 @@ class LoadUser(User):
         # No load may go on that nobody measures. Until now, the coordinator may have been busy with a large file.
         self.environment.runner.last_heartbeat_timestamp = time.time()
         runners.MASTER_HEARTBEAT_TIMEOUT = _ORPHANED_S
-        self._orders = Queue()
-        self._ended: list[Flight] = []
-        self.environment.runner.register_message("order", lambda msg, **_: self._orders.put(_decode_order(msg.data)))
+        self._commands = Queue()
+        self._ended: list[SentRequest] = []
+        self.environment.runner.register_message(
+            "order", lambda msg, **_: self._commands.put(_decode_command(msg.data))
+        )
         self.environment.events.request.add_listener(self._keep)
         self._report(None)
 
     @task
     def serve(self) -> None:
-        match self._orders.get():
-            case Briefing() as briefing:
-                self._briefing = briefing
+        match self._commands.get():
+            case WorkerConfig() as worker_config:
+                self._worker_config = worker_config
                 gc.freeze()  # what lives this long needs no tracing, and a collection would stall the loop
-            case Reach() as reach:
+            case CheckConnectivity() as reach:
                 blocked = blocked_hop(reach, f"the worker on {socket.gethostname()}")
                 self._report(Batch(errors=[(0, blocked.reason, 1, str(blocked))] if blocked else []))
-            case Reroute(route):
-                self._route = route
-            case Leg() as leg:
-                sender = Sender(leg, self._briefing, self._route, self._announce)
+            case UpdateTarget(client_config):
+                self._client_config = client_config
+            case StageGroup() as stage_group:
+                sender = Sender(stage_group, self._worker_config, self._client_config, self._announce)
                 self._report(None)
-                while not isinstance(order := self._orders.get(), Go):
+                while not isinstance(order := self._commands.get(), Start):
                     self._obey(order, sender)
                 try:
-                    self._run(sender, leg.segment_count)
+                    self._run(sender, stage_group.segment_count)
                 finally:
                     sender.close()
 
-    def _run(self, sender: Sender, segments: int) -> None:
-        with sender.pulse:
+    def _run(self, sender: Sender, periods: int) -> None:
+        with sender.loop_monitor:
             sender.start()
             settled = 0
-            while settled < segments:
+            while settled < periods:
                 try:
-                    self._obey(self._orders.get(timeout=_REPORT_S), sender)
+                    self._obey(self._commands.get(timeout=_REPORT_S), sender)
                 except Empty:
                     sender.expire()
                     batch = sender.report(self._ended)
                     self._ended, settled = [], batch.settled
                     self._report(batch)
 
-    def _obey(self, order: Order, sender: Sender) -> None:
+    def _obey(self, order: Command, sender: Sender) -> None:
         if isinstance(order, Stop):
             sender.stop(order.cut)
         elif isinstance(order, Retime):
             sender.retime(order.ends_s)
-        elif isinstance(order, Reroute):
-            self._route = order.route
-            sender.reroute(order.route)
+        elif isinstance(order, UpdateTarget):
+            self._client_config = order.client_config
+            sender.update_target(order.client_config)
 
-    def _announce(self, flight: Flight) -> None:
+    def _announce(self, sent_request: SentRequest) -> None:
         self.environment.events.request.fire(
             request_type="POST",
-            name=flight.call.mold.name,
-            response_time=flight.took_s * 1e3,
-            response_length=flight.reply.output_tokens,
-            exception=flight.reply.error and flight.reply.error[0],
-            flight=flight,
+            name=sent_request.request.template.name,
+            response_time=sent_request.took_s * 1e3,
+            response_length=sent_request.reply.output_tokens,
+            exception=sent_request.reply.error and sent_request.reply.error[0],
+            sent_request=sent_request,
         )
 
-    def _keep(self, flight: Flight, **_: Any) -> None:
-        self._ended.append(flight)
+    def _keep(self, sent_request: SentRequest, **_: Any) -> None:
+        self._ended.append(sent_request)
 
     def _report(self, batch: Batch | None) -> None:
         """None says that the worker is ready."""

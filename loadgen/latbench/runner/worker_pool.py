@@ -10,7 +10,7 @@ from locust.runners import STATE_MISSING
 
 from latbench.analysis.records import Batch
 from latbench.errors import CannotMeasure
-from latbench.plan.commands import Briefing, Order
+from latbench.plan.commands import Command, WorkerConfig
 from latbench.runner import new_environment
 from latbench.runner.worker import LoadUser
 
@@ -18,7 +18,7 @@ _JOIN_S = 90
 _decode_report = msgspec.msgpack.Decoder(Batch | None).decode
 
 
-class Fleet:
+class WorkerPool:
     def __init__(self, size: int, bind: str, port: int) -> None:
         self.size = size
         self.lost: set[int] = set()
@@ -30,7 +30,7 @@ class Fleet:
         self._runner.register_message("report", lambda msg, **_: self._reports.put((msg.node_id, msg.data)))
         self.port: int = self._runner.server.port
 
-    def muster(self, briefing: Briefing) -> None:
+    def wait_for_workers(self, worker_config: WorkerConfig) -> None:
         deadline = monotonic() + _JOIN_S
         while (joined := len(self._runner.clients.ready)) < self.size:
             if self.has_died():
@@ -46,9 +46,9 @@ class Fleet:
         self._runner.greenlet.spawn(self._runner.start, joined, joined)
         self.wait_until_ready()
         for client, number in self._numbers.items():
-            self._send(msgspec.msgpack.encode(msgspec.structs.replace(briefing, worker=number)), client)
+            self._send(msgspec.msgpack.encode(msgspec.structs.replace(worker_config, worker=number)), client)
 
-    def order(self, order: Order) -> None:
+    def order(self, order: Command) -> None:
         data = msgspec.msgpack.encode(order)
         for client in self._numbers:
             self._send(data, client)
@@ -80,7 +80,7 @@ class Fleet:
         if lost := self.find_lost():
             raise CannotMeasure("WorkerLost", lost_message(len(lost), self.size))
 
-    def dismiss(self) -> None:
+    def shutdown(self) -> None:
         """Locust's own quit waits half a second for last reports, and all of ours are in by now."""
         self._runner.send_message("quit")
         self._runner.greenlet.kill()

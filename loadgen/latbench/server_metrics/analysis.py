@@ -15,7 +15,7 @@ from latbench.server_metrics.roles import prefill_pods
 from latbench.server_metrics.series import COUNTERS, GAUGES, Sample, Series, increases_between
 
 Source = Literal["Prometheus", "Scrape"]
-MOST_POINTS = 60
+MAX_POINTS = 60
 SLACK_S = 0.1
 """How late a sample can be and still stand for the moment at which it was due."""
 
@@ -222,7 +222,7 @@ def _replicas(increases: dict[str, dict[str, float]], prefill: set[str]) -> list
 
 
 def _timeline(levels: dict[str, Track], start: float) -> list[ServerPoint] | None:
-    tracks = {signal: condensed(track, MOST_POINTS) for signal, track in levels.items() if track}
+    tracks = {signal: condensed(track, MAX_POINTS) for signal, track in levels.items() if track}
     return [
         ServerPoint(at_seconds=at - start, **{signal: nearest(track, at)[1] for signal, track in tracks.items()})
         for at, _ in max(tracks.values(), key=len, default=[])

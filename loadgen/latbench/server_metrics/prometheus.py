@@ -13,7 +13,7 @@ from latbench.result.stage import Problem, Window
 from latbench.server_metrics.analysis import all_stage_figures, replacing, run_figures
 from latbench.server_metrics.gpu import GPU_NAMES, Gpu, with_gpu_figures
 from latbench.server_metrics.promql import PrometheusSettings, Raw, Unavailable, raw_samples
-from latbench.server_metrics.series import GAUGES, MOST_PODS, NAMES, Outage, Pod, Series, signals
+from latbench.server_metrics.series import GAUGES, MAX_PODS, NAMES, Outage, Pod, Series, signals
 
 LONGEST_INTERVAL_S = 60
 INGEST_S = 2
@@ -21,7 +21,7 @@ INGEST_S = 2
 QUERY_S = 2 * 3600
 READING_S = 120
 """The most that one target may keep the operator asking. Its times and pods are what a coordinator wrote."""
-LEAST_SAMPLES = 4
+MIN_SAMPLES = 4
 _SGLANG_LABELS = {"engine_type", "dp_rank", "tp_rank", "pp_rank", "moe_ep_rank", "is_streaming"}
 SERVER_LABELS = {"engine", "model_name", "finished_reason", *_SGLANG_LABELS}
 """The labels that tell a server's own series apart. All others come from whoever scraped it."""
@@ -48,7 +48,7 @@ class _Reader:
 def caught_up(target: TargetResult, settings: PrometheusSettings, namespace: str, pods: Collection[str]) -> bool:
     """False while a scrape from after the run's end is still due. It never sleeps or raises: ask again later."""
     now = time.time()
-    if target.ended is None or abs(now - target.ended) > LONGEST_INTERVAL_S + INGEST_S or len(pods) > MOST_PODS:
+    if target.ended is None or abs(now - target.ended) > LONGEST_INTERVAL_S + INGEST_S or len(pods) > MAX_PODS:
         return True
     reader = _Reader(settings, namespace, target.ended - 3 * LONGEST_INTERVAL_S, now)
     try:
@@ -69,8 +69,8 @@ def add_prometheus(
     """`pods` names every pod that served during the run. It blocks for its queries, and never raises."""
     if not pods or target.started is None or target.ended is None:
         return target
-    if len(pods) > MOST_PODS:
-        return _without_prometheus(target, f"Prometheus was not used: the target had more than {MOST_PODS} pods")
+    if len(pods) > MAX_PODS:
+        return _without_prometheus(target, f"Prometheus was not used: the target had more than {MAX_PODS} pods")
     start, end = target.started - LONGEST_INTERVAL_S, target.ended + LONGEST_INTERVAL_S + INGEST_S
     reader = _Reader(settings, namespace, start, end)
     try:
@@ -109,7 +109,7 @@ def _often_enough(series: Series, window: Window) -> bool:
         for pod in series.pods.values()
         if pod.samples[0].at <= window.drained and pod.samples[-1].at >= window.start
     )
-    return min(counts, default=0) >= LEAST_SAMPLES
+    return min(counts, default=0) >= MIN_SAMPLES
 
 
 def _choose(scraped: ServerFigures | None, stored: ServerFigures, as_good: bool) -> ServerFigures:

@@ -13,11 +13,11 @@ from requests.adapters import HTTPAdapter
 
 from latbench.errors import BadInput
 from latbench.protocol.tls import VerifiedTls
-from latbench.server_metrics.series import MOST_PODS, NAMES, Outage, Pod, Sample, Series, signals
+from latbench.server_metrics.series import MAX_PODS, NAMES, Outage, Pod, Sample, Series, signals
 from latbench.server_metrics.traffic import Snapshot
 
 TIMEOUT_S = 2.0
-MOST_BODY_BYTES = 4 * 2**20
+MAX_BODY_BYTES = 4 * 2**20
 CHUNK_BYTES = 2**16
 CACHE_CONFIG = "vllm:cache_config_info"
 CACHE_LABELS = ("block_size", "cache_dtype", "enable_prefix_caching", "gpu_memory_utilization", "num_gpu_blocks")
@@ -45,8 +45,8 @@ class Scraper:
         self._behind_balancer = behind_balancer
         self._session = requests.Session()
         self._session.trust_env = False
-        self._session.mount("https://", VerifiedTls(ca_file, server_name, MOST_PODS))
-        self._session.mount("http://", HTTPAdapter(pool_connections=MOST_PODS))
+        self._session.mount("https://", VerifiedTls(ca_file, server_name, MAX_PODS))
+        self._session.mount("http://", HTTPAdapter(pool_connections=MAX_PODS))
         self._session.headers["Accept-Encoding"] = "identity"
         if behind_balancer:
             # A kept connection would stay with one replica, which would then pass for the whole target.
@@ -60,8 +60,8 @@ class Scraper:
     def scrape(self, pods: dict[str, str]) -> None:
         """Takes one sample of each pod, given by name and base URL. Never raises, and returns within TIMEOUT_S."""
         with self._one_at_a_time:
-            if len(self.series.pods.keys() | self.series.outages.keys() | pods.keys()) > MOST_PODS:
-                self.series.unusable = f"the target has had more than {MOST_PODS} pods, the most that are scraped"
+            if len(self.series.pods.keys() | self.series.outages.keys() | pods.keys()) > MAX_PODS:
+                self.series.unusable = f"the target has had more than {MAX_PODS} pods, the most that are scraped"
             if self.series.unusable:
                 pods = {}
             outcomes = self._read_all(set(pods.values()) - self._refused.keys())
@@ -147,7 +147,7 @@ class Scraper:
         rest, size = b"", 0
         while chunk := response.raw.read1(CHUNK_BYTES, decode_content=False):
             size += len(chunk)
-            if size > MOST_BODY_BYTES or len(rest) > CHUNK_BYTES:
+            if size > MAX_BODY_BYTES or len(rest) > CHUNK_BYTES:
                 raise _NoSample("/metrics is longer than 4 MiB or has a line over 64 KiB", lasting=True)
             if time.monotonic() > deadline:
                 raise _NoSample(_TOO_SLOW)

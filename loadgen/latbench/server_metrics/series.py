@@ -68,8 +68,8 @@ _SIGNALS = {**COUNTERS, **GAUGES, "started": ["process_start_time_seconds"]}
 NAMES = sorted({name for names in _SIGNALS.values() for name in names})
 _COLUMNS = {signal: column for column, signal in enumerate(_SIGNALS)}
 
-MOST_SAMPLES = 2048
-MOST_PODS = 256
+MAX_SAMPLES = 2048
+MAX_PODS = 256
 LARGEST_VALUE = 1e18
 
 
@@ -116,7 +116,7 @@ class Pod:
         self._latest |= found
         values = array("d", (found.get(signal, math.nan) + self._carried.get(signal, 0) for signal in _SIGNALS))
         self.samples.append(Sample(at, self.restarts, values))
-        if len(self.samples) > MOST_SAMPLES:
+        if len(self.samples) > MAX_SAMPLES:
             self._thin()
 
     def _restarted(self, found: dict[str, float]) -> bool:
@@ -127,8 +127,8 @@ class Pod:
 
     def _thin(self) -> None:
         """Keeps the first sample and the recent ones, and spaces out the rest."""
-        old, recent = self.samples[: -MOST_SAMPLES // 4], self.samples[-MOST_SAMPLES // 4 :]
-        step_s = (old[-1].at - old[0].at) / (MOST_SAMPLES // 2)
+        old, recent = self.samples[: -MAX_SAMPLES // 4], self.samples[-MAX_SAMPLES // 4 :]
+        step_s = (old[-1].at - old[0].at) / (MAX_SAMPLES // 2)
         first_of_step = {(sample.at - old[0].at) // step_s: sample for sample in reversed(old)}
         self.samples = [*reversed(first_of_step.values()), *recent]
 

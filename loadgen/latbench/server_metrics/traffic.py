@@ -29,7 +29,7 @@ class Snapshot(NamedTuple):
 
 class OtherRequests(NamedTuple):
     at_least: int
-    doubt: str | None = None
+    uncertainty: str | None = None
     """Why there may have been more."""
     has_unseen_pods: bool = False
     """Whether some of our requests went to pods that are not read at all."""
@@ -61,19 +61,19 @@ def other_requests(before: Snapshot, after: Snapshot, ours: Tally) -> OtherReque
 
     `ours.output_tokens` is the most that the server can have generated for us.
     """
-    pods, doubt = _finishing_pods(before, after), _gap_between(before, after)
+    pods, uncertainty = _finishing_pods(before, after), _gap_between(before, after)
     if any("requests" in pod for pod in pods):
         finished = round(sum(pod.get("requests", 0) for pod in pods))
-        if not doubt and finished + 1 < MIN_SEEN_SHARE * ours.answered:
-            doubt = f"the pods read finished only {finished} of our {ours.answered} answered requests"
-            return OtherRequests(0, doubt, has_unseen_pods=True)
-        return OtherRequests(max(0, finished - ours.requests), doubt)
+        if not uncertainty and finished + 1 < MIN_SEEN_SHARE * ours.answered:
+            uncertainty = f"the pods read finished only {finished} of our {ours.answered} answered requests"
+            return OtherRequests(0, uncertainty, has_unseen_pods=True)
+        return OtherRequests(max(0, finished - ours.requests), uncertainty)
     if any("output_tokens" in pod for pod in pods):
         # llama.cpp counts no requests, so others' replies are taken to be as long as ours.
         generated = sum(pod.get("output_tokens", 0) for pod in pods)
         tokens_per_request = max(1, ours.output_tokens / max(1, ours.requests))
-        return OtherRequests(max(0, int((generated - ours.output_tokens) / tokens_per_request)), doubt)
-    return OtherRequests(0, doubt or "/metrics counts neither requests nor tokens")
+        return OtherRequests(max(0, int((generated - ours.output_tokens) / tokens_per_request)), uncertainty)
+    return OtherRequests(0, uncertainty or "/metrics counts neither requests nor tokens")
 
 
 def traffic_between(before: Snapshot, after: Snapshot) -> Traffic:

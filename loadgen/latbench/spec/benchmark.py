@@ -11,23 +11,23 @@ from latbench.spec.gate import Baseline, Gate
 from latbench.spec.load import Load
 from latbench.spec.objective import Objectives
 from latbench.spec.size import json_bytes
-from latbench.spec.stages import expand_stages, overreach
+from latbench.spec.stages import expand_stages, limit_violations
 from latbench.spec.target import Target
 from latbench.spec.workload import File, Workload
 
 GROUP = "latbench.dev"
 VERSION = "v1alpha1"
 KIND = "LatencyBenchmark"
-MOST_TARGETS = 10
+MAX_TARGETS = 10
 # A resource also holds kubectl's copy of its spec, the names of its fields, and its status, all within etcd's 1.5 MiB.
-MOST_SPEC_BYTES = 256 << 10
+MAX_SPEC_BYTES = 256 << 10
 
 
 class BenchmarkSpec(Model):
     """What to measure, under which load, and what counts as a pass. Only cancel and run can change later."""
 
     rules = (unique_names("targets"),)
-    targets: Annotated[list[Target], Field(min_length=1, max_length=MOST_TARGETS)]
+    targets: Annotated[list[Target], Field(min_length=1, max_length=MAX_TARGETS)]
     """The servers to measure. All get the same request lengths and arrival times."""
     workload: Workload = Field(default_factory=Workload)
     """What the requests hold."""
@@ -43,7 +43,7 @@ class BenchmarkSpec(Model):
     """Earlier results that this run must not be slower than. In a cluster only: for files, use `latbench compare`."""
     gate: Gate | None = None
     """Which changes from the baseline, or from a schedule's history, count as a regression."""
-    parallelism: Annotated[int, Field(ge=1, le=MOST_TARGETS)] | None = None
+    parallelism: Annotated[int, Field(ge=1, le=MAX_TARGETS)] | None = None
     """In a cluster, the most targets under way at once. Default: all that share no server and fit."""
     demand: Demand | None = None
     """The traffic that you expect, by which targets with a price are sized and ranked."""
@@ -65,11 +65,11 @@ class BenchmarkSpec(Model):
 
     @model_validator(mode="after")
     def _be_measurable(self) -> Self:
-        for problem in overreach(expand_stages(self.load), self.load.warmup.seconds, self.workload):
+        for problem in limit_violations(expand_stages(self.load), self.load.warmup.seconds, self.workload):
             raise ValueError(problem)
         # Without cancel and run, so that changing them never carries a spec over the limit.
-        if (size := json_bytes(self.model_dump(exclude_none=True, exclude={"cancel", "run"}))) > MOST_SPEC_BYTES:
-            limit = f"the limit is {MOST_SPEC_BYTES >> 10} KiB"
+        if (size := json_bytes(self.model_dump(exclude_none=True, exclude={"cancel", "run"}))) > MAX_SPEC_BYTES:
+            limit = f"the limit is {MAX_SPEC_BYTES >> 10} KiB"
             raise ValueError(f"it is {size:,} bytes as JSON; {limit}, so shorten extraBody, podTemplate or headers")
         if self.load.replay and self.workload.dataset:
             raise ValueError("a replay sends synthetic text of the trace's lengths; remove workload.dataset")

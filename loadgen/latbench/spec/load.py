@@ -9,13 +9,13 @@ from latbench.spec.base import Duration, Model, Name, Rule, at_most_one, exactly
 from latbench.spec.search import Search
 from latbench.spec.workload import Shape, Tokens, TraceFile
 
-MOST_STAGES = 40
-MOST_REQUESTS = 5_000_000
-MOST_WORKERS = 64
+MAX_STAGES = 40
+MAX_REQUESTS = 5_000_000
+MAX_WORKERS = 64
 MIN_DEFAULT_TIMEOUT_S = 120
 Rate = Annotated[float, Field(ge=0, le=50_000)]
 Concurrency = Annotated[int, Field(ge=1, le=100_000)]
-_VALUES = Field(min_length=1, max_length=MOST_STAGES)
+_VALUES = Field(min_length=1, max_length=MAX_STAGES)
 _SWEPT = ("rate", "concurrency", "prompt_tokens", "output_tokens")
 
 
@@ -82,7 +82,7 @@ class Stage(Model):
     """Requests kept in flight."""
     duration: Duration | None = None
     """How long the stage is measured. Default: at least 30s, and until objectives and figures have enough samples."""
-    requests: Annotated[int, Field(ge=1, le=MOST_REQUESTS)] | None = None
+    requests: Annotated[int, Field(ge=1, le=MAX_REQUESTS)] | None = None
     """How many requests are measured."""
     judge: bool = True
     """False exempts the stage from the objectives and maxErrorRate, as for a deliberate overload."""
@@ -131,9 +131,9 @@ def _few_stages() -> Rule:
 
     sizes = " + ".join(f"(has(s.sweep.{name}) ? size(s.sweep.{name}) : 0)" for name in map(to_camel, _SWEPT))
     return Rule(
-        f"the limit is {MOST_STAGES} stages, and each value of a sweep is one; use two benchmarks",
-        f"!has(self.stages) || self.stages.map(s, has(s.sweep) ? {sizes} : 1).sum() <= {MOST_STAGES}",
-        lambda load: sum(map(unrolled, load.stages or [])) <= MOST_STAGES,
+        f"the limit is {MAX_STAGES} stages, and each value of a sweep is one; use two benchmarks",
+        f"!has(self.stages) || self.stages.map(s, has(s.sweep) ? {sizes} : 1).sum() <= {MAX_STAGES}",
+        lambda load: sum(map(unrolled, load.stages or [])) <= MAX_STAGES,
     )
 
 
@@ -141,13 +141,13 @@ class Load(Model):
     """When the requests are sent."""
 
     rules = (at_most_one("stages", "search", "replay"), unique_names("stages"), _few_stages(), positive("timeout"))
-    stages: Annotated[list[Stage], Field(min_length=1, max_length=MOST_STAGES)] | None = None
+    stages: Annotated[list[Stage], Field(min_length=1, max_length=MAX_STAGES)] | None = None
     """The levels of load, in order. Default: concurrency 1, 4 and 16."""
     search: Search | None = None
     """A search for the highest load that meets the objectives, in place of stages."""
     replay: Replay | None = None
     """A recorded trace, in place of stages."""
-    workers: Annotated[int, Field(ge=1, le=MOST_WORKERS)] | None = None
+    workers: Annotated[int, Field(ge=1, le=MAX_WORKERS)] | None = None
     """Load processes per target, each using one core. Default: sized from the load."""
     warmup: Duration = Duration("10s")
     """The shortest warm-up. It goes on until the server is full. 0s turns off all load before and after a stage."""

@@ -16,7 +16,7 @@ SCHEDULE_KIND = "LatencyBenchmarkSchedule"
 # A name becomes a label, and a schedule adds 14 characters to make the name of a run.
 LONGEST_NAMES = {KIND: 63, SCHEDULE_KIND: 63 - 14}
 # A full history of this many fits one ConfigMap.
-MOST_GATED_STAGES = 40
+MAX_GATED_STAGES = 40
 
 
 class ScheduleSpec(Model):
@@ -70,9 +70,9 @@ class ScheduleSpec(Model):
             cause = str(error).lower() or "it never matches"
             raise ValueError(f"schedule: cannot use '{self.schedule}' ({cause}); write one such as 0 2 * * *") from None
         count = len(self.template.targets) * len(expand_stages(self.template.load))
-        if count > MOST_GATED_STAGES:
+        if count > MAX_GATED_STAGES:
             raise ValueError(
-                f"template: targets times stages is {count}; the limit is {MOST_GATED_STAGES}, so use two schedules"
+                f"template: targets times stages is {count}; the limit is {MAX_GATED_STAGES}, so use two schedules"
             )
         return self
 

@@ -3,11 +3,11 @@
 import json
 from typing import Any
 
-MOST_DEPTH = 64
-TOO_DEEP = f"nested more than {MOST_DEPTH} levels deep"
+MAX_DEPTH = 64
+TOO_DEEP = f"nested more than {MAX_DEPTH} levels deep"
 
 
-def is_too_deep(value: Any, most: int = MOST_DEPTH) -> bool:
+def is_too_deep(value: Any, most: int = MAX_DEPTH) -> bool:
     """Each mapping or list is a level."""
     if not isinstance(value, dict | list):
         return False

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 
 from latbench.spec.base import LONGEST_S, Duration
-from latbench.spec.load import MOST_REQUESTS, Load, Stage
+from latbench.spec.load import MAX_REQUESTS, Load, Stage
 from latbench.spec.workload import Shape, Workload
 
 
@@ -61,7 +61,7 @@ def _runs_on(stage: Stage, following: Stage) -> bool:
     return ends_at is not None and ends_at == following.rate and (stage.ramp_to, following.ramp_to) != (None, None)
 
 
-def first_leg(stages: list[Stage]) -> list[Stage]:
+def first_stage_group(stages: list[Stage]) -> list[Stage]:
     """The first stage, and those that a ramp joins to it."""
     size = 1
     while size < len(stages) and _runs_on(stages[size - 1], stages[size]):
@@ -81,17 +81,17 @@ def _requests(workload: Workload, stage: Stage) -> int:
     return (stage.requests or round(mean_rate(stage) * (length_s(stage) or 0))) * _most_turns(workload, stage)
 
 
-def overreach(stages: list[Stage], warmup_s: float, workload: Workload) -> Iterator[str]:
-    """What is past a limit. Requests are limited by the leg, as the coordinator holds a leg's records until it ends."""
-    limit = f"the limit is {MOST_REQUESTS:,}, counting every turn"
+def limit_violations(stages: list[Stage], warmup_s: float, workload: Workload) -> Iterator[str]:
+    """What is past a limit. Requests are limited for each stage group, whose records are held until it ends."""
+    limit = f"the limit is {MAX_REQUESTS:,}, counting every turn"
     for stage in stages:
         if (seconds := length_s(stage) or 0) > LONGEST_S:
             yield f"stage {stage.name} would take {seconds / 3600:,.1f}h; the limit is 24h, so shorten it"
     while stages:
-        leg = first_leg(stages)
-        first, stages = leg[0], stages[len(leg) :]
-        if (count := sum(_requests(workload, stage) for stage in leg)) > MOST_REQUESTS:
-            joined = ", with the stages that a ramp joins to it," * (len(leg) > 1)
+        stage_group = first_stage_group(stages)
+        first, stages = stage_group[0], stages[len(stage_group) :]
+        if (count := sum(_requests(workload, stage) for stage in stage_group)) > MAX_REQUESTS:
+            joined = ", with the stages that a ramp joins to it," * (len(stage_group) > 1)
             yield f"stage {first.name}{joined} would send {count:,} requests; {limit}, so shorten it"
-        if (count := round((first.rate or 0) * warmup_s) * _most_turns(workload, first)) > MOST_REQUESTS:
+        if (count := round((first.rate or 0) * warmup_s) * _most_turns(workload, first)) > MAX_REQUESTS:
             yield f"the warm-up of stage {first.name} would send {count:,} requests; {limit}, so shorten load.warmup"

@@ -19,8 +19,8 @@ from latbench.spec.base import (
 )
 from latbench.spec.objective import Objectives
 
-MOST_TOKENS = 2_000_000
-Tokens = Annotated[int, Field(ge=1, le=MOST_TOKENS, strict=True)]
+MAX_TOKENS = 2_000_000
+Tokens = Annotated[int, Field(ge=1, le=MAX_TOKENS, strict=True)]
 Weight = Annotated[float, Field(gt=0, le=1e9)]
 ModelName = Annotated[str, Field(min_length=1, max_length=256)]
 TimeUnit = Literal["Seconds", "Milliseconds", "Microseconds", "Nanoseconds"]
@@ -66,13 +66,13 @@ class Distribution(Model):
                 and (self.distribution != "Uniform" or self.max is not None)
             ),
         ),
-        Rule("min must not exceed max", "true", lambda self: self.min <= (self.max or MOST_TOKENS)),
+        Rule("min must not exceed max", "true", lambda self: self.min <= (self.max or MAX_TOKENS)),
     )
     distribution: Literal["Uniform", "Normal", "LogNormal", "Weighted"]
     """The shape."""
-    mean: Annotated[float, Field(ge=1, le=MOST_TOKENS)] | None = None
+    mean: Annotated[float, Field(ge=1, le=MAX_TOKENS)] | None = None
     """The mean length, for Normal and LogNormal."""
-    stddev: Annotated[float, Field(ge=0, le=MOST_TOKENS)] | None = None
+    stddev: Annotated[float, Field(ge=0, le=MAX_TOKENS)] | None = None
     """The standard deviation of the length, for Normal and LogNormal."""
     min: Tokens = 1
     """The shortest length. Shorter draws are raised to it."""

@@ -12,7 +12,7 @@ from latbench.verdict.ranking import compare_targets
 from latbench.verdict.rules import stage_failures, target_passes, verdict_of
 
 
-def conclude(name: str, spec: BenchmarkSpec, targets: list[TargetResult], cancelled: bool = False) -> Result:
+def build_result(name: str, spec: BenchmarkSpec, targets: list[TargetResult], cancelled: bool = False) -> Result:
     # Copied only as deep as they are changed, since a local run concludes after each stage.
     targets = [each.model_copy(update={"stages": [stage.model_copy() for stage in each.stages]}) for each in targets]
     prices = {target.name: target.price for target in spec.targets}
@@ -22,8 +22,8 @@ def conclude(name: str, spec: BenchmarkSpec, targets: list[TargetResult], cancel
             stage.problems = [problem for problem in stage.problems + found if problem.kind != INCONCLUSIVE]
             stage.cost = cost_in(spec, target, stage, prices[target.name])
             stage.passed = stage.valid and not any(stage_failures(stage, spec.max_error_rate))
-            if stage.passed and stage.judged and (doubt := inconclusive(stage)):
-                stage.problems.append(doubt)
+            if stage.passed and stage.judged and (uncertainty := inconclusive(stage)):
+                stage.problems.append(uncertainty)
                 stage.passed = False
         target.passed = target_passes(target, spec) and not cancelled
     result = Result(

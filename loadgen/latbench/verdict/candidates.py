@@ -13,7 +13,7 @@ from latbench.spec.benchmark import BenchmarkSpec
 from latbench.spec.demand import Demand
 from latbench.spec.stages import expand_stages
 from latbench.spec.target import Price
-from latbench.verdict.comparability import flaw_of, why_unmeasured
+from latbench.verdict.comparability import why_not_comparable, why_unmeasured
 from latbench.verdict.cost import Offer, rent_per_s, replicas_of, request_price, searched_rate, unknown_gpu_count
 from latbench.verdict.diagnosis import falls_behind
 
@@ -113,7 +113,7 @@ def stages_like_the_first(spec: BenchmarkSpec) -> dict[str | None, bool]:
 def _from_search(spec: BenchmarkSpec, target: TargetResult, price: Price | None) -> Candidate | Excluded:
     capacity, stage = target.capacity, target.capacity_stage
     assert capacity
-    if flaw := flaw_of(target, stage):
+    if flaw := why_not_comparable(target, stage):
         return Excluded(flaw, undecided=True)
     if not stage:
         missed = capacity.limited_by == "LowestLoad" and all(map(_surely_failed, target.stages[-1:]))
@@ -144,9 +144,9 @@ def _queue_grew(stage: StageResult) -> bool:
     return stage.valid and (falls_behind(stage) or any(problem.kind == "Overloaded" for problem in stage.problems))
 
 
-def _doubt(target: TargetResult, stage: StageResult) -> str | None:
+def _uncertainty(target: TargetResult, stage: StageResult) -> str | None:
     """Why a stage that did not surely fail establishes no capacity, if it does not."""
-    if flaw := flaw_of(target, stage) or _unfair_failure(stage):
+    if flaw := why_not_comparable(target, stage) or _unfair_failure(stage):
         return flaw
     if not stage.enough_samples:
         return "its passing stages have too few requests for the objectives' percentiles; raise their duration"
@@ -167,7 +167,7 @@ def _steady_rate(stage: StageResult) -> float | None:
 
 
 def _from_stages(spec: BenchmarkSpec, target: TargetResult, price: Price | None) -> Candidate | Excluded:
-    if flaw := flaw_of(target, None):
+    if flaw := why_not_comparable(target, None):
         return Excluded(flaw, undecided=True)
     alike, sizes_a_rate = stages_like_the_first(spec), bool(spec.demand and spec.demand.rate)
     stages = judged = [stage for stage in target.stages if stage.judged and alike.get(stage.name, True)]
@@ -179,16 +179,20 @@ def _from_stages(spec: BenchmarkSpec, target: TargetResult, price: Price | None)
         failed = [stage for stage in stages if _surely_failed(stage) or _queue_grew(stage)]
         lowest_failing = min(filter(None, map(_steady_rate, failed)), default=math.inf)
         stages = [stage for stage in stages if (_steady_rate(stage) or 0) < lowest_failing]
-    doubts = [(stage, _doubt(target, stage)) for stage in stages if not _surely_failed(stage)]
-    if not doubts:
+    uncertainties = [(stage, _uncertainty(target, stage)) for stage in stages if not _surely_failed(stage)]
+    if not uncertainties:
         passed = any(stage.passed and stage.judged for stage in target.stages)
         reason = "no stage passed below a rate that failed or had a growing queue; add a lower rate"
         return Excluded(reason if passed and sizes_a_rate else "no stage passed", undecided=False)
-    if not (proven := [stage for stage, doubt in doubts if not doubt]):
-        return Excluded(str(doubts[-1][1]), undecided=True)
+    if not (proven := [stage for stage, uncertainty in uncertainties if not uncertainty]):
+        return Excluded(str(uncertainties[-1][1]), undecided=True)
     best = max(proven, key=lambda stage: stage.requests_per_second or 0)
     per_second = best.requests_per_second or 0
-    heavier = (f"{stage.name}: {doubt}" for stage, doubt in doubts if doubt and _load(stage) > _load(best))
+    heavier = (
+        f"{stage.name}: {uncertainty}"
+        for stage, uncertainty in uncertainties
+        if uncertainty and _load(stage) > _load(best)
+    )
     cut_short = next(heavier, None)
     if sizes_a_rate and not has_conversations(spec):
         # A window can finish a few more requests than it was sent.

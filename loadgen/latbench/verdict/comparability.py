@@ -17,7 +17,7 @@ def why_unmeasured(stage: StageResult, goal: ObjectiveOutcome) -> Problem | None
     return next((problem for problem in stage.problems if problem.kind in kinds), None)
 
 
-def flaw_of(target: TargetResult, stage: StageResult | None) -> str | None:
+def why_not_comparable(target: TargetResult, stage: StageResult | None) -> str | None:
     """Why the stage cannot be compared with others, if it cannot. For a search, give the stage at capacity."""
     if target.error:
         return target.error.message

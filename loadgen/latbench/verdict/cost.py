@@ -13,8 +13,8 @@ from latbench.spec.benchmark import BenchmarkSpec
 from latbench.spec.target import Price
 
 MONTH_S = 730 * 3600
-MOST_RANGES = 12
-MOST_STEPS = 1000
+MAX_RANGES = 12
+MAX_STEPS = 1000
 
 
 def stage_cost(stage: StageResult, price: Price | None, setup: Setup) -> Cost | None:
@@ -137,7 +137,7 @@ def cheapest_by_rate(offers: Sequence[Offer], up_to: float) -> list[Cheapest]:
     """Costs rise in steps and along lines, so the cheapest changes only at its own step or where a line crosses."""
     ranges: list[Cheapest] = []
     rate = 0.0
-    for _ in range(MOST_STEPS):
+    for _ in range(MAX_STEPS):
         above = rate * (1 + 1e-6) + 1e-9
         costs = {offer: offer.cost_per_s(above) for offer in offers}
         best = min(costs, key=costs.__getitem__)
@@ -151,4 +151,4 @@ def cheapest_by_rate(offers: Sequence[Offer], up_to: float) -> list[Cheapest]:
         ranges.append(Cheapest(from_per_second=start, to_per_second=until, target=best.name))
         if (rate := until) >= up_to:
             break
-    return ranges[:MOST_RANGES]
+    return ranges[:MAX_RANGES]

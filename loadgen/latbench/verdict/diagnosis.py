@@ -8,7 +8,7 @@ from latbench.result.run import TargetResult
 from latbench.result.stage import StageResult
 from latbench.server_metrics.findings import shared_with_others
 from latbench.verdict.error_advice import error_cure
-from latbench.verdict.headline import telling_stage
+from latbench.verdict.headline import stage_to_diagnose
 
 MOST = 0.5
 NEARLY_ALL = 0.75
@@ -206,5 +206,5 @@ def diagnose(stage: StageResult) -> list[str]:
 
 def explain(target: TargetResult) -> list[str]:
     """A target's diagnosis in a few lines, each led by its stage's name."""
-    stage = telling_stage(target)
+    stage = stage_to_diagnose(target)
     return [f"{stage.name}: {sentence}" for sentence in diagnose(stage)] if stage else []

@@ -4,24 +4,24 @@ from latbench.result.run import TargetResult
 from latbench.result.stage import StageResult
 
 
-def pressure(stage: StageResult) -> float:
+def mean_in_flight(stage: StageResult) -> float:
     """Requests in flight by Little's law. Unlike throughput, it keeps rising past the server's limit."""
     return (stage.client.offered_per_second or 0) * stage.e2e_ms.mean / 1e3 if stage.e2e_ms else float("inf")
 
 
 def _heaviest(stages: list[StageResult]) -> StageResult | None:
-    return max(reversed(stages), key=pressure, default=None)
+    return max(reversed(stages), key=mean_in_flight, default=None)
 
 
-def telling_stage(target: TargetResult) -> StageResult | None:
+def stage_to_diagnose(target: TargetResult) -> StageResult | None:
     """The lightest load that failed, which shows what gives way first; or else the heaviest."""
     valid = [stage for stage in target.stages if stage.valid]
     failed = [stage for stage in valid if stage.judged and not stage.passed]
-    return min(failed, key=pressure) if failed else _heaviest(valid)
+    return min(failed, key=mean_in_flight) if failed else _heaviest(valid)
 
 
 def headline_stage(target: TargetResult) -> StageResult | None:
     """The stage that stands for the target: its capacity, or its heaviest judged load, or what it failed at."""
     judged = [stage for stage in target.stages if stage.judged and stage.valid]
     held = _heaviest(judged) if all(stage.passed for stage in judged) else None
-    return target.capacity_stage or held or telling_stage(target) or next(iter(target.stages), None)
+    return target.capacity_stage or held or stage_to_diagnose(target) or next(iter(target.stages), None)

@@ -10,70 +10,77 @@ from latbench.kube.status import TargetStatus
 from latbench.result.run import Fault
 from latbench_operator import patience
 from latbench_operator.benchmark.collect import collect
-from latbench_operator.benchmark.observe import View, observe
+from latbench_operator.benchmark.observe import Observation, observe
 from latbench_operator.decide import decide
 from latbench_operator.names import name_of
 from latbench_operator.pods import diagnosis
-from latbench_operator.step import Step
+from latbench_operator.step import Decision
 
 # After an outage, what we wait for needs time to reach the API server too.
 _RECOVERY_S = 30
 log = logging.getLogger(__name__)
 
 
-def defect(benchmark: Object, error: Exception) -> Fault:
+def internal_error(benchmark: Object, error: Exception) -> Fault:
     """A defect of ours must end the run, with its pods removed, and not leave it unfinished for ever."""
     log.exception("%s/%s: internal error", benchmark["metadata"]["namespace"], name_of(benchmark))
     return Fault(reason="InternalError", message=f"{type(error).__name__} in the operator; its log has more")
 
 
-def _apply(api: Api, view: View, step: Step) -> Step:
-    for body in step.create:
+def _apply(api: Api, observation: Observation, decision: Decision) -> Decision:
+    for body in decision.create:
         if refusal := diagnosis.create(api, body):
-            return replace(step, wait=refusal)
-    for change in step.patch:
-        api.patch("ConfigMap", view.family.namespace, name_of(change), change)
-    for body in step.delete:
+            return replace(decision, wait=refusal)
+    for change in decision.patch:
+        api.patch("ConfigMap", observation.child_names.namespace, name_of(change), change)
+    for body in decision.delete:
         api.delete(body)
-    if step.tell:
-        api.patch("ConfigMap", view.family.namespace, view.family.name("link"), step.tell.content())
-    return step
+    if decision.channel_patch:
+        api.patch(
+            "ConfigMap",
+            observation.child_names.namespace,
+            observation.child_names.name("link"),
+            decision.channel_patch.content(),
+        )
+    return decision
 
 
-def _refused(view: View, error: ApiError) -> Step:
+def _refused(observation: Observation, error: ApiError) -> Decision:
     """A load that is under way needs no operator, so a refusal that may pass does not end it."""
-    wait, phase = diagnosis.refusal(error.status, str(error)), view.status.phase
-    return Step(phase, replace(wait, patience_s=math.inf) if phase == "Running" and wait.patience_s else wait)
+    wait, phase = diagnosis.refusal(error.status, str(error)), observation.status.phase
+    return Decision(phase, replace(wait, timeout_s=math.inf) if phase == "Running" and wait.timeout_s else wait)
 
 
-def advance(api: Api, view: View, denial: ApiError | None) -> tuple[TargetStatus, float]:
+def advance(api: Api, observation: Observation, denial: ApiError | None) -> tuple[TargetStatus, float]:
     """Returns the target's status, and the seconds until its next pass. `denial` is why view.pods is not known."""
-    before = view.status
+    before = observation.status
     progress = before.progress
     try:
         if denial:
             raise denial
-        observe(api, view)
-        step = collect(api, view) if before.phase == "Collecting" else _apply(api, view, decide(view))
-        progress = view.link.progress or progress
+        observe(api, observation)
+        decision = (
+            collect(api, observation) if before.phase == "Collecting" else _apply(api, observation, decide(observation))
+        )
+        progress = observation.link.progress or progress
     except ApiError as error:
         if error.is_outage or error.status in (401, 404, 409):  # The next pass will see how things stand.
             raise
-        step = _refused(view, error)
+        decision = _refused(observation, error)
     except Exception as error:
-        step = Step("Collecting", fault=defect(view.family.benchmark, error))
-    step = patience.within_patience(view, step, time.monotonic() - api.unreachable_at < _RECOVERY_S)
-    if step.fault and before.phase == "Collecting":
-        step = replace(step, phase="Done")
-    reason = step.wait.reason if step.wait else None
+        decision = Decision("Collecting", fault=internal_error(observation.child_names.benchmark, error))
+    decision = patience.within_patience(observation, decision, time.monotonic() - api.unreachable_at < _RECOVERY_S)
+    if decision.fault and before.phase == "Collecting":
+        decision = replace(decision, phase="Done")
+    reason = decision.wait.reason if decision.wait else None
     after = TargetStatus(
         name=before.name,
-        phase=step.phase,
+        phase=decision.phase,
         reason=reason,
-        message=step.wait.fault().message if step.wait else None,
-        since=before.since if (step.phase, reason) == (before.phase, before.reason) else view.now,
-        deadline=patience.deadline(view, step),
+        message=decision.wait.fault().message if decision.wait else None,
+        since=before.since if (decision.phase, reason) == (before.phase, before.reason) else observation.now,
+        deadline=patience.deadline(observation, decision),
         progress=progress,
-        error=before.error or step.fault,
+        error=before.error or decision.fault,
     )
-    return after, patience.pause_s(view, step)
+    return after, patience.pause_s(observation, decision)

@@ -6,7 +6,7 @@ from latbench.plan.request_classes import classes_in
 from latbench.spec.benchmark import BenchmarkSpec
 from latbench.spec.load import Stage
 from latbench.spec.stages import expand_stages
-from latbench_operator.benchmark.observe import View
+from latbench_operator.benchmark.observe import Observation
 from latbench_operator.pods.diagnosis import Wait
 from latbench_operator.settings import Limits
 
@@ -56,14 +56,14 @@ def _is_closed_loop(spec: BenchmarkSpec, stage_name: str | None) -> bool:
     return any(stage.concurrency for stage in expand_stages(spec.load) if stage.name == stage_name)
 
 
-def over_other_cap(view: View) -> Wait | None:
+def over_other_cap(observation: Observation) -> Wait | None:
     """A load whose own kind has no cap is held to the other one, which only the server's speed can put it over."""
-    limits, before, now = view.settings.limits, view.status.progress, view.link.progress
+    limits, before, now = observation.settings.limits, observation.status.progress, observation.link.progress
     if not (before and now) or (limits.rate is None) == (limits.concurrency is None):
         return None
     if now.at == before.at:  # No new report has come.
-        is_over = view.status.reason == _OVER_LIMIT
-    elif _is_closed_loop(view.spec, now.stage):
+        is_over = observation.status.reason == _OVER_LIMIT
+    elif _is_closed_loop(observation.spec, now.stage):
         is_over = limits.rate is not None and now.sent - before.sent > limits.rate * (now.at - before.at)
     else:
         is_over = limits.concurrency is not None and now.in_flight > limits.concurrency

@@ -8,12 +8,12 @@ from latbench.kube.status import BenchmarkStatus, TargetStatus
 from latbench.kube.storage import pack_result
 from latbench.result.run import Fault, Result, TargetResult
 from latbench.spec.benchmark import BenchmarkSpec
-from latbench.verdict.build import conclude
+from latbench.verdict.build import build_result
 from latbench_operator.benchmark.archive import start_archiving
 from latbench_operator.benchmark.baseline import gated
 from latbench_operator.benchmark.collect import saved_in
 from latbench_operator.benchmark.status import ended, failed, under_way, with_figures
-from latbench_operator.names import Family, digest, name_of
+from latbench_operator.names import ChildNames, digest, name_of
 from latbench_operator.pods.diagnosis import FORBIDDEN_S
 
 _NOT_STORED = "ResultNotStored"
@@ -26,8 +26,8 @@ _INTERRUPTED = Fault(
 
 def _target_result(api: Api, benchmark: Object, status: TargetStatus, cancelled: bool) -> TargetResult:
     """A run that was measured to its end and collected stands, whatever became of its pods."""
-    family = Family(benchmark, status.name)
-    config_map = api.get("ConfigMap", family.namespace, family.name("measurements")) or {}
+    child_names = ChildNames(benchmark, status.name)
+    config_map = api.get("ConfigMap", child_names.namespace, child_names.name("measurements")) or {}
     saved = saved_in(config_map, status.name) or Measurements(target=TargetResult(name=status.name))
     error = saved.target.error
     if error or saved.cancelled or not (saved.finished and config_map.get("immutable")):
@@ -40,7 +40,7 @@ def _store(api: Api, benchmark: Object, result: Result) -> list[str]:
     contents = pack_result(result)
     unique, names = digest(contents)[:5], []
     for index, content in enumerate(contents):
-        part = Family(benchmark).child("ConfigMap", "result", f"result-{unique}-{index}")
+        part = ChildNames(benchmark).child("ConfigMap", "result", f"result-{unique}-{index}")
         api.create(part | content | {"immutable": True})
         names.append(name_of(part))
     return names
@@ -53,7 +53,7 @@ def finish(
     result = None
     try:
         targets = [_target_result(api, benchmark, target, spec.cancel) for target in status.targets]
-        result = conclude(name_of(benchmark), spec, targets, cancelled=spec.cancel)
+        result = build_result(name_of(benchmark), spec, targets, cancelled=spec.cancel)
         # So that a second try, or a second operator, makes the same ConfigMaps and not another copy.
         result.finished_at = max(target.since or now for target in status.targets)
         result = gated(api, benchmark, result)

@@ -4,12 +4,12 @@ from dataclasses import dataclass, field
 from datetime import datetime
 
 from latbench.kube.api import Api, ApiError, Object
-from latbench.kube.channel import Link
+from latbench.kube.channel import ControlChannel
 from latbench.kube.status import TargetStatus
 from latbench.spec.benchmark import BenchmarkSpec
 from latbench.spec.target import Target
 from latbench_operator import locks
-from latbench_operator.names import COMPONENT, Family
+from latbench_operator.names import COMPONENT, ChildNames
 from latbench_operator.pods.diagnosis import Wait
 from latbench_operator.pods.endpoints import Endpoint, find_endpoint
 from latbench_operator.pods.state import is_ready, workload
@@ -17,10 +17,10 @@ from latbench_operator.settings import Settings
 
 
 @dataclass
-class View:
+class Observation:
     """One target, as it stands now."""
 
-    family: Family
+    child_names: ChildNames
     spec: BenchmarkSpec
     target: Target
     settings: Settings
@@ -38,8 +38,8 @@ class View:
     servers: list[Object] = field(default_factory=list)
     deployment: Object | None = None
     """The one that a managed server is copied from."""
-    link_map: Object | None = None
-    link: Link = field(default_factory=Link)
+    channel_config_map: Object | None = None
+    link: ControlChannel = field(default_factory=ControlChannel)
     nodes: list[Object] = field(default_factory=list)
     wanted_replicas: int | None = None
     """What the workloads behind the target's pods ask for, where all are of kinds that the operator may read."""
@@ -75,20 +75,22 @@ def _wanted_replicas(api: Api, namespace: str, pods: list[Object]) -> int | None
     return sum(body["spec"]["replicas"] for body in found if body) if all(found) else None
 
 
-def observe(api: Api, view: View) -> None:
+def observe(api: Api, observation: Observation) -> None:
     """Fills in what the target's phase calls for."""
-    family, vllm, namespace = view.family, view.target.vllm, view.family.namespace
-    if view.status.phase in ("Queued", "Preparing"):
-        view.tickets = api.find("ConfigMap", namespace, locks.SELECTOR, metadata_only=True)
+    child_names, vllm, namespace = observation.child_names, observation.target.vllm, observation.child_names.namespace
+    if observation.status.phase in ("Queued", "Preparing"):
+        observation.tickets = api.find("ConfigMap", namespace, locks.SELECTOR, metadata_only=True)
         if vllm:
-            view.servers = api.find("Pod", namespace, f"{COMPONENT}=server")
+            observation.servers = api.find("Pod", namespace, f"{COMPONENT}=server")
         if vllm and vllm.from_deployment:
-            view.deployment = api.get("Deployment", namespace, vllm.from_deployment)
+            observation.deployment = api.get("Deployment", namespace, vllm.from_deployment)
     else:
-        view.link_map = api.get("ConfigMap", namespace, family.name("link"))
-        view.link = Link.read(view.link_map or {})
-    view.endpoint = find_endpoint(api, namespace, view.target, family.own(view.pods, "server"))
-    if view.status.phase == "Running":
-        view.wanted_replicas = _wanted_replicas(api, namespace, view.target_pods)
-        if not view.link.setup:
-            view.nodes = _nodes(api, list(filter(is_ready, view.target_pods)))
+        observation.channel_config_map = api.get("ConfigMap", namespace, child_names.name("link"))
+        observation.link = ControlChannel.read(observation.channel_config_map or {})
+    observation.endpoint = find_endpoint(
+        api, namespace, observation.target, child_names.own(observation.pods, "server")
+    )
+    if observation.status.phase == "Running":
+        observation.wanted_replicas = _wanted_replicas(api, namespace, observation.target_pods)
+        if not observation.link.setup:
+            observation.nodes = _nodes(api, list(filter(is_ready, observation.target_pods)))

@@ -9,16 +9,16 @@ from latbench.kube.status import BenchmarkStatus, TargetStatus, status_of
 from latbench.manifest.reader import parse_spec
 from latbench.spec.benchmark import KIND
 from latbench_operator.benchmark.admission import admit
-from latbench_operator.benchmark.advance import advance, defect
+from latbench_operator.benchmark.advance import advance, internal_error
 from latbench_operator.benchmark.archive import go_on_archiving
 from latbench_operator.benchmark.baseline import check_baseline
 from latbench_operator.benchmark.cancel import cancel_cause
 from latbench_operator.benchmark.cleanup import clean_up
 from latbench_operator.benchmark.finish import finish
-from latbench_operator.benchmark.observe import View
+from latbench_operator.benchmark.observe import Observation
 from latbench_operator.benchmark.status import failed, under_way
-from latbench_operator.events import announce
-from latbench_operator.names import BENCHMARK, RUN, Family, moment
+from latbench_operator.events import emit_event
+from latbench_operator.names import BENCHMARK, RUN, ChildNames, parse_time
 from latbench_operator.settings import Settings
 
 # Waits that are part of any healthy start, which get no Event, and those whose Event is no warning.
@@ -58,14 +58,16 @@ def _next_status(
         except ApiError:
             raise
         except Exception as error:
-            fault = defect(benchmark, error)
+            fault = internal_error(benchmark, error)
             return failed(benchmark, status, fault.reason, fault.message, now), 0
     pauses = []
     for index, target in enumerate(spec.targets):
         if (before := status.targets[index]).phase != "Done":
-            family = Family(benchmark, target.name)
-            view = View(family, spec, target, settings, now, before, status.targets, pods, config_maps)
-            status.targets[index], pause_s = advance(api, view, denial)
+            child_names = ChildNames(benchmark, target.name)
+            observation = Observation(
+                child_names, spec, target, settings, now, before, status.targets, pods, config_maps
+            )
+            status.targets[index], pause_s = advance(api, observation, denial)
             pauses.append(pause_s)
     return under_way(benchmark, status, now), min(pauses)
 
@@ -88,14 +90,14 @@ def _write(api: Api, benchmark: Object, status: BenchmarkStatus, now: datetime) 
 def _announce_changes(api: Api, benchmark: Object, status: BenchmarkStatus, now: datetime) -> None:
     before = status_of(benchmark)
     if status.finished_at and not before.finished_at:
-        announce(api, benchmark, status.phase, status.message or "", now, warning=status.phase in ("Failed", "Error"))
+        emit_event(api, benchmark, status.phase, status.message or "", now, warning=status.phase in ("Failed", "Error"))
     for old, new in zip(before.targets, [] if status.finished_at else status.targets, strict=False):
         if new.error and not old.error:
-            announce(api, benchmark, new.error.reason, f"{new.name}: {new.error.message}", now, warning=True)
+            emit_event(api, benchmark, new.error.reason, f"{new.name}: {new.error.message}", now, warning=True)
         elif new.reason and new.reason != old.reason and new.reason not in _ROUTINE:
-            announce(api, benchmark, new.reason, f"{new.name}: {new.message}", now, new.reason not in _NORMAL)
+            emit_event(api, benchmark, new.reason, f"{new.name}: {new.message}", now, new.reason not in _NORMAL)
         elif new.phase == "Running" != old.phase:
-            announce(api, benchmark, "Started", f"{new.name}: the load pods are ready", now)
+            emit_event(api, benchmark, "Started", f"{new.name}: the load pods are ready", now)
 
 
 def is_settled(benchmark: Object) -> bool:
@@ -106,7 +108,7 @@ def is_settled(benchmark: Object) -> bool:
 
 def expires_in_s(benchmark: Object, now: datetime) -> float:
     ttl_s = benchmark["spec"].get("ttlSecondsAfterFinished")
-    finished_at = moment(benchmark["status"]["finishedAt"]) if is_settled(benchmark) else None
+    finished_at = parse_time(benchmark["status"]["finishedAt"]) if is_settled(benchmark) else None
     return math.inf if ttl_s is None or not finished_at else ttl_s - (now - finished_at).total_seconds()
 
 

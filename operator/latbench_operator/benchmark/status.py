@@ -5,7 +5,7 @@ from typing import Any
 
 from latbench.kube.api import Object
 from latbench.kube.status import BenchmarkStatus, Summary, TargetStatus
-from latbench.result.base import MOST_TEXT, clip
+from latbench.result.base import MAX_TEXT, clip
 from latbench.result.formatting import number, percentiles
 from latbench.result.run import Result, TargetResult, Verdict
 from latbench.result.stage import Latency
@@ -33,7 +33,7 @@ def _shortened(value: Any, most: int, field: str = "") -> Any:
 
 def _within_budget(status: BenchmarkStatus) -> BenchmarkStatus:
     """A character can take twelve bytes, so limits on the length of texts do not suffice."""
-    most = MOST_TEXT
+    most = MAX_TEXT
     while json_bytes(stored := status.stored()) > BUDGET_BYTES and (most := most // 2):
         status = BenchmarkStatus.model_validate(_shortened(stored, most) | {"abridged": True})
     return status

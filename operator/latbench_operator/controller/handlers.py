@@ -13,7 +13,7 @@ from latbench.spec.benchmark import GROUP, VERSION
 from latbench_operator.benchmark.cancel import SERIES
 from latbench_operator.benchmark.reconcile import expires_in_s, is_settled, reconcile
 from latbench_operator.controller.schedule_handlers import register_schedules
-from latbench_operator.controller.work_queue import Passes
+from latbench_operator.controller.work_queue import WorkQueue
 from latbench_operator.names import BENCHMARK, COMPONENT, RUN, label
 from latbench_operator.schedule.monitoring import Metrics
 from latbench_operator.settings import Settings
@@ -44,7 +44,7 @@ def kopf_settings() -> kopf.OperatorSettings:
 
 def register(api: Api, settings: Settings, metrics: Metrics) -> None:
     schedules = register_schedules(api, metrics)
-    benchmarks = Passes(partial(reconcile, api, settings))
+    benchmarks = WorkQueue(partial(reconcile, api, settings))
     unfinished: dict[str, set[str]] = defaultdict(set)
 
     def wake_all(namespace: str) -> None:

@@ -6,15 +6,15 @@ import kopf
 
 from latbench.kube.api import Api
 from latbench.spec.benchmark import GROUP, VERSION
-from latbench_operator.controller.work_queue import Passes
+from latbench_operator.controller.work_queue import WorkQueue
 from latbench_operator.names import label
 from latbench_operator.schedule.monitoring import Metrics
 from latbench_operator.schedule.reconcile import Schedules
 from latbench_operator.schedule.runs import SCHEDULE, is_active
 
 
-def register_schedules(api: Api, metrics: Metrics) -> Passes:
-    schedules = Passes(Schedules(api, metrics).reconcile)
+def register_schedules(api: Api, metrics: Metrics) -> WorkQueue:
+    schedules = WorkQueue(Schedules(api, metrics).reconcile)
 
     @kopf.on.event(GROUP, VERSION, "latencybenchmarkschedules")
     async def schedule_changed(namespace: str | None, name: str, **_: Any) -> None:

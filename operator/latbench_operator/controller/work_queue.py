@@ -11,12 +11,12 @@ from contextlib import suppress
 from latbench.kube.api import ApiError
 
 Key = tuple[str, str]
-_LEAST_PAUSE_S = 0.05
-_MOST_BACKOFF_S = 10
+_MIN_PAUSE_S = 0.05
+_MAX_BACKOFF_S = 10
 log = logging.getLogger(__name__)
 
 
-class Passes:
+class WorkQueue:
     """kopf's timers and daemons would add a finalizer, and stop for good after one failed write."""
 
     def __init__(self, reconcile: Callable[[str, str], float]) -> None:
@@ -50,8 +50,8 @@ class Passes:
             except Exception as error:
                 if not isinstance(error, ApiError) or error.status != 409:
                     log.warning("%s/%s: %s; trying again", *key, error, exc_info=not isinstance(error, ApiError))
-                pause_s, backoff_s = backoff_s, min(2 * backoff_s, _MOST_BACKOFF_S)
+                pause_s, backoff_s = backoff_s, min(2 * backoff_s, _MAX_BACKOFF_S)
             finally:
                 del self._started[key]
-            await asyncio.sleep(_LEAST_PAUSE_S)
+            await asyncio.sleep(_MIN_PAUSE_S)
         del self._loops[key]

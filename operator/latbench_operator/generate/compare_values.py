@@ -7,7 +7,7 @@ from typing import Annotated, Any
 from pydantic import Field
 
 from latbench.spec.base import FreeForm, Model, Name
-from latbench.spec.benchmark import MOST_TARGETS, BenchmarkSpec
+from latbench.spec.benchmark import MAX_TARGETS, BenchmarkSpec
 from latbench.spec.target import Price, Target
 from latbench.spec.vllm import Vllm
 
@@ -34,7 +34,7 @@ class PodMonitor(Model):
 class Values(BenchmarkSpec):
     model: str = ""
     vllm: Vllm | None = None
-    pools: Annotated[dict[Name, Pool], Field(max_length=MOST_TARGETS)] = {}
+    pools: Annotated[dict[Name, Pool], Field(max_length=MAX_TARGETS)] = {}
     targets: list[Target] = []
     schedule: Schedule | None = None
     pod_monitor: PodMonitor | None = None

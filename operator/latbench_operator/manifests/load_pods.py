@@ -1,6 +1,6 @@
 """The manifests of a target's coordinator and workers."""
 
-from latbench.driver import Assignment
+from latbench.driver import RunConfig
 from latbench.kube.api import Object
 from latbench.kube.channel import COORDINATOR_PORT
 from latbench.kube.gpus import GPU_PRODUCT_LABELS
@@ -10,8 +10,8 @@ from latbench.spec.target import Target
 from latbench_operator.manifests.archive_access import access
 from latbench_operator.manifests.mounts import CONTAINER, ca_mount, data_mount
 from latbench_operator.manifests.overlay import make_pod
-from latbench_operator.manifests.security import fence, rights
-from latbench_operator.names import Component, Family
+from latbench_operator.manifests.security import network_policy, rbac
+from latbench_operator.names import ChildNames, Component
 from latbench_operator.settings import Settings
 
 _KEY_VARIABLE = "LATBENCH_API_KEY"
@@ -56,10 +56,10 @@ _POD = {
 }
 
 
-def assign(spec: BenchmarkSpec, target: Target, settings: Settings) -> Assignment:
+def assign(spec: BenchmarkSpec, target: Target, settings: Settings) -> RunConfig:
     workers = sizing.workers_for(spec)
     headers = [header.name for header in target.headers or [] if header.value_from]
-    return Assignment(
+    return RunConfig(
         spec=spec,
         target=target.name,
         workers=min(workers, settings.limits.workers or workers),
@@ -73,7 +73,7 @@ def assign(spec: BenchmarkSpec, target: Target, settings: Settings) -> Assignmen
     )
 
 
-def _secret_variables(assignment: Assignment) -> list[Object]:
+def _secret_variables(assignment: RunConfig) -> list[Object]:
     target = assignment.target_spec
     credentials = {assignment.header_variables.get(header.name): header.value_from for header in target.headers or []}
     return [
@@ -105,7 +105,7 @@ def own_pod(
 
 
 def _pod(
-    child: Object, role: Component, assignment: Assignment, settings: Settings, args: list[str], *templates: Object
+    child: Object, role: Component, assignment: RunConfig, settings: Settings, args: list[str], *templates: Object
 ) -> Object:
     container = {
         "name": CONTAINER,
@@ -128,18 +128,20 @@ def _records(benchmark: Object, spec: BenchmarkSpec) -> Object:
     return access(benchmark, spec.archive, CONTAINER, "data" if shared else "archive")
 
 
-def worker(family: Family, assignment: Assignment, settings: Settings, index: int, coordinator_ip: str) -> Object:
-    child = family.child("Pod", "worker", f"worker-{index}")
+def worker(
+    child_names: ChildNames, assignment: RunConfig, settings: Settings, index: int, coordinator_ip: str
+) -> Object:
+    child = child_names.child("Pod", "worker", f"worker-{index}")
     no_token = {"spec": {"automountServiceAccountToken": False}}
     return _pod(child, "worker", assignment, settings, ["pod-worker", coordinator_ip, str(COORDINATOR_PORT)], no_token)
 
 
-def coordinator(family: Family, assignment: Assignment, settings: Settings, link: Object) -> list[Object]:
+def coordinator(child_names: ChildNames, assignment: RunConfig, settings: Settings, link: Object) -> list[Object]:
     """The coordinator's pod, after its rights and its fence. The link owns those, so they go when it does."""
-    spec, config_maps = assignment.spec, [family.name("link"), family.name("measurements")]
-    account = {"spec": {"serviceAccountName": family.name("coordinator"), "automountServiceAccountToken": True}}
-    templates = account, data_mount(spec).template, _records(family.benchmark, spec)
-    args = ["coordinator", family.namespace, *config_maps]
-    pod = _pod(family.child("Pod", "coordinator"), "coordinator", assignment, settings, args, *templates)
-    fences = [fence(family, link)] if settings.network_policy else []
-    return [*rights(family, pod["spec"].get("serviceAccountName"), config_maps, link), *fences, pod]
+    spec, config_maps = assignment.spec, [child_names.name("link"), child_names.name("measurements")]
+    account = {"spec": {"serviceAccountName": child_names.name("coordinator"), "automountServiceAccountToken": True}}
+    templates = account, data_mount(spec).template, _records(child_names.benchmark, spec)
+    args = ["coordinator", child_names.namespace, *config_maps]
+    pod = _pod(child_names.child("Pod", "coordinator"), "coordinator", assignment, settings, args, *templates)
+    network_policies = [network_policy(child_names, link)] if settings.network_policy else []
+    return [*rbac(child_names, pod["spec"].get("serviceAccountName"), config_maps, link), *network_policies, pod]

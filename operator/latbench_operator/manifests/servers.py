@@ -6,7 +6,7 @@ from latbench.plan import sizing
 from latbench.spec.benchmark import BenchmarkSpec
 from latbench.spec.vllm import IMAGE, Vllm
 from latbench_operator.manifests.overlay import make_pod, overlay
-from latbench_operator.names import Family
+from latbench_operator.names import ChildNames
 from latbench_operator.pods.parallel_sizes import sizes_in, sizes_of, tensor_groups
 from latbench_operator.pods.shell import with_arguments
 from latbench_operator.pods.state import DEFAULT_PORT, container_port, gpu_limits, main_container
@@ -130,7 +130,7 @@ def _command_line(vllm: Vllm, base: Object, template: Object) -> Object:
     return {"name": CONTAINER, "command": extended[:length] or None, "args": extended[length:]}
 
 
-def server_pods(family: Family, spec: BenchmarkSpec, vllm: Vllm, deployment: Object | None) -> list[Object]:
+def server_pods(child_names: ChildNames, spec: BenchmarkSpec, vllm: Vllm, deployment: Object | None) -> list[Object]:
     """Raises BadInput where the server would not run as the spec asks."""
     base = _cloned(vllm, deployment["spec"]["template"]) if deployment else _fresh(vllm)
     # Frees the GPUs even if the operator is gone. It may have to sit out every other target's run before its own.
@@ -139,5 +139,6 @@ def server_pods(family: Family, spec: BenchmarkSpec, vllm: Vllm, deployment: Obj
     if command_line := _command_line(vllm, base, overlay(*templates)):
         templates.append({"spec": {"containers": [command_line]}})
     return [
-        make_pod(family.child("Pod", "server", f"server-{n}"), deadline_s, *templates) for n in range(vllm.replicas)
+        make_pod(child_names.child("Pod", "server", f"server-{n}"), deadline_s, *templates)
+        for n in range(vllm.replicas)
     ]

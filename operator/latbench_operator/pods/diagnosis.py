@@ -17,16 +17,16 @@ MISSING_S = 5
 _QUOTA_S = 30
 _PULL_S = 60
 FORBIDDEN_S = 300
-_MOST_LOG_BYTES = 1500
+_MAX_LOG_BYTES = 1500
 
 
 @dataclass(frozen=True)
 class Wait:
     reason: str
     message: str
-    patience_s: float | None
+    timeout_s: float | None
     """After this long the wait is the target's fault. None: another target's deadline bounds it."""
-    crowded: bool = False
+    lacks_capacity: bool = False
     """Whether it can end when other pods make room."""
     log: list[str] | None = None
     polled: bool = False
@@ -36,7 +36,7 @@ class Wait:
         return Fault(reason=self.reason, message=clip(self.message, 600), log=self.log)
 
 
-def ending(pod: Object) -> Wait | None:
+def pod_failure(pod: Object) -> Wait | None:
     """How a pod that we started has ended, if it has. A sidecar can keep the pod alive past its main container."""
     role = label(pod, COMPONENT).capitalize()
     subject = f"{role.lower()} pod {name_of(pod)}"
@@ -51,7 +51,7 @@ def ending(pod: Object) -> Wait | None:
     if not (end := termination(pod) or next(iter(failed_init), {})):
         return Wait(f"{role}Lost", f"{subject} has failed", 0) if pod["status"]["phase"] == "Failed" else None
     output = masked_output(end.get("message", ""), pod)
-    tail = output.encode()[-_MOST_LOG_BYTES:].decode(errors="ignore")
+    tail = output.encode()[-_MAX_LOG_BYTES:].decode(errors="ignore")
     log = [line for line in tail.splitlines() if line.strip()][-20:]
     if end.get("reason") == "OOMKilled":
         return Wait(f"{role}OutOfMemory", f"{subject} ran out of memory; raise its limit in podTemplate", 0, log=log)
@@ -62,7 +62,7 @@ def ending(pod: Object) -> Wait | None:
     return Wait(f"{role}Crashed", f"{subject} exited with code {end['exitCode']}{last}", 0, log=log or None)
 
 
-def _holdup(pod: Object, scheduling_s: float, starting_s: float) -> Wait:
+def pending_reason(pod: Object, scheduling_s: float, starting_s: float) -> Wait:
     subject = f"{label(pod, COMPONENT)} pod {name_of(pod)}"
     if not is_placed(pod):
         if not (why := condition(pod, "PodScheduled").get("message")):
@@ -71,14 +71,14 @@ def _holdup(pod: Object, scheduling_s: float, starting_s: float) -> Wait:
             return Wait("MissingReference", f"{subject} cannot start: {why}", MISSING_S)
         if label(pod, COMPONENT) != "server" and "affinity" in why:
             why += " Load pods stay off GPU nodes unless podTemplate sets another node affinity."
-        crowded = "Insufficient" in why or "Too many pods" in why
-        return Wait("Unschedulable", f"{subject} has no node: {why}", scheduling_s, crowded)
+        lacks_capacity = "Insufficient" in why or "Too many pods" in why
+        return Wait("Unschedulable", f"{subject} has no node: {why}", scheduling_s, lacks_capacity)
     for status in (*pod["status"].get("initContainerStatuses", []), *pod["status"].get("containerStatuses", [])):
         waiting = status["state"].get("waiting", {})
         reason, why = waiting.get("reason", ""), waiting.get("message", "")
         if "Image" in reason:
-            patience_s = _PULL_S if "Pull" in reason and "Never" not in reason else 0
-            return Wait("ImagePullFailed", f"{subject} cannot get image {status['image']}: {why}", patience_s)
+            timeout_s = _PULL_S if "Pull" in reason and "Never" not in reason else 0
+            return Wait("ImagePullFailed", f"{subject} cannot get image {status['image']}: {why}", timeout_s)
         if reason.startswith("CreateContainer"):
             return Wait(
                 "MissingReference" if "Config" in reason else reason, f"{subject} cannot start: {why}", MISSING_S
@@ -89,16 +89,16 @@ def _holdup(pod: Object, scheduling_s: float, starting_s: float) -> Wait:
     return Wait("ContainerCreating", f"{subject} is pulling its image or mounting its volumes; {hint}", starting_s)
 
 
-def worst(pods: list[Object], scheduling_s: float, starting_s: float) -> Wait:
+def most_severe(pods: list[Object], scheduling_s: float, starting_s: float) -> Wait:
     """The gravest reason that these pods are not ready."""
-    waits = [ending(pod) or _holdup(pod, scheduling_s, starting_s) for pod in pods]
-    return min(waits, key=lambda wait: (wait.patience_s, wait.reason != "Unschedulable", wait.reason))
+    waits = [pod_failure(pod) or pending_reason(pod, scheduling_s, starting_s) for pod in pods]
+    return min(waits, key=lambda wait: (wait.timeout_s, wait.reason != "Unschedulable", wait.reason))
 
 
 def refusal(status: int, message: str) -> Wait:
     """Why the API server would not do as it was asked."""
     if "exceeded quota" in message:
-        return Wait("QuotaExceeded", message, _QUOTA_S, crowded=True, polled=True)
+        return Wait("QuotaExceeded", message, _QUOTA_S, lacks_capacity=True, polled=True)
     if status == 403 and re.search(r"cannot \w+ resource|attempting to grant", message):
         return Wait("Forbidden", f"{message}; restore the operator's permissions", FORBIDDEN_S, polled=True)
     # An admission webhook that is down gives a 500, and may come back.

@@ -7,12 +7,12 @@ from latbench.kube.api import Object
 from latbench.kube.channel import Downtime
 from latbench.result.run import Fault, TargetResult
 from latbench.result.stage import Problem, StageResult
-from latbench_operator.names import moment
+from latbench_operator.names import parse_time
 from latbench_operator.pods import diagnosis
 from latbench_operator.pods.state import termination
 
 # Kubernetes gives a crash's time to the second. Failed requests tell on which side of a stage's end it lay.
-_CRASH_DOUBT_S = 2
+_CRASH_UNCERTAINTY_S = 2
 
 
 def _mark(stages: list[StageResult], problem: Problem) -> None:
@@ -36,7 +36,7 @@ def mark_crash(target: TargetResult, pod: str, downtime: Downtime) -> None:
     touched = [
         stage
         for stage in target.stages
-        if stage.window.drained > downtime.start - (_CRASH_DOUBT_S if stage.requests.failed else 0)
+        if stage.window.drained > downtime.start - (_CRASH_UNCERTAINTY_S if stage.requests.failed else 0)
         and stage.window.start < (downtime.end or math.inf)
     ]
     _mark(touched, problem)
@@ -46,10 +46,10 @@ def mark_crash(target: TargetResult, pod: str, downtime: Downtime) -> None:
 
 def note_end(target: TargetResult, server: Object) -> None:
     """A managed server that crashed before the last reply adds its log."""
-    stopped = moment(termination(server).get("finishedAt"))
+    stopped = parse_time(termination(server).get("finishedAt"))
     if stopped and stopped.timestamp() > (target.ended or math.inf):
         return
-    if not (end := diagnosis.ending(server)) or end.reason not in ("ServerCrashed", "ServerOutOfMemory"):
+    if not (end := diagnosis.pod_failure(server)) or end.reason not in ("ServerCrashed", "ServerOutOfMemory"):
         return
     if not target.stages:
         target.error = end.fault()

@@ -28,14 +28,14 @@ class Endpoint:
         port = named.get(self.port) if isinstance(self.port, str) else self.port
         return base_url(self.scheme, pod["status"]["podIP"], port or container_port(pod))
 
-    def shared_things(self, namespace: str) -> set[str]:
+    def shared_resources(self, namespace: str) -> set[str]:
         """Two targets share a server if these overlap: its host, and the workloads that own its pods."""
-        things = {workload(pod)[1] for pod in self.pods}
+        resources = {workload(pod)[1] for pod in self.pods}
         if self.url:
             parts = urlsplit(self.url)
             host = re.sub(rf"\.{namespace}(\.svc(\..*)?)?$", "", parts.hostname or "")
-            things.add(f"{host}:{parts.port or (443 if parts.scheme == 'https' else 80)}")
-        return things
+            resources.add(f"{host}:{parts.port or (443 if parts.scheme == 'https' else 80)}")
+        return resources
 
 
 def missing(kind: str, namespace: str, name: str) -> Wait:

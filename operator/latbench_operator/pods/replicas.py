@@ -1,9 +1,9 @@
 """Follows a target's pods through a run: which of them serve, and whether one was taken away."""
 
-from latbench.driver import Eviction, Surroundings
+from latbench.driver import Eviction, TargetState
 from latbench.kube.api import Object
-from latbench.kube.channel import Downtime, Link, Replica
-from latbench_operator.names import moment, name_of
+from latbench.kube.channel import ControlChannel, Downtime, Replica
+from latbench_operator.names import name_of, parse_time
 from latbench_operator.pods.endpoints import Endpoint
 from latbench_operator.pods.state import eviction, is_ready, main_status, termination, true_since
 
@@ -22,7 +22,7 @@ def _left_after(pod: Object | None, looked_at: float) -> float:
         return looked_at
     if disrupted := true_since(pod, "DisruptionTarget"):
         return disrupted.timestamp()
-    gone_by = moment(pod["metadata"].get("deletionTimestamp"))
+    gone_by = parse_time(pod["metadata"].get("deletionTimestamp"))
     return gone_by.timestamp() - pod["metadata"].get("deletionGracePeriodSeconds", 0) if gone_by else looked_at
 
 
@@ -37,7 +37,7 @@ def with_crashes(replica: Replica, pod: Object, looked_at: float) -> Replica:
     if _is_leaving(pod):
         return replica
     if deaths > replica.deaths and (end := termination(pod) or termination(pod, "lastState")):
-        crashed = moment(end.get("finishedAt")) if deaths == replica.deaths + 1 else None
+        crashed = parse_time(end.get("finishedAt")) if deaths == replica.deaths + 1 else None
         start = crashed.timestamp() + 1 if crashed else looked_at  # Kubernetes rounds down to the second.
         how = "out of memory" if end.get("reason") == "OOMKilled" else f"exit code {end['exitCode']}"
         downtime = Downtime(how=how, start=downtime.start if downtime else start)
@@ -55,9 +55,9 @@ def _urls(endpoint: Endpoint, ready: dict[str, str], before: list[str]) -> list[
     return [url for url in before if url in held] or [_NOWHERE]
 
 
-def follow(endpoint: Endpoint, wanted: int | None, link: Link, looked_at: float) -> Link:
+def follow(endpoint: Endpoint, wanted: int | None, link: ControlChannel, looked_at: float) -> ControlChannel:
     """`wanted` is the replicas that the pods' workloads ask for, if known. The link describes the time `looked_at`."""
-    before = link.surroundings or Surroundings(urls=[])
+    before = link.surroundings or TargetState(urls=[])
     pods = {pod["metadata"]["uid"]: pod for pod in sorted(endpoint.pods, key=name_of)}
     serving = [pod for pod in pods.values() if is_ready(pod) and not _is_leaving(pod)]
     counted = {name: replica.uid for name, replica in link.seen.items() if replica.uid}
@@ -69,7 +69,7 @@ def follow(endpoint: Endpoint, wanted: int | None, link: Link, looked_at: float)
     )
     evictions = [Eviction(pod=name, after=_left_after(pod, looked_at)) for name, pod in gone.items() if not scaled_in]
     ready = {name_of(pod): endpoint.pod_url(pod) for pod in serving}
-    surroundings = Surroundings(
+    surroundings = TargetState(
         urls=_urls(endpoint, ready, before.urls),
         server_name=None if endpoint.url else endpoint.server_name,
         pods=ready,
@@ -80,4 +80,4 @@ def follow(endpoint: Endpoint, wanted: int | None, link: Link, looked_at: float)
     for pod in serving:
         if not (known := seen.get(name_of(pod), Replica())).uid:
             seen[name_of(pod)] = Replica(uid=pod["metadata"]["uid"], deaths=_deaths(pod), downtime=known.downtime)
-    return Link(surroundings=surroundings, seen=seen, replicas=max(link.replicas - len(gone), wanted or 0))
+    return ControlChannel(surroundings=surroundings, seen=seen, replicas=max(link.replicas - len(gone), wanted or 0))

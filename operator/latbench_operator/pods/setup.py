@@ -7,10 +7,10 @@ from textwrap import TextWrapper
 from latbench.kube.api import Object
 from latbench.kube.gpus import GPU_PRODUCT_LABELS
 from latbench.redaction import masked
-from latbench.result.base import MOST_TEXT, clip
+from latbench.result.base import MAX_TEXT, clip
 from latbench.result.run import ColdStart, Setup
 from latbench.spec.vllm import Vllm
-from latbench_operator.names import moment
+from latbench_operator.names import parse_time
 from latbench_operator.pods.parallel_sizes import gpus_per_model_copy, sizes_of
 from latbench_operator.pods.shell import effective_words
 from latbench_operator.pods.state import gpu_limits, main_container, main_status, true_since
@@ -27,8 +27,8 @@ def _command_line(container: Object) -> list[str] | None:
     values = masked_values(container)
     words = masked(effective_words([expand(word, values) for word in command_words(container)]))
     # A result cuts each text short, and a script's flags are at its end.
-    wrapper = TextWrapper(MOST_TEXT, break_long_words=False, break_on_hyphens=False)
-    parts = [part for word in words for part in (wrapper.wrap(word) if len(word) > MOST_TEXT else [word])]
+    wrapper = TextWrapper(MAX_TEXT, break_long_words=False, break_on_hyphens=False)
+    parts = [part for word in words for part in (wrapper.wrap(word) if len(word) > MAX_TEXT else [word])]
     return parts[:_MAX_ARGS] or None
 
 
@@ -80,10 +80,10 @@ def _cold_start(pod: Object) -> ColdStart:
     """Kubernetes keeps these times to the second. Init containers, which often fetch the model, count as its load."""
     statuses = [*pod["status"].get("initContainerStatuses", []), main_status(pod)]
     states = [state for status in statuses for state in status.get("state", {}).values()]
-    started = moment(min((state["startedAt"] for state in states if state.get("startedAt")), default=None))
+    started = parse_time(min((state["startedAt"] for state in states if state.get("startedAt")), default=None))
     scheduled = true_since(pod, "PodScheduled")
     return ColdStart(
-        scheduling_seconds=_seconds(moment(pod["metadata"]["creationTimestamp"]), scheduled),
+        scheduling_seconds=_seconds(parse_time(pod["metadata"]["creationTimestamp"]), scheduled),
         image_pull_seconds=_seconds(scheduled, started),
         model_load_seconds=_seconds(started, true_since(pod, "Ready")),
     )

@@ -4,7 +4,7 @@ from datetime import datetime
 
 from latbench.kube.api import Object
 from latbench.kube.gpus import gpu_counts
-from latbench_operator.names import label, moment
+from latbench_operator.names import label, parse_time
 
 DEFAULT_PORT = 8000
 
@@ -57,7 +57,7 @@ def condition(pod: Object, kind: str) -> Object:
 
 def true_since(pod: Object, kind: str) -> datetime | None:
     found = condition(pod, kind)
-    return moment(found.get("lastTransitionTime")) if found.get("status") == "True" else None
+    return parse_time(found.get("lastTransitionTime")) if found.get("status") == "True" else None
 
 
 def is_live(pod: Object) -> bool:
@@ -70,7 +70,7 @@ def is_ready(pod: Object) -> bool:
 
 def may_run(pod: Object, now: datetime) -> bool:
     """Whether its main container may still be running. A node kills it by the time in deletionTimestamp."""
-    gone_by = moment(pod["metadata"].get("deletionTimestamp")) or now
+    gone_by = parse_time(pod["metadata"].get("deletionTimestamp")) or now
     return pod["status"]["phase"] == "Running" and not termination(pod) and now <= gone_by
 
 

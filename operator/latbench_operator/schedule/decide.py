@@ -61,7 +61,7 @@ def decide(
     return Decision(start, missed, bool(pending), last, token, next_slot)
 
 
-def surplus(spec: ScheduleSpec, runs: list[Object]) -> list[Object]:
+def runs_to_prune(spec: ScheduleSpec, runs: list[Object]) -> list[Object]:
     """The finished runs beyond the history limits."""
     ended = [(status.finished_at, status.phase, run) for run in runs if (status := status_of(run)).finished_at]
     ended.sort(key=lambda each: each[0], reverse=True)

@@ -9,7 +9,7 @@ from prometheus_client.core import GaugeMetricFamily
 
 from latbench import __version__
 from latbench.regression.findings import judge
-from latbench.regression.history import Entry, History
+from latbench.regression.history import History, RunRecord
 from latbench.regression.record import unresolved
 from latbench.spec.gate import Gate
 from latbench.spec.schedule import ScheduleSpec
@@ -38,7 +38,7 @@ _NAMES = {
 Sample = tuple[str, dict[str, str], float]
 
 
-def _figures(entry: Entry, history: History, settings: Gate) -> Iterator[Sample]:
+def _figures(entry: RunRecord, history: History, settings: Gate) -> Iterator[Sample]:
     for reading in entry.readings:
         place = {"target": reading.target, "stage": reading.stage}
         for figure, value in reading.values.items():

@@ -10,8 +10,8 @@ from latbench.kube.api import Api, Object
 from latbench.kube.history import ACCEPT, change_history, history_version
 from latbench.kube.status import status_of
 from latbench.kube.storage import read_result
-from latbench.regression.history import MOST_RUNS, Entry, History
-from latbench.regression.record import entry_of, unresolved
+from latbench.regression.history import MAX_RUNS, History, RunRecord
+from latbench.regression.record import run_record_of, unresolved
 from latbench.spec.schedule import ScheduleSpec
 from latbench_operator.names import name_of
 from latbench_operator.schedule.decide import annotation
@@ -22,29 +22,29 @@ HISTORY_THREAD = ThreadPoolExecutor(1)
 Keys = list[tuple[datetime, str]]
 
 
-class Notice(NamedTuple):
+class Event(NamedTuple):
     reason: str
     message: str
     warning: bool = False
 
 
 @dataclass(frozen=True)
-class Account:
+class HistorySummary:
     """All that a pass needs of a history. It is small enough to keep, and holds for as long as its source does."""
 
     source: tuple[object, ...]
     keys: Keys
     """Each run's end and name, oldest first."""
     accepted: set[str]
-    last: Entry | None
-    unresolved: Entry | None
+    last: RunRecord | None
+    unresolved: RunRecord | None
     can_accept_last: bool
     samples: list[Sample]
 
 
 def _unrecorded(runs: list[Object], keys: Keys) -> list[Object]:
     # A kept run can be older than anything that a full history still has.
-    oldest = keys[-MOST_RUNS][0] if len(keys) >= MOST_RUNS else None
+    oldest = keys[-MAX_RUNS][0] if len(keys) >= MAX_RUNS else None
     latest = {name: at for at, name in keys}
 
     def is_missing(run: Object) -> bool:
@@ -57,35 +57,35 @@ def _unrecorded(runs: list[Object], keys: Keys) -> list[Object]:
     return list(filter(is_missing, runs))
 
 
-def _entry(api: Api, run: Object) -> Entry:
+def _entry(api: Api, run: Object) -> RunRecord:
     status, cause = status_of(run), None
     try:
         if result := read_result(api, run):
-            return entry_of(result)
+            return run_record_of(result)
     except CannotMeasure as error:
         cause = {"reason": error.reason, "summary": str(error)}
     reason = next((condition.reason for condition in status.conditions if condition.type == "Passed"), "NoResult")
-    ending = {"name": name_of(run), "finishedAt": status.finished_at, "phase": "Error", "reason": reason}
-    return Entry.model_validate(ending | (cause or {"summary": status.message or ""}))
+    pod_failure = {"name": name_of(run), "finishedAt": status.finished_at, "phase": "Error", "reason": reason}
+    return RunRecord.model_validate(pod_failure | (cause or {"summary": status.message or ""}))
 
 
-def _extended(api: Api, history: History, runs: list[Object], accept: str | None) -> tuple[History, list[Notice]]:
+def _extended(api: Api, history: History, runs: list[Object], accept: str | None) -> tuple[History, list[Event]]:
     keys = [entry.key for entry in history.runs]
     entries = [entry for run in _unrecorded(runs, keys) if (entry := _entry(api, run)).key not in keys]
     history, notices = history.merged(entries), []
     for entry in entries:
         reason = "Regressed" if entry.regressed else f"Run{entry.phase}"
-        notices.append(Notice(reason, f"{entry.name}: {entry.summary}", entry.phase in ("Failed", "Error")))
+        notices.append(Event(reason, f"{entry.name}: {entry.summary}", entry.phase in ("Failed", "Error")))
     named = [entry for entry in history.runs if entry.name == accept and entry.can_be_accepted]
     # The annotation stays, and must not also accept what that benchmark measures when it is run again.
     if accept and named and not any(entry.accepted for entry in named):
         history = history.accepting(accept)
-        notices.append(Notice("Accepted", f"{accept} is the new baseline"))
+        notices.append(Event("Accepted", f"{accept} is the new baseline"))
     return history, notices
 
 
-def _store(api: Api, schedule: Object, spec: ScheduleSpec, runs: list[Object]) -> tuple[Account, list[Notice]]:
-    notices: list[Notice] = []
+def _store(api: Api, schedule: Object, spec: ScheduleSpec, runs: list[Object]) -> tuple[HistorySummary, list[Event]]:
+    notices: list[Event] = []
 
     def change(history: History) -> History:
         history, notices[:] = _extended(api, history, runs, annotation(schedule, ACCEPT))
@@ -95,7 +95,7 @@ def _store(api: Api, schedule: Object, spec: ScheduleSpec, runs: list[Object]) -
     created = datetime.fromisoformat(schedule["metadata"]["creationTimestamp"])
     entries = history.runs[-1] if history.runs else None, unresolved(history, spec.template)
     last, red = (entry and entry.model_copy(update={"readings": [], "setups": {}, "unjudged": {}}) for entry in entries)
-    account = Account(
+    account = HistorySummary(
         source=_source(schedule, version),
         keys=[entry.key for entry in history.runs],
         accepted={entry.name for entry in history.runs if entry.accepted},
@@ -112,8 +112,8 @@ def _source(schedule: Object, version: str | None) -> tuple[object, ...]:
 
 
 def record(
-    api: Api, schedule: Object, spec: ScheduleSpec, runs: list[Object], known: Account | None
-) -> tuple[Account, list[Notice]]:
+    api: Api, schedule: Object, spec: ScheduleSpec, runs: list[Object], known: HistorySummary | None
+) -> tuple[HistorySummary, list[Event]]:
     """The history is loaded only if `known` is out of date. The notices are of what this call has stored."""
     source = _source(schedule, history_version(api, schedule["metadata"]["namespace"], name_of(schedule)))
     if known and known.source == source and not _unrecorded(runs, known.keys):

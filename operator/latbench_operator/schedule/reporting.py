@@ -5,21 +5,21 @@ from datetime import datetime
 from latbench.kube.api import Object
 from latbench.kube.history import ACCEPT
 from latbench.regression.gate import GATE_REASONS
-from latbench.regression.history import Entry
+from latbench.regression.history import RunRecord
 from latbench.spec.schedule import ScheduleSpec
 from latbench_operator.events import conditions
 from latbench_operator.names import name_of
 from latbench_operator.schedule.decide import Decision, annotation
-from latbench_operator.schedule.recording import Account
+from latbench_operator.schedule.recording import HistorySummary
 from latbench_operator.schedule.status import LastRun, ScheduleStatus
 
 
-def _with_accept_command(schedule: Object, run: Entry) -> str:
+def _with_accept_command(schedule: Object, run: RunRecord) -> str:
     where = f"{name_of(schedule)} -n {schedule['metadata']['namespace']}"
     return f"{run.summary[:600]}. To accept it: kubectl annotate lbs {where} --overwrite {ACCEPT}={run.name}"
 
 
-def _findings(schedule: Object, account: Account, now: datetime) -> ScheduleStatus:
+def _findings(schedule: Object, account: HistorySummary, now: datetime) -> ScheduleStatus:
     status = ScheduleStatus(history_runs=len(account.keys), message="No run has finished yet")
     passed, reason = None, "NoRuns"
     if last := account.last:
@@ -40,13 +40,13 @@ def _findings(schedule: Object, account: Account, now: datetime) -> ScheduleStat
 
 
 def running(
-    schedule: Object, spec: ScheduleSpec, account: Account, step: Decision, active: str | None, now: datetime
+    schedule: Object, spec: ScheduleSpec, account: HistorySummary, decision: Decision, active: str | None, now: datetime
 ) -> ScheduleStatus:
     status = _findings(schedule, account, now)
-    status.active, status.last_run_now = active, step.last_run_now
-    status.last_schedule_time, status.next_schedule_time = step.last_schedule_time, step.next_slot
+    status.active, status.last_run_now = active, decision.last_run_now
+    status.last_schedule_time, status.next_schedule_time = decision.last_schedule_time, decision.next_slot
     reason, message = ("Suspended", "No scheduled run starts") if spec.suspend else ("Scheduled", "Runs start on time")
-    if step.waiting:
+    if decision.waiting:
         reason, message = "Waiting", f"A run is due, and waits for {active} to finish"
     if (name := annotation(schedule, ACCEPT)) and name not in account.accepted:
         message += f". {ACCEPT} names {name[:63]}, which is no valid run in the history"
