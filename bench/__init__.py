@@ -1,1 +1,1 @@
-"""Measures how far the latencies that latbench and its peers report are from the truth. See docs/benchmark.md."""
+"""Measures how far latbench and its peers are from the true latencies. See docs/contributing/benchmark.md."""

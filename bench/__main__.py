@@ -1,13 +1,13 @@
-"""Measures the chosen parts, then rewrites the tables and the plot of docs/benchmark.md from all stored runs."""
+"""Measures the chosen parts, then rewrites the tables and the plot of the benchmark page from all stored runs."""
 
 import argparse
 import time
 from datetime import UTC, datetime
 
-from bench.ledger import TOOLS, RecordStore, save_runs
 from bench.machine import machine_name
 from bench.page import write_page
 from bench.parts import PARTS
+from bench.run_store import TOOLS, RunStore, save_runs
 
 UNFINISHED = 75
 
@@ -29,11 +29,11 @@ def main():
     options = parser.parse_args()
     if unknown := set(options.parts) - set(PARTS):
         parser.error(f"no part is named {', '.join(unknown)}; choose from {', '.join(PARTS)}")
-    ledger = RecordStore(machine_name(), tuple(options.tools), options.since, time.monotonic() + options.stop_after)
+    run_store = RunStore(machine_name(), tuple(options.tools), options.since, time.monotonic() + options.stop_after)
     for name in options.parts or PARTS:
-        PARTS[name](ledger)
+        PARTS[name](run_store)
     shown = write_page()
-    if ledger.unfinished:
+    if run_store.unfinished:
         return UNFINISHED
     if not options.parts and options.tools:
         save_runs(shown)  # drops runs at rates that the ladders no longer reach

@@ -1,16 +1,16 @@
-"""Rewrites the generated parts of docs/benchmark.md."""
+"""Rewrites the generated parts of docs/contributing/benchmark.md."""
 
 from collections import Counter
 
-from bench.ledger import RecordStore, read_runs
 from bench.parts import PARTS, conditions
 from bench.plot import plot
+from bench.run_store import RunStore, read_runs
 from support.benchmark_page import PAGE, fill
 
 
-def _table(part, record_stores):
+def _table(part, run_stores):
     """Each machine's rows under its name, which a table of the main machine alone does without."""
-    tables = {ledger.machine: part(ledger) for ledger in record_stores}
+    tables = {run_store.machine: part(run_store) for run_store in run_stores}
     main, *others = tables.values()
     if not any(rows for _, *rows in others):
         return main
@@ -20,10 +20,10 @@ def _table(part, record_stores):
 
 def write_page():
     """Returns the runs that the page shows. The main machine is the one with the most runs."""
-    record_stores = [
-        RecordStore(machine) for machine, _ in Counter(run["machine"] for run in read_runs().values()).most_common()
+    run_stores = [
+        RunStore(machine) for machine, _ in Counter(run["machine"] for run in read_runs().values()).most_common()
     ]
     for name, part in (PARTS | {"conditions": conditions}).items():
-        fill(name, _table(part, record_stores))
-    PAGE.with_suffix(".svg").write_text(plot(record_stores[0]))
-    return {key: run for ledger in record_stores for key, run in ledger.used.items()}
+        fill(name, _table(part, run_stores))
+    PAGE.with_suffix(".svg").write_text(plot(run_stores[0]))
+    return {key: run for run_store in run_stores for key, run in run_store.used.items()}

@@ -1,9 +1,9 @@
-"""The parts of the benchmark. Each asks the ledger for the runs that it needs and returns its table, head first."""
+"""The parts of the benchmark. Each asks the run store for the runs that it needs and returns its table, head first."""
 
 from dataclasses import replace
 
 from bench.figures import ACCURATE_MS, held, kept_rate, middle, spread, values, verdict, worst_error_ms
-from bench.ledger import TOOLS
+from bench.run_store import TOOLS
 from bench.trial import Load
 
 RATES = (20, 222, 750)
@@ -17,23 +17,23 @@ def _far_off(run):
     return worst_error_ms(run) > FAR_OFF_MS or not kept_rate(run)
 
 
-def _at_rate(ledger, tool, rate):
+def _at_rate(run_store, tool, rate):
     if tool in RIVALS:
-        return ledger.runs(tool, Load(rate=rate), repeats=3)
-    first = ledger.runs(tool, Load(rate=rate))
-    return ledger.runs(tool, Load(rate=rate), repeats=2) if all(worst_error_ms(run) < 20 for run in first) else first
+        return run_store.runs(tool, Load(rate=rate), repeats=3)
+    first = run_store.runs(tool, Load(rate=rate))
+    return run_store.runs(tool, Load(rate=rate), repeats=2) if all(worst_error_ms(run) < 20 for run in first) else first
 
 
-def accuracy_runs(ledger, tool):
+def accuracy_runs(run_store, tool):
     """Runs by rate. A tool that is far off at the middle rate is spared the highest."""
     low, medium, high = RATES
-    by_rate = {rate: _at_rate(ledger, tool, rate) for rate in (low, medium)}
+    by_rate = {rate: _at_rate(run_store, tool, rate) for rate in (low, medium)}
     if not all(map(_far_off, by_rate[medium])):
-        by_rate[high] = _at_rate(ledger, tool, high)
+        by_rate[high] = _at_rate(run_store, tool, high)
     return by_rate
 
 
-def accuracy(ledger):
+def accuracy(run_store):
     rows = [
         [
             TOOLS[tool].title,
@@ -44,20 +44,20 @@ def accuracy(ledger):
             middle(runs, "client_cpu_percent"),
         ]
         for tool in TOOLS
-        for rate, runs in accuracy_runs(ledger, tool).items()
+        for rate, runs in accuracy_runs(run_store, tool).items()
         if runs
     ]
     return [["Client", "Asked/s", "Sent/s", "p50 TTFT error", "p99 TTFT error", "p99 E2E error", "CPU %"], *rows]
 
 
-def _climb(ledger, tool):
+def _climb(run_store, tool):
     """The highest rate held, or 0, and the runs at the next rate of the ladder."""
     start = LADDER.index(RATES[-1])
-    while start >= 0 and not held(_at_rate(ledger, tool, LADDER[start])):
+    while start >= 0 and not held(_at_rate(run_store, tool, LADDER[start])):
         start -= 1
     best = LADDER[start] if start >= 0 else 0
     for rate in LADDER[start + 1 :]:
-        if not held(runs := _at_rate(ledger, tool, rate)):
+        if not held(runs := _at_rate(run_store, tool, rate)):
             return best, runs
         best = rate
     return best, []
@@ -67,11 +67,11 @@ def _errors(runs, form=spread):
     return [form(runs, "error_ms", metric, "p99") for metric in ("ttft", "e2e")]
 
 
-def capacity(ledger):
+def capacity(run_store):
     rows = []
     for tool in RIVALS:
-        best, beyond = _climb(ledger, tool)
-        for outcome, runs in ("highest held", _at_rate(ledger, tool, best) if best else []), ("not held", beyond):
+        best, beyond = _climb(run_store, tool)
+        for outcome, runs in ("highest held", _at_rate(run_store, tool, best) if best else []), ("not held", beyond):
             if runs:
                 strain = [middle(runs, f"{side}_cpu_percent") for side in ("client", "referee")]
                 strain += [middle(runs, "true_ms", "ttft", "p50"), verdict(runs) if tool == "latbench" else ""]
@@ -81,7 +81,7 @@ def capacity(ledger):
     return [head, *rows]
 
 
-def scale(ledger):
+def scale(run_store):
     columns = {
         "p99 send lag": ["lag_p99_ms"],
         "Coordinator CPU %": ["command_cpu_percent"],
@@ -90,17 +90,17 @@ def scale(ledger):
         "Referee CPU %": ["referee_cpu_percent"],
     }
     rows = []
-    for workers in WORKERS if ledger.runs("latbench", Load(rate=2 * RATES[-1], workers=2)) else ():
-        if runs := ledger.runs("latbench", Load(rate=workers * RATES[-1], workers=workers), repeats=3):
+    for workers in WORKERS if run_store.runs("latbench", Load(rate=2 * RATES[-1], workers=2)) else ():
+        if runs := run_store.runs("latbench", Load(rate=workers * RATES[-1], workers=workers), repeats=3):
             sent = [workers, middle(runs, "sent_per_s"), "yes" if held(runs) else "no"]
             rows.append([*sent, *_errors(runs), *(middle(runs, *path) for path in columns.values()), verdict(runs)])
     return [["Workers", "Sent/s", "Held", "p99 TTFT error", "p99 E2E error", *columns, "Own verdict"], *rows]
 
 
-def _own_table(ledger, loads, repeats):
+def _own_table(run_store, loads, repeats):
     rows = []
     for name, load in loads.items():
-        if not (runs := ledger.runs("latbench", load, repeats)):
+        if not (runs := run_store.runs("latbench", load, repeats)):
             continue
         errors = _errors(runs, middle)
         joined = [middle(runs, "request_error_p99_ms", metric) for metric in ("ttft", "e2e")]
@@ -110,14 +110,14 @@ def _own_table(ledger, loads, repeats):
     return [head, *rows]
 
 
-def requests(ledger):
+def requests(run_store):
     loads = {f"{rate}/s": Load(rate=rate) for rate in sorted({*RATES, 350, 500})}  # those two show where ITL is sampled
     loads["222/s over TLS"] = Load(rate=222, server={"tls": True})
     loads["222/s, delays varied by ±50%"] = Load(rate=222, server={"jitter": 0.5})
-    return _own_table(ledger, loads, repeats=3)
+    return _own_table(run_store, loads, repeats=3)
 
 
-def shapes(ledger):
+def shapes(run_store):
     base = Load(rate=222, seconds=5)
     loads = {
         "32,000-token prompts, 100/s": replace(base, rate=100, prompt_tokens=32_000),
@@ -131,10 +131,10 @@ def shapes(ledger):
         "Not streamed, 750/s": replace(base, rate=750, stream=False),
         "Closed loop, 256 streams": replace(base, rate=None, concurrency=256),
     }
-    return _own_table(ledger, loads, repeats=1)
+    return _own_table(run_store, loads, repeats=1)
 
 
-def footprint(ledger):
+def footprint(run_store):
     loads = {
         "750/s for 7 s": Load(rate=750, seconds=7),
         "750/s for 70 s": Load(rate=750, seconds=70),
@@ -142,7 +142,7 @@ def footprint(ledger):
     }
     rows, paths = [], [["most_open_streams"], ["peak_mb", "child"], ["peak_mb", "command"], ["first_request_s"]]
     for name, load in loads.items():
-        if runs := ledger.runs("latbench", load):
+        if runs := run_store.runs("latbench", load):
             rows.append([name, *(middle(runs, *path) for path in paths), verdict(runs)])
     return [["Load", "Open streams", "Worker MB", "Coordinator MB", "First request, s", "Own verdict"], *rows]
 
@@ -155,11 +155,11 @@ def _is_right(run):
     )
 
 
-def validity(ledger):
-    best, _ = _climb(ledger, "latbench")
+def validity(run_store):
+    best, _ = _climb(run_store, "latbench")
     rows = []
     for factor in (0.5, 1, 1.25, 1.5, 2, 3) if best else ():
-        for run in ledger.runs("latbench", Load(rate=round(factor * best), seconds=5)):
+        for run in run_store.runs("latbench", Load(rate=round(factor * best), seconds=5)):
             right = "" if "error_ms" not in run else "yes" if _is_right(run) else "no"
             seen = [middle([run], *path) for path in (["load", "rate"], ["sent_per_s"], ["true_ms", "ttft", "p99"])]
             rows.append([f"{factor}x", *seen, *_errors([run]), right, verdict([run])])
@@ -168,19 +168,19 @@ def validity(ledger):
     return [head, *rows]
 
 
-def healthy(ledger):
-    best, _ = _climb(ledger, "latbench")
-    runs = ledger.runs("latbench", Load(rate=round(0.8 * best), seconds=5), repeats=20) if best else []
+def healthy(run_store):
+    best, _ = _climb(run_store, "latbench")
+    runs = run_store.runs("latbench", Load(rate=round(0.8 * best), seconds=5), repeats=20) if best else []
     row = [middle(runs, "load", "rate"), len(runs), *_errors(runs), spread(runs, "lag_p99_ms"), verdict(runs)]
     head = ["Requests/s", "Runs", "p99 TTFT error", "p99 E2E error", "p99 send lag", "Own verdict"]
     return [head, row] if runs else [head]
 
 
-def conditions(ledger):
+def conditions(run_store):
     """Describes the runs that the other parts have used."""
     rows = []
     for tool in TOOLS:
-        if runs := [run for run in ledger.used.values() if run["tool"] == tool]:
+        if runs := [run for run in run_store.used.values() if run["tool"] == tool]:
             noise = [values(runs, key) for key in ("other_cpu_percent", "steal_percent")]
             rows.append([TOOLS[tool].title, len(runs), *(f"{max(found):.1f}" for found in noise)])
     return [["Client", "Runs", "Other programs, most % of a core", "Steal, most % of a core"], *rows]

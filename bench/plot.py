@@ -4,8 +4,8 @@ from math import log10
 from statistics import median
 
 from bench.figures import kept_rate, values
-from bench.ledger import TOOLS
 from bench.parts import RATES, accuracy_runs
+from bench.run_store import TOOLS
 
 COLOURS = ("#0072b2", "#d55e00", "#e69f00", "#009e73", "#cc79a7", "#555555")  # told apart with colour blindness too
 DECADES_MS = (0.001, 0.01, 0.1, 1, 10, 100, 1000, 10000)
@@ -38,7 +38,7 @@ def _series(by_rate, colour):
         yield _dot(_x(rate), _y(median(found)), colour, all(map(kept_rate, by_rate[rate])))
 
 
-def plot(ledger):
+def plot(run_store):
     lines = [
         '<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 760 425" font-family="sans-serif" font-size="13">',
         '<rect width="760" height="425" fill="#fff"/>',
@@ -49,7 +49,7 @@ def plot(ledger):
     for ms in DECADES_MS:
         lines += [f'<path d="M75 {_y(ms)}H505" stroke="#ddd"/>', _text(68, _y(ms) + 4, f"{ms:,}", "end")]
     for row, (tool, colour) in enumerate(zip(TOOLS, COLOURS, strict=True)):
-        lines += _series(accuracy_runs(ledger, tool), colour)
+        lines += _series(accuracy_runs(run_store, tool), colour)
         lines += [_dot(528, 60 + 24 * row, colour), _text(540, 64 + 24 * row, TOOLS[tool].title.replace("`", ""))]
     lines += [_dot(528, 220, "#222", filled=False), _text(540, 224, "did not send the rate")]
     return "\n".join([*lines, "</svg>\n"])

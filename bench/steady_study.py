@@ -15,7 +15,7 @@ from latbench.result.stage import StageResult
 from support import runs
 from support.simulator import simulator
 from support.steady_grid import Case, errors, grid, true_figures
-from support.virtual_stage_group import VirtualLeg
+from support.virtual_stage_group import VirtualStageGroup
 
 MAX_ERROR = 0.03
 REAL_CASES = [
@@ -41,7 +41,7 @@ def _truth(case):
 
 
 def _in_virtual_time(case):
-    return VirtualLeg(case.spec, case.hardware).run()
+    return VirtualStageGroup(case.spec, case.hardware).run()
 
 
 def _in_real_time(case):

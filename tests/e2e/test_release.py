@@ -1,4 +1,4 @@
-"""A new user's way through the README and on to the rollout script of docs/ci.md, taken from their text.
+"""A new user's way through the README and on to the rollout script of docs/guides/ci.md, taken from their text.
 
 Only the registry, the namespace, the servers (simulators) and the length of the load are other than printed.
 """
@@ -82,7 +82,7 @@ def test_the_readme_leads_from_installing_to_a_gated_rollout(ns, gpu_pools, no_o
     save_briefly(tmp_path / "voice.yaml", voice)
     user(readme("kubectl apply -f voice.yaml"))
     assert ns.measured("voice")["phase"] == "Passed" and (tmp_path / "report.html").exists()
-    user(block("docs/operator.md", "sh", "resultConfigMaps"))
+    user(block("docs/concepts/operator.md", "sh", "resultConfigMaps"))
     assert json.loads((tmp_path / "result.json").read_text()) == ns.result("voice").stored()
 
     chart = tmp_path / "charts/latbench-compare"
@@ -109,8 +109,8 @@ def test_the_readme_leads_from_installing_to_a_gated_rollout(ns, gpu_pools, no_o
 
     def rolls_out(*flags):
         changes = {r'image: "vllm/.*"': f"image: {image}, args: {json.dumps(flags)}"}
-        save_briefly(tmp_path / "canary.yaml", rewritten(block("docs/ci.md", "yaml", "canary-"), changes))
-        script = block("docs/ci.md", "sh", "kubectl set image")
+        save_briefly(tmp_path / "canary.yaml", rewritten(block("docs/guides/ci.md", "yaml", "canary-"), changes))
+        script = block("docs/guides/ci.md", "sh", "kubectl set image")
         done = retry_if_held_up(lambda _: user(script, may_fail=True), lambda _: ns.voiding_kinds(latest_canary()))
         now = ns.get("Deployment", "qwen")["spec"]["template"]["spec"]["containers"][0]["image"]
         assert (now != image) == (done.returncode == 0)
@@ -121,7 +121,7 @@ def test_the_readme_leads_from_installing_to_a_gated_rollout(ns, gpu_pools, no_o
     assert not rolled and "TTFT +" in output
     assert rolls_out("--slowdown=0.9")[0]
 
-    user("helm uninstall gpus\n" + block("docs/install.md", "sh", "helm uninstall"))
+    user("helm uninstall gpus\n" + block("docs/start/install.md", "sh", "helm uninstall"))
     until(lambda: not ns.find("Pod", "latbench.dev/benchmark"))
     assert all(ns.result(name).targets for name in ("voice", comparison, status["lastRun"]["name"]))
     assert load_history(ns.api, ns.name, "nightly").last_gated

@@ -1,4 +1,4 @@
-"""The packaged operator chart, from an older version to its removal, by the commands of docs/install.md."""
+"""The packaged operator chart, from an older version to its removal, by the commands of docs/start/install.md."""
 
 import shutil
 
@@ -38,7 +38,7 @@ def older_chart(folder):
 def test_the_packaged_chart_installs_upgrades_with_its_crds_and_uninstalls_keeping_results(empty, tmp_path):
     def documented(words, changes=()):
         env = empty.env | {"PATH": f"{program('helm').parent}:{empty.env['PATH']}"}
-        done = follow(rewritten(block("docs/install.md", "sh", words), dict(changes)), tmp_path, env)
+        done = follow(rewritten(block("docs/start/install.md", "sh", words), dict(changes)), tmp_path, env)
         assert not done.returncode, done.stdout
 
     def installed():

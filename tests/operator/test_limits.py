@@ -1,4 +1,4 @@
-"""Each limit of docs/limits.md, at the API server and the operator."""
+"""Each limit of docs/reference/limits.md, at the API server and the operator."""
 
 import json
 

@@ -64,7 +64,7 @@ def test_the_policies_for_a_default_deny_namespace_open_each_hop_of_a_run_and_no
     family = a_run("1")
     bodies = render("latbench-operator", {"networkPolicy": VALUES | {"fence": fence}})
     [operator] = [body["spec"]["template"] for body in bodies if body["kind"] == "Deployment"]
-    bodies += [security.fence(family, family.benchmark)] * fence
+    bodies += [security.network_policy(family, family.benchmark)] * fence
     wanted = [body | {"apiVersion": "networking.k8s.io/v1"} for body in bodies if body["kind"] == "NetworkPolicy"]
     stored = plane.kubectl("create", "--dry-run=server", "-o", "yaml", "-f", "-", text=yaml.safe_dump_all(wanted))
     policies = list(yaml.safe_load_all(stored))

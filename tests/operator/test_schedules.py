@@ -122,7 +122,7 @@ def test_the_api_server_rejects_a_bad_schedule(bare, template, fields, said):
 
 
 def test_the_documented_manifests_and_the_charts_schedule_are_accepted(plane, bare):
-    pages = [(ROOT / "docs" / page).read_text() for page in ("nightly.md", "ci.md")]
+    pages = [(ROOT / "docs/guides" / page).read_text() for page in ("nightly.md", "ci.md")]
     texts = [page.partition("```yaml")[2].partition("```")[0] for page in pages]
     values = yaml.safe_load((ROOT / "charts/latbench-compare/examples/simulated.yaml").read_text())
     rendered = render("latbench-compare", values | {"schedule": {"cron": "0 2 * * *"}})

@@ -1,8 +1,8 @@
-"""The tables of docs/benchmark.md, which the benchmark and the conformance tests write."""
+"""The tables of docs/contributing/benchmark.md, which the benchmark and the conformance tests write."""
 
 from pathlib import Path
 
-PAGE = Path(__file__).parents[2] / "docs/benchmark.md"
+PAGE = Path(__file__).parents[2] / "docs/contributing/benchmark.md"
 
 
 def fill(name, rows, page=PAGE):

@@ -9,7 +9,9 @@ from markdown_it import MarkdownIt
 
 ROOT = Path(__file__).parents[2]
 PAGES = sorted(
-    str(path.relative_to(ROOT)) for pattern in ("*.md", "docs/*.md", "tests/*/README.md") for path in ROOT.glob(pattern)
+    str(path.relative_to(ROOT))
+    for pattern in ("*.md", "docs/**/*.md", "tests/*/README.md")
+    for path in ROOT.glob(pattern)
 )
 
 

@@ -1,4 +1,4 @@
-"""The rows of docs/limits.md, and for each limit of a resource a way to ask for just so much."""
+"""The rows of docs/reference/limits.md, and for each limit of a resource a way to ask for just so much."""
 
 import re
 from pathlib import Path
@@ -8,7 +8,8 @@ from latbench.spec.size import json_bytes
 
 _UNITS = {"KiB": 2**10, "MiB": 2**20, "GiB": 2**30, "MB": 10**6}
 _ROWS = re.findall(
-    r"(?m)^\| ([^|]+) \| (([\d,]+) ?(\w*))[^|]*\|([^|]*)\|$", (Path(__file__).parents[2] / "docs/limits.md").read_text()
+    r"(?m)^\| ([^|]+) \| (([\d,]+) ?(\w*))[^|]*\|([^|]*)\|$",
+    (Path(__file__).parents[2] / "docs/reference/limits.md").read_text(),
 )
 STATED = {what: int(number.replace(",", "")) * _UNITS.get(unit, 1) for what, _, number, unit, _ in _ROWS}
 NUMBER = {what: number.replace(",", "") for what, _, number, _, _ in _ROWS}

@@ -24,7 +24,7 @@ EPOCH_NS = 10**18
 CHECK_S = 0.25
 
 
-class VirtualLeg:
+class VirtualStageGroup:
     """Stands in for the coordinator's loop and one worker. `silent_s` delays every token, as unseen reasoning does."""
 
     def __init__(self, spec, hardware, silent_s=0, input_data=None):
@@ -44,7 +44,7 @@ class VirtualLeg:
 
     def run(self):
         step_ends_s, check_s = math.inf, CHECK_S
-        while self.settled < self.stage_group.segment_count:
+        while self.settled < self.stage_group.period_count:
             admit_s = self.silent[0].arrived_s if self.silent else math.inf
             now_s = min(step_ends_s, self.scheduler.next_s, admit_s, check_s)
             if now_s == step_ends_s:
@@ -62,13 +62,13 @@ class VirtualLeg:
         return analyse(self.group_run, 1, self.problems)
 
     def _send(self, due):
-        call = due.call
-        reply = Reply(True, call.output_tokens, call.turn + 1 < call.turns)
+        request = due.request
+        reply = Reply(True, request.output_tokens, request.turn + 1 < request.turns)
         reply.start_ns, reply.times = EPOCH_NS + round(due.at_s * 1e9), array("q")
-        request = Request(due.at_s + self.silent_s, call.prompt_tokens or 16, call.output_tokens)
-        self.sent_requests[request] = SentRequest(call, reply, due.period, due.at_s, 0)
+        simulated = Request(due.at_s + self.silent_s, request.prompt_tokens or 16, request.output_tokens)
+        self.sent_requests[simulated] = SentRequest(request, reply, due.period, due.at_s, 0)
         self.open[due.period] += 1
-        self.silent.append(request)
+        self.silent.append(simulated)
 
     def _deliver(self, requests, now_s):
         for request in requests:
@@ -80,7 +80,7 @@ class VirtualLeg:
                 sent_request.took_s = now_s - sent_request.start_s
                 self.ended.append(self.sent_requests.pop(request))
                 self.open[sent_request.period] -= 1
-                self.scheduler.follow(sent_request.call, reply, sent_request.period, now_s)
+                self.scheduler.follow(sent_request.request, reply, sent_request.period, now_s)
 
     def _check(self, now_s):
         batch, sent_requests = pack(self.ended), self.sent_requests.values()
@@ -88,7 +88,7 @@ class VirtualLeg:
         batch.stuck = self.gauge.count_stuck(self.ended, sent_requests, now_s)
         self.ended = []
         self.record_store.add(0, batch)
-        while self.settled < self.stage_group.segment_count and self._is_settled(self.settled, now_s):
+        while self.settled < self.stage_group.period_count and self._is_settled(self.settled, now_s):
             self.settled += 1
         if self.settled >= len(self.stage_group.periods):
             self.scheduler.close()

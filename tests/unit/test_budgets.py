@@ -1,4 +1,4 @@
-"""What latbench writes stays within the budgets of docs/limits.md, whatever was measured."""
+"""What latbench writes stays within the budgets of docs/reference/limits.md, whatever was measured."""
 
 import base64
 from datetime import UTC, datetime

@@ -1,4 +1,4 @@
-"""The numbers of docs/limits.md are the code's."""
+"""The numbers of docs/reference/limits.md are the code's."""
 
 import gzip
 import json

@@ -8,7 +8,7 @@ import pytest
 from latbench.analysis.queueing import QueueGauge
 from latbench.simulator.batching import Hardware
 from support.steady_grid import Case, errors, true_figures
-from support.virtual_stage_group import VirtualLeg
+from support.virtual_stage_group import VirtualStageGroup
 
 SHORT = {"promptTokens": 16, "outputTokens": 10}
 
@@ -20,7 +20,7 @@ def flat_server(reply_s, **limits):
 
 def stage_group_of(stage, hardware, load=(), workload=(), silent_s=0, **spec):
     spec = {"workload": SHORT | dict(workload), "load": {"stages": [stage], **dict(load)}, **spec}
-    return VirtualLeg(spec, hardware, silent_s)
+    return VirtualStageGroup(spec, hardware, silent_s)
 
 
 def effects(stage):
@@ -40,7 +40,7 @@ def effects(stage):
     ids=str,
 )
 def test_throughput_and_median_tpot_are_within_3_percent_of_a_long_run(case):
-    stage = VirtualLeg(case.spec, case.hardware).run()
+    stage = VirtualStageGroup(case.spec, case.hardware).run()
     assert errors(stage, true_figures(case, 3000)) == pytest.approx([0, 0, 0], abs=0.03)
     assert not stage.problems
 
@@ -168,7 +168,7 @@ def test_a_ramp_past_the_server_s_limit_counts_only_what_was_finished():
 def test_a_request_is_queued_only_while_no_later_one_of_its_class_has_been_answered(answered_kind, stuck):
     def sent_request(kind, start_s, times):
         return SimpleNamespace(
-            call=SimpleNamespace(kind=kind), start_s=start_s, reply=SimpleNamespace(times=times, start_ns=0)
+            request=SimpleNamespace(kind=kind), start_s=start_s, reply=SimpleNamespace(times=times, start_ns=0)
         )
 
     in_flight = [sent_request(0, 1, []), sent_request(answered_kind, 25, [10**9])]

@@ -1,4 +1,4 @@
-{{- /* One policy for each kind of pod, with the hops that it takes. docs/security.md has them as a table. */}}
+{{- /* One policy for each kind of pod, with the hops that it takes. docs/reference/security.md has them as a table. */}}
 {{- $values := .Values.networkPolicy }}
 {{- if and $values.defaultDenyNamespaces (not $values.apiServerCidrs) }}
 {{- fail "networkPolicy.defaultDenyNamespaces needs networkPolicy.apiServerCidrs: see `kubectl get endpointslice kubernetes`" }}

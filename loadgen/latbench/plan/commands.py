@@ -104,7 +104,7 @@ class StageGroup(Struct, tag=True):
     """In nanoseconds, and as a share."""
 
     @property
-    def segment_count(self) -> int:
+    def period_count(self) -> int:
         """With the cool-down."""
         return len(self.periods) + (self.cooldown is not None)
 

@@ -22,7 +22,7 @@ from latbench.spec.workload import MAX_TOKENS
 
 WORKER_REQUESTS = {"cpu": "1", "memory": "384Mi"}
 COORDINATOR_REQUESTS = {"cpu": "250m", "memory": "512Mi"}
-# Well under half of what docs/benchmark.md shows for one core, to allow for TLS and slower processors.
+# Well under half of what docs/contributing/benchmark.md shows for one core, to allow for TLS and slower processors.
 _EVENTS_PER_S = 40_000
 _EVENTS_A_REQUEST = 20
 _PROMPT_TOKENS_AN_EVENT = 1000

@@ -1,4 +1,4 @@
-"""Reconciles a reply's `usage` with its stream. docs/metrics.md states the rule."""
+"""Reconciles a reply's `usage` with its stream. docs/concepts/metrics.md states the rule."""
 
 import re
 from collections.abc import Sequence

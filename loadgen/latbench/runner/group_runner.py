@@ -97,7 +97,7 @@ class GroupRunner:
 
     def _is_over(self) -> bool:
         latest = enumerate(self._group_run.record_store.latest)
-        periods = self._group_run.stage_group.segment_count
+        periods = self._group_run.stage_group.period_count
         return all(batch.settled == periods or worker in self._worker_pool.lost for worker, batch in latest)
 
     def _number_at(self, at_s: float) -> int:

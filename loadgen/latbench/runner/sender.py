@@ -50,7 +50,7 @@ class Sender:
             pool.retire()
 
     def start(self) -> None:
-        self._health_recorder = HealthRecorder(self._stage_group.segment_count, self.loop_monitor)
+        self._health_recorder = HealthRecorder(self._stage_group.period_count, self.loop_monitor)
         self._origin_s = monotonic()
         self.loop_monitor.on_turn = self._send_due
 
@@ -139,7 +139,7 @@ class Sender:
         batch.health = self._health_recorder.update(
             min(self._scheduler.period_at(now_s), last) if is_measuring else last + 1
         )
-        while self._settled < self._stage_group.segment_count and self._is_settled(self._settled, now_s):
+        while self._settled < self._stage_group.period_count and self._is_settled(self._settled, now_s):
             self._settled += 1
         batch.settled = self._settled
         return batch

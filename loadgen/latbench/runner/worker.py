@@ -62,7 +62,7 @@ class LoadUser(User):
                 while not isinstance(order := self._commands.get(), Start):
                     self._obey(order, sender)
                 try:
-                    self._run(sender, stage_group.segment_count)
+                    self._run(sender, stage_group.period_count)
                 finally:
                     sender.close()
 

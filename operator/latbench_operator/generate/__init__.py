@@ -1,1 +1,1 @@
-"""Makes crds/, docs/reference.md and the comparison chart's values schema from the models."""
+"""Makes crds/, docs/reference/fields.md and the comparison chart's values schema from the models."""

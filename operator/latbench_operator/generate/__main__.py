@@ -13,7 +13,7 @@ from latbench_operator.generate.reference import reference
 
 def generated() -> dict[str, str]:
     """Each generated file's content, by its path."""
-    files = {"docs/reference.md": reference(), "charts/latbench-compare/values.schema.json": values_schema()}
+    files = {"docs/reference/fields.md": reference(), "charts/latbench-compare/values.schema.json": values_schema()}
     files["charts/latbench-compare/number-fields.txt"] = number_fields()
     files["docs/result.schema.json"] = render_schema()
     for crd in definitions():

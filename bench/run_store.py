@@ -29,7 +29,7 @@ def _key(run):
 
 
 @dataclass
-class RecordStore:
+class RunStore:
     """One machine's runs. Those of the given tools from before `since` are measured again. With no tools, it reads."""
 
     machine: str
