@@ -6,11 +6,14 @@ import numpy as np
 import pytest
 
 from latbench.analysis.queueing import QueueGauge
+from latbench.result.run import Setup, TargetResult
 from latbench.simulator.batching import Hardware
+from latbench.verdict.build import build_result
 from support.steady_grid import Case, errors, true_figures
 from support.virtual_stage_group import VirtualStageGroup
 
 SHORT = {"promptTokens": 16, "outputTokens": 10}
+PRICED = [{"name": "t", "url": "http://h", "price": {"perRequest": 0.01}}]
 
 
 def flat_server(reply_s, **limits):
@@ -21,6 +24,11 @@ def flat_server(reply_s, **limits):
 def stage_group_of(stage, hardware, load=(), workload=(), silent_s=0, **spec):
     spec = {"workload": SHORT | dict(workload), "load": {"stages": [stage], **dict(load)}, **spec}
     return VirtualStageGroup(spec, hardware, silent_s)
+
+
+def result_of(stage_group):
+    target = TargetResult(name="t", setup=Setup(latbench_version="test"), stages=[stage_group.run()])
+    return build_result("run", stage_group.spec, [target])
 
 
 def effects(stage):
@@ -82,9 +90,13 @@ def test_with_no_warm_up_the_server_gets_exactly_the_planned_requests(stage):
 def test_with_no_warm_up_a_half_empty_server_neither_passes_nor_ranks():
     case, load = Case(25, 64, 0.6, "Constant"), {"warmup": "0s"}
     stage, workload = {"rate": case.rate, "arrivals": "Constant"}, case.spec["workload"]
-    objectives = [{"metric": "tpot", "percentile": 50, "max": "600ms"}]
-    assert effects(stage_group_of(stage, case.hardware, load, workload).run()) == {"ShortWarmup": "NotComparable"}
-    assert not stage_group_of(stage, case.hardware, load, workload, objectives=objectives).run().valid
+    objectives = [{"metric": "tpot", "percentile": 50, "max": "600ms"}]  # A full server takes 625 ms.
+    result = result_of(stage_group_of(stage, case.hardware, load, workload, objectives=objectives, targets=PRICED))
+    measured = result.targets[0].stages[0]
+    assert measured.objectives[0].met
+    assert effects(measured) == {"ShortWarmup": "NotComparable", "Inconclusive": "NotComparable"}
+    assert not result.verdict.passed
+    assert (result.comparison.winner, result.comparison.ranking[0].rank) == (None, None)
 
 
 def test_slow_and_fast_targets_get_the_same_measured_arrivals():
