@@ -77,7 +77,7 @@ def at_version(body, version):
 
 
 def ticket(name, version):
-    return at_version(locks.ticket(family(name), {"llm"}), version)
+    return at_version(locks.lock(family(name), {"llm"}), version)
 
 
 def test_a_later_write_to_a_ticket_does_not_move_it_in_the_queue():
