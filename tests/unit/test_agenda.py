@@ -58,8 +58,8 @@ def test_a_replay_is_sent_once_between_repeats_of_it_with_other_text():
     sent = [scheduler.pop() for _ in range(10)]
     assert [due.at_s for due in sent] == [0, 1, 2, 3, 4, 4.5, 5.5, 6.5, 7.5, 8.5]
     assert [due.period for due in sent] == [0] * 5 + [1] * 3 + [2] * 2
-    assert [due.call.output_tokens for due in sent[5:8]] == [100, 200, 300]
-    assert len({due.call.messages[0]["content"][:40] for due in sent}) == 10
+    assert [due.request.output_tokens for due in sent[5:8]] == [100, 200, 300]
+    assert len({due.request.messages[0]["content"][:40] for due in sent}) == 10
 
 
 def test_each_address_gets_one_request_a_round_in_no_fixed_order():

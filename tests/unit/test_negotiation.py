@@ -6,6 +6,7 @@ import pytest
 
 from latbench.errors import BadInput
 from latbench.protocol.address import address_of, api_url, server_url, version_choices
+from latbench.protocol.apis import CHAT
 from latbench.protocol.config import ClientConfig
 from latbench.protocol.negotiation import RequestForm, error_of, negotiate, request_forms
 
@@ -44,7 +45,7 @@ def test_a_proxy_url_that_cannot_be_parsed_is_refused_without_its_password(monke
     monkeypatch.setenv("http_proxy", f"http://me:{password}@127.0.0.1:3128")
     monkeypatch.setenv("no_proxy", "other")
     with pytest.raises(BadInput, match="percent-encode") as refusal:
-        address_of(ClientConfig([], True, may_use_proxy=True), "http://127.0.0.1:1")
+        address_of(ClientConfig([], may_use_proxy=True), "http://127.0.0.1:1")
     assert "canary" not in str(refusal.value)
 
 
@@ -55,7 +56,7 @@ def negotiated(error_for, output_tokens=100):
         sent.append(form)
         return SimpleNamespace(error=error_for(form), finish_reason=None)
 
-    form, reply = negotiate(request_forms(True, True, False, output_tokens), send)
+    form, reply = negotiate(request_forms(CHAT, True, {}, output_tokens), send)
     return form, reply.error, len(sent)
 
 

@@ -17,7 +17,9 @@ from latbench.plan.prompts import WORDS, passage, question
 from latbench.plan.requests import first_request, next_request
 from latbench.plan.sizing import workers_for
 from latbench.protocol.address import address_of, api_url
+from latbench.protocol.apis import CHAT
 from latbench.protocol.config import ClientConfig
+from latbench.protocol.events import Delta, ToolCall
 from latbench.spec.stages import expand_stages, first_stage_group
 from latbench.spec.workload import Distribution
 
@@ -152,15 +154,15 @@ def test_a_mix_follows_its_weights_and_overrides():
     calls = calls_of(stage_group_of({"rate": 5}, mix=mix, outputTokens=9, extraBody={"top_p": 0.5}), 4000)
     bodies = Counter(
         (body["model"], body["max_tokens"], body.get("top_p"))
-        for body in (json.loads(request.body(True)) for request in calls)
+        for body in (json.loads(request.body(CHAT)) for request in calls)
     )
     assert bodies == {("small", 5, 0.5): pytest.approx(3000, abs=100), ("m", 9, None): pytest.approx(1000, abs=100)}
 
 
 def test_a_later_turn_carries_the_answer_and_answers_its_tool_calls():
     [request] = calls_of(stage_group_of({"rate": 5}, conversation={"turns": 3}), 1)
-    second = next_request(request, {"role": "assistant", "content": "Hi"}, 900)
-    third = next_request(second, {"role": "assistant", "content": "", "tool_calls": [{"id": "c1"}]}, 1000)
+    second = next_request(request, CHAT, [Delta(content="Hi")], 900)
+    third = next_request(second, CHAT, [Delta(tool_calls=[ToolCall(id="c1")])], 1000)
     assert [message["role"] for message in third.messages] == ["user", "assistant", "user", "assistant", "tool"]
     assert (third.messages[1]["content"], third.messages[4]["tool_call_id"], third.reusable_tokens) == (
         "Hi",
@@ -235,7 +237,7 @@ def test_a_secret_that_would_be_stored_with_the_result_is_refused_and_not_repeat
 
 def test_a_key_cannot_add_a_header(monkeypatch):
     monkeypatch.setenv("KEY", "abc\n")
-    assert b"authorization: Bearer abc\r\n" in address_of(ClientConfig([], True, key_variable="KEY"), "http://h").head
+    assert b"authorization: Bearer abc\r\n" in address_of(ClientConfig([], key_variable="KEY"), "http://h").head
     monkeypatch.setenv("KEY", "abc\r\nx-admin: 1")
     with pytest.raises(BadInput, match="one line"):
-        address_of(ClientConfig([], True, key_variable="KEY"), "http://h")
+        address_of(ClientConfig([], key_variable="KEY"), "http://h")

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from latbench.protocol.events import join_answer
+from latbench.protocol.events import assistant_message
 from latbench.protocol.reply import Reply
 from support.scripted import event, usage
 
@@ -160,7 +160,7 @@ def test_a_tool_call_is_put_together_for_the_next_turn():
     pieces = [{"tool_calls": [{"index": 0, "function": {"arguments": text}}]} for text in ('{"a"', ": 1}")]
     reply = read(*enumerate(map(event, [opening, *pieces]), 1), (9, event(finish="tool_calls")), keep_parts=True)
     call = {"id": "c1", "type": "function", "function": {"name": "f", "arguments": '{"a": 1}'}}
-    assert join_answer(reply.parts) == {"role": "assistant", "content": "", "tool_calls": [call]}
+    assert assistant_message(reply.parts) == {"role": "assistant", "content": "", "tool_calls": [call]}
 
 
 def test_a_late_read_doubts_only_the_tokens_that_its_stamp_is_not_for():
@@ -209,7 +209,7 @@ def test_no_damage_to_a_reply_raises_or_leaves_it_open():
             reply.feed(bytes(data[start : start + step]), start + 1)
         reply.closed()
         assert reply.done and (reply.error or (reply.times and reply.finish_reason))
-        join_answer(reply.parts)
+        assistant_message(reply.parts)
         assert reply.count().timed >= 0
         outcomes.add(reply.error and reply.error[0])
     assert {None, "BadReply", "Disconnected"} <= outcomes

@@ -10,6 +10,15 @@ Message = dict[str, Any]
 Content = str | list[dict[str, Any]]
 
 
+def plain_text(messages: list[Message]) -> str:
+    """The messages' text, without any image parts."""
+    contents = [message.get("content") or "" for message in messages]
+    return "\n".join(
+        content if isinstance(content, str) else "".join(str(part.get("text", "")) for part in content)
+        for content in contents
+    )
+
+
 class Turn(Struct, frozen=True, array_like=True):
     """A user turn after the first request."""
 

@@ -7,14 +7,14 @@ import numpy as np
 from msgspec.structs import replace
 
 from latbench.datasets.prompts import read_prompts
-from latbench.datasets.rows import Message, Prompts, Row, Skipped, Turn
+from latbench.datasets.rows import Message, Prompts, Row, Skipped, Turn, plain_text
 from latbench.datasets.traces import Trace, read_trace
 from latbench.errors import BadInput
 from latbench.plan.commands import RequestTemplate, TraceColumns
 from latbench.plan.lengths import quantiles_of
 from latbench.plan.replay import trace_columns_of
 from latbench.plan.request_classes import all_classes, classes_in, has_conversations
-from latbench.plan.requests import DEFAULT_OUTPUT_TOKENS, plain_text
+from latbench.plan.requests import DEFAULT_OUTPUT_TOKENS
 from latbench.result.stage import Problem
 from latbench.spec.benchmark import BenchmarkSpec
 from latbench.spec.load import Stage

@@ -8,8 +8,11 @@ from typing import Any
 import msgspec
 
 from latbench.datasets.rows import BYTES_PER_TOKEN, Message, Row, Turn
+from latbench.datasets.rows import plain_text as plain_text
 from latbench.plan.commands import Period, Quantiles, RequestTemplate, StageGroup, TraceColumns, WorkerConfig
 from latbench.plan.prompts import TAG_WORDS, passage, question, tag
+from latbench.protocol.apis import CHAT, COMPLETIONS, Api
+from latbench.protocol.events import Delta
 
 DEFAULT_OUTPUT_TOKENS = 100
 # Forcing such a reply to a length would run it past its closing bracket.
@@ -50,18 +53,11 @@ class Request:
             "ignore_eos" in self.template.body or not _SELF_ENDING.isdisjoint(self.fields)
         )
 
-    def body(self, chat: bool) -> bytes:
-        prompt = {"messages": self.messages} if chat else {"prompt": plain_text(self.messages)}
-        return msgspec.json.encode({**self.fields, self.template.calibration.limit_field: self.output_tokens, **prompt})
-
-
-def plain_text(messages: list[Message]) -> str:
-    """The messages' text, without any image parts."""
-    contents = [message.get("content") or "" for message in messages]
-    return "\n".join(
-        content if isinstance(content, str) else "".join(str(part.get("text", "")) for part in content)
-        for content in contents
-    )
+    def body(self, api: Api | bool) -> bytes:
+        if isinstance(api, bool):
+            api = CHAT if api else COMPLETIONS
+        output_limit = {self.template.calibration.limit_field: self.output_tokens}
+        return msgspec.json.encode(self.fields | api.request_body(self.messages, output_limit))
 
 
 def _draws(seed: int, number: int, turn: int) -> tuple[int, ...]:
@@ -157,19 +153,16 @@ def first_request(stage_group: StageGroup, period: Period, index: int, worker_co
     return request
 
 
-def next_request(request: Request, answer: Message, tokens_so_far: int) -> Request:
-    """The turn after `request`, carrying the server's real answer. Each tool call gets a made-up result."""
+def next_request(request: Request, api: Api, deltas: list[Delta], tokens_so_far: int) -> Request:
+    """The turn after `request`, carrying the server's real answer."""
     turn = request.turn + 1
     _, length_draw, output_draw, _ = _draws(request.seed, 0, turn)
     recorded = request.row.follow_ups[request.turn] if request.row else None
     words = _words(request.template, _pick(request.template.turn_tokens, length_draw))
     content = recorded.content if recorded else question(request.number + (turn << 32), words)
-    results = [
-        {"role": "tool", "tool_call_id": tool["id"], "content": content} for tool in answer.get("tool_calls", [])
-    ]
     return replace(
         request,
-        messages=[*request.messages, answer, *(results or [{"role": "user", "content": content}])],
+        messages=[*request.messages, *api.next_turn(deltas, content)],
         output_tokens=_output_tokens(request.template, output_draw, recorded),
         prompt_tokens=0,
         reusable_tokens=tokens_so_far,

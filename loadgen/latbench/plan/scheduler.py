@@ -13,7 +13,6 @@ from latbench.plan.arrivals import shard
 from latbench.plan.backoff import Backoff
 from latbench.plan.commands import Period, StageGroup, WorkerConfig
 from latbench.plan.requests import Request, first_request, next_request
-from latbench.protocol.events import join_answer
 from latbench.protocol.reply import Reply
 
 _ROUNDING_S = 1e-6
@@ -116,7 +115,7 @@ class Scheduler:
         pause_s = self._backoff.pause_s(reply) if self._users else 0
         if reply.parts is not None and not reply.error:
             tokens = (reply.usage.prompt_tokens or 0) + reply.output_tokens - 1 if reply.usage else 0
-            turn = next_request(request, join_answer(reply.parts), tokens)
+            turn = next_request(request, reply.api, reply.parts, tokens)
             self._push(
                 ended_s + request.template.think_s, turn, period if self._stage_group.whole_conversations else None
             )

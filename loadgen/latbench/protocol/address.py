@@ -10,6 +10,7 @@ from requests.utils import get_environ_proxies, select_proxy
 
 from latbench import __version__
 from latbench.errors import BadInput
+from latbench.protocol.apis import APIS
 from latbench.protocol.config import ClientConfig
 from latbench.protocol.keys import read_key
 from latbench.protocol.tls import tls_context
@@ -18,8 +19,20 @@ _VERSION = re.compile(r"v\d.*")
 _INVOCATIONS = "/invocations"  # Databricks serves each model at /serving-endpoints/NAME/invocations.
 
 
+def _api_paths() -> list[str]:
+    return [api.path for api in APIS.values()]
+
+
 def _root(url: str) -> str:
-    return urlsplit(url).path.rstrip("/").removesuffix("/completions").removesuffix("/chat")
+    """The URL's path without any API's path, or part of one, that the user wrote at its end."""
+    path = urlsplit(url).path.rstrip("/")
+    for api_path in _api_paths():
+        root = path
+        for step in reversed(api_path.split("/")):
+            root = root.removesuffix(f"/{step}")
+        if root != path:
+            return root
+    return path
 
 
 def version_choices(url: str) -> list[bool]:
@@ -27,7 +40,7 @@ def version_choices(url: str) -> list[bool]:
     steps = _root(url).split("/")
     if _VERSION.fullmatch(steps[-1]):
         return [False]
-    is_endpoint = urlsplit(url).path.rstrip("/").endswith(("/completions", _INVOCATIONS))
+    is_endpoint = urlsplit(url).path.rstrip("/").endswith((*(f"/{path}" for path in _api_paths()), _INVOCATIONS))
     is_root = any(map(_VERSION.fullmatch, steps)) or steps[-2:-1] == ["deployments"]
     return [False, True] if is_endpoint or is_root else [True, False]
 
@@ -40,7 +53,7 @@ def api_url(url: str, endpoint: str, add_version: bool | None = None) -> str:
     root = _root(url)
     if version_choices(url)[0] if add_version is None else add_version:
         root += "/v1"
-    if root.endswith(_INVOCATIONS) and endpoint.endswith("completions"):
+    if root.endswith(_INVOCATIONS) and endpoint in _api_paths():
         return _with_path(url, root)
     return _with_path(url, f"{root}/{endpoint}")
 
@@ -52,7 +65,7 @@ def server_url(url: str, endpoint: str) -> str:
 
 
 def generation_url(client_config: ClientConfig, url: str) -> str:
-    return api_url(url, "chat/completions" if client_config.chat else "completions", client_config.add_version)
+    return api_url(url, client_config.api.path, client_config.add_version)
 
 
 def headers_of(client_config: ClientConfig) -> dict[str, str]:

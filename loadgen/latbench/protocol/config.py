@@ -2,12 +2,14 @@
 
 from msgspec import Struct
 
+from latbench.protocol.apis import APIS, CHAT, COMPLETIONS, Api
+
 
 class ClientConfig(Struct):
     """How to reach a target."""
 
     urls: list[str]
-    chat: bool
+    api_name: str = CHAT.name
     headers: dict[str, str] = {}
     key_variable: str | None = None
     header_variables: dict[str, str] = {}
@@ -19,3 +21,8 @@ class ClientConfig(Struct):
     """Whether the one URL gives each new connection to one of several pods, as a Service does."""
     add_version: bool | None = None
     """Whether /v1 follows the path of the URL, once preflight knows. None goes by how the URL looks."""
+    chat: bool = True
+
+    @property
+    def api(self) -> Api:
+        return APIS[self.api_name] if self.chat else COMPLETIONS

@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 import requests
 import urllib3
 
-from latbench.datasets.rows import Message
+from latbench.datasets.rows import Message, plain_text
 from latbench.errors import CannotMeasure
 from latbench.protocol.address import api_url, headers_of, server_url, version_choices
 from latbench.protocol.config import ClientConfig
@@ -82,10 +82,10 @@ class Discovery:
     def no_model(self) -> CannotMeasure:
         return CannotMeasure("ModelNeeded", f"{self._unlisted}; set the target's model")
 
-    def count_tokens(self, model: str, messages: list[Message], text: str) -> int | None:
+    def count_tokens(self, model: str, messages: list[Message]) -> int | None:
         if self._can_tokenize:
-            prompt = {"messages": messages} if self.client_config.chat else {"prompt": text}
-            body = {"content": text} if self.server == "llama.cpp" else {"model": model, **prompt}
+            prompt = self.client_config.api.tokenize_body(messages)
+            body = {"content": plain_text(messages)} if self.server == "llama.cpp" else {"model": model, **prompt}
             status, found = self._ask(server_url(self.client_config.urls[0], "tokenize"), body)
             if isinstance(found, dict) and isinstance(found.get("tokens"), list):
                 return len(found["tokens"])

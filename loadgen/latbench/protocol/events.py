@@ -165,8 +165,8 @@ class Identity(Struct):
     id: str = ""
 
 
-UNREADABLE = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
-decode_event = msgspec.json.Decoder(Event).decode
+DECODE_ERRORS = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
+decode_openai_event = msgspec.json.Decoder(Event).decode
 decode_identity = msgspec.json.Decoder(Identity).decode
 
 
@@ -181,12 +181,12 @@ def error_message_in(body: bytes | bytearray) -> str:
     if text.startswith("<"):
         return text_of_page(text)
     try:
-        return decode_event(body).error_message or text
-    except UNREADABLE:
+        return decode_openai_event(body).error_message or text
+    except DECODE_ERRORS:
         return text
 
 
-def join_answer(parts: list[Delta]) -> dict[str, Any]:
+def assistant_message(parts: list[Delta]) -> dict[str, Any]:
     """The assistant's message as a client would send it back in the next turn."""
     tools: dict[int, dict[str, Any]] = {}
     for part in parts:

@@ -3,20 +3,19 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import product
-from typing import Any
 
+from latbench.protocol.apis import Api, Fields
 from latbench.protocol.reply import Reply
 
 COMMON_MIN_OUTPUT_TOKENS = 16
 """The least output limit of OpenAI's Responses API, and so of the gateways in front of it."""
 # Gateways pass on a provider's refusal as a 500 or an error event. A tiny limit can also leave a reply empty.
 REJECTIONS = frozenset({"HTTP 400", "HTTP 422", "HTTP 500", "ErrorEvent", "EmptyReply"})
-_NEWER_LIMIT_FIELD = "max_completion_tokens"
 
 
 @dataclass(frozen=True)
 class RequestForm:
-    fields: dict[str, Any]
+    fields: Fields
     limit_field: str
     output_tokens: int
 
@@ -28,30 +27,25 @@ def error_of(reply: Reply) -> tuple[str, str] | None:
     return reply.error
 
 
-def request_forms(chat: bool, stream: bool, running_usage: bool, usual_output_tokens: int) -> list[RequestForm]:
-    """In the order to try them. Most servers take the first. The least standard field is dropped first."""
-    usage_fields: list[dict[str, Any]] = []
-    if stream and running_usage:
-        usage_fields.append({"stream_options": {"include_usage": True, "continuous_usage_stats": True}})
-    if stream:
-        usage_fields.append({"stream_options": {"include_usage": True}})
-    usage_fields.append({})
-    length_fields: list[dict[str, Any]] = [{"ignore_eos": True}, {}]
-    limit_fields = ["max_tokens", _NEWER_LIMIT_FIELD] if chat else ["max_tokens"]
-    sizes = sorted({min(COMMON_MIN_OUTPUT_TOKENS, usual_output_tokens), usual_output_tokens})
-    forms = [RequestForm(usage_fields[0] | length_fields[0], "max_tokens", 1)]
-    # Every size is tried under one name before the next name, which a server may take and then ignore.
-    for limit_field, size, usage, length in product(limit_fields, sizes, usage_fields, length_fields):
-        form = RequestForm(usage | length, limit_field, size)
+def request_forms(api: Api, stream: bool, extra_stream_options: Fields, usual_output_tokens: int) -> list[RequestForm]:
+    """The forms in the order to try them. Most servers take the first."""
+    field_sets = api.optional_fields(stream, extra_stream_options)
+    limits = sorted({min(COMMON_MIN_OUTPUT_TOKENS, usual_output_tokens), usual_output_tokens})
+    forms = [RequestForm(field_sets[0], api.limit_fields[0], 1)]
+    # Every limit is tried under one name before the next name, which a server may take and then ignore.
+    for limit_field, limit, fields in product(api.limit_fields, limits, field_sets):
+        form = RequestForm(fields, limit_field, limit)
         if form not in forms:
             forms.append(form)
     return forms
 
 
 def negotiate(forms: list[RequestForm], send: Callable[[RequestForm], Reply]) -> tuple[RequestForm, Reply]:
-    """The first form that is not rejected, with its reply. If all are, the one whose error tells most."""
+    """Returns the first form that is not rejected, with its reply. If all are, the one with the most useful error."""
+    limit_fields = list(dict.fromkeys(form.limit_field for form in forms))
+    other_limit_fields = limit_fields[1:]
     untried = list(forms)
-    plainest: dict[str, tuple[RequestForm, Reply]] = {}
+    plainest_attempts: dict[str, tuple[RequestForm, Reply]] = {}
     while untried:
         form = untried.pop(0)
         reply = send(form)
@@ -59,14 +53,13 @@ def negotiate(forms: list[RequestForm], send: Callable[[RequestForm], Reply]) ->
         if not error or error[0] not in REJECTIONS:
             return form, reply
         if not form.fields:
-            plainest[form.limit_field] = form, reply
-        if _asks_for_newer_limit_field(error[1]):
-            untried.sort(key=lambda other: other.limit_field != _NEWER_LIMIT_FIELD)
-    attempts = [plainest[name] for name in ("max_tokens", _NEWER_LIMIT_FIELD) if name in plainest]
-    # Both names were tried, so a complaint about the name is not the cause.
-    telling = [(form, reply) for form, reply in attempts if _NEWER_LIMIT_FIELD not in str(reply.error)]
-    return (telling or attempts)[-1]
-
-
-def _asks_for_newer_limit_field(message: str) -> bool:
-    return _NEWER_LIMIT_FIELD in message and "instead" in message
+            plainest_attempts[form.limit_field] = form, reply
+        # OpenAI answers "Use 'max_completion_tokens' instead", so the forms with that name are tried next.
+        suggested = [name for name in other_limit_fields if name in error[1] and "instead" in error[1]]
+        untried.sort(key=lambda other: other.limit_field not in suggested)
+    attempts = [plainest_attempts[name] for name in limit_fields]
+    # Every name was tried, so an error about the limit's name is not the cause.
+    for form, reply in reversed(attempts):
+        if not any(name in str(reply.error) for name in other_limit_fields):
+            return form, reply
+    return attempts[-1]

@@ -4,6 +4,7 @@ from typing import ClassVar
 
 import httptools
 
+from latbench.protocol.apis import CHAT, Api
 from latbench.protocol.events import error_message_in
 from latbench.protocol.retry_after import RETRY_HEADERS, retry_after_s
 from latbench.protocol.tokens import DEFAULT_TOLERANCE, ERROR_BYTES, TokenTimer
@@ -32,8 +33,9 @@ class Reply(TokenTimer):
         keep_parts: bool = False,
         keep_id: bool = False,
         tolerance: tuple[int, float] = DEFAULT_TOLERANCE,
+        api: Api = CHAT,
     ) -> None:
-        super().__init__(most_tokens, keep_parts, keep_id, tolerance)
+        super().__init__(most_tokens, keep_parts, keep_id, tolerance, api)
         self._chunks: list[bytes] = []
         self.on_body = self._chunks.append  # the parser's callback, which so runs no Python for each chunk
         self._parser: httptools.HttpResponseParser | None = httptools.HttpResponseParser(self)

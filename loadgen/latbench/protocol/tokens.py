@@ -5,6 +5,7 @@ from array import array
 from bisect import bisect_left
 from codecs import BOM_UTF8
 
+from latbench.protocol.apis import Api
 from latbench.protocol.content import MAX_PIECE_CHARACTERS, Content
 from latbench.protocol.counting import (
     MAX_CONTROL_TOKENS,
@@ -16,12 +17,11 @@ from latbench.protocol.counting import (
 )
 from latbench.protocol.empty_events import empty_tokens
 from latbench.protocol.events import (
-    UNREADABLE,
+    DECODE_ERRORS,
     Choice,
     Delta,
     Event,
     Usage,
-    decode_event,
     decode_identity,
     error_message_in,
     is_truncated,
@@ -42,10 +42,14 @@ class TokenTimer:
         "_added_before _answer_index _data_lines _empty_uncertainties_ns _empty_finish_ns _empty_times _first_count"
         " _is_plain _last_tokens _late _most_tokens _pieces _saw_done _token_usage _tokens_before_other"
         " _tolerance answer_uncertainty_ns answer_ns untimed_gaps content done empty_events error events finish_reason"
-        " first_uncertainty_ns id now_ns parts sampled times usage"
+        " _decode_event api first_uncertainty_ns id now_ns parts sampled times usage"
     ).split()
 
-    def __init__(self, most_tokens: int, keep_parts: bool, keep_id: bool, tolerance: tuple[int, float]) -> None:
+    def __init__(
+        self, most_tokens: int, keep_parts: bool, keep_id: bool, tolerance: tuple[int, float], api: Api
+    ) -> None:
+        self.api = api
+        self._decode_event = api.decode_event
         self._most_tokens, self._tolerance = most_tokens, tolerance
         self._last_tokens = _LAST_TOKENS  # how near its end a stream that is read late becomes urgent
         self.content = Content()
@@ -136,6 +140,7 @@ class TokenTimer:
 
     def _read_lines(self, lines: list[bytes]) -> None:
         """One loop with no call for the usual token, since a worker at its limit spends much of its time here."""
+        decode_event = self._decode_event
         for line in lines:
             if not line:
                 continue
@@ -148,7 +153,7 @@ class TokenTimer:
             self.events += 1
             try:
                 event = decode_event(data)
-            except UNREADABLE:
+            except DECODE_ERRORS:
                 self._read_data_line(data)
                 continue
             # Nearly every event is one more piece of an answer that has begun. A ">" may end a thinking tag.
@@ -184,8 +189,8 @@ class TokenTimer:
         self._data_lines.append(data)
         joined = b"\n".join(self._data_lines)
         try:
-            event = decode_event(joined)
-        except UNREADABLE as error:
+            event = self._decode_event(joined)
+        except DECODE_ERRORS as error:
             self._is_plain = False
             if not is_truncated(error) or len(self._data_lines) > _MAX_DATA_LINES or len(joined) > ERROR_BYTES:
                 self._data_lines.clear()
@@ -205,7 +210,7 @@ class TokenTimer:
             return
         if self.id is None:
             self.id = ""
-            with contextlib.suppress(*UNREADABLE):
+            with contextlib.suppress(*DECODE_ERRORS):
                 self.id = decode_identity(data).id[:256]
         choice = event.choices[0]
         delta = choice.delta or choice.message or Delta(content=choice.text)

@@ -56,6 +56,7 @@ class Preflight:
         self.sent_requests: list[SentRequest] = []
         self.fits: dict[tuple[str, int], Calibration] = {}
         self._client_config, self._discovery = client_config, discovery
+        self._api = client_config.api
         self._timeout_s = max(timeout_s, _MIN_TIMEOUT_S)
         self._usual_output_tokens = usual_output_tokens
         self._learnt: dict[str, tuple[RequestForm, LengthCalibrator]] = {}
@@ -98,7 +99,7 @@ class Preflight:
 
     def explain_silence(self) -> CannotMeasure:
         """With no model to ask for, a request still tells a wrong address or a refused key from a missing model."""
-        reply = self._send_to_any_path({"stream": False}, RequestForm({}, "max_tokens", 1))
+        reply = self._send_to_any_path({"stream": False}, RequestForm({}, self._api.limit_fields[0], 1))
         kind, example = reply.error or ("", "")
         lacks_model = kind == "HTTP 404" and "model" in example.lower().replace(self._path().lower(), "")
         if kind in _ADVICE and not lacks_model:
@@ -108,7 +109,8 @@ class Preflight:
     def _learn(self, body: dict[str, Any]) -> tuple[RequestForm, LengthCalibrator]:
         if _key(body) not in self._learnt:
             running_usage = self._discovery.server in ("vLLM", "simulator")
-            forms = request_forms(self._client_config.chat, body["stream"], running_usage, self._usual_output_tokens)
+            stream_options = {"continuous_usage_stats": True} if running_usage else {}
+            forms = request_forms(self._api, body["stream"], stream_options, self._usual_output_tokens)
             form, reply = negotiate(forms, lambda form: self._send_to_any_path(body, form))
             if error_of(reply):
                 raise self._failure(reply)
@@ -159,10 +161,10 @@ class Preflight:
         body = {name: value for name, value in body.items() if name != "min_tokens"}
         template = RequestTemplate("preflight", body, Calibration(form.fields, form.limit_field), None, None)
         request = Request(template, [message], output_tokens=form.output_tokens)
-        reply, ended = Reply(body["stream"], most_tokens=form.output_tokens), Event()
+        reply, ended = Reply(body["stream"], form.output_tokens, api=self._api), Event()
         pool = Pool(self._client_config, self._client_config.urls[0], LoopMonitor(), lambda _: ended.set())
         try:
-            pool.send(request.body(self._client_config.chat), reply)
+            pool.send(request.body(self._api), reply)
             if not ended.wait(_CONNECT_S) and not reply.connect_ns:
                 pool.cut(reply, "ConnectFailed", f"no connection within {_CONNECT_S} s")
             if not ended.wait(self._timeout_s):

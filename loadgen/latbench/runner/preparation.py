@@ -13,7 +13,6 @@ from latbench.plan.commands import CheckConnectivity
 from latbench.plan.input_data import check_replay_rate, long_prompt_tokens, prepare, read_file, usual_output_tokens
 from latbench.plan.planner import Planner
 from latbench.plan.request_classes import classes_in
-from latbench.plan.requests import plain_text
 from latbench.protocol.config import ClientConfig
 from latbench.protocol.discovery import Discovery
 from latbench.protocol.keys import redact
@@ -37,9 +36,7 @@ def prepare_run(
     discovery.look()
     preflight = Preflight(client_config, discovery, spec.load.min_timeout_s, usual_output_tokens(spec))
     model = _identify(assignment, discovery, preflight, setup)
-    input_data = prepare(
-        spec, file, setup.max_model_len, lambda turns: discovery.count_tokens(model, turns, plain_text(turns))
-    )
+    input_data = prepare(spec, file, setup.max_model_len, lambda turns: discovery.count_tokens(model, turns))
     del file  # a trace can take hundreds of megabytes
     result.problems, setup.data_digest = input_data.problems, input_data.digest
     planner = Planner(spec, input_data, model, target.extra_body or {}, preflight.calibration, discovery.contexts.get)

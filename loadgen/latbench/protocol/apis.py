@@ -1,0 +1,96 @@
+"""The APIs that latbench can measure. A row holds everything in which one API differs from another."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from latbench.datasets.rows import Content, Message, plain_text
+from latbench.protocol.events import Delta, Event, assistant_message, decode_openai_event
+
+Fields = dict[str, Any]
+"""Part of a request's JSON body."""
+
+
+@dataclass(frozen=True)
+class Api:
+    name: str
+    """As `workload.api` spells it."""
+    path: str
+    """The end of the URL, after the version."""
+    request_body: Callable[[list[Message], Fields], Fields]
+    """Takes the prompt as chat messages and the output limit, such as {"max_tokens": 100}."""
+    limit_fields: tuple[str, ...]
+    """The names that servers have for the output limit, in the order that preflight tries them."""
+    optional_fields: Callable[[bool, Fields], list[Fields]]
+    """The sets of optional fields that preflight tries, the fullest first and the empty one last.
+
+    Takes whether replies are streamed, and the engine's extra stream options.
+    """
+    tokenize_body: Callable[[list[Message]], Fields]
+    """The prompt as /tokenize takes it."""
+    decode_event: Callable[[bytes], Event]
+    """Reads one streamed event, or a whole reply that is not streamed. It raises one of `DECODE_ERRORS` if it cannot.
+
+    This decides what counts as a token: whatever it puts in the event's `Delta`, as answer, reasoning or tool call.
+    An API with events of another form translates them, with its usage and its finish reason.
+    """
+    next_turn: Callable[[list[Delta], Content], list[Message]]
+    """The messages that a conversation grows by. Takes the deltas of the last reply and the user's next text."""
+    max_common_prefix_tokens: int
+    """How many tokens all prompts may begin with alike, so that they hit the prefix cache without a shared prefix."""
+
+
+def _chat_prompt(messages: list[Message]) -> Fields:
+    return {"messages": messages}
+
+
+def _text_prompt(messages: list[Message]) -> Fields:
+    return {"prompt": plain_text(messages)}
+
+
+def _openai_optional_fields(stream: bool, extra_stream_options: Fields) -> list[Fields]:
+    """The least standard field is dropped first."""
+    usage_choices: list[Fields] = []
+    if stream and extra_stream_options:
+        usage_choices.append({"stream_options": {"include_usage": True, **extra_stream_options}})
+    if stream:
+        usage_choices.append({"stream_options": {"include_usage": True}})
+    usage_choices.append({})
+    length_choices: list[Fields] = [{"ignore_eos": True}, {}]
+    return [usage | length for usage in usage_choices for length in length_choices]
+
+
+def _openai_next_turn(deltas: list[Delta], user_content: Content) -> list[Message]:
+    """If the model called tools, the user's text stands in for the result of each call."""
+    answer = assistant_message(deltas)
+    tool_results = [
+        {"role": "tool", "tool_call_id": call["id"], "content": user_content} for call in answer.get("tool_calls", [])
+    ]
+    if tool_results:
+        return [answer, *tool_results]
+    return [answer, {"role": "user", "content": user_content}]
+
+
+CHAT = Api(
+    name="Chat",
+    path="chat/completions",
+    request_body=lambda messages, output_limit: output_limit | _chat_prompt(messages),
+    limit_fields=("max_tokens", "max_completion_tokens"),
+    optional_fields=_openai_optional_fields,
+    tokenize_body=_chat_prompt,
+    decode_event=decode_openai_event,
+    next_turn=_openai_next_turn,
+    max_common_prefix_tokens=96,  # a chat template with a default system prompt
+)
+COMPLETIONS = Api(
+    name="Completions",
+    path="completions",
+    request_body=lambda messages, output_limit: output_limit | _text_prompt(messages),
+    limit_fields=("max_tokens",),
+    optional_fields=_openai_optional_fields,
+    tokenize_body=_text_prompt,
+    decode_event=decode_openai_event,
+    next_turn=_openai_next_turn,
+    max_common_prefix_tokens=4,  # the start-of-sequence token, and first words that are equal by chance
+)
+APIS = {api.name: api for api in (CHAT, COMPLETIONS)}
