@@ -8,7 +8,7 @@ import pytest
 
 from latbench.errors import BadInput
 from latbench.manifest.reader import parse_spec
-from latbench.plan.arrivals import due_times, shard
+from latbench.plan.arrivals import due_times, grown_block_count, shard
 from latbench.plan.commands import WorkerConfig
 from latbench.plan.input_data import InputData, prepare, read_file
 from latbench.plan.lengths import quantiles_of
@@ -241,3 +241,8 @@ def test_a_key_cannot_add_a_header(monkeypatch):
     monkeypatch.setenv("KEY", "abc\r\nx-admin: 1")
     with pytest.raises(BadInput, match="one line"):
         address_of(ClientConfig([], key_variable="KEY"), "http://h")
+
+
+@pytest.mark.parametrize(("blocks", "grown"), [(1, 2), (32, 64), (64, 120), (120, 240)])
+def test_a_growing_window_doubles_but_does_not_step_over_the_hour(blocks, grown):
+    assert grown_block_count(blocks, 30) == grown

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from latbench.plan.commands import Period
+from latbench.plan.defaults import MAX_WINDOW_S
 
 _CHUNK = 1024
 
@@ -35,11 +36,19 @@ def _chunks(times_s: NDArray[np.float64]) -> Iterator[NDArray[np.float64]]:
     return (times_s[done : done + _CHUNK] for done in range(0, len(times_s), _CHUNK))
 
 
+def grown_block_count(blocks: int, block_s: float) -> int:
+    """How many blocks a growing window has after its next step: twice as many, or as many as fit into MAX_WINDOW_S."""
+    fitting = math.floor(MAX_WINDOW_S / block_s)
+    return min(2 * blocks, fitting) if blocks < fitting else 2 * blocks
+
+
 def _endless_times(period: Period) -> Iterator[NDArray[np.float64]]:
     """A longer schedule starts with every shorter one, so targets that need different lengths get the same arrivals."""
     blocks_done = 0
     for number in itertools.count():
-        blocks = max(1, blocks_done) if period.doubling else 1
+        blocks = 1
+        if period.doubling and blocks_done:
+            blocks = grown_block_count(blocks_done, period.block_s) - blocks_done
         start_s, length_s = blocks_done * period.block_s, blocks * period.block_s
         if period.recording:
             recorded_s = np.frombuffer(period.recording.at_s)[period.first_row :]
