@@ -1,12 +1,13 @@
 """One stage's figures."""
 
 from collections.abc import Iterator
-from typing import Literal
+from typing import Literal, Self
 
+from latbench.latency import LATENCIES, Metric, is_repeat
+from latbench.reasons import Effect, ProblemKind
 from latbench.result.base import Data, Figure, Text
 from latbench.result.cost import Cost
 from latbench.result.server import GpuFigures, ServerFigures
-from latbench.spec.objective import Metric
 
 
 class Percentile(Data):
@@ -66,9 +67,14 @@ class Failure(Data):
 
 class Problem(Data):
     kind: Text
-    effect: Literal["Invalid", "Failed", "NotComparable", "Note"]
+    effect: Effect
     """Invalid: the instrument was at fault. Failed: the server was. NotComparable: kept from rankings and baselines."""
     message: Text
+
+    @classmethod
+    def of(cls, kind: ProblemKind, message: str, effect: Effect | None = None) -> Self:
+        """A problem of a known kind, with that kind's usual effect unless another is given."""
+        return cls(kind=kind, effect=effect or kind.effect, message=message)
 
     @property
     def misleads(self) -> bool:
@@ -107,8 +113,12 @@ class Figures(Data):
     """The share of prompt tokens that replies report as cached."""
 
     def latency(self, metric: Metric) -> Latency | None:
-        found: Latency | None = getattr(self, f"{metric}_ms")
+        found: Latency | None = getattr(self, LATENCIES[metric].column)
         return found
+
+    def is_repeat(self, metric: Metric) -> bool:
+        """Whether the metric only repeats another here, as TTFO repeats TTFT for a model that does not reason."""
+        return is_repeat(metric, self.latency)
 
 
 class StageLoad(Data):
@@ -212,6 +222,9 @@ class StageResult(Figures):
     def observed_cache_hit_rate(self) -> float | None:
         """As the replies report it, or else as the server does, over all its clients."""
         return self.server.prefix_cache_hit_rate if self.server and self.cache_hit_rate is None else self.cache_hit_rate
+
+    def has_problem(self, *kinds: ProblemKind) -> bool:
+        return any(problem.kind in kinds for problem in self.problems)
 
     def goals(self) -> Iterator[tuple[str | None, ObjectiveOutcome]]:
         """Every objective that the stage is held to, with the name of the class that it is for, if any."""

@@ -4,9 +4,10 @@ from typing import Annotated, Literal, get_args
 
 from pydantic import Field
 
+from latbench.latency import Metric
 from latbench.spec.base import Model, ObjectName, exactly_one
 
-GatedMetric = Literal["ttft", "ttfo", "tpot", "itl", "e2e", "throughput", "goodput", "errorRate", "capacity"]
+GatedMetric = Literal[Metric, "throughput", "goodput", "errorRate", "capacity"]
 GatedPercentile = Literal[50, 90, 95, 99]
 
 

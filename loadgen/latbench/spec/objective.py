@@ -1,14 +1,13 @@
 """Latency objectives."""
 
 import math
-from typing import Annotated, Literal, get_args
+from typing import Annotated
 
 from pydantic import AfterValidator, Field, ValidationInfo
 
+from latbench.latency import METRICS as METRICS
+from latbench.latency import Metric as Metric
 from latbench.spec.base import Duration, Model, is_new
-
-Metric = Literal["ttft", "ttfo", "tpot", "itl", "e2e"]
-METRICS: tuple[Metric, ...] = get_args(Metric)
 
 _FRACTION_MESSAGE = "write a percentile as a percentage above 1, such as 95 for p95, and not as a fraction such as 0.95"
 

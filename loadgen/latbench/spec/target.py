@@ -117,6 +117,11 @@ class Target(Model):
     price: Price | None = None
     """What the target costs."""
 
+    @property
+    def managed(self) -> Vllm | None:
+        """The server that the operator starts for this target, or None if the target is already running."""
+        return self.vllm
+
     @field_validator("url")
     @classmethod
     def _name_a_host(cls, url: str | None, info: ValidationInfo) -> str | None:
