@@ -70,11 +70,13 @@ class Problem(Data):
     effect: Effect
     """Invalid: the instrument was at fault. Failed: the server was. NotComparable: kept from rankings and baselines."""
     message: Text
+    error_kind: Text | None = None
+    """The most common error of the requests that this problem is about, such as Timeout."""
 
     @classmethod
-    def of(cls, kind: ProblemKind, message: str, effect: Effect | None = None) -> Self:
+    def of(cls, kind: ProblemKind, message: str, effect: Effect | None = None, error_kind: str | None = None) -> Self:
         """A problem of a known kind, with that kind's usual effect unless another is given."""
-        return cls(kind=kind, effect=effect or kind.effect, message=message)
+        return cls(kind=kind, effect=effect or kind.effect, message=message, error_kind=error_kind)
 
     @property
     def misleads(self) -> bool:
@@ -199,6 +201,11 @@ class StageResult(Figures):
     problems: list[Problem] = []
     stopped_early: bool | None = None
     """True when latbench ended the stage before its planned end. The figures are of the requests that had ended."""
+    sampling_error: Figure | None = None
+    """How far median TPOT and throughput may be from those of an endless stage, as a share.
+
+    Given where latbench chose the length of the stage and could not bring this under 3%.
+    """
     discarded_attempts: list[DiscardedAttempt] | None = None
     load: StageLoad
     window: Window

@@ -1,13 +1,14 @@
 """A vLLM server that the operator starts, measures and removes."""
 
-from typing import Annotated
+from typing import Annotated, ClassVar
 
 from pydantic import Field
 
+from latbench.engines import VLLM_LAUNCH, Launch
 from latbench.spec.base import Duration, FreeForm, KeyRef, Model, ObjectName, exactly_one, positive
 from latbench.spec.workload import ModelName
 
-IMAGE = "vllm/vllm-openai:v0.36.0"
+IMAGE = VLLM_LAUNCH.image
 Words = Annotated[str, Field(max_length=4096)]
 
 
@@ -28,6 +29,7 @@ class ModelCache(Model):
 class Vllm(Model):
     """A vLLM server that the operator starts, measures and removes. In a cluster only."""
 
+    launch: ClassVar[Launch] = VLLM_LAUNCH
     rules = (exactly_one("model", "from_deployment"), positive("scheduling_timeout"), positive("startup_timeout"))
     model: Annotated[ModelName, Field(pattern="^[^-]")] | None = None
     """The model to serve: a Hugging Face name, or a path in the pod."""
