@@ -12,7 +12,7 @@ from latbench.manifest.hints import suggest
 from latbench.manifest.validation import M, parse, show
 from latbench.spec.base import FreeForm, Model, ObjectName
 from latbench.spec.benchmark import GROUP, KIND, VERSION, BenchmarkSpec
-from latbench.spec.schedule import LONGEST_NAMES, SCHEDULE_KIND, ScheduleSpec
+from latbench.spec.schedule import MAX_NAME_LENGTHS, SCHEDULE_KIND, ScheduleSpec
 from latbench.spec.size import MAX_DEPTH, TOO_DEEP, is_too_deep
 
 
@@ -70,7 +70,7 @@ def _own_manifest(document: Document) -> Manifest:
     names = {"name": resource.metadata.get("name"), "namespace": resource.metadata.get("namespace") or None}
     names["name"] = names["name"] or str(resource.metadata.get("generateName", "")).rstrip("-.") or None
     metadata = parse(_Metadata, names, ["metadata"], document)
-    if len(metadata.name) > (most := LONGEST_NAMES[resource.kind]):
+    if len(metadata.name) > (most := MAX_NAME_LENGTHS[resource.kind]):
         line = document.line(["metadata", "name"])
         raise BadInput(f"line {line}: metadata.name: use at most {most} characters, as it becomes a label")
     if resource.kind == KIND:

@@ -6,7 +6,6 @@ from pydantic import Field, model_validator
 
 from latbench.spec.archive import Archive
 from latbench.spec.base import FreeForm, Model, unique_names
-from latbench.spec.demand import Demand
 from latbench.spec.gate import Baseline, Gate
 from latbench.spec.load import Load
 from latbench.spec.objective import Objectives
@@ -21,6 +20,15 @@ KIND = "LatencyBenchmark"
 MAX_TARGETS = 10
 # A resource also holds kubectl's copy of its spec, the names of its fields, and its status, all within etcd's 1.5 MiB.
 MAX_SPEC_BYTES = 256 << 10
+
+
+class Demand(Model):
+    """The traffic to size and price each target for."""
+
+    rate: Annotated[float, Field(ge=0.001, le=1e6)] | None = None
+    """Requests per second, around the clock. Without it, targets are ranked by their cost at capacity."""
+    headroom: Annotated[float, Field(ge=0, le=0.9)] = 0.2
+    """The share of each replica's capacity that is kept free."""
 
 
 class BenchmarkSpec(Model):

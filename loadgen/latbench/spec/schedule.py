@@ -14,7 +14,7 @@ from latbench.spec.stages import expand_stages
 
 SCHEDULE_KIND = "LatencyBenchmarkSchedule"
 # A name becomes a label, and a schedule adds 14 characters to make the name of a run.
-LONGEST_NAMES = {KIND: 63, SCHEDULE_KIND: 63 - 14}
+MAX_NAME_LENGTHS = {KIND: 63, SCHEDULE_KIND: 63 - 14}
 # A full history of this many fits one ConfigMap.
 MAX_GATED_STAGES = 40
 

@@ -69,16 +69,14 @@ def first_stage_group(stages: list[Stage]) -> list[Stage]:
     return stages[:size]
 
 
-def _most_turns(workload: Workload, stage: Stage) -> int:
-    override = stage.workload.conversation if stage.workload else None
-    shapes: list[Shape] = [*(workload.mix or [])] or [workload]
-    talks = [override or shape.conversation or workload.conversation for shape in shapes]
-    return max(talk.turns if talk else 1 for talk in talks)
+def _max_turns(workload: Workload, stage: Stage) -> int:
+    conversations = [request_class.conversation for request_class in workload.request_classes(stage.workload)]
+    return max(conversation.turns if conversation else 1 for conversation in conversations)
 
 
 def _requests(workload: Workload, stage: Stage) -> int:
     """0 for a timed closed loop, where the server's speed decides."""
-    return (stage.requests or round(mean_rate(stage) * (length_s(stage) or 0))) * _most_turns(workload, stage)
+    return (stage.requests or round(mean_rate(stage) * (length_s(stage) or 0))) * _max_turns(workload, stage)
 
 
 def limit_violations(stages: list[Stage], warmup_s: float, workload: Workload) -> Iterator[str]:
@@ -93,5 +91,5 @@ def limit_violations(stages: list[Stage], warmup_s: float, workload: Workload) -
         if (count := sum(_requests(workload, stage) for stage in stage_group)) > MAX_REQUESTS:
             joined = ", with the stages that a ramp joins to it," * (len(stage_group) > 1)
             yield f"stage {first.name}{joined} would send {count:,} requests; {limit}, so shorten it"
-        if (count := round((first.rate or 0) * warmup_s) * _most_turns(workload, first)) > MAX_REQUESTS:
+        if (count := round((first.rate or 0) * warmup_s) * _max_turns(workload, first)) > MAX_REQUESTS:
             yield f"the warm-up of stage {first.name} would send {count:,} requests; {limit}, so shorten load.warmup"

@@ -20,6 +20,7 @@ from latbench.spec.base import (
 from latbench.spec.objective import Objectives
 
 MAX_TOKENS = 2_000_000
+DEFAULT_PROMPT_TOKENS = 800
 Tokens = Annotated[int, Field(ge=1, le=MAX_TOKENS, strict=True)]
 Weight = Annotated[float, Field(gt=0, le=1e9)]
 ModelName = Annotated[str, Field(min_length=1, max_length=256)]
@@ -192,3 +193,18 @@ class Workload(Shape):
     """Prompts from a file, in place of synthetic ones. A class or stage that sets promptTokens stays synthetic."""
     mix: Annotated[list[RequestClass], Field(min_length=1, max_length=8)] | None = None
     """Classes of request that are sent side by side."""
+
+    def request_classes(self, stage_overrides: Shape | None) -> list[RequestClass]:
+        """Each class with its inherited fields filled in. A stage overrides a class, and a class the workload.
+
+        `prompt_tokens` stays unset only where a dataset gives the prompt.
+        """
+        resolved = []
+        for request_class in self.mix or [RequestClass(name="all")]:
+            fields: dict[str, Any] = {} if self.dataset else {"prompt_tokens": DEFAULT_PROMPT_TOKENS}
+            extra_body: FreeForm = {}
+            for layer in (self, request_class, stage_overrides or Shape()):
+                fields |= {name: getattr(layer, name) for name in Shape.model_fields if getattr(layer, name)}
+                extra_body |= layer.extra_body or {}
+            resolved.append(request_class.model_copy(update=fields | {"extra_body": extra_body}))
+        return resolved

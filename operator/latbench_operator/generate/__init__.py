@@ -1,1 +1,1 @@
-"""Makes crds/, docs/reference/fields.md and the comparison chart's values schema from the models."""
+"""Generates the CRDs, the JSON schemas and the reference pages from the code. `make generate` runs it."""

@@ -1,4 +1,4 @@
-"""The schema of charts/latbench-compare's values. Helm 3 would otherwise drop a mistyped field with only a warning."""
+"""The schema of the latbench-compare chart's values. Without one, Helm 3 drops a mistyped field with a warning."""
 
 import json
 from collections.abc import Iterator
@@ -10,6 +10,7 @@ from latbench.spec.base import FreeForm, Model, Name
 from latbench.spec.benchmark import MAX_TARGETS, BenchmarkSpec
 from latbench.spec.target import Price, Target
 from latbench.spec.vllm import Vllm
+from latbench_operator.generate.schema import referenced
 
 _ANNOTATIONS = {"title", "description", "default", "x-kubernetes-validations"}
 # `helm --set` parses whole numbers only, and passes 2.5 on as text. The chart turns it back into a number.
@@ -41,28 +42,35 @@ class Values(BenchmarkSpec):
     parent_charts_values: FreeForm = Field({}, alias="global")
 
 
-def _bare(node: Any, is_names: bool = False) -> Any:
-    """Without annotations, and with `X or null` as plain X, for which Helm's messages are far clearer."""
+def _simplified(node: Any, *, keys_are_field_names: bool = False) -> Any:
+    """The schema without annotations, and with `X or null` as plain X, for which Helm's messages are far clearer."""
     if isinstance(node, list):
-        return list(map(_bare, node))
+        return [_simplified(item) for item in node]
     if not isinstance(node, dict):
         return node
-    if node.get("anyOf", [])[1:] == [{"type": "null"}]:
-        return _bare(node["anyOf"][0])
+    is_optional = node.get("anyOf", [])[1:] == [{"type": "null"}]
+    if is_optional:
+        return _simplified(node["anyOf"][0])
     if node.get("type") == "number":
         node = node | _NUMBER_OR_TEXT
-    return {k: _bare(v, k == "properties") for k, v in node.items() if is_names or k not in _ANNOTATIONS}
+    return {
+        key: _simplified(value, keys_are_field_names=key == "properties")
+        for key, value in node.items()
+        if keys_are_field_names or key not in _ANNOTATIONS
+    }
 
 
 def _number_paths(node: dict[str, Any], definitions: dict[str, Any], path: str) -> Iterator[str]:
     if "$ref" in node:
-        node = definitions[node["$ref"].rpartition("/")[2]]
+        node = referenced(node, definitions)
     if node.get("type") == "number":
         yield path
     for name, field in node.get("properties", {}).items():
         yield from _number_paths(field, definitions, f"{path}.{name}")
-    for part in (*node.get("anyOf", []), *node.get("oneOf", []), *filter(None, [node.get("items")])):
-        yield from _number_paths(part, definitions, path)
+    for alternative in (*node.get("anyOf", []), *node.get("oneOf", [])):
+        yield from _number_paths(alternative, definitions, path)
+    if "items" in node:
+        yield from _number_paths(node["items"], definitions, path)
 
 
 def number_fields() -> str:
@@ -73,8 +81,9 @@ def number_fields() -> str:
 
 
 def values_schema() -> str:
-    schema = _bare(Values.model_json_schema(by_alias=True))
+    schema = _simplified(Values.model_json_schema(by_alias=True))
     schema["properties"]["pools"]["additionalProperties"] = False
     # One line for each part keeps the diffs of this generated file small.
     definitions = ",\n".join(f"  {json.dumps(name)}: {json.dumps(part)}" for name, part in schema.pop("$defs").items())
-    return f'{json.dumps(schema)[:-1]}, "$defs": {{\n{definitions}\n}}}}\n'
+    opening = json.dumps(schema).removesuffix("}")
+    return f'{opening}, "$defs": {{\n{definitions}\n}}}}\n'

@@ -1,4 +1,4 @@
-"""The field reference: one table for each kind of mapping."""
+"""The reference page on the resources' fields, with one table for each model."""
 
 from collections.abc import Iterator
 
@@ -8,7 +8,7 @@ from latbench.kube.api import Object
 from latbench.kube.status import BenchmarkStatus
 from latbench.spec.benchmark import BenchmarkSpec
 from latbench.spec.schedule import ScheduleSpec
-from latbench_operator.generate.schema import RULES, describe, tree
+from latbench_operator.generate.schema import RULES, description, inlined_schema
 from latbench_operator.schedule.status import ScheduleStatus
 
 _ROOTS: list[type[BaseModel]] = [BenchmarkSpec, BenchmarkStatus, ScheduleSpec, ScheduleStatus]
@@ -36,29 +36,38 @@ def _type(node: Object) -> str:
         return f"list of {_type(node['items'])}" + _range(node.get("minItems"), node.get("maxItems"), " items")
     if node["type"] == "string" and RULES in node:
         return "duration"
-    return {"object": "mapping"}.get(node["type"], str(node["type"])) + _range(node.get("minimum"), node.get("maximum"))
+    if node["type"] == "object":
+        return "mapping"
+    return str(node["type"]) + _range(node.get("minimum"), node.get("maximum"))
 
 
 def _mappings(node: Object) -> Iterator[Object]:
+    """The node and all below it that have named fields."""
     if "properties" in node:
         yield node
-    for child in (*node.get("properties", {}).values(), *node.get("forms", []), *filter(None, [node.get("items")])):
+    children = [*node.get("properties", {}).values(), *node.get("forms", [])]
+    if "items" in node:
+        children.append(node["items"])
+    for child in children:
         yield from _mappings(child)
 
 
 def _section(node: Object) -> str:
-    rows = [
-        f"| `{name}` | {_type(field)} | {'Required. ' * (name in node.get('required', []))}{describe(field)} |"
-        for name, field in node["properties"].items()
-    ]
-    rules = "".join(f"\n- {rule['message']}" for rule in node.get(RULES, []))
-    table = "\n".join(["| Field | Type | Meaning |", "|---|---|---|", *rows])
-    return f"## {node['model']}\n\n{table}\n{rules}".rstrip() + "\n"
+    lines = [f"## {node['model']}", ""]
+    lines += ["| Field | Type | Meaning |", "|---|---|---|"]
+    for name, field in node["properties"].items():
+        meaning = description(field)
+        if name in node.get("required", []):
+            meaning = f"Required. {meaning}"
+        lines.append(f"| `{name}` | {_type(field)} | {meaning} |")
+    if node.get(RULES):
+        lines += ["", *(f"- {rule['message']}" for rule in node[RULES])]
+    return "\n".join(lines) + "\n"
 
 
-def reference() -> str:
-    mappings: Object = {}
+def fields_page() -> str:
+    mappings: dict[str, Object] = {}
     for root in _ROOTS:
-        for node in _mappings(tree(root)):
+        for node in _mappings(inlined_schema(root)):
             mappings.setdefault(node["model"], node)
     return "\n".join([_INTRODUCTION, *map(_section, mappings.values())])
