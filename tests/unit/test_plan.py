@@ -33,7 +33,7 @@ def spec_of(*stages, **workload):
 
 
 def stage_group_of(stage, context=None, **workload):
-    planner = Planner(spec_of(stage, **workload), InputData(), "m", context=lambda _: context)
+    planner = Planner(spec_of(stage, **workload), InputData(), "m", context_tokens=lambda _: context)
     return planner.stage_group(planner.stages()[:1], 0)
 
 
@@ -41,7 +41,7 @@ def times_of(**stage):
     return np.concatenate(list(due_times(stage_group_of(stage).periods[1])))
 
 
-def calls_of(stage_group, count):
+def requests_of(stage_group, count):
     return [first_request(stage_group, stage_group.periods[1], index, ALONE) for index in range(count)]
 
 
@@ -118,7 +118,7 @@ def test_text_has_exactly_its_words(words):
 def test_lengths_repeat_between_runs_and_prompts_never_do():
     lengths = {"distribution": "Uniform", "min": 50, "max": 500}
     first, second = (
-        calls_of(stage_group_of({"rate": 5}, promptTokens=lengths, outputTokens=lengths), 1000) for _ in range(2)
+        requests_of(stage_group_of({"rate": 5}, promptTokens=lengths, outputTokens=lengths), 1000) for _ in range(2)
     )
     assert [(request.prompt_tokens, request.output_tokens) for request in first] == [
         (request.prompt_tokens, request.output_tokens) for request in second
@@ -143,24 +143,26 @@ def test_a_distribution_has_the_moments_that_were_asked_for(given, mean, stddev)
 
 
 def test_shared_prefixes_come_in_their_groups_and_differ_after():
-    calls = calls_of(stage_group_of({"rate": 5}, promptTokens=300, sharedPrefix={"tokens": 200, "groups": 3}), 100)
-    texts = [request.messages[0]["content"].split() for request in calls]
+    requests = requests_of(
+        stage_group_of({"rate": 5}, promptTokens=300, sharedPrefix={"tokens": 200, "groups": 3}), 100
+    )
+    texts = [request.messages[0]["content"].split() for request in requests]
     assert {len(text) for text in texts} == {300}
     assert (len({tuple(text[:200]) for text in texts}), len({tuple(text[:201]) for text in texts})) == (3, 100)
 
 
 def test_a_mix_follows_its_weights_and_overrides():
     mix = [{"name": "a", "weight": 3, "model": "small", "outputTokens": 5}, {"name": "b", "extraBody": {"top_p": None}}]
-    calls = calls_of(stage_group_of({"rate": 5}, mix=mix, outputTokens=9, extraBody={"top_p": 0.5}), 4000)
+    requests = requests_of(stage_group_of({"rate": 5}, mix=mix, outputTokens=9, extraBody={"top_p": 0.5}), 4000)
     bodies = Counter(
         (body["model"], body["max_tokens"], body.get("top_p"))
-        for body in (json.loads(request.body(CHAT)) for request in calls)
+        for body in (json.loads(request.body(CHAT)) for request in requests)
     )
     assert bodies == {("small", 5, 0.5): pytest.approx(3000, abs=100), ("m", 9, None): pytest.approx(1000, abs=100)}
 
 
 def test_a_later_turn_carries_the_answer_and_answers_its_tool_calls():
-    [request] = calls_of(stage_group_of({"rate": 5}, conversation={"turns": 3}), 1)
+    [request] = requests_of(stage_group_of({"rate": 5}, conversation={"turns": 3}), 1)
     second = next_request(request, CHAT, [Delta(content="Hi")], 900)
     third = next_request(second, CHAT, [Delta(tool_calls=[ToolCall(id="c1")])], 1000)
     assert [message["role"] for message in third.messages] == ["user", "assistant", "user", "assistant", "tool"]
@@ -185,11 +187,11 @@ def test_a_trace_s_prompts_share_just_the_blocks_that_its_ids_share(tmp_path, sp
         }
     )
     planner = Planner(spec, prepare(spec, read_file(spec, str(path))))
-    calls = calls_of(planner.stage_group(planner.stages(), 10), 6)
-    texts = [request.messages[0]["content"].split() for request in calls]
+    requests = requests_of(planner.stage_group(planner.stages(), 10), 6)
+    texts = [request.messages[0]["content"].split() for request in requests]
     assert {len(text) for text in texts} == {1536}
     shared = [sum(text[:end] == texts[0][:end] for end in (512, 1024, 1536)) for text in texts[1:]]
-    assert shared == [request.reusable_tokens // 512 for request in calls[1:]] == [2, 0, 1, 0, 3]
+    assert shared == [request.reusable_tokens // 512 for request in requests[1:]] == [2, 0, 1, 0, 3]
 
 
 def test_lengths_past_the_context_are_refused_because_vllm_would_cut_them():

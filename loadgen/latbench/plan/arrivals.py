@@ -10,10 +10,11 @@ from numpy.typing import NDArray
 from latbench.plan.commands import Period
 from latbench.plan.defaults import MAX_WINDOW_S
 
-_CHUNK = 1024
+_CHUNK_SIZE = 1024
+_TINY = 1e-300  # keeps a divisor above zero
 
 
-def _shares(count: int, shape: float, seed: int | list[int]) -> Iterator[NDArray[np.float64]]:
+def _arrival_shares(count: int, gamma_shape: float, seed: int | list[int]) -> Iterator[NDArray[np.float64]]:
     """`count` rising points between 0 and 1 with Gamma-distributed gaps.
 
     The count is exact, so a stage offers just the rate that was asked for. Gaps scaled to a fixed sum are
@@ -21,19 +22,20 @@ def _shares(count: int, shape: float, seed: int | list[int]) -> Iterator[NDArray
     """
     rng = np.random.default_rng(seed)
     reached = 0.0
-    for done in range(0, count, _CHUNK):
-        size = min(_CHUNK, count - done)
-        if math.isinf(shape):
+    for done in range(0, count, _CHUNK_SIZE):
+        size = min(_CHUNK_SIZE, count - done)
+        if math.isinf(gamma_shape):
             yield np.arange(done, done + size, dtype=np.float64) / count
             continue
-        span = (1 - reached) * rng.beta(shape * size, shape * (count + 1 - done - size))
-        sums = np.cumsum(rng.gamma(shape, size=size) + 1e-300)
+        gaps_left = count + 1 - done - size
+        span = (1 - reached) * rng.beta(gamma_shape * size, gamma_shape * gaps_left)
+        sums = np.cumsum(rng.gamma(gamma_shape, size=size) + _TINY)
         yield reached + span * (sums / sums[-1])
         reached += span
 
 
 def _chunks(times_s: NDArray[np.float64]) -> Iterator[NDArray[np.float64]]:
-    return (times_s[done : done + _CHUNK] for done in range(0, len(times_s), _CHUNK))
+    return (times_s[done : done + _CHUNK_SIZE] for done in range(0, len(times_s), _CHUNK_SIZE))
 
 
 def grown_block_count(blocks: int, block_s: float) -> int:
@@ -50,12 +52,12 @@ def _endless_times(period: Period) -> Iterator[NDArray[np.float64]]:
         if period.doubling and blocks_done:
             blocks = grown_block_count(blocks_done, period.block_s) - blocks_done
         start_s, length_s = blocks_done * period.block_s, blocks * period.block_s
-        if period.recording:
-            recorded_s = np.frombuffer(period.recording.at_s)[period.first_row :]
+        if period.trace_columns:
+            recorded_s = np.frombuffer(period.trace_columns.at_s)[period.first_row :]
             yield from (start_s + chunk - recorded_s[0] for chunk in _chunks(recorded_s))
         else:
             seed = [period.seed, number] if number else period.seed
-            for share in _shares(blocks * period.block_count, period.shape, seed):
+            for share in _arrival_shares(blocks * period.block_count, period.gamma_shape, seed):
                 yield start_s + share * length_s
         blocks_done += blocks
 
@@ -65,21 +67,23 @@ def due_times(period: Period) -> Iterator[NDArray[np.float64]]:
     if period.block_s:
         yield from _endless_times(period)
         return
-    if period.recording:
-        yield from _chunks(np.frombuffer(period.recording.at_s))
+    if period.trace_columns:
+        yield from _chunks(np.frombuffer(period.trace_columns.at_s))
         return
     first, last = period.rate, period.end_rate
-    for share in _shares(period.count or 0, period.shape, period.seed):
+    for share in _arrival_shares(period.count or 0, period.gamma_shape, period.seed):
         # Inverts the integral of a linear rate, in a form that also holds for a flat one.
         rate_then = np.sqrt(first**2 * (1 - share) + last**2 * share)
-        elapsed = share * (first + last) / np.maximum(first + rate_then, 1e-300)
+        elapsed = share * (first + last) / np.maximum(first + rate_then, _TINY)
         yield elapsed * (period.end_s - period.start_s)
 
 
 def shard(period: Period, worker: int, workers: int) -> Iterator[tuple[float, int]]:
-    """One worker's part of the schedule, as due times with request numbers."""
+    """One worker's part of the schedule, as pairs of a due time and a request's index."""
     done = 0
     for chunk in due_times(period):
         skip = (worker - done) % workers
-        yield from zip(chunk[skip::workers].tolist(), range(done + skip, done + len(chunk), workers), strict=True)
+        own_times_s = chunk[skip::workers].tolist()
+        own_indices = range(done + skip, done + len(chunk), workers)
+        yield from zip(own_times_s, own_indices, strict=True)
         done += len(chunk)

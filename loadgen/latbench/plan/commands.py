@@ -1,4 +1,4 @@
-"""What the coordinator hands to its workers. It is small whatever the run's length, and holds no secret."""
+"""The messages that the coordinator sends to its workers. They hold no secret, and do not grow with a run's length."""
 
 import math
 from typing import Any
@@ -10,7 +10,7 @@ from latbench.protocol.config import ClientConfig
 
 QUANTILE_COUNT = 4096
 Quantiles = list[int]
-"""A distribution as its TABLE_SIZE evenly spaced quantiles, or a fixed value as a list of one."""
+"""A distribution as its QUANTILE_COUNT evenly spaced quantiles, or a fixed value as a list of one."""
 
 
 class Calibration(Struct):
@@ -42,12 +42,13 @@ class RequestTemplate(Struct):
 
 
 class TraceColumns(Struct):
-    """A trace's columns as the bytes of arrays: float64 for at_s, and int32 for the rest."""
+    """A trace's columns as the bytes of arrays: float64 for at_s, and int32 for the rest. `Trace` defines them."""
 
     at_s: bytes
     prompt_tokens: bytes
     output_tokens: bytes
     reusable_tokens: bytes = b""
+    """How much of each prompt repeats blocks of an earlier row."""
     blocks: bytes = b""
     block_offsets: bytes = b""
     block_tokens: int = 0
@@ -58,7 +59,7 @@ class Period(Struct):
 
     templates: list[RequestTemplate]
     class_table: Quantiles
-    """Which template a request takes."""
+    """The distribution from which each request draws its index into `templates`."""
     seed: int
     """Fixes arrivals and lengths, which are alike for all targets and runs."""
     salt: int
@@ -69,11 +70,12 @@ class Period(Struct):
     """Requests, or conversations, to start."""
     rate: float = 0
     end_rate: float = 0
-    shape: float = 1
+    gamma_shape: float = 1
     """The Gamma shape of the gaps: 1 is Poisson and infinity is constant."""
     concurrency: int = 0
-    recording: TraceColumns | None = None
+    trace_columns: TraceColumns | None = None
     finish_conversations: bool = False
+    """Whether later turns are still sent after the period has ended."""
     provisional: bool = False
     """Whether end_s is only the earliest end. The coordinator sets the real one while the stage group runs."""
     block_s: float = 0
@@ -83,7 +85,15 @@ class Period(Struct):
     doubling: bool = False
     """Whether each block is as long as all before it, which keeps slow swings in the rate. Otherwise all are alike."""
     first_row: int = 0
-    """Where a replay's warm-up or cool-down starts in the stage's recording. Each block repeats the same rows."""
+    """Where a replay's warm-up or cool-down starts in the stage's trace. Each block repeats the same rows."""
+
+    @property
+    def shape(self) -> float:  # OLD
+        return self.gamma_shape
+
+    @property
+    def recording(self) -> TraceColumns | None:  # OLD
+        return self.trace_columns
 
 
 class StageGroup(Struct, tag=True):
@@ -95,17 +105,20 @@ class StageGroup(Struct, tag=True):
     queue_timeout_s: float
     """A request that has waited this much longer for a token than the quickest of its class is stuck in a queue."""
     prefix_salt: int
+    """Makes the shared prefixes unlike those of any other stage group."""
     keep_ids: bool = False
     cooldown: Period | None = None
     """Unmeasured load from the end of the last stage until a Stop. Its records have the number len(periods)."""
     whole_conversations: bool = False
     """Whether each turn belongs to the period in which its conversation began, and not the one in which it is due."""
     timing_tolerance: tuple[int, float] = (1_000_000, 0.01)
-    """In nanoseconds, and as a share."""
+    """The timing error that is accepted: in nanoseconds, or as a share of what is timed if that is more."""
+    keep_token_times: bool = False
+    """Whether workers report the time of every token, from which a search fits its model."""
 
     @property
     def period_count(self) -> int:
-        """With the cool-down."""
+        """The number of periods, counting the cool-down."""
         return len(self.periods) + (self.cooldown is not None)
 
     @property
@@ -125,17 +138,24 @@ class WorkerConfig(Struct, tag=True):
     workers: int
     rows: list[Row]
     verbatim: bool
+    """Whether rows are sent unchanged, without the unique words that keep them out of the prefix cache."""
 
 
 class CheckConnectivity(Struct, tag=True):
-    """Try the way to the target, and report a Batch that holds the error if it is blocked."""
+    """Connect to the target, and report a Batch that holds the error if that fails."""
 
     client_config: ClientConfig
-    behind: list[str]
-    """The URLs of the pods that the route's URL leads to."""
+    pod_urls: list[str]
+    """The URLs of the pods behind the target's URL."""
+
+    @property
+    def behind(self) -> list[str]:  # OLD
+        return self.pod_urls
 
 
 class UpdateTarget(Struct, tag=True):
+    """Send further requests to these addresses."""
+
     client_config: ClientConfig
 
 

@@ -1,10 +1,9 @@
-"""What is sized from the workload where the manifest is silent: a stage's length, and the timeout."""
+"""Works out a stage's length and the request timeout from the workload, where the manifest does not set them."""
 
 import math
 
-from latbench.plan.lengths import quantiles_of
-from latbench.plan.request_classes import classes_in
-from latbench.plan.requests import DEFAULT_OUTPUT_TOKENS
+from latbench.plan.lengths import output_quantiles
+from latbench.plan.request_classes import classes_in, turns_of
 from latbench.spec.benchmark import BenchmarkSpec
 from latbench.spec.load import MAX_REQUESTS, Load, Stage
 from latbench.spec.objective import Objective, samples_needed
@@ -12,9 +11,9 @@ from latbench.spec.stages import length_s, mean_rate
 from latbench.spec.workload import RequestClass
 
 MAX_SETTLING_S = 3600
-"""The most warm-up that is added for a server that slows as it fills."""
+"""The longest that a warm-up is extended for a server whose replies keep getting slower."""
 MAX_FILLING_REPLIES = 2.5
-"""The most that the rest of a warm-up takes, in units of the longest reply or conversation."""
+"""The longest that the rest of a warm-up takes, as a multiple of the longest reply or conversation."""
 MAX_PROBE_WARMUP_FACTOR = 4
 MAX_WAIT_FOR_CLASSES_S = 120
 MAX_WINDOW_S = 3600
@@ -32,37 +31,44 @@ def is_unsized(stage: Stage) -> bool:
 def timeout_s(load: Load, max_output_tokens: int) -> float:
     if load.timeout:
         return load.timeout.seconds
-    fitted_s = _FIRST_TOKEN_ALLOWANCE_S + _TOKEN_ALLOWANCE_S * max_output_tokens
-    return min(max(load.min_timeout_s, fitted_s), MAX_DEFAULT_TIMEOUT_S)
+    allowance_s = _FIRST_TOKEN_ALLOWANCE_S + _TOKEN_ALLOWANCE_S * max_output_tokens
+    return min(max(load.min_timeout_s, allowance_s), MAX_DEFAULT_TIMEOUT_S)
 
 
-def _requests_needed(objectives: list[Objective] | None, shapes: list[RequestClass]) -> int:
-    shortest_reply = min(quantiles_of(shape.output_tokens or DEFAULT_OUTPUT_TOKENS)[0] for shape in shapes)
-    gaps = max(1, shortest_reply - 1)
-    needs = (samples_needed(goal.percentile) / (gaps if goal.metric == "itl" else 1) for goal in objectives or [])
-    return math.ceil(max(needs, default=0))
+def _requests_needed(objectives: list[Objective] | None, classes: list[RequestClass]) -> int:
+    min_output_tokens = min(output_quantiles(request_class)[0] for request_class in classes)
+    gaps_per_reply = max(1, min_output_tokens - 1)
+    needed = 0.0
+    for objective in objectives or []:
+        samples_per_reply = gaps_per_reply if objective.metric == "itl" else 1
+        needed = max(needed, samples_needed(objective.percentile) / samples_per_reply)
+    return math.ceil(needed)
 
 
 def requests_needed(spec: BenchmarkSpec, stage: Stage) -> tuple[int, list[int]]:
     """How many requests the stage's objectives need: in all, and of each class."""
-    shapes = classes_in(spec, stage)
+    classes = classes_in(spec, stage)
     if not stage.judge:
-        return 0, [0] * len(shapes)
-    return _requests_needed(spec.objectives, shapes), [_requests_needed(shape.objectives, [shape]) for shape in shapes]
+        return 0, [0] * len(classes)
+    by_class = [_requests_needed(request_class.objectives, [request_class]) for request_class in classes]
+    return _requests_needed(spec.objectives, classes), by_class
 
 
 def _arrivals_needed(spec: BenchmarkSpec, stage: Stage) -> int:
-    shapes = classes_in(spec, stage)
+    classes = classes_in(spec, stage)
     in_all, by_class = requests_needed(spec, stage)
     # Each turn is a sample, but a dataset's conversations may be short, and some stages end conversations unfinished.
     counts_turns = bool(spec.load.warmup.seconds) and stage.ramp_to is None and not spec.workload.dataset
-    turns = [shape.conversation.turns if shape.conversation and counts_turns else 1 for shape in shapes]
-    needs = [in_all / min(turns)]
-    for shape, needed, own_turns in zip(shapes, by_class, turns, strict=True):
-        share, arrivals = shape.weight / sum(each.weight for each in shapes), needed / own_turns
-        # Each request's class is drawn, so the count has a margin of four standard deviations.
-        needs.append((arrivals + 4 * math.sqrt(arrivals * (1 - share))) / share)
-    return math.ceil(max(needs))
+    turns_by_class = [turns_of(request_class) if counts_turns else 1 for request_class in classes]
+    total_weight = sum(request_class.weight for request_class in classes)
+    needed = in_all / min(turns_by_class)
+    for request_class, requests, turns in zip(classes, by_class, turns_by_class, strict=True):
+        share = request_class.weight / total_weight
+        arrivals = requests / turns
+        # Each request's class is drawn at random, so the count has a margin of four standard deviations.
+        margin = 4 * math.sqrt(arrivals * (1 - share))
+        needed = max(needed, (arrivals + margin) / share)
+    return math.ceil(needed)
 
 
 def planned_length_s(spec: BenchmarkSpec, stage: Stage) -> float | None:

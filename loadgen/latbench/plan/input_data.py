@@ -1,4 +1,4 @@
-"""The user's dataset or trace, less the rows that the model cannot take. What is left out is counted and explained."""
+"""Loads the user's dataset or trace, and leaves out the rows that exceed the model's context, with a note."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -11,25 +11,27 @@ from latbench.datasets.rows import Message, Prompts, Row, Skipped, Turn, plain_t
 from latbench.datasets.traces import Trace, read_trace
 from latbench.errors import BadInput
 from latbench.plan.commands import RequestTemplate, TraceColumns
-from latbench.plan.lengths import quantiles_of
+from latbench.plan.lengths import median_of, output_quantiles, quantiles_of
 from latbench.plan.replay import trace_columns_of
-from latbench.plan.request_classes import all_classes, classes_in, has_conversations
+from latbench.plan.request_classes import all_classes, classes_in, has_conversations, turns_of
 from latbench.plan.requests import DEFAULT_OUTPUT_TOKENS
 from latbench.result.stage import Problem
 from latbench.spec.benchmark import BenchmarkSpec
 from latbench.spec.load import Stage
 
-_FRAMING_TOKENS = 16  # our unique lead, and a turn's part of the chat template
+FRAMING_TOKENS = 16  # the unique words that begin a prompt, and a turn's part of the chat template
+_TEMPLATE_TOKENS = 4 * FRAMING_TOKENS  # an allowance for the rest of the chat template
 _MIN_BYTES_PER_TOKEN = 3
 _MAX_BYTES_PER_TOKEN = 16
 _PROSE_BYTES_PER_TOKEN = 4.5
+_MIN_REPLAY_S = 0.01
 TokenCounter = Callable[[list[Message]], int | None]
 
 
 @dataclass
 class InputData:
     rows: list[Row] = field(default_factory=list)
-    recording: TraceColumns | None = None
+    trace_columns: TraceColumns | None = None
     seconds: float = 0
     """How long the replay lasts."""
     digest: str | None = None
@@ -49,9 +51,9 @@ def prepare(
     spec: BenchmarkSpec,
     file: Prompts | Trace | None,
     context_tokens: int | None = None,
-    count: TokenCounter = lambda _: None,
+    count_tokens: TokenCounter = lambda _: None,
 ) -> InputData:
-    """`context_tokens` is the model's context, where known."""
+    """The rows that fit `context_tokens`, which is the model's context where that is known."""
     if file is None:
         return InputData()
     input_data = InputData(digest=file.digest)
@@ -59,7 +61,7 @@ def prepare(
     if isinstance(file, Trace):
         left_out += _take_trace(input_data, spec, file, context_tokens)
     else:
-        left_out += _take_rows(input_data, spec, file.rows, context_tokens, count)
+        left_out += _take_rows(input_data, spec, file.rows, context_tokens, count_tokens)
     input_data.problems = [Problem(kind="RowsSkipped", effect="Note", message=message) for message in left_out]
     input_data.problems += [Problem(kind="File", effect="Note", message=note) for note in file.notes]
     return input_data
@@ -67,7 +69,7 @@ def prepare(
 
 def check_replay_rate(spec: BenchmarkSpec, replay: Stage, max_rate: float) -> None:
     """With conversations, each row of the trace starts one, and the cap counts every turn."""
-    turns = max(shape.conversation.turns if shape.conversation else 1 for shape in classes_in(spec, None))
+    turns = max(turns_of(request_class) for request_class in classes_in(spec, None))
     rate = (replay.rate or 0) * turns
     if rate > max_rate:
         raise BadInput(
@@ -78,14 +80,13 @@ def check_replay_rate(spec: BenchmarkSpec, replay: Stage, max_rate: float) -> No
 
 def usual_output_tokens(spec: BenchmarkSpec) -> int:
     """The largest median of any class. A server that refuses this limit cannot be measured."""
-    tables = [quantiles_of(shape.output_tokens or DEFAULT_OUTPUT_TOKENS) for shape in all_classes(spec)]
-    return max(table[len(table) // 2] for table in tables)
+    return max(median_of(output_quantiles(request_class)) for request_class in all_classes(spec))
 
 
 def long_prompt_tokens(template: RequestTemplate, input_data: InputData) -> int:
-    """A conversation's last prompt: from the longest row of a prompt file, or else at the 99th percentile."""
-    if input_data.recording:
-        first_turn = np.percentile(np.frombuffer(input_data.recording.prompt_tokens, np.int32), 99)
+    """The length of a conversation's last prompt: for a prompt file's longest row, or else at the 99th percentile."""
+    if input_data.trace_columns:
+        first_turn = np.percentile(np.frombuffer(input_data.trace_columns.prompt_tokens, np.int32), 99)
     elif template.prompt_tokens:
         first_turn = np.percentile(template.prompt_tokens, 99)
     else:
@@ -96,69 +97,96 @@ def long_prompt_tokens(template: RequestTemplate, input_data: InputData) -> int:
 
 def _last_prompt_tokens(row: Row, template: RequestTemplate) -> int:
     follow_ups = row.follow_ups[: template.turns - 1]
-    text_bytes = _size([*row.messages, *({"content": turn.content} for turn in follow_ups)])
+    text_bytes = _size_bytes([*row.messages, *({"content": turn.content} for turn in follow_ups)])
     if template.output_tokens:
-        replies = len(follow_ups) * template.output_tokens[len(template.output_tokens) // 2]
+        replies = len(follow_ups) * median_of(template.output_tokens)
     else:
         answered: list[Row | Turn] = [row, *follow_ups]
         replies = sum(turn.output_tokens or DEFAULT_OUTPUT_TOKENS for turn in answered[:-1])
     return round(text_bytes / _PROSE_BYTES_PER_TOKEN) + replies
 
 
-def _size(messages: list[Message]) -> int:
-    return len(plain_text(messages).encode()) + _FRAMING_TOKENS * len(messages)
+def _size_bytes(messages: list[Message]) -> int:
+    return len(plain_text(messages).encode()) + FRAMING_TOKENS * len(messages)
 
 
 def _take_rows(
-    input_data: InputData, spec: BenchmarkSpec, rows: list[Row], context_tokens: int | None, count: TokenCounter
+    input_data: InputData, spec: BenchmarkSpec, rows: list[Row], context_tokens: int | None, count_tokens: TokenCounter
 ) -> list[str]:
+    """Adds the rows that fit to `input_data`, and returns a note for each kind of row that was left out."""
     if context_tokens is None:
         input_data.rows = rows
         return []
-    shapes = [shape for shape in all_classes(spec) if shape.prompt_tokens is None]
-    asked = max((quantiles_of(shape.output_tokens)[-1] for shape in shapes if shape.output_tokens), default=0)
-    own_length = any(not shape.output_tokens for shape in shapes)
-    most_turns = max((shape.conversation.turns for shape in shapes if shape.conversation), default=1)
+    classes = [request_class for request_class in all_classes(spec) if request_class.prompt_tokens is None]
+    max_set_tokens = max((quantiles_of(each.output_tokens)[-1] for each in classes if each.output_tokens), default=0)
+    uses_recorded_lengths = any(not request_class.output_tokens for request_class in classes)
+    max_turns = max(map(turns_of, classes), default=1)
 
-    def reply_tokens(recorded: int | None) -> int:
-        return max(asked, (recorded or DEFAULT_OUTPUT_TOKENS) if own_length else 0)
+    def reply_tokens(recorded_tokens: int | None) -> int:
+        if uses_recorded_lengths:
+            return max(max_set_tokens, recorded_tokens or DEFAULT_OUTPUT_TOKENS)
+        return max_set_tokens
 
-    too_long, shortened, estimated = [], [], False
+    too_long_lines: list[int] = []
+    shortened_lines: list[int] = []
+    was_estimated = False
     for row in rows:
-        size, reply = _size(row.messages), reply_tokens(row.output_tokens)
-        used = size // _MIN_BYTES_PER_TOKEN + 4 * _FRAMING_TOKENS
+        size_bytes = _size_bytes(row.messages)
+        prompt_tokens = size_bytes // _MIN_BYTES_PER_TOKEN + _TEMPLATE_TOKENS
         # A token holds at least one byte, so most rows need no tokenizer.
-        if size + 4 * _FRAMING_TOKENS + reply > context_tokens > size // _MAX_BYTES_PER_TOKEN:
-            counted = count(row.messages)
-            estimated |= counted is None
-            used = used if counted is None else counted + _FRAMING_TOKENS
-        if (used := used + reply) > context_tokens:
-            too_long.append(row.line)
+        surely_fits = size_bytes + _TEMPLATE_TOKENS + reply_tokens(row.output_tokens) <= context_tokens
+        cannot_fit = size_bytes // _MAX_BYTES_PER_TOKEN >= context_tokens
+        if not surely_fits and not cannot_fit:
+            counted_tokens = count_tokens(row.messages)
+            if counted_tokens is None:
+                was_estimated = True
+            else:
+                prompt_tokens = counted_tokens + FRAMING_TOKENS
+        used_tokens = prompt_tokens + reply_tokens(row.output_tokens)
+        if used_tokens > context_tokens:
+            too_long_lines.append(row.line)
             continue
-        for kept, turn in enumerate(row.follow_ups[: most_turns - 1]):
-            used += _size([{"content": turn.content}]) // _MIN_BYTES_PER_TOKEN + _FRAMING_TOKENS
-            if (used := used + reply_tokens(turn.output_tokens)) > context_tokens:
-                shortened.append(row.line)
-                row = replace(row, follow_ups=row.follow_ups[:kept])
+        for index, turn in enumerate(row.follow_ups[: max_turns - 1]):
+            used_tokens += _size_bytes([{"content": turn.content}]) // _MIN_BYTES_PER_TOKEN + FRAMING_TOKENS
+            used_tokens += reply_tokens(turn.output_tokens)
+            if used_tokens > context_tokens:
+                shortened_lines.append(row.line)
+                row = replace(row, follow_ups=row.follow_ups[:index])
                 break
         input_data.rows.append(row)
-    reason = f"prompt and reply exceed the model's context of {context_tokens:,} tokens"
+
+    reason = _exceeds_context(context_tokens)
     if not input_data.rows:
         raise BadInput(f"workload.dataset: no row can be sent, as {reason}")
-    guess = f", going by {_MIN_BYTES_PER_TOKEN} bytes a token"
-    found = [(too_long, reason + guess * estimated), (shortened, f"later turns only, where {reason}{guess}")]
-    return [str(Skipped(why, len(lines), sorted(lines)[:3])) for lines, why in found if lines]
+    estimated_reason = f"{reason}, going by {_MIN_BYTES_PER_TOKEN} bytes a token"
+    notes = []
+    if too_long_lines:
+        notes.append(_skipped_note(estimated_reason if was_estimated else reason, too_long_lines))
+    if shortened_lines:
+        notes.append(_skipped_note(f"later turns only, where {estimated_reason}", shortened_lines))
+    return notes
 
 
 def _take_trace(input_data: InputData, spec: BenchmarkSpec, trace: Trace, context_tokens: int | None) -> list[str]:
+    """Adds the rows that fit to `input_data`, and returns a note if any were left out."""
     replay = spec.load.replay
     assert replay
     fits = trace.prompt_tokens.astype(np.int64) + trace.output_tokens <= (context_tokens or np.inf)
-    reason = f"prompt and reply exceed the model's context of {context_tokens or 0:,} tokens"
+    reason = _exceeds_context(context_tokens or 0)
     if not fits.any():
         raise BadInput(f"load.replay: no row can be sent, as {reason}")
-    input_data.recording = trace_columns_of(trace, fits, replay.speed)
-    at_s = np.frombuffer(input_data.recording.at_s)
-    whole_s = max(float(at_s[-1]) * (1 + 1 / len(at_s)), 0.01)
-    input_data.seconds = min(replay.duration.seconds / replay.speed, whole_s) if replay.duration else whole_s
+    input_data.trace_columns = trace_columns_of(trace, fits, replay.speed)
+    at_s = np.frombuffer(input_data.trace_columns.at_s)
+    # The replay ends one mean gap after its last row.
+    input_data.seconds = max(float(at_s[-1]) * (1 + 1 / len(at_s)), _MIN_REPLAY_S)
+    if replay.duration:
+        input_data.seconds = min(input_data.seconds, replay.duration.seconds / replay.speed)
     return [] if fits.all() else [f"{len(fits) - len(at_s):,} of the trace's rows skipped: {reason}"]
+
+
+def _exceeds_context(context_tokens: int) -> str:
+    return f"prompt and reply exceed the model's context of {context_tokens:,} tokens"
+
+
+def _skipped_note(reason: str, lines: list[int]) -> str:
+    return str(Skipped(reason, len(lines), sorted(lines)[:3]))

@@ -1,4 +1,4 @@
-"""Turns any distribution into a table of quantiles, so that workers draw from all of them in one way."""
+"""Turns any distribution of lengths into a table of quantiles, so that workers draw from all of them in one way."""
 
 import math
 from collections.abc import Sequence
@@ -9,35 +9,47 @@ import numpy as np
 from numpy.typing import NDArray
 
 from latbench.plan.commands import QUANTILE_COUNT, Quantiles
-from latbench.spec.workload import MAX_TOKENS, Distribution
+from latbench.plan.requests import DEFAULT_OUTPUT_TOKENS
+from latbench.spec.workload import MAX_TOKENS, Distribution, RequestClass
 
 _SHARES = (np.arange(QUANTILE_COUNT) + 0.5) / QUANTILE_COUNT
 
 
 @cache
-def _normal() -> NDArray[np.float64]:
+def _normal_quantiles() -> NDArray[np.float64]:
     return np.array([*map(NormalDist().inv_cdf, _SHARES)])
 
 
 def weighted_quantiles(values: Sequence[int], weights: Sequence[float]) -> Quantiles:
     if len(values) == 1:
         return list(values)
-    return [values[place] for place in np.searchsorted(np.cumsum(weights) / sum(weights), _SHARES)]
+    cumulative_shares = np.cumsum(weights) / sum(weights)
+    return [values[index] for index in np.searchsorted(cumulative_shares, _SHARES)]
 
 
 def quantiles_of(length: int | Distribution) -> Quantiles:
     if isinstance(length, int):
         return [length]
-    mean, stddev, most = length.mean or 1, length.stddev or 0, length.max or MAX_TOKENS
+    mean = length.mean or 1
+    stddev = length.stddev or 0
+    max_tokens = length.max or MAX_TOKENS
     if length.values:
-        drawn = np.array(
-            weighted_quantiles([one.value for one in length.values], [one.weight for one in length.values])
-        )
+        values = [choice.value for choice in length.values]
+        weights = [choice.weight for choice in length.values]
+        drawn = np.array(weighted_quantiles(values, weights))
     elif length.distribution == "Uniform":
-        drawn = np.floor(length.min + _SHARES * (most + 1 - length.min))
+        drawn = np.floor(length.min + _SHARES * (max_tokens + 1 - length.min))
     elif length.distribution == "Normal":
-        drawn = mean + stddev * _normal()
-    else:
+        drawn = mean + stddev * _normal_quantiles()
+    else:  # LogNormal
         variance = math.log1p((stddev / mean) ** 2)
-        drawn = mean * np.exp(math.sqrt(variance) * _normal() - variance / 2)
-    return sorted(np.rint(drawn).clip(length.min, most).astype(int).tolist())
+        drawn = mean * np.exp(math.sqrt(variance) * _normal_quantiles() - variance / 2)
+    return sorted(np.rint(drawn).clip(length.min, max_tokens).astype(int).tolist())
+
+
+def output_quantiles(request_class: RequestClass) -> Quantiles:
+    return quantiles_of(request_class.output_tokens or DEFAULT_OUTPUT_TOKENS)
+
+
+def median_of(quantiles: Quantiles) -> int:
+    return quantiles[len(quantiles) // 2]

@@ -12,8 +12,8 @@ import numpy as np
 from latbench.errors import BadInput
 from latbench.plan.commands import Calibration, Period, RequestTemplate, StageGroup, TraceColumns
 from latbench.plan.defaults import is_unsized, planned_length_s, timeout_s
-from latbench.plan.input_data import InputData
-from latbench.plan.lengths import quantiles_of, weighted_quantiles
+from latbench.plan.input_data import FRAMING_TOKENS, InputData
+from latbench.plan.lengths import median_of, quantiles_of, weighted_quantiles
 from latbench.plan.request_classes import classes_in
 from latbench.plan.requests import DEFAULT_OUTPUT_TOKENS
 from latbench.spec.benchmark import BenchmarkSpec
@@ -21,7 +21,7 @@ from latbench.spec.load import Stage
 from latbench.spec.stages import expand_stages, limit_violations, mean_rate
 from latbench.spec.workload import RequestClass
 
-_SHAPES = {None: 1.0, "Poisson": 1.0, "Gamma": 0.5, "Constant": math.inf}
+_GAMMA_SHAPES = {None: 1.0, "Poisson": 1.0, "Gamma": 0.5, "Constant": math.inf}
 _UNMEASURED_BLOCK_S = 10
 _TRACE_TAIL_S = 120
 
@@ -33,28 +33,30 @@ class Planner:
     model: str = ""
     extra_body: dict[str, Any] = field(default_factory=dict)
     calibration: Callable[[dict[str, Any], int], Calibration] = lambda body, prompt_tokens: Calibration()
-    context: Callable[[str], int | None] = lambda model: None
+    """Takes a request's body and its usual prompt length."""
+    context_tokens: Callable[[str], int | None] = lambda model: None
     keep_ids: bool = False
 
     def stages(self) -> list[Stage]:
-        if not (recording := self.input_data.recording):
+        trace_columns = self.input_data.trace_columns
+        if not trace_columns:
             return expand_stages(self.spec.load)
-        count, seconds = len(recording.at_s) // 8, self.input_data.seconds
-        stages = [Stage.model_construct(name="replay", rate=count / seconds, requests=count)]
+        count = len(np.frombuffer(trace_columns.at_s))
+        stages = [Stage.model_construct(name="replay", rate=count / self.input_data.seconds, requests=count)]
         # Its warm-up is a part of the trace, and so within the limit if the trace is.
         for problem in limit_violations(stages, 0, self.spec.workload):
             raise BadInput(f"load.replay: {problem} with duration or speed")
         return stages
 
     def templates(self, stage: Stage | None) -> list[RequestTemplate]:
-        return [self._template(shape) for shape in classes_in(self.spec, stage)]
+        return [self._template(request_class) for request_class in classes_in(self.spec, stage)]
 
     def stage_group(self, stages: list[Stage], warmup_s: float) -> StageGroup:
-        """Period 0 is the warm-up, even if it is empty. `warmup_s` is its least length, and 0 means no cool-down."""
+        """Period 0 is the warm-up, even if it is empty. `warmup_s` is its minimum length, and 0 means no cool-down."""
         first, last, load = stages[0], stages[-1], self.spec.load
-        periods = [self._warmup(first, warmup_s)]
+        periods = [self._warmup_period(first, warmup_s)]
         for stage in stages:
-            periods.append(self._measured(stage, periods[-1].end_s))
+            periods.append(self._measured_period(stage, periods[-1].end_s))
         is_flat = len(stages) == 1 and first.ramp_to is None
         window = periods[-1]
         if is_flat and is_unsized(first) and (first.concurrency or warmup_s):
@@ -63,58 +65,61 @@ class Planner:
                 window.block_s, window.block_count = window.end_s - window.start_s, window.count
                 window.doubling = True
         # Where replies are not streamed, a long wait may be a long reply.
-        queue_shows = self.spec.workload.stream and not first.concurrency
+        can_detect_queue = self.spec.workload.stream and not first.concurrency
         return StageGroup(
             periods,
             chat=self.spec.workload.api == "Chat",
             timeout_s=timeout_s(load, max(map(self._max_output_tokens, periods))),
-            queue_timeout_s=load.abort_when.queue_time.seconds if queue_shows else math.inf,
+            queue_timeout_s=load.abort_when.queue_time.seconds if can_detect_queue else math.inf,
             prefix_salt=secrets.randbits(48),
             keep_ids=self.keep_ids,
-            cooldown=self._cooldown(last) if warmup_s else None,
+            cooldown=self._cooldown_period(last) if warmup_s else None,
             whole_conversations=bool(warmup_s) and is_flat and window.count is not None,
             timing_tolerance=(round(load.timing_tolerance.absolute.ms * 1e6), load.timing_tolerance.relative),
         )
 
-    def _measured(self, stage: Stage, start_s: float) -> Period:
+    def _measured_period(self, stage: Stage, start_s: float) -> Period:
         seconds = planned_length_s(self.spec, stage) or math.inf
         period = self._period(stage, "", start_s, seconds)
-        period.count = stage.requests or (None if stage.concurrency else max(1, round(mean_rate(stage) * seconds)))
+        if stage.requests:
+            period.count = stage.requests
+        elif not stage.concurrency:
+            period.count = max(1, round(mean_rate(stage) * seconds))
         period.finish_conversations = bool(stage.requests)
-        period.recording = self.input_data.recording
+        period.trace_columns = self.input_data.trace_columns
         return period
 
-    def _warmup(self, stage: Stage, seconds: float) -> Period:
-        if self.input_data.recording:
+    def _warmup_period(self, stage: Stage, seconds: float) -> Period:
+        if self.input_data.trace_columns:
             seconds = min(seconds, self.input_data.seconds)
         warmup = self._period(stage, "warm-up", 0, seconds)
         warmup.provisional = bool(seconds and (stage.rate or stage.concurrency))
-        if self.input_data.recording:
-            self._repeat_trace(warmup, self.input_data.recording, from_s=0)
+        if self.input_data.trace_columns:
+            self._repeat_trace(warmup, self.input_data.trace_columns, from_s=0)
         elif stage.rate:
             _hold_rate(warmup, stage.rate)
             if stage.rate * seconds < 1:  # The first request must not take longer to come than the warm-up lasts.
-                warmup.shape = math.inf
+                warmup.gamma_shape = math.inf
         return warmup
 
-    def _cooldown(self, stage: Stage) -> Period:
+    def _cooldown_period(self, stage: Stage) -> Period:
         cooldown = self._period(stage, "cool-down", 0, math.inf)
-        if self.input_data.recording:
-            self._repeat_trace(cooldown, self.input_data.recording, from_s=self.input_data.seconds - _TRACE_TAIL_S)
+        if self.input_data.trace_columns:
+            self._repeat_trace(cooldown, self.input_data.trace_columns, from_s=self.input_data.seconds - _TRACE_TAIL_S)
         elif cooldown.end_rate:
             _hold_rate(cooldown, cooldown.end_rate)
         return cooldown
 
-    def _repeat_trace(self, period: Period, recording: TraceColumns, from_s: float) -> None:
-        times_s = np.frombuffer(recording.at_s)
+    def _repeat_trace(self, period: Period, trace_columns: TraceColumns, from_s: float) -> None:
+        times_s = np.frombuffer(trace_columns.at_s)
         period.first_row = min(int(np.searchsorted(times_s, from_s)), len(times_s) - 1)
         period.block_count = len(times_s) - period.first_row
         mean_gap_s = self.input_data.seconds / len(times_s)
         period.block_s = max(self.input_data.seconds - float(times_s[period.first_row]), mean_gap_s)
 
     def _max_output_tokens(self, period: Period) -> int:
-        if period.recording:
-            return int(np.frombuffer(period.recording.output_tokens, "i4").max())
+        if period.trace_columns:
+            return int(np.frombuffer(period.trace_columns.output_tokens, "i4").max())
         asked = [max(template.output_tokens) for template in period.templates if template.output_tokens]
         if len(asked) < len(period.templates):
             rows = self.input_data.rows
@@ -122,41 +127,44 @@ class Planner:
             asked += [turn.output_tokens or 0 for row in rows for turn in row.follow_ups]
         return max(asked)
 
-    def _period(self, stage: Stage, part: str, start_s: float, seconds: float) -> Period:
-        weights = [shape.weight for shape in classes_in(self.spec, stage)]
+    def _period(self, stage: Stage, seed_label: str, start_s: float, seconds: float) -> Period:
+        weights = [request_class.weight for request_class in classes_in(self.spec, stage)]
+        rate = stage.rate or 0
         return Period(
             self.templates(stage),
             class_table=weighted_quantiles(range(len(weights)), weights),
-            seed=self.spec.load.seed << 32 | crc32(f"{stage.name} {part}".encode()),
+            seed=self.spec.load.seed << 32 | crc32(f"{stage.name} {seed_label}".encode()),
             salt=secrets.randbits(48),
             start_s=start_s,
             end_s=start_s + seconds,
-            rate=stage.rate or 0,
-            end_rate=(stage.rate or 0) if stage.ramp_to is None else stage.ramp_to,
-            shape=stage.burstiness or _SHAPES[stage.arrivals],
+            rate=rate,
+            end_rate=rate if stage.ramp_to is None else stage.ramp_to,
+            gamma_shape=stage.burstiness or _GAMMA_SHAPES[stage.arrivals],
             concurrency=stage.concurrency or 0,
         )
 
-    def _template(self, shape: RequestClass) -> RequestTemplate:
-        model = shape.model or self.model
-        body = {"model": model, "stream": self.spec.workload.stream, **(shape.extra_body or {}), **self.extra_body}
-        prompt = quantiles_of(shape.prompt_tokens) if shape.prompt_tokens else None
-        template = RequestTemplate(
-            shape.name, body, Calibration(), prompt, quantiles_of(shape.output_tokens) if shape.output_tokens else None
-        )
-        if prefix := shape.shared_prefix:
+    def _template(self, request_class: RequestClass) -> RequestTemplate:
+        model = request_class.model or self.model
+        body = {
+            "model": model,
+            "stream": self.spec.workload.stream,
+            **(request_class.extra_body or {}),
+            **self.extra_body,
+        }
+        prompt = quantiles_of(request_class.prompt_tokens) if request_class.prompt_tokens else None
+        output = quantiles_of(request_class.output_tokens) if request_class.output_tokens else None
+        template = RequestTemplate(request_class.name, body, Calibration(), prompt, output)
+        if prefix := request_class.shared_prefix:
             template.prefix_tokens, template.prefix_groups = prefix.tokens, prefix.groups
-        if talk := shape.conversation:
-            template.turns, template.think_s, template.turn_tokens = (
-                talk.turns,
-                talk.think_time.seconds,
-                quantiles_of(talk.turn_tokens),
-            )
-        typical = 0
-        if prompt and not self.input_data.recording:
-            typical = prompt[len(prompt) // 2]
-            _check_lengths(template, prompt, self.context(model))
-        template.calibration = self.calibration(body, typical)
+        if conversation := request_class.conversation:
+            template.turns = conversation.turns
+            template.think_s = conversation.think_time.seconds
+            template.turn_tokens = quantiles_of(conversation.turn_tokens)
+        median_prompt_tokens = 0
+        if prompt and not self.input_data.trace_columns:
+            median_prompt_tokens = median_of(prompt)
+            _check_lengths(template, prompt, self.context_tokens(model))
+        template.calibration = self.calibration(body, median_prompt_tokens)
         return template
 
 
@@ -167,15 +175,16 @@ def _hold_rate(period: Period, rate: float) -> None:
     period.block_s = period.block_count / rate
 
 
-def _check_lengths(template: RequestTemplate, prompt: list[int], context: int | None) -> None:
+def _check_lengths(template: RequestTemplate, prompt: list[int], context_tokens: int | None) -> None:
     if template.prefix_tokens >= prompt[-1]:
         raise BadInput(f"sharedPrefix.tokens is part of promptTokens, so it must be less than {prompt[-1]}")
-    reply = max(template.output_tokens or [DEFAULT_OUTPUT_TOKENS])
-    longest = prompt[-1] + template.turns * reply + (template.turns - 1) * (max(template.turn_tokens, default=0) + 16)
-    # vLLM would cut the reply short without a word.
-    if context and longest > context:
+    reply_tokens = max(template.output_tokens or [DEFAULT_OUTPUT_TOKENS])
+    later_turn_tokens = max(template.turn_tokens, default=0) + FRAMING_TOKENS
+    max_tokens = prompt[-1] + template.turns * reply_tokens + (template.turns - 1) * later_turn_tokens
+    # vLLM would shorten the reply and report no error.
+    if context_tokens and max_tokens > context_tokens:
         raise BadInput(
-            f"prompt and reply can reach {longest:,} tokens,"
-            f" but the context of {template.body['model']} is {context:,};"
+            f"prompt and reply can reach {max_tokens:,} tokens,"
+            f" but the context of {template.body['model']} is {context_tokens:,};"
             " lower promptTokens, outputTokens or turns, or give the distribution a max"
         )

@@ -1,4 +1,4 @@
-"""Synthetic text of a chosen length that needs no tokenizer."""
+"""Makes synthetic text of a chosen length without a tokenizer."""
 
 import random
 from itertools import accumulate
@@ -22,29 +22,34 @@ week white wife win window word work worker world write year young
 WORDS = _VOCABULARY.split()
 TAG_WORDS = 6
 # A server that cannot be told to ignore the end-of-sequence token needs a reason to write on.
-_REQUEST = " now write a very long story about this"
-_REQUEST_WORDS = _REQUEST.count(" ")
-_PERIOD = 1 << 14
-_STREAM = [f" {word}" for word in random.Random(0).choices(WORDS, k=_PERIOD)] * 2
-_TEXT = "".join(_STREAM)
-_STARTS = [0, *accumulate(map(len, _STREAM))]
-del _STREAM
+_INSTRUCTION = " now write a very long story about this"
+_INSTRUCTION_WORDS = _INSTRUCTION.count(" ")
+_MIN_QUESTION_WORDS = 32
+# Every passage is a slice of one cycle of random words. The cycle is stored twice, so that no slice has to wrap.
+_CYCLE_WORDS = 1 << 14
+_TWO_CYCLES = [f" {word}" for word in random.Random(0).choices(WORDS, k=_CYCLE_WORDS)] * 2
+_TEXT = "".join(_TWO_CYCLES)
+_WORD_STARTS = [0, *accumulate(map(len, _TWO_CYCLES))]
+del _TWO_CYCLES
 
 
 def tag(number: int, words: int = TAG_WORDS) -> str:
     """Spells a number in words, lowest digit first, so that consecutive numbers differ in their first token."""
-    return " ".join([WORDS[number >> 8 * digit & 255] for digit in range(min(words, TAG_WORDS))])
+    base_256_digits = [(number >> 8 * position) & 255 for position in range(min(words, TAG_WORDS))]
+    return " ".join([WORDS[digit] for digit in base_256_digits])
 
 
 def passage(number: int, words: int) -> str:
     """Exactly that many words. The same number gives the same text, and another number another start."""
-    rounds, rest = divmod(max(words - TAG_WORDS, 0), _PERIOD)
-    first = number * 7919 % _PERIOD
-    start = _STARTS[first]
-    whole = _TEXT[start : _STARTS[first + _PERIOD]] * rounds if rounds else ""
-    return tag(number, words) + whole + _TEXT[start : _STARTS[first + rest]]
+    rounds, rest = divmod(max(words - TAG_WORDS, 0), _CYCLE_WORDS)
+    first = number * 7919 % _CYCLE_WORDS  # a prime, so that consecutive numbers start far apart
+    start = _WORD_STARTS[first]
+    whole = _TEXT[start : _WORD_STARTS[first + _CYCLE_WORDS]] * rounds if rounds else ""
+    return tag(number, words) + whole + _TEXT[start : _WORD_STARTS[first + rest]]
 
 
 def question(number: int, words: int) -> str:
-    """A passage that, given room, ends by asking for a long reply."""
-    return passage(number, words - _REQUEST_WORDS) + _REQUEST if words >= 32 else passage(number, words)
+    """A passage that, if it is long enough, ends by asking for a long reply."""
+    if words < _MIN_QUESTION_WORDS:
+        return passage(number, words)
+    return passage(number, words - _INSTRUCTION_WORDS) + _INSTRUCTION

@@ -1,4 +1,4 @@
-"""Turns a trace into what workers replay."""
+"""Packs a trace into the columns that workers replay."""
 
 from typing import Any
 
@@ -8,44 +8,55 @@ from numpy.typing import NDArray
 from latbench.datasets.traces import Trace
 from latbench.plan.commands import TraceColumns
 
-_PIECE, _PARTS = 1 << 20, 16
+_PIECE_LENGTH = 1 << 20
+_PARTITIONS = 16
 
 
-def _shared_starts(blocks: NDArray[Any], offsets: NDArray[Any], fits: NDArray[np.bool_]) -> tuple[NDArray[Any], ...]:
+def _repeated_ids(pieces: list[NDArray[Any]]) -> NDArray[Any]:
+    """The ids that occur more than once. They are sorted one partition at a time, to save memory."""
+    repeated = []
+    for partition in range(_PARTITIONS):
+        ids = np.sort(np.concatenate([piece[piece & (_PARTITIONS - 1) == partition] for piece in pieces]))
+        repeated.append(np.unique(ids[1:][ids[1:] == ids[:-1]]))
+    return np.concatenate(repeated)
+
+
+def _shared_prefixes(
+    blocks: NDArray[Any], offsets: NDArray[Any], fits: NDArray[np.bool_]
+) -> tuple[NDArray[Any], NDArray[Any]]:
     """The blocks and offsets of the rows that fit, up to each row's first block that no other row has.
 
-    The rest needs no ids, and is most of a trace. The work goes in pieces so that the whole is never copied.
+    The other blocks need no ids, and are most of a trace. The work goes in pieces so that the whole is never copied.
     """
-    pieces = [blocks[start : start + _PIECE] for start in range(0, len(blocks) + 1, _PIECE)]
-    found = []
-    for part in range(_PARTS):
-        ids = np.sort(np.concatenate([piece[piece & (_PARTS - 1) == part] for piece in pieces]))
-        found.append(np.unique(ids[1:][ids[1:] == ids[:-1]]))
-    shared = np.concatenate(found)
-    places = np.concatenate([np.flatnonzero(np.isin(piece, shared)) + n * _PIECE for n, piece in enumerate(pieces)])
-    rows = np.searchsorted(offsets, places, "right") - 1
-    leading = places - offsets[rows] == np.arange(len(places)) - np.searchsorted(rows, rows)
-    kept = leading & fits[rows]
-    sizes = np.bincount(rows[kept], minlength=len(fits))[fits]
-    return blocks[places[kept]], np.concatenate([[0], np.cumsum(sizes)])
+    pieces = {start: blocks[start : start + _PIECE_LENGTH] for start in range(0, len(blocks) + 1, _PIECE_LENGTH)}
+    shared_ids = _repeated_ids(list(pieces.values()))
+    positions = np.concatenate([start + np.flatnonzero(np.isin(piece, shared_ids)) for start, piece in pieces.items()])
+    rows = np.searchsorted(offsets, positions, "right") - 1
+    blocks_before = positions - offsets[rows]
+    shared_blocks_before = np.arange(len(positions)) - np.searchsorted(rows, rows)
+    is_kept = (blocks_before == shared_blocks_before) & fits[rows]
+    kept_per_row = np.bincount(rows[is_kept], minlength=len(fits))[fits]
+    return blocks[positions[is_kept]], np.concatenate([[0], np.cumsum(kept_per_row)])
 
 
 def trace_columns_of(trace: Trace, fits: NDArray[np.bool_], speed: float) -> TraceColumns:
+    """The rows for which `fits` is true, with their times divided by `speed`."""
     prompt_tokens = trace.prompt_tokens[fits]
-    recording = TraceColumns(
-        (trace.at_s[fits] / speed).tobytes(), _packed(prompt_tokens), _packed(trace.output_tokens[fits])
-    )
+    at_s = trace.at_s[fits] / speed
+    columns = TraceColumns(at_s.tobytes(), _int32_bytes(prompt_tokens), _int32_bytes(trace.output_tokens[fits]))
     if trace.blocks is not None and trace.block_offsets is not None:
-        blocks, offsets = _shared_starts(trace.blocks, trace.block_offsets, fits)
-        _, firsts, numbers = np.unique(blocks, return_index=True, return_inverse=True)
-        repeated = np.ones(len(blocks), bool)
-        repeated[firsts] = False
-        reusable = np.diff(np.concatenate([[0], np.cumsum(repeated)])[offsets]) * trace.block_tokens
-        recording.reusable_tokens = _packed(np.minimum(reusable, prompt_tokens))
-        recording.blocks, recording.block_offsets = _packed(numbers), _packed(offsets)
-        recording.block_tokens = trace.block_tokens
-    return recording
+        blocks, offsets = _shared_prefixes(trace.blocks, trace.block_offsets, fits)
+        _, first_positions, dense_ids = np.unique(blocks, return_index=True, return_inverse=True)
+        is_repeat = np.ones(len(blocks), bool)
+        is_repeat[first_positions] = False
+        repeats_before = np.concatenate([[0], np.cumsum(is_repeat)])
+        reusable_tokens = np.diff(repeats_before[offsets]) * trace.block_tokens
+        columns.reusable_tokens = _int32_bytes(np.minimum(reusable_tokens, prompt_tokens))
+        columns.blocks = _int32_bytes(dense_ids)
+        columns.block_offsets = _int32_bytes(offsets)
+        columns.block_tokens = trace.block_tokens
+    return columns
 
 
-def _packed(column: NDArray[Any]) -> bytes:
+def _int32_bytes(column: NDArray[Any]) -> bytes:
     return column.astype("i4").tobytes()

@@ -1,4 +1,6 @@
-"""Works out each class of request in a stage: the stage's overrides, over the class's, over the workload's."""
+"""Resolves the classes of request in a stage. A stage's settings override a class's, and those the workload's."""
+
+from typing import Any
 
 from latbench.spec.benchmark import BenchmarkSpec
 from latbench.spec.load import Stage
@@ -9,21 +11,34 @@ DEFAULT_PROMPT_TOKENS = 800
 
 
 def classes_in(spec: BenchmarkSpec, stage: Stage | None) -> list[RequestClass]:
-    """prompt_tokens stays unset only where a dataset gives the prompt."""
-    workload, resolved = spec.workload, []
-    for own in workload.mix or [RequestClass(name="all")]:
-        layers = [layer for layer in (workload, own, stage and stage.workload) if layer]
-        fields = {name: value for layer in layers for name in Shape.model_fields if (value := getattr(layer, name))}
-        fields["extra_body"] = {name: value for layer in layers for name, value in (layer.extra_body or {}).items()}
+    """The resolved classes. Their prompt_tokens is unset only where a dataset gives the prompt."""
+    workload = spec.workload
+    stage_overrides = stage.workload if stage else None
+    resolved = []
+    for request_class in workload.mix or [RequestClass(name="all")]:
+        fields: dict[str, Any] = {}
+        extra_body: dict[str, Any] = {}
+        for layer in (workload, request_class, stage_overrides):
+            if layer:
+                fields |= {name: getattr(layer, name) for name in Shape.model_fields if getattr(layer, name)}
+                extra_body |= layer.extra_body or {}
+        fields["extra_body"] = extra_body
         if not workload.dataset:
             fields.setdefault("prompt_tokens", DEFAULT_PROMPT_TOKENS)
-        resolved.append(own.model_copy(update=fields))
+        resolved.append(request_class.model_copy(update=fields))
     return resolved
 
 
 def all_classes(spec: BenchmarkSpec) -> list[RequestClass]:
-    stages: list[Stage | None] = [*expand_stages(spec.load)]
-    return [shape for stage in stages or [None] for shape in classes_in(spec, stage)]
+    """The resolved classes of every stage."""
+    stages = expand_stages(spec.load)
+    if not stages:
+        return classes_in(spec, None)
+    return [request_class for stage in stages for request_class in classes_in(spec, stage)]
+
+
+def turns_of(request_class: RequestClass) -> int:
+    return request_class.conversation.turns if request_class.conversation else 1
 
 
 def has_conversations(spec: BenchmarkSpec) -> bool:

@@ -1,4 +1,4 @@
-"""Makes each request's body from the plan, by request number alone, so that any worker makes the same one."""
+"""Makes each request from the plan and the request's index alone, so that any worker makes the same one."""
 
 from dataclasses import dataclass, field, replace
 from hashlib import blake2b
@@ -16,9 +16,10 @@ from latbench.protocol.events import Delta
 
 DEFAULT_OUTPUT_TOKENS = 100
 # Forcing such a reply to a length would run it past its closing bracket.
-_SELF_ENDING = frozenset({"tools", "functions", "response_format", "structured_outputs", "guided_json"})
-_KEY = Struct("<QQQ").pack
-_DRAWS = Struct("<4I").unpack
+_STRUCTURED_OUTPUT_FIELDS = frozenset({"tools", "functions", "response_format", "structured_outputs", "guided_json"})
+_UNSHARED_TEXT_OFFSET = 1 << 40  # above every block id
+_pack_key = Struct("<QQQ").pack
+_unpack_draws = Struct("<4I").unpack
 
 
 @dataclass(slots=True)
@@ -30,28 +31,44 @@ class Request:
     """As planned; 0 where a file gave the text."""
     reusable_tokens: int = 0
     """How much of the prompt repeats an earlier one on purpose."""
-    group: int = -1
-    kind: int = 0
+    prefix_group: int = -1
+    """Which shared prefix the prompt starts with, or -1."""
+    class_index: int = 0
     number: int = 0
+    """Makes the text unique."""
     seed: int = 0
+    """Fixes the lengths of later turns, and the row of a dataset."""
     turn: int = 0
     turns: int = 1
     row: Row | None = None
     fields: dict[str, Any] = field(init=False)
+    """The body, without the prompt and the output limit."""
 
     def __post_init__(self) -> None:
         chosen = {**self.row.body, **self.template.body} if self.row else self.template.body
         fields = {**self.template.calibration.fields, **chosen}
-        if "ignore_eos" not in chosen and not _SELF_ENDING.isdisjoint(chosen):
+        if "ignore_eos" not in chosen and not _STRUCTURED_OUTPUT_FIELDS.isdisjoint(chosen):
             fields.pop("ignore_eos", None)
         self.fields = {name: value for name, value in fields.items() if value is not None}
 
     @property
+    def kind(self) -> int:  # OLD
+        return self.class_index
+
+    @kind.setter
+    def kind(self, value: int) -> None:  # OLD
+        self.class_index = value
+
+    @property
+    def group(self) -> int:  # OLD
+        return self.prefix_group
+
+    @property
     def ends_by_itself(self) -> bool:
         """Whether the workload lets the model choose the reply's length."""
-        return not self.fields.get("ignore_eos") and (
-            "ignore_eos" in self.template.body or not _SELF_ENDING.isdisjoint(self.fields)
-        )
+        if self.fields.get("ignore_eos"):
+            return False
+        return "ignore_eos" in self.template.body or not _STRUCTURED_OUTPUT_FIELDS.isdisjoint(self.fields)
 
     def body(self, api: Api | bool) -> bytes:
         if isinstance(api, bool):
@@ -61,60 +78,72 @@ class Request:
 
 
 def _draws(seed: int, number: int, turn: int) -> tuple[int, ...]:
-    return _DRAWS(blake2b(_KEY(seed, number, turn), digest_size=16).digest())
+    """Four random numbers that depend only on the arguments."""
+    return _unpack_draws(blake2b(_pack_key(seed, number, turn), digest_size=16).digest())
 
 
-def _pick(table: Quantiles, draw: int) -> int:
+def _drawn_value(table: Quantiles, draw: int) -> int:
     return table[draw % len(table)]
 
 
-def _words(template: RequestTemplate, tokens: float) -> int:
+def _word_count(template: RequestTemplate, tokens: float) -> int:
     return max(1, round(tokens / template.calibration.tokens_per_word))
 
 
 def _output_tokens(template: RequestTemplate, draw: int, recorded: Row | Turn | None) -> int:
     if template.output_tokens:
-        return _pick(template.output_tokens, draw)
-    return (recorded.output_tokens if recorded else None) or DEFAULT_OUTPUT_TOKENS
+        return _drawn_value(template.output_tokens, draw)
+    if recorded and recorded.output_tokens:
+        return recorded.output_tokens
+    return DEFAULT_OUTPUT_TOKENS
 
 
 def _ints(column: bytes) -> "memoryview[int]":
     return memoryview(column).cast("i")
 
 
-def _recorded_text(recording: TraceColumns, index: int, words: int, block_words: int, salt: int) -> str:
+def _trace_text(trace_columns: TraceColumns, index: int, words: int, block_words: int, salt: int) -> str:
     """Equal block ids give equal text, which rebuilds the trace's prefix structure."""
-    offsets = _ints(recording.block_offsets)
-    blocks = _ints(recording.blocks)[offsets[index] : offsets[index + 1]]
-    lefts = range(words, 0, -block_words)
-    parts = [passage(salt + block, min(left, block_words)) for block, left in zip(blocks, lefts, strict=False)]
-    if (own := words - len(blocks) * block_words) > 0:
-        parts.append(passage(salt + index + (1 << 40), own))
+    offsets = _ints(trace_columns.block_offsets)
+    blocks = _ints(trace_columns.blocks)[offsets[index] : offsets[index + 1]]
+    parts = []
+    words_left = words
+    for block in blocks:
+        if words_left <= 0:
+            break
+        parts.append(passage(salt + block, min(words_left, block_words)))
+        words_left -= block_words
+    if words_left > 0:
+        parts.append(passage(salt + _UNSHARED_TEXT_OFFSET + index, words_left))
     return " ".join(parts)
 
 
-def _tagged(messages: list[Message], number: int) -> tuple[list[Message], int]:
-    """Leads the first user turn with unique words. A system prompt before it stays shared, as in production."""
-    place = next((place for place, message in enumerate(messages) if message.get("role") == "user"), 0)
-    content, lead = messages[place].get("content") or "", tag(number) + "\n"
-    content = lead + content if isinstance(content, str) else [{"type": "text", "text": lead}, *content]
-    shared = len(plain_text(messages[:place]).encode()) // BYTES_PER_TOKEN
-    return [*messages[:place], {**messages[place], "content": content}, *messages[place + 1 :]], shared
+def _messages_with_tag(messages: list[Message], number: int) -> tuple[list[Message], int]:
+    """Starts the first user turn with unique words. Also returns the tokens before that turn.
+
+    A system prompt so stays shared between requests, as in production.
+    """
+    index = next((index for index, message in enumerate(messages) if message.get("role") == "user"), 0)
+    content = messages[index].get("content") or ""
+    tag_line = tag(number) + "\n"
+    content = tag_line + content if isinstance(content, str) else [{"type": "text", "text": tag_line}, *content]
+    shared = len(plain_text(messages[:index]).encode()) // BYTES_PER_TOKEN
+    return [*messages[:index], {**messages[index], "content": content}, *messages[index + 1 :]], shared
 
 
-def _synthetic_text(request: Request, words: int, group: int, prefix_salt: int) -> str:
-    """Notes in the call which shared prefix it starts with, if any."""
+def _synthetic_text(request: Request, words: int, prefix_group: int, prefix_salt: int) -> str:
+    """Also notes in the request which shared prefix it starts with, if any."""
     template = request.template
     if not template.prefix_tokens or words <= TAG_WORDS:
         return question(request.number, words)
-    shared = min(_words(template, template.prefix_tokens), words - TAG_WORDS)
-    request.group = group
+    shared = min(_word_count(template, template.prefix_tokens), words - TAG_WORDS)
+    request.prefix_group = prefix_group
     request.reusable_tokens = round(shared * template.calibration.tokens_per_word)
-    return f"{passage(prefix_salt + request.group, shared)} {question(request.number, words - shared)}"
+    return f"{passage(prefix_salt + request.prefix_group, shared)} {question(request.number, words - shared)}"
 
 
-def _from_row(request: Request, row: Row, output_draw: int, verbatim: bool) -> Request:
-    messages, shared = (row.messages, 0) if verbatim else _tagged(row.messages, request.number)
+def _request_from_row(request: Request, row: Row, output_draw: int, verbatim: bool) -> Request:
+    messages, shared = (row.messages, 0) if verbatim else _messages_with_tag(row.messages, request.number)
     return replace(
         request,
         messages=messages,
@@ -126,29 +155,36 @@ def _from_row(request: Request, row: Row, output_draw: int, verbatim: bool) -> R
 
 
 def first_request(stage_group: StageGroup, period: Period, index: int, worker_config: WorkerConfig) -> Request:
-    kind_draw, prompt_draw, output_draw, group_draw = _draws(period.seed, index, 0)
-    kind = _pick(period.class_table, kind_draw)
-    template, recording = period.templates[kind], period.recording
+    class_draw, prompt_draw, output_draw, group_draw = _draws(period.seed, index, 0)
+    class_index = _drawn_value(period.class_table, class_draw)
+    template = period.templates[class_index]
+    trace_columns = period.trace_columns
     request = Request(
-        template, [], 0, kind=kind, number=period.salt + index, seed=period.seed + index, turns=template.turns
+        template,
+        [],
+        0,
+        class_index=class_index,
+        number=period.salt + index,
+        seed=period.seed + index,
+        turns=template.turns,
     )
-    if recording:
-        request.prompt_tokens = _ints(recording.prompt_tokens)[index]
-        request.output_tokens = _ints(recording.output_tokens)[index]
+    if trace_columns:
+        request.prompt_tokens = _ints(trace_columns.prompt_tokens)[index]
+        request.output_tokens = _ints(trace_columns.output_tokens)[index]
     elif template.prompt_tokens:
-        request.prompt_tokens = _pick(template.prompt_tokens, prompt_draw)
+        request.prompt_tokens = _drawn_value(template.prompt_tokens, prompt_draw)
         request.output_tokens = _output_tokens(template, output_draw, None)
     else:
-        return _from_row(
-            request, worker_config.rows[request.seed % len(worker_config.rows)], output_draw, worker_config.verbatim
-        )
-    words = _words(template, request.prompt_tokens - template.calibration.overhead_tokens)
-    if recording and recording.block_offsets:
-        text = _recorded_text(recording, index, words, _words(template, recording.block_tokens), period.salt)
-        request.reusable_tokens = _ints(recording.reusable_tokens)[index]
+        row = worker_config.rows[request.seed % len(worker_config.rows)]
+        return _request_from_row(request, row, output_draw, worker_config.verbatim)
+    words = _word_count(template, request.prompt_tokens - template.calibration.overhead_tokens)
+    if trace_columns and trace_columns.block_offsets:
+        text = _trace_text(trace_columns, index, words, _word_count(template, trace_columns.block_tokens), period.salt)
+        request.reusable_tokens = _ints(trace_columns.reusable_tokens)[index]
     else:
-        group = group_draw % template.prefix_groups * len(period.templates) + kind  # Classes share no prefix.
-        text = _synthetic_text(request, words, group, stage_group.prefix_salt)
+        # No two classes share a prefix.
+        prefix_group = group_draw % template.prefix_groups * len(period.templates) + class_index
+        text = _synthetic_text(request, words, prefix_group, stage_group.prefix_salt)
     request.messages = [{"role": "user", "content": text}]
     return request
 
@@ -158,7 +194,7 @@ def next_request(request: Request, api: Api, deltas: list[Delta], tokens_so_far:
     turn = request.turn + 1
     _, length_draw, output_draw, _ = _draws(request.seed, 0, turn)
     recorded = request.row.follow_ups[request.turn] if request.row else None
-    words = _words(request.template, _pick(request.template.turn_tokens, length_draw))
+    words = _word_count(request.template, _drawn_value(request.template.turn_tokens, length_draw))
     content = recorded.content if recorded else question(request.number + (turn << 32), words)
     return replace(
         request,
@@ -166,6 +202,6 @@ def next_request(request: Request, api: Api, deltas: list[Delta], tokens_so_far:
         output_tokens=_output_tokens(request.template, output_draw, recorded),
         prompt_tokens=0,
         reusable_tokens=tokens_so_far,
-        group=-1,
+        prefix_group=-1,
         turn=turn,
     )

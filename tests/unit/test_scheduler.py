@@ -7,13 +7,11 @@ import numpy as np
 import pytest
 
 from latbench.manifest.reader import parse_spec
-from latbench.plan.backoff import MAX_PAUSE_S, MIN_PAUSE_S, Backoff
 from latbench.plan.commands import TraceColumns, WorkerConfig
 from latbench.plan.input_data import InputData
 from latbench.plan.planner import Planner
-from latbench.plan.scheduler import Scheduler
+from latbench.plan.scheduler import MAX_PAUSE_S, MIN_PAUSE_S, Backoff, Scheduler, shuffled_rounds
 from latbench.plan.sizing import longest_s, workers_for
-from latbench.plan.spreading import shuffled_rounds
 from latbench.protocol.reply import Reply
 
 
@@ -51,7 +49,7 @@ def test_the_pause_doubles_up_to_a_limit_and_a_success_resets_it():
 
 def test_a_replay_is_sent_once_between_repeats_of_it_with_other_text():
     lengths = np.array([100, 200, 300], "i4").tobytes()
-    input_data = InputData(recording=TraceColumns(np.array([0, 1, 2.0]).tobytes(), lengths, lengths), seconds=3)
+    input_data = InputData(trace_columns=TraceColumns(np.array([0, 1, 2.0]).tobytes(), lengths, lengths), seconds=3)
     planner = Planner(spec_of({"replay": {"trace": {"path": "t.csv"}}}), input_data)
     scheduler = Scheduler(planner.stage_group(planner.stages(), 10), WorkerConfig(0, 1, [], False))
     scheduler.retime([4.5, 7.5])
