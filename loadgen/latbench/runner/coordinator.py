@@ -85,7 +85,7 @@ class Coordinator:
         assignment, target = self._assignment, self._assignment.target_spec
         return ClientConfig(
             self._monitor.now.urls,
-            chat=self._spec.workload.api == "Chat",
+            api_name=self._spec.workload.api,
             headers={header.name: header.value for header in target.headers or [] if header.value is not None},
             key_variable=assignment.key_variable,
             header_variables=assignment.header_variables,

@@ -37,6 +37,7 @@ class Sender:
         self._open: Counter[int] = Counter()
         self._pools: list[Pool] = []
         self._settled = 0
+        self._api = client_config.api
         self.update_target(client_config)
 
     def update_target(self, client_config: ClientConfig) -> None:
@@ -79,7 +80,7 @@ class Sender:
 
     def _send(self, due: ScheduledRequest) -> None:
         request = due.request
-        body = request.body(self._stage_group.chat)
+        body = request.body(self._api)
         stage_group, has_next_turn = self._stage_group, request.turn + 1 < request.turns
         reply = Reply(
             request.fields["stream"],
@@ -87,6 +88,7 @@ class Sender:
             has_next_turn,
             stage_group.keep_ids,
             stage_group.timing_tolerance,
+            api=self._api,
         )
         reply.sampled = random() * ITL_SAMPLE < 1
         self._open[due.period] += 1
