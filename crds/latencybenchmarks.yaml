@@ -1498,6 +1498,9 @@ spec:
                           type: integer
                         inFlight:
                           type: integer
+                        capacityEstimate:
+                          description: During a search, the capacity that its probes so far point to, in requests a second.
+                          type: number
                         at:
                           description: 'The Unix time of this report. Default: 0.'
                           type: number

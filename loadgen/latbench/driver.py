@@ -68,6 +68,8 @@ class Progress(Data):
     sent: int = 0
     failed: int = 0
     in_flight: int = 0
+    capacity_estimate: float | None = None
+    """During a search, the capacity that its probes so far point to, in requests a second."""
     at: float = 0
     """The Unix time of this report."""
 

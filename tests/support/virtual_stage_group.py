@@ -9,7 +9,7 @@ from latbench.analysis.group_run import GroupRun
 from latbench.analysis.pacing import Pacer
 from latbench.analysis.queueing import QueueGauge, open_age_s
 from latbench.analysis.record_store import RecordStore
-from latbench.analysis.records import SentRequest, pack
+from latbench.analysis.records import SentRequest, pack, pack_token_times
 from latbench.analysis.stage import analyse
 from latbench.manifest.reader import parse_spec
 from latbench.plan.commands import WorkerConfig
@@ -86,6 +86,8 @@ class VirtualStageGroup:
         batch, sent_requests = pack(self.ended), self.sent_requests.values()
         batch.in_flight, batch.open_age_s = len(sent_requests), open_age_s(sent_requests, now_s)
         batch.stuck = self.gauge.count_stuck(self.ended, sent_requests, now_s)
+        if self.stage_group.keep_token_times:
+            batch.token_times = pack_token_times(self.ended, EPOCH_NS)
         self.ended = []
         self.record_store.add(0, batch)
         while self.settled < self.stage_group.period_count and self._is_settled(self.settled, now_s):

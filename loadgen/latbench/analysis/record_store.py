@@ -10,6 +10,7 @@ from latbench.analysis.percentiles import Sample
 from latbench.analysis.records import GAP_STEP, RECORD, SLICE_S, Batch, Records, WorkerHealth
 
 MAX_UNTIMED_GAP_SHARE = 0.05
+MAX_TOKEN_TIMES = 4_000_000
 
 
 def _grown(counts: NDArray[np.float64], size: int) -> NDArray[np.float64]:
@@ -48,6 +49,8 @@ class RecordStore:
         self._records = np.empty(0, RECORD)
         self._gaps: dict[tuple[int, int, int, bool], NDArray[np.float64]] = defaultdict(lambda: np.zeros(0))
         self._tokens = np.zeros(1)
+        self._token_times: list[bytes] = []
+        self._token_time_count = 0
 
     def add(self, worker: int, batch: Batch) -> None:
         self.latest[worker] = batch
@@ -74,6 +77,23 @@ class RecordStore:
         tokens = np.frombuffer(batch.tokens)
         self._tokens = _grown(self._tokens, batch.first_slice + len(tokens))
         self._tokens[batch.first_slice : batch.first_slice + len(tokens)] += tokens
+        self._add_token_times(batch.token_times)
+
+    def _add_token_times(self, token_times: bytes) -> None:
+        self._token_time_count += len(token_times) // np.float32().itemsize
+        if self._token_time_count > MAX_TOKEN_TIMES:
+            self._token_times.clear()
+        elif token_times:
+            self._token_times.append(token_times)
+
+    def token_times_ms(self) -> NDArray[np.float32] | None:
+        """The time from each record's start_s to each of its token events: `events` values a record, in their order.
+
+        None if the stage group did not keep them, or if there were none or over MAX_TOKEN_TIMES.
+        """
+        if not self._token_times:
+            return None
+        return np.frombuffer(b"".join(self._token_times), np.float32)
 
     @property
     def records(self) -> Records:

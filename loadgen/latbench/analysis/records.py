@@ -73,6 +73,8 @@ class Batch(Struct):
     first_slice: int = 0
     tokens: bytes = b""
     """How many tokens arrived in each slice from first_slice on, as float64."""
+    token_times: bytes = b""
+    """If asked for: the milliseconds from each record's start_s to each of its token events, as float32."""
     errors: list[tuple[int, str, int, str]] = []
     """Period, kind, count and an example."""
     labels: list[tuple[str, str]] = []
@@ -186,6 +188,17 @@ def _arrivals(sent_requests: list[SentRequest], records: Records) -> tuple[int, 
     slices = (at_s / SLICE_S).astype(np.intp)
     weights = np.repeat(records["output_tokens"] / np.maximum(events, 1), events)
     return (first := int(slices.min())), np.bincount(slices - first, weights).tobytes()
+
+
+def pack_token_times(sent_requests: list[SentRequest], origin_ns: int) -> bytes:
+    """A batch's `token_times`. `origin_ns` is the Unix time from which start_s counts.
+
+    Using one origin for all requests keeps tokens that arrived together at the same time.
+    """
+    offsets_ms = [
+        (np.asarray(sent.reply.times, np.int64) - origin_ns) / 1e6 - sent.start_s * 1e3 for sent in sent_requests
+    ]
+    return b"".join(offsets.astype(np.float32).tobytes() for offsets in offsets_ms)
 
 
 def pack(sent_requests: list[SentRequest], keep_ids: bool = False) -> Batch:

@@ -7,7 +7,7 @@ from random import random
 from time import monotonic, time_ns
 
 from latbench.analysis.queueing import QueueGauge, open_age_s
-from latbench.analysis.records import ITL_SAMPLE, Batch, SentRequest, pack
+from latbench.analysis.records import ITL_SAMPLE, Batch, SentRequest, pack, pack_token_times
 from latbench.plan.commands import StageGroup, WorkerConfig
 from latbench.plan.scheduler import ScheduledRequest, Scheduler
 from latbench.plan.spreading import shuffled_rounds
@@ -52,7 +52,7 @@ class Sender:
 
     def start(self) -> None:
         self._health_recorder = HealthRecorder(self._stage_group.period_count, self.loop_monitor)
-        self._origin_s = monotonic()
+        self._origin_s, self._origin_ns = monotonic(), time_ns()
         self.loop_monitor.on_turn = self._send_due
 
     def retime(self, ends_s: list[float]) -> None:
@@ -131,6 +131,8 @@ class Sender:
     def report(self, ended: list[SentRequest]) -> Batch:
         now_s, sent_requests = self._now_s(), self._in_flight.values()
         batch = pack(ended, self._stage_group.keep_ids)
+        if self._stage_group.keep_token_times:
+            batch.token_times = pack_token_times(ended, self._origin_ns)
         batch.in_flight = len(sent_requests)
         batch.open_age_s = open_age_s(sent_requests, now_s)
         batch.stuck = self._queue.count_stuck(ended, sent_requests, now_s)

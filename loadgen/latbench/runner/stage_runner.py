@@ -64,7 +64,12 @@ class StageRunner:
         self._drain_problem: Problem | None = None
 
     def measure(
-        self, stages: list[Stage], warmup_s: float, early_stop: EarlyStop | None = None, review: Review | None = None
+        self,
+        stages: list[Stage],
+        warmup_s: float,
+        early_stop: EarlyStop | None = None,
+        review: Review | None = None,
+        keep_token_times: bool = False,
     ) -> GroupRun:
         """Runs a stage group until its stages are valid or the attempts are used up. Returns the last attempt."""
         stages_before, number = len(self._result.stages), 1
@@ -72,6 +77,7 @@ class StageRunner:
             lead_in = len(self._result.stages) - stages_before
             may_repeat = number < self._spec.load.max_attempts
             attempt = _Attempt(self._plan(stages, warmup_s), lead_in, may_repeat, kept=lead_in)
+            attempt.group_run.stage_group.keep_token_times = keep_token_times
             try:
                 self._run(attempt, early_stop)
                 if review and review(attempt.group_run, attempt.stages[-1]):
