@@ -5,7 +5,7 @@ COPY requirements.txt /opt/latbench/
 RUN /opt/latbench/bin/pip install --no-cache-dir --no-deps -r /opt/latbench/requirements.txt \
     && cd /opt/latbench/lib/python3.11/site-packages/pyarrow \
     && rm -rf include src tests ./*flight* \
-    && /opt/latbench/bin/python -c "import pyarrow.compute, pyarrow.parquet"
+    && /opt/latbench/bin/python -P -c "import pyarrow.compute, pyarrow.parquet"
 
 # A layer of its own, so that a change to the source moves no dependency.
 FROM dependencies AS application
