@@ -1,8 +1,8 @@
 """How far default settings are from a long run of the simulator: `python -m bench.steady_study [SEEDS]`.
 
 That runs the whole grid in virtual time. `python -m bench.steady_study real` runs a few slow servers side by side,
-through `latbench run` and `latbench simulate`. Either exits with 1 if a figure is over 3% off and its stage does not
-say so.
+through `latbench run` and `latbench simulate`. Either exits with 1 if a figure is further off than 3%, or than the
+error that its stage states.
 """
 
 import sys
@@ -14,10 +14,9 @@ from pathlib import Path
 from latbench.result.stage import StageResult
 from support import runs
 from support.simulator import simulator
-from support.steady_grid import Case, errors, grid, true_figures
+from support.steady_grid import Case, errors, grid, is_within_stated_error, true_figures
 from support.virtual_stage_group import VirtualStageGroup
 
-MAX_ERROR = 0.03
 REAL_CASES = [
     Case(0.4, 4, 0.3, "Closed"),
     Case(5, 16, 0.3, "Poisson"),
@@ -55,22 +54,28 @@ def _in_real_time(case):
 
 
 def _report(cases, stages):
-    """Prints each case, and returns how many were wrong in silence."""
-    worst, wrong, flagged = [0, 0, 0], 0, 0
+    """Prints each case, and returns how many are further off than their stage allows for."""
+    unmarked, marked, invalid, wrong = [], [], 0, 0
     print("reply s, in flight, batch share, arrivals, seed: errors of requests/s, tokens/s, median TPOT")
     for case, stage in zip(cases, stages, strict=True):
-        found, kinds = errors(stage, _truth(case)), [problem.kind for problem in stage.problems]
-        if "Imprecise" in kinds or not stage.valid:
-            flagged += 1
+        found = errors(stage, _truth(case))
+        remarks = [problem.kind for problem in stage.problems]
+        if not stage.valid:
+            invalid += 1
+        elif stage.sampling_error:
+            marked.append(found)
+            remarks.append(f"by up to {stage.sampling_error:.1%}")
         else:
-            worst = [max(pair) for pair in zip(worst, map(abs, found), strict=True)]
-            wrong += max(map(abs, found)) > MAX_ERROR
+            unmarked.append(found)
+        if stage.valid and not is_within_stated_error(stage, _truth(case)):
+            wrong += 1
+            remarks.append("WRONG")
         times = f"warm-up {stage.window.warmup_seconds:.0f} s, window {stage.window.seconds:.0f} s"
-        print(*case, *(f"{error:+.1%}" for error in found), times, *kinds, flush=True)
-    print(
-        f"{len(cases)} cases, {flagged} marked Imprecise or invalid. Of the rest, {wrong} are over {MAX_ERROR:.0%} off."
-    )
-    print("Their worst errors:", *(f"{error:.1%}" for error in worst))
+        print(*case, *(f"{error:+.1%}" for error in found), times, *remarks, flush=True)
+    for title, rows in (("with no note", unmarked), ("marked Imprecise", marked)):
+        worst = [f"{max(map(abs, column)):.1%}" for column in zip(*rows, strict=True)]
+        print(f"{len(rows)} cases {title}. Their worst errors:", *worst)
+    print(f"{invalid} cases were invalid. {wrong} were further off than 3%, or than the error that they state.")
     return wrong
 
 

@@ -47,6 +47,10 @@ def grid(seeds):
     return [case for case in cases if case.rate <= MAX_RATE]
 
 
+def _middle(values):
+    return values[len(values) // 10 : -len(values) // 20]
+
+
 def _closed_loop(case, count):
     engine, ended = Engine(case.hardware), []
     joins_s = np.arange(case.in_flight) * case.reply_s / case.in_flight
@@ -62,7 +66,8 @@ def _closed_loop(case, count):
 
 def _open_loop(case, count):
     gaps = np.random.default_rng(1).exponential(size=count) if case.arrivals == "Poisson" else np.ones(count)
-    arrivals_s = np.cumsum(gaps) / gaps.mean() / case.rate
+    # The part that is measured gets exactly the rate, as a server near its limit magnifies any excess.
+    arrivals_s = np.cumsum(gaps) / _middle(gaps).mean() / case.rate
     requests = [Request(at_s, PROMPT_TOKENS, OUTPUT_TOKENS) for at_s in arrivals_s.tolist()]
     serve_in_virtual_time(case.hardware, requests)
     return requests
@@ -71,7 +76,7 @@ def _open_loop(case, count):
 def true_figures(case, count):
     """Requests per second and median TPOT in ms, over all but the ends of `count` requests."""
     served = _closed_loop(case, count) if case.arrivals == "Closed" else _open_loop(case, count)
-    middle = served[count // 10 : -count // 20]
+    middle = _middle(served)
     tpot_s = np.median([(each.last_token_s - each.first_token_s) / (OUTPUT_TOKENS - 1) for each in middle])
     mean_reply_s = np.mean([each.last_token_s - each.arrived_s for each in middle])
     return case.in_flight / mean_reply_s if case.arrivals == "Closed" else case.rate, tpot_s * 1e3
@@ -82,3 +87,9 @@ def errors(stage, truth):
     rate, tpot_ms = truth
     found = stage.requests_per_second / rate, stage.output_tokens_per_second / rate / OUTPUT_TOKENS
     return [share - 1 for share in (*found, stage.tpot_ms.p50 / tpot_ms)]
+
+
+def is_within_stated_error(stage, truth):
+    """Whether each true figure is within the stage's sampling error of the measured one, or else within 3%."""
+    allowed = stage.sampling_error or 0.03
+    return all(abs(1 / (1 + error) - 1) <= allowed for error in errors(stage, truth))

@@ -9,7 +9,7 @@ from latbench.analysis.queueing import QueueGauge
 from latbench.result.run import Setup, TargetResult
 from latbench.simulator.batching import Hardware
 from latbench.verdict.build import build_result
-from support.steady_grid import Case, errors, true_figures
+from support.steady_grid import Case, errors, is_within_stated_error, true_figures
 from support.virtual_stage_group import VirtualStageGroup
 
 SHORT = {"promptTokens": 16, "outputTokens": 10}
@@ -51,6 +51,32 @@ def test_throughput_and_median_tpot_are_within_3_percent_of_a_long_run(case):
     stage = VirtualStageGroup(case.spec, case.hardware).run()
     assert errors(stage, true_figures(case, 3000)) == pytest.approx([0, 0, 0], abs=0.03)
     assert not stage.problems
+
+
+def test_a_window_goes_on_past_its_usual_limit_while_it_may_be_over_3_percent_off():
+    case = Case(5, 4, 0.3, "Poisson", seed=1)
+    stage = VirtualStageGroup(case.spec, case.hardware).run()
+    assert stage.window.seconds > 150 * case.reply_s
+    assert (stage.problems, stage.sampling_error) == ([], None)
+
+
+@pytest.mark.parametrize("seed", [0, 3, 5])
+def test_a_load_that_swings_too_slowly_for_an_hour_states_an_error_that_covers_the_truth(seed):
+    case = Case(25, 4, 0.75, "Poisson", seed)
+    stage = VirtualStageGroup(case.spec, case.hardware).run()
+    assert 3550 < stage.window.seconds <= 3600
+    assert effects(stage) == {"Imprecise": "Note"}
+    assert is_within_stated_error(stage, true_figures(case, 5000))
+
+
+@pytest.mark.parametrize(("max_tpot", "passes"), [("1800ms", False), ("3s", True)])
+def test_an_objective_within_the_stated_error_is_inconclusive(max_tpot, passes):
+    case = Case(60, 4, 0.6, "Poisson", seed=4)
+    objectives = [{"metric": "tpot", "percentile": 50, "max": max_tpot}]
+    result = result_of(VirtualStageGroup(case.spec | {"objectives": objectives}, case.hardware))
+    stage = result.targets[0].stages[0]
+    assert stage.objectives[0].met
+    assert (result.verdict.passed, "Inconclusive" in effects(stage)) == (passes, not passes)
 
 
 @pytest.mark.parametrize(("reply_s", "warmup_s"), [(0.1, (10, 10)), (60, (60, 150))])

@@ -15,7 +15,6 @@ _NOTABLE = 0.02
 _MISLEADING = 0.1
 _MIN_MISLEADING_S = 1
 _MAX_TPOT_DRIFT = 0.03
-_PROMISED_ERROR = 0.03
 
 
 def failures_in(group_run: GroupRun, number: int) -> str:
@@ -132,7 +131,7 @@ def coverage_problems(group_run: GroupRun, number: int, stage: StageResult, reco
         return
     if number == 1 and (failures := failures_in(group_run, 0)):
         yield Problem(kind="WarmupErrors", effect="Note", message=failures)
-    if (error := 2 * group_run.standard_error) > _PROMISED_ERROR:
+    if error := stage.sampling_error:
         message = (
             f"median TPOT or throughput may be {error:.0%} off, since replies varied widely and the stage reached its"
             " default limit; set a longer duration"

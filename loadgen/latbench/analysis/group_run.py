@@ -28,8 +28,8 @@ class GroupRun:
     stopped_s: float = float("inf")
     still_slowing: bool = False
     """Whether the warm-up reached its limit while replies were still getting slower."""
-    standard_error: float = 0
-    """Of the median TPOT and the throughput of a stage whose length latbench chose, as a share."""
+    sampling_error: float = 0
+    """How far median TPOT and throughput may be off, as a share, where latbench chose the stage's length."""
     discarded_segments: set[int] = field(default_factory=set)
     """Those that were invalid, and are measured again."""
     cache_block_tokens: int = 1

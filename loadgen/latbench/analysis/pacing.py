@@ -7,8 +7,10 @@ import numpy as np
 from latbench.analysis.group_run import GroupRun
 from latbench.analysis.records import Records
 from latbench.analysis.steadiness import (
+    MAX_SAMPLING_ERROR,
     MIN_BACKLOG_GROWTH,
     backlog_growth,
+    error_bound,
     falls_behind,
     in_order_sent,
     is_overloaded,
@@ -17,6 +19,7 @@ from latbench.analysis.steadiness import (
     tpot_error,
     with_turns_s,
 )
+from latbench.plan.arrivals import grown_block_count
 from latbench.plan.defaults import (
     MAX_FILLING_REPLIES,
     MAX_PROBE_WARMUP_FACTOR,
@@ -35,6 +38,7 @@ _MAX_SETTLING_REPLIES, _MIN_SETTLING_LIMIT_S = 50, 60
 _MAX_STANDARD_ERROR = 0.01
 _MAX_WINDOW_REPLIES, _MIN_WINDOW_LIMIT_S = 150, 500
 _MAX_WINDOW_FOR_LENGTHS_S = 250
+_MIN_OVERLAP, _MIN_REPLIES_FOR_ERROR = 0.25, 10
 _MAX_RECORDS_READ = 20_000
 
 
@@ -48,8 +52,8 @@ class Pacer:
             group_run.stage_group.periods,
         )
         self._min_warmup_s = self._periods[0].end_s
-        self._rise = 0.0
-        """The share by which TPOT has risen in the warm-up."""
+        self._first_tpot_ms = math.inf
+        """The median TPOT of the warm-up's first requests, which met a nearly empty server."""
 
     def update(self, at_s: float) -> bool:
         """Whether an end has just been decided, which the workers must be told."""
@@ -81,9 +85,13 @@ class Pacer:
             window.provisional = False
         else:
             # A schedule offers its exact rate only over whole blocks.
-            window.end_s += window.end_s - window.start_s
-            window.count = 2 * (window.count or 0)
+            blocks = self._next_block_count()
+            window.end_s, window.count = window.start_s + blocks * window.block_s, blocks * window.block_count
         return not window.provisional
+
+    def _next_block_count(self) -> int:
+        window = self._periods[-1]
+        return grown_block_count((window.count or 0) // window.block_count, window.block_s)
 
     def _latest(self) -> Records:
         """The later half of the requests that have ended."""
@@ -154,18 +162,19 @@ class Pacer:
         observed_s = float(np.median(newest["start_s"]) - np.median(first["start_s"]))
         if observed_s < first_reply_s / 10:
             return limit_s if self._record_store.in_flight else 0
-        self._rise = max(0, float(np.median(token_times_ms(newest)) / np.median(token_times_ms(first))) - 1)
+        self._first_tpot_ms = float(np.median(token_times_ms(first)))
+        rise = max(0, float(np.median(token_times_ms(newest))) / self._first_tpot_ms - 1)
         # Requests that have ended show the server as it was a reply ago, so their rise is carried on to the present.
-        settling_s = _SETTLING_REPLIES_PER_RISE * self._rise * at_s / observed_s * mean_s
+        settling_s = _SETTLING_REPLIES_PER_RISE * rise * at_s / observed_s * mean_s
         self._group_run.still_slowing = settling_s > limit_s
         return min(settling_s, limit_s)
 
     def _window_can_end(self) -> bool:
         window = self._periods[-1]
         seconds = window.end_s - window.start_s
-        next_seconds = seconds if window.concurrency else 2 * seconds
+        next_seconds = seconds if window.concurrency else self._next_block_count() * window.block_s
         next_requests = self._record_store.count + (window.count or 0)
-        is_at_limit = next_seconds >= MAX_WINDOW_S or next_requests > MAX_REQUESTS // 2
+        is_at_limit = next_seconds > MAX_WINDOW_S or next_requests > MAX_REQUESTS // 2
         return self._has_enough(seconds, next_seconds) or is_at_limit
 
     def _has_enough(self, seconds: float, next_seconds: float) -> bool:
@@ -178,21 +187,25 @@ class Pacer:
             return True
         mean_s, longest_s = self._reply_times_s()
         is_at_limit = next_seconds > max(_MAX_WINDOW_REPLIES * mean_s, _MIN_WINDOW_LIMIT_S)
+        latest = in_order_sent(latest)
+        of_tpot = tpot_error(latest, window, mean_s, self._first_tpot_ms)
+        of_throughput = throughput_error(latest, window, mean_s)
+        group_run.sampling_error = error_bound(max(of_tpot, of_throughput))
         if window.rate:
             records = self._record_store.records
             measured = in_order_sent(records[records["period"] == len(self._periods) - 1][-_MAX_RECORDS_READ:])
             # Half the shape asks for more evidence than the stage's verdict does, which then agrees.
             if is_overloaded(measured, window.shape / 2) and falls_behind(measured):
+                group_run.sampling_error = 0  # The server has no steady state to be off from.
                 return True
             if backlog_growth(measured) > MIN_BACKLOG_GROWTH and not is_at_limit:
                 return False  # A longer window tells a burst from an overload.
         if seconds < longest_s:
             return False
-        latest = in_order_sent(latest)
-        of_tpot = tpot_error(latest, window, mean_s, self._rise)
-        of_throughput = throughput_error(latest, window, mean_s)
-        group_run.standard_error = max(of_tpot, of_throughput)
-        has_tpot = of_tpot <= _MAX_STANDARD_ERROR or is_at_limit
+        overlaps_at_random = window.shape < math.inf and window.rate * mean_s > _MIN_OVERLAP
+        if overlaps_at_random and len(latest) < _MIN_REPLIES_FOR_ERROR:
+            return False  # A few replies may agree by chance.
+        has_tpot = of_tpot <= _MAX_STANDARD_ERROR or (is_at_limit and error_bound(of_tpot) <= MAX_SAMPLING_ERROR)
         return has_tpot and (of_throughput <= _MAX_STANDARD_ERROR or next_seconds > _MAX_WINDOW_FOR_LENGTHS_S)
 
     def _has_samples(self) -> bool:

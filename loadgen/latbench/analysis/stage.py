@@ -12,6 +12,7 @@ from latbench.analysis.group_run import GroupRun, ends_s
 from latbench.analysis.percentiles import Sample
 from latbench.analysis.record_store import PooledGaps, RecordStore
 from latbench.analysis.records import ITL_SAMPLE, Records
+from latbench.analysis.steadiness import MAX_SAMPLING_ERROR
 from latbench.analysis.throughput import throughput
 from latbench.analysis.timeline import timeline
 from latbench.analysis.validity import client_figures, instrument_problems
@@ -165,6 +166,7 @@ def analyse(group_run: GroupRun, number: int, problems: list[Problem]) -> StageR
         # Goodput, a search and the CSV read the records, and must not use a TPOT that the stage leaves out.
         record_store.records["tpot_ms"][record_store.records["period"] == number] = np.nan
     objectives = group_run.spec.objectives or []
+    is_imprecise = group_run.sampling_error > MAX_SAMPLING_ERROR and group_run.stopped_s >= period.end_s
     result = StageResult(
         **dict(_figures(stage.name or "", records, None if buffered else gaps_ms, unsent, objectives, detailed=True)),
         **_parts(group_run, number, records, unsent, None if buffered else gaps),
@@ -172,6 +174,7 @@ def analyse(group_run: GroupRun, number: int, problems: list[Problem]) -> StageR
         valid=True,
         judged=stage.judge,
         stopped_early=group_run.stopped_s < period.end_s or None,
+        sampling_error=group_run.sampling_error if is_imprecise else None,
         load=_load(stage, period.recording is not None),
         window=_window(group_run, number, start_s, end_s),
         errors=_errors(record_store, number),

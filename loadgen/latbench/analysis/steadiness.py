@@ -11,6 +11,8 @@ from latbench.plan.commands import Period
 
 MIN_BACKLOG_GROWTH = 0.02
 """A wait that grows by this many seconds each second is that of a server that falls behind."""
+MAX_SAMPLING_ERROR = 0.03
+"""A default stage's median TPOT and throughput are this close to an endless stage's, or it states its error."""
 _EDGE_PARTS = 6
 _STEPS_TO_FIRST_TOKEN = 4
 _MIN_BATCHES = 8
@@ -92,11 +94,12 @@ def _requests_in(window: Period, reply_s: float) -> float:
     return window.count or max(1.0, window.concurrency * (window.end_s - window.start_s) / reply_s)
 
 
-def _open_loop_tpot_error(records: Records, window: Period, reply_s: float, rise: float) -> float:
+def _open_loop_tpot_error(records: Records, window: Period, reply_s: float, first_tpot_ms: float) -> float:
     """Requests that are in flight together meet the same swing in the load, so each reply's time is one sample."""
     tpot_ms, seconds = token_times_ms(records), window.end_s - window.start_s
     # A short record may hold no large swing, so the swing in the number in flight that random arrivals give is a floor.
-    expected_spread = rise / math.sqrt(max(1, window.rate * reply_s) * window.shape)
+    slowdown = float(np.median(tpot_ms) / min(first_tpot_ms, np.percentile(tpot_ms, 1)))
+    expected_spread = min(1, (slowdown - 1) / math.sqrt(max(1, window.rate * reply_s) * window.shape))
     spread = max(_relative_spread(tpot_ms), expected_spread)
     if spread < _NEGLIGIBLE_SPREAD:
         return spread
@@ -105,19 +108,23 @@ def _open_loop_tpot_error(records: Records, window: Period, reply_s: float, rise
     batches = max(2, min(len(records), round(float(np.ptp(records["start_s"])) / reply_s)))
     batch_ms = np.array([np.median(batch) for batch in np.array_split(tpot_ms, batches)])
     # A swing lasts longer the more that the server slows as it fills.
-    slowdown = float(np.median(tpot_ms) / np.percentile(tpot_ms, 1))
     return max(_relative_spread(batch_ms), expected_spread) / math.sqrt(seconds / (reply_s * slowdown))
 
 
-def tpot_error(records: Records, window: Period, reply_s: float, rise: float) -> float:
+def tpot_error(records: Records, window: Period, reply_s: float, first_tpot_ms: float) -> float:
     """The standard error of the window's median TPOT, as a share.
 
     `records` are recent successes in the order sent, and `reply_s` is how long a reply or conversation takes.
-    `rise` is the share by which TPOT rose as the server filled.
+    `first_tpot_ms` is the TPOT of the nearly empty server.
     """
     if window.concurrency:
         return _relative_spread(token_times_ms(records)) / math.sqrt(_requests_in(window, reply_s))
-    return _open_loop_tpot_error(records, window, reply_s, rise)
+    return _open_loop_tpot_error(records, window, reply_s, first_tpot_ms)
+
+
+def error_bound(standard_error: float) -> float:
+    """The most by which the true figure is likely to exceed the measured one, as a share of the measured one."""
+    return math.expm1(2 * standard_error)
 
 
 def throughput_error(records: Records, window: Period, reply_s: float) -> float:
