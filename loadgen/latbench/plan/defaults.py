@@ -2,6 +2,7 @@
 
 import math
 
+from latbench.latency import LATENCIES
 from latbench.plan.lengths import output_quantiles
 from latbench.plan.request_classes import classes_in, turns_of
 from latbench.spec.benchmark import BenchmarkSpec
@@ -40,7 +41,7 @@ def _requests_needed(objectives: list[Objective] | None, classes: list[RequestCl
     gaps_per_reply = max(1, min_output_tokens - 1)
     needed = 0.0
     for objective in objectives or []:
-        samples_per_reply = gaps_per_reply if objective.metric == "itl" else 1
+        samples_per_reply = gaps_per_reply if LATENCIES[objective.metric].is_pooled else 1
         needed = max(needed, samples_needed(objective.percentile) / samples_per_reply)
     return math.ceil(needed)
 

@@ -15,6 +15,7 @@ from latbench.plan.lengths import median_of, output_quantiles, quantiles_of
 from latbench.plan.replay import trace_columns_of
 from latbench.plan.request_classes import all_classes, classes_in, has_conversations, turns_of
 from latbench.plan.requests import DEFAULT_OUTPUT_TOKENS
+from latbench.reasons import ProblemKind
 from latbench.result.stage import Problem
 from latbench.spec.benchmark import BenchmarkSpec
 from latbench.spec.load import Stage
@@ -62,8 +63,8 @@ def prepare(
         left_out += _take_trace(input_data, spec, file, context_tokens)
     else:
         left_out += _take_rows(input_data, spec, file.rows, context_tokens, count_tokens)
-    input_data.problems = [Problem(kind="RowsSkipped", effect="Note", message=message) for message in left_out]
-    input_data.problems += [Problem(kind="File", effect="Note", message=note) for note in file.notes]
+    input_data.problems = [Problem.of(ProblemKind.ROWS_SKIPPED, message) for message in left_out]
+    input_data.problems += [Problem.of(ProblemKind.FILE, note) for note in file.notes]
     return input_data
 
 

@@ -1,32 +1,14 @@
-"""Resolves the classes of request in a stage. A stage's settings override a class's, and those the workload's."""
-
-from typing import Any
+"""Lists the classes of request that a stage or a whole run sends."""
 
 from latbench.spec.benchmark import BenchmarkSpec
 from latbench.spec.load import Stage
 from latbench.spec.stages import expand_stages
-from latbench.spec.workload import RequestClass, Shape
-
-DEFAULT_PROMPT_TOKENS = 800
+from latbench.spec.workload import RequestClass
 
 
 def classes_in(spec: BenchmarkSpec, stage: Stage | None) -> list[RequestClass]:
     """The resolved classes. Their prompt_tokens is unset only where a dataset gives the prompt."""
-    workload = spec.workload
-    stage_overrides = stage.workload if stage else None
-    resolved = []
-    for request_class in workload.mix or [RequestClass(name="all")]:
-        fields: dict[str, Any] = {}
-        extra_body: dict[str, Any] = {}
-        for layer in (workload, request_class, stage_overrides):
-            if layer:
-                fields |= {name: getattr(layer, name) for name in Shape.model_fields if getattr(layer, name)}
-                extra_body |= layer.extra_body or {}
-        fields["extra_body"] = extra_body
-        if not workload.dataset:
-            fields.setdefault("prompt_tokens", DEFAULT_PROMPT_TOKENS)
-        resolved.append(request_class.model_copy(update=fields))
-    return resolved
+    return spec.workload.request_classes(stage.workload if stage else None)
 
 
 def all_classes(spec: BenchmarkSpec) -> list[RequestClass]:

@@ -15,6 +15,7 @@ from latbench.plan.arrivals import shard
 from latbench.plan.commands import Period, StageGroup, WorkerConfig
 from latbench.plan.requests import Request, first_request, next_request
 from latbench.protocol.reply import Reply
+from latbench.reasons import ErrorKind
 
 MIN_PAUSE_S = 0.05
 MAX_PAUSE_S = 1.0
@@ -54,7 +55,8 @@ def _is_refusal(reply: Reply) -> bool:
     if reply.error is None:
         return False
     if not reply.status:
-        return reply.error[0] != "Timeout"
+        kind, _ = reply.error
+        return kind != ErrorKind.TIMEOUT
     return reply.retry_after_s is not None or (reply.status > 200 and reply.status not in _REQUEST_FAULTS)
 
 

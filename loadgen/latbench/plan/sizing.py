@@ -12,12 +12,12 @@ from latbench.plan.defaults import (
     timeout_s,
 )
 from latbench.plan.lengths import output_quantiles, quantiles_of
-from latbench.plan.request_classes import DEFAULT_PROMPT_TOKENS, classes_in, turns_of
+from latbench.plan.request_classes import classes_in, turns_of
 from latbench.spec.base import LONGEST_S
 from latbench.spec.benchmark import BenchmarkSpec
 from latbench.spec.load import MAX_STAGES, MAX_WORKERS, Stage
 from latbench.spec.stages import expand_stages, length_s
-from latbench.spec.workload import MAX_TOKENS
+from latbench.spec.workload import DEFAULT_PROMPT_TOKENS, MAX_TOKENS
 
 WORKER_REQUESTS = {"cpu": "1", "memory": "384Mi"}
 COORDINATOR_REQUESTS = {"cpu": "250m", "memory": "512Mi"}

@@ -1,1 +1,1 @@
-"""What is said to a server, and how its replies are read."""
+"""Builds the requests that go to a server, and reads its replies."""

@@ -1,4 +1,4 @@
-"""Turns a target's URL, headers and key into what goes on the wire."""
+"""Turns a target's URL, headers and key into the address to connect to and the head of each request."""
 
 import re
 import ssl
@@ -23,7 +23,7 @@ def _api_paths() -> list[str]:
     return [api.path for api in APIS.values()]
 
 
-def _root(url: str) -> str:
+def _root_path(url: str) -> str:
     """The URL's path without any API's path, or part of one, that the user wrote at its end."""
     path = urlsplit(url).path.rstrip("/")
     for api_path in _api_paths():
@@ -36,13 +36,15 @@ def _root(url: str) -> str:
 
 
 def version_choices(url: str) -> list[bool]:
-    """Whether /v1 follows the URL's path: the likelier answer, and then the other if it could be right."""
-    steps = _root(url).split("/")
+    """The values of `add_version` to try, the likelier first. True means that /v1 follows the URL's path."""
+    steps = _root_path(url).split("/")
     if _VERSION.fullmatch(steps[-1]):
         return [False]
-    is_endpoint = urlsplit(url).path.rstrip("/").endswith((*(f"/{path}" for path in _api_paths()), _INVOCATIONS))
-    is_root = any(map(_VERSION.fullmatch, steps)) or steps[-2:-1] == ["deployments"]
-    return [False, True] if is_endpoint or is_root else [True, False]
+    endings = (_INVOCATIONS, *(f"/{path}" for path in _api_paths()))
+    is_endpoint = urlsplit(url).path.rstrip("/").endswith(endings)
+    has_version = any(map(_VERSION.fullmatch, steps))
+    is_azure_deployment = steps[-2:-1] == ["deployments"]
+    return [False, True] if is_endpoint or has_version or is_azure_deployment else [True, False]
 
 
 def _with_path(url: str, path: str) -> str:
@@ -50,8 +52,10 @@ def _with_path(url: str, path: str) -> str:
 
 
 def api_url(url: str, endpoint: str, add_version: bool | None = None) -> str:
-    root = _root(url)
-    if version_choices(url)[0] if add_version is None else add_version:
+    root = _root_path(url)
+    if add_version is None:
+        add_version = version_choices(url)[0]
+    if add_version:
         root += "/v1"
     if root.endswith(_INVOCATIONS) and endpoint in _api_paths():
         return _with_path(url, root)
@@ -59,9 +63,12 @@ def api_url(url: str, endpoint: str, add_version: bool | None = None) -> str:
 
 
 def server_url(url: str, endpoint: str) -> str:
-    """Of an endpoint that stands beside the version, such as vLLM's /tokenize."""
-    parent, _, last_step = _root(url).rpartition("/")
-    return _with_path(url, f"{parent if _VERSION.fullmatch(last_step) else _root(url)}/{endpoint}")
+    """The URL of an endpoint that is not under /v1, such as /tokenize."""
+    root = _root_path(url)
+    parent, _, last_step = root.rpartition("/")
+    if _VERSION.fullmatch(last_step):
+        root = parent
+    return _with_path(url, f"{root}/{endpoint}")
 
 
 def generation_url(client_config: ClientConfig, url: str) -> str:
@@ -85,6 +92,7 @@ class Address:
     head: bytes = field(repr=False)
     """The request up to its content length."""
     tunnel: bytes | None = field(repr=False)
+    """The CONNECT request that opens a tunnel through the proxy, for HTTPS."""
     tls: ssl.SSLContext | None
     server_name: str
 
@@ -92,8 +100,9 @@ class Address:
         return b"%b%d\r\n\r\n%b" % (self.head, len(body), body)
 
 
-def _head(first_line: str, headers: dict[str, str]) -> bytes:
-    return "".join([first_line, " HTTP/1.1\r\n", *[f"{name}: {value}\r\n" for name, value in headers.items()]]).encode()
+def _request_head(first_line: str, headers: dict[str, str]) -> bytes:
+    header_lines = "".join(f"{name}: {value}\r\n" for name, value in headers.items())
+    return f"{first_line} HTTP/1.1\r\n{header_lines}".encode()
 
 
 def _port(parts: SplitResult) -> int:
@@ -119,25 +128,27 @@ def _proxy_parts(proxy: str) -> SplitResult:
 def address_of(client_config: ClientConfig, url: str) -> Address:
     url = generation_url(client_config, url)
     peer = server = urlsplit(url)
-    secure = server.scheme == "https"
+    is_https = server.scheme == "https"
     path = server._replace(scheme="", netloc="").geturl()
     headers = {"host": server.netloc, "content-type": "application/json", **headers_of(client_config)}
     tunnel = None
-    if client_config.may_use_proxy and (proxy := select_proxy(url, get_environ_proxies(url))):
+    proxy = select_proxy(url, get_environ_proxies(url)) if client_config.may_use_proxy else None
+    if proxy:
         peer = _proxy_parts(proxy)
         login = b64encode(unquote(f"{peer.username}:{peer.password or ''}").encode()).decode()
         proxy_headers = {"proxy-authorization": f"Basic {login}"} if peer.username else {}
-        if secure:
+        if is_https:
             authority = server.netloc if server.port else f"{server.netloc}:443"
-            tunnel = _head(f"CONNECT {authority}", {"host": authority, **proxy_headers}) + b"\r\n"
+            tunnel = _request_head(f"CONNECT {authority}", {"host": authority, **proxy_headers}) + b"\r\n"
         else:
-            path, headers = url, headers | proxy_headers
+            path = url
+            headers |= proxy_headers
     return Address(
         host=peer.hostname or "",
         port=_port(peer),
         proxied=peer is not server,
-        head=_head(f"POST {path}", headers) + b"content-length: ",
+        head=_request_head(f"POST {path}", headers) + b"content-length: ",
         tunnel=tunnel,
-        tls=tls_context(client_config.ca_file) if secure else None,
+        tls=tls_context(client_config.ca_file) if is_https else None,
         server_name=client_config.server_name or server.hostname or "",
     )

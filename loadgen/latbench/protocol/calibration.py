@@ -4,12 +4,13 @@ import math
 from collections.abc import Callable
 
 from latbench.errors import CannotMeasure
+from latbench.reasons import FaultReason
 
 FIRST_PROBE_WORDS = 32
 _MIN_PROBE_WORDS = 48
 LONG_PROMPT_TOKENS = 1024
-"""Any server takes a prompt of this length. A longer one may pass its context."""
-_STEP_TOKENS = 512
+"""Any server takes a prompt of this length. A longer one may exceed its context."""
+_FIRST_STEP_TOKENS = 512
 
 
 class PromptsCut(CannotMeasure):
@@ -18,38 +19,39 @@ class PromptsCut(CannotMeasure):
             f"the server cuts long prompts without an error: it counted {counted_tokens:,} tokens of about"
             f" {sent_tokens:,.0f}. Raise its context length (OLLAMA_CONTEXT_LENGTH for Ollama), or send shorter prompts"
         )
-        super().__init__("PromptsCut", message)
+        super().__init__(FaultReason.PROMPTS_CUT, message)
 
 
 class LengthCalibrator:
-    """A line through the counts of the shortest and the longest prompt that were probed.
+    """Fits tokens = overhead_tokens + tokens_per_word * words to the shortest and the longest prompt that were sent.
 
-    `count` sends a prompt of so many words, and gives the server's count of its tokens, or 0 if there is none.
+    `count` sends a prompt of that many words, and returns the server's count of its tokens, or 0 if there is none.
     """
 
     def __init__(self, count: Callable[[int], int], first_tokens: int) -> None:
-        self._count, self._first_tokens = count, first_tokens
+        self._count_tokens, self._first_tokens = count, first_tokens
         self._checked_tokens = 0.0
         self.tokens_per_word = 1.0
         self.overhead_tokens = float(max(first_tokens - FIRST_PROBE_WORDS, 0))
         self.unverified: str | None = None
-        """Why the counts of a server that gives some could not be used."""
+        """Why the server's counts could not be used, if it gave any."""
 
     def check_up_to(self, tokens: int) -> None:
         """Raises PromptsCut if a prompt of this length does not arrive whole."""
         if not self._first_tokens or self.unverified or tokens <= self._checked_tokens * 1.05:
             return
-        # Where a word is several tokens, a long prompt made without this step could pass a context that it should fit.
-        if tokens > LONG_PROMPT_TOKENS and self._checked_tokens < _STEP_TOKENS / 2:
-            self.check_up_to(_STEP_TOKENS)
+        # A word may be several tokens. Learning that on a shorter prompt keeps the long one within the context.
+        if tokens > LONG_PROMPT_TOKENS and self._checked_tokens < _FIRST_STEP_TOKENS / 2:
+            self.check_up_to(_FIRST_STEP_TOKENS)
             self.check_up_to(tokens)
             return
-        self._probe(max(round((tokens - self.overhead_tokens) / self.tokens_per_word), _MIN_PROBE_WORDS))
+        words = round((tokens - self.overhead_tokens) / self.tokens_per_word)
+        self._probe(max(words, _MIN_PROBE_WORDS))
         self._checked_tokens = tokens
 
     def _probe(self, words: int) -> None:
         added_words = words - FIRST_PROBE_WORDS
-        counted = self._count(words)
+        counted = self._count_tokens(words)
         # Most tokenizers make one token of each word. Any other count needs more evidence.
         if counted and abs(counted - self._first_tokens - added_words) > 2:
             self._check_proportion(words, counted)
@@ -62,10 +64,11 @@ class LengthCalibrator:
             self.overhead_tokens = self._first_tokens - self.tokens_per_word * FIRST_PROBE_WORDS
 
     def _check_proportion(self, words: int, counted: int) -> None:
+        """Raises PromptsCut if the count is well below what a prompt of half the length predicts."""
         # Some servers leave cached tokens out of the count, and the chat template was not cached the first time.
-        self._first_tokens = self._count(FIRST_PROBE_WORDS) or self._first_tokens
+        self._first_tokens = self._count_tokens(FIRST_PROBE_WORDS) or self._first_tokens
         half_added_words = (words - FIRST_PROBE_WORDS) // 2
-        half_added_tokens = self._count(FIRST_PROBE_WORDS + half_added_words) - self._first_tokens
+        half_added_tokens = self._count_tokens(FIRST_PROBE_WORDS + half_added_words) - self._first_tokens
         tokens_per_word = half_added_tokens / half_added_words
         expected = self._first_tokens + tokens_per_word * (words - FIRST_PROBE_WORDS)
         # Words differ in length, so the counts of a server that goes by characters scatter.

@@ -12,7 +12,9 @@ class ClientConfig(Struct):
     api_name: str = CHAT.name
     headers: dict[str, str] = {}
     key_variable: str | None = None
+    """The environment variable that holds the API key."""
     header_variables: dict[str, str] = {}
+    """The environment variable that holds each secret header, by the header's name."""
     ca_file: str | None = None
     server_name: str | None = None
     may_use_proxy: bool = False
@@ -20,7 +22,7 @@ class ClientConfig(Struct):
     balanced_by_connection: bool = False
     """Whether the one URL gives each new connection to one of several pods, as a Service does."""
     add_version: bool | None = None
-    """Whether /v1 follows the path of the URL, once preflight knows. None goes by how the URL looks."""
+    """Whether /v1 follows the path of the URL, once preflight knows. While it is None, the URL's form decides."""
     chat: bool = True
 
     @property

@@ -1,14 +1,19 @@
-"""The parts of an OpenAI-style reply that latbench reads. The decoder skips all else."""
+"""The parts of a reply that latbench reads, in the form of OpenAI's chat API. The decoder skips all other fields."""
 
 from typing import Annotated, Any
 
 import msgspec
 from msgspec import Meta, Struct
 
-from latbench.protocol.error_page import text_of_page
-
 MAX_COUNT = 2**31 - 1
 Count = Annotated[int, Meta(ge=0, le=MAX_COUNT)]
+
+# The words that servers use for why a reply ended, in lower case. Any other word is an ordinary end.
+FINISHED_AT_LIMIT = frozenset({"length", "max_tokens", "model_length"})
+FINISHED_BY_ABORT = frozenset({"abort", "error", "cancelled", "network_error", "insufficient_system_resource"})
+FINISHED_BY_FILTER = frozenset(
+    {"content_filter", "content_filtered", "sensitive", "guardrail_intervened", "safety", "recitation"}
+)
 
 
 class Function(Struct):
@@ -48,7 +53,9 @@ class Part(Struct):
 
 
 def _text_of(content: str | list[Part] | None) -> str:
-    return "".join(part.text or "" for part in content) if isinstance(content, list) else content or ""
+    if isinstance(content, list):
+        return "".join(part.text or "" for part in content)
+    return content or ""
 
 
 class Delta(Struct, gc=False):
@@ -75,11 +82,11 @@ class Delta(Struct, gc=False):
         return ""
 
     def calls(self) -> list[ToolCall]:
-        """Without the blank ones that some gateways put in every event."""
+        """The tool calls, without the blank ones that some gateways put in every event."""
         if not (self.tool_calls or self.function_call):
             return []
         calls = self.tool_calls or [ToolCall(function=self.function_call)]
-        return [request for request in calls if not request.is_blank]
+        return [call for call in calls if not call.is_blank]
 
 
 class Choice(Struct, gc=False):
@@ -117,7 +124,10 @@ class Usage(Struct, gc=False):
         return (details.reasoning_tokens if details else None) or self.reasoning_tokens or 0
 
     def completed_from(self, earlier: "Usage | None") -> "Usage":
-        """Some gateways state the prompt's tokens only at the start, or end with a block of zeros."""
+        """Fills in what only the earlier usage stated.
+
+        Some gateways state the prompt's tokens only at the start, or end with a block of zeros.
+        """
         if earlier is None:
             return self
         if not self.completion_tokens and not self.total_tokens:
@@ -161,43 +171,34 @@ class Event(Struct, gc=False):
         return str(found) if found else None
 
 
-class Identity(Struct):
+class ReplyId(Struct):
     id: str = ""
 
 
 DECODE_ERRORS = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
 decode_openai_event = msgspec.json.Decoder(Event).decode
-decode_identity = msgspec.json.Decoder(Identity).decode
+decode_reply_id = msgspec.json.Decoder(ReplyId).decode
 
 
 def is_truncated(error: Exception) -> bool:
-    """Whether the JSON was sound as far as it went. msgspec has no class of error for that."""
+    """Whether the JSON was valid up to where it ended. msgspec has no class of error for that."""
     return str(error) == "Input data was truncated"
 
 
-def error_message_in(body: bytes | bytearray) -> str:
-    """What an error reply says."""
-    text = body.decode(errors="replace").strip()
-    if text.startswith("<"):
-        return text_of_page(text)
-    try:
-        return decode_openai_event(body).error_message or text
-    except DECODE_ERRORS:
-        return text
-
-
-def assistant_message(parts: list[Delta]) -> dict[str, Any]:
+def assistant_message(deltas: list[Delta]) -> dict[str, Any]:
     """The assistant's message as a client would send it back in the next turn."""
-    tools: dict[int, dict[str, Any]] = {}
-    for part in parts:
-        for place, request in enumerate(part.tool_calls or []):
-            blank = {
-                "id": request.id or f"call{len(tools)}",
-                "type": "function",
-                "function": {"name": "", "arguments": ""},
-            }
-            function = tools.setdefault(place if request.index is None else request.index, blank)["function"]
-            function["name"] += (request.function.name if request.function else None) or ""
-            function["arguments"] += request.text
-    answer = {"role": "assistant", "content": "".join(_text_of(part.content) for part in parts)}
-    return {**answer, "tool_calls": list(tools.values())} if tools else answer
+    calls_by_index: dict[int, dict[str, Any]] = {}
+    for delta in deltas:
+        for position, call in enumerate(delta.tool_calls or []):
+            index = position if call.index is None else call.index
+            if index not in calls_by_index:
+                call_id = call.id or f"call{len(calls_by_index)}"
+                calls_by_index[index] = {"id": call_id, "type": "function", "function": {"name": "", "arguments": ""}}
+            function = calls_by_index[index]["function"]
+            if call.function and call.function.name:
+                function["name"] += call.function.name
+            function["arguments"] += call.text
+    message: dict[str, Any] = {"role": "assistant", "content": "".join(_text_of(delta.content) for delta in deltas)}
+    if calls_by_index:
+        message["tool_calls"] = list(calls_by_index.values())
+    return message

@@ -20,23 +20,26 @@ def read_key(variable: str) -> str:
     return value
 
 
-def redact(client_config: ClientConfig, text: str, most: int = 1000) -> str:
-    """The start of a server's text, without the route's keys."""
-    text = text[: most + KEY_PIECE_LENGTH]
-    for key in map(read_key, filter(None, [client_config.key_variable, *client_config.header_variables.values()])):
+def redact(client_config: ClientConfig, text: str, max_characters: int = 1000) -> str:
+    """The start of a server's text, without the target's keys."""
+    text = text[: max_characters + KEY_PIECE_LENGTH]
+    variables = [client_config.key_variable, *client_config.header_variables.values()]
+    for key in [read_key(variable) for variable in variables if variable]:
         text = hide(key, text)
         if " " in key:  # a header's value may be a scheme and a key
             text = hide(key.split()[-1], text)
-    return text[:most]
+    return text[:max_characters]
 
 
 def holds_key(client_config: ClientConfig, name: str) -> bool:
-    """Fewer characters than a piece has are likelier chance."""
-    return len(name) - len(redact(client_config, name, 2 * len(name)).replace(HIDDEN, "")) >= KEY_PIECE_LENGTH
+    """Whether the name contains part of a key. A match of fewer than KEY_PIECE_LENGTH characters is taken as chance."""
+    without_keys = redact(client_config, name, 2 * len(name)).replace(HIDDEN, "")
+    return len(name) - len(without_keys) >= KEY_PIECE_LENGTH
 
 
 def redact_reply(client_config: ClientConfig, reply: Reply) -> None:
     if reply.error:
-        reply.error = reply.error[0], redact(client_config, reply.error[1])
+        kind, message = reply.error
+        reply.error = kind, redact(client_config, message)
     if reply.id:
         reply.id = redact(client_config, reply.id)

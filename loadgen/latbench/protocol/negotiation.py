@@ -1,4 +1,4 @@
-"""Finds a form of request that a server takes: its optional fields, and the name and least size of its output limit."""
+"""Finds a form of request that a server takes: its optional fields, and the name and size of its output limit."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -6,11 +6,12 @@ from itertools import product
 
 from latbench.protocol.apis import Api, Fields
 from latbench.protocol.reply import Reply
+from latbench.reasons import ErrorKind, http_error_kind
 
 COMMON_MIN_OUTPUT_TOKENS = 16
-"""The least output limit of OpenAI's Responses API, and so of the gateways in front of it."""
+"""The minimum output limit of OpenAI's Responses API, and so of the gateways in front of it."""
 # Gateways pass on a provider's refusal as a 500 or an error event. A tiny limit can also leave a reply empty.
-REJECTIONS = frozenset({"HTTP 400", "HTTP 422", "HTTP 500", "ErrorEvent", "EmptyReply"})
+REJECTIONS = frozenset({*map(http_error_kind, (400, 422, 500)), ErrorKind.ERROR_EVENT, ErrorKind.EMPTY_REPLY})
 
 
 @dataclass(frozen=True)
@@ -21,8 +22,8 @@ class RequestForm:
 
 
 def error_of(reply: Reply) -> tuple[str, str] | None:
-    """A reasoning model may spend a small limit where it cannot be seen, which is no fault of the request."""
-    if reply.error and reply.error[0] in ("EmptyReply", "NoAnswer") and reply.finish_reason:
+    """The reply's error, unless it only shows that hidden reasoning used up a small output limit."""
+    if reply.error and reply.error[0] in (ErrorKind.EMPTY_REPLY, ErrorKind.NO_ANSWER) and reply.finish_reason:
         return None
     return reply.error
 
@@ -50,12 +51,15 @@ def negotiate(forms: list[RequestForm], send: Callable[[RequestForm], Reply]) ->
         form = untried.pop(0)
         reply = send(form)
         error = error_of(reply)
-        if not error or error[0] not in REJECTIONS:
+        if not error:
+            return form, reply
+        kind, message = error
+        if kind not in REJECTIONS:
             return form, reply
         if not form.fields:
             plainest_attempts[form.limit_field] = form, reply
         # OpenAI answers "Use 'max_completion_tokens' instead", so the forms with that name are tried next.
-        suggested = [name for name in other_limit_fields if name in error[1] and "instead" in error[1]]
+        suggested = [name for name in other_limit_fields if name in message and "instead" in message]
         untried.sort(key=lambda other: other.limit_field not in suggested)
     attempts = [plainest_attempts[name] for name in limit_fields]
     # Every name was tried, so an error about the limit's name is not the cause.

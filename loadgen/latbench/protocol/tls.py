@@ -1,4 +1,4 @@
-"""One way to verify a target's certificate, for the load, for preflight and for scrapes."""
+"""Verifies a target's certificate in the same way for the load, for preflight and for scrapes."""
 
 import ssl
 from functools import cache
@@ -18,7 +18,7 @@ def tls_context(ca_file: str | None) -> ssl.SSLContext:
 
 
 class VerifiedTls(HTTPAdapter):
-    """Makes requests verify as the load does, and spares it loading the authorities for each connection."""
+    """Makes the requests library use `tls_context`, which also loads the authorities only once."""
 
     def __init__(self, ca_file: str | None, server_name: str | None, hosts: int = 1) -> None:
         super().__init__(pool_connections=hosts)
@@ -29,4 +29,4 @@ class VerifiedTls(HTTPAdapter):
         return host, {"ssl_context": tls_context(self._ca_file), "server_hostname": self._server_name}
 
     def cert_verify(self, conn: Any, url: Any, verify: Any, cert: Any) -> None:
-        """The context verifies."""
+        """Does nothing, because the TLS context verifies the certificate."""
