@@ -167,13 +167,13 @@ spec:
                           minimum: 1
                           type: integer
                         scheme:
-                          description: 'Whether the server speaks TLS. Default: http.'
+                          description: 'https if the server uses TLS. Default: http.'
                           enum:
                           - http
                           - https
                           type: string
                     deployment:
-                      description: A Deployment, whose ready pods are addressed directly and evenly.
+                      description: A Deployment. Requests go straight to its ready pods, and are spread evenly over them.
                       required:
                       - name
                       type: object
@@ -189,7 +189,7 @@ spec:
                           minimum: 1
                           type: integer
                         scheme:
-                          description: 'Whether the server speaks TLS. Default: http.'
+                          description: 'https if the server uses TLS. Default: http.'
                           enum:
                           - http
                           - https
@@ -220,8 +220,8 @@ spec:
                           pattern: ^[^-]
                           type: string
                         fromDeployment:
-                          description: A Deployment whose current pod template is copied at each run, without its labels.
-                            Other fields amend it.
+                          description: A Deployment whose current pod template is copied for each run, without its labels.
+                            The other fields change the copy.
                           maxLength: 253
                           pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
                           type: string
@@ -231,8 +231,8 @@ spec:
                           minLength: 1
                           type: string
                         gpus:
-                          description: 'GPUs for each replica. Tensor parallelism follows, unless args set a parallel size.
-                            Default: 1.'
+                          description: 'GPUs for each replica. It also sets the tensor parallel size, unless args set a parallel
+                            size. Default: 1.'
                           maximum: 64
                           minimum: 1
                           type: integer
@@ -280,7 +280,7 @@ spec:
                                   pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
                                   type: string
                                 key:
-                                  description: The key within it.
+                                  description: The key within the object.
                                   maxLength: 253
                                   pattern: ^[-._a-zA-Z0-9]+$
                                   type: string
@@ -296,7 +296,8 @@ spec:
                               pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
                               type: string
                         nodeSelector:
-                          description: Labels of the GPU pool. It replaces the Deployment's selector and node affinity.
+                          description: Labels of the GPU nodes to run on. They replace the Deployment's selector and node
+                            affinity.
                           maxProperties: 16
                           type: object
                           additionalProperties:
@@ -309,7 +310,8 @@ spec:
                             type: object
                             x-kubernetes-preserve-unknown-fields: true
                         podTemplate:
-                          description: A partial pod template laid over the server's pods. The container is named vllm.
+                          description: A partial pod template that is merged into the server's pods. The container is named
+                            vllm.
                           type: object
                           x-kubernetes-preserve-unknown-fields: true
                         schedulingTimeout:
@@ -321,15 +323,15 @@ spec:
                           - message: write a duration with its unit, such as 300ms, 30s or 1m30s, of at most 24h
                             rule: self.matches('^(([0-9]+(?:[.][0-9]+)?)(ms|s|m|h))+$') && duration(self) <= duration('24h')
                         startupTimeout:
-                          description: 'How long pulling the image may take, and then how long loading the model may. Default:
-                            30m.'
+                          description: 'How long pulling the image may take. Loading the model may then take as long again.
+                            Default: 30m.'
                           maxLength: 24
                           type: string
                           x-kubernetes-validations:
                           - message: write a duration with its unit, such as 300ms, 30s or 1m30s, of at most 24h
                             rule: self.matches('^(([0-9]+(?:[.][0-9]+)?)(ms|s|m|h))+$') && duration(self) <= duration('24h')
                     podSelector:
-                      description: Labels of the pods behind url, which give the server metrics.
+                      description: Labels of the pods behind url. With them, latbench can read the server's own metrics.
                       maxProperties: 16
                       minProperties: 1
                       type: object
@@ -341,7 +343,7 @@ spec:
                       minLength: 1
                       type: string
                     apiKey:
-                      description: The key, sent as a bearer token.
+                      description: The API key. It is sent as a bearer token.
                       type: object
                       x-kubernetes-validations:
                       - message: 'set exactly one of: secretKeyRef, env'
@@ -360,7 +362,7 @@ spec:
                               pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
                               type: string
                             key:
-                              description: The key within it.
+                              description: The key within the object.
                               maxLength: 253
                               pattern: ^[-._a-zA-Z0-9]+$
                               type: string
@@ -370,7 +372,7 @@ spec:
                           pattern: ^[A-Za-z_][A-Za-z0-9_]*$
                           type: string
                     headers:
-                      description: More HTTP headers.
+                      description: More HTTP headers to send with every request.
                       maxItems: 16
                       type: array
                       items:
@@ -413,7 +415,7 @@ spec:
                                     pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
                                     type: string
                                   key:
-                                    description: The key within it.
+                                    description: The key within the object.
                                     maxLength: 253
                                     pattern: ^[-._a-zA-Z0-9]+$
                                     type: string
@@ -443,7 +445,7 @@ spec:
                               pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
                               type: string
                             key:
-                              description: The key within it.
+                              description: The key within the object.
                               maxLength: 253
                               pattern: ^[-._a-zA-Z0-9]+$
                               type: string
@@ -460,7 +462,7 @@ spec:
                               pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
                               type: string
                             key:
-                              description: The key within it.
+                              description: The key within the object.
                               maxLength: 253
                               pattern: ^[-._a-zA-Z0-9]+$
                               type: string
@@ -469,7 +471,7 @@ spec:
                           maxLength: 4096
                           type: string
                     extraBody:
-                      description: Fields added to each request to this target, over the workload's.
+                      description: Fields added to each request to this target. They override those of the workload.
                       type: object
                       x-kubernetes-preserve-unknown-fields: true
                     price:
@@ -503,7 +505,7 @@ spec:
                           minimum: 0
                           type: number
               workload:
-                description: What the requests hold.
+                description: What the requests contain.
                 type: object
                 x-kubernetes-validations:
                 - message: 'set at most one of: dataset, sharedPrefix'
@@ -520,18 +522,18 @@ spec:
                     description: 'Reply length: a number or a distribution. Default: a dataset row''s own, or else 100.'
                     x-kubernetes-preserve-unknown-fields: true
                   sharedPrefix:
-                    description: A start that prompts share. By default they differ from their first token.
+                    description: 'A prefix that prompts share. Default: none, so prompts differ from their first token on.'
                     required:
                     - tokens
                     type: object
                     properties:
                       tokens:
-                        description: The length of the shared start. It is part of promptTokens.
+                        description: The length of the prefix. It is part of promptTokens.
                         maximum: 2000000
                         minimum: 1
                         type: integer
                       groups:
-                        description: 'How many different starts there are. Each request draws one. Default: 1.'
+                        description: 'How many different prefixes there are. Each request gets one at random. Default: 1.'
                         maximum: 100000
                         minimum: 1
                         type: integer
@@ -598,7 +600,7 @@ spec:
                             pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
                             type: string
                           key:
-                            description: The key within it.
+                            description: The key within the object.
                             maxLength: 253
                             pattern: ^[-._a-zA-Z0-9]+$
                             type: string
@@ -625,11 +627,11 @@ spec:
                         pattern: ^(https?|s3|gs|gcs)://[!-~]+$
                         type: string
                       verbatim:
-                        description: 'Send the prompts unchanged. By default six unique words lead each, so that a reused
-                          row misses the cache. Default: false.'
+                        description: 'Whether prompts are sent unchanged. Otherwise each gets six unique words in front, so
+                          that a row that is used again misses the prefix cache. Default: false.'
                         type: boolean
                   mix:
-                    description: Classes of request that are sent side by side.
+                    description: Several classes of request, which are sent mixed and reported one by one.
                     maxItems: 8
                     minItems: 1
                     type: array
@@ -647,18 +649,20 @@ spec:
                           description: 'Reply length: a number or a distribution. Default: a dataset row''s own, or else 100.'
                           x-kubernetes-preserve-unknown-fields: true
                         sharedPrefix:
-                          description: A start that prompts share. By default they differ from their first token.
+                          description: 'A prefix that prompts share. Default: none, so prompts differ from their first token
+                            on.'
                           required:
                           - tokens
                           type: object
                           properties:
                             tokens:
-                              description: The length of the shared start. It is part of promptTokens.
+                              description: The length of the prefix. It is part of promptTokens.
                               maximum: 2000000
                               minimum: 1
                               type: integer
                             groups:
-                              description: 'How many different starts there are. Each request draws one. Default: 1.'
+                              description: 'How many different prefixes there are. Each request gets one at random. Default:
+                                1.'
                               maximum: 100000
                               minimum: 1
                               type: integer
@@ -705,7 +709,7 @@ spec:
                           minLength: 1
                           type: string
                         objectives:
-                          description: Objectives for this class alone, beside the benchmark's.
+                          description: Objectives for this class alone, in addition to the benchmark's.
                           maxItems: 8
                           type: array
                           items:
@@ -716,8 +720,11 @@ spec:
                             type: object
                             properties:
                               metric:
-                                description: Time to first token, to first token of the answer, per output token, between
-                                  token events, or to last token.
+                                description: '`ttft`: From the start of the request to its first token, be that text, reasoning
+                                  or a tool call. `ttfo`: From the start of the request to the first token of the answer,
+                                  after any reasoning. `tpot`: The mean time that a reply took for each token after its first.
+                                  `itl`: Every gap between two token events, pooled over all replies. `e2e`: From the start
+                                  of the request to its last token.'
                                 enum:
                                 - ttft
                                 - ttfo
@@ -793,8 +800,8 @@ spec:
                           minimum: 0
                           type: number
                         rampTo:
-                          description: The rate at the stage's end. A neighbouring stage at the same rate runs on without
-                            a break.
+                          description: The rate at the end of the stage. Where a ramp meets a stage of the same rate, the
+                            load goes on with no break.
                           maximum: 50000
                           minimum: 0
                           type: number
@@ -812,7 +819,7 @@ spec:
                           minimum: 0.01
                           type: number
                         concurrency:
-                          description: Requests kept in flight.
+                          description: How many requests are kept in flight. When one ends, the next is sent.
                           maximum: 100000
                           minimum: 1
                           type: integer
@@ -830,7 +837,7 @@ spec:
                           minimum: 1
                           type: integer
                         judge:
-                          description: 'False exempts the stage from the objectives and maxErrorRate, as for a deliberate
+                          description: 'Whether the objectives and maxErrorRate apply to the stage. Set to false for a deliberate
                             overload. Default: true.'
                           type: boolean
                         workload:
@@ -846,18 +853,20 @@ spec:
                                 100.'
                               x-kubernetes-preserve-unknown-fields: true
                             sharedPrefix:
-                              description: A start that prompts share. By default they differ from their first token.
+                              description: 'A prefix that prompts share. Default: none, so prompts differ from their first
+                                token on.'
                               required:
                               - tokens
                               type: object
                               properties:
                                 tokens:
-                                  description: The length of the shared start. It is part of promptTokens.
+                                  description: The length of the prefix. It is part of promptTokens.
                                   maximum: 2000000
                                   minimum: 1
                                   type: integer
                                 groups:
-                                  description: 'How many different starts there are. Each request draws one. Default: 1.'
+                                  description: 'How many different prefixes there are. Each request gets one at random. Default:
+                                    1.'
                                   maximum: 100000
                                   minimum: 1
                                   type: integer
@@ -992,7 +1001,7 @@ spec:
                         > duration(''0s'')'
                     properties:
                       trace:
-                        description: 'The trace: Azure LLM inference, Mooncake, Bailian, BurstGPT or a log with like columns.'
+                        description: 'The trace: Azure LLM inference, Mooncake, Bailian, BurstGPT or a log with similar columns.'
                         type: object
                         x-kubernetes-validations:
                         - message: 'set exactly one of: path, configMap, persistentVolumeClaim, url'
@@ -1017,7 +1026,7 @@ spec:
                                 pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
                                 type: string
                               key:
-                                description: The key within it.
+                                description: The key within the object.
                                 maxLength: 253
                                 pattern: ^[-._a-zA-Z0-9]+$
                                 type: string
@@ -1044,8 +1053,8 @@ spec:
                             pattern: ^(https?|s3|gs|gcs)://[!-~]+$
                             type: string
                           timeUnit:
-                            description: 'The unit of times that are numbers. Default: the format''s own. A file that leaves
-                              it in doubt is refused.'
+                            description: 'The unit of numeric times. Default: that of the trace''s format. It must be set
+                              where the unit is unclear.'
                             enum:
                             - Seconds
                             - Milliseconds
@@ -1053,12 +1062,13 @@ spec:
                             - Nanoseconds
                             type: string
                       startSeconds:
-                        description: 'Where the window starts, in trace time after the first row. Default: 0.'
+                        description: 'Where the replay starts, in seconds of the trace''s time after its first row. Default:
+                          0.'
                         maximum: 1000000000.0
                         minimum: 0
                         type: number
                       duration:
-                        description: 'The window''s length in trace time. Default: to the last row.'
+                        description: 'How much of the trace is replayed, in the trace''s time. Default: up to its last row.'
                         maxLength: 24
                         type: string
                         x-kubernetes-validations:
@@ -1070,21 +1080,22 @@ spec:
                         minimum: 0.001
                         type: number
                   workers:
-                    description: 'Load processes per target, each using one core. Default: sized from the load.'
+                    description: 'How many processes send the load to each target. Each uses one core. Default: enough for
+                      the load.'
                     maximum: 64
                     minimum: 1
                     type: integer
                   warmup:
-                    description: 'The shortest warm-up. It goes on until the server is full. 0s turns off all load before
-                      and after a stage. Default: 10s.'
+                    description: 'The least time for which unmeasured load is sent before a stage. It is extended until the
+                      server is steady. 0s turns off all unmeasured load, before and after a stage. Default: 10s.'
                     maxLength: 24
                     type: string
                     x-kubernetes-validations:
                     - message: write a duration with its unit, such as 300ms, 30s or 1m30s, of at most 24h
                       rule: self.matches('^(([0-9]+(?:[.][0-9]+)?)(ms|s|m|h))+$') && duration(self) <= duration('24h')
                   timeout:
-                    description: 'A request that takes longer has failed. Default: 1m plus 250ms a token of the longest reply,
-                      and at least 2m.'
+                    description: 'How long a request may take before it fails. Default: 1m plus 250ms for each token of the
+                      longest reply, and at least 2m.'
                     maxLength: 24
                     type: string
                     x-kubernetes-validations:
@@ -1099,22 +1110,22 @@ spec:
                         duration(self.queueTime) > duration(''0s'')'
                     properties:
                       errorRate:
-                        description: 'More than this share of the latest replies failed (the last 5 s, and at least 20). 1
-                          never aborts. Default: 0.5.'
+                        description: 'Abort when more than this share of the latest replies failed. 1 never aborts. The latest
+                          replies are those of the last 5 s, and at least 20. Default: 0.5.'
                         maximum: 1
                         minimum: 0
                         type: number
                       queueTime:
-                        description: 'In a streamed rate stage, ten requests have queued this much longer for a token than
-                          the quickest did. Default: 20s.'
+                        description: 'Abort when ten requests have waited this much longer for their first token than the
+                          quickest request did. It applies to streamed stages with a rate. Default: 20s.'
                         maxLength: 24
                         type: string
                         x-kubernetes-validations:
                         - message: write a duration with its unit, such as 300ms, 30s or 1m30s, of at most 24h
                           rule: self.matches('^(([0-9]+(?:[.][0-9]+)?)(ms|s|m|h))+$') && duration(self) <= duration('24h')
                   maxAttempts:
-                    description: 'How often a stage is measured before it stays invalid. 1 never measures it again. Default:
-                      3.'
+                    description: 'How many times in all a stage may be measured while it turns out invalid. 1 turns repeats
+                      off. Default: 3.'
                     maximum: 10
                     minimum: 1
                     type: integer
@@ -1123,28 +1134,29 @@ spec:
                     type: object
                     properties:
                       absolute:
-                        description: 'As a time. Default: 1ms.'
+                        description: 'The error that is allowed, as a time. Default: 1ms.'
                         maxLength: 24
                         type: string
                         x-kubernetes-validations:
                         - message: write a duration with its unit, such as 300ms, 30s or 1m30s, of at most 24h
                           rule: self.matches('^(([0-9]+(?:[.][0-9]+)?)(ms|s|m|h))+$') && duration(self) <= duration('24h')
                       relative:
-                        description: 'As a share of the figure. Default: 0.01.'
+                        description: 'The error that is allowed, as a share of the figure. Default: 0.01.'
                         maximum: 0.5
                         minimum: 0
                         type: number
                   reuseConnections:
-                    description: 'False opens a connection for each request, which spreads requests over a Service''s pods.
-                      Default: true.'
+                    description: 'Whether connections are kept open. With false each request opens one, to spread load over
+                      a Service''s pods. Default: true.'
                     type: boolean
                   seed:
-                    description: 'Fixes arrival times and lengths. Prompt text differs in every run regardless. Default: 0.'
+                    description: 'The random seed for arrival times and lengths. Prompt text differs in every run, whatever
+                      the seed. Default: 0.'
                     maximum: 2147483647
                     minimum: 0
                     type: integer
               objectives:
-                description: Latency limits that each stage of each target is judged by.
+                description: Latency limits that each stage of each target must meet.
                 maxItems: 8
                 type: array
                 items:
@@ -1155,8 +1167,10 @@ spec:
                   type: object
                   properties:
                     metric:
-                      description: Time to first token, to first token of the answer, per output token, between token events,
-                        or to last token.
+                      description: '`ttft`: From the start of the request to its first token, be that text, reasoning or a
+                        tool call. `ttfo`: From the start of the request to the first token of the answer, after any reasoning.
+                        `tpot`: The mean time that a reply took for each token after its first. `itl`: Every gap between two
+                        token events, pooled over all replies. `e2e`: From the start of the request to its last token.'
                       enum:
                       - ttft
                       - ttfo
@@ -1178,12 +1192,12 @@ spec:
                       - message: write a duration with its unit, such as 300ms, 30s or 1m30s, of at most 24h
                         rule: self.matches('^(([0-9]+(?:[.][0-9]+)?)(ms|s|m|h))+$') && duration(self) <= duration('24h')
               maxErrorRate:
-                description: 'The share of a stage''s requests that may fail. Default: 0.01.'
+                description: 'The share of a stage''s requests that may fail, from 0 to 1. Default: 0.01.'
                 maximum: 1
                 minimum: 0
                 type: number
               passWhen:
-                description: 'Whether every target must pass, or one, as in a comparison. Default: AllTargets.'
+                description: 'Whether every target must pass, or one is enough, as when targets are compared. Default: AllTargets.'
                 enum:
                 - AllTargets
                 - AnyTarget
@@ -1211,13 +1225,14 @@ spec:
                 type: object
                 properties:
                   minChange:
-                    description: 'The smallest change worth reporting, as a share of the baseline. It must also exceed the
-                      noise. Default: 0.05.'
+                    description: 'The smallest change that counts, as a share of the baseline. A change must also be larger
+                      than the noise. Default: 0.05.'
                     maximum: 1
                     minimum: 0
                     type: number
                   metrics:
-                    description: The figures that are judged. The fewer they are, the smaller the change that is caught.
+                    description: 'The figures that are compared. With fewer figures, smaller changes are detected. Default:
+                      all.'
                     maxItems: 9
                     minItems: 1
                     type: array
@@ -1234,7 +1249,8 @@ spec:
                       - capacity
                       type: string
                   percentiles:
-                    description: The percentiles of each latency that are judged, where a stage has enough requests for them.
+                    description: 'The percentiles of each latency that are compared, where a stage has enough requests. Default:
+                      50, 95 and 99.'
                     maxItems: 4
                     minItems: 1
                     type: array
@@ -1246,16 +1262,17 @@ spec:
                       - 99
                       type: integer
               parallelism:
-                description: 'In a cluster, the most targets under way at once. Default: all that share no server and fit.'
+                description: 'In a cluster, how many targets may run at once. Default: all that use different servers and
+                  fit the cluster.'
                 maximum: 10
                 minimum: 1
                 type: integer
               demand:
-                description: The traffic that you expect, by which targets with a price are sized and ranked.
+                description: The traffic that you expect. Targets with a price are sized and ranked for it.
                 type: object
                 properties:
                   rate:
-                    description: Requests per second, around the clock. Without it, targets are ranked by their cost at capacity.
+                    description: Requests per second, day and night. Without it, targets are ranked by their cost at capacity.
                     maximum: 1000000.0
                     minimum: 0.001
                     type: number
@@ -1295,8 +1312,8 @@ spec:
                         pattern: ^/?([A-Za-z0-9_][-._=A-Za-z0-9]*(/[A-Za-z0-9_][-._=A-Za-z0-9]*)*/?)?$
                         type: string
                   secretRef:
-                    description: 'Its keys are the upload''s environment, such as AWS_ACCESS_KEY_ID. Default: the pod''s or
-                      your own identity.'
+                    description: 'A Secret whose keys, such as AWS_ACCESS_KEY_ID, become environment variables of the upload.
+                      Default: the identity of the pod or, with `latbench run`, your own.'
                     required:
                     - name
                     type: object
@@ -1307,10 +1324,10 @@ spec:
                         pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
                         type: string
                   records:
-                    description: 'True also keeps a CSV row for each request. Default: false.'
+                    description: 'Whether to archive the request records too, as one CSV row for each request. Default: false.'
                     type: boolean
               podTemplate:
-                description: A partial pod template laid over the load pods, for node selectors, resources or annotations.
+                description: A partial pod template that is merged into the load pods, for node selectors, resources or annotations.
                 type: object
                 x-kubernetes-preserve-unknown-fields: true
               ttlSecondsAfterFinished:
@@ -1319,10 +1336,10 @@ spec:
                 minimum: 0
                 type: integer
               cancel:
-                description: 'True stops the run and keeps the finished stages. Default: false.'
+                description: 'Set to true to stop the run. Its finished stages are kept. Default: false.'
                 type: boolean
               run:
-                description: 'Raise it to run the benchmark again. Default: 1.'
+                description: 'The number of the run. Raise it to run the benchmark again. Default: 1.'
                 maximum: 1000000
                 minimum: 1
                 type: integer

@@ -1,3 +1,3 @@
-"""Measures LLM serving latency. Nothing in this package needs a cluster."""
+"""Measures the latency of LLM servers. This package is the load generator and the command line."""
 
 __version__ = "0.1.0"

@@ -1,4 +1,4 @@
-"""The two ways a run ends without a verdict on the server. Their messages are written for users."""
+"""The two errors that end a run without a verdict on the server. Their messages are written for users."""
 
 
 class BadInput(Exception):
@@ -6,7 +6,7 @@ class BadInput(Exception):
 
 
 class CannotMeasure(Exception):
-    """The target or the surroundings keep a measurement from being made."""
+    """The target or its environment keeps a measurement from being made."""
 
     def __init__(self, reason: str, message: str) -> None:
         super().__init__(message)

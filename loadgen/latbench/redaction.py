@@ -9,22 +9,33 @@ from urllib.parse import unquote
 from latbench.secret_names import is_secret_name, is_secret_parameter
 
 _MASK = "***"
-# Shorter keys are stand-ins such as EMPTY or vllm, and hiding those would mangle what the server says.
+# Shorter keys are placeholders such as EMPTY or vllm, and hiding those would mangle what the server says.
 _MIN_KEY_LENGTH = 6
 KEY_PIECE_LENGTH = 8
 HIDDEN = "[hidden]"
-# Escaping for JSON, a URL or HTML, however often, changes all but letters and digits. So only those are compared.
-_OTHER = re.compile(r"%(?:25)*[0-9a-f]{2}|\\+u00[0-9a-f]{2}|&(?:amp;)*#?\w{2,6};|[^a-z0-9]", re.IGNORECASE | re.ASCII)
+# A server may echo a key escaped for a URL, JSON or HTML, even several times over.
+# Escaping leaves only letters and digits alone, so a key is looked for by those.
+_NOT_ALPHANUMERIC = re.compile(
+    r"%(?:25)*[0-9a-f]{2}"  # an escape in a URL
+    r"|\\+u00[0-9a-f]{2}"  # an escape in JSON
+    r"|&(?:amp;)*#?\w{2,6};"  # an escape in HTML
+    r"|[^a-z0-9]",
+    re.IGNORECASE | re.ASCII,
+)
 
 # In these patterns, NUL stands between the arguments of a command line.
 _NAME = re.compile(r"[\w.-]+")
 _WORD = re.compile(r"[^\s\0]+")
 # A flag may take several values, as --api-key does.
 _FLAG_VALUES = re.compile(r"((?:[\s\0]+(?!--)[^\s\0]+)+)")
-# In a script, JSON, a header or a log line: a list, a quoted text, or a word with any further cookies.
+# What follows a name in a script, in JSON, in a header or in a log line.
 _ASSIGNED_VALUE = re.compile(
-    r"""(?:\\?["'])?(?:=|: ?| = )(?:(?i:Basic|Bearer|Token|Api-?Key) )?"""
-    r"""(\[[^][\0]*\]|"[^"\0]*"|'[^'\0]*'|[^\s\0,}]+(?:(?<=;) [\w-]+=[^\s\0,}]+)*)"""
+    r"""(?:\\?["'])?"""  # the quote that closes the name
+    r"(?:=|: ?| = )"
+    r"(?:(?i:Basic|Bearer|Token|Api-?Key) )?"
+    r"(\[[^][\0]*\]"  # a list
+    r"""|"[^"\0]*"|'[^'\0]*'"""  # a quoted text
+    r"|[^\s\0,}]+(?:(?<=;) [\w-]+=[^\s\0,}]+)*)"  # a word, with any further cookies
 )
 _QUERY_PARAMETER = re.compile(r"[?&]([\w.%-]+)=([^\s\0&#]+)")
 # Values that are credentials under any name: a URL's login, a bearer token, a JWT, providers' keys and PEM keys.
@@ -45,35 +56,49 @@ _MESSAGE_FIELDS = {"example", "log", "message", "notes", "reasons"}
 Span = tuple[int, int]
 
 
-def _letters(text: str) -> str:
-    return _OTHER.sub("", text).lower()
+def _alphanumerics(text: str) -> str:
+    return _NOT_ALPHANUMERIC.sub("", text).lower()
+
+
+def _alphanumeric_positions(text: str) -> list[int]:
+    """Where each character of `_alphanumerics(text)` stands in the text."""
+    blanked = _NOT_ALPHANUMERIC.sub(lambda match: " " * len(match[0]), text)
+    return [position for position, char in enumerate(blanked) if char != " "]
 
 
 @cache
-def _pieces(key: str) -> tuple[int, frozenset[str]]:
-    letters = _letters(key)
-    size = max(min(KEY_PIECE_LENGTH, len(letters)), _MIN_KEY_LENGTH)
-    return size, frozenset(letters[at : at + size] for at in range(len(letters) - size + 1))
+def _key_pieces(key: str) -> tuple[int, frozenset[str]]:
+    """A length, and every run of that many letters and digits in the key."""
+    letters = _alphanumerics(key)
+    length = max(min(KEY_PIECE_LENGTH, len(letters)), _MIN_KEY_LENGTH)
+    return length, frozenset(letters[start : start + length] for start in range(len(letters) - length + 1))
+
+
+def _without_key_pieces(key: str, text: str) -> str:
+    length, pieces = _key_pieces(key)
+    letters = _alphanumerics(text)
+    starts = [start for start in range(len(letters) - length + 1) if letters[start : start + length] in pieces]
+    if not starts:
+        return text
+    positions = _alphanumeric_positions(text)
+    parts = []
+    hidden_until = 0
+    for start in starts:
+        if positions[start] >= hidden_until:  # Pieces that overlap are hidden as one.
+            parts += [text[hidden_until : positions[start]], HIDDEN]
+        hidden_until = positions[start + length - 1] + 1
+    return "".join(parts) + text[hidden_until:]
 
 
 def hide(key: str, text: str) -> str:
-    """Hides the key, and each piece of it, whether it is escaped, wrapped or cut off."""
-    size, pieces = _pieces(key)
-    letters = _letters(text)
-    if starts := [at for at in range(len(letters) - size + 1) if letters[at : at + size] in pieces]:
-        blanked = _OTHER.sub(lambda other: " " * len(other[0]), text)
-        places = [at for at, char in enumerate(blanked) if char != " "]
-        shown, end = [], 0
-        for at in starts:
-            if places[at] >= end:
-                shown += [text[end : places[at]], HIDDEN]
-            end = places[at + size - 1] + 1
-        text = "".join(shown) + text[end:]
+    """The text with the key and each piece of it hidden, even where it is escaped, wrapped or cut off."""
+    text = _without_key_pieces(key, text)
     return text.replace(key, HIDDEN) if len(key) >= _MIN_KEY_LENGTH else text
 
 
 def without_signature(url: str) -> str:
-    """A file's URL may hold a password or a signature. A colon that starts no port starts a password."""
+    """A file's URL without its login and its query, which may hold a password or a signature."""
+    # A password may contain a slash, so a colon that is not followed by a port is taken for the start of one.
     without_login = re.sub(r"^(\w+://)(?:[^/]*|[^/:\[]*:(?!\d+/)[^@]*)@", r"\1", url)
     return re.sub(r"[?#].*", "", without_login)
 
@@ -84,7 +109,7 @@ def _is_secret_field(name: str) -> bool:
 
 
 def _evident_secrets(text: str) -> Iterator[Span]:
-    """The secrets that show by their own form, even in prose."""
+    """Where the text has secrets that can be recognised by their form alone, even in prose."""
     for pattern in _SECRET_VALUES:
         yield from (match.span(1) for match in pattern.finditer(text))
     for match in _QUERY_PARAMETER.finditer(text):
@@ -93,6 +118,7 @@ def _evident_secrets(text: str) -> Iterator[Span]:
 
 
 def _named_secrets(text: str) -> Iterator[Span]:
+    """Where the text has values that follow a secret's name, as in `TOKEN=abc` or `--api-key abc`."""
     position = 0
     while name := _NAME.search(text, position):
         position = name.end()
@@ -108,7 +134,7 @@ def _named_secrets(text: str) -> Iterator[Span]:
 
 
 def _with_masks(text: str, spans: Iterable[Span]) -> str:
-    """Never longer than before, so that a spec stays within its limits."""
+    """The text with each span masked. It never gets longer, so that a spec stays within its limits."""
     parts, position = [], 0
     for start, end in sorted(spans):
         if end > position:
@@ -137,7 +163,10 @@ def _is_command_line(value: list[Any]) -> bool:
 
 
 def masked(value: Any, *, prose: bool = False) -> Any:
-    """Any part of a pod, where a list of words is taken for a command line; or with `prose`, of a request's body."""
+    """A copy of any part of a pod, with its secrets masked. A list of texts is taken for a command line.
+
+    Set `prose` for a part of a request's body, whose texts are masked as `masked_prose` does.
+    """
     match value:
         case str():
             return masked_prose(value) if prose else _masked_text(value)
@@ -162,15 +191,15 @@ def _masked_field(field: str, value: Any, prose: bool) -> Any:
 
 
 def masked_log(log: str, container: dict[str, Any]) -> str:
-    """Also masks, wherever it stands, each key that the container's command line or variables spell out."""
-    spelled_out = {field: container.get(field, []) for field in ("command", "args", "env")}
-    for key in _removed_words(spelled_out, masked(spelled_out)):
+    """The log with its secrets masked, including any that the container's command line or variables contain."""
+    settings = {field: container.get(field, []) for field in ("command", "args", "env")}
+    for key in _removed_words(settings, masked(settings)):
         log = log.replace(key, _MASK)
     return "\n".join(map(_masked_text, log.splitlines()))
 
 
 def masked_spec(value: Any, field: str = "") -> Any:
-    """A copy of a dumped spec, or of the part of one at `field`. A valid spec stays valid."""
+    """A copy of a dumped spec, or of its part at `field`, with its secrets masked. A valid spec stays valid."""
     match value:
         case _ if field in _POD_FIELDS or field == "headers":
             return masked(value)
@@ -188,7 +217,7 @@ def masked_spec(value: Any, field: str = "") -> Any:
 
 
 def _removed_words(original: Any, shown: Any) -> Iterator[str]:
-    """What masking took out of `original` to give `shown`."""
+    """The words that masking took out of `original` to give `shown`."""
     if original == shown:
         return
     if isinstance(original, dict):

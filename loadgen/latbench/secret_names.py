@@ -1,4 +1,4 @@
-"""The one list of names that hold a secret, for headers, query parameters, flags, variables and JSON fields."""
+"""Tells from its name whether a header, query parameter, flag, variable or JSON field holds a secret."""
 
 import re
 from functools import lru_cache
@@ -15,8 +15,10 @@ _SECRET_PARTS = re.compile(
 # At the end of a name: X-Amz-Signature, Proxy-Authorization, JSESSIONTOKEN.
 _SECRET_ENDINGS = ("authentication", "authorization", "cookie", "cookies", "signature", "token")
 # As the last word of a name. These are too short to look for inside a word: bypass, monkey.
-_SECRET_WORDS = {"assertion", "auth", "bearer", "creds", "dsn", "hmac", "jwt", "key", "oauth", "pass", "pat", "pwd"}
-_SECRET_WORDS |= {"psk", "sas", "sig"}
+_SECRET_WORDS = {
+    *("assertion", "auth", "bearer", "creds", "dsn", "hmac", "jwt", "key"),
+    *("oauth", "pass", "pat", "psk", "pwd", "sas", "sig"),
+}
 
 # A last word that says how the value is written, and not what it is: X-Auth-Header, TOKEN_B64.
 _ENCODINGS = {"b", "base", "data", "header", "json", "v", "value"}
@@ -24,11 +26,14 @@ _ENCODINGS = {"b", "base", "data", "header", "json", "v", "value"}
 _REFERENCES = {"dir", "enabled", "env", "file", "length", "name", "path", "ref", "ttl", "type", "uri", "url"}
 # By last word, the words before it that make the name harmless: Idempotency-Key, prompt_cache_key, eos_token.
 _HARMLESS_BEFORE = {
-    "key": {"affinity", "balance", "balancing", "cache", "dedup", "group", "hash", "idempotence", "idempotency"}
-    | {"label", "lb", "partition", "prefix", "public", "route", "routing", "shard", "sharding", "sort", "sticky"}
-    | {"topology"},
-    "token": {"bos", "cls", "end", "eos", "eot", "first", "idempotency", "image", "last", "mask", "max", "min", "new"}
-    | {"output", "pad", "per", "sep", "special", "start", "stop", "unk"},
+    "key": {
+        *("affinity", "balance", "balancing", "cache", "dedup", "group", "hash", "idempotence", "idempotency", "label"),
+        *("lb", "partition", "prefix", "public", "route", "routing", "shard", "sharding", "sort", "sticky", "topology"),
+    },
+    "token": {
+        *("bos", "cls", "end", "eos", "eot", "first", "idempotency", "image", "last", "mask", "max", "min", "new"),
+        *("output", "pad", "per", "sep", "special", "start", "stop", "unk"),
+    },
     "pass": {"first", "forward", "multi", "second", "single"},
 }
 

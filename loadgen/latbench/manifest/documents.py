@@ -1,4 +1,4 @@
-"""Reads YAML or JSON documents into the JSON values that kubectl would send, and remembers where each value stood."""
+"""Reads YAML or JSON documents into the JSON values that kubectl would send, and keeps the line of each value."""
 
 import json
 import re
@@ -12,17 +12,19 @@ from latbench.spec.size import MAX_DEPTH, TOO_DEEP
 
 MAX_BYTES = 3 * 2**20  # The API server's own limit on a request.
 MAX_VALUES = 100_000
-_HINTS = {
+# Advice for a YAML error, by a pattern that is looked for in the lines up to it.
+_SYNTAX_HINTS = {
     rb"(?m)^ *\t.*\Z": "indent with spaces, not a tab",
     rb"\xc2\xa0": "replace the no-break spaces, which come with text copied from a web page",
     rb"```": "remove the Markdown fence",
     rb"(?m)^ *//": "a comment starts with #",
 }
-Steps = Sequence[str | int]
+FieldPath = Sequence[str | int]
+"""The keys and list indexes that lead to a value."""
 
 
 class _Loader(yaml.CSafeLoader):
-    """Unlike PyYAML, Kubernetes keeps dates and 1:30 as text and takes 1e3 for a whole number."""
+    """Reads scalars as Kubernetes does: dates and 1:30 stay text, and 1e3 is a whole number."""
 
     def construct_number(self, node: yaml.ScalarNode) -> str | float:
         if ":" in node.value:
@@ -47,50 +49,65 @@ class Document(NamedTuple):
 
     def items(self, key: str) -> list["Document"]:
         """The members of the list under the key."""
-        nodes = _children(self.node)[key][1].value
+        nodes = _children(self.node)[key].node.value
         return [Document(value, node) for value, node in zip(self.value[key], nodes, strict=True)]
 
-    def line(self, path: Steps = ()) -> int:
+    def line(self, path: FieldPath = ()) -> int:
         """The line of the value at the path, or of its nearest parent that exists."""
-        label = node = self.node
+        start = node = self.node
         for step in path:
-            if (child := _children(node).get(step)) is None:
+            child = _children(node).get(step)
+            if child is None:
                 break
-            label, node = child
-        return _line(label)
+            start, node = child
+        return _line(start)
 
 
 def _line(part: yaml.Node | yaml.Event) -> int:
     return int(part.start_mark.line) + 1 if part.start_mark else 1
 
 
-def _children(node: yaml.Node) -> dict[str | int, tuple[yaml.Node, yaml.Node]]:
+class _Child(NamedTuple):
+    start: yaml.Node
+    """What begins the child in the file: its key in a mapping, or the child itself in a list."""
+    node: yaml.Node
+
+
+def _children(node: yaml.Node) -> dict[str | int, _Child]:
     if isinstance(node, yaml.MappingNode):
-        return {key.value: (key, value) for key, value in node.value}
-    return {index: (item, item) for index, item in enumerate(node.value)} if isinstance(node, yaml.SequenceNode) else {}
+        return {key.value: _Child(key, value) for key, value in node.value}
+    if isinstance(node, yaml.SequenceNode):
+        return {index: _Child(item, item) for index, item in enumerate(node.value)}
+    return {}
 
 
 def _check_limits(data: bytes) -> None:
     """Works on the flat stream of events, because building the tree is what a deep or aliased file makes costly."""
-    values = size = 0
+    values = 0
+    size = 0
+    # By anchor, the values and the size that an alias of it adds.
     anchors: dict[str | None, tuple[int, int]] = {}
-    parents: list[tuple[str | None, int, int]] = []
+    # For each value that has begun and not ended, its anchor and the two totals before it.
+    open_values: list[tuple[str | None, int, int]] = []
     for event in yaml.parse(data, _Loader):
         if isinstance(event, yaml.CollectionStartEvent | yaml.ScalarEvent):
-            parents.append((event.anchor, values, size))
+            open_values.append((event.anchor, values, size))
             anchors.pop(event.anchor, None)
-            values, size = values + 1, size + len(getattr(event, "value", ""))
+            values += 1
+            size += len(getattr(event, "value", ""))
         if isinstance(event, yaml.CollectionEndEvent | yaml.ScalarEvent):
-            anchor, values_before, size_before = parents.pop()
+            anchor, values_before, size_before = open_values.pop()
             anchors[anchor] = values - values_before, size - size_before
         if isinstance(event, yaml.AliasEvent):
             if event.anchor not in anchors:
                 raise BadInput(f"line {_line(event)}: *{event.anchor} names no earlier &anchor; quote it if it is text")
-            values, size = values + anchors[event.anchor][0], size + anchors[event.anchor][1]
+            aliased_values, aliased_size = anchors[event.anchor]
+            values += aliased_values
+            size += aliased_size
         if values > MAX_VALUES or size > MAX_BYTES:
             limit = f"{MAX_VALUES:,} keys and values or {MAX_BYTES >> 20} MiB"
             raise BadInput(f"line {_line(event)}: more than {limit}, with aliases expanded; split the file")
-        _check_depth(event, len(parents))
+        _check_depth(event, len(open_values))
 
 
 def _check_depth(part: yaml.Node | yaml.Event, depth: int) -> None:
@@ -98,17 +115,25 @@ def _check_depth(part: yaml.Node | yaml.Event, depth: int) -> None:
         raise BadInput(f"line {_line(part)}: {TOO_DEEP}")
 
 
-def _check_keys(node: yaml.Node, depth: int = 0) -> None:
-    _check_depth(node, depth)  # Again, because aliases add levels.
+def _check_own_keys(mapping: yaml.MappingNode) -> None:
     lines: dict[str, int] = {}
-    for key, _ in node.value if isinstance(node, yaml.MappingNode) else []:
+    for key, _ in mapping.value:
         if not isinstance(key, yaml.ScalarNode):
             raise BadInput(f"line {_line(key)}: a key must be text; is this a template that was not rendered?")
         if key.value in lines and key.tag != _TAG + "merge":
             raise BadInput(f"line {_line(key)}: {key.value!r} is already set on line {lines[key.value]}; keep one")
         lines[key.value] = _line(key)
-    for child in node.value if isinstance(node, yaml.CollectionNode) else []:
-        _check_keys(child[1] if isinstance(child, tuple) else child, depth + 1)
+
+
+def _check_keys(node: yaml.Node, depth: int = 0) -> None:
+    _check_depth(node, depth)  # _check_limits does not see the levels that aliases add.
+    if isinstance(node, yaml.MappingNode):
+        _check_own_keys(node)
+        for _, value in node.value:
+            _check_keys(value, depth + 1)
+    elif isinstance(node, yaml.SequenceNode):
+        for item in node.value:
+            _check_keys(item, depth + 1)
 
 
 def _documents(data: bytes) -> Iterator[Document]:
@@ -124,11 +149,34 @@ def _documents(data: bytes) -> Iterator[Document]:
 
 
 def _as_yaml(data: bytes) -> bytes:
-    """JSON is YAML, but for its way of escaping an emoji as two halves."""
-    if not data.lstrip(b"\xef\xbb\xbf \t\r\n").startswith(b"{"):
+    """JSON is valid YAML, except that it escapes a character such as an emoji as a pair of UTF-16 surrogates."""
+    is_json = data.lstrip(b"\xef\xbb\xbf \t\r\n").startswith(b"{")
+    if not is_json:
         return data
-    escape = rb"(\\u[dD][89abAB][0-9a-fA-F]{2}\\u[dD][c-fC-F][0-9a-fA-F]{2})|\\."
-    return re.sub(escape, lambda found: json.loads(b'"%s"' % found[1]).encode() if found[1] else found[0], data)
+
+    def unescape_pair(escape: re.Match[bytes]) -> bytes:
+        if not escape["pair"]:
+            return escape[0]
+        character: str = json.loads(b'"' + escape["pair"] + b'"')
+        return character.encode()
+
+    # Every other escape is matched too, so that an escaped backslash is not taken for the start of a pair.
+    return re.sub(rb"(?P<pair>\\u[dD][89abAB][0-9a-fA-F]{2}\\u[dD][c-fC-F][0-9a-fA-F]{2})|\\.", unescape_pair, data)
+
+
+def _syntax_error_message(error: yaml.MarkedYAMLError, data: bytes) -> str:
+    line_index = error.problem_mark.line if error.problem_mark else 0
+    problem = f"not valid YAML: {error.problem}"
+    if error.context_mark and error.context_mark.line != line_index:
+        problem += f" {error.context} from line {error.context_mark.line + 1}"
+    if "nesting depth" in problem:  # libyaml looks ahead, and so can meet its own limit before ours.
+        problem = TOO_DEEP
+    message = f"line {line_index + 1}: {problem}"
+    last_lines = b"\n".join(data.splitlines()[max(0, line_index - 2) : line_index + 1])
+    for pattern, hint in _SYNTAX_HINTS.items():
+        if re.search(pattern, last_lines):
+            return f"{message}; {hint}"
+    return message
 
 
 def read_documents(data: bytes) -> list[Document]:
@@ -138,15 +186,7 @@ def read_documents(data: bytes) -> list[Document]:
     try:
         return list(_documents(_as_yaml(data)))
     except yaml.MarkedYAMLError as error:
-        index = error.problem_mark.line if error.problem_mark else 0
-        problem = f"not valid YAML: {error.problem}"
-        if error.context_mark and error.context_mark.line != index:
-            problem += f" {error.context} from line {error.context_mark.line + 1}"
-        if "nesting depth" in problem:  # libyaml looks ahead, and so can meet its own limit before ours.
-            problem = TOO_DEEP
-        nearby = b"\n".join(data.splitlines()[max(0, index - 2) : index + 1])
-        problem += next((f"; {hint}" for sign, hint in _HINTS.items() if re.search(sign, nearby)), "")
-        raise BadInput(f"line {index + 1}: {problem}") from None
+        raise BadInput(_syntax_error_message(error, data)) from None
     except yaml.reader.ReaderError as error:
         line = data.count(b"\n", 0, error.position) + 1
         raise BadInput(f"line {line}: {error.reason}; save the file as UTF-8 text") from None

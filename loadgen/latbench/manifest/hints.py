@@ -8,12 +8,13 @@ from typing import Any, get_args, get_origin
 
 from pydantic.alias_generators import to_camel
 
+from latbench.latency import LATENCIES
 from latbench.spec.base import Model
 
 Place = tuple[str, ...]
-"""The fields that lead to a field. One that holds a list ends in `[]`."""
+"""The names of the fields that lead to a field, and its own. The name of a list ends in `[]`."""
 
-# By the end of a field's place, what vllm bench, AIPerf, GuideLLM and common speech call it.
+# What vllm bench, AIPerf, GuideLLM and common speech call our fields. A key is the end of a field's place.
 _OTHER_NAMES = {
     "promptTokens": """input_tokens input_len input_length random_input_len prompt_len prompt_length isl
         synthetic_input_tokens_mean prompt_input_tokens_mean input_tokens_mean mean_input_tokens prompt_tokens_mean""",
@@ -61,30 +62,30 @@ _OTHER_NAMES = {
 }
 _NOT_NEEDED = dict.fromkeys(("tokenizer", "processor"), "remove it, as the server counts the tokens")
 _OTHER_VALUES = {
-    "ttft": "time_to_first_token",
-    "ttfo": "time_to_first_output_token",
-    "tpot": "time_per_output_token",
-    "itl": "inter_token_latency inter_chunk_latency tbt time_between_tokens",
-    "e2e": "e2el latency request_latency end_to_end e2e_latency ttlt",
+    **{key: " ".join(latency.other_names) for key, latency in LATENCIES.items()},
     "Chat": "openai_chat chat_completions /v1/chat/completions",
     "Completions": "openai text_completions /v1/completions",
 }
 
 
-def _plain(name: object) -> str:
+def _normalized(name: object) -> str:
     """The same for inputLen, input_len and --input-len."""
     return re.sub("[^a-z0-9]", "", str(name)[:100].lower())
 
 
-def _meanings(word: object, other_names: dict[str, str]) -> list[str]:
-    return [ours for ours, theirs in other_names.items() if _plain(word) in map(_plain, theirs.split())]
+def _our_names(word: object, other_names: dict[str, str]) -> list[str]:
+    """Our names for what others call by this word."""
+    return [ours for ours, theirs in other_names.items() if _normalized(word) in map(_normalized, theirs.split())]
 
 
 def suggest(word: object, choices: Iterable[str]) -> str:
-    by_plain = {_plain(choice): choice for choice in choices}
-    meant = [_plain(value) for value in _meanings(word, _OTHER_VALUES) if _plain(value) in by_plain]
-    close = meant or difflib.get_close_matches(_plain(word), by_plain, n=1, cutoff=0.7)
-    return f"did you mean {by_plain[close[0]]}?" if close else ""
+    """Asks whether one of the choices was meant. Empty if none is close to the word."""
+    by_normalized = {_normalized(choice): choice for choice in choices}
+    for name in _our_names(word, _OTHER_VALUES):
+        if choice := by_normalized.get(_normalized(name)):
+            return f"did you mean {choice}?"
+    similar = difflib.get_close_matches(_normalized(word), by_normalized, n=1, cutoff=0.7)
+    return f"did you mean {by_normalized[similar[0]]}?" if similar else ""
 
 
 def _models(annotation: Any, in_list: bool = False) -> Iterator[tuple[type[Model], bool]]:
@@ -97,6 +98,7 @@ def _models(annotation: Any, in_list: bool = False) -> Iterator[tuple[type[Model
 
 @cache
 def _places(model: type[Model]) -> list[Place]:
+    """The place of every field in the model, at any depth."""
     places: list[Place] = []
     for name, field in model.model_fields.items():
         alias = field.alias or to_camel(name)
@@ -106,34 +108,41 @@ def _places(model: type[Model]) -> list[Place]:
     return places
 
 
-def _fields_of(place: Place) -> Place:
+def _without_brackets(place: Place) -> Place:
     return tuple(step.removesuffix("[]") for step in place)
 
 
 def fields_at(root: type[Model], mapping: Place) -> list[str]:
     """The names that a mapping accepts."""
-    return [place[-1] for place in _places(root) if _fields_of(place[:-1]) == mapping]
+    return [place[-1] for place in _places(root) if _without_brackets(place[:-1]) == mapping]
 
 
-def _point_to(places: list[Place], mapping: Place) -> str:
-    if here := [place for place in places if _fields_of(place[:-1]) == mapping]:
-        return f"did you mean {here[0][-1]}?"
+def _suggest_place(places: list[Place], mapping: Place) -> str:
+    """Suggests a field of the mapping itself, or else the place nearest to the root and that nearest to the mapping."""
+    for place in places:
+        if _without_brackets(place[:-1]) == mapping:
+            return f"did you mean {place[-1]}?"
 
     def shared_steps(place: Place) -> int:
-        return max(n for n in range(len(mapping) + 1) if _fields_of(place)[:n] == mapping[:n])
+        return max(n for n in range(len(mapping) + 1) if _without_brackets(place)[:n] == mapping[:n])
 
-    shortest = min(places, key=lambda place: (len(place), -shared_steps(place)))
-    nearest = max(places, key=lambda place: (shared_steps(place), -len(place)))
-    return f"did you mean {' or '.join(dict.fromkeys(map('.'.join, [shortest, nearest])))}?"
+    shortest = ".".join(min(places, key=lambda place: (len(place), -shared_steps(place))))
+    nearest = ".".join(max(places, key=lambda place: (shared_steps(place), -len(place))))
+    return f"did you mean {shortest}?" if shortest == nearest else f"did you mean {shortest} or {nearest}?"
+
+
+def _ends_with(place: Place, dotted_names: str) -> bool:
+    ending = tuple(dotted_names.split("."))
+    return _without_brackets(place)[-len(ending) :] == ending
 
 
 def advice_for_unknown_field(root: type[Model], mapping: Place, name: object) -> str:
     """`mapping` leads from the root to where the name was written."""
-    fields, places = fields_at(root, mapping), _places(root)
-    endings = [tuple(ending.split(".")) for ending in _meanings(name, _OTHER_NAMES)]
-    renamed = [place for place in places for ending in endings if _fields_of(place)[-len(ending) :] == ending]
-    moved = [place for place in places if _plain(place[-1]) == _plain(name)]
-    if meant := moved + renamed:
-        advice = _point_to(meant, mapping)
-        return f"{advice} Its fields are added to each request" if endings == [("extraBody",)] else advice
-    return _NOT_NEEDED.get(_plain(name)) or suggest(name, fields) or f"write one of {', '.join(fields)}"
+    our_names = _our_names(name, _OTHER_NAMES)
+    same_name = [place for place in _places(root) if _normalized(place[-1]) == _normalized(name)]
+    same_meaning = [place for place in _places(root) if any(_ends_with(place, ours) for ours in our_names)]
+    if same_name or same_meaning:
+        advice = _suggest_place(same_name + same_meaning, mapping)
+        return f"{advice} Its fields are added to each request" if our_names == ["extraBody"] else advice
+    fields = fields_at(root, mapping)
+    return _NOT_NEEDED.get(_normalized(name)) or suggest(name, fields) or f"write one of {', '.join(fields)}"

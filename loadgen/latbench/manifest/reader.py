@@ -1,4 +1,4 @@
-"""Reads the benchmarks and schedules of a manifest, or of the API server."""
+"""Reads benchmarks and schedules from a manifest file, or from resources that the API server returns."""
 
 import errno
 import sys
@@ -9,11 +9,14 @@ from typing import Any, NamedTuple
 from latbench.errors import BadInput
 from latbench.manifest.documents import MAX_BYTES, Document, read_documents
 from latbench.manifest.hints import suggest
-from latbench.manifest.validation import M, parse, show
+from latbench.manifest.validation import ModelT, describe_value, parse
 from latbench.spec.base import FreeForm, Model, ObjectName
 from latbench.spec.benchmark import GROUP, KIND, VERSION, BenchmarkSpec
 from latbench.spec.schedule import MAX_NAME_LENGTHS, SCHEDULE_KIND, ScheduleSpec
 from latbench.spec.size import MAX_DEPTH, TOO_DEEP, is_too_deep
+
+_KINDS = (KIND, SCHEDULE_KIND)
+_API_VERSION = f"{GROUP}/{VERSION}"
 
 
 class Manifest(NamedTuple):
@@ -33,6 +36,8 @@ class _Metadata(Model):
 
 
 class _Resource(Model):
+    """The top level of a document. Its parts are validated one by one afterwards."""
+
     api_version: str
     kind: str
     metadata: FreeForm
@@ -40,6 +45,7 @@ class _Resource(Model):
     status: FreeForm | None = None
 
 
+# These two give the hints for a field of the spec that was written at the top level.
 class _BenchmarkLayout(_Resource):
     spec: BenchmarkSpec  # type: ignore[assignment]
 
@@ -48,8 +54,8 @@ class _ScheduleLayout(_Resource):
     spec: ScheduleSpec  # type: ignore[assignment]
 
 
-def _parse_resource(model: type[M], raw: dict[str, Any], new: bool) -> M:
-    """The API server does not limit nesting."""
+def _parse_resource(model: type[ModelT], raw: dict[str, Any], new: bool) -> ModelT:
+    # The API server does not limit nesting. The spec is one level below the top of its resource.
     if is_too_deep(raw, MAX_DEPTH - 1):
         raise BadInput(f"spec: {TOO_DEEP}; flatten extraBody or podTemplate")
     return parse(model, raw, ["spec"], new=new)
@@ -64,15 +70,21 @@ def parse_schedule(raw: dict[str, Any], *, new: bool = True) -> ScheduleSpec:
     return _parse_resource(ScheduleSpec, raw, new)
 
 
-def _own_manifest(document: Document) -> Manifest:
+def _metadata(resource: _Resource, document: Document) -> _Metadata:
+    name = resource.metadata.get("name") or str(resource.metadata.get("generateName", "")).rstrip("-.")
+    fields = {"name": name or None, "namespace": resource.metadata.get("namespace") or None}
+    metadata = parse(_Metadata, fields, ["metadata"], document)
+    max_length = MAX_NAME_LENGTHS[resource.kind]
+    if len(metadata.name) > max_length:
+        line = document.line(["metadata", "name"])
+        raise BadInput(f"line {line}: metadata.name: use at most {max_length} characters, as it becomes a label")
+    return metadata
+
+
+def _latbench_manifest(document: Document) -> Manifest:
     layout = _BenchmarkLayout if document.value["kind"] == KIND else _ScheduleLayout
     resource = parse(_Resource, document.value, [], document, layout=layout)
-    names = {"name": resource.metadata.get("name"), "namespace": resource.metadata.get("namespace") or None}
-    names["name"] = names["name"] or str(resource.metadata.get("generateName", "")).rstrip("-.") or None
-    metadata = parse(_Metadata, names, ["metadata"], document)
-    if len(metadata.name) > (most := MAX_NAME_LENGTHS[resource.kind]):
-        line = document.line(["metadata", "name"])
-        raise BadInput(f"line {line}: metadata.name: use at most {most} characters, as it becomes a label")
+    metadata = _metadata(resource, document)
     if resource.kind == KIND:
         spec = parse(BenchmarkSpec, resource.spec, ["spec"], document)
     else:
@@ -81,21 +93,22 @@ def _own_manifest(document: Document) -> Manifest:
 
 
 def _manifests(document: Document) -> Iterator[Manifest]:
-    raw, own_kinds, own_version = document.value, (KIND, SCHEDULE_KIND), f"{GROUP}/{VERSION}"
+    raw = document.value
     if not isinstance(raw, dict) or not raw.get("kind") or not raw.get("apiVersion"):
-        start = f"'apiVersion: {own_version}' and 'kind: {KIND}'"
+        start = f"'apiVersion: {_API_VERSION}' and 'kind: {KIND}'"
         raise BadInput(f"line {document.line()}: a document needs apiVersion and kind, such as {start}")
     kind, version = str(raw["kind"]), str(raw["apiVersion"])
     if kind.endswith("List") and isinstance(raw.get("items"), list):  # As `kubectl get -o yaml` prints.
         for item in document.items("items"):
             yield from _manifests(item)
-    elif kind in own_kinds and version == own_version:
-        yield _own_manifest(document)
-    elif kind in own_kinds:
-        raise BadInput(f"line {document.line(['apiVersion'])}: apiVersion: found {show(version)}; write {own_version}")
+    elif kind in _KINDS and version == _API_VERSION:
+        yield _latbench_manifest(document)
+    elif kind in _KINDS:
+        line = document.line(["apiVersion"])
+        raise BadInput(f"line {line}: apiVersion: found {describe_value(version)}; write {_API_VERSION}")
     elif version.lower().startswith("latbench"):
-        advice = suggest(kind, own_kinds) or f"write {' or '.join(own_kinds)}"
-        raise BadInput(f"line {document.line(['kind'])}: kind: found {show(kind)}; {advice}")
+        advice = suggest(kind, _KINDS) or f"write {' or '.join(_KINDS)}"
+        raise BadInput(f"line {document.line(['kind'])}: kind: found {describe_value(kind)}; {advice}")
     else:
         metadata = raw["metadata"] if isinstance(raw.get("metadata"), dict) else {}
         yield Manifest(str(metadata.get("name", "")), metadata.get("namespace"), kind, raw, None)
@@ -103,30 +116,36 @@ def _manifests(document: Document) -> Iterator[Manifest]:
 
 def _all_manifests(data: bytes) -> list[Manifest]:
     manifests: list[Manifest] = []
-    taken = set()
+    seen = set()
     for document in read_documents(data):
         for manifest in _manifests(document):
-            if (identity := (manifest.kind, str(manifest.namespace), manifest.name)) in taken:
+            identity = (manifest.kind, str(manifest.namespace), manifest.name)
+            if identity in seen:
                 raise BadInput(f"line {document.line()}: a second {manifest.kind} named {manifest.name}; rename it")
             if manifest.spec:
-                taken.add(identity)
+                seen.add(identity)
             manifests.append(manifest)
-    if not taken:
+    if not seen:
         found = ", ".join(sorted({manifest.kind for manifest in manifests})) or "nothing"
         raise BadInput(f"line 1: no {KIND} in the file; found {found}")
     return manifests
+
+
+def _read_bytes(path: str) -> bytes:
+    """Reads one byte more than the limit, so that a file that is too large can be told from one that fits."""
+    if path != "-":
+        with open(path, "rb") as file:
+            return file.read(MAX_BYTES + 1)
+    if sys.stdin is None:
+        raise OSError(errno.EBADF, "it is closed")
+    return sys.stdin.buffer.read(MAX_BYTES + 1)
 
 
 def read_manifest(path: str | Path) -> list[Manifest]:
     """Every document of a YAML or JSON file, or of standard input for "-", in order. At least one has a spec."""
     name = "standard input" if str(path) == "-" else str(path)
     try:
-        if str(path) == "-":
-            if sys.stdin is None:
-                raise OSError(errno.EBADF, "it is closed")
-            return _all_manifests(sys.stdin.buffer.read(MAX_BYTES + 1))
-        with open(path, "rb") as file:
-            return _all_manifests(file.read(MAX_BYTES + 1))
+        return _all_manifests(_read_bytes(str(path)))
     except OSError as error:
         raise BadInput(f"cannot read {name}: {error.strerror}") from None
     except BadInput as error:

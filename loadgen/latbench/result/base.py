@@ -11,22 +11,30 @@ MAX_TEXT = 1000
 
 
 def clip(text: str, limit: int = MAX_TEXT) -> str:
-    """Servers' text, cut to size and with nothing in it that a terminal would act on."""
+    """The text, cut to the limit and without control characters, since it may come from a server."""
     if len(text) <= limit and text.isprintable():
         return text
     shown = "".join(char if char.isprintable() else " " for char in text[: limit + 1])
     return shown if len(shown) <= limit else shown[: limit - 1] + "…"
 
 
+def _to_eight_digits(value: float) -> float:
+    return float(f"{value:.8g}")
+
+
+def _stored_name(field: str) -> str:
+    return to_camel(field).replace("e2E", "e2e")  # to_camel takes the 2 for the end of a word.
+
+
 Text = Annotated[str, AfterValidator(clip)]
-Figure = Annotated[float, AfterValidator(lambda value: float(f"{value:.8g}"))]
+Figure = Annotated[float, AfterValidator(_to_eight_digits)]
 
 
 class Data(BaseModel):
     """A figure with no samples is None here and absent when stored: never zero, never NaN."""
 
     model_config = ConfigDict(
-        alias_generator=lambda name: to_camel(name).replace("e2E", "e2e"),
+        alias_generator=_stored_name,
         validate_by_name=True,
         serialize_by_alias=True,
         allow_inf_nan=False,

@@ -1,4 +1,4 @@
-"""What serving costs, in the currency of the manifest's prices."""
+"""What serving costs, and how targets rank. Costs are in the currency of the manifest's prices."""
 
 from typing import Literal
 
@@ -9,7 +9,7 @@ Basis = Literal["MonthlyCost", "CostAtCapacity", "Capacity"]
 
 class Cost(Data):
     per_million_output_tokens: Figure | None = None
-    """The whole cost, prompts included, over the tokens generated."""
+    """The whole cost, prompts included, divided by the tokens generated."""
     per_thousand_requests: Figure | None = None
 
 
@@ -26,13 +26,13 @@ class Standing(Data):
     capacity_per_second: Figure | None = None
     """Requests per second within the objectives, over all the replicas measured."""
     lower_bound: bool | None = None
-    """True when its limit was not found: it may take more, and so cost less."""
+    """True when its limit was not found: it may serve more, and so cost less."""
     cost: Cost | None = None
-    """At capacity."""
+    """The cost when the target runs at its capacity."""
     replicas: int | None = None
-    """How many the expected rate needs, with headroom."""
+    """How many replicas the expected rate needs, with headroom."""
     monthly_cost: Figure | None = None
-    """For 730 hours at the expected rate."""
+    """The cost of 730 hours at the expected rate."""
     break_even_per_second: Figure | None = None
     """The rate from which it first costs less than the cheapest hosted API. Absent if it never does."""
 
@@ -42,7 +42,7 @@ class Standing(Data):
 
 
 class Cheapest(Data):
-    """The target that costs least between two rates, by whole replicas with headroom."""
+    """The target that costs least between two rates. Replicas are counted whole, and keep their headroom."""
 
     from_per_second: Figure
     to_per_second: Figure
@@ -50,6 +50,8 @@ class Cheapest(Data):
 
 
 class Comparison(Data):
+    """The ranking of a benchmark's targets."""
+
     recommendation: Text
     winner: Text | None = None
     """Absent in a tie, where no target qualifies, and where one that might have won was not measured."""
@@ -60,7 +62,7 @@ class Comparison(Data):
     """What is ranked: the cost of the expected rate, the cost per request at capacity or, with no prices, capacity."""
     simulated: bool = False
     rate: Figure | None = None
-    """The expected rate."""
+    """The expected rate, from `demand.rate`."""
     headroom: Figure
     ranking: list[Standing]
     """Best first, and then the unranked."""

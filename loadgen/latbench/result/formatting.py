@@ -1,34 +1,40 @@
-"""Figures in words: the same in the terminal, the status, the report and every export."""
+"""Turns figures into text, in the same way for the terminal, the status, the report and every export."""
 
 from decimal import Decimal
 from typing import Literal, NamedTuple
 
+from latbench.latency import HEADLINE_METRICS
+from latbench.reasons import ProblemKind
 from latbench.result.base import MAX_TEXT, clip
 from latbench.result.run import Result, TargetResult
 from latbench.result.stage import Failure, Figures, Latency, ObjectiveOutcome, Requests, StageResult
-from latbench.spec.objective import Metric
 
-Outcome = Literal["passed", "failed", "not judged", "invalid", "inconclusive"]
-INCONCLUSIVE = "Inconclusive"
-"""The problem of a stage, and the reason of a verdict, where objectives were neither surely met nor missed."""
-USUAL_METRICS: tuple[Metric, ...] = ("ttft", "tpot", "e2e")
-"""The latencies that are shown where there is no room for all."""
+StageOutcome = Literal["passed", "failed", "not judged", "invalid", "inconclusive"]
+ObjectiveState = Literal["met", "missed", "undecided"]
+INCONCLUSIVE = ProblemKind.INCONCLUSIVE
+USUAL_METRICS = HEADLINE_METRICS
 
 
 def number(value: float | None, digits: int = 3) -> str:
-    """So many significant digits or all whole ones, and nothing for a figure with no samples."""
+    """The value to this many significant digits, or to a whole number if that has more. Empty for None."""
     if value is None:
         return ""
-    return f"{value:,.0f}" if abs(value) >= 10 ** (digits - 1) else f"{Decimal(f'{value:.{digits}g}'):,f}"
+    if abs(value) >= 10 ** (digits - 1):
+        return f"{value:,.0f}"
+    rounded = Decimal(f"{value:.{digits}g}")
+    return f"{rounded:,f}"  # Unlike a float, a Decimal prints a small number in full and adds no zeros.
 
 
 def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
+    """Such as: 1 stage, or 3 stages."""
+    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
 
 
 def listed(names: list[str]) -> str:
     """Such as: a, b and c."""
-    return " and ".join(filter(None, [", ".join(names[:-1]), *names[-1:]]))
+    if len(names) < 2:
+        return "".join(names)
+    return f"{', '.join(names[:-1])} and {names[-1]}"
 
 
 def percentiles(latency: Latency | None, between: str = "/") -> str:
@@ -38,7 +44,8 @@ def percentiles(latency: Latency | None, between: str = "/") -> str:
 
 def percentile_name(metric: str, percentile: float, part: str | None = None) -> str:
     """Such as: p95 TTFT, or p95 TTFT of chat."""
-    return f"p{percentile:g} {metric.upper()}" + (f" of {part}" if part else "")
+    name = f"p{percentile:g} {metric.upper()}"
+    return f"{name} of {part}" if part else name
 
 
 def objective_name(goal: ObjectiveOutcome) -> str:
@@ -46,11 +53,15 @@ def objective_name(goal: ObjectiveOutcome) -> str:
 
 
 def observed(goal: ObjectiveOutcome) -> str:
-    """In milliseconds, with as many digits as it takes to lie on the right side of the limit."""
-    texts = [number(goal.observed_ms, digits) for digits in range(3, 9)]
-    return next(
-        (text for text in texts if text and (float(text.replace(",", "")) <= goal.max_ms) == goal.met), texts[0]
-    )
+    """The observed milliseconds, with enough digits that rounding does not move them across the limit."""
+    if goal.observed_ms is None:
+        return ""
+    for digits in range(3, 9):
+        text = number(goal.observed_ms, digits)
+        looks_met = float(text.replace(",", "")) <= goal.max_ms
+        if looks_met == goal.met:
+            return text
+    return number(goal.observed_ms)
 
 
 def describe_objective(goal: ObjectiveOutcome) -> str:
@@ -58,8 +69,8 @@ def describe_objective(goal: ObjectiveOutcome) -> str:
         return "missed: it has no samples"
     if goal.observed_ms is None:
         return "missed: too many requests failed or lack this figure"
-    uncertainty = "" if goal.enough_samples else f", from too few samples ({goal.samples})"
-    return f"{'met' if goal.met else 'missed'}: {observed(goal)} ms{uncertainty}"
+    text = f"{'met' if goal.met else 'missed'}: {observed(goal)} ms"
+    return text if goal.enough_samples else f"{text}, from too few samples ({goal.samples})"
 
 
 class ObjectiveView(NamedTuple):
@@ -72,12 +83,12 @@ class ObjectiveView(NamedTuple):
     value_ms: float | None
     value: str
     """value_ms as text. Empty where there is no figure."""
-    state: Literal["met", "missed", "undecided"]
+    state: ObjectiveState
     text: str
 
 
 def _measured_ms(figures: Figures, goal: ObjectiveOutcome) -> float | None:
-    """The percentile of the requests that ended, unless one that failed or lacks the figure holds its rank."""
+    """The percentile over the requests that ended. None if it falls on one that failed or lacks the figure."""
     latency, requests = figures.latency(goal.metric), figures.requests
     if not latency:
         return None
@@ -86,28 +97,32 @@ def _measured_ms(figures: Figures, goal: ObjectiveOutcome) -> float | None:
         return None
     stored = {50.0: latency.p50, 90.0: latency.p90, 95.0: latency.p95, 99.0: latency.p99, 100.0: latency.max}
     stored |= {point.percentile: point.value for point in latency.curve or []}
-    # Where this percentile is not stored, the next higher one cannot flatter it.
+    # Where this percentile is not stored, take the next higher one, which cannot make the server look faster.
     return stored[min(percentile for percentile in stored if percentile >= goal.percentile)]
 
 
 def _view(stage: StageResult, part: Figures | None, goal: ObjectiveOutcome) -> ObjectiveView:
     part_name = part.name if part else None
     name = percentile_name(goal.metric, goal.percentile, part_name)
-    value_ms, value, text = goal.observed_ms, observed(goal), describe_objective(goal)
-    state: Literal["met", "missed", "undecided"] = "met" if goal.met else "missed"
-    lost_to_stop = (
-        stage.stopped_early and goal.observed_ms is None and any(each.effect == "Failed" for each in stage.problems)
-    )
-    if lost_to_stop and (measured_ms := _measured_ms(part or stage, goal)) is not None:
+    value_ms = goal.observed_ms
+    value = observed(goal)
+    text = describe_objective(goal)
+    state: ObjectiveState = "met" if goal.met else "missed"
+    server_failed = any(problem.effect == "Failed" for problem in stage.problems)
+    unmeasured_after_stop = stage.stopped_early and server_failed and goal.observed_ms is None
+    measured_ms = _measured_ms(part or stage, goal) if unmeasured_after_stop else None
+    if measured_ms is not None:
         # The objective counts requests that were never sent as slow. That says nothing about those that were.
         measured = goal.model_copy(update={"observed_ms": measured_ms, "met": measured_ms <= goal.max_ms})
-        value_ms, value = measured_ms, observed(measured)
+        value_ms = measured_ms
+        value = observed(measured)
         state = "undecided" if measured.met else "missed"
         text = f"{state}: {value} ms until the stage was stopped early"
     elif stage.stopped_early and value:
         text += " until the stage was stopped early"
-    elif lost_to_stop and not stage.requests.sent:
-        state, text = "undecided", "undecided: the stage was stopped before any measured request ended"
+    elif unmeasured_after_stop and not stage.requests.sent:
+        state = "undecided"
+        text = "undecided: the stage was stopped before any measured request ended"
     elif goal.met and is_inconclusive(stage):
         text += ", but the stage is inconclusive"
     return ObjectiveView(name, goal, part_name, value_ms, value, state, text)
@@ -128,19 +143,20 @@ def describe_unmeasured(requests: Requests) -> str:
 
 def describe_successes(requests: Requests) -> str:
     """Such as: 6 of 8 (4 cut off, 24 not sent)."""
+    successes = f"{requests.succeeded:,} of {requests.sent:,}"
     unmeasured = describe_unmeasured(requests)
-    return f"{requests.succeeded:,} of {requests.sent:,}" + (f" ({unmeasured})" if unmeasured else "")
+    return f"{successes} ({unmeasured})" if unmeasured else successes
 
 
-def describe_failure(error: Failure, most_characters: int = MAX_TEXT) -> str:
-    return f"{error.count:,} failed with {error.kind}, such as: {clip(error.example, most_characters)}"
+def describe_failure(error: Failure, max_characters: int = MAX_TEXT) -> str:
+    return f"{error.count:,} failed with {error.kind}, such as: {clip(error.example, max_characters)}"
 
 
 def is_inconclusive(stage: StageResult) -> bool:
-    return any(problem.kind == INCONCLUSIVE for problem in stage.problems)
+    return stage.has_problem(ProblemKind.INCONCLUSIVE)
 
 
-def outcome(stage: StageResult) -> Outcome:
+def outcome(stage: StageResult) -> StageOutcome:
     if not stage.valid:
         return "invalid"
     if not stage.judged:
@@ -155,13 +171,13 @@ def gated_outcome(result: Result, target: TargetResult, stage: StageResult) -> s
     word = outcome(stage)
     if word != "passed" or not result.regression:
         return word
-    gated_as = "search" if stage is target.capacity_stage else stage.name
-    return result.regression.stage_outcome(target.name, gated_as) or word
+    name_in_history = "search" if stage is target.capacity_stage else stage.name
+    return result.regression.stage_outcome(target.name, name_in_history) or word
 
 
-def rate_unit(converses: bool) -> str:
+def rate_unit(has_conversations: bool) -> str:
     """A rate counts arrivals, and a conversation arrives once however many requests it makes."""
-    return "conversations/s" if converses else "requests/s"
+    return "conversations/s" if has_conversations else "requests/s"
 
 
 def describe_load(stage: StageResult) -> str:

@@ -18,7 +18,7 @@ class Finding(Data):
     """A latency percentile such as `ttft.p95`, or throughput, goodput, errorRate or capacity."""
     outcome: Outcome
     value: Figure | None = None
-    """Failures are ranked slowest. Absent where they hold the percentile."""
+    """Failed requests count as the slowest. Absent where the percentile falls on a failed request."""
     baseline: Figure
     change: Figure | None = None
     """As a share of the baseline: 0.23 is 23% more."""
@@ -26,7 +26,7 @@ class Finding(Data):
     """From low to high, the figure counts as unchanged."""
     high: Figure
     method: Literal["History", "Intervals"]
-    """What the band comes from: the spread between runs or, with little history, the intervals within them."""
+    """Where low and high come from: the spread between runs or, with few runs, their confidence intervals."""
     runs: int
     """How many runs the baseline is the mean of."""
 
@@ -54,7 +54,7 @@ class Unjudged(Data):
 
 class Regression(Data):
     outcome: Outcome | Literal["NotCompared", "Incomplete"]
-    """Incomplete: no compared figure regressed, but others are unjudged."""
+    """Incomplete: no compared figure regressed, but others could not be compared."""
     summary: Text
     reasons: list[Text] = []
     """What this comparison added to the verdict's reasons."""
@@ -66,9 +66,10 @@ class Regression(Data):
     """What keeps the gate from telling whether the run regressed. Such a run does not pass."""
 
     def stage_outcome(self, target: str, stage: str) -> Literal["regressed", "not compared"] | None:
-        """What the gate holds against a stage, if anything."""
-        if any((each.target, each.stage, each.outcome) == (target, stage, "Regressed") for each in self.findings):
-            return "regressed"
-        if any((each.target, each.stage) == (target, stage) for each in self.unjudged or []):
+        """Why the gate does not let a stage pass, or None if it does."""
+        for finding in self.findings:
+            if finding.target == target and finding.stage == stage and finding.outcome == "Regressed":
+                return "regressed"
+        if any(unjudged.target == target and unjudged.stage == stage for unjudged in self.unjudged or []):
             return "not compared"
         return None

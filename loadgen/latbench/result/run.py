@@ -1,4 +1,4 @@
-"""A whole run: its targets and its verdict."""
+"""The result of a whole run: its targets and its verdict."""
 
 from datetime import datetime
 from typing import Annotated, Any, Literal, Self
@@ -20,7 +20,7 @@ EXIT_CODES: dict[Phase, int] = {"Passed": 0, "Failed": 1, "Error": 3, "Cancelled
 
 
 class ColdStart(Data):
-    """How long a managed server took to serve, in parts."""
+    """How long a managed server took to start, step by step."""
 
     scheduling_seconds: Figure | None = None
     image_pull_seconds: Figure | None = None
@@ -29,7 +29,7 @@ class ColdStart(Data):
 
 
 class Setup(Data):
-    """All that is needed to read the target's numbers, beside each stage's load and window."""
+    """What was measured and how: the server, its hardware, and latbench's own settings."""
 
     latbench_version: Text | None = None
     measurement_method: int | None = None
@@ -42,7 +42,7 @@ class Setup(Data):
     max_model_len: int | None = None
     args: Annotated[list[Text], AfterValidator(masked)] | None = None
     env: dict[Text, Text] | None = None
-    """The server's environment variables. A secret's value is hidden, and a reference is given by what it names."""
+    """The server's environment variables. A secret is masked. A reference gives the name that it refers to."""
     resources: dict[Text, Text] | None = None
     """The server's requests and limits, such as `limits.cpu`."""
     image: Text | None = None
@@ -76,7 +76,7 @@ class Setup(Data):
 
     @property
     def flags(self) -> dict[str, str]:
-        """Each flag of args, in one spelling, with its values. What precedes the first is under `arguments`."""
+        """The values in `args` by flag, spelled with hyphens. What comes before the first flag is under `arguments`."""
         flags: dict[str, str] = {}
         flag = "arguments"
         for word in " ".join(self.args or []).split():
@@ -88,6 +88,8 @@ class Setup(Data):
 
 
 class Tally(Data):
+    """Counts of requests and their tokens."""
+
     requests: int = 0
     failed: int = 0
     prompt_tokens: int = 0
@@ -96,8 +98,14 @@ class Tally(Data):
     """Requests that latbench closed itself. A server may or may not count them, as with failed ones."""
 
     def __add__(self, other: "Tally") -> "Tally":
-        sums = {name: (count or 0) + (getattr(other, name) or 0) for name, count in self}
-        return Tally(**{name: count for name, count in sums.items() if count})
+        cut_off = (self.cut_off or 0) + (other.cut_off or 0)
+        return Tally(
+            requests=self.requests + other.requests,
+            failed=self.failed + other.failed,
+            prompt_tokens=self.prompt_tokens + other.prompt_tokens,
+            output_tokens=self.output_tokens + other.output_tokens,
+            cut_off=cut_off or None,
+        )
 
     @property
     def answered(self) -> int:
@@ -164,7 +172,7 @@ class Verdict(Data):
     reason: Text
     """The leading cause in one word, such as ObjectivesMet, ObjectiveMissed or InvalidMeasurement."""
     reasons: list[Text] = []
-    """Each cause in a sentence, the gravest first."""
+    """Each cause in a sentence, the most serious first."""
     notes: list[Text] = []
     """What to know before trusting the verdict."""
 
@@ -183,7 +191,7 @@ class Result(Data):
 
     @model_validator(mode="after")
     def _mask_secrets(self) -> Self:
-        """Also on reading, since an earlier release knew fewer secret names."""
+        """This also runs when a stored result is read, since an earlier release knew fewer secret names."""
         if secrets := literal_secrets(self.spec):
             self.verdict = Verdict.model_validate(without_secrets(self.verdict.stored(), secrets))
             self.targets = [

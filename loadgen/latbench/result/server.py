@@ -1,4 +1,4 @@
-"""What the server says of itself."""
+"""Figures from the metrics of the server and of its GPUs."""
 
 from typing import Literal
 
@@ -13,10 +13,10 @@ class Gauge(Data):
 class Replica(Data):
     name: Text
     role: Literal["Prefill"] | None = None
-    """Prefill: it only reads prompts. Another pod finishes each of its requests, and that one counts in the totals."""
+    """Prefill: the pod only processes prompts. Other pods finish its requests, and only those count in the totals."""
     requests: int | None = None
     share: Figure | None = None
-    """Its part of the requests of the pods with its role, from 0 to 1."""
+    """Its share of the requests that pods of its role served, from 0 to 1."""
 
 
 class ServerPoint(Data):
@@ -44,7 +44,7 @@ class ServerFigures(Data):
     prompt_tokens: int | None = None
     output_tokens: int | None = None
     other_requests: int | None = None
-    """Requests that the server finished meanwhile and that were not ours. Absent where that cannot be told."""
+    """Requests of other clients that the server finished meanwhile. Absent where they could not be counted."""
     queue_ms: Figure | None = None
     """The mean per request, as are the times that follow."""
     prefill_ms: Figure | None = None
@@ -66,7 +66,7 @@ class ServerFigures(Data):
 
 
 class GpuFigures(Data):
-    """DCGM's readings of the target's GPUs over a stage."""
+    """DCGM's metrics of the target's GPUs over a stage."""
 
     missing: Text | None = None
     """Why there are no figures."""
@@ -74,7 +74,7 @@ class GpuFigures(Data):
     utilization: Figure | None = None
     """The mean, from 0 to 1."""
     memory_used_mib: Figure | None = None
-    """The most that one GPU held."""
+    """The most memory that any one GPU used."""
     power_watts: Figure | None = None
     """The mean, summed over the GPUs."""
     joules_per_output_token: Figure | None = None

@@ -1,4 +1,4 @@
-"""One stage's figures."""
+"""The result of one stage: its figures, its problems and its objectives' outcomes."""
 
 from collections.abc import Iterator
 from typing import Literal, Self
@@ -14,13 +14,13 @@ class Percentile(Data):
     percentile: float
     value: Figure
     low: Figure | None = None
-    """The true value is above this with 95% confidence. Absent with too few samples, as is high."""
+    """The true value is above this with 95% confidence. With too few samples, low or high is absent."""
     high: Figure | None = None
     """The true value is below this with 95% confidence."""
 
 
 class Latency(Data):
-    """Milliseconds over the requests that succeeded. A percentile is the sample of that rank."""
+    """Milliseconds over the requests that succeeded. Percentiles use the nearest rank."""
 
     count: int
     mean: Figure
@@ -45,7 +45,7 @@ class Lengths(Data):
 
 
 class Requests(Data):
-    """sent = succeeded + failed. What was planned and not sent was held back by an abort."""
+    """sent = succeeded + failed. Fewer are sent than planned when a stage is stopped early."""
 
     planned: int
     sent: int
@@ -55,20 +55,24 @@ class Requests(Data):
     """Requests that latbench closed when it stopped the stage early. They count neither as sent nor as failed."""
 
     def too_many_failed(self, max_error_rate: float) -> bool:
-        # Divided, since 0.29 * 100 is a little under 29.
+        # Multiplying the rate instead would go wrong, since 0.29 * 100 is a little under 29.
         return self.failed / max(self.sent, 1) > max_error_rate
 
 
 class Failure(Data):
+    """The requests that failed with one kind of error."""
+
     kind: Text
     count: int
     example: Text
 
 
 class Problem(Data):
+    """A finding that bears on the figures of a stage or a target."""
+
     kind: Text
     effect: Effect
-    """Invalid: the instrument was at fault. Failed: the server was. NotComparable: kept from rankings and baselines."""
+    """Invalid: latbench was at fault. Failed: the server was. NotComparable: kept from rankings and baselines."""
     message: Text
     error_kind: Text | None = None
     """The most common error of the requests that this problem is about, such as Timeout."""
@@ -89,9 +93,9 @@ class ObjectiveOutcome(Data):
     max_ms: Figure
     met: bool
     observed_ms: Figure | None = None
-    """The percentile with failures ranked slowest. Absent where a failure holds that rank."""
+    """The percentile, with failed requests counted as the slowest. Absent where it falls on a failed request."""
     attainment: Figure | None = None
-    """The share within the limit, from 0 to 1."""
+    """The share of samples within the limit, from 0 to 1."""
     samples: int
     enough_samples: bool
 
@@ -131,7 +135,7 @@ class StageLoad(Data):
 
 
 class Window(Data):
-    """When the stage was measured. Moments are Unix time in seconds."""
+    """When the stage was measured. start, drained and after are Unix time in seconds."""
 
     start: float
     seconds: Figure
@@ -145,7 +149,7 @@ class Window(Data):
 
 
 class ClientFigures(Data):
-    """The instrument's check of itself."""
+    """The load generator's own figures, which show whether it kept up."""
 
     workers: int
     offered_per_second: Figure | None = None
@@ -154,7 +158,7 @@ class ClientFigures(Data):
     connect_ms: Latency | None = None
     """TCP and TLS set-up, over the requests that opened a connection."""
     round_trip_ms: Figure | None = None
-    """The least TCP round trip to the target: the network floor under every latency."""
+    """The shortest TCP round trip to the target. Every latency includes one round trip."""
     worker_cpu: Figure | None = None
     """The busiest worker's share of one core."""
     worker_starved: Figure | None = None
@@ -169,7 +173,7 @@ class ClientFigures(Data):
 
 
 class Moment(Data):
-    """One slice of the window."""
+    """One slice of a stage's timeline."""
 
     at_seconds: Figure
     """The slice's middle, in seconds after the start of the window."""
@@ -195,7 +199,7 @@ class DiscardedAttempt(Data):
 
 class StageResult(Figures):
     valid: bool
-    """False when the instrument or its surroundings were at fault; problems says how."""
+    """False when latbench or its environment was at fault. The problems say how."""
     judged: bool = True
     passed: bool = False
     problems: list[Problem] = []
@@ -228,16 +232,21 @@ class StageResult(Figures):
     @property
     def observed_cache_hit_rate(self) -> float | None:
         """As the replies report it, or else as the server does, over all its clients."""
-        return self.server.prefix_cache_hit_rate if self.server and self.cache_hit_rate is None else self.cache_hit_rate
+        if self.cache_hit_rate is None and self.server:
+            return self.server.prefix_cache_hit_rate
+        return self.cache_hit_rate
 
     def has_problem(self, *kinds: ProblemKind) -> bool:
         return any(problem.kind in kinds for problem in self.problems)
 
     def goals(self) -> Iterator[tuple[str | None, ObjectiveOutcome]]:
         """Every objective that the stage is held to, with the name of the class that it is for, if any."""
-        yield from ((None, goal) for goal in self.objectives)
-        yield from ((part.name, goal) for part in self.classes or [] for goal in part.objectives)
+        for objective in self.objectives:
+            yield None, objective
+        for request_class in self.classes or []:
+            for objective in request_class.objectives:
+                yield request_class.name, objective
 
     @property
     def enough_samples(self) -> bool:
-        return all(goal.enough_samples for _, goal in self.goals())
+        return all(objective.enough_samples for _, objective in self.goals())

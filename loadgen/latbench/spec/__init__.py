@@ -1,1 +1,1 @@
-"""The manifest's models: the one source of validation, the CRDs and the field reference."""
+"""The models of a manifest. Validation, the CRDs and the field reference are all made from them."""

@@ -1,4 +1,4 @@
-"""Where a run's files are kept beyond the life of the benchmark."""
+"""The spec of the archive, which keeps a run's files after its benchmark is deleted."""
 
 from typing import Annotated
 
@@ -26,7 +26,10 @@ class SecretRef(Model):
 
 
 class Archive(Model):
-    """Each run gets a folder of its own, with result.json and report.html. A failed upload changes no verdict."""
+    """Where results are copied to. Each run gets a folder of its own, with result.json and report.html.
+
+    A failed upload does not change the verdict.
+    """
 
     rules = (exactly_one("url", "persistent_volume_claim"), needs("secret_ref", "url"))
     url: Annotated[str, Field(max_length=512, pattern=f"^(s3|gs|gcs)://{_FOLDER}(/{_FOLDER})*/?$")] | None = None
@@ -34,6 +37,9 @@ class Archive(Model):
     persistent_volume_claim: ClaimedFolder | None = None
     """A folder on a volume. In a cluster only."""
     secret_ref: SecretRef | None = None
-    """Its keys are the upload's environment, such as AWS_ACCESS_KEY_ID. Default: the pod's or your own identity."""
+    """A Secret whose keys, such as AWS_ACCESS_KEY_ID, become environment variables of the upload.
+
+    Default: the identity of the pod or, with `latbench run`, your own.
+    """
     records: bool = False
-    """True also keeps a CSV row for each request."""
+    """Whether to archive the request records too, as one CSV row for each request."""

@@ -1,4 +1,4 @@
-"""Building blocks of the spec models. Each rule is stated once and holds both in Python and, as CEL, in the CRD."""
+"""What all spec models share: their base class, their validation rules, and common types such as Duration."""
 
 import re
 from collections.abc import Callable
@@ -15,11 +15,16 @@ NEW_SPEC = "new spec"
 
 
 def is_new(info: ValidationInfo) -> bool:
-    """A stored spec is spared the checks that later releases added, so that it can still be read and cancelled."""
+    """Whether the spec is about to be run.
+
+    A stored spec skips the checks that later releases added, so that it can still be read and cancelled.
+    """
     return info.context is NEW_SPEC
 
 
 class Rule(NamedTuple):
+    """One check, written twice: in CEL for the API server, and in Python for `latbench run` and the operator."""
+
     message: str
     cel: str
     holds: Callable[[Any], bool]
@@ -34,21 +39,28 @@ def _as_cel(*rules: Rule) -> dict[str, Any]:
     return {"x-kubernetes-validations": [{"rule": rule.cel, "message": rule.message} for rule in rules]}
 
 
-def _count(fields: tuple[str, ...], comparison: str, allowed: set[int], message: str) -> Rule:
-    cel = " + ".join(f"(has(self.{to_camel(field)}) ? 1 : 0)" for field in fields)
-    return Rule(
-        f"{message}: {', '.join(map(to_camel, fields))}",
-        f"{cel} {comparison}",
-        lambda model: sum(getattr(model, field) is not None for field in fields) in allowed,
-    )
+def _cel_count_of_set(fields: tuple[str, ...]) -> str:
+    return " + ".join(f"(has(self.{to_camel(field)}) ? 1 : 0)" for field in fields)
+
+
+def _count_of_set(model: BaseModel, fields: tuple[str, ...]) -> int:
+    return sum(getattr(model, field) is not None for field in fields)
 
 
 def exactly_one(*fields: str) -> Rule:
-    return _count(fields, "== 1", {1}, "set exactly one of")
+    return Rule(
+        f"set exactly one of: {', '.join(map(to_camel, fields))}",
+        f"{_cel_count_of_set(fields)} == 1",
+        lambda model: _count_of_set(model, fields) == 1,
+    )
 
 
 def at_most_one(*fields: str) -> Rule:
-    return _count(fields, "<= 1", {0, 1}, "set at most one of")
+    return Rule(
+        f"set at most one of: {', '.join(map(to_camel, fields))}",
+        f"{_cel_count_of_set(fields)} <= 1",
+        lambda model: _count_of_set(model, fields) <= 1,
+    )
 
 
 def needs(field: str, other: str) -> Rule:
@@ -65,11 +77,11 @@ def unique_names(field: str) -> Rule:
         return len(names) == len(set(names))
 
     items = f"self.{to_camel(field)}"
-    once = f"!has(a.name) || {items}.exists_one(b, has(b.name) && b.name == a.name)"
-    return Rule(f"give each of {to_camel(field)} its own name", f"!has({items}) || {items}.all(a, {once})", holds)
+    is_unique = f"!has(a.name) || {items}.exists_one(b, has(b.name) && b.name == a.name)"
+    return Rule(f"give each of {to_camel(field)} its own name", f"!has({items}) || {items}.all(a, {is_unique})", holds)
 
 
-def _complete(schema: dict[str, Any], model: type["Model"]) -> None:
+def _add_descriptions_and_rules(schema: dict[str, Any], model: type["Model"]) -> None:
     describe_fields(schema, model)
     if model.rules:
         schema.update(_as_cel(*model.rules))
@@ -85,19 +97,21 @@ class Model(BaseModel):
         frozen=True,
         allow_inf_nan=False,
         defer_build=True,
-        json_schema_extra=_complete,
+        json_schema_extra=_add_descriptions_and_rules,
     )
     rules: ClassVar[tuple[Rule, ...]] = ()
 
     @model_validator(mode="after")
-    def _follow_rules(self) -> Self:
+    def _check_rules(self) -> Self:
         for rule in self.rules:
             rule.check(self)
         return self
 
 
-_PART = "([0-9]+(?:[.][0-9]+)?)(ms|s|m|h)"
-_UNIT_S = {"ms": 0.001, "s": 1.0, "m": 60.0, "h": 3600.0}
+_NUMBER_AND_UNIT = "([0-9]+(?:[.][0-9]+)?)(ms|s|m|h)"
+_SECONDS_PER_UNIT = {"ms": 0.001, "s": 1.0, "m": 60.0, "h": 3600.0}
+_DURATION = f"({_NUMBER_AND_UNIT})+"
+_MAX_DURATION_CHARACTERS = 24
 LONGEST_S = 24 * 3600
 
 
@@ -106,36 +120,42 @@ class Duration(str):
 
     @property
     def seconds(self) -> float:
-        return sum(float(number) * _UNIT_S[unit] for number, unit in re.findall(_PART, self))
+        return sum(float(number) * _SECONDS_PER_UNIT[unit] for number, unit in re.findall(_NUMBER_AND_UNIT, self))
 
     @property
     def ms(self) -> float:
         return round(self.seconds * 1000, 6)
 
     @classmethod
+    def _is_valid(cls, value: object) -> bool:
+        start = str(value)[: _MAX_DURATION_CHARACTERS + 1]  # Matching a long text would be slow.
+        return bool(re.fullmatch(_DURATION, start)) and cls(value).seconds <= LONGEST_S
+
+    @classmethod
     def __get_pydantic_core_schema__(cls, _type: Any, _handler: GetCoreSchemaHandler) -> core_schema.CoreSchema:
         rule = Rule(
             "write a duration with its unit, such as 300ms, 30s or 1m30s, of at most 24h",
-            f"self.matches('^({_PART})+$') && duration(self) <= duration('24h')",
-            lambda text: bool(re.fullmatch(f"({_PART})+", str(text)[:25])) and cls(text).seconds <= LONGEST_S,
+            f"self.matches('^{_DURATION}$') && duration(self) <= duration('24h')",
+            cls._is_valid,
         )
-        text = core_schema.str_schema(max_length=24, metadata={"pydantic_js_extra": _as_cel(rule)})
-        return core_schema.no_info_after_validator_function(
-            cls, core_schema.no_info_before_validator_function(rule.check, text)
-        )
+        metadata = {"pydantic_js_extra": _as_cel(rule)}
+        text = core_schema.str_schema(max_length=_MAX_DURATION_CHARACTERS, metadata=metadata)
+        checked_text = core_schema.no_info_before_validator_function(rule.check, text)
+        return core_schema.no_info_after_validator_function(cls, checked_text)
 
 
 def positive(field: str) -> Rule:
     name = to_camel(field)
     return Rule(
         f"{name} must be longer than 0s",
-        f"!has(self.{name}) || !self.{name}.matches('^({_PART})+$') || duration(self.{name}) > duration('0s')",
+        f"!has(self.{name}) || !self.{name}.matches('^{_DURATION}$') || duration(self.{name}) > duration('0s')",
         lambda model: getattr(model, field) is None or getattr(model, field).seconds > 0,
     )
 
 
-Name = Annotated[str, Field(max_length=40, pattern="^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$")]
-ObjectName = Annotated[str, Field(max_length=253, pattern="^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$")]
+NAME_PATTERN = "^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$"
+Name = Annotated[str, Field(max_length=40, pattern=NAME_PATTERN)]
+ObjectName = Annotated[str, Field(max_length=253, pattern=NAME_PATTERN)]
 Key = Annotated[str, Field(max_length=253, pattern="^[-._a-zA-Z0-9]+$")]
 FreeForm = dict[str, Any]
 
@@ -146,4 +166,4 @@ class KeyRef(Model):
     name: ObjectName
     """The object's name."""
     key: Key
-    """The key within it."""
+    """The key within the object."""

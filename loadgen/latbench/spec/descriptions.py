@@ -13,17 +13,19 @@ from pydantic import BaseModel
 
 
 @cache
-def _docstrings(model: type) -> dict[str, str]:
-    found = {}
-    for pair in pairwise(ast.parse(inspect.getsource(model)).body[0].body):  # type: ignore[attr-defined]
-        match pair:
+def _field_docstrings(model: type) -> dict[str, str]:
+    docstrings = {}
+    [class_definition] = ast.parse(inspect.getsource(model)).body
+    for statement_and_next in pairwise(ast.iter_child_nodes(class_definition)):
+        match statement_and_next:
             case ast.AnnAssign(target=ast.Name(name)), ast.Expr(ast.Constant(str(text))):
-                found[name] = inspect.cleandoc(text)
-    return found
+                docstrings[name] = inspect.cleandoc(text)
+    return docstrings
 
 
 def describe_fields(schema: dict[str, Any], model: type[BaseModel]) -> None:
-    for parent in reversed(model.__mro__[: model.__mro__.index(BaseModel)]):
-        for name, text in _docstrings(parent).items():
+    model_and_parents = model.__mro__[: model.__mro__.index(BaseModel)]
+    for ancestor in reversed(model_and_parents):
+        for name, text in _field_docstrings(ancestor).items():
             if field := model.model_fields.get(name):
                 schema["properties"][field.alias]["description"] = text

@@ -9,6 +9,7 @@ from latbench.spec.base import Model, ObjectName, exactly_one
 
 GatedMetric = Literal[Metric, "throughput", "goodput", "errorRate", "capacity"]
 GatedPercentile = Literal[50, 90, 95, 99]
+_GATED_METRICS: list[GatedMetric] = list(get_args(GatedMetric))
 
 
 class Baseline(Model):
@@ -25,8 +26,8 @@ class Gate(Model):
     """Which changes from the baseline count as a regression."""
 
     min_change: Annotated[float, Field(ge=0, le=1)] = 0.05
-    """The smallest change worth reporting, as a share of the baseline. It must also exceed the noise."""
-    metrics: Annotated[list[GatedMetric], Field(min_length=1, max_length=9)] = list(get_args(GatedMetric))
-    """The figures that are judged. The fewer they are, the smaller the change that is caught."""
+    """The smallest change that counts, as a share of the baseline. A change must also be larger than the noise."""
+    metrics: Annotated[list[GatedMetric], Field(min_length=1, max_length=len(_GATED_METRICS))] = _GATED_METRICS
+    """The figures that are compared. With fewer figures, smaller changes are detected. Default: all."""
     percentiles: Annotated[list[GatedPercentile], Field(min_length=1, max_length=4)] = [50, 95, 99]
-    """The percentiles of each latency that are judged, where a stage has enough requests for them."""
+    """The percentiles of each latency that are compared, where a stage has enough requests. Default: 50, 95 and 99."""

@@ -1,4 +1,4 @@
-"""When the requests are sent."""
+"""The spec of the load: when requests are sent, and how many at once."""
 
 from typing import Annotated, Literal
 
@@ -15,28 +15,29 @@ MAX_WORKERS = 64
 MIN_DEFAULT_TIMEOUT_S = 120
 Rate = Annotated[float, Field(ge=0, le=50_000)]
 Concurrency = Annotated[int, Field(ge=1, le=100_000)]
-_VALUES = Field(min_length=1, max_length=MAX_STAGES)
-_SWEPT = ("rate", "concurrency", "prompt_tokens", "output_tokens")
+_SWEEP_LENGTH = Field(min_length=1, max_length=MAX_STAGES)
+_SWEEP_FIELDS = ("rate", "concurrency", "prompt_tokens", "output_tokens")
 
 
 class Sweep(Model):
     """Repeats a stage once for each value."""
 
-    rules = (exactly_one(*_SWEPT),)
-    rate: Annotated[list[Annotated[Rate, Field(gt=0)]], _VALUES] | None = None
+    rules = (exactly_one(*_SWEEP_FIELDS),)
+    rate: Annotated[list[Annotated[Rate, Field(gt=0)]], _SWEEP_LENGTH] | None = None
     """Requests per second."""
-    concurrency: Annotated[list[Concurrency], _VALUES] | None = None
+    concurrency: Annotated[list[Concurrency], _SWEEP_LENGTH] | None = None
     """Requests in flight."""
-    prompt_tokens: Annotated[list[Tokens], _VALUES] | None = None
+    prompt_tokens: Annotated[list[Tokens], _SWEEP_LENGTH] | None = None
     """Prompt lengths."""
-    output_tokens: Annotated[list[Tokens], _VALUES] | None = None
+    output_tokens: Annotated[list[Tokens], _SWEEP_LENGTH] | None = None
     """Reply lengths."""
 
 
-def _levels(stage: "Stage") -> int:
-    return sum(
-        getattr(part, field, None) is not None for part in (stage, stage.sweep) for field in ("rate", "concurrency")
-    )
+def _has_one_load(stage: "Stage") -> bool:
+    loads: list[object] = [stage.rate, stage.concurrency]
+    if stage.sweep:
+        loads += [stage.sweep.rate, stage.sweep.concurrency]
+    return sum(load is not None for load in loads) == 1
 
 
 class Stage(Model):
@@ -47,7 +48,7 @@ class Stage(Model):
             "set exactly one of: rate, concurrency, sweep.rate, sweep.concurrency",
             "(has(self.rate) ? 1 : 0) + (has(self.concurrency) ? 1 : 0)"
             " + (has(self.sweep) && (has(self.sweep.rate) || has(self.sweep.concurrency)) ? 1 : 0) == 1",
-            lambda stage: _levels(stage) == 1,
+            _has_one_load,
         ),
         Rule(
             "rate must be above 0, unless the stage ramps up from it",
@@ -73,19 +74,19 @@ class Stage(Model):
     rate: Rate | None = None
     """Requests per second, sent on schedule whether or not replies have come."""
     ramp_to: Rate | None = None
-    """The rate at the stage's end. A neighbouring stage at the same rate runs on without a break."""
+    """The rate at the end of the stage. Where a ramp meets a stage of the same rate, the load goes on with no break."""
     arrivals: Literal["Poisson", "Constant", "Gamma"] | None = None
     """How the gaps between requests are distributed. Default: Poisson."""
     burstiness: Annotated[float, Field(ge=0.01, le=100)] | None = None
     """The Gamma shape, as in `vllm bench`: 1 is Poisson, and less is burstier. Default: 0.5."""
     concurrency: Concurrency | None = None
-    """Requests kept in flight."""
+    """How many requests are kept in flight. When one ends, the next is sent."""
     duration: Duration | None = None
     """How long the stage is measured. Default: at least 30s, and until objectives and figures have enough samples."""
     requests: Annotated[int, Field(ge=1, le=MAX_REQUESTS)] | None = None
     """How many requests are measured."""
     judge: bool = True
-    """False exempts the stage from the objectives and maxErrorRate, as for a deliberate overload."""
+    """Whether the objectives and maxErrorRate apply to the stage. Set to false for a deliberate overload."""
     workload: Shape | None = None
     """Overrides of the workload for this stage."""
     sweep: Sweep | None = None
@@ -97,11 +98,11 @@ class Replay(Model):
 
     rules = (positive("duration"),)
     trace: TraceFile
-    """The trace: Azure LLM inference, Mooncake, Bailian, BurstGPT or a log with like columns."""
+    """The trace: Azure LLM inference, Mooncake, Bailian, BurstGPT or a log with similar columns."""
     start_seconds: Annotated[float, Field(ge=0, le=1e9)] = 0
-    """Where the window starts, in trace time after the first row."""
+    """Where the replay starts, in seconds of the trace's time after its first row."""
     duration: Duration | None = None
-    """The window's length in trace time. Default: to the last row."""
+    """How much of the trace is replayed, in the trace's time. Default: up to its last row."""
     speed: Annotated[float, Field(ge=0.001, le=1e6)] = 1
     """How many times faster than recorded the trace is sent."""
 
@@ -111,36 +112,46 @@ class AbortWhen(Model):
 
     rules = (positive("queue_time"),)
     error_rate: Annotated[float, Field(ge=0, le=1)] = 0.5
-    """More than this share of the latest replies failed (the last 5 s, and at least 20). 1 never aborts."""
+    """Abort when more than this share of the latest replies failed. 1 never aborts.
+
+    The latest replies are those of the last 5 s, and at least 20.
+    """
     queue_time: Duration = Duration("20s")
-    """In a streamed rate stage, ten requests have queued this much longer for a token than the quickest did."""
+    """Abort when ten requests have waited this much longer for their first token than the quickest request did.
+
+    It applies to streamed stages with a rate.
+    """
 
 
 class TimingTolerance(Model):
     """How far latbench's own timing may be off before a stage is invalid. The larger of the two applies."""
 
     absolute: Duration = Duration("1ms")
-    """As a time."""
+    """The error that is allowed, as a time."""
     relative: Annotated[float, Field(ge=0, le=0.5)] = 0.01
-    """As a share of the figure."""
+    """The error that is allowed, as a share of the figure."""
 
 
-def _few_stages() -> Rule:
-    def unrolled(stage: Stage) -> int:
-        return sum(len(values or []) for _, values in stage.sweep) if stage.sweep else 1
+def _stage_count(stage: Stage) -> int:
+    """How many stages are run for one that is written."""
+    if stage.sweep is None:
+        return 1
+    return sum(len(getattr(stage.sweep, field) or []) for field in _SWEEP_FIELDS)
 
-    sizes = " + ".join(f"(has(s.sweep.{name}) ? size(s.sweep.{name}) : 0)" for name in map(to_camel, _SWEPT))
+
+def _stage_limit() -> Rule:
+    sizes = " + ".join(f"(has(s.sweep.{name}) ? size(s.sweep.{name}) : 0)" for name in map(to_camel, _SWEEP_FIELDS))
     return Rule(
         f"the limit is {MAX_STAGES} stages, and each value of a sweep is one; use two benchmarks",
         f"!has(self.stages) || self.stages.map(s, has(s.sweep) ? {sizes} : 1).sum() <= {MAX_STAGES}",
-        lambda load: sum(map(unrolled, load.stages or [])) <= MAX_STAGES,
+        lambda load: sum(map(_stage_count, load.stages or [])) <= MAX_STAGES,
     )
 
 
 class Load(Model):
     """When the requests are sent."""
 
-    rules = (at_most_one("stages", "search", "replay"), unique_names("stages"), _few_stages(), positive("timeout"))
+    rules = (at_most_one("stages", "search", "replay"), unique_names("stages"), _stage_limit(), positive("timeout"))
     stages: Annotated[list[Stage], Field(min_length=1, max_length=MAX_STAGES)] | None = None
     """The levels of load, in order. Default: concurrency 1, 4 and 16."""
     search: Search | None = None
@@ -148,21 +159,27 @@ class Load(Model):
     replay: Replay | None = None
     """A recorded trace, in place of stages."""
     workers: Annotated[int, Field(ge=1, le=MAX_WORKERS)] | None = None
-    """Load processes per target, each using one core. Default: sized from the load."""
+    """How many processes send the load to each target. Each uses one core. Default: enough for the load."""
     warmup: Duration = Duration("10s")
-    """The shortest warm-up. It goes on until the server is full. 0s turns off all load before and after a stage."""
+    """The least time for which unmeasured load is sent before a stage. It is extended until the server is steady.
+
+    0s turns off all unmeasured load, before and after a stage.
+    """
     timeout: Duration | None = None
-    """A request that takes longer has failed. Default: 1m plus 250ms a token of the longest reply, and at least 2m."""
+    """How long a request may take before it fails.
+
+    Default: 1m plus 250ms for each token of the longest reply, and at least 2m.
+    """
     abort_when: AbortWhen = AbortWhen()
     """When a stage ends early."""
     max_attempts: Annotated[int, Field(ge=1, le=10)] = 3
-    """How often a stage is measured before it stays invalid. 1 never measures it again."""
+    """How many times in all a stage may be measured while it turns out invalid. 1 turns repeats off."""
     timing_tolerance: TimingTolerance = TimingTolerance()
     """How much timing error a valid stage may have."""
     reuse_connections: bool = True
-    """False opens a connection for each request, which spreads requests over a Service's pods."""
+    """Whether connections are kept open. With false each request opens one, to spread load over a Service's pods."""
     seed: Annotated[int, Field(ge=0, le=2**31 - 1)] = 0
-    """Fixes arrival times and lengths. Prompt text differs in every run regardless."""
+    """The random seed for arrival times and lengths. Prompt text differs in every run, whatever the seed."""
 
     @property
     def min_timeout_s(self) -> float:

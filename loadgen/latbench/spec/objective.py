@@ -1,14 +1,16 @@
-"""Latency objectives."""
+"""Latency objectives, and the number of samples that it takes to judge one."""
 
 import math
 from typing import Annotated
 
 from pydantic import AfterValidator, Field, ValidationInfo
 
+from latbench.latency import LATENCIES
 from latbench.latency import METRICS as METRICS
 from latbench.latency import Metric as Metric
 from latbench.spec.base import Duration, Model, is_new
 
+_METRIC_DEFINITIONS = " ".join(f"`{key}`: {latency.definition}" for key, latency in LATENCIES.items())
 _FRACTION_MESSAGE = "write a percentile as a percentage above 1, such as 95 for p95, and not as a fraction such as 0.95"
 
 
@@ -19,8 +21,9 @@ def _has_fraction_cel(owner: str) -> str:
 _FRACTION_IN_MIX_CEL = (
     f"has(self.workload) && has(self.workload.mix) && self.workload.mix.exists(c, {_has_fraction_cel('c')})"
 )
-# For a whole spec in the CRD. It spares a stored resource: before Kubernetes 1.33, a rule on the field itself would
-# refuse every write to that resource's status. The operator checks a schedule that is edited.
+# This CRD rule is on the whole spec, and applies only when a resource is created. Before Kubernetes 1.33, a rule on the
+# field itself would refuse every write to the status of a stored resource that breaks it.
+# The operator checks a schedule that is edited.
 PERCENTILE_VALIDATION = {
     "rule": f"oldSelf.hasValue() || !({_has_fraction_cel('self')} || {_FRACTION_IN_MIX_CEL})",
     "optionalOldSelf": True,
@@ -37,8 +40,7 @@ def _refuse_fraction(percentile: float, info: ValidationInfo) -> float:
 class Objective(Model):
     """A limit on a latency percentile. A failed request counts as slower than any limit."""
 
-    metric: Metric
-    """Time to first token, to first token of the answer, per output token, between token events, or to last token."""
+    metric: Annotated[Metric, Field(description=_METRIC_DEFINITIONS)]
     percentile: Annotated[float, Field(gt=0, le=100), AfterValidator(_refuse_fraction)] = 95
     """The percentage of requests that must be within max, such as 95 or 99.9."""
     max: Duration
@@ -53,4 +55,6 @@ CONFIDENCE_RISK = 0.05
 
 def samples_needed(percentile: float) -> int:
     """The fewest samples whose slowest bounds the percentile with 95% confidence: 59 for p95, 299 for p99."""
-    return math.ceil(math.log(CONFIDENCE_RISK) / math.log(percentile / 100)) if percentile < 100 else 1
+    if percentile >= 100:
+        return 1
+    return math.ceil(math.log(CONFIDENCE_RISK) / math.log(percentile / 100))

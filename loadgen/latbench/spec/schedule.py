@@ -1,4 +1,4 @@
-"""The LatencyBenchmarkSchedule resource's spec, and the moments that it names."""
+"""The LatencyBenchmarkSchedule resource's spec, and the times at which it runs."""
 
 from collections.abc import Iterator
 from datetime import UTC, datetime
@@ -15,12 +15,16 @@ from latbench.spec.stages import expand_stages
 SCHEDULE_KIND = "LatencyBenchmarkSchedule"
 # A name becomes a label, and a schedule adds 14 characters to make the name of a run.
 MAX_NAME_LENGTHS = {KIND: 63, SCHEDULE_KIND: 63 - 14}
-# A full history of this many fits one ConfigMap.
+# The full history of this many stages fits one ConfigMap.
 MAX_GATED_STAGES = 40
 
 
+def _is_schedulable(template: BenchmarkSpec) -> bool:
+    return not template.baseline and not template.cancel and template.ttl_seconds_after_finished is None
+
+
 class ScheduleSpec(Model):
-    """Runs a benchmark again and again, and compares each run with the earlier ones."""
+    """Runs a benchmark on a cron schedule, and compares each run with the earlier ones."""
 
     rules = (
         Rule(
@@ -32,10 +36,7 @@ class ScheduleSpec(Model):
             "remove baseline, cancel and ttlSecondsAfterFinished from template: the schedule gates and prunes its runs",
             "!has(self.template.baseline) && !has(self.template.ttlSecondsAfterFinished)"
             " && !(has(self.template.cancel) && self.template.cancel)",
-            lambda spec: (
-                not (spec.template.baseline or spec.template.cancel)
-                and spec.template.ttl_seconds_after_finished is None
-            ),
+            lambda spec: _is_schedulable(spec.template),
         ),
     )
     schedule: Annotated[str, Field(max_length=256)]
@@ -45,17 +46,17 @@ class ScheduleSpec(Model):
     template: BenchmarkSpec
     """The spec of each run."""
     suspend: bool = False
-    """True starts no more scheduled runs. A run in progress goes on."""
+    """Set to true to start no more scheduled runs. A run in progress goes on."""
     starting_deadline_seconds: Annotated[int, Field(ge=10, le=86_400)] = 3600
-    """How late a run may start. A slot that is missed by more is skipped."""
+    """How many seconds late a run may start. A run that would start later is skipped."""
     successful_runs_history_limit: Annotated[int, Field(ge=1, le=400)] = 3
-    """How many passed runs are kept with their full results. The history of figures outlives them."""
+    """How many passed runs are kept with their full results. The figures of deleted runs stay in the history."""
     failed_runs_history_limit: Annotated[int, Field(ge=1, le=400)] = 5
     """How many other finished runs are kept."""
 
     @field_validator("time_zone")
     @classmethod
-    def _know_the_zone(cls, name: str) -> str:
+    def _check_time_zone(cls, name: str) -> str:
         try:
             ZoneInfo(name)
         except (KeyError, ValueError, OSError):
@@ -63,12 +64,16 @@ class ScheduleSpec(Model):
         return name
 
     @model_validator(mode="after")
-    def _be_runnable(self) -> Self:
+    def _check_schedule(self) -> Self:
         try:
             next(self.slots(datetime(2000, 1, 1, tzinfo=UTC)))
         except (CronSimError, StopIteration) as error:
             cause = str(error).lower() or "it never matches"
             raise ValueError(f"schedule: cannot use '{self.schedule}' ({cause}); write one such as 0 2 * * *") from None
+        return self
+
+    @model_validator(mode="after")
+    def _check_stage_count(self) -> Self:
         count = len(self.template.targets) * len(expand_stages(self.template.load))
         if count > MAX_GATED_STAGES:
             raise ValueError(
@@ -77,12 +82,14 @@ class ScheduleSpec(Model):
         return self
 
     def slots(self, after: datetime) -> Iterator[datetime]:
-        """The scheduled moments after this one, in UTC.
+        """The scheduled times after this one, in UTC.
 
-        A fixed time of day that daylight saving skips runs as the gap ends, and one that it repeats runs once.
+        A time of day that daylight saving skips runs when the skipped hour ends. One that it repeats runs once.
         """
-        for local in CronSim(self.schedule, after.astimezone(ZoneInfo(self.time_zone))):
-            # Started in a repeated hour, cronsim offers that hour's first pass again.
-            if (slot := local.astimezone(UTC)) > after:
-                after = slot
+        latest = after
+        for local_time in CronSim(self.schedule, after.astimezone(ZoneInfo(self.time_zone))):
+            slot = local_time.astimezone(UTC)
+            # When cronsim starts in the second pass of a repeated hour, it offers times of the first pass again.
+            if slot > latest:
+                latest = slot
                 yield slot

@@ -1,4 +1,4 @@
-"""How deep and how large a JSON value is."""
+"""Measures the depth and the size of a JSON value, which both have limits."""
 
 import json
 from typing import Any
@@ -7,15 +7,18 @@ MAX_DEPTH = 64
 TOO_DEEP = f"nested more than {MAX_DEPTH} levels deep"
 
 
-def is_too_deep(value: Any, most: int = MAX_DEPTH) -> bool:
+def is_too_deep(value: Any, max_depth: int = MAX_DEPTH) -> bool:
     """Each mapping or list is a level."""
     if not isinstance(value, dict | list):
         return False
-    parts = value.values() if isinstance(value, dict) else value
-    return most == 0 or any(is_too_deep(part, most - 1) for part in parts)
+    if max_depth == 0:
+        return True
+    children = value.values() if isinstance(value, dict) else value
+    return any(is_too_deep(child, max_depth - 1) for child in children)
 
 
 def json_bytes(value: Any) -> int:
-    """With every character escaped that Python or the API server escapes."""
+    """The size of the value as JSON, with every character escaped that Python or the API server escapes."""
     text = json.dumps(value, separators=(",", ":"))
-    return len(text) + 5 * sum(map(text.count, "<>&"))
+    escaped_by_api_server = sum(text.count(character) for character in "<>&")
+    return len(text) + escaped_by_api_server * (len(r"\u003c") - 1)

@@ -1,11 +1,14 @@
-"""Turns the stages as written into the stages as run: defaults filled in, sweeps unrolled, each one named."""
+"""Turns the stages as written into the stages as run: with defaults, sweeps expanded, and names."""
 
 from collections import Counter
 from collections.abc import Iterator
 
-from latbench.spec.base import LONGEST_S, Duration
+from latbench.spec.base import LONGEST_S
 from latbench.spec.load import MAX_REQUESTS, Load, Stage
 from latbench.spec.workload import Shape, Workload
+
+_DEFAULT_CONCURRENCIES = (1, 4, 16)
+_DEFAULT_DURATION_S = 30.0
 
 
 def mean_rate(stage: Stage) -> float:
@@ -17,26 +20,30 @@ def length_s(stage: Stage) -> float | None:
     """The measured window's length, or None where it depends on the server's speed."""
     if stage.requests:
         return None if stage.concurrency else stage.requests / mean_rate(stage)
-    return (stage.duration or Duration("30s")).seconds
+    return stage.duration.seconds if stage.duration else _DEFAULT_DURATION_S
 
 
-def _unroll(stage: Stage) -> Iterator[Stage]:
+def _expand_sweep(stage: Stage) -> Iterator[Stage]:
     if stage.sweep is None:
         yield stage
         return
-    [(field, values)] = [(field, values) for field, values in stage.sweep if values]
+    [(field, values)] = stage.sweep.model_dump(by_alias=False, exclude_none=True).items()
     for value in values:
-        name = "-".join(filter(None, [stage.name, field.removesuffix("_tokens"), f"{value:.10g}"]))
-        change = {field: value}
+        name = f"{field.removesuffix('_tokens')}-{value:.10g}"
+        if stage.name:
+            name = f"{stage.name}-{name}"
+        update = {field: value}
         if field in Shape.model_fields:
-            change = {"workload": (stage.workload or Shape()).model_copy(update=change)}
-        yield stage.model_copy(update={**change, "name": name, "sweep": None})
+            update = {"workload": (stage.workload or Shape()).model_copy(update=update)}
+        yield stage.model_copy(update={**update, "name": name, "sweep": None})
 
 
-def _load_name(stage: Stage) -> str:
+def _default_name(stage: Stage) -> str:
     if stage.concurrency:
         return f"concurrency-{stage.concurrency}"
-    return f"rate-{stage.rate:g}" + ("" if stage.ramp_to is None else f"-to-{stage.ramp_to:g}")
+    if stage.ramp_to is None:
+        return f"rate-{stage.rate:g}"
+    return f"rate-{stage.rate:g}-to-{stage.ramp_to:g}"
 
 
 def expand_stages(load: Load) -> list[Stage]:
@@ -44,27 +51,29 @@ def expand_stages(load: Load) -> list[Stage]:
     if load.replay or load.search:
         return []
     stages: list[Stage] = []
-    taken: Counter[str] = Counter()
-    for written in load.stages or [Stage(concurrency=users) for users in (1, 4, 16)]:
-        for stage in _unroll(written):
-            name = stage.name or _load_name(stage)
-            while taken[name]:
-                taken[name] += 1
-                name = f"{name}.{taken[name]}"
-            taken[name] = 1
+    name_uses: Counter[str] = Counter()
+    for written in load.stages or [Stage(concurrency=users) for users in _DEFAULT_CONCURRENCIES]:
+        for stage in _expand_sweep(written):
+            name = stage.name or _default_name(stage)
+            while name_uses[name]:  # The second stage of a name becomes name.2.
+                name_uses[name] += 1
+                name = f"{name}.{name_uses[name]}"
+            name_uses[name] = 1
             stages.append(stage.model_copy(update={"name": name}))
     return stages
 
 
-def _runs_on(stage: Stage, following: Stage) -> bool:
-    ends_at = stage.rate if stage.ramp_to is None else stage.ramp_to
-    return ends_at is not None and ends_at == following.rate and (stage.ramp_to, following.ramp_to) != (None, None)
+def _joined_by_ramp(stage: Stage, following: Stage) -> bool:
+    if stage.ramp_to is None and following.ramp_to is None:
+        return False
+    end_rate = stage.rate if stage.ramp_to is None else stage.ramp_to
+    return end_rate is not None and end_rate == following.rate
 
 
 def first_stage_group(stages: list[Stage]) -> list[Stage]:
     """The first stage, and those that a ramp joins to it."""
     size = 1
-    while size < len(stages) and _runs_on(stages[size - 1], stages[size]):
+    while size < len(stages) and _joined_by_ramp(stages[size - 1], stages[size]):
         size += 1
     return stages[:size]
 
@@ -74,22 +83,30 @@ def _max_turns(workload: Workload, stage: Stage) -> int:
     return max(conversation.turns if conversation else 1 for conversation in conversations)
 
 
-def _requests(workload: Workload, stage: Stage) -> int:
-    """0 for a timed closed loop, where the server's speed decides."""
-    return (stage.requests or round(mean_rate(stage) * (length_s(stage) or 0))) * _max_turns(workload, stage)
+def _planned_requests(workload: Workload, stage: Stage) -> int:
+    """0 for a concurrency stage with a duration, where the server's speed decides the number."""
+    arrivals = stage.requests or round(mean_rate(stage) * (length_s(stage) or 0))
+    return arrivals * _max_turns(workload, stage)
 
 
 def limit_violations(stages: list[Stage], warmup_s: float, workload: Workload) -> Iterator[str]:
-    """What is past a limit. Requests are limited for each stage group, whose records are held until it ends."""
-    limit = f"the limit is {MAX_REQUESTS:,}, counting every turn"
+    """A message for each limit that is exceeded.
+
+    Requests are limited for each stage group, because a group's records are held in memory until it ends.
+    """
     for stage in stages:
-        if (seconds := length_s(stage) or 0) > LONGEST_S:
+        seconds = length_s(stage) or 0
+        if seconds > LONGEST_S:
             yield f"stage {stage.name} would take {seconds / 3600:,.1f}h; the limit is 24h, so shorten it"
+    limit = f"the limit is {MAX_REQUESTS:,}, counting every turn"
     while stages:
         stage_group = first_stage_group(stages)
-        first, stages = stage_group[0], stages[len(stage_group) :]
-        if (count := sum(_requests(workload, stage) for stage in stage_group)) > MAX_REQUESTS:
-            joined = ", with the stages that a ramp joins to it," * (len(stage_group) > 1)
-            yield f"stage {first.name}{joined} would send {count:,} requests; {limit}, so shorten it"
-        if (count := round((first.rate or 0) * warmup_s) * _max_turns(workload, first)) > MAX_REQUESTS:
-            yield f"the warm-up of stage {first.name} would send {count:,} requests; {limit}, so shorten load.warmup"
+        first = stage_group[0]
+        measured = sum(_planned_requests(workload, stage) for stage in stage_group)
+        if measured > MAX_REQUESTS:
+            joined = ", with the stages that a ramp joins to it," if len(stage_group) > 1 else ""
+            yield f"stage {first.name}{joined} would send {measured:,} requests; {limit}, so shorten it"
+        warmup = round((first.rate or 0) * warmup_s) * _max_turns(workload, first)
+        if warmup > MAX_REQUESTS:
+            yield f"the warm-up of stage {first.name} would send {warmup:,} requests; {limit}, so shorten load.warmup"
+        stages = stages[len(stage_group) :]

@@ -13,6 +13,7 @@ from latbench.spec.workload import ExtraBody, ModelName
 Port = Annotated[int, Field(ge=1, le=65535)]
 Variable = Annotated[str, Field(max_length=128, pattern="^[A-Za-z_][A-Za-z0-9_]*$")]
 Money = Annotated[float, Field(ge=0, le=1e6)]
+_RESERVED_HEADERS = {"content-length", "transfer-encoding", "accept-encoding", "connection", "upgrade"}
 
 
 class InCluster(Model):
@@ -23,11 +24,11 @@ class InCluster(Model):
     port: Port | None = None
     """The port of the API. Default: the only port, or the one named http, or else 8000."""
     scheme: Literal["http", "https"] = "http"
-    """Whether the server speaks TLS."""
+    """https if the server uses TLS."""
 
 
 class Credential(Model):
-    """A value that stays out of the manifest."""
+    """A secret value, which is kept outside the manifest."""
 
     rules = (exactly_one("secret_key_ref", "env"),)
     secret_key_ref: KeyRef | None = None
@@ -49,13 +50,13 @@ class Header(Model):
 
     @field_validator("name")
     @classmethod
-    def _leave_framing_alone(cls, name: str) -> str:
-        if name.lower() in {"content-length", "transfer-encoding", "accept-encoding", "connection", "upgrade"}:
+    def _refuse_reserved_name(cls, name: str) -> str:
+        if name.lower() in _RESERVED_HEADERS:
             raise ValueError(f"latbench sets the header {name} itself; remove it")
         return name
 
     @model_validator(mode="after")
-    def _keep_secrets_out(self, info: ValidationInfo) -> Self:
+    def _refuse_literal_secret(self, info: ValidationInfo) -> Self:
         if is_new(info) and self.value and masked_value(self.name, self.value) != self.value:
             raise ValueError(f"the value of {self.name} would be stored with the result; use valueFrom, or apiKey")
         return self
@@ -97,23 +98,23 @@ class Target(Model):
     service: InCluster | None = None
     """A Service, reached through its cluster address as other clients reach it."""
     deployment: InCluster | None = None
-    """A Deployment, whose ready pods are addressed directly and evenly."""
+    """A Deployment. Requests go straight to its ready pods, and are spread evenly over them."""
     url: Annotated[str, Field(max_length=2048, pattern="^https?://[!-~]+$")] | None = None
     """A gateway, router or hosted API, with or without /v1. A path prefix and a query string are kept."""
     vllm: Vllm | None = None
     """A vLLM server that the operator starts, measures and removes. In a cluster only."""
     pod_selector: Annotated[dict[str, str], Field(min_length=1, max_length=16)] | None = None
-    """Labels of the pods behind url, which give the server metrics."""
+    """Labels of the pods behind url. With them, latbench can read the server's own metrics."""
     model: ModelName | None = None
     """The model to ask for. Default: the one model that the server lists."""
     api_key: Credential | None = None
-    """The key, sent as a bearer token."""
+    """The API key. It is sent as a bearer token."""
     headers: Annotated[list[Header], Field(max_length=16)] | None = None
-    """More HTTP headers."""
+    """More HTTP headers to send with every request."""
     ca: CertificateAuthority | None = None
     """A private certificate authority. TLS is always verified."""
     extra_body: ExtraBody | None = None
-    """Fields added to each request to this target, over the workload's."""
+    """Fields added to each request to this target. They override those of the workload."""
     price: Price | None = None
     """What the target costs."""
 
@@ -124,7 +125,7 @@ class Target(Model):
 
     @field_validator("url")
     @classmethod
-    def _name_a_host(cls, url: str | None, info: ValidationInfo) -> str | None:
+    def _check_url(cls, url: str | None, info: ValidationInfo) -> str | None:
         if url is None:
             return None
         parts = urlsplit(url)
@@ -132,7 +133,7 @@ class Target(Model):
             raise ValueError("a password or key in the URL would be stored with the result; use apiKey or headers")
         try:
             is_address = parts.hostname and parts.port != 0
-        except ValueError:  # Its message quotes the port, which may be the start of a password.
+        except ValueError:  # Python's message would quote the port, which may be the start of a password.
             is_address = False
         if not is_address:
             raise ValueError("write a URL such as https://llm.example.com/v1")

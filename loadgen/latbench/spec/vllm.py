@@ -1,4 +1,4 @@
-"""A vLLM server that the operator starts, measures and removes."""
+"""The spec of a managed server: a vLLM server that the operator starts, measures and removes."""
 
 from typing import Annotated, ClassVar
 
@@ -9,11 +9,11 @@ from latbench.spec.base import Duration, FreeForm, KeyRef, Model, ObjectName, ex
 from latbench.spec.workload import ModelName
 
 IMAGE = VLLM_LAUNCH.image
-Words = Annotated[str, Field(max_length=4096)]
+Argument = Annotated[str, Field(max_length=4096)]
 
 
 class TokenSource(Model):
-    """A token that stays out of the manifest."""
+    """A token, which is kept outside the manifest."""
 
     secret_key_ref: KeyRef
     """The Secret that holds it."""
@@ -34,16 +34,20 @@ class Vllm(Model):
     model: Annotated[ModelName, Field(pattern="^[^-]")] | None = None
     """The model to serve: a Hugging Face name, or a path in the pod."""
     from_deployment: ObjectName | None = None
-    """A Deployment whose current pod template is copied at each run, without its labels. Other fields amend it."""
-    image: Annotated[str, Field(min_length=1, max_length=512)] | None = None
-    """The server's image. Default: the Deployment's, or else vllm/vllm-openai:v0.36.0."""
+    """A Deployment whose current pod template is copied for each run, without its labels.
+
+    The other fields change the copy.
+    """
+    image: Annotated[str, Field(min_length=1, max_length=512)] | None = Field(
+        default=None, description=f"The server's image. Default: the Deployment's, or else {VLLM_LAUNCH.image}."
+    )
     gpus: Annotated[int, Field(ge=1, le=64)] | None = None
-    """GPUs for each replica. Tensor parallelism follows, unless args set a parallel size. Default: 1."""
+    """GPUs for each replica. It also sets the tensor parallel size, unless args set a parallel size. Default: 1."""
     gpu_resource: Annotated[str, Field(max_length=253, pattern="^[-a-z0-9.]+/[-A-Za-z0-9_.]+$")] | None = None
     """The extended resource that gpus counts, such as amd.com/gpu or a MIG profile. Default: nvidia.com/gpu."""
     replicas: Annotated[int, Field(ge=1, le=32)] = 1
     """How many servers share the load."""
-    args: Annotated[list[Words], Field(max_length=64)] | None = None
+    args: Annotated[list[Argument], Field(max_length=64)] | None = None
     """More arguments for `vllm serve`, such as --quantization=fp8."""
     env: Annotated[list[FreeForm], Field(max_length=64)] | None = None
     """Environment variables, written as in a container."""
@@ -52,12 +56,12 @@ class Vllm(Model):
     model_cache: ModelCache | None = None
     """Where models are cached. Default: the pod's own disk, so each run downloads the model."""
     node_selector: Annotated[dict[str, str], Field(max_length=16)] | None = None
-    """Labels of the GPU pool. It replaces the Deployment's selector and node affinity."""
+    """Labels of the GPU nodes to run on. They replace the Deployment's selector and node affinity."""
     tolerations: Annotated[list[FreeForm], Field(max_length=16)] | None = None
     """Tolerations, written as in a pod. The taint named after gpuResource is always tolerated."""
     pod_template: FreeForm | None = None
-    """A partial pod template laid over the server's pods. The container is named vllm."""
+    """A partial pod template that is merged into the server's pods. The container is named vllm."""
     scheduling_timeout: Duration = Duration("15m")
     """How long to wait for a node, as when a pool scales up from zero. Waiting for another target does not count."""
     startup_timeout: Duration = Duration("30m")
-    """How long pulling the image may take, and then how long loading the model may."""
+    """How long pulling the image may take. Loading the model may then take as long again."""

@@ -1,4 +1,4 @@
-"""What the requests hold."""
+"""The spec of the workload: what the requests contain."""
 
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -25,7 +25,8 @@ Tokens = Annotated[int, Field(ge=1, le=MAX_TOKENS, strict=True)]
 Weight = Annotated[float, Field(gt=0, le=1e9)]
 ModelName = Annotated[str, Field(min_length=1, max_length=256)]
 TimeUnit = Literal["Seconds", "Milliseconds", "Microseconds", "Nanoseconds"]
-_OWNED = {
+# The request fields that extraBody may not set, each with what to do instead.
+_RESERVED_FIELDS = {
     "model": "set the target's model",
     "messages": "use workload.dataset",
     "prompt": "use workload.dataset",
@@ -36,13 +37,13 @@ _OWNED = {
 }
 
 
-def _leave_owned_fields(body: FreeForm) -> FreeForm:
-    for field in body.keys() & _OWNED.keys():
-        raise ValueError(f"remove {field}: {_OWNED[field]}")
+def _refuse_reserved_fields(body: FreeForm) -> FreeForm:
+    for field in body.keys() & _RESERVED_FIELDS.keys():
+        raise ValueError(f"remove {field}: {_RESERVED_FIELDS[field]}")
     return body
 
 
-ExtraBody = Annotated[FreeForm, AfterValidator(_leave_owned_fields)]
+ExtraBody = Annotated[FreeForm, AfterValidator(_refuse_reserved_fields)]
 
 
 class WeightedValue(Model):
@@ -54,23 +55,29 @@ class WeightedValue(Model):
     """Its share, relative to the other weights."""
 
 
+def _has_its_parameters(lengths: "Distribution") -> bool:
+    given = {field for field in ("mean", "stddev", "values") if getattr(lengths, field) is not None}
+    if lengths.distribution == "Uniform":
+        return not given and lengths.max is not None
+    if lengths.distribution == "Weighted":
+        return given == {"values"}
+    return given == {"mean", "stddev"}
+
+
 class Distribution(Model):
     """A distribution of lengths in tokens."""
 
+    # A length is a number or a mapping, so the CRD gives it no type, and these rules hold in Python only.
     rules = (
         Rule(
             "Uniform takes min and max, Normal and LogNormal take mean and stddev, and Weighted takes values",
-            "true",
-            lambda self: (
-                {field for field in ("mean", "stddev", "values") if getattr(self, field) is not None}
-                == {"Uniform": set(), "Weighted": {"values"}}.get(self.distribution, {"mean", "stddev"})
-                and (self.distribution != "Uniform" or self.max is not None)
-            ),
+            cel="true",
+            holds=_has_its_parameters,
         ),
-        Rule("min must not exceed max", "true", lambda self: self.min <= (self.max or MAX_TOKENS)),
+        Rule("min must not exceed max", cel="true", holds=lambda lengths: lengths.min <= (lengths.max or MAX_TOKENS)),
     )
     distribution: Literal["Uniform", "Normal", "LogNormal", "Weighted"]
-    """The shape."""
+    """The kind of distribution."""
     mean: Annotated[float, Field(ge=1, le=MAX_TOKENS)] | None = None
     """The mean length, for Normal and LogNormal."""
     stddev: Annotated[float, Field(ge=0, le=MAX_TOKENS)] | None = None
@@ -93,16 +100,16 @@ Length = Annotated[
 
 
 class SharedPrefix(Model):
-    """Prompts that start alike, so that the prefix cache can serve the start."""
+    """A prefix that prompts share, so that the server's prefix cache can serve it."""
 
     tokens: Tokens
-    """The length of the shared start. It is part of promptTokens."""
+    """The length of the prefix. It is part of promptTokens."""
     groups: Annotated[int, Field(ge=1, le=100_000)] = 1
-    """How many different starts there are. Each request draws one."""
+    """How many different prefixes there are. Each request gets one at random."""
 
 
 class Conversation(Model):
-    """Several turns, each carrying the server's earlier replies. Rates and counts then count conversations."""
+    """Several requests in turn, each containing the earlier replies. A stage's load then counts conversations."""
 
     turns: Annotated[int, Field(ge=1, le=50)]
     """Requests per conversation. With a dataset, at most the row's user turns."""
@@ -136,32 +143,37 @@ class File(Model):
 
     def location(self, folder: Path) -> str | None:
         """The URL, or the path as seen from the manifest's folder. None for a file in a cluster."""
-        return str(folder / Path(self.path).expanduser()) if self.path else self.url
+        if self.path:
+            return str(folder / Path(self.path).expanduser())
+        return self.url
 
 
 class Dataset(File):
     """Prompts from a file: plain text, or CSV, JSON, JSONL or Parquet with prompts, messages or turns."""
 
     verbatim: bool = False
-    """Send the prompts unchanged. By default six unique words lead each, so that a reused row misses the cache."""
+    """Whether prompts are sent unchanged.
+
+    Otherwise each gets six unique words in front, so that a row that is used again misses the prefix cache.
+    """
 
 
 class TraceFile(File):
     """Recorded arrivals and lengths, as CSV, JSON, JSONL or Parquet."""
 
     time_unit: TimeUnit | None = None
-    """The unit of times that are numbers. Default: the format's own. A file that leaves it in doubt is refused."""
+    """The unit of numeric times. Default: that of the trace's format. It must be set where the unit is unclear."""
 
 
 class Shape(Model):
-    """The make-up of requests. A field that is unset is inherited from the workload."""
+    """What some of the requests contain. A field that is unset is inherited from the workload."""
 
     prompt_tokens: Length | None = None
     """Prompt length as the server counts it, chat template included: a number or a distribution. Default: 800."""
     output_tokens: Length | None = None
     """Reply length: a number or a distribution. Default: a dataset row's own, or else 100."""
     shared_prefix: SharedPrefix | None = None
-    """A start that prompts share. By default they differ from their first token."""
+    """A prefix that prompts share. Default: none, so prompts differ from their first token on."""
     conversation: Conversation | None = None
     """Makes each request the first turn of a conversation."""
     extra_body: ExtraBody | None = None
@@ -178,11 +190,11 @@ class RequestClass(Shape):
     model: ModelName | None = None
     """The model or LoRA adapter to ask for. Default: the target's."""
     objectives: Objectives | None = None
-    """Objectives for this class alone, beside the benchmark's."""
+    """Objectives for this class alone, in addition to the benchmark's."""
 
 
 class Workload(Shape):
-    """What the requests hold."""
+    """What the requests contain."""
 
     rules = (at_most_one("dataset", "prompt_tokens"), at_most_one("dataset", "shared_prefix"), unique_names("mix"))
     api: Literal["Chat", "Completions"] = "Chat"
@@ -192,7 +204,7 @@ class Workload(Shape):
     dataset: Dataset | None = None
     """Prompts from a file, in place of synthetic ones. A class or stage that sets promptTokens stays synthetic."""
     mix: Annotated[list[RequestClass], Field(min_length=1, max_length=8)] | None = None
-    """Classes of request that are sent side by side."""
+    """Several classes of request, which are sent mixed and reported one by one."""
 
     def request_classes(self, stage_overrides: Shape | None) -> list[RequestClass]:
         """Each class with its inherited fields filled in. A stage overrides a class, and a class the workload.
