@@ -1,4 +1,4 @@
-"""Times each command on an input and on one ten times larger, and writes the table of docs/reference/limits.md.
+"""Times each command on an input and on one ten times larger, and writes the table of docs/contributing/studies.md.
 
 PYTHONPATH=tests python -m bench.commands_study [WORD...]    # with words: only the rows that hold one, and no writing
 """
@@ -191,7 +191,7 @@ def main(wanted):
                 table.append([command, f"{size:,} / {10 * size:,} {unit}" if size else "", *map(" / ".join, figures)])
                 print(*table[-1], sep=" | ", flush=True)
     if not wanted:
-        fill("commands", table, ROOT / "docs/reference/limits.md")
+        fill("commands", table, ROOT / "docs/contributing/studies.md")
 
 
 if __name__ == "__main__":
