@@ -44,3 +44,16 @@ def follow(script, folder, env=None):
     """Runs the lines in a shell, up to the first that fails."""
     options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
     return subprocess.run(["bash", "-e", "-o", "pipefail", "-c", script], cwd=folder, env=env, **options)
+
+
+def _wording(line):
+    """A line of output without what varies between runs: measured numbers, and so the widths of columns."""
+    without_numbers = re.sub(r"\b\d[\d,.]*", "0", line)
+    return " ".join(re.sub("─+", "─", without_numbers).split())
+
+
+def missing_lines(shown, printed):
+    """The lines that a page shows and the command did not print in that order. `...` stands for omitted lines."""
+    remaining = map(_wording, printed.splitlines())
+    lines = [line for line in shown.splitlines() if line.strip() not in ("", "...")]
+    return [line for line in lines if _wording(line) not in remaining]
