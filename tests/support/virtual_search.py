@@ -7,7 +7,15 @@ import math
 
 import numpy as np
 
-from latbench.capacity.evidence import QUEUE, Outcome, Probe, Series, clearly_failed, latency_margin, queue_margin
+from latbench.capacity.evidence import (
+    QUEUE,
+    ObjectiveSamples,
+    Probe,
+    ProbeOutcome,
+    clearly_failed,
+    latency_margin,
+    queue_margin,
+)
 from latbench.capacity.finding import capacity_of
 from latbench.capacity.search import next_probe
 from latbench.spec.objective import samples_needed
@@ -43,16 +51,16 @@ def run_probe(probe, serve, objective, rng, abandon=True):
 
     def seen_by(at_s):
         ended = ended_s <= at_s
-        series = [Series(*objective[1:], figures[objective[0]][ended])] if objective else []
-        return series, queue_margin(sent_s[ended], took_s[ended]) if by_rate else None
+        samples = [ObjectiveSamples(*objective[1:], figures[objective[0]][ended])] if objective else []
+        return samples, queue_margin(sent_s[ended], took_s[ended]) if by_rate else None
 
     looks_s = [start_s + share * seconds for share in (0.1, 0.2, 0.35, 0.5, 0.7)] if abandon and by_rate else []
     stop_s = next((at_s for at_s in looks_s if clearly_failed(probe.requests, *seen_by(at_s))), ended_s.max())
-    series, queue = seen_by(stop_s)
-    margins = {objective[0]: latency_margin(series[0])} if objective else {}
+    samples, queue = seen_by(stop_s)
+    margins = {objective[0]: latency_margin(samples[0])} if objective else {}
     margins |= {QUEUE: queue} if queue else {}
     enough = not objective or probe.requests >= samples_needed(objective[1])
-    return Outcome(probe, margins, float(took_s.mean()), float(stop_s), enough)
+    return ProbeOutcome(probe, margins, float(took_s.mean()), float(stop_s), enough)
 
 
 def run_search(search, outcome_of):

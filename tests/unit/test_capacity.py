@@ -10,8 +10,8 @@ from latbench.capacity.evidence import (
     ERRORS,
     QUEUE,
     Margin,
-    Outcome,
-    Series,
+    ObjectiveSamples,
+    ProbeOutcome,
     clearly_failed,
     latency_margin,
     queue_margin,
@@ -48,7 +48,7 @@ def exact(capacity, latency_s=0.5, valid=lambda probe: True):
         per_s = probe.level if probe.by == "Rate" else probe.level / latency_s
         margins = {"p95 TTFT": Margin(excess, 0, excess > 0, 0.05)}
         load_s = probe.warmup_s + probe.requests / per_s
-        return Outcome(probe, margins, latency_s, load_s, probe.requests >= 59, valid(probe))
+        return ProbeOutcome(probe, margins, latency_s, load_s, probe.requests >= 59, valid(probe))
 
     return outcome_of
 
@@ -136,7 +136,7 @@ def test_any_history_ends_in_a_capacity_that_rests_on_a_valid_passing_probe(by):
             for name in names
         }
         latency_s, load_s = 10 ** draw.uniform(-4, 3), draw.uniform(0, 100)
-        return Outcome(probe, margins, latency_s, load_s, draw.random() < 0.7, draw.random() > invalid)
+        return ProbeOutcome(probe, margins, latency_s, load_s, draw.random() < 0.7, draw.random() > invalid)
 
     for _ in range(400):
         failing, invalid = draw.choice([0, 0.05, 0.3]), draw.choice([0, 0.1, 0.5])
@@ -171,7 +171,7 @@ def test_random_verdicts_end_the_search_within_its_limits(seed):
     def outcome_of(probe):
         excess = rng.normal(-0.2)
         margins = {"p99 E2E": Margin(excess, rng.random() / 10, excess > 0, 0.01)}
-        return Outcome(probe, margins, 10 ** rng.uniform(-3, 1), 1, rng.random() < 0.8, rng.random() < 0.9)
+        return ProbeOutcome(probe, margins, 10 ** rng.uniform(-3, 1), 1, rng.random() < 0.8, rng.random() < 0.9)
 
     search = Search(by=rng.choice(["Rate", "Concurrency"]).item(), max=rng.choice([1, 3.7, 5000]), tolerance=0.3)
     found, history = run_search(search, outcome_of)
@@ -187,7 +187,7 @@ def test_a_queue_is_called_growing_only_under_overload(load, alarms):
 
 def test_a_probe_is_abandoned_only_when_no_later_request_could_save_it():
     def slow(count):
-        return [Series(95, 100, np.full(count, math.inf))]
+        return [ObjectiveSamples(95, 100, np.full(count, math.inf))]
 
     assert not clearly_failed(1000, slow(51), None)
     assert clearly_failed(1000, slow(110), None)
@@ -208,12 +208,12 @@ def test_an_interrupted_search_reports_its_passes_as_a_bound_and_says_how_sure_i
 
 
 def test_a_rare_class_s_probe_is_abandoned_by_its_own_share():
-    assert clearly_failed(1000, [Series(95, 100, np.full(13, math.inf), share=0.1)], None)
+    assert clearly_failed(1000, [ObjectiveSamples(95, 100, np.full(13, math.inf), share=0.1)], None)
 
 
 @pytest.mark.parametrize(("count", "slow", "failed"), [(16, 1, False), (16, 3, False), (16, 4, True), (60, 4, True)])
 def test_a_probe_with_too_few_samples_fails_only_beyond_chance(count, slow, failed):
-    assert latency_margin(Series(95, 100, np.where(np.arange(count) < slow, 200.0, 50))).failed == failed
+    assert latency_margin(ObjectiveSamples(95, 100, np.where(np.arange(count) < slow, 200.0, 50))).failed == failed
 
 
 def test_a_narrow_pass_in_the_longest_probe_is_bounded_by_a_sure_pass_below_it():

@@ -40,7 +40,7 @@ class Margin(NamedTuple):
     """The share of requests that decide the figure."""
 
 
-class Outcome(NamedTuple):
+class ProbeOutcome(NamedTuple):
     probe: Probe
     margins: Mapping[str, Margin]
     latency_s: float
@@ -56,7 +56,7 @@ class Outcome(NamedTuple):
         return self.valid and not any(margin.failed for margin in self.margins.values())
 
 
-class Series(NamedTuple):
+class ObjectiveSamples(NamedTuple):
     """One objective's figure for each request, in the order sent. A failure is infinitely slow."""
 
     percentile: float
@@ -71,21 +71,21 @@ class Series(NamedTuple):
         return self.share * (1 - self.percentile / 100)
 
 
-def latency_margin(series: Series) -> Margin:
+def latency_margin(samples: ObjectiveSamples) -> Margin:
     """The logarithm of the percentile over its limit."""
     # Neighbouring requests wait in the same queue, so only long runs of them are independent.
-    parts = [series.values_ms, *np.array_split(series.values_ms, min(_BATCHES, len(series.values_ms)))]
-    ranks = [rank_of(series.percentile, len(part)) - 1 for part in parts]
+    parts = [samples.values_ms, *np.array_split(samples.values_ms, min(_BATCHES, len(samples.values_ms)))]
+    ranks = [rank_of(samples.percentile, len(part)) - 1 for part in parts]
     found_ms = np.array([np.partition(part, rank)[rank] for part, rank in zip(parts, ranks, strict=True)])
-    whole, *batches = np.log(np.clip(found_ms / max(series.max_ms, 1e-9), 0.001, 10)).tolist()
+    whole, *batches = np.log(np.clip(found_ms / max(samples.max_ms, 1e-9), 0.001, 10)).tolist()
     standard_error = float(np.std(batches)) / math.sqrt(max(1, len(batches) - 1))
-    failed, count = bool(found_ms[0] > series.max_ms), len(series.values_ms)
-    if count < samples_needed(series.percentile):
+    failed, count = bool(found_ms[0] > samples.max_ms), len(samples.values_ms)
+    if count < samples_needed(samples.percentile):
         # Of so few, one slow request is the percentile. To fail on it would send the search down to loads at which
         # samples take hours to come, so it takes more of them than chance explains.
-        allowed = count * (1 - series.percentile / 100)
-        failed &= bool(np.count_nonzero(series.values_ms > series.max_ms) > allowed + SIGMAS * math.sqrt(allowed))
-    return Margin(whole, standard_error, failed, max(0.001, series.tail))
+        allowed = count * (1 - samples.percentile / 100)
+        failed &= bool(np.count_nonzero(samples.values_ms > samples.max_ms) > allowed + SIGMAS * math.sqrt(allowed))
+    return Margin(whole, standard_error, failed, max(0.001, samples.tail))
 
 
 def error_margin(failed: int, sent: int, max_error_rate: float) -> Margin:
@@ -107,7 +107,7 @@ def queue_margin(sent_s: Floats, took_s: Floats) -> Margin:
     return Margin(trend, standard_error, failed=trend > 1.5 * standard_error)
 
 
-def clearly_failed(planned: int, objectives: Iterable[Series], queue: Margin | None) -> bool:
+def clearly_failed(planned: int, objectives: Iterable[ObjectiveSamples], queue: Margin | None) -> bool:
     """Whether a probe of `planned` requests is not worth finishing, given those that have ended."""
     return (queue is not None and queue.excess > 5 * queue.standard_error) or any(
         np.count_nonzero(each.values_ms > each.max_ms) > 2 + 2 * planned * each.tail for each in objectives

@@ -4,13 +4,13 @@ import math
 from collections.abc import Sequence
 
 from latbench.capacity.bracket import distance
-from latbench.capacity.evidence import Outcome
+from latbench.capacity.evidence import ProbeOutcome
 from latbench.capacity.search import bracket_of
 from latbench.result.capacity import Capacity, Limit
 from latbench.result.formatting import rate_unit
 from latbench.spec.search import By, Search
 
-_CAVEATS: dict[Limit, str] = {
+_LIMIT_MESSAGES: dict[Limit, str] = {
     "Server": "",
     "Cap": "; that is the cap (load.search.max, or the administrator's), so the server may take more",
     "Client": "; the load generator could not measure {load} validly",
@@ -28,10 +28,10 @@ def _share(uncertainty: float) -> float:
     return round(math.expm1(min(5, uncertainty)), 3)
 
 
-def capacity_of(search: Search, history: Sequence[Outcome], limit: Limit, converses: bool = False) -> Capacity:
-    def load(outcome: Outcome) -> str:
+def capacity_of(search: Search, history: Sequence[ProbeOutcome], limit: Limit, has_turns: bool = False) -> Capacity:
+    def load(outcome: ProbeOutcome) -> str:
         level = outcome.probe.level
-        return f"{level:g} {rate_unit(converses)}" if outcome.probe.by == "Rate" else f"concurrency {level:g}"
+        return f"{level:g} {rate_unit(has_turns)}" if outcome.probe.by == "Rate" else f"concurrency {level:g}"
 
     by = search.by if bracket_of(history, "Concurrency").low else "Concurrency"
     bracket = bracket_of(history, by)
@@ -57,7 +57,7 @@ def capacity_of(search: Search, history: Sequence[Outcome], limit: Limit, conver
         found.first_failing = high.probe.level if by == search.by else None
         found.binding = bracket.binding(high)
         message += f"; {load(high)} fails on {found.binding}"
-    found.message = message + _CAVEATS[limit].format(load="a higher load" if low else "any load")
+    found.message = message + _LIMIT_MESSAGES[limit].format(load="a higher load" if low else "any load")
     if limit == "Client" and bracket.high and bracket.high.fault:
         found.message += f" (at {load(bracket.high)}, {bracket.high.fault})"
     return found

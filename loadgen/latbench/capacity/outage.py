@@ -1,16 +1,22 @@
 """Signs that a probe met an outage, which says nothing about the server's capacity."""
 
-import re
-
 import numpy as np
 
 from latbench.analysis.group_run import GroupRun, ends_s
 from latbench.analysis.records import Records
+from latbench.reasons import ErrorKind, http_error_kind
 
 MIN_SILENCE_S = 1.0
 _SILENCE_IN_USUAL_WAITS = 3
 _STEP_S = 0.1
-_UNAVAILABLE = re.compile(r"ConnectFailed|Disconnected|TLS|Timeout|ErrorEvent|HTTP (404|5\d\d)")
+_OUTAGE_ERROR_KINDS = {
+    ErrorKind.CONNECT_FAILED,
+    ErrorKind.DISCONNECTED,
+    ErrorKind.TLS,
+    ErrorKind.TIMEOUT,
+    ErrorKind.ERROR_EVENT,
+    *(http_error_kind(status) for status in (404, *range(500, 600))),
+}
 """Some gateways answer 404 while they have no ready backend."""
 
 
@@ -20,7 +26,7 @@ def outage_errors(group_run: GroupRun) -> dict[str, str]:
         kind: example
         for kinds in group_run.record_store.errors.values()
         for kind, (_, example) in kinds.items()
-        if _UNAVAILABLE.fullmatch(kind)
+        if kind in _OUTAGE_ERROR_KINDS
     }
 
 

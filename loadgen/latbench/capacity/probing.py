@@ -13,9 +13,9 @@ from latbench.capacity.evidence import (
     ERRORS,
     QUEUE,
     Margin,
-    Outcome,
+    ObjectiveSamples,
     Probe,
-    Series,
+    ProbeOutcome,
     clearly_failed,
     error_margin,
     latency_margin,
@@ -24,7 +24,9 @@ from latbench.capacity.evidence import (
 from latbench.capacity.finding import capacity_of, stage_name
 from latbench.capacity.search import MAX_LEVEL, next_probe
 from latbench.driver import RunConfig
+from latbench.latency import LATENCIES
 from latbench.plan.request_classes import all_classes, has_conversations
+from latbench.reasons import ProblemKind, VerdictReason
 from latbench.result.capacity import Capacity
 from latbench.result.formatting import percentile_name
 from latbench.result.stage import Problem, StageResult
@@ -34,42 +36,42 @@ from latbench.spec.search import Search
 from latbench.verdict.rules import stage_failures
 
 RunStage = Callable[[Stage, float, Callable[[GroupRun, float], Problem | None]], tuple[GroupRun, StageResult]]
-"""Runs a stage on a drained server, after so many seconds of warm-up and under an umpire."""
+"""Runs a stage on a drained server. It is given the seconds of warm-up, and a check that may stop it early."""
 
 
-def find_capacity(search: Search, assignment: RunConfig, run: RunStage) -> Iterator[Capacity]:
+def find_capacity(search: Search, run_config: RunConfig, run: RunStage) -> Iterator[Capacity]:
     """Before each probe, what stands if the search is interrupted there; and last, what it found."""
-    converses = has_conversations(assignment.spec)
-    search = search.model_copy(update={"max": min(search.max or MAX_LEVEL, _allowed_level(search, assignment))})
-    history: list[Outcome] = []
+    has_turns = has_conversations(run_config.spec)
+    search = search.model_copy(update={"max": min(search.max or MAX_LEVEL, _allowed_level(search, run_config))})
+    history: list[ProbeOutcome] = []
     while isinstance(probe := next_probe(search, history), Probe):
-        yield capacity_of(search, history, "Interrupted", converses)
+        yield capacity_of(search, history, "Interrupted", has_turns)
         name = stage_name(len(history) + 1, probe.by, probe.level)
         stage = Stage.model_validate({"name": name, probe.by.lower(): probe.level, "requests": probe.requests})
         left_s = search.time_limit.seconds - sum(outcome.load_s for outcome in history)
-        warmup_s = probe.warmup_s if history else min(assignment.spec.load.warmup.seconds, left_s / 4)
+        warmup_s = probe.warmup_s if history else min(run_config.spec.load.warmup.seconds, left_s / 4)
         early_stop = _ProbeEarlyStop(left_s)
         group_run, result = run(stage, warmup_s, early_stop)
         load_s = early_stop.discarded_s + result.window.drained - group_run.origin
-        if any(problem.kind == "TimeLimit" for problem in result.problems):
-            found = capacity_of(search, history, "Budget", converses)
+        if result.has_problem(ProblemKind.TIME_LIMIT):
+            found = capacity_of(search, history, "Budget", has_turns)
             yield found.model_copy(update={"probes": found.probes + 1, "load_seconds": found.load_seconds + load_s})
             return
         history.append(_outcome(probe, group_run, result, load_s))
         if (queue := history[-1].margins.get(QUEUE)) and queue.failed:
             message = f"the queue was growing: latency rose by {queue.excess * 1000:.3g} ms each second"
-            result.problems.append(Problem(kind="QueueGrowing", effect="Failed", message=message))
-    yield capacity_of(search, history, probe, converses)
+            result.problems.append(Problem.of(ProblemKind.QUEUE_GROWING, message))
+    yield capacity_of(search, history, probe, has_turns)
 
 
-def _allowed_level(search: Search, assignment: RunConfig) -> float:
+def _allowed_level(search: Search, run_config: RunConfig) -> float:
     """The administrator's cap on the rate counts every turn, while a probe's rate counts conversations."""
     if search.by == "Concurrency":
-        return assignment.most_concurrency or MAX_LEVEL
-    if not assignment.most_rate:
+        return run_config.most_concurrency or MAX_LEVEL
+    if not run_config.most_rate:
         return MAX_LEVEL
-    turns = max(shape.conversation.turns if shape.conversation else 1 for shape in all_classes(assignment.spec))
-    return assignment.most_rate / turns
+    turns = max(shape.conversation.turns if shape.conversation else 1 for shape in all_classes(run_config.spec))
+    return run_config.most_rate / turns
 
 
 class _ProbeEarlyStop:
@@ -87,18 +89,18 @@ class _ProbeEarlyStop:
                 self.discarded_s += float(ends_s(self._group_run.record_store.records).max(initial=0))
             self._group_run, self._seen = group_run, 0
         if self.discarded_s + at_s > 1.1 * self._left_s:  # A closed loop's length is only an estimate.
-            return Problem(kind="TimeLimit", effect="Failed", message="stopped at load.search.timeLimit")
+            return Problem.of(ProblemKind.TIME_LIMIT, "stopped at load.search.timeLimit")
         # Looking only after each 5% more requests keeps the work in proportion to the probe.
         if group_run.record_store.count <= 1.05 * self._seen:
             return None
         self._seen, records = group_run.record_store.count, _ended(group_run)
-        objectives = [series for _, series in _series(group_run, records)]
+        objectives = [samples for _, samples in _samples(group_run, records)]
         planned = _turns(group_run) * (group_run.stages[0].requests or 0)
         # Over the first few requests, a burst of arrivals looks like an overload.
         queue = _queue(group_run, records) if len(records) > planned / 10 else None
         if clearly_failed(planned, objectives, queue):
             message = "the search abandoned this probe once it had clearly failed, and cut off its open requests"
-            return Problem(kind="Abandoned", effect="Failed", message=message)
+            return Problem.of(ProblemKind.ABANDONED, message)
         return None
 
 
@@ -115,20 +117,22 @@ def _ended(group_run: GroupRun) -> Records:
 
 def _objectives(group_run: GroupRun) -> Iterator[tuple[str, Objective, int | None]]:
     """Each objective's name, and the class of requests that it is for."""
-    classes = [(shape.name, shape.objectives, kind) for kind, shape in enumerate(group_run.spec.workload.mix or [])]
-    for part, objectives, kind in ((None, group_run.spec.objectives, None), *classes):
-        for goal in objectives or []:
-            yield f"{percentile_name(goal.metric, goal.percentile, part)} within {goal.max}", goal, kind
+    for goal in group_run.spec.objectives or []:
+        yield f"{percentile_name(goal.metric, goal.percentile, None)} within {goal.max}", goal, None
+    for class_index, request_class in enumerate(group_run.spec.workload.mix or []):
+        for goal in request_class.objectives or []:
+            name = percentile_name(goal.metric, goal.percentile, request_class.name)
+            yield f"{name} within {goal.max}", goal, class_index
 
 
-def _series(group_run: GroupRun, records: Records) -> Iterator[tuple[str, Series]]:
-    for name, goal, kind in _objectives(group_run):
-        if goal.metric != "itl":
-            own = records if kind is None else records[records["kind"] == kind]
+def _samples(group_run: GroupRun, records: Records) -> Iterator[tuple[str, ObjectiveSamples]]:
+    for name, goal, class_index in _objectives(group_run):
+        if not LATENCIES[goal.metric].is_pooled:
+            own = records if class_index is None else records[records["kind"] == class_index]
             values_ms = latencies_ms(own, goal.metric)
             exempt = np.isnan(values_ms) & good(own, [goal])
             if len(values_ms := np.nan_to_num(values_ms[~exempt], nan=math.inf)):
-                yield name, Series(goal.percentile, goal.max.ms, values_ms, len(own) / len(records))
+                yield name, ObjectiveSamples(goal.percentile, goal.max.ms, values_ms, len(own) / len(records))
 
 
 def _queue(group_run: GroupRun, records: Records) -> Margin | None:
@@ -139,29 +143,32 @@ def _queue(group_run: GroupRun, records: Records) -> Margin | None:
 
 def _gap_margins(group_run: GroupRun) -> Iterator[tuple[str, Margin]]:
     """Gaps between tokens are pooled, so they have no order by which to tell their noise."""
-    for name, goal, kind in _objectives(group_run):
-        if goal.metric == "itl" and (
-            found_ms := group_run.record_store.gaps(1).sample_ms(kind).percentile(goal.percentile)
-        ):
-            margin = latency_margin(Series(goal.percentile, goal.max.ms, np.array([found_ms])))
+    for name, goal, class_index in _objectives(group_run):
+        if not LATENCIES[goal.metric].is_pooled:
+            continue
+        found_ms = group_run.record_store.gaps(1).sample_ms(class_index).percentile(goal.percentile)
+        if found_ms:
+            margin = latency_margin(ObjectiveSamples(goal.percentile, goal.max.ms, np.array([found_ms])))
             yield name, margin._replace(failed=found_ms > goal.max.ms)
 
 
 def _margins(group_run: GroupRun, result: StageResult) -> dict[str, Margin]:
     records, spec = _ended(group_run), group_run.spec
-    margins = {name: latency_margin(series) for name, series in _series(group_run, records)} | dict(
-        _gap_margins(group_run)
-    )
+    margins = {name: latency_margin(samples) for name, samples in _samples(group_run, records)}
+    margins.update(_gap_margins(group_run))
     if len(records):
         margins[ERRORS] = error_margin(int((~records["ok"]).sum()), len(records), spec.max_error_rate)
     if queue := _queue(group_run, records):
         margins[QUEUE] = queue
-    # The stage's own verdict has the last word, as when abortWhen ended it.
-    # Not so on an objective with too few samples, such as that of a rare class of which it drew no request.
-    failures = stage_failures(result, spec.max_error_rate)
-    failure = next((each for each in failures if each[0] != "ObjectiveMissed" or result.enough_samples), None)
-    if failure and not any(margin.failed for margin in margins.values()):
-        margins[failure[1] if failure[0] == "ObjectiveMissed" else failure[0]] = Margin(1, 0, failed=True)
+    if any(margin.failed for margin in margins.values()):
+        return margins
+    # The stage may have failed for a cause that no margin shows, as when abortWhen ended it.
+    for reason, message in stage_failures(result, spec.max_error_rate):
+        if reason != VerdictReason.OBJECTIVE_MISSED:
+            return margins | {reason: Margin(1, 0, failed=True)}
+        # An objective with too few samples, such as that of a rare class, does not fail the probe.
+        if result.enough_samples:
+            return margins | {message: Margin(1, 0, failed=True)}
     return margins
 
 
@@ -169,11 +176,11 @@ def has_failed(group_run: GroupRun, result: StageResult) -> bool:
     return any(margin.failed for margin in _margins(group_run, result).values())
 
 
-def _outcome(probe: Probe, group_run: GroupRun, result: StageResult, load_s: float) -> Outcome:
+def _outcome(probe: Probe, group_run: GroupRun, result: StageResult, load_s: float) -> ProbeOutcome:
     records = _ended(group_run)
     busy_s = float(records["took_ms"].sum(dtype=np.float64)) / 1e3 / max(1, int((records["turn"] == 0).sum()))
     thinking_s = max((template.turns - 1) * template.think_s for template in group_run.stage_group.periods[1].templates)
-    return Outcome(
+    return ProbeOutcome(
         probe,
         _margins(group_run, result),
         latency_s=max(busy_s + thinking_s, 1e-4),

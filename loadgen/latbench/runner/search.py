@@ -4,11 +4,13 @@ import time
 
 import gevent
 
+from latbench import engines
 from latbench.analysis.group_run import GroupRun
 from latbench.capacity.outage import outage_errors, silence_s, usual_wait_s
 from latbench.capacity.probing import find_capacity, has_failed
 from latbench.driver import RunConfig
 from latbench.errors import CannotMeasure
+from latbench.reasons import FaultReason, ProblemKind, http_error_kind
 from latbench.result.run import TargetResult
 from latbench.result.stage import Problem, StageResult
 from latbench.runner.group_runner import EarlyStop
@@ -24,16 +26,15 @@ MIN_CHECK_REQUESTS = 8
 """Enough that a gateway is likely to pass one to a replica that is down."""
 MIN_CHECK_S = 5
 _CHECK_PAUSE_S = 2
-_UNAVAILABLE = "ServerUnavailable"
 
 
 class SearchRunner:
     def __init__(
-        self, search: Search, assignment: RunConfig, runner: StageRunner, monitor: TargetMonitor, result: TargetResult
+        self, search: Search, run_config: RunConfig, runner: StageRunner, monitor: TargetMonitor, result: TargetResult
     ) -> None:
-        self._search, self._assignment = search, assignment
+        self._search, self._run_config = search, run_config
         self._runner, self._monitor, self._result = runner, monitor, result
-        self._is_guarded = not (search.allow_other_traffic or assignment.managed)
+        self._is_guarded = not (search.allow_other_traffic or run_config.managed)
         self._idle_wait_s = 0.0
         self._waited_s = 0.0
         self._repeated_probes: set[str] = set()
@@ -43,13 +44,13 @@ class SearchRunner:
     def run(self, saver: Saver) -> None:
         self._monitor.scraper.ask_again()
         try:
-            for capacity in find_capacity(self._search, self._assignment, self._probe):
+            for capacity in find_capacity(self._search, self._run_config, self._probe):
                 self._result.capacity = capacity
                 saver.save()
         except CannotMeasure as error:
             if not self._result.stages:
                 self._result.capacity = None
-            elif self._result.capacity and error.reason == _UNAVAILABLE:
+            elif self._result.capacity and error.reason == FaultReason.SERVER_UNAVAILABLE:
                 self._result.capacity.message += ", as the server had an outage"
             raise
 
@@ -89,10 +90,10 @@ class SearchRunner:
             try:
                 found_down = self._wait_for_server()
             except CannotMeasure as error:
-                if error.reason == _UNAVAILABLE:
+                if error.reason == FaultReason.SERVER_UNAVAILABLE:
                     _invalidate(probe, str(error))
                 raise
-        if not failed or any(problem.kind == "TimeLimit" for problem in probe.problems):
+        if not failed or probe.has_problem(ProblemKind.TIME_LIMIT):
             return False
         if probe.name in self._repeated_probes:
             if not (silent_s or found_down):
@@ -117,7 +118,7 @@ class SearchRunner:
             if (waited_s := time.monotonic() - began) >= limit_s:
                 setting = "recoveryTimeout" if limit_s == self._search.recovery_timeout.seconds else "timeLimit"
                 raise CannotMeasure(
-                    _UNAVAILABLE,
+                    FaultReason.SERVER_UNAVAILABLE,
                     f"the server had an outage, and did not recover within {waited_s:.0f} s ({trouble}); read its log."
                     f" Raise load.search.{setting} if it needs longer, or set load.search.max if the load crashed it",
                 )
@@ -134,7 +135,7 @@ class SearchRunner:
         deadline = max(deadline, time.monotonic() + MIN_CHECK_S + 2 * count * self._idle_wait_s)
 
         def is_rate_limited(group_run: GroupRun) -> bool:
-            return "HTTP 429" in group_run.record_store.errors[1]
+            return http_error_kind(429) in group_run.record_store.errors[1]
 
         def has_answer(group_run: GroupRun) -> bool:
             return bool(outage_errors(group_run)) or is_rate_limited(group_run) or time.monotonic() > deadline
@@ -151,21 +152,21 @@ def _describe(kind: str, example: str) -> str:
 
 def _invalidate(probe: StageResult, message: str) -> None:
     probe.valid = False
-    probe.problems.append(Problem(kind=_UNAVAILABLE, effect="Invalid", message=message))
+    probe.problems.append(Problem.of(ProblemKind.SERVERFaultReason.SERVER_UNAVAILABLE, message))
 
 
 def _refuse_unless_idle(traffic: Traffic) -> None:
     """A search overloads the server on purpose, which others who use it would feel."""
     if traffic.state == "Busy":
         raise CannotMeasure(
-            "OtherTraffic",
+            FaultReason.OTHER_TRAFFIC,
             f"the server has other traffic ({traffic.evidence}), and a search would overload it; measure a copy"
             " (vllm.fromDeployment), or set load.search.allowOtherTraffic",
         )
     if traffic.state == "Unknown":
         raise CannotMeasure(
-            "OtherTrafficUnknown",
+            FaultReason.OTHER_TRAFFIC_UNKNOWN,
             f"latbench cannot tell whether the server has other traffic ({traffic.evidence}), and a search would"
             " overload it; set load.search.allowOtherTraffic if that is acceptable, or show latbench the server's"
-            " /metrics: set the target's podSelector, or pass --metrics to llama.cpp or --enable-metrics to SGLang",
+            f" /metrics: set the target's podSelector, or {engines.enable_metrics_advice()}",
         )

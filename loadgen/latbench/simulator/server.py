@@ -15,14 +15,14 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 from prometheus_client import generate_latest
 
-from latbench import __version__
+from latbench import __version__, engines
 from latbench.simulator.batching import Engine, Hardware, Request
 from latbench.simulator.metrics import GpuMetrics, VllmMetrics
 from latbench.simulator.prompts import Body
 from latbench.simulator.replies import Reply
 from latbench.simulator.settings import Settings
 
-OWNER = "latbench-simulator"
+OWNER = engines.SIMULATOR.owned_by[0]
 MAX_BODY_BYTES = 16 << 20
 KEEP_ALIVE_S = 5  # vLLM's
 VOCABULARY = 50_000
