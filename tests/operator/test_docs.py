@@ -111,3 +111,10 @@ def test_each_link_leads_to_a_file_and_a_heading(page):
 def test_the_readme_leads_to_every_page():
     links = {token.attrs.get("href") for token in tokens("README.md")}
     assert [page for page in PAGES if page.startswith("docs/") and page not in links] == []
+
+
+@pytest.mark.parametrize("package", ["loadgen/latbench", "operator/latbench_operator"])
+def test_the_architecture_page_says_what_each_package_is_for(package):
+    named = {token.content for token in tokens("docs/contributing/architecture.md") if token.type == "code_inline"}
+    subpackages = {f"{path.parent.name}/" for path in (ROOT / package).glob("*/__init__.py")}
+    assert subpackages - named == set()
