@@ -1,4 +1,4 @@
-"""The fixed words with which latbench says why: why a verdict, a fault, a problem or a failed request came about.
+"""The one-word reasons that latbench gives for verdicts, faults, problems, failed requests and schedules' states.
 
 Each member carries its help text, from which docs/reference/reasons.md is generated. Results store the plain values
 in text fields, so a result that another version wrote opens even if it holds a value that is not listed here.
@@ -133,7 +133,7 @@ class FaultReason(Explained):
 
 
 class ProblemKind(StrEnum):
-    """Something that was found in a stage or a target, and that bears on its figures.
+    """A finding that bears on the figures of a stage or a target.
 
     `effect` is the usual effect. Where a problem can have another, the help text says when.
     """
@@ -204,6 +204,16 @@ class ProblemKind(StrEnum):
         "Failed",
         "Warm-up requests held the users of a concurrency stage far into it. Raise `load.warmup` if the server was"
         " cold. If those requests succeeded in the end, the stage is only not comparable.",
+    )
+    SERVER_CRASHED = (
+        "ServerCrashed",
+        "Failed",
+        "A container of the target crashed under load, even if other replicas took over. Read the server's log.",
+    )
+    SERVER_OUT_OF_MEMORY = (
+        "ServerOutOfMemory",
+        "Failed",
+        "A managed server ran out of memory or GPU memory under load. Give it more, or use a smaller batch size.",
     )
     QUEUE_GROWING = "QueueGrowing", "Failed", "Latency kept rising during a probe, so its rate is above the capacity."
     ABANDONED = "Abandoned", "Failed", "A probe was stopped once it had clearly failed, or was no longer needed."
@@ -359,6 +369,11 @@ class ProblemKind(StrEnum):
     )
     ROWS_SKIPPED = "RowsSkipped", "Note", "Rows of a dataset or trace were left out. The message says how many and why."
     FILE = "File", "Note", "Says how a dataset or trace was read, where that may not be what you expect."
+    PODS_NOT_FOUND = (
+        "PodsNotFound",
+        "Note",
+        "The target's `podSelector` matched no ready pod, so restarts and evictions went unseen. Check its labels.",
+    )
     GPU_COUNT_UNKNOWN = (
         "GpuCountUnknown",
         "Note",
@@ -411,6 +426,24 @@ class ErrorKind(Explained):
     )
     CLIENT_LIMIT = "ClientLimit", "The worker had no socket for the request. This makes the stage invalid."
     CUT_OFF = "CutOff", "latbench closed the request when it stopped the stage early. It does not count as failed."
+
+
+class ScheduleReason(Explained):
+    """The reason of a schedule's condition or Event. Its `Passed` condition has the reason of its latest run."""
+
+    SCHEDULED = "Scheduled", "Runs start on time."
+    WAITING = "Waiting", "A run is due, and waits for the run in progress to finish."
+    SUSPENDED = "Suspended", "No scheduled run starts, because `suspend` is true."
+    NO_RUNS = "NoRuns", "No run has finished yet."
+    RUN_STARTED = "RunStarted", "A run was started."
+    RUN_PASSED = "RunPassed", "A run passed."
+    RUN_FAILED = "RunFailed", "A run failed. The message says why."
+    RUN_ERROR = "RunError", "A run ended without a verdict on the server. The message says why."
+    RUN_CANCELLED = "RunCancelled", "A run was cancelled."
+    ACCEPTED = "Accepted", "A run that the gate did not pass was accepted as the new baseline."
+    SLOT_MISSED = "SlotMissed", "A run could not start within `startingDeadlineSeconds`, so it was skipped."
+    HISTORY_LOST = "HistoryLost", "The history was deleted or altered. Restore it with `latbench history import`."
+    INVALID_INPUT = "InvalidInput", "The schedule's spec or history cannot be used. The message says what to change."
 
 
 def http_error_kind(status: int) -> str:

@@ -64,7 +64,7 @@ def _filled(kind, field, draw, top):
         return {f"label{at}": _filled(str, field, draw, top) for at in range(5)}
     if issubclass(kind, Data):
         return {name: _filled(one.annotation, name, draw, top) for name, one in kind.model_fields.items()}
-    if kind is str and field in ("name", "kind", "nodes", "reason"):
+    if kind is str and field in ("name", "kind", "error_kind", "nodes", "reason"):
         return draw.randbytes(3).hex().rjust(63, "n")
     if kind is str:
         return "".join(draw.choices(COSTLY, k=MAX_TEXT))

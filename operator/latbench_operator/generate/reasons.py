@@ -4,7 +4,7 @@ import inspect
 import math
 from collections.abc import Iterable, Sequence
 
-from latbench.reasons import ErrorKind, FaultReason, ProblemKind, VerdictReason
+from latbench.reasons import ErrorKind, Explained, FaultReason, ProblemKind, ScheduleReason, VerdictReason
 from latbench_operator.waits import Reason
 
 _INTRODUCTION = """# Reasons and problems
@@ -19,6 +19,7 @@ This page is generated from the code by `make generate`.
 | `errors[].kind` of a stage | [Failed requests](#failed-requests) |
 | `error.reason` of a target | [Faults](#faults), or [In a cluster](#in-a-cluster) |
 | `reason` of a target in a benchmark's status, or of an Event | [In a cluster](#in-a-cluster) |
+| A condition or an Event of a schedule | [Schedules](#schedules) |
 """
 _PROBLEMS = """A problem is a finding that bears on the figures of a stage or a target. It has one of four effects.
 
@@ -37,7 +38,7 @@ def _section(title: str, introduction: str, headings: Sequence[str], rows: Itera
     return "\n".join(lines) + "\n"
 
 
-def _plain_section(title: str, heading: str, enum: type[VerdictReason | FaultReason | ErrorKind]) -> str:
+def _plain_section(title: str, heading: str, enum: type[Explained]) -> str:
     rows = [(member, member.help) for member in enum]
     return _section(title, inspect.getdoc(enum) or "", (heading, "Meaning"), rows)
 
@@ -69,5 +70,6 @@ def reasons_page() -> str:
         _plain_section("Failed requests", "Error", ErrorKind),
         _plain_section("Faults", "Reason", FaultReason),
         _section("In a cluster", _IN_A_CLUSTER, ("Reason", "Limit", "Meaning"), waits),
+        _plain_section("Schedules", "Reason", ScheduleReason),
     ]
     return "\n".join([_INTRODUCTION, *sections])
