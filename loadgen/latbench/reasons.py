@@ -15,7 +15,8 @@ class Explained(StrEnum):
 
     help: str
 
-    def __new__(cls, value: str, help_text: str) -> Self:
+    # The default is for mypy, which checks a lookup such as FaultReason("DnsFailed") against this signature.
+    def __new__(cls, value: str, help_text: str = "") -> Self:
         member = str.__new__(cls, value)
         member._value_ = value
         member.help = help_text

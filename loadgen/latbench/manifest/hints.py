@@ -62,7 +62,7 @@ _OTHER_NAMES = {
 }
 _NOT_NEEDED = dict.fromkeys(("tokenizer", "processor"), "remove it, as the server counts the tokens")
 _OTHER_VALUES = {
-    **{key: " ".join(latency.other_names) for key, latency in LATENCIES.items()},
+    **{str(key): " ".join(latency.other_names) for key, latency in LATENCIES.items()},
     "Chat": "openai_chat chat_completions /v1/chat/completions",
     "Completions": "openai text_completions /v1/completions",
 }

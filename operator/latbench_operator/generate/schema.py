@@ -25,7 +25,7 @@ def _inlined(node: Object, definitions: Object) -> Object:
         definition = referenced(node, definitions)
         own = {key: value for key, value in node.items() if key != "$ref"}
         node = definition | own | {"model": definition["title"]}
-    alternatives = node.get("anyOf", node.get("oneOf", []))
+    alternatives = [*node.get("anyOf", []), *node.get("oneOf", [])]
     forms = [form for form in alternatives if form != {"type": "null"}]
     rest = {key: value for key, value in node.items() if key not in ("anyOf", "oneOf")}
     if len(forms) == 1:
