@@ -1530,8 +1530,10 @@ spec:
                       type: object
                       properties:
                         reason:
+                          description: The cause in one word, such as Unreachable or WorkerLost.
                           type: string
                         message:
+                          description: What happened, and what to do.
                           type: string
                         log:
                           description: The server's last log lines.

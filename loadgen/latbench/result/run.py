@@ -60,11 +60,13 @@ class Setup(Data):
     request_fields: list[Text] | None = None
     """The optional request fields that the server took."""
     token_counts: Literal["Usage", "Events"] | None = None
+    """Usage: the server counted the tokens. Events: it did not, so each event counts as one token."""
     data_digest: Text | None = None
     """Identifies the content of the dataset or trace."""
     workers: int | None = None
     seed: int | None = None
     timestamps: Literal["Kernel", "Process"] | None = None
+    """Kernel: tokens were timed as their packets arrived. Process: they were timed when a worker read them."""
     timing_tolerance_ms: Figure | None = None
     """A valid stage's timing error is within this or timingToleranceShare, whichever is larger."""
     timing_tolerance_share: Figure | None = None
@@ -132,7 +134,9 @@ class Fault(Data):
     """Why a target could not be measured to the end."""
 
     reason: Text
+    """The cause in one word, such as Unreachable or WorkerLost."""
     message: Text
+    """What happened, and what to do."""
     log: list[Text] | None = None
     """The server's last log lines."""
 
@@ -168,6 +172,7 @@ class TargetResult(Data):
 class Verdict(Data):
     passed: bool
     valid: bool
+    """False when the figures cannot decide the verdict: there was a fault, an inconclusive stage, or no stage."""
     phase: Phase
     reason: Text
     """The leading cause in one word, such as ObjectivesMet, ObjectiveMissed or InvalidMeasurement."""

@@ -63,6 +63,7 @@ class Failure(Data):
     """The requests that failed with one kind of error."""
 
     kind: Text
+    """The error in one word, such as Timeout, or an HTTP status, such as HTTP 429."""
     count: int
     example: Text
 
@@ -71,6 +72,7 @@ class Problem(Data):
     """A finding that bears on the figures of a stage or a target."""
 
     kind: Text
+    """The finding in one word, such as ShortWarmup."""
     effect: Effect
     """Invalid: latbench was at fault. Failed: the server was. NotComparable: kept from rankings and baselines."""
     message: Text
@@ -98,6 +100,7 @@ class ObjectiveOutcome(Data):
     """The share of samples within the limit, from 0 to 1."""
     samples: int
     enough_samples: bool
+    """Whether there are enough samples to bound the percentile with 95% confidence."""
 
 
 class Figures(Data):
@@ -153,6 +156,7 @@ class ClientFigures(Data):
 
     workers: int
     offered_per_second: Figure | None = None
+    """The rate at which requests were really sent."""
     send_lag_ms: Latency | None = None
     """How late requests left."""
     connect_ms: Latency | None = None
@@ -166,6 +170,7 @@ class ClientFigures(Data):
     worker_throttled: Figure | None = None
     """The largest share of time that a worker's cgroup was held back by its CPU limit."""
     longest_stall_ms: Figure | None = None
+    """The longest time for which a worker sent and read nothing."""
     merged_reads: int = 0
     """Reads that came late and returned several packets under one timestamp."""
     tokens_per_event: Figure | None = None
@@ -201,6 +206,7 @@ class StageResult(Figures):
     valid: bool
     """False when latbench or its environment was at fault. The problems say how."""
     judged: bool = True
+    """False where the stage has `judge: false`."""
     passed: bool = False
     problems: list[Problem] = []
     stopped_early: bool | None = None
@@ -215,10 +221,14 @@ class StageResult(Figures):
     window: Window
     errors: list[Failure] = []
     requests_per_second: Figure | None = None
+    """Requests that succeeded."""
     output_tokens_per_second: Figure | None = None
     goodput_per_second: Figure | None = None
+    """Requests that succeeded within the limit of every objective, except those on ITL."""
     classes: list[Figures] | None = None
+    """The figures of each class of a mix."""
     turns: list[Figures] | None = None
+    """The figures of each turn of a conversation."""
     client: ClientFigures
     server: ServerFigures | None = None
     gpu: GpuFigures | None = None
