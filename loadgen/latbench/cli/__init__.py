@@ -5,14 +5,15 @@ import os
 import shlex
 import sys
 import traceback
+from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from latbench import __version__
-from latbench.cli import apply, archiver, compare, doctor, history, pods, report, run, show, validate, worker
-from latbench.cli.kube import Context, Kubeconfig, Namespace
+from latbench.cli import cluster_commands, history_commands, local_commands, pod_commands, result_commands, worker
+from latbench.cli.cluster import Cluster, with_cluster_options
 from latbench.cli.streams import GuardedStreams
 from latbench.errors import BadInput, CannotMeasure
 from latbench.simulator.command import simulate
@@ -27,35 +28,45 @@ def _show_version(wanted: bool) -> None:
 
 
 @app.callback()
+@with_cluster_options
 def _latbench(
+    cluster: Cluster,
     ctx: typer.Context,
     version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version.")] = False,
-    namespace: Namespace = None,
-    context: Context = None,
-    kubeconfig: Kubeconfig = None,
 ) -> None:
-    """Measure LLM serving latency. Exit codes: 0 passed, 1 failed, 2 bad input, 3 could not measure."""
-    # As with kubectl, these options may also come before the command.
-    given = {"namespace": namespace, "context": context, "kubeconfig": kubeconfig}
-    ctx.default_map = {
-        ctx.invoked_subcommand or "": given | dict.fromkeys(("show", "export", "import", "accept"), given)
-    }
+    """Measure the latency of servers for large language models (LLMs).
+
+    Exit codes: 0 passed, 1 failed, 2 bad input, 3 could not measure.
+    """
+    # As with kubectl, the cluster options may come before the command. They are then the command's defaults.
+    options = asdict(cluster)
+    if ctx.invoked_subcommand == "history":
+        ctx.default_map = {"history": dict.fromkeys(("show", "export", "import", "accept"), options)}
+    elif ctx.invoked_subcommand:
+        ctx.default_map = {ctx.invoked_subcommand: options}
 
 
-for command in (run.run, apply.apply, show.show, report.report, compare.compare, validate.validate, doctor.doctor):
-    app.command()(command)
+app.command()(local_commands.run)
+app.command()(cluster_commands.apply)
+app.command()(result_commands.show)
+app.command()(result_commands.report)
+app.command()(result_commands.compare)
+app.command()(local_commands.validate)
+app.command()(cluster_commands.doctor)
 app.command()(simulate)
-app.add_typer(history.history, name="history")
-for hidden in (worker.worker, pods.coordinator, pods.pod_worker, archiver.archiver):
-    app.command(hidden=True)(hidden)
+app.add_typer(history_commands.app, name="history")
+app.command(hidden=True)(pod_commands.coordinator)
+app.command("pod-worker", hidden=True)(pod_commands.worker)
+app.command(hidden=True)(pod_commands.archiver)
+app.command(hidden=True)(worker.worker)
 
 
 def _run_command() -> int | str | None:
-    """Returns what sys.exit takes."""
+    """Runs the command, and returns its exit code."""
     try:
         app(prog_name="kubectl latbench" if Path(sys.argv[0]).name == "kubectl-latbench" else "latbench")
-    except SystemExit as ending:
-        return ending.code
+    except SystemExit as exit_request:
+        return exit_request.code
     except (BadInput, CannotMeasure) as error:
         typer.echo(f"latbench: {error}", err=True)
         return 2 if isinstance(error, BadInput) else 3
@@ -66,9 +77,9 @@ def _run_command() -> int | str | None:
 
 
 def main() -> None:
-    # Files and results are millions of small objects with no cycles, which the collector would trace again and again.
+    # Datasets and results hold millions of small objects with no cycles. Frequent garbage collection only wastes time.
     gc.set_threshold(100_000)
-    # numpy would start a thread for each of the node's cores, whatever the pod's limit. None is used.
+    # numpy would start a thread for each of the node's cores, whatever the pod's limit. latbench uses none of them.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     streams = GuardedStreams()
     code = _run_command()

@@ -7,7 +7,9 @@ from time import monotonic, sleep
 
 from typer import Exit, echo
 
-from latbench.cli.display import ProgressDisplay, progress_words, show_result, show_verdict
+from latbench.cli.cluster import Cluster
+from latbench.cli.source import last_finished_run, run_of
+from latbench.cli.display import ProgressDisplay, ProgressLine, describe_progress, show_result, show_verdict
 from latbench.cli.output import exit_code, prepare_folder, write_files
 from latbench.errors import CannotMeasure
 from latbench.kube.api import Api, ApiError, Object
@@ -17,26 +19,26 @@ from latbench.kube.storage import read_result
 from latbench.result.run import Verdict
 from latbench.spec.benchmark import KIND
 
+INTERRUPTED = 130
+"""The exit code after Ctrl-C."""
 _POLL_S = 0.5
-_OUTAGE_S = 600
-_UNSEEN_HINT_S = 10
-_UNSEEN_S = 180
-_INTERRUPTED = 130
+_HINT_AFTER_S = 10
+_API_TIMEOUT_S = 600
+_OPERATOR_TIMEOUT_S = 180
 
 
-def _target_line(target: TargetStatus) -> tuple[str, str]:
+def _describe_target(target: TargetStatus) -> ProgressLine:
     if target.phase == "Running" and target.progress and not target.message:
-        return progress_words(target.name, target.progress)
-    doing = target.error.message if target.error else target.message or target.phase.lower()
-    return f"{target.name}: {target.reason or target.phase}", f"{target.name}: {doing}"
+        return describe_progress(target.name, target.progress)
+    detail = target.error.message if target.error else target.message or target.phase.lower()
+    return ProgressLine(f"{target.name}: {detail}", state=f"{target.name}: {target.reason or target.phase}")
 
 
-def status_words(status: BenchmarkStatus) -> tuple[str, str]:
-    """As for Ticker.tell."""
-    states, lines = zip(*map(_target_line, status.targets), strict=True) if status.targets else ((), ())
+def describe_status(status: BenchmarkStatus) -> ProgressLine:
     if all(target.phase == "Done" for target in status.targets):
-        return (status.message or "waiting for the operator",) * 2
-    return "\n".join(states), "\n".join(lines)
+        return ProgressLine(status.message or "waiting for the operator")
+    lines = [_describe_target(target) for target in status.targets]
+    return ProgressLine("\n".join(line.text for line in lines), state="\n".join(line.state for line in lines))
 
 
 def _poll(api: Api, body: Object, heard_at: float) -> Object | None:
@@ -46,7 +48,7 @@ def _poll(api: Api, body: Object, heard_at: float) -> Object | None:
     try:
         found = api.get(body["kind"], metadata["namespace"], metadata["name"])
     except ApiError as error:
-        if (0 < error.status < 500 and error.status != 429) or monotonic() - heard_at > _OUTAGE_S:
+        if (0 < error.status < 500 and error.status != 429) or monotonic() - heard_at > _API_TIMEOUT_S:
             raise
         return None
     if not found or found["metadata"]["uid"] != metadata["uid"]:
@@ -55,34 +57,40 @@ def _poll(api: Api, body: Object, heard_at: float) -> Object | None:
     return found
 
 
-def _follow(api: Api, benchmark: Object) -> Object:
-    """Returns it once it has finished."""
-    name, heard_at, seen_at = benchmark["metadata"]["name"], monotonic(), monotonic()
-    with ProgressDisplay() as ticker:
-        while not (status := status_of(benchmark)).finished_at:
-            state, line = status_words(status)
+def _finished(api: Api, benchmark: Object) -> Object:
+    """Shows the benchmark's progress, and returns it once it has finished."""
+    name = benchmark["metadata"]["name"]
+    heard_at = waiting_since = monotonic()
+    status = status_of(benchmark)
+    with ProgressDisplay() as display:
+        while not status.finished_at:
+            line = describe_status(status)
             if status.run:
-                seen_at = monotonic()
-            elif monotonic() - seen_at > _UNSEEN_S:
-                raise CannotMeasure("NoOperator", f"no operator has taken {name} up; `latbench doctor` says why")
-            elif monotonic() - seen_at > _UNSEEN_HINT_S:
-                state = line = f"{line}, which is slow; `latbench doctor` checks it"
-            if monotonic() - heard_at > _UNSEEN_HINT_S:
-                state = line = "the Kubernetes API does not answer; the run goes on without it"
-            ticker.tell(state, line)
+                waiting_since = monotonic()
+            elif monotonic() - waiting_since > _OPERATOR_TIMEOUT_S:
+                raise CannotMeasure("NoOperator", f"no operator has started {name}; `latbench doctor` says why")
+            elif monotonic() - waiting_since > _HINT_AFTER_S:
+                line = ProgressLine(f"{line.text}, which is slow; `latbench doctor` checks it")
+            if monotonic() - heard_at > _HINT_AFTER_S:
+                line = ProgressLine("the Kubernetes API does not answer; the run goes on without it")
+            display.update(line)
             if found := _poll(api, benchmark, heard_at):
-                benchmark, heard_at = found, monotonic()
+                benchmark = found
+                status = status_of(benchmark)
+                heard_at = monotonic()
             else:
-                seen_at = monotonic()
+                waiting_since = monotonic()  # An outage of the API does not count against the operator.
     return benchmark
 
 
-def awaits_a_run(schedule: Object) -> bool:
+def _awaits_a_run(schedule: Object) -> bool:
     """Whether a run has been asked for or is due, and the status does not name it yet."""
     status = schedule.get("status", {})
-    request, slot = run_request(schedule), status.get("nextScheduleTime")
+    request = run_request(schedule)
+    next_time = status.get("nextScheduleTime")
     is_requested = request is not None and request != status.get("lastRunNow")
-    return is_requested or (slot is not None and datetime.fromisoformat(slot) <= datetime.now(UTC))
+    is_due = next_time is not None and datetime.fromisoformat(next_time) <= datetime.now(UTC)
+    return is_requested or is_due
 
 
 def _refuse_if_stalled(schedule: Object) -> None:
@@ -93,34 +101,54 @@ def _refuse_if_stalled(schedule: Object) -> None:
             raise CannotMeasure("Stalled", f"{metadata['name']} cannot start the run: {condition['message']}")
 
 
-def wait_for_start(api: Api, schedule: Object) -> Object:
+def _with_run_started(api: Api, schedule: Object) -> Object:
     """Returns the schedule once it has started the run that was asked for."""
-    name, heard_at, busy_at = schedule["metadata"]["name"], monotonic(), monotonic()
-    with ProgressDisplay() as ticker:
-        while awaits_a_run(schedule):
+    name = schedule["metadata"]["name"]
+    heard_at = waiting_since = monotonic()
+    with ProgressDisplay() as display:
+        while _awaits_a_run(schedule):
             _refuse_if_stalled(schedule)
-            line = f"waiting for the operator to start a run of {name}"
+            text = f"waiting for the operator to start a run of {name}"
             if active := schedule.get("status", {}).get("active"):
-                line, busy_at = f"the next run of {name} waits for {active} to finish", monotonic()
-            elif monotonic() - busy_at > _UNSEEN_S:
-                raise CannotMeasure(
-                    "NoOperator", f"no operator has started a run of {name}; `latbench doctor` says why"
-                )
-            ticker.tell(line, line)
+                text = f"the next run of {name} waits for {active} to finish"
+                waiting_since = monotonic()
+            elif monotonic() - waiting_since > _OPERATOR_TIMEOUT_S:
+                message = f"no operator has started a run of {name}; `latbench doctor` says why"
+                raise CannotMeasure("NoOperator", message)
+            display.update(ProgressLine(text))
             if found := _poll(api, schedule, heard_at):
-                schedule, heard_at = found, monotonic()
+                schedule = found
+                heard_at = monotonic()
             else:
-                busy_at = monotonic()
+                waiting_since = monotonic()
     return schedule
 
 
-def see_through(api: Api, benchmark: Object, folder: Path | None = None) -> int:
-    """Follows it, shows how it ended, and returns the exit code."""
-    benchmark = _follow(api, benchmark)
-    status, result = status_of(benchmark), read_result(api, benchmark)
-    # A benchmark that was refused, or whose result could not be stored, has only a verdict.
-    verdict = result.verdict if result else Verdict.model_validate(status.verdict)
-    show_result(result) if result else show_verdict(verdict)
+def current_run(api: Api, schedule: Object, wait: bool) -> Object:
+    """The run that is in progress or has been asked for. Only if there is none, the last one that finished."""
+    name = schedule["metadata"]["name"]
+    if _awaits_a_run(schedule) and not wait:
+        echo(f"A run of {name} is due and has not started; --wait follows it.", err=True)
+        raise Exit(3)
+    schedule = _with_run_started(api, schedule)
+    active = schedule.get("status", {}).get("active")
+    run = run_of(api, schedule, active) if active else last_finished_run(api, schedule)
+    echo(f"The latest run of {name} is {run['metadata']['name']}.", err=True)
+    return run
+
+
+def follow_and_show(api: Api, benchmark: Object, folder: Path | None = None) -> int:
+    """Waits for the benchmark to end, shows its result, and returns the exit code."""
+    benchmark = _finished(api, benchmark)
+    status = status_of(benchmark)
+    result = read_result(api, benchmark)
+    if result:
+        verdict = result.verdict
+        show_result(result)
+    else:
+        # A benchmark that was refused, or whose result could not be stored, has only a verdict.
+        verdict = Verdict.model_validate(status.verdict)
+        show_verdict(verdict)
     for condition in status.conditions:
         if condition.type == "Archived":
             echo(f"Archive: {condition.message}", err=True)
@@ -131,17 +159,16 @@ def see_through(api: Api, benchmark: Object, folder: Path | None = None) -> int:
     return exit_code(verdict)
 
 
-def leave(benchmarks: list[Object], context: str | None, kubeconfig: Path | None) -> Exit:
-    """After Ctrl-C."""
-    for benchmark in benchmarks:
-        name, options = benchmark["metadata"]["name"], ["-n", benchmark["metadata"]["namespace"]]
-        options += ["--context", context] if context else []
-        options += ["--kubeconfig", str(kubeconfig)] if kubeconfig else []
-        where = shlex.join(options)
-        echo(f"\n{name} goes on in the cluster.", err=True)
-        echo(f"To follow it:\n  latbench show lb/{name} --wait {where}", err=True)
-        echo(
-            f"""To cancel it:\n  kubectl patch lb/{name} --type merge -p '{{"spec":{{"cancel":true}}}}' {where}""",
-            err=True,
-        )
-    return Exit(_INTERRUPTED)
+def show_how_to_resume(benchmark: Object, cluster: Cluster) -> None:
+    """After Ctrl-C, prints the commands that follow or cancel a benchmark which is still running."""
+    name = benchmark["metadata"]["name"]
+    words = ["-n", benchmark["metadata"]["namespace"]]
+    if cluster.context:
+        words += ["--context", cluster.context]
+    if cluster.kubeconfig:
+        words += ["--kubeconfig", str(cluster.kubeconfig)]
+    options = shlex.join(words)
+    patch = shlex.quote('{"spec":{"cancel":true}}')
+    echo(f"\n{name} goes on in the cluster.", err=True)
+    echo(f"To follow it:\n  latbench show lb/{name} --wait {options}", err=True)
+    echo(f"To cancel it:\n  kubectl patch lb/{name} --type merge -p {patch} {options}", err=True)

@@ -1,4 +1,4 @@
-"""What a manifest means on this machine: URLs, environment variables and files, with no cluster."""
+"""Builds a target's RunConfig for a local run, and refuses fields that need a cluster."""
 
 from pathlib import Path
 
@@ -12,8 +12,8 @@ from latbench.spec.benchmark import BenchmarkSpec
 from latbench.spec.target import Credential, Target
 
 
-def assign(spec: BenchmarkSpec, target: Target, folder: Path) -> RunConfig:
-    """Relative paths count from `folder`."""
+def local_config(spec: BenchmarkSpec, target: Target, folder: Path) -> RunConfig:
+    """Relative paths in the spec are relative to `folder`."""
 
     def variable(field: str, credential: Credential) -> str:
         if not credential.env:
@@ -27,21 +27,21 @@ def assign(spec: BenchmarkSpec, target: Target, folder: Path) -> RunConfig:
     data_file = spec.data_file.location(folder) if spec.data_file else None
     if spec.data_file and not data_file:
         raise BadInput("a configMap or persistentVolumeClaim is read in a cluster only; here, name the file by path")
-    assignment = RunConfig(
+    config = RunConfig(
         spec=spec,
         target=target.name,
         workers=workers_for(spec),
         key_variable=variable("apiKey", target.api_key) if target.api_key else None,
         header_variables={
-            one.name: variable(one.name, one.value_from) for one in target.headers or [] if one.value_from
+            header.name: variable(header.name, header.value_from) for header in target.headers or [] if header.value_from
         },
         ca_file=str(folder / Path(target.ca.path).expanduser()) if target.ca and target.ca.path else None,
         data_file=data_file,
     )
-    # A later target's missing key or file should not show only after an hour of load.
+    # The keys and the CA file are read now, so that a later target does not fail on them after an hour of load.
     headers_of(
-        ClientConfig([], True, key_variable=assignment.key_variable, header_variables=assignment.header_variables)
+        ClientConfig([], True, key_variable=config.key_variable, header_variables=config.header_variables)
     )
-    if assignment.ca_file:
-        tls_context(assignment.ca_file)
-    return assignment
+    if config.ca_file:
+        tls_context(config.ca_file)
+    return config

@@ -1,4 +1,4 @@
-"""The driver of a local run: it is the coordinator's site, and keeps the output folder up to date."""
+"""The driver of a local run: it shows progress, keeps the output folder up to date and handles Ctrl-C."""
 
 import os
 import secrets
@@ -13,8 +13,8 @@ from pathlib import Path
 
 from latbench.analysis.group_run import GroupRun
 from latbench.archive import UploadFailed, run_folder, upload
-from latbench.cli.display import ProgressDisplay, progress_words, show_result
-from latbench.cli.local_config import assign
+from latbench.cli.display import ProgressDisplay, describe_progress, show_result
+from latbench.cli.local_config import local_config
 from latbench.cli.output import RECORDS_FILE, OutputFolder, exit_code
 from latbench.driver import Driver, Measurements, Progress, RunConfig, TargetState
 from latbench.errors import BadInput, CannotMeasure
@@ -24,8 +24,9 @@ from latbench.result.run import Result, TargetResult
 from latbench.spec.benchmark import BenchmarkSpec
 from latbench.verdict.build import build_result
 
-Engine = Callable[[RunConfig, Driver, Callable[[GroupRun], None] | None], TargetResult]
+Runner = Callable[[RunConfig, Driver, Callable[[GroupRun], None] | None], TargetResult]
 _PAUSE_PER_WRITE = 10
+"""After a write of the unfinished result, the next one waits this many times as long as the write took."""
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
@@ -48,41 +49,44 @@ class LocalRun:
             raise BadInput(
                 "baseline names an object in a cluster; remove it, and use `latbench compare` on the results"
             )
-        if (archive := spec.archive) and (archive.persistent_volume_claim or archive.secret_ref):
+        archive = spec.archive
+        if archive and (archive.persistent_volume_claim or archive.secret_ref):
             raise BadInput("archive names an object in a cluster; here, use a url, with credentials in the environment")
-        self.name, self._spec = name, spec
+        self.name = name
+        self._spec = spec
         self.cancelled = False
-        self._assignments = [assign(spec, target, folder) for target in spec.targets]
+        self._configs = [local_config(spec, target, folder) for target in spec.targets]
         self._keeps_records = keep_records or bool(archive and archive.records)
         self._secrets = literal_secrets(spec.model_dump(mode="json", exclude_none=True))
         self._targets: dict[str, TargetResult] = {}
-        self._unwritten = self._write_failed = False
-        self._write_at_s = 0.0
-        self._progress_display = ProgressDisplay()
+        self._has_unwritten_stages = False
+        self._write_failed = False
+        self._next_write_s = 0.0
+        self._display = ProgressDisplay()
         self._cleanup = ExitStack()
 
     def refuse_input_among(self, earlier_files: Iterable[Path]) -> None:
-        """Those files are moved aside before the dataset or trace is read."""
-        data_file = self._assignments[0].data_file
+        """An earlier run's files are moved aside before the dataset or trace is read, so it must not be among them."""
+        data_file = self._configs[0].data_file
         if data_file and Path(data_file).resolve() in map(Path.resolve, earlier_files):
             raise BadInput(
                 f"--output: the run reads {data_file}, and writes a file of that name; choose another folder"
             )
 
-    def measure(self, engine: Engine, output: OutputFolder) -> int:
-        """Returns the exit code."""
+    def measure(self, runner: Runner, output: OutputFolder) -> int:
+        """Measures each target, writes the result, and returns the exit code."""
         started_at = datetime.now(UTC)
         self._output = self._requested_output = output
         _handle_stop_signals(self._cancel)
         with self._cleanup:
             if self._keeps_records:
                 self._write(_create_records)
-            with self._progress_display:
-                for assignment in self._assignments:
+            with self._display:
+                for config in self._configs:
                     if not self.cancelled:
-                        self._current = assignment.target_spec
-                        engine(assignment, self, self._keep_records if self._keeps_records else None)
-            result = self._conclude(self.cancelled)
+                        self._current = config.target_spec
+                        runner(config, self, self._keep_records if self._keeps_records else None)
+            result = self._result(self.cancelled)
             self._publish(result, started_at)
         return 3 if self._write_failed else exit_code(result.verdict)
 
@@ -92,28 +96,28 @@ class LocalRun:
         show_result(result)
         files = self._write(lambda output: output.write(result, "json", "html"))
         if not files:
-            self._progress_display.say("The result and the report could not both be saved; keep the table above")
+            self._display.print("The result and the report could not both be saved; keep the table above")
             return
         if self._output is not self._requested_output:
             self._requested_output.discard_result()
-        self._progress_display.say(f"Wrote result.json and report.html to {self._output.path}")
+        self._display.print(f"Wrote result.json and report.html to {self._output.path}")
         if archive := self._spec.archive:
             records = [self._output.path / RECORDS_FILE] if archive.records else []
             self._archive(files + records, run_folder(str(archive.url), self.name, started_at, secrets.token_hex(4)))
 
     def _write(self, write: Callable[[OutputFolder], list[Path]]) -> list[Path]:
-        """Once the output folder fills or vanishes, the run goes on in a temporary one. Returns the files written."""
+        """Returns the files written. If the output folder is full or gone, the run goes on in a temporary one."""
         try:
             return write(self._output)
         except CannotMeasure as error:
             if not self._write_failed:
-                self._progress_display.say(f"latbench: {error}")
+                self._display.print(f"latbench: {error}")
             self._write_failed = True
         if self._output is self._requested_output:
             with suppress(OSError, BadInput, CannotMeasure):
                 spare = OutputFolder(Path(tempfile.mkdtemp(prefix=f"latbench-{self.name}-")))
                 self._output = self._cleanup.enter_context(spare)
-                self._progress_display.say(f"Writing to {spare.path} instead")
+                self._display.print(f"Writing to {spare.path} instead")
                 if self._keeps_records:
                     self._move_records_to(spare)
                 return write(spare)
@@ -124,7 +128,7 @@ class LocalRun:
             with self._requested_output.file(RECORDS_FILE) as path:
                 shutil.move(path, spare.path)
         except CannotMeasure:
-            self._progress_display.say(f"{RECORDS_FILE} there lacks the requests that were recorded until now")
+            self._display.print(f"{RECORDS_FILE} there lacks the requests that were recorded until now")
             _create_records(spare)
 
     def _archive(self, files: list[Path], folder: str) -> None:
@@ -132,35 +136,36 @@ class LocalRun:
         try:
             upload(files, folder)
         except UploadFailed as error:
-            self._progress_display.say(f"Archive: failed, and the result is still in {self._output.path}: {error}")
+            self._display.print(f"Archive: failed, and the result is still in {self._output.path}: {error}")
         else:
-            self._progress_display.say(f"Archive: written to {folder}")
+            self._display.print(f"Archive: written to {folder}")
 
     def observe(self) -> TargetState:
         return TargetState(urls=[self._current.url or ""], cancel=self.cancelled)
 
     def show(self, progress: Progress) -> None:
-        self._progress_display.tell(*progress_words(self._current.name, progress))
-        self._write_so_far()
+        self._display.update(describe_progress(self._current.name, progress))
+        self._write_finished_stages()
 
     def save(self, measurements: Measurements) -> None:
         target = measurements.target
         if target.name not in self._targets:
             for problem in target.problems:
-                self._progress_display.say(
-                    f"{target.name}: {without_secrets(problem.stored(), self._secrets)['message']}"
-                )
+                message = without_secrets(problem.stored(), self._secrets)["message"]
+                self._display.print(f"{target.name}: {message}")
         self._targets[target.name] = target
-        self._unwritten |= bool(target.stages) and not measurements.finished
-        self._write_so_far()
+        if target.stages and not measurements.finished:
+            self._has_unwritten_stages = True
+        self._write_finished_stages()
 
-    def _write_so_far(self) -> None:
+    def _write_finished_stages(self) -> None:
         """If this process is killed, the file holds the finished stages, and says that the run did not end."""
-        if self._unwritten and time.monotonic() >= self._write_at_s:
-            began_s, self._unwritten = time.thread_time(), False
-            self._write(lambda output: output.write(self._conclude(True), "json"))
-            # Each write is of the whole result, so after every one of many short stages they would outlast the load.
-            self._write_at_s = time.monotonic() + _PAUSE_PER_WRITE * (time.thread_time() - began_s)
+        if self._has_unwritten_stages and time.monotonic() >= self._next_write_s:
+            self._has_unwritten_stages = False
+            began_s = time.thread_time()
+            self._write(lambda output: output.write(self._result(cancelled=True), "json"))
+            # Each write is of the whole result. With many short stages, writing could take longer than the load.
+            self._next_write_s = time.monotonic() + _PAUSE_PER_WRITE * (time.thread_time() - began_s)
 
     def _cancel(self, number: int, _frame: object) -> None:
         self.cancelled = True
@@ -181,5 +186,5 @@ class LocalRun:
 
         self._write(append)
 
-    def _conclude(self, cancelled: bool) -> Result:
+    def _result(self, cancelled: bool) -> Result:
         return build_result(self.name, self._spec, list(self._targets.values()), cancelled)

@@ -1,4 +1,4 @@
-"""A benchmark's plan in words: its stages, requests, lengths and duration."""
+"""What `latbench validate` prints about a benchmark: its stages, requests, lengths and duration."""
 
 import math
 from collections.abc import Iterator
@@ -9,6 +9,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from latbench.analysis.percentiles import Sample
+from latbench.cli.display import aligned_columns
 from latbench.datasets.rows import BYTES_PER_TOKEN
 from latbench.plan.commands import Calibration, Period, StageGroup, WorkerConfig
 from latbench.plan.input_data import prepare, read_file
@@ -19,23 +20,25 @@ from latbench.spec.benchmark import BenchmarkSpec
 from latbench.spec.load import Stage
 from latbench.spec.stages import first_stage_group
 
-_DRAWS = 500
+_MAX_SAMPLED_REQUESTS = 500
 
 
 def _clock(seconds: float) -> str:
     return str(timedelta(seconds=round(seconds)))
 
 
-def _spread(lengths: Sample) -> str:
+def _describe_lengths(lengths: Sample) -> str:
+    """p50/p95/max, or one number if all lengths are the same."""
     values = [f"{lengths.percentile(percentile):.0f}" for percentile in (50, 95, 100)]
-    return values[0] if lengths.at_rank(1) == lengths.at_rank(lengths.count) else "/".join(values)
+    all_equal = lengths.at_rank(1) == lengths.at_rank(lengths.count)
+    return values[0] if all_equal else "/".join(values)
 
 
-def _lengths(stage_group: StageGroup, period: Period, worker_config: WorkerConfig) -> list[str]:
-    """From a trace's columns, or else from the very requests that would be sent first."""
+def _length_cells(stage_group: StageGroup, period: Period, worker_config: WorkerConfig) -> list[str]:
+    """Prompt and output lengths, from a trace's columns or else from the first requests that would be sent."""
     if recording := period.recording:
         return [
-            _spread(Sample(np.frombuffer(column, "i4")))
+            _describe_lengths(Sample(np.frombuffer(column, "i4")))
             for column in (recording.prompt_tokens, recording.output_tokens)
         ]
     # Only the lengths are wanted, so the requests get no other fields, and one word for a synthetic prompt.
@@ -43,21 +46,35 @@ def _lengths(stage_group: StageGroup, period: Period, worker_config: WorkerConfi
         replace(template, body={}, calibration=Calibration(tokens_per_word=math.inf)) for template in period.templates
     ]
     period = replace(period, templates=bare)
-    calls = (
-        first_request(stage_group, period, index, worker_config) for index in range(min(period.count or _DRAWS, _DRAWS))
-    )
-    drawn = [
-        (request.prompt_tokens or len(plain_text(request.messages).encode()) / BYTES_PER_TOKEN, request.output_tokens)
-        for request in calls
-    ]
-    prompt, output = (_spread(Sample(column)) for column in np.array(drawn).T)
-    return ["~" * any(not template.prompt_tokens for template in period.templates) + prompt, output]
+    prompt_tokens = []
+    output_tokens = []
+    for index in range(min(period.count or _MAX_SAMPLED_REQUESTS, _MAX_SAMPLED_REQUESTS)):
+        request = first_request(stage_group, period, index, worker_config)
+        prompt_tokens.append(request.prompt_tokens or len(plain_text(request.messages).encode()) / BYTES_PER_TOKEN)
+        output_tokens.append(request.output_tokens)
+    prompt = _describe_lengths(Sample(np.array(prompt_tokens)))
+    output = _describe_lengths(Sample(np.array(output_tokens)))
+    is_estimated = any(not template.prompt_tokens for template in period.templates)
+    return [f"~{prompt}" if is_estimated else prompt, output]
 
 
-def _load(stage: Stage) -> str:
+def _load_cell(stage: Stage) -> str:
     if stage.concurrency:
         return f"{stage.concurrency} in flight"
-    return f"{stage.rate:.4g}" + ("" if stage.ramp_to is None else f" to {stage.ramp_to:.4g}") + "/s"
+    if stage.ramp_to is None:
+        return f"{stage.rate:.4g}/s"
+    return f"{stage.rate:.4g} to {stage.ramp_to:.4g}/s"
+
+
+def _size_cells(period: Period) -> list[str]:
+    """The number of requests, and the duration."""
+    at_least = "+" if period.provisional else ""
+    turns = max(template.turns for template in period.templates)
+    count = f"{period.count:,}{at_least}" if period.count else "-"
+    if period.count and turns > 1:
+        count += f" x {turns} turns"
+    seconds = period.end_s - period.start_s
+    return [count, _clock(seconds) + at_least if math.isfinite(seconds) else "-"]
 
 
 def outline(name: str, spec: BenchmarkSpec, folder: Path) -> Iterator[str]:
@@ -73,7 +90,7 @@ def outline(name: str, spec: BenchmarkSpec, folder: Path) -> Iterator[str]:
         yield f"{file.format}, {file.total:,} rows."
     yield from (problem.message for problem in planner.input_data.problems)
     if search := spec.load.search:
-        planner.templates(None)
+        planner.templates(None)  # Raises if the workload cannot be planned.
         yield f"A search by {search.by.lower()} chooses its own stages, and takes at most {search.time_limit}."
         return
     yield from _timetable(planner)
@@ -81,26 +98,29 @@ def outline(name: str, spec: BenchmarkSpec, folder: Path) -> Iterator[str]:
 
 def _timetable(planner: Planner) -> Iterator[str]:
     rows = [["stage", "load", "requests", "duration", "prompt p50/95/max", "output p50/95/max"]]
-    stages, total_s, open_ended, may_lengthen = planner.stages(), 0.0, False, False
-    while remaining := stages[len(rows) - 1 :]:
-        stage_group = planner.stage_group(joined := first_stage_group(remaining), planner.spec.load.warmup.seconds)
-        total_s += stage_group.periods[0].end_s
-        for stage, period in zip(joined, stage_group.periods[1:], strict=True):
-            timed = math.isfinite(seconds := period.end_s - period.start_s)
-            total_s, open_ended = total_s + (seconds if timed else 0), open_ended or not timed
-            turns = max(template.turns for template in period.templates)
-            more = "+" if period.provisional else ""
-            count = f"{period.count:,}{more}" if period.count else "-"
-            if period.count and turns > 1:
-                count += f" x {turns} turns"
+    worker_config = WorkerConfig(0, 1, planner.input_data.rows, verbatim=True)
+    warmup_s = planner.spec.load.warmup.seconds
+    durations_s = []
+    may_lengthen = False
+    remaining = planner.stages()
+    while remaining:
+        stages = first_stage_group(remaining)
+        remaining = remaining[len(stages) :]
+        stage_group = planner.stage_group(stages, warmup_s)
+        warmup, *periods = stage_group.periods
+        durations_s.append(warmup.end_s)
+        for stage, period in zip(stages, periods, strict=True):
+            durations_s.append(period.end_s - period.start_s)
             may_lengthen = may_lengthen or period.provisional
-            lengths = _lengths(stage_group, period, WorkerConfig(0, 1, planner.input_data.rows, verbatim=True))
-            rows.append([stage.name or "", _load(stage), count, _clock(seconds) + more if timed else "-", *lengths])
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    yield from ("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
-    unknown = ", and stages that end by count" if open_ended else ""
-    yield f"Each target takes {_clock(total_s)} with warm-up, plus the last replies of each stage{unknown}."
-    if planner.spec.load.warmup.seconds:
+            lengths = _length_cells(stage_group, period, worker_config)
+            rows.append([stage.name or "", _load_cell(stage), *_size_cells(period), *lengths])
+    yield from aligned_columns(rows)
+    yield "Prompt and output lengths are in tokens."
+    total_s = sum(filter(math.isfinite, durations_s))
+    yield f"Each target takes {_clock(total_s)} with warm-up, plus the last replies of each stage."
+    if not all(map(math.isfinite, durations_s)):
+        yield "That leaves out the stages that end after a number of requests."
+    if warmup_s:
         yield "Slow replies add to that: a warm-up goes on until the server is full."
     if may_lengthen:
         yield "A stage marked + goes on until its objectives and figures have enough samples."

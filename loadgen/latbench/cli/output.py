@@ -1,4 +1,4 @@
-"""What a run leaves behind: its folder of files, and its exit code. A result is moved aside, never overwritten."""
+"""Writes a run's files and gives its exit code. An earlier result is moved aside, and never overwritten."""
 
 import errno
 import fcntl
@@ -22,7 +22,7 @@ from latbench.result.run import EXIT_CODES, Result, Verdict
 
 RECORDS_FILE = "records.csv"
 _RESULT_FILE = FORMATS["json"].file_name
-_RUN_FILES = (*(form.file_name for form in FORMATS.values()), RECORDS_FILE)
+_RUN_FILES = (*(each.file_name for each in FORMATS.values()), RECORDS_FILE)
 _PARTIAL_FILE = ".partial"
 # How a result, an exported history and the records begin. Unlike a report, they cannot be made again.
 _MEASURED_DATA = re.compile(rb'\s*\{\s*"(schemaVersion|formatVersion)"|target,stage,phase,')
@@ -39,7 +39,7 @@ def _cannot_write(path: Path, error: OSError) -> CannotMeasure:
 
 @contextmanager
 def _first_access(path: Path) -> Iterator[None]:
-    """A path that cannot be written from the start is a wrong option, unless its disk is full or broken."""
+    """Reports a path that cannot be written as bad input, unless its disk is full or broken."""
     try:
         yield
     except OSError as error:
@@ -51,7 +51,8 @@ def _first_access(path: Path) -> Iterator[None]:
 def new_dated_folder(parent: Path, unix_time: float) -> Path:
     """Creates a folder that is named for the local time, and that no other process has."""
     name = time.strftime("%Y%m%d-%H%M%S", time.localtime(unix_time))
-    folder, numbers = parent / name, itertools.count(2)
+    folder = parent / name
+    numbers = itertools.count(2)
     with _first_access(parent):
         parent.mkdir(parents=True, exist_ok=True)
         while True:
@@ -68,10 +69,10 @@ def run_files_in(folder: Path) -> list[Path]:
 
 def _move_aside(files: list[Path]) -> None:
     if files:
-        place = new_dated_folder(files[0].parent / "previous", files[0].lstat().st_mtime)
+        destination = new_dated_folder(files[0].parent / "previous", files[0].lstat().st_mtime)
         for file in files:
-            file.rename(place / file.name)
-        echo(f"Moved the earlier {', '.join(file.name for file in files)} to {place}", err=True)
+            file.rename(destination / file.name)
+        echo(f"Moved the earlier {', '.join(file.name for file in files)} to {destination}", err=True)
 
 
 def _holds_other_measurements(path: Path, content: bytes) -> bool:
@@ -96,7 +97,8 @@ class OutputFolder:
     """A folder that holds the files of one run. Entering it locks it, and moves an earlier run's files aside."""
 
     def __init__(self, path: Path, keep_records: bool = False) -> None:
-        self.path, self._keep_records = path, keep_records
+        self.path = path
+        self._keep_records = keep_records
 
     def __enter__(self) -> Self:
         prepare_folder(self.path)
@@ -105,7 +107,9 @@ class OutputFolder:
             try:
                 self._lock()
                 earlier = run_files_in(self.path)
-                _move_aside([file for file in earlier if not (self._keep_records and file.name == RECORDS_FILE)])
+                if self._keep_records:
+                    earlier = [file for file in earlier if file.name != RECORDS_FILE]
+                _move_aside(earlier)
             except BaseException:
                 os.close(self._descriptor)
                 raise
@@ -119,8 +123,8 @@ class OutputFolder:
         try:
             fcntl.flock(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
-            cure = "choose another folder, or wait for it to end"
-            raise BadInput(f"--output: another latbench is writing to {self.path}; {cure}") from None
+            advice = "choose another folder, or wait for it to end"
+            raise BadInput(f"--output: another latbench is writing to {self.path}; {advice}") from None
 
     @contextmanager
     def file(self, name: str) -> Iterator[Path]:
@@ -134,20 +138,20 @@ class OutputFolder:
             raise _cannot_write(self.path, error) from None
 
     def write(self, result: Result, *formats: str) -> list[Path]:
-        """Each file is whole, or as it was before."""
+        """Writes each file atomically, and returns their paths."""
         written = []
-        for form in (FORMATS[name] for name in formats):
-            text = form.render(result)
+        for name in formats:
+            text = FORMATS[name].render(result)
             with self.file(_PARTIAL_FILE) as partial:
                 try:
                     partial.write_text(text, encoding="utf-8")
-                    written.append(partial.replace(self.path / form.file_name))
+                    written.append(partial.replace(self.path / FORMATS[name].file_name))
                 finally:
                     partial.unlink(missing_ok=True)
         return written
 
     def discard_result(self) -> None:
-        """For an unfinished result, once the finished one is safe elsewhere."""
+        """Deletes the unfinished result, once the finished one has been written to another folder."""
         with suppress(CannotMeasure), self.file(_RESULT_FILE) as path:
             path.unlink(missing_ok=True)
 
@@ -171,6 +175,6 @@ def _holds_same_run(folder: Path, result: Result) -> bool:
 
 
 def write_files(result: Result, folder: Path, *formats: str) -> list[Path]:
-    """A run's records stay where they are when its result is written again, as after `latbench compare`."""
+    """Writes a result to a folder. If the folder holds the same run, as after `latbench compare`, its records stay."""
     with OutputFolder(folder, keep_records=_holds_same_run(folder, result)) as output:
         return output.write(result, *formats)

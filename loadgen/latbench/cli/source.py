@@ -1,11 +1,11 @@
-"""What `show` and `report` take: a result file, a benchmark, a schedule or a Helm release."""
+"""Finds what the user named for `show` or `report`: a result file, a benchmark, a schedule or a Helm release."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, echo
 
-from latbench.cli.kube import checked_name, complete_name
+from latbench.cli.cluster import checked_name, complete_name
 from latbench.errors import BadInput, CannotMeasure
 
 if TYPE_CHECKING:
@@ -19,19 +19,19 @@ Source = Annotated[
         autocompletion=complete_name,
     ),
 ]
-_BENCHMARK = ("lb", "latencybenchmark", "latencybenchmark.latbench.dev")
-_SCHEDULE = ("lbs", "latencybenchmarkschedule", "latencybenchmarkschedule.latbench.dev")
+_BENCHMARK_PREFIXES = ("lb", "latencybenchmark", "latencybenchmark.latbench.dev")
+_SCHEDULE_PREFIXES = ("lbs", "latencybenchmarkschedule", "latencybenchmarkschedule.latbench.dev")
 _MAX_LABEL_CHARACTERS = 63
 
 
 def is_file(source: str) -> bool:
     prefix, slash, _ = source.partition("/")
-    if slash and prefix in _BENCHMARK + _SCHEDULE:
+    if slash and prefix in _BENCHMARK_PREFIXES + _SCHEDULE_PREFIXES:
         return False
     return bool(slash) or source.endswith(".json") or Path(source).is_file() or Path(source, "result.json").exists()
 
 
-def _of_release(api: "Api", namespace: str, release: str) -> "Object | None":
+def _benchmark_of_release(api: "Api", namespace: str, release: str) -> "Object | None":
     """The benchmark of a release of the latbench-compare chart, which names it by a hash of its spec."""
     from latbench.spec.benchmark import GROUP, KIND
 
@@ -42,24 +42,25 @@ def _of_release(api: "Api", namespace: str, release: str) -> "Object | None":
             body["metadata"] for body in api.find(KIND, namespace, f"{GROUP}/series={release}", metadata_only=True)
         ]
         name = max(series, key=lambda metadata: metadata["creationTimestamp"])["name"] if series else None
-    if not name or not (benchmark := api.get(KIND, namespace, checked_name(name, "a benchmark"))):
+    benchmark = api.get(KIND, namespace, checked_name(name, "a benchmark")) if name else None
+    if not benchmark:
         return None
     echo(f"The benchmark of release {release} is {name}.", err=True)
     return benchmark
 
 
-def find(api: "Api", namespace: str, source: str) -> "Object":
+def find_resource(api: "Api", namespace: str, source: str) -> "Object":
     """The benchmark, the schedule or the Helm release's benchmark that has this name."""
     from latbench.spec.benchmark import KIND
     from latbench.spec.schedule import SCHEDULE_KIND
 
     prefix, _, name = source.rpartition("/")
     checked_name(name, "a benchmark, a schedule or a folder with a result.json")
-    if prefix not in _SCHEDULE and (benchmark := api.get(KIND, namespace, name)):
+    if prefix not in _SCHEDULE_PREFIXES and (benchmark := api.get(KIND, namespace, name)):
         return benchmark
-    if prefix not in _BENCHMARK and (schedule := api.get(SCHEDULE_KIND, namespace, name)):
+    if prefix not in _BENCHMARK_PREFIXES and (schedule := api.get(SCHEDULE_KIND, namespace, name)):
         return schedule
-    if not prefix and (benchmark := _of_release(api, namespace, name)):
+    if not prefix and (benchmark := _benchmark_of_release(api, namespace, name)):
         return benchmark
     raise BadInput(f"namespace {namespace} has no {source}; `kubectl get latbench -A` lists what there is")
 
@@ -69,13 +70,12 @@ def run_of(api: "Api", schedule: "Object", run_name: str) -> "Object":
 
     name = schedule["metadata"]["name"]
     if not (run := api.get(KIND, schedule["metadata"]["namespace"], run_name)):
-        cure = f"`latbench history show {name}` has the verdicts"
-        raise CannotMeasure("Deleted", f"{run_name}, the latest run of {name}, was deleted; {cure}")
+        advice = f"`latbench history show {name}` has the verdicts"
+        raise CannotMeasure("Deleted", f"{run_name}, the latest run of {name}, was deleted; {advice}")
     return run
 
 
-def last_run(api: "Api", schedule: "Object") -> "Object":
-    """The latest that has finished."""
+def last_finished_run(api: "Api", schedule: "Object") -> "Object":
     if not (last := schedule.get("status", {}).get("lastRun")):
         raise CannotMeasure("NotFinished", f"schedule {schedule['metadata']['name']} has not finished a run yet")
     return run_of(api, schedule, last["name"])

@@ -6,12 +6,14 @@ from typing import Any, TextIO
 
 
 class _Descriptor(io.FileIO):
+    """Remembers a failed write, and reports it as a success."""
+
     failure: OSError | None = None
 
     def write(self, data: Any) -> int:
         try:
             return super().write(data)
-        except BrokenPipeError:  # A reader that has had enough, such as head, has lost nothing.
+        except BrokenPipeError:  # A reader that closes the pipe, as head does, wants no more output.
             return len(data)
         except OSError as error:
             self.failure = error
