@@ -6,10 +6,10 @@ import pytest
 from latbench.manifest.reader import read_manifest
 from latbench.regression.history import History
 from latbench.report import answer, charts, setup
-from latbench.report.html import render
+from latbench.report.html import fold, render
 from latbench.report.timeline import MAX_POINTS, timelines
 from latbench.report.trend import trends
-from latbench.report.views import outline
+from latbench.report.views import run_view
 from latbench.result.stage import Problem
 from latbench.spec.benchmark import BenchmarkSpec
 from support import reports
@@ -57,23 +57,23 @@ def test_the_report_opens_with_the_answer(make, sentence):
 def test_an_invalid_run_shows_no_key_figures_and_no_percentiles():
     stage = reports.stage(0, 10) | {"valid": False, "problems": [{"kind": "Late", "effect": "Invalid", "message": "x"}]}
     result = reports.run(target={"stages": [stage]})
-    run = outline(result)
+    run = run_view(result)
     assert claim(result) == "These numbers cannot be trusted."
-    assert (list(answer.tiles(run)), charts.curves(run.key_stages), answer.diagnosis(run)) == ([], [], [])
+    assert (list(answer.tiles(run)), charts.percentile_charts(run.key_stages), answer.diagnosis(run)) == ([], [], [])
 
 
 def test_a_priced_target_that_failed_leads_with_the_stage_that_failed():
     result = reports.run((10, 25), 2)
     result.targets.pop()
     result.verdict = reports.run((10, 25)).verdict
-    assert answer.headline(outline(result)) == (
+    assert answer.headline(run_view(result)) == (
         "pool-a misses the objectives at 25 requests/s.",
         "It passes at 10 requests/s.",
     )
 
 
 def test_a_cancelled_comparison_shows_no_winners_figures():
-    assert list(answer.tiles(outline(reports.run(targets=2, cancelled=True)))) == []
+    assert list(answer.tiles(run_view(reports.run(targets=2, cancelled=True)))) == []
 
 
 def test_a_doubt_stands_before_the_first_section():
@@ -84,7 +84,7 @@ def test_a_doubt_stands_before_the_first_section():
 
 def test_lines_of_one_kind_do_not_push_another_out_of_sight():
     lines = [f"pool-{letter}: p95 TTFT is {number} ms" for number, letter in enumerate("abcdef")] + ["pool-g: crashed"]
-    assert answer.fold(lines, 4) == ([lines[0], lines[-1]], lines[1:-1])
+    assert fold(lines, 4) == ([lines[0], lines[-1]], lines[1:-1])
 
 
 def test_only_simulated_targets_are_labelled_so():
@@ -106,7 +106,7 @@ def test_a_section_appears_only_where_the_run_has_its_data():
 
 
 def test_the_load_chart_marks_the_objective_the_capacity_and_the_failures():
-    chart = charts.load_charts(outline(searched(rate=15, stage="rate-15")))[0]
+    chart = charts.load_charts(run_view(searched(rate=15, stage="rate-15")))[0]
     assert chart["limits"] == [(None, 400)]
     assert [(x, look) for x, _, look, _ in chart["series"][0]["dots"]] == [
         (5, "passed"),
@@ -118,19 +118,19 @@ def test_the_load_chart_marks_the_objective_the_capacity_and_the_failures():
 def test_a_latency_is_shown_as_its_objective_saw_it():
     stage = reports.run().targets[0].stages[0]
     stage.objectives[0].observed_ms = None
-    assert charts.reading_ms(stage, "ttft", 95) is None
-    assert charts.reading_ms(stage, "tpot", 95) == stage.tpot_ms.p95
+    assert charts.percentile_ms(stage, "ttft", 95) is None
+    assert charts.percentile_ms(stage, "tpot", 95) == stage.tpot_ms.p95
 
 
 def test_a_curve_ends_where_its_samples_do():
-    points = charts.curves(outline(reports.run((2,))).key_stages)[0]["series"][0]["points"]
+    points = charts.percentile_charts(run_view(reports.run((2,))).key_stages)[0]["series"][0]["points"]
     assert points[-1][0] == 99, "120 requests hold no p99.5"
 
 
 def test_a_condensed_timeline_keeps_its_spike():
     result = reports.run(range(1, 21))
     result.targets[0].stages[3].timeline[17].ttft_p95_ms = 54321
-    points = timelines(outline(result))["pool-a"][1]["series"][1]["points"]
+    points = timelines(run_view(result))["pool-a"][1]["series"][1]["points"]
     assert (3 * 75 + 17.5, 54321) in points
     assert len(points) <= MAX_POINTS + 20
 

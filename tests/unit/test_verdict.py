@@ -9,7 +9,7 @@ import pytest
 from latbench.cli.display import show_result
 from latbench.report import answer
 from latbench.report.formats import FORMATS
-from latbench.report.views import outline
+from latbench.report.views import run_view
 from latbench.result.run import TargetResult, Totals
 from latbench.spec.benchmark import BenchmarkSpec
 from latbench.verdict.build import build_result
@@ -60,7 +60,7 @@ def test_an_objective_that_missing_work_may_have_decided_is_no_pass(fields, cure
     result = run_of(**fields)
     assert (result.verdict.phase, result.verdict.reason, result.verdict.valid) == ("Error", "Inconclusive", False)
     assert cure in result.verdict.reasons[0]
-    assert answer.headline(outline(result))[0] == "This run cannot tell whether the objectives hold."
+    assert answer.headline(run_view(result))[0] == "This run cannot tell whether the objectives hold."
     assert "<error" in FORMATS["junit"].render(result)
     again = build_result("again", BenchmarkSpec.model_validate(result.spec), result.targets)
     assert again.targets == result.targets
@@ -101,7 +101,7 @@ def all_failed(kind, **fields):
         "errors": [{"kind": kind, "count": 17, "example": "no"}],
         "objectives": goals,
         "stoppedEarly": True,
-        "problems": [problem("ErrorsRanAway", "Failed", f"stopped: 20 of the last 20 requests failed ({kind}: no)")],
+        "problems": [problem("ErrorsRanAway", "Failed", "stopped: 20 of the last 20 requests failed") | {"errorKind": kind}],
     } | fields
     return run_of(**dict.fromkeys(("ttftMs", "ttfoMs", "tpotMs", "itlMs", "e2eMs")), **fields)
 
@@ -122,7 +122,7 @@ def test_when_every_request_fails_the_result_says_so_with_one_count_and_a_cure(k
     [reason] = result.verdict.reasons
     assert f"every request failed, 17 of 17 ({kind}: no)" in reason
     assert cure in reason
-    assert answer.headline(outline(result))[0] == "Every request to pool-a failed at 10 requests/s."
+    assert answer.headline(run_view(result))[0] == "Every request to pool-a failed at 10 requests/s."
     page = FORMATS["html"].render(result).partition("<script>")[0]
     assert "of 17, 31 not sent" in page
     assert "rests on" not in page
@@ -130,13 +130,13 @@ def test_when_every_request_fails_the_result_says_so_with_one_count_and_a_cure(k
 
 def test_a_stage_that_ended_in_its_warm_up_claims_no_count_of_failures():
     result = all_failed("ConnectFailed", requests={"planned": 80, "sent": 0, "succeeded": 0, "failed": 0}, errors=[])
-    assert list(answer.tiles(outline(result)))[-1][:2] == ("Measured requests", "none")
+    assert list(answer.tiles(run_view(result)))[-1][:2] == ("Measured requests", "none")
     assert "20 of the last 20" in result.verdict.reasons[0]
     assert "crashed or restarted" in result.verdict.reasons[0]
     result.targets[0].totals = Totals(warmup={"requests": 22, "failed": 22})
     result = build_result("again", BenchmarkSpec.model_validate(result.spec), result.targets)
     assert result.verdict.reasons[1] == "pool-a: every request failed once the load began"
-    assert answer.headline(outline(result))[0] == "Every request to pool-a failed at 10 requests/s."
+    assert answer.headline(run_view(result))[0] == "Every request to pool-a failed at 10 requests/s."
 
 
 @pytest.mark.parametrize("form", ["terminal", "markdown", "junit"])
@@ -152,7 +152,7 @@ def test_requests_that_were_cut_off_do_not_count_against_the_server(form, capsys
     assert "90.6 ms until the stage was stopped early" in text
     assert result.verdict.reasons == ["pool-a/rate-10: stopped"]
     assert answer.Tile("p95 TTFT", "90.6", "ms", "within 400 ms, stopped early", "warn") in answer.tiles(
-        outline(result)
+        run_view(result)
     )
 
 
@@ -165,7 +165,7 @@ def test_an_objective_that_could_not_be_measured_names_the_cause_and_loses_no_co
 
 
 def test_a_passing_run_prints_its_objectives(capsys):
-    assert "rate-10: p95 TTFT within 400 ms met: 90.6 ms" in shown(reports.run(), "terminal", capsys)
+    assert "rate-10: the objective \"p95 TTFT within 400 ms\" was met: 90.6 ms" in shown(reports.run(), "terminal", capsys)
 
 
 def eventful():

@@ -14,6 +14,7 @@ import typer
 from typer import Option
 
 from latbench.errors import BadInput, CannotMeasure
+from latbench.reasons import FaultReason
 
 if TYPE_CHECKING:
     from latbench.kube.api import Api, ApiError
@@ -111,7 +112,7 @@ def _error_for_user(api: "Api", error: "ApiError") -> BadInput | CannotMeasure:
     message = str(error) if error.status else f"cannot reach {api.configuration.host} ({_root_cause(error)})"
     if error.status in _ADVICE_BY_STATUS:
         message += f"; {_ADVICE_BY_STATUS[error.status]}"
-    return BadInput(message) if error.status in (400, 404, 422) else CannotMeasure("ApiError", message)
+    return BadInput(message) if error.status in (400, 404, 422) else CannotMeasure(FaultReason.API_ERROR, message)
 
 
 def _root_cause(error: BaseException) -> str:

@@ -1,4 +1,4 @@
-"""Progress and results in a terminal."""
+"""Shows progress and results in a terminal, or as plain lines when the output is piped."""
 
 from collections.abc import Iterator
 from textwrap import wrap
@@ -11,30 +11,42 @@ from rich.table import Table
 from rich.text import Text
 
 from latbench.driver import Progress
+from latbench.latency import LATENCIES, LatencyMetric
 from latbench.regression.formatting import describe_regressed_figures
+from latbench.report.remarks import Remark, comparison_remarks, remark_lines, target_remarks, unranked_remarks
 from latbench.result.base import clip
-from latbench.result.formatting import (
-    INCONCLUSIVE,
-    describe_failure,
-    describe_unmeasured,
-    gated_outcome,
-    number,
-    objective_views,
-    percentiles,
-)
+from latbench.result.cost import Comparison
+from latbench.result.formatting import gated_outcome, number, objective_views, percentiles
+from latbench.result.regression import Regression
 from latbench.result.run import Result, TargetResult, Verdict
 from latbench.result.stage import Figures
-from latbench.spec.objective import METRICS
 from latbench.verdict.diagnosis import explain
-from latbench.verdict.remarks import target_remarks
+from latbench.verdict.rules import deciding_stages
 
-_PLAIN_EVERY_S = 10
-_COLOURS = {"Passed": "green", "Failed": "red", "Error": "red", "Cancelled": "yellow"}
-_COLOURS |= {"ok": "green", "warn": "yellow", "fail": "red", "unknown": "dim"}
-_COLOURS |= {"passed": "green", "failed": "red", "not judged": "dim", "invalid": "yellow"}
-_COLOURS |= {"inconclusive": "yellow", "regressed": "red", "not compared": "yellow"}
-_LATENCY = " ms\np50/95/99"
-_STEPS = {"WarmingUp": "warming up"}
+_PIPED_PROGRESS_INTERVAL_S = 10
+_COLOURS = {
+    # Verdicts
+    "Passed": "green",
+    "Failed": "red",
+    "Error": "red",
+    "Cancelled": "yellow",
+    # Outcomes of stages
+    "passed": "green",
+    "failed": "red",
+    "regressed": "red",
+    "invalid": "yellow",
+    "inconclusive": "yellow",
+    "not compared": "yellow",
+    "not judged": "dim",
+    # Findings of `latbench doctor`
+    "ok": "green",
+    "warn": "yellow",
+    "fail": "red",
+    "unknown": "dim",
+}
+
+Row = dict[str, Text]
+"""A table's cells by their heading."""
 
 
 def _console(stderr: bool = False) -> Console:
@@ -44,13 +56,21 @@ def _console(stderr: bool = False) -> Console:
     return console
 
 
+class ProgressLine:
+    def __init__(self, text: str, state: str | None = None) -> None:
+        """`state` is the text without its counters. A change of state is always shown at once."""
+        self.text = text
+        self.state = state or text
+
+
 class ProgressDisplay:
-    """Lines that keep changing on a terminal; otherwise they are printed now and then."""
+    """Updates a line in place on a terminal. To a pipe, it prints the line at intervals."""
 
     def __init__(self) -> None:
         self._console = _console(stderr=True)
         self._live = Live(console=self._console, auto_refresh=False, transient=True)
-        self._last: tuple[object, float] = None, 0
+        self._printed_state: str | None = None
+        self._printed_at_s = 0.0
 
     def __enter__(self) -> "ProgressDisplay":
         if self._console.is_terminal:
@@ -60,56 +80,88 @@ class ProgressDisplay:
     def __exit__(self, *_: object) -> None:
         self._live.stop()
 
-    def say(self, line: str) -> None:
-        self._console.print(line, soft_wrap=True)
+    def print(self, text: str) -> None:
+        """Prints a line that stays."""
+        self._console.print(text, soft_wrap=True)
 
-    def tell(self, state: str, lines: str) -> None:
-        """Piped, the lines are printed at once only if the state has changed."""
+    def update(self, line: ProgressLine) -> None:
         if self._console.is_terminal:
-            self._live.update(Text(lines), refresh=True)
-        elif state != self._last[0] or monotonic() > self._last[1] + _PLAIN_EVERY_S:
-            self._last = state, monotonic()
-            self.say(lines)
+            self._live.update(Text(line.text), refresh=True)
+        elif line.state != self._printed_state or monotonic() > self._printed_at_s + _PIPED_PROGRESS_INTERVAL_S:
+            self._printed_state = line.state
+            self._printed_at_s = monotonic()
+            self.print(line.text)
 
 
-def progress_words(target: str, progress: Progress) -> tuple[str, str]:
-    """As for Ticker.tell."""
+def describe_progress(target: str, progress: Progress) -> ProgressLine:
     place = f"{target}/{progress.stage}" if progress.stage else target
-    state = f"{place}: {_STEPS.get(progress.step, progress.step.lower())}"
-    counts = f", {progress.sent:,} sent, {progress.failed:,} failed, {progress.in_flight:,} in flight"
-    return state, f"{progress.percent:3d}% " * bool(progress.stages) + state + counts * bool(progress.sent)
+    step = "warming up" if progress.step == "WarmingUp" else progress.step.lower()
+    text = state = f"{place}: {step}"
+    if progress.stages:
+        text = f"{progress.percent:3d}% {text}"
+    if progress.sent:
+        text += f", {progress.sent:,} sent, {progress.failed:,} failed, {progress.in_flight:,} in flight"
+    return ProgressLine(text, state)
 
 
-def _hang(console: Console, lead: Text | str, words: str) -> None:
-    """A terminal gets the words wrapped beside the lead. A pipe gets one line, for grep."""
-    lead = Text(lead) if isinstance(lead, str) else lead
-    room = max(console.width - len(lead), 20)
-    lines = wrap(words, room, break_long_words=False, break_on_hyphens=False) if console.is_terminal else [words]
-    console.print(lead + ("\n" + " " * len(lead)).join(lines), soft_wrap=True)
+def aligned_columns(rows: list[list[str]]) -> list[str]:
+    """Lines of plain text, in which each column is as wide as its longest cell."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
 
 
-def _rows(result: Result, target: TargetResult) -> Iterator[dict[str, Text]]:
-    """By heading, the cells of each stage, and of its classes and turns."""
-    thinks = any(one.ttfo_ms and one.ttft_ms and one.ttfo_ms.p50 > 1.05 * one.ttft_ms.p50 for one in target.stages)
-    streamed = target.setup.stream is not False
-    shown = {"ttft": streamed, "ttfo": thinks, "tpot": streamed, "e2e": True}
-    metrics = [metric for metric in METRICS if shown.get(metric)]
+def _print_wrapped(console: Console, text: str, prefix: Text | str = "") -> None:
+    """A terminal gets the text wrapped beside the prefix. A pipe gets one line, for grep."""
+    lines = [text]
+    if console.is_terminal:
+        width = max(console.width - len(prefix), 20)
+        lines = wrap(text, width, break_long_words=False, break_on_hyphens=False)
+    line_break = "\n" + " " * len(prefix)
+    console.print(Text.assemble(prefix, line_break.join(lines)), soft_wrap=True)
 
-    def cells(name: str, figures: Figures, style: str = "") -> dict[str, Text]:
-        row = {"stage": name, "ok": f"{figures.requests.succeeded:,}/{figures.requests.sent:,}"}
-        row |= {f"{metric.upper()}{_LATENCY}": percentiles(figures.latency(metric)) or "-" for metric in metrics}
-        return {heading: Text(cell, style) for heading, cell in row.items()}
 
+def _print_indented(console: Console, lines: list[str]) -> None:
+    for line in lines:
+        _print_wrapped(console, line, prefix="  ")
+
+
+def _shown_metrics(target: TargetResult) -> list[LatencyMetric]:
+    """The headline metrics, and any that usually repeats another but differs from it here."""
+    shown = []
+    for metric in LATENCIES.values():
+        differs = any(stage.latency(metric.key) and not stage.is_repeat(metric.key) for stage in target.stages)
+        is_wanted = metric.is_headline or (metric.repeats and differs)
+        is_measurable = target.setup.stream is not False or not metric.needs_stream
+        if is_wanted and is_measurable:
+            shown.append(metric)
+    return shown
+
+
+def _latency_heading(metric: LatencyMetric) -> str:
+    return f"{metric.label} ms\np50/95/99"
+
+
+def _figure_cells(name: str, figures: Figures, metrics: list[LatencyMetric], style: str = "") -> Row:
+    cells = {"stage": name, "succeeded\nof sent": f"{figures.requests.succeeded:,}/{figures.requests.sent:,}"}
+    for metric in metrics:
+        cells[_latency_heading(metric)] = percentiles(figures.latency(metric.key)) or "-"
+    return {heading: Text(cell, style) for heading, cell in cells.items()}
+
+
+def _rows(result: Result, target: TargetResult, metrics: list[LatencyMetric]) -> Iterator[Row]:
+    """A row for each stage, followed by rows for its classes and turns."""
     for stage in target.stages:
-        rates = {"req/s": stage.requests_per_second, "tok/s": stage.output_tokens_per_second}
-        totals = {heading: Text(number(rate) or "-") for heading, rate in rates.items()}
-        word = gated_outcome(result, target, stage)
-        yield cells(stage.name, stage) | totals | {"": Text(word, _COLOURS[word])}
+        outcome = gated_outcome(result, target, stage)
+        yield _figure_cells(stage.name, stage, metrics) | {
+            "requests\nper s": Text(number(stage.requests_per_second) or "-"),
+            "output\ntokens/s": Text(number(stage.output_tokens_per_second) or "-"),
+            "outcome": Text(outcome, _COLOURS[outcome]),
+        }
         for part in stage.parts:
-            yield cells(f"  {part.name}", part, "dim")
+            yield _figure_cells(f"  {part.name}", part, metrics, "dim")
 
 
-def _table(rows: list[dict[str, Text]], headings: list[str]) -> Table:
+def _table(rows: list[Row], headings: list[str]) -> Table:
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     table.add_column("stage", overflow="fold")
     for heading in headings:
@@ -119,100 +171,108 @@ def _table(rows: list[dict[str, Text]], headings: list[str]) -> Table:
     return table
 
 
-def _tables(console: Console, rows: list[dict[str, Text]]) -> Iterator[Table]:
-    """One table if it fits. Otherwise the latencies go below, in as many as it takes: a number is never cut."""
+def _tables(console: Console, rows: list[Row], latency_headings: list[str]) -> list[Table]:
+    """One table if it fits the terminal. Otherwise the latencies move to further tables, so that no number is cut."""
 
     def fits(headings: list[str]) -> bool:
         unbounded = console.options.update_width(10_000)
         return console.measure(_table(rows, headings), options=unbounded).maximum <= console.width
 
-    headings = list(rows[0])[1:]
-    groups = [headings]
-    if not fits(headings):
-        groups = [[heading for heading in headings if _LATENCY not in heading], []]
-        for heading in (heading for heading in headings if _LATENCY in heading):
-            if groups[-1] and not fits([*groups[-1], heading]):
-                groups.append([])
-            groups[-1].append(heading)
-    return (_table(rows, group) for group in groups)
+    _, *headings = rows[0]
+    if fits(headings):
+        return [_table(rows, headings)]
+    groups = [[heading for heading in headings if heading not in latency_headings], []]
+    for heading in latency_headings:
+        if groups[-1] and not fits([*groups[-1], heading]):
+            groups.append([])
+        groups[-1].append(heading)
+    return [_table(rows, group) for group in groups]
 
 
-def _objectives(target: TargetResult) -> Iterator[str]:
-    """Those that were not missed, as the verdict's reasons have the rest."""
-    for stage in filter(None, [target.capacity_stage]) if target.capacity else target.stages:
-        for view in objective_views(stage) if stage.judged and stage.valid else []:
+def _title(target: TargetResult) -> Text:
+    setup = target.setup
+    facts = [f"model {setup.model}" if setup.model else None, None if setup.simulated else setup.server]
+    about = ", ".join(filter(None, [*facts, setup.gpu_product]))
+    if setup.simulated:
+        about += " (SIMULATED)"
+    return Text.assemble((target.name, "bold"), "  ", about)
+
+
+def _objectives_not_missed(target: TargetResult) -> Iterator[str]:
+    """The missed ones are among the verdict's reasons."""
+    for stage in deciding_stages(target):
+        for view in objective_views(stage):
             if view.state != "missed" and view.value:
-                yield f"{stage.name}: {view.name} within {view.goal.max_ms:g} ms {view.text}"
+                yield f'{stage.name}: the objective "{view.name} within {view.goal.max_ms:g} ms" was {view.text}'
 
 
-def _remarks(target: TargetResult) -> Iterator[str]:
-    """What the verdict's own reasons leave unsaid."""
-    if target.capacity:
-        yield target.capacity.message
-    yield from _objectives(target)
-    yield from explain(target)
-    yield from (problem.message for problem in target.problems if problem.effect != "Failed")
-    yield from target.error.log or [] if target.error else []
-    for stage in target.stages:
-        if target.capacity and target.capacity.stage not in (None, stage.name) and stage.valid:
-            continue  # A search's other probes are meant to fail, or to be brief.
-        if unmeasured := describe_unmeasured(stage.requests):
-            yield f"{stage.name}: of {stage.requests.planned:,} planned requests, {unmeasured}"
-        if stage.planned_cache_hit_rate:
-            observed = stage.observed_cache_hit_rate
-            seen = "unknown" if observed is None else f"{observed:.0%}"
-            yield f"{stage.name}: prefix-cache hits planned {stage.planned_cache_hit_rate:.0%}, observed {seen}"
-        yield from (f"{stage.name}: {describe_failure(error, 200)}" for error in stage.errors[:3])
-        for problem in stage.problems:
-            in_verdict = problem.kind == INCONCLUSIVE or problem.effect in ("Invalid", "Failed")
-            if not in_verdict or target.capacity or not stage.judged:
-                yield f"{stage.name}: {problem.message}"
-    yield from target_remarks(target)
+def _is_worth_printing(target: TargetResult, remark: Remark) -> bool:
+    if remark.in_verdict:
+        return False
+    if remark.stage and remark.stage.valid and target.capacity_stage:
+        # A search's other probes are meant to fail or to be brief, so their problems are expected.
+        return remark.stage is target.capacity_stage
+    return True
+
+
+def _show_target(console: Console, result: Result, target: TargetResult, defined: set[LatencyMetric]) -> None:
+    """`defined` holds the metrics that earlier tables have spelled out. This table's are added to it."""
+    if target.stages:
+        metrics = _shown_metrics(target)
+        console.print(_title(target))
+        for table in _tables(console, list(_rows(result, target, metrics)), list(map(_latency_heading, metrics))):
+            console.print(table)
+            console.print()
+        if definitions := [f"{metric.label}: {metric.title.lower()}." for metric in metrics if metric not in defined]:
+            percentile = "p95: 95% of the requests were at least this fast."
+            _print_indented(console, [" ".join(definitions), percentile])
+            console.print()
+            defined.update(metrics)
+    remarks = [remark for remark in target_remarks(target) if _is_worth_printing(target, remark)]
+    log = target.error.log if target.error else None
+    lines = [*_objectives_not_missed(target), *explain(target), *remark_lines(target, remarks), *(log or [])]
+    _print_indented(console, lines)
+    if lines:
+        console.print()
+
+
+def _show_comparison(console: Console, comparison: Comparison) -> None:
+    _print_wrapped(console, comparison.recommendation)
+    # Where no target has a rank, the recommendation already says why.
+    if any(not standing.unranked for standing in comparison.ranking):
+        _print_indented(console, unranked_remarks(comparison))
+    _print_indented(console, comparison_remarks(comparison))
+
+
+def _show_regression(console: Console, regression: Regression, verdict: Verdict) -> None:
+    if figures := describe_regressed_figures(regression):
+        console.print("Regressed figures")
+        _print_indented(console, figures)
+    if verdict.passed and regression.summary not in verdict.notes:
+        _print_wrapped(console, regression.summary)
 
 
 def show_result(result: Result) -> None:
     console = _console()
+    defined: set[LatencyMetric] = set()
     for target in result.targets:
-        setup = target.setup
-        about = [setup.model and f"model {setup.model}", None if setup.simulated else setup.server, setup.gpu_product]
-        if target.stages:
-            console.print(
-                Text.assemble(
-                    (target.name, "bold"), "  ", ", ".join(filter(None, about)), " (SIMULATED)" * setup.simulated
-                )
-            )
-            for index, table in enumerate(_tables(console, list(_rows(result, target)))):
-                console.line(bool(index))
-                console.print(table)
-        for remark in _remarks(target):
-            _hang(console, "  ", remark)
-        if target.stages:
-            console.print()
-    if comparison := result.comparison:
-        _hang(console, "", comparison.recommendation)
-        unranked = [f"{each.name} has no rank: {each.unranked}" for each in comparison.ranking if each.unranked]
-        someone_ranked = len(unranked) < len(comparison.ranking)
-        for line in (*(unranked if someone_ranked else []), *comparison.notes, *comparison.differences):
-            _hang(console, "  ", line)
-    if regression := result.regression:
-        if figures := describe_regressed_figures(regression):
-            console.print("Regressed figures")
-        for line in figures:
-            _hang(console, "  ", line)
-        if result.verdict.passed and regression.summary not in result.verdict.notes:
-            _hang(console, "", regression.summary)
+        _show_target(console, result, target, defined)
+    if result.comparison:
+        _show_comparison(console, result.comparison)
+    if result.regression:
+        _show_regression(console, result.regression, result.verdict)
     show_verdict(result.verdict)
 
 
 def show_verdict(verdict: Verdict) -> None:
     console = _console()
     console.print(Text.assemble((verdict.phase, f"bold {_COLOURS[verdict.phase]}"), f" ({verdict.reason})"))
-    for line in (*verdict.reasons, *verdict.notes):
-        _hang(console, "  ", line)
+    _print_indented(console, verdict.reasons + verdict.notes)
 
 
 def show_finding(topic: str, state: str, found: str, fix: str) -> None:
+    """Prints one check of `latbench doctor`."""
     console = _console()
-    _hang(console, Text.assemble((f"{state:8}", _COLOURS[state]), f"{topic:13}"), clip(found))
+    _print_wrapped(console, clip(found), prefix=Text.assemble((f"{state:8}", _COLOURS[state]), f"{topic:13}"))
     if fix:
-        _hang(console, f"{'fix: ':>21}", clip(fix))
+        _print_wrapped(console, clip(fix), prefix=f"{'fix: ':>21}")

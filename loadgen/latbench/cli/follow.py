@@ -12,6 +12,7 @@ from latbench.cli.source import last_finished_run, run_of
 from latbench.cli.display import ProgressDisplay, ProgressLine, describe_progress, show_result, show_verdict
 from latbench.cli.output import exit_code, prepare_folder, write_files
 from latbench.errors import CannotMeasure
+from latbench.reasons import FaultReason
 from latbench.kube.api import Api, ApiError, Object
 from latbench.kube.history import run_request
 from latbench.kube.status import BenchmarkStatus, TargetStatus, status_of
@@ -53,7 +54,7 @@ def _poll(api: Api, body: Object, heard_at: float) -> Object | None:
         return None
     if not found or found["metadata"]["uid"] != metadata["uid"]:
         by_whom = ", by someone or by its ttlSecondsAfterFinished" if body["kind"] == KIND else ""
-        raise CannotMeasure("Deleted", f"{metadata['name']} was deleted{by_whom}")
+        raise CannotMeasure(FaultReason.DELETED, f"{metadata['name']} was deleted{by_whom}")
     return found
 
 
@@ -68,7 +69,7 @@ def _finished(api: Api, benchmark: Object) -> Object:
             if status.run:
                 waiting_since = monotonic()
             elif monotonic() - waiting_since > _OPERATOR_TIMEOUT_S:
-                raise CannotMeasure("NoOperator", f"no operator has started {name}; `latbench doctor` says why")
+                raise CannotMeasure(FaultReason.NO_OPERATOR, f"no operator has started {name}; `latbench doctor` says why")
             elif monotonic() - waiting_since > _HINT_AFTER_S:
                 line = ProgressLine(f"{line.text}, which is slow; `latbench doctor` checks it")
             if monotonic() - heard_at > _HINT_AFTER_S:
@@ -98,7 +99,7 @@ def _refuse_if_stalled(schedule: Object) -> None:
     is_current = status.get("observedGeneration") == metadata["generation"]
     for condition in status.get("conditions", []):
         if is_current and (condition["type"], condition["status"]) == ("Stalled", "True"):
-            raise CannotMeasure("Stalled", f"{metadata['name']} cannot start the run: {condition['message']}")
+            raise CannotMeasure(FaultReason.STALLED, f"{metadata['name']} cannot start the run: {condition['message']}")
 
 
 def _with_run_started(api: Api, schedule: Object) -> Object:
@@ -114,7 +115,7 @@ def _with_run_started(api: Api, schedule: Object) -> Object:
                 waiting_since = monotonic()
             elif monotonic() - waiting_since > _OPERATOR_TIMEOUT_S:
                 message = f"no operator has started a run of {name}; `latbench doctor` says why"
-                raise CannotMeasure("NoOperator", message)
+                raise CannotMeasure(FaultReason.NO_OPERATOR, message)
             display.update(ProgressLine(text))
             if found := _poll(api, schedule, heard_at):
                 schedule = found

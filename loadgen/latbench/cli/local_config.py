@@ -40,7 +40,7 @@ def local_config(spec: BenchmarkSpec, target: Target, folder: Path) -> RunConfig
     )
     # The keys and the CA file are read now, so that a later target does not fail on them after an hour of load.
     headers_of(
-        ClientConfig([], True, key_variable=config.key_variable, header_variables=config.header_variables)
+        ClientConfig([], key_variable=config.key_variable, header_variables=config.header_variables)
     )
     if config.ca_file:
         tls_context(config.ca_file)

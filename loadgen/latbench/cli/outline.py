@@ -10,11 +10,11 @@ from msgspec.structs import replace
 
 from latbench.analysis.percentiles import Sample
 from latbench.cli.display import aligned_columns
-from latbench.datasets.rows import BYTES_PER_TOKEN
+from latbench.datasets.rows import BYTES_PER_TOKEN, plain_text
 from latbench.plan.commands import Calibration, Period, StageGroup, WorkerConfig
 from latbench.plan.input_data import prepare, read_file
 from latbench.plan.planner import Planner
-from latbench.plan.requests import first_request, plain_text
+from latbench.plan.requests import first_request
 from latbench.plan.sizing import workers_for
 from latbench.spec.benchmark import BenchmarkSpec
 from latbench.spec.load import Stage
@@ -36,10 +36,10 @@ def _describe_lengths(lengths: Sample) -> str:
 
 def _length_cells(stage_group: StageGroup, period: Period, worker_config: WorkerConfig) -> list[str]:
     """Prompt and output lengths, from a trace's columns or else from the first requests that would be sent."""
-    if recording := period.recording:
+    if trace := period.trace_columns:
         return [
             _describe_lengths(Sample(np.frombuffer(column, "i4")))
-            for column in (recording.prompt_tokens, recording.output_tokens)
+            for column in (trace.prompt_tokens, trace.output_tokens)
         ]
     # Only the lengths are wanted, so the requests get no other fields, and one word for a synthetic prompt.
     bare = [

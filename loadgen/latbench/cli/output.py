@@ -17,6 +17,7 @@ from typing import Self
 from typer import echo
 
 from latbench.errors import BadInput, CannotMeasure
+from latbench.reasons import FaultReason
 from latbench.report.formats import FORMATS
 from latbench.result.run import EXIT_CODES, Result, Verdict
 
@@ -30,11 +31,11 @@ _STORAGE_FAULTS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EIO)
 
 
 def exit_code(verdict: Verdict) -> int:
-    return 2 if verdict.reason in ("BadInput", "InvalidSpec") else EXIT_CODES[verdict.phase]
+    return 2 if verdict.reason in (FaultReason.BAD_INPUT, FaultReason.INVALID_SPEC) else EXIT_CODES[verdict.phase]
 
 
 def _cannot_write(path: Path, error: OSError) -> CannotMeasure:
-    return CannotMeasure("CannotWrite", f"cannot write to {path}: {error.strerror}")
+    return CannotMeasure(FaultReason.CANNOT_WRITE, f"cannot write to {path}: {error.strerror}")
 
 
 @contextmanager

@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Option
 
 from latbench.errors import CannotMeasure
+from latbench.reasons import FaultReason
 
 if TYPE_CHECKING:
     from latbench.driver import RunConfig
@@ -53,7 +54,7 @@ def coordinator(namespace: str, channel: str, measurements: str) -> None:
     try:
         config = driver.claim()
         if message := _missing_reference(config):
-            target = TargetResult(name=config.target, error=Fault(reason="MissingReference", message=message))
+            target = TargetResult(name=config.target, error=Fault(reason=FaultReason.MISSING_REFERENCE, message=message))
             driver.save(Measurements(target=target, finished=True))
             return
         archive = config.spec.archive

@@ -8,6 +8,7 @@ from typer import Argument, Exit, Option, echo
 from latbench.cli.cluster import Cluster, with_cluster_options
 from latbench.cli.source import Source, find_resource, is_file, last_finished_run
 from latbench.errors import BadInput, CannotMeasure
+from latbench.reasons import FaultReason
 
 if TYPE_CHECKING:
     from latbench.regression.history import History
@@ -116,7 +117,7 @@ def _result_in_cluster(cluster: Cluster, source: str, history: "History | None")
         if not result:
             status = status_of(benchmark)
             why = f"it is {status.phase}: {status.message or 'waiting for the operator'}"
-            raise CannotMeasure("NoResult", f"{benchmark['metadata']['name']} has no result; {why}")
+            raise CannotMeasure(FaultReason.NO_RESULT, f"{benchmark['metadata']['name']} has no result; {why}")
         if is_schedule:
             stored = load_history(api, namespace, resource["metadata"]["name"])
             history = stored.merged(history.runs if history else [])

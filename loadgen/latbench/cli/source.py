@@ -7,6 +7,7 @@ from typer import Argument, echo
 
 from latbench.cli.cluster import checked_name, complete_name
 from latbench.errors import BadInput, CannotMeasure
+from latbench.reasons import FaultReason
 
 if TYPE_CHECKING:
     from latbench.kube.api import Api, Object
@@ -71,11 +72,11 @@ def run_of(api: "Api", schedule: "Object", run_name: str) -> "Object":
     name = schedule["metadata"]["name"]
     if not (run := api.get(KIND, schedule["metadata"]["namespace"], run_name)):
         advice = f"`latbench history show {name}` has the verdicts"
-        raise CannotMeasure("Deleted", f"{run_name}, the latest run of {name}, was deleted; {advice}")
+        raise CannotMeasure(FaultReason.DELETED, f"{run_name}, the latest run of {name}, was deleted; {advice}")
     return run
 
 
 def last_finished_run(api: "Api", schedule: "Object") -> "Object":
     if not (last := schedule.get("status", {}).get("lastRun")):
-        raise CannotMeasure("NotFinished", f"schedule {schedule['metadata']['name']} has not finished a run yet")
+        raise CannotMeasure(FaultReason.NOT_FINISHED, f"schedule {schedule['metadata']['name']} has not finished a run yet")
     return run_of(api, schedule, last["name"])

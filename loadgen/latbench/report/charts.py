@@ -1,75 +1,76 @@
-"""Charts as data, which report.js draws."""
+"""Describes the report's charts as data, which report.js draws."""
 
-from collections.abc import Callable, Iterable, Sequence
-from operator import attrgetter
+from collections.abc import Callable, Sequence
 from typing import Literal, NotRequired, TypedDict
 
-from latbench.report.views import Outline, Pair, TargetView
+from latbench.latency import LATENCIES, Metric
+from latbench.report.views import RunView, TargetStage, TargetView
 from latbench.result.formatting import describe_load, objective_views, outcome, percentile_name
-from latbench.result.stage import StageResult
-from latbench.spec.objective import Metric
+from latbench.result.stage import Latency, StageResult
 from latbench.spec.stages import expand_stages
 from latbench.verdict.headline import mean_in_flight
 
 Point = Sequence[float | None]
-"""x and y, and then the ends of y's interval, if it has one. Without y it breaks the line."""
-Look = Literal["passed", "failed", "invalid", "capacity", "alarm"]
-TITLES: dict[Metric, str] = {
-    "ttft": "Time to first token",
-    "ttfo": "Time to the answer's first token",
-    "tpot": "Time per output token",
-    "itl": "Gap between tokens",
-    "e2e": "Time to last token",
-}
+"""x and y, and then the ends of y's interval, if it has one. A point without y breaks the line."""
+DotStyle = Literal["passed", "failed", "invalid", "capacity", "alarm"]
+YKind = Literal["latency", "percent", "count", "other"]
+StageFigure = Callable[[StageResult], float | None]
 
 
-class Series(TypedDict):
+class ChartSeries(TypedDict):
     name: str
     colour: int
+    """The number of a colour class in report.css."""
     points: list[Point]
-    dots: NotRequired[list[tuple[float, float, Look, str]]]
-    """x, y, how it looks, and what to say on hovering."""
+    dots: NotRequired[list[tuple[float, float, DotStyle, str]]]
+    """x, y, the style, and the tooltip."""
 
 
 class Chart(TypedDict):
     title: str
     scale: Literal["linear", "percentile", "seconds", "date"]
-    x: str
-    y: str
-    series: list[Series]
+    """The scale of x."""
+    xLabel: str
+    yLabel: str
+    yKind: YKind
+    """Decides the range and ticks of y."""
+    series: list[ChartSeries]
     limits: NotRequired[list[tuple[float | None, float]]]
-    """x and y. Without x, the limit is a line across the chart."""
+    """x and y of each objective. Without x, the limit is a line across the chart."""
+    limitLabelSide: NotRequired[Literal["left", "right"]]
     spans: NotRequired[list[tuple[float, float, str]]]
-    """Named ranges of x. One of no width is an event."""
+    """Named ranges of x. On a date scale they have no width, and mark events."""
     band: NotRequired[tuple[float, float, float, float]]
     """The x at which a baseline starts, and its low end, centre and high end."""
 
 
-def short(value: float | None) -> float | None:
-    """More digits than a screen can show would double the file."""
-    return None if value is None else round(value) if value >= 1000 else float(f"{value:.4g}")
+def rounded(value: float | None) -> float | None:
+    """To four digits. More than a screen can show would double the size of the file."""
+    if value is None:
+        return None
+    return round(value) if value >= 1000 else float(f"{value:.4g}")
 
 
 def metrics_of(stages: list[StageResult]) -> list[Metric]:
-    """TTFO only where it says more than TTFT."""
-    return [metric for metric in TITLES if any(_says_something(stage, metric) for stage in stages)]
+    """The metrics that were measured. One that only repeats another is left out, unless an objective names it."""
+
+    def is_shown(stage: StageResult, metric: Metric) -> bool:
+        has_objective = any(goal.metric == metric for goal in stage.objectives)
+        return stage.latency(metric) is not None and (has_objective or not stage.is_repeat(metric))
+
+    return [metric for metric in LATENCIES if any(is_shown(stage, metric) for stage in stages)]
 
 
-def _says_something(stage: StageResult, metric: Metric) -> bool:
-    if metric == "ttfo" and stage.ttfo_ms and stage.ttft_ms and stage.ttfo_ms.mean == stage.ttft_ms.mean:
-        return any(goal.metric == metric for goal in stage.objectives)
-    return stage.latency(metric) is not None
-
-
-def charted_percentiles(run: Outline) -> list[tuple[Metric, float]]:
-    """The percentiles that the objectives name, and then p95 of the other usual latencies."""
+def charted_percentiles(run: RunView) -> list[tuple[Metric, float]]:
+    """The percentiles that the objectives name, and then p95 of the other latencies that each request has."""
     named = list(dict.fromkeys((goal.metric, goal.percentile) for goal in run.spec.objectives or []))
-    measured = metrics_of(run.stages)
-    return named + [(metric, 95) for metric in measured if metric != "itl" and metric not in dict(named)]
+    named_metrics = {metric for metric, _ in named}
+    others = [metric for metric in metrics_of(run.stages) if metric not in named_metrics]
+    return named + [(metric, 95) for metric in others if not LATENCIES[metric].is_pooled]
 
 
-def reading_ms(stage: StageResult, metric: Metric, percentile: float) -> float | None:
-    """As the objective saw it, so that a figure never looks within a limit that it missed."""
+def percentile_ms(stage: StageResult, metric: Metric, percentile: float) -> float | None:
+    """The objective's own figure, if there is one, so that a figure never looks within a limit that it missed."""
     for view in objective_views(stage):
         if not view.part and (view.goal.metric, view.goal.percentile) == (metric, percentile):
             return view.value_ms
@@ -77,76 +78,96 @@ def reading_ms(stage: StageResult, metric: Metric, percentile: float) -> float |
     return latency.p95 if latency and percentile == 95 else None
 
 
-def _path(
-    run: Outline, target_view: TargetView, places: Iterable[tuple[StageResult, float | None, float | None]]
-) -> Series:
-    """A dot for each stage. The line joins only those that differ by their steady load alone."""
-    planned, capacity = expand_stages(run.spec.load), target_view.capacity_stage
-    apart = {stage.name for stage in planned if stage.workload != planned[0].workload or stage.ramp_to is not None}
-    series = Series(name=target_view.name, colour=target_view.colour, points=[], dots=[])
-    for stage, x, y in sorted(places, key=lambda place: mean_in_flight(place[0])):
+def _dot_style(target_view: TargetView, stage: StageResult) -> DotStyle:
+    if stage is target_view.capacity_stage:
+        return "capacity"
+    if not stage.valid:
+        return "invalid"
+    return "passed" if stage.passed else "failed"
+
+
+def _stage_series(run: RunView, target_view: TargetView, x_of: StageFigure, y_of: StageFigure) -> ChartSeries:
+    """A dot for each stage. The line leaves out ramps, and stages whose workload is not the first one's."""
+    planned = expand_stages(run.spec.load)
+    off_line = {stage.name for stage in planned if stage.workload != planned[0].workload or stage.ramp_to is not None}
+    series = ChartSeries(name=target_view.name, colour=target_view.colour, points=[], dots=[])
+    for stage in sorted(target_view.target.stages, key=mean_in_flight):
+        x, y = x_of(stage), y_of(stage)
         if x is None or y is None:
             continue
-        look: Look = "invalid" if not stage.valid else "passed" if stage.passed else "failed"
-        about = f"{stage.name} ({describe_load(stage)}): {outcome(stage)}"
-        series["dots"].append((x, y, "capacity" if stage is capacity else look, about))
-        if stage.valid and stage.name not in apart:
+        tooltip = f"{stage.name} ({describe_load(stage)}): {outcome(stage)}"
+        series["dots"].append((x, y, _dot_style(target_view, stage), tooltip))
+        if stage.valid and stage.name not in off_line:
             series["points"].append((x, y))
     return series
 
 
-def _against_latency(
-    run: Outline, title: str, x: str, x_of: Callable[[StageResult], float | None], stick: tuple[Metric, float]
-) -> Chart:
-    series = [
-        _path(
-            run, target_view, ((stage, x_of(stage), reading_ms(stage, *stick)) for stage in target_view.target.stages)
-        )
-        for target_view in run.target_views
-    ]
-    goals = [goal for goal in run.spec.objectives or [] if (goal.metric, goal.percentile) == stick]
-    y = f"{percentile_name(*stick)}, ms"
-    return Chart(title=title, scale="linear", x=x, y=y, series=series, limits=[(None, goal.max.ms) for goal in goals])
+def _latency_chart(run: RunView, metric: Metric, percentile: float, x_label: str, x_of: StageFigure) -> Chart:
+    def latency_ms(stage: StageResult) -> float | None:
+        return percentile_ms(stage, metric, percentile)
+
+    goals = [goal for goal in run.spec.objectives or [] if (goal.metric, goal.percentile) == (metric, percentile)]
+    return Chart(
+        title=LATENCIES[metric].title,
+        scale="linear",
+        xLabel=x_label,
+        yLabel=f"{percentile_name(metric, percentile)}, ms",
+        yKind="latency",
+        series=[_stage_series(run, target_view, x_of, latency_ms) for target_view in run.target_views],
+        limits=[(None, goal.max.ms) for goal in goals],
+    )
 
 
-def load_charts(run: Outline) -> list[Chart]:
-    """Latency against throughput, and against cost. One dot is no chart."""
+def load_charts(run: RunView) -> list[Chart]:
+    """Latency against throughput, and against cost. A chart with only one dot is left out."""
 
     def cost(stage: StageResult) -> float | None:
         return stage.cost.per_million_output_tokens if stage.cost else None
 
-    sticks, rate = charted_percentiles(run), attrgetter("requests_per_second")
-    charts = [_against_latency(run, TITLES[stick[0]], "Requests finished a second", rate, stick) for stick in sticks]
-    for stick in sticks[:1]:
-        charts.append(_against_latency(run, "Cost against latency", "Cost per million output tokens", cost, stick))
+    percentiles = charted_percentiles(run)
+    charts = [
+        _latency_chart(run, metric, percentile, "Requests finished a second", lambda stage: stage.requests_per_second)
+        for metric, percentile in percentiles
+    ]
+    if percentiles:
+        metric, percentile = percentiles[0]
+        cost_chart = _latency_chart(run, metric, percentile, "Cost per million output tokens", cost)
+        cost_chart["title"] = "Cost against latency"
+        cost_chart["limitLabelSide"] = "right"  # Latency is highest where cost is lowest, on the left.
+        charts.append(cost_chart)
     return [chart for chart in charts if sum(len(series["dots"]) for series in chart["series"]) > 1]
 
 
-def curves(pairs: list[Pair]) -> list[Chart]:
+def _curve_points(latency: Latency) -> list[Point]:
+    points: list[Point] = []
+    for point in latency.curve or []:
+        # With less than one sample above it, a percentile is merely the slowest sample.
+        samples_above = round(latency.count * (100 - point.percentile), 6) / 100
+        if point.percentile >= 10 and samples_above >= 1:
+            points.append((point.percentile, rounded(point.value), rounded(point.low), rounded(point.high)))
+    return points
+
+
+def percentile_charts(target_stages: list[TargetStage]) -> list[Chart]:
+    """For each metric, latency against percentile, with a line for each target."""
+    stages = [stage for _, stage in target_stages]
     charts = []
-    for metric in metrics_of([stage for _, stage in pairs]):
+    for metric in metrics_of(stages):
         series = [
-            Series(
-                name=target_view.name,
-                colour=target_view.colour,
-                points=[
-                    (point.percentile, short(point.value), short(point.low), short(point.high))
-                    for point in latency.curve
-                    # Beyond this the percentile is merely the slowest sample.
-                    if point.percentile >= 10 and round(latency.count * (100 - point.percentile), 6) >= 100
-                ],
-            )
-            for target_view, stage in pairs
+            ChartSeries(name=target_view.name, colour=target_view.colour, points=_curve_points(latency))
+            for target_view, stage in target_stages
             if stage.valid and (latency := stage.latency(metric)) and latency.curve
         ]
-        limits: list[tuple[float | None, float]] = [
-            (goal.percentile, goal.max_ms)
-            for goal in pairs[0][1].objectives
-            if goal.metric == metric and goal.percentile < 100
-        ]
-        if any(one["points"] for one in series):
-            y = f"{metric.upper()}, ms"
-            charts.append(
-                Chart(title=TITLES[metric], scale="percentile", x="Percentile", y=y, series=series, limits=limits)
+        goals = [goal for goal in stages[0].objectives if goal.metric == metric and goal.percentile < 100]
+        if any(each["points"] for each in series):
+            chart = Chart(
+                title=LATENCIES[metric].title,
+                scale="percentile",
+                xLabel="Percentile",
+                yLabel=f"{LATENCIES[metric].label}, ms",
+                yKind="latency",
+                series=series,
+                limits=[(goal.percentile, goal.max_ms) for goal in goals],
             )
+            charts.append(chart)
     return charts

@@ -1,4 +1,4 @@
-"""One row for each stage of each target, and for each of its request classes and turns."""
+"""Renders a result as CSV, with a row for each stage of each target, and for each request class and turn."""
 
 import csv
 import io
@@ -7,16 +7,16 @@ from typing import Any
 
 from latbench.result.run import Result
 
-_LEADING = ["benchmark", "finishedAt", "target", "stage", "class", "turn"]
+_FIRST_COLUMNS = ["benchmark", "finishedAt", "target", "stage", "class", "turn"]
 
 
 def as_text(cell: str) -> str:
-    """A spreadsheet runs text that starts like a formula."""
+    """Escapes text that starts like a formula, which a spreadsheet would run."""
     return f"'{cell}" if cell.lstrip().startswith(("=", "+", "-", "@")) else cell
 
 
 def _cells(value: Any, path: str = "") -> Iterator[tuple[str, Any]]:
-    """Columns are named by their path in result.json. Lists have no place in a row."""
+    """Columns are named by their path in result.json. Lists are left out."""
     if isinstance(value, dict):
         for key, inner in value.items():
             yield from _cells(inner, f"{path}.{key}" if path else key)
@@ -55,7 +55,7 @@ def _rows(result: Result) -> Iterator[dict[str, Any]]:
 def render_csv(result: Result) -> str:
     rows = [dict(_cells(row)) for row in _rows(result)]
     text = io.StringIO()
-    columns = dict.fromkeys([*_LEADING, *(column for row in rows for column in row)])
+    columns = dict.fromkeys([*_FIRST_COLUMNS, *(column for row in rows for column in row)])
     writer = csv.DictWriter(text, columns, lineterminator="\n")
     writer.writeheader()
     writer.writerows(rows)

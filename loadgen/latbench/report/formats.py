@@ -20,7 +20,7 @@ def render_json(result: Result) -> str:
 
 
 def render_html(result: Result) -> str:
-    # Imported here, as this module loads before a run's first request.
+    # Jinja is slow to import, and this module is loaded before a run's first request.
     from latbench.report.html import render
 
     return render(result)

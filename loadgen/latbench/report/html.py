@@ -1,21 +1,24 @@
-"""A result as one HTML file that opens offline."""
+"""Renders a result as one HTML file that opens offline."""
 
 import base64
 import hashlib
 import json
+import re
 from pathlib import Path
 
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
+from latbench.latency import LATENCIES
 from latbench.regression.formatting import describe_change
 from latbench.regression.history import History
 from latbench.report import answer, charts, setup, tables
+from latbench.report.remarks import remark_lines, target_remarks
 from latbench.report.timeline import timelines
 from latbench.report.trend import trends
-from latbench.report.views import outline
+from latbench.report.views import run_view
 from latbench.result.formatting import number
 from latbench.result.run import Result
-from latbench.verdict.diagnosis import diagnose, split_time
+from latbench.verdict.diagnosis import diagnose, time_split
 
 _HERE = Path(__file__).parent
 
@@ -26,6 +29,20 @@ def _script() -> str:
     return "\n".join(parts)
 
 
+def fold(lines: list[str], limit: int) -> tuple[list[str], list[str]]:
+    """The lines to show, and those to hide behind "more".
+
+    Of lines that differ only in their first word and their numbers, one is shown, so that others stay in sight.
+    """
+    if len(lines) <= 2:
+        return lines, []
+    first_by_pattern: dict[str, str] = {}
+    for line in lines:
+        first_by_pattern.setdefault(re.sub(r"^\S+|[\d.,]+", "", line), line)
+    shown = list(first_by_pattern.values())[:limit]
+    return shown, [line for line in lines if line not in shown]
+
+
 def render(result: Result, history: History | None = None) -> str:
     """With a history, the report also has the trend."""
     templates = Environment(
@@ -33,18 +50,22 @@ def render(result: Result, history: History | None = None) -> str:
     )
     templates.policies["json.dumps_function"] = lambda value, **_: json.dumps(value, separators=(",", ":"))
     templates.filters.update(
-        fold=answer.fold,
+        fold=fold,
         number=number,
         change=describe_change,
         diagnose=diagnose,
-        split=split_time,
+        time_split=time_split,
         headings=tables.headings,
     )
-    run, script = outline(result), _script()
+    run = run_view(result)
+    script = _script()
     return templates.get_template("report.html").render(
         run=run,
         result=result,
         answer=answer,
+        latencies=LATENCIES.values(),
+        target_remarks=lambda target: remark_lines(target, target_remarks(target)),
+        has_time_section=any(time_split(stage) or (stage.e2e_ms and diagnose(stage)) for stage in run.stages),
         charts=charts,
         tables=tables,
         setup=setup,

@@ -6,17 +6,17 @@ from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
 from latbench.regression.formatting import describe_finding, label
 from latbench.result.formatting import (
-    describe_failure,
     describe_successes,
     is_inconclusive,
     objective_name,
     objective_views,
 )
-from latbench.result.run import Result, TargetResult
+from latbench.result.run import Result, TargetResult, Verdict
 from latbench.result.stage import StageResult
-from latbench.verdict.remarks import measurement_remarks
+from latbench.report.remarks import target_remarks
 
 Mark = Literal["failure", "error", "skipped"] | None
+"""The XML element that marks a test case. A case that passed has none."""
 
 
 class Case(NamedTuple):
@@ -25,17 +25,16 @@ class Case(NamedTuple):
     text: str
 
 
-def _stage_cases(stage: StageResult, probe: bool) -> Iterator[Case]:
+def _stage_cases(stage: StageResult, remarks: list[str], is_probe: bool) -> Iterator[Case]:
     def mark(passed: bool) -> Mark:
-        if probe or (stage.valid and not stage.judged):
+        if is_probe or (stage.valid and not stage.judged):
             return "skipped"
         if not stage.valid or is_inconclusive(stage):
             return "error"
         return None if passed else "failure"
 
     counts = f"{describe_successes(stage.requests)} requests succeeded"
-    details = [*(problem.message for problem in stage.problems), *map(describe_failure, stage.errors)]
-    yield Case(stage.name, mark(stage.passed), "\n".join([counts, *details, *measurement_remarks(stage)]))
+    yield Case(stage.name, mark(stage.passed), "\n".join([counts, *remarks]))
     for view in objective_views(stage):
         where = f"{stage.name}, {view.part}" if view.part else stage.name
         goal_mark = "skipped" if view.state == "undecided" else mark(view.state == "met")
@@ -46,15 +45,20 @@ def _target_cases(result: Result, target: TargetResult) -> Iterator[Case]:
     if target.error:
         yield Case("measurement", "error", f"{target.error.reason}: {target.error.message}")
     if target.capacity:
-        undecided = target.interrupted or any(map(is_inconclusive, filter(None, [target.capacity_stage])))
+        capacity_stage = target.capacity_stage
+        undecided = target.interrupted or (capacity_stage and is_inconclusive(capacity_stage))
         missed: Mark = "error" if undecided else "failure"
         yield Case("capacity", None if target.passed else missed, target.capacity.message)
+    remarks = list(target_remarks(target))
     for stage in target.stages:
-        yield from _stage_cases(stage, probe=target.capacity is not None)
-    for unjudged in result.regression.unjudged or [] if result.regression else []:
+        texts = [remark.text for remark in remarks if remark.stage is stage]
+        yield from _stage_cases(stage, texts, is_probe=target.capacity is not None)
+    if not result.regression:
+        return
+    for unjudged in result.regression.unjudged or []:
         if unjudged.target == target.name:
             yield Case(f"{unjudged.stage}: against the baseline", "error", unjudged.cause)
-    for finding in result.regression.findings if result.regression else []:
+    for finding in result.regression.findings:
         if finding.target == target.name:
             mark: Mark = "failure" if finding.outcome == "Regressed" else None
             yield Case(
@@ -68,15 +72,20 @@ def _counts(cases: list[Case]) -> dict[str, str]:
     return {key: str(count) for key, count in {"tests": len(cases), **counts}.items()}
 
 
+def _verdict_case(verdict: Verdict) -> Case:
+    text = "\n".join([*(verdict.reasons or [verdict.reason]), *verdict.notes])
+    if verdict.passed:
+        return Case("verdict", None, text)
+    return Case("verdict", "failure" if verdict.phase == "Failed" else "error", text)
+
+
 def render_junit(result: Result) -> str:
-    verdict = result.verdict
-    mark: Mark = None if verdict.passed else "failure" if verdict.phase == "Failed" else "error"
-    suites = {result.name: [Case("verdict", mark, "\n".join([*(verdict.reasons or [verdict.reason]), *verdict.notes]))]}
+    suites = {result.name: [_verdict_case(result.verdict)]}
     for target in result.targets:
         cases = list(_target_cases(result, target))
-        if verdict.passed:
+        if result.verdict.passed:
             # With passWhen AnyTarget a target may miss, and CI must still agree with the exit code.
-            cases = [case._replace(mark=case.mark and "skipped") for case in cases]
+            cases = [case._replace(mark="skipped") if case.mark else case for case in cases]
         suites[f"{result.name}.{target.name}"] = cases
     root = Element("testsuites", _counts([case for cases in suites.values() for case in cases]), name=result.name)
     for name, cases in suites.items():

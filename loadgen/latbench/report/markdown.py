@@ -1,14 +1,13 @@
-"""A summary for a pull request or a CI job's page."""
+"""Renders a result as Markdown, for a pull request or a CI job's page."""
 
 import re
 from collections.abc import Iterable, Iterator
 from html import escape
 
+from latbench.latency import HEADLINE_METRICS, LATENCIES
 from latbench.regression.formatting import describe_outcome, finding_cells, label
 from latbench.result.cost import Comparison
 from latbench.result.formatting import (
-    USUAL_METRICS,
-    describe_failure,
     describe_successes,
     gated_outcome,
     number,
@@ -20,35 +19,36 @@ from latbench.result.regression import Regression
 from latbench.result.run import Result, TargetResult
 from latbench.result.stage import StageResult
 from latbench.verdict.diagnosis import explain
-from latbench.verdict.remarks import target_remarks
+from latbench.report.remarks import comparison_remarks, remark_lines, target_remarks, unranked_remarks
 
 MAX_FINDINGS = 100
 # Markup, and what would become a link or an emoji.
-_ACTIVE = re.compile(r"[\\`*_\[\]|~#$]|:(?=\S)|(?<=www)\.|^[-+=](?!\d)|(?<=\d)[.)](?= |$)", re.IGNORECASE)
+_SPECIAL = re.compile(r"[\\`*_\[\]|~#$]|:(?=\S)|(?<=www)\.|^[-+=](?!\d)|(?<=\d)[.)](?= |$)", re.IGNORECASE)
 
 
-def _text(text: str) -> str:
-    escaped = escape(_ACTIVE.sub(r"\\\g<0>", text.strip()), quote=False)
-    # Forges find mentions after rendering, so only a word joiner stops one.
+def _escaped(text: str) -> str:
+    escaped = escape(_SPECIAL.sub(r"\\\g<0>", text.strip()), quote=False)
+    # GitHub and GitLab look for mentions after rendering, so only an invisible word joiner prevents one.
     return re.sub(r"[@#]", r"\g<0>&NoBreak;", escaped)
 
 
 def _table(rows: list[dict[str, str]]) -> str:
     """A row maps headings to cells. Columns that are empty in every row are left out."""
-    columns = [column for column in zip(*rows[:1], *(row.values() for row in rows), strict=True) if any(column[1:])]
-    lines = [" | ".join(map(_text, row)) for row in zip(*columns, strict=True)]
-    return (
-        "\n".join(f"| {line} |" for line in [lines[0], " | ".join(["---"] * len(columns)), *lines[1:]]) if lines else ""
-    )
+    if not rows:
+        return ""
+    headings = [heading for heading in rows[0] if any(row[heading] for row in rows)]
+    lines = [[_escaped(heading) for heading in headings], ["---"] * len(headings)]
+    lines += [[_escaped(row[heading]) for heading in headings] for row in rows]
+    return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
 
 
 def _list(items: Iterable[str]) -> str:
-    return "\n".join(f"- {_text(item)}" for item in items)
+    return "\n".join(f"- {_escaped(item)}" for item in items)
 
 
 def _stage_cells(stage: StageResult, outcome: str) -> dict[str, str]:
     latencies = {
-        f"{metric.upper()} p50 / p95 / p99 ms": percentiles(stage.latency(metric), " / ") for metric in USUAL_METRICS
+        f"{LATENCIES[metric].label} p50 / p95 / p99 ms": percentiles(stage.latency(metric), " / ") for metric in HEADLINE_METRICS
     }
     return {
         "Stage": stage.name,
@@ -64,11 +64,12 @@ def _stage_cells(stage: StageResult, outcome: str) -> dict[str, str]:
 
 def _target(result: Result, target: TargetResult) -> Iterator[str]:
     setup = target.setup
-    yield f"## {_text(target.name)}"
-    about = [setup.model, " ".join(filter(None, [setup.server, setup.server_version])), setup.image, setup.gpu_product]
-    yield _text(", ".join(filter(None, [*about, "a simulation that describes no GPU" * setup.simulated])))
-    if target.capacity:
-        yield f"**Capacity:** {_text(target.capacity.message)}"
+    yield f"## {_escaped(target.name)}"
+    server = " ".join(filter(None, [setup.server, setup.server_version]))
+    about = [setup.model, server, setup.image, setup.gpu_product]
+    if setup.simulated:
+        about.append("a simulation that describes no GPU")
+    yield _escaped(", ".join(filter(None, about)))
     yield _table([_stage_cells(stage, gated_outcome(result, target, stage)) for stage in target.stages])
     yield _table(
         [
@@ -83,33 +84,26 @@ def _target(result: Result, target: TargetResult) -> Iterator[str]:
             for view in objective_views(stage)
         ]
     )
-    remarks = [target.error.message] if target.error else []
-    remarks += explain(target)
-    remarks += [problem.message for problem in target.problems]
-    for stage in target.stages:
-        remarks += [f"{stage.name}: {problem.message}" for problem in stage.problems]
-        remarks += [f"{stage.name}: {describe_failure(error)}" for error in stage.errors]
-    yield _list(remarks + target_remarks(target))
+    yield _list([*explain(target), *remark_lines(target, target_remarks(target))])
 
 
 def _comparison(comparison: Comparison) -> Iterator[str]:
     yield "## Recommendation"
-    yield _text(comparison.recommendation)
-    unranked = [f"{each.name} has no rank: {each.unranked}" for each in comparison.ranking if each.unranked]
-    yield _list([*unranked, *comparison.notes, *comparison.differences])
+    yield _escaped(comparison.recommendation)
+    yield _list(unranked_remarks(comparison) + comparison_remarks(comparison))
 
 
 def _regression(regression: Regression) -> Iterator[str]:
     yield "## Against the baseline"
-    yield _text(regression.summary)
+    yield _escaped(regression.summary)
     order = ["Regressed", "Improved", "Unchanged"]
     findings = sorted(regression.findings, key=lambda finding: order.index(finding.outcome))
     yield _table(
         [
-            {"Target": each.target, "Stage": each.stage, "Figure": label(each.figure)}
-            | finding_cells(each)
-            | {"Outcome": describe_outcome(each)}
-            for each in findings[:MAX_FINDINGS]
+            {"Target": finding.target, "Stage": finding.stage, "Figure": label(finding.figure)}
+            | finding_cells(finding)
+            | {"Outcome": describe_outcome(finding)}
+            for finding in findings[:MAX_FINDINGS]
         ]
     )
     if len(findings) > MAX_FINDINGS:
@@ -119,10 +113,15 @@ def _regression(regression: Regression) -> Iterator[str]:
 def render_markdown(result: Result) -> str:
     verdict = result.verdict
     blocks = [
-        f"# {_text(result.name)}: {verdict.phase} ({_text(verdict.reason)})",
+        f"# {_escaped(result.name)}: {verdict.phase} ({_escaped(verdict.reason)})",
         _list(verdict.reasons + verdict.notes),
     ]
-    blocks += _comparison(result.comparison) if result.comparison else []
-    blocks += _regression(result.regression) if result.regression else []
-    blocks += [block for target in result.targets for block in _target(result, target)]
+    if result.comparison:
+        blocks += _comparison(result.comparison)
+    if result.regression:
+        blocks += _regression(result.regression)
+    for target in result.targets:
+        blocks += _target(result, target)
+    terms = [f"{LATENCIES[metric].label}: {LATENCIES[metric].title.lower()}." for metric in HEADLINE_METRICS]
+    blocks.append(_escaped(" ".join(terms)))
     return "\n\n".join(filter(None, blocks)) + "\n"

@@ -1,10 +1,8 @@
-"""All that is needed to read the numbers, and to get them again."""
-
-import re
+"""The report's account of how each target was set up, and the manifest that runs the benchmark again."""
 
 import yaml
 
-from latbench.report.views import Outline
+from latbench.report.views import RunView
 from latbench.result.formatting import number
 from latbench.result.run import Result
 from latbench.spec.benchmark import GROUP, KIND, VERSION
@@ -23,7 +21,9 @@ _UNITS = {" ms": ", ms", " mib": ", MiB", " seconds": ", s"}
 
 def _heading(field: str) -> str:
     text = " ".join(_SPELLINGS.get(word, word) for word in field.split("_"))
-    text = re.sub(f"({'|'.join(_UNITS)})$", lambda found: _UNITS[found[0]], text)
+    for suffix, unit in _UNITS.items():
+        if text.endswith(suffix):
+            text = text.removesuffix(suffix) + unit
     return text if text.startswith("latbench") else text[0].upper() + text[1:]
 
 
@@ -40,7 +40,7 @@ def _text(value: object) -> str:
     return str(value)
 
 
-def fields(run: Outline) -> tuple[dict[str, str], dict[str, dict[str, str]]]:
+def fields(run: RunView) -> tuple[dict[str, str], dict[str, dict[str, str]]]:
     """The set-up that all targets share, and then each one's own."""
     own = {}
     for target_view in run.target_views:

@@ -3,12 +3,11 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from latbench.latency import HEADLINE_METRICS, LATENCIES, Metric
 from latbench.regression.formatting import finding_cells, label
-from latbench.report.charts import TITLES, charted_percentiles, metrics_of, reading_ms
-from latbench.report.views import Outline, Pair, TargetView
+from latbench.report.charts import charted_percentiles, metrics_of, percentile_ms
+from latbench.report.views import RunView, TargetStage, TargetView
 from latbench.result.formatting import (
-    USUAL_METRICS,
-    describe_failure,
     describe_load,
     describe_successes,
     describe_unmeasured,
@@ -21,18 +20,23 @@ from latbench.result.formatting import (
 from latbench.result.regression import Regression
 from latbench.result.run import TargetResult
 from latbench.result.stage import StageResult
-from latbench.verdict.remarks import by_remark, target_remarks
 
 MAX_FINDINGS = 40
-_PILLS = {"passed": "pill good", "failed": "pill bad", "not judged": "pill", "invalid": "pill warn"}
-_PILLS |= {"inconclusive": "pill warn", "regressed": "pill bad", "not compared": "pill warn"}
+_OUTCOME_CLASSES = {
+    "passed": "pill good",
+    "failed": "pill bad",
+    "regressed": "pill bad",
+    "invalid": "pill warn",
+    "inconclusive": "pill warn",
+    "not compared": "pill warn",
+    "not judged": "pill",
+}
 
 
 class Cell(NamedTuple):
     text: str
-    under: str = ""
-    tone: str = ""
-    """The cell's CSS classes."""
+    subtext: str = ""
+    css_class: str = ""
     bar: float = 0
     """A bar's length, from 0 to 1."""
 
@@ -41,14 +45,15 @@ Row = dict[str, Cell | str]
 
 
 def headings(rows: list[Row]) -> list[str]:
-    """Those of the columns that hold anything."""
+    """The headings of the columns that are not empty."""
     filled = {key for row in rows for key, cell in row.items() if (cell if isinstance(cell, str) else cell.text)}
     return [heading for heading in rows[0] if heading in filled]
 
 
-def _target(run: Outline, target_view: TargetView) -> Cell:
+def _target_cell(run: RunView, target_view: TargetView) -> Cell:
     setup = target_view.target.setup
-    about = ", ".join(filter(None, [setup.gpu_product, "simulated" * (setup.simulated and run.partly_real)]))
+    simulated = "simulated" if setup.simulated and run.partly_real else None
+    about = ", ".join(filter(None, [setup.gpu_product, simulated]))
     return Cell(target_view.name, about, f"name key c{target_view.colour}")
 
 
@@ -56,26 +61,27 @@ def _bounded(sign: str, value: float | None) -> str:
     return "" if value is None else sign + number(value)
 
 
-def ranking(run: Outline) -> Iterator[Row]:
+def ranking(run: RunView) -> Iterator[Row]:
     standings = [(target_view, target_view.standing) for target_view in run.target_views if target_view.standing]
-    dearest = max((standing.monthly_cost or 0 for _, standing in standings), default=0)
+    highest_cost = max((standing.monthly_cost or 0 for _, standing in standings), default=0)
     for target_view, standing in standings:
-        cost, monthly = standing.cost, standing.monthly_cost
+        cost = standing.cost
+        monthly = standing.monthly_cost
         fleet_bound = "≤ " if standing.may_need_fewer_replicas else ""
-        cost_bound = "≤ " if run.costs_less_if_faster(target_view) else ""
+        cost_bound = "≤ " if run.cost_is_upper_bound(target_view) else ""
         capacity_bound = "≥ " if standing.lower_bound else ""
         wins = standing.rank == 1 and not (run.result.comparison and run.result.comparison.undecided)
         yield {
-            "Target": _target(run, target_view),
-            "Rank": Cell(str(standing.rank or "none"), tone="pill good" if wins else "pill"),
+            "Target": _target_cell(run, target_view),
+            "Rank": Cell(str(standing.rank or "none"), css_class="pill good" if wins else "pill"),
             "Cost a month": Cell(
-                _bounded(fleet_bound, monthly), "", f"c{target_view.colour}", monthly / dearest if monthly else 0
+                _bounded(fleet_bound, monthly), "", f"c{target_view.colour}", monthly / highest_cost if monthly else 0
             ),
             "Replicas needed": _bounded(fleet_bound, standing.replicas),
             "Capacity, requests/s": _bounded(capacity_bound, standing.capacity_per_second),
             "Cost per million output tokens": _bounded(cost_bound, cost.per_million_output_tokens if cost else None),
             "Cost per 1,000 requests": _bounded(cost_bound, cost.per_thousand_requests if cost else None),
-            "Beats the hosted API from, requests/s": number(standing.break_even_per_second),
+            "Cheaper than the hosted API from, requests/s": number(standing.break_even_per_second),
         }
 
 
@@ -86,33 +92,37 @@ def _how_measured(stage: StageResult) -> str:
     return ", ".join(remarks)
 
 
-def stages(run: Outline, pairs: list[Pair], with_target: bool) -> Iterator[Row]:
-    sticks = charted_percentiles(run)
-    for target_view, stage in pairs:
-        word, views = gated_outcome(run.result, target_view.target, stage), objective_views(stage)
-        row: Row = {"Target": _target(run, target_view)} if with_target else {}
-        row |= {
-            "Stage": Cell(stage.name, describe_load(stage), "name"),
-            "Outcome": Cell(word, _how_measured(stage), _PILLS[word]),
-        }
-        for metric, percentile in sticks:
-            own = [
-                each
-                for each in views
-                if not each.part and (each.goal.metric, each.goal.percentile) == (metric, percentile)
-            ]
-            missed, latency = any(view.state == "missed" for view in own), stage.latency(metric)
-            text = (own[0].value or "none") if own else number(reading_ms(stage, metric, percentile))
-            median = f"p50 {number(latency.p50)}" if latency else ""
-            row[f"{percentile_name(metric, percentile)}, ms"] = Cell(text, median, "bad miss" * missed)
+def _percentile_cell(stage: StageResult, metric: Metric, percentile: float) -> Cell:
+    latency = stage.latency(metric)
+    median = f"p50 {number(latency.p50)}" if latency else ""
+    views = [
+        view
+        for view in objective_views(stage)
+        if not view.part and (view.goal.metric, view.goal.percentile) == (metric, percentile)
+    ]
+    if not views:
+        return Cell(number(percentile_ms(stage, metric, percentile)), median)
+    missed = any(view.state == "missed" for view in views)
+    return Cell(views[0].value or "none", median, "bad miss" if missed else "")
+
+
+def stages(run: RunView, target_stages: list[TargetStage], with_target: bool) -> Iterator[Row]:
+    percentiles = charted_percentiles(run)
+    for target_view, stage in target_stages:
+        outcome = gated_outcome(run.result, target_view.target, stage)
+        row: Row = {"Target": _target_cell(run, target_view)} if with_target else {}
+        row["Stage"] = Cell(stage.name, describe_load(stage), "name")
+        row["Outcome"] = Cell(outcome, _how_measured(stage), _OUTCOME_CLASSES[outcome])
+        for metric, percentile in percentiles:
+            row[f"{percentile_name(metric, percentile)}, ms"] = _percentile_cell(stage, metric, percentile)
         requests = stage.requests
         total = ", ".join(filter(None, [f"of {requests.sent:,}", describe_unmeasured(requests)]))
-        erring = requests.too_many_failed(run.spec.max_error_rate)
+        too_many_failed = requests.too_many_failed(run.spec.max_error_rate)
         yield row | {
             "Requests/s": number(stage.requests_per_second),
             "Goodput/s": number(stage.goodput_per_second) if any(stage.goals()) else "",
             "Output tokens/s": number(stage.output_tokens_per_second),
-            "Succeeded": Cell(f"{requests.succeeded:,}", total, "bad miss" * erring),
+            "Succeeded": Cell(f"{requests.succeeded:,}", total, "bad miss" if too_many_failed else ""),
             "Cost per million output tokens": number(stage.cost.per_million_output_tokens if stage.cost else None),
         }
 
@@ -121,7 +131,7 @@ def latencies(stage: StageResult) -> Iterator[Row]:
     for metric in metrics_of([stage]):
         if latency := stage.latency(metric):
             figures = {name: number(getattr(latency, name)) for name in ("mean", "p50", "p90", "p95", "p99", "max")}
-            name = Cell(metric.upper(), TITLES[metric], "name")
+            name = Cell(LATENCIES[metric].label, LATENCIES[metric].title, "name")
             yield {"Milliseconds": name, **figures, "Samples": f"{latency.count:,}"}
 
 
@@ -130,7 +140,7 @@ def parts(target: TargetResult) -> Iterator[Row]:
     for stage in target.stages:
         for part in stage.parts:
             row: Row = {"Part": Cell(part.name, stage.name, "name")}
-            for metric in USUAL_METRICS:
+            for metric in HEADLINE_METRICS:
                 latency = part.latency(metric)
                 row[f"{percentile_name(metric, 95)}, ms"] = number(latency.p95 if latency else None)
             views = [view for view in objective_views(stage) if view.part == part.name]
@@ -138,18 +148,21 @@ def parts(target: TargetResult) -> Iterator[Row]:
             missed = any(view.state == "missed" for view in views)
             yield row | {
                 "Succeeded": describe_successes(part.requests),
-                "Objectives": Cell(goals, tone="prose bad" if missed else "prose"),
+                "Objectives": Cell(goals, css_class="prose bad" if missed else "prose"),
             }
 
 
 def conditions(target: TargetResult) -> Iterator[Row]:
-    """What each stage was, and how the server and the instrument fared."""
+    """What finding stage was, and how busy the server and the load generator were."""
 
     def percent(share: float | None) -> str:
         return "" if share is None else f"{share:.0%}"
 
     for stage in target.stages:
-        server, gpu, client, window = stage.server, stage.gpu, stage.client, stage.window
+        server = stage.server
+        gpu = stage.gpu
+        client = stage.client
+        window = stage.window
         unmeasured = f"warm-up {number(window.warmup_seconds)}"
         if window.cooldown_seconds:
             unmeasured += f", cool-down {number(window.cooldown_seconds)}"
@@ -158,9 +171,9 @@ def conditions(target: TargetResult) -> Iterator[Row]:
             "Window, s": Cell(number(window.seconds), unmeasured),
             "Prompt tokens": number(stage.prompt_tokens.mean if stage.prompt_tokens else None),
             "Output tokens": number(stage.output_tokens.mean if stage.output_tokens else None),
-            "Of them not streamed": number(stage.output_tokens.hidden_mean if stage.output_tokens else None),
+            "Output tokens not streamed": number(stage.output_tokens.hidden_mean if stage.output_tokens else None),
             "Prefix-cache hits": percent(stage.observed_cache_hit_rate),
-            "Drafts accepted": percent(server.speculation_acceptance_rate if server else None),
+            "Draft tokens accepted": percent(server.speculation_acceptance_rate if server else None),
             "Peak KV cache": percent(server.kv_cache_usage.max if server and server.kv_cache_usage else None),
             "GPU use": percent(gpu.utilization if gpu else None),
             "Joules a token": number(gpu.joules_per_output_token if gpu else None),
@@ -169,24 +182,15 @@ def conditions(target: TargetResult) -> Iterator[Row]:
         }
 
 
-def remarks(target: TargetResult) -> list[str]:
-    """Errors, problems and gaps. One that several stages share is told once."""
-    told = []
-    for stage in target.stages:
-        told += [(stage, describe_failure(error)) for error in stage.errors[:5]]
-        told += [(stage, problem.message) for problem in stage.problems]
-    own = [one.message for one in (target.error, target.capacity, *target.problems) if one]
-    return own + by_remark(target, told) + target_remarks(target)
-
-
 def findings(regression: Regression) -> Iterator[Row]:
-    """The figures that moved."""
+    """The figures that changed, regressions first."""
     moved = [finding for finding in regression.findings if finding.outcome != "Unchanged"]
-    for each in sorted(moved, key=lambda finding: finding.outcome != "Regressed")[:MAX_FINDINGS]:
-        cells, tone = finding_cells(each), "bad" if each.outcome == "Regressed" else "good"
+    for finding in sorted(moved, key=lambda finding: finding.outcome != "Regressed")[:MAX_FINDINGS]:
+        cells = finding_cells(finding)
+        tone = "bad" if finding.outcome == "Regressed" else "good"
         yield {
-            "Figure": Cell(label(each.figure), f"{each.target}/{each.stage}", "name"),
-            "Outcome": Cell(each.outcome.lower(), tone=f"pill {tone}"),
-            "Change": Cell(cells.pop("Change"), tone=tone),
+            "Figure": Cell(label(finding.figure), f"{finding.target}/{finding.stage}", "name"),
+            "Outcome": Cell(finding.outcome.lower(), css_class=f"pill {tone}"),
+            "Change": Cell(cells.pop("Change"), css_class=tone),
             **cells,
         }

@@ -1,63 +1,81 @@
-"""Each target's run over time."""
+"""The charts of each target's run over time."""
 
 from collections.abc import Sequence
 from math import ceil
+from typing import NamedTuple
 
-from latbench.report.charts import Chart, Point, Series, short
-from latbench.report.views import Outline
-from latbench.result.base import Data
+from latbench.report.charts import Chart, ChartSeries, Point, YKind, rounded
+from latbench.report.views import RunView
 from latbench.result.run import TargetResult
+from latbench.result.server import ServerPoint
+from latbench.result.stage import Moment
 
 MAX_POINTS = 360
-RED = 10
-# Each chart's title and unit, and its lines by name and field. The fields are Moment's and ServerPoint's.
-_CHARTS = (
-    ("Offered load and errors", "Requests/s", {"sent": "sent_per_second", "failed": "failed_per_second"}),
-    ("Time to first token", "TTFT, ms", {"p50": "ttft_p50_ms", "p95": "ttft_p95_ms"}),
-    ("Time to last token", "E2E, ms", {"p50": "e2e_p50_ms", "p95": "e2e_p95_ms"}),
-    ("Queue depth", "Requests", {"running": "running", "waiting": "waiting", "in flight": "in_flight"}),
-    ("KV cache and GPU", "In use, %", {"KV cache": "kv_cache_usage", "GPU": "gpu_utilization"}),
-    ("Replicas", "Ready pods", {"ready": "replicas"}),
+_RED = 10
+
+
+class _Layout(NamedTuple):
+    title: str
+    y_label: str
+    y_kind: YKind
+    fields: dict[str, str]
+    """By the name of each line, the field of Moment or ServerPoint that it shows."""
+
+
+_LAYOUTS = (
+    _Layout(
+        "Offered load and errors", "Requests/s", "other", {"sent": "sent_per_second", "failed": "failed_per_second"}
+    ),
+    _Layout("Time to first token", "TTFT, ms", "latency", {"p50": "ttft_p50_ms", "p95": "ttft_p95_ms"}),
+    _Layout("Time to last token", "E2E, ms", "latency", {"p50": "e2e_p50_ms", "p95": "e2e_p95_ms"}),
+    _Layout("Queue depth", "Requests", "other", {"running": "running", "waiting": "waiting", "in flight": "in_flight"}),
+    _Layout("KV cache and GPU", "In use, %", "percent", {"KV cache": "kv_cache_usage", "GPU": "gpu_utilization"}),
+    _Layout("Replicas", "Ready pods", "count", {"ready": "replicas"}),
 )
 
 
-def _peaks(slices: Sequence[Data], field: str, offset_s: float, most: int) -> list[Point]:
-    """Where slices must be merged the highest stands for them, so that no spike is lost."""
-    if not slices or not hasattr(slices[0], field):
+def _peaks(samples: Sequence[Moment | ServerPoint], field: str, limit: int) -> list[tuple[float, float]]:
+    """At most `limit` values with their times. Where samples are merged the highest is kept, so no spike is lost."""
+    if not samples or field not in type(samples[0]).model_fields:
         return []
-    known = [(value, vars(one)["at_seconds"]) for one in slices if (value := vars(one)[field]) is not None]
-    size, scale = ceil(len(known) / most) or 1, 100 if field in ("kv_cache_usage", "gpu_utilization") else 1
-    peaks = (max(known[start : start + size]) for start in range(0, len(known), size))
-    return [(round(offset_s + at_s, 1), short(value * scale)) for value, at_s in peaks]
+    known = [(value, sample.at_seconds) for sample in samples if (value := getattr(sample, field)) is not None]
+    group_size = ceil(len(known) / limit) or 1
+    return [max(known[start : start + group_size]) for start in range(0, len(known), group_size)]
 
 
-def _line(target: TargetResult, field: str) -> list[Point]:
+def _line(target: TargetResult, field: str, y_kind: YKind) -> list[Point]:
+    factor = 100 if y_kind == "percent" else 1
     points: list[Point] = []
     for stage in target.stages:
         offset_s = stage.window.start - target.stages[0].window.start
-        for slices in (stage.timeline, stage.server.timeline if stage.server else None):
-            if peaks := _peaks(slices or [], field, offset_s, ceil(MAX_POINTS / len(target.stages))):
-                points += [*peaks, (peaks[-1][0], None)]
+        server_timeline = stage.server.timeline if stage.server else None
+        for samples in (stage.timeline, server_timeline):
+            peaks = _peaks(samples or [], field, ceil(MAX_POINTS / len(target.stages)))
+            points += [(round(offset_s + at_s, 1), rounded(value * factor)) for value, at_s in peaks]
+            if peaks:
+                last_x = points[-1][0]
+                points.append((last_x, None))  # Breaks the line between stages.
     return points
 
 
 def _charts(target: TargetResult) -> list[Chart]:
-    spans = [
-        (start_s, round(start_s + stage.window.seconds, 1), stage.name)
-        for stage in target.stages
-        for start_s in [round(stage.window.start - target.stages[0].window.start, 1)]
-    ]
+    spans = []
+    for stage in target.stages:
+        start_s = round(stage.window.start - target.stages[0].window.start, 1)
+        spans.append((start_s, round(start_s + stage.window.seconds, 1), stage.name))
     charts = []
-    for title, unit, lines in _CHARTS:
-        series = [
-            Series(name=name, colour=RED if name == "failed" else colour, points=points)
-            for colour, (name, field) in enumerate(lines.items())
-            if (points := _line(target, field))
-        ]
+    for title, y_label, y_kind, fields in _LAYOUTS:
+        series = []
+        for colour, (name, field) in enumerate(fields.items()):
+            if points := _line(target, field, y_kind):
+                series.append(ChartSeries(name=name, colour=_RED if name == "failed" else colour, points=points))
         if series:
-            charts.append(Chart(title=title, scale="seconds", x="Time", y=unit, series=series, spans=spans))
+            charts.append(
+                Chart(title=title, scale="seconds", xLabel="Time", yLabel=y_label, yKind=y_kind, series=series, spans=spans)
+            )
     return charts
 
 
-def timelines(run: Outline) -> dict[str, list[Chart]]:
+def timelines(run: RunView) -> dict[str, list[Chart]]:
+    """By target. A target with nothing to draw is left out."""
     return {target_view.name: charts for target_view in run.target_views if (charts := _charts(target_view.target))}

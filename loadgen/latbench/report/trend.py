@@ -1,24 +1,27 @@
-"""A figure's course over a history, with the band that this run was judged by."""
+"""The charts of each figure over a history of runs, with the band that this run was compared with."""
 
 from collections import defaultdict
+from datetime import datetime
 from itertools import pairwise
 from typing import NamedTuple
 
+from latbench.latency import HEADLINE_METRICS
 from latbench.regression.baseline import baseline_of, differences
 from latbench.regression.changes import changes_of
 from latbench.regression.formatting import describe_change, label, unit
 from latbench.regression.gate import gate
 from latbench.regression.history import History, RunRecord, StageMetrics
 from latbench.regression.record import run_record_of
-from latbench.report.charts import Chart, Series, short
+from latbench.report.charts import Chart, ChartSeries, rounded
 from latbench.result.regression import Finding
 from latbench.result.run import Result
 from latbench.spec.gate import Gate
 
 MAX_STAGES = 12
-MAX_REGRESSED = 2
-_USUAL = ("capacity", "ttft.p95", "tpot.p95", "e2e.p95", "throughput", "errorRate")
-GroupRun = list[tuple[RunRecord, StageMetrics]]
+MAX_REGRESSED_FIGURES = 2
+_USUAL_FIGURES = ("capacity", *(f"{metric}.p95" for metric in HEADLINE_METRICS), "throughput", "errorRate")
+StageHistory = list[tuple[RunRecord, StageMetrics]]
+"""One stage's figures in each run, oldest first."""
 
 
 class Trend(NamedTuple):
@@ -32,81 +35,88 @@ class Trends(NamedTuple):
     left_out: int
 
 
-def _events(group_run: GroupRun) -> list[tuple[RunRecord, str]]:
+def _events(stage_history: StageHistory) -> list[tuple[RunRecord, str]]:
     events = []
-    for (before, old), (entry, new) in pairwise(group_run):
+    for (before, old), (run, new) in pairwise(stage_history):
         # Marked as accepted, because the gate would look past a run that regressed.
         previous = History(runs=[before.model_copy(update={"accepted": True})])
-        told = [describe_change(change) for change in changes_of(new.target, entry, previous, regressed=False)]
-        told += [f"{key} changed" for key in differences(old, new, "capacity")]
-        if entry.accepted:
-            told.append("accepted as the new baseline")
-        if told:
-            events.append((entry, ", ".join(told)))
+        changes = [describe_change(change) for change in changes_of(new.target, run, previous, regressed=False)]
+        changes += [f"{key} changed" for key in differences(old, new, "capacity")]
+        if run.accepted:
+            changes.append("accepted as the new baseline")
+        if changes:
+            events.append((run, ", ".join(changes)))
     return events
 
 
-def _chart(figure: str, group_run: GroupRun, finding: Finding | None, events: list[tuple[RunRecord, str]]) -> Chart:
+def _chart(figure: str, stage_history: StageHistory, finding: Finding | None, events: list[tuple[RunRecord, str]]) -> Chart:
     scale = 100 if figure == "errorRate" else 1
-    series = Series(name=label(figure), colour=0, points=[], dots=[])
-    for entry, reading in group_run:
-        at, value = int(entry.finished_at.timestamp()), reading.values.get(figure)
-        series["points"].append((at, None if value is None else short(value * scale)))
-        if value is not None and figure in reading.regressed:
-            series["dots"].append((at, value * scale, "alarm", f"{entry.name}: regressed"))
+    series = ChartSeries(name=label(figure), colour=0, points=[], dots=[])
+    for run, metrics in stage_history:
+        at = int(run.finished_at.timestamp())
+        value = metrics.values.get(figure)
+        series["points"].append((at, None if value is None else rounded(value * scale)))
+        if value is not None and figure in metrics.regressed:
+            series["dots"].append((at, value * scale, "alarm", f"{run.name}: regressed"))
+    spans = []
+    for number, (run, text) in enumerate(events, 1):
+        spans.append((run.finished_at.timestamp(), run.finished_at.timestamp(), f"{number}: {text}"))
+    is_latency = "." in figure  # Such as ttft.p95.
+    y_label = unit(figure).strip() or "Requests/s, or in flight"
     chart = Chart(
-        title=label(figure) if "." in figure else label(figure).capitalize(),
+        title=label(figure) if is_latency else label(figure).capitalize(),
         scale="date",
-        x="Date",
-        y="Failed, %" if figure == "errorRate" else unit(figure).strip() or "Requests/s, or in flight",
+        xLabel="Date",
+        yLabel="Failed, %" if figure == "errorRate" else y_label,
+        yKind="latency" if is_latency else "other",
         series=[series],
-        spans=[
-            (at, at, f"{mark}: {text}")
-            for mark, (entry, text) in enumerate(events, 1)
-            for at in [entry.finished_at.timestamp()]
-        ],
+        spans=spans,
     )
     if finding:
-        level = baseline_of(figure, group_run[-1][1], group_run[:-1]).level
-        since = (level[0].entry if level else group_run[0][0]).finished_at.timestamp()
+        level = baseline_of(figure, stage_history[-1][1], stage_history[:-1]).level
+        since = (level[0].entry if level else stage_history[0][0]).finished_at.timestamp()
         chart["band"] = since, finding.low * scale, finding.baseline * scale, finding.high * scale
     return chart
 
 
-def _trend(group_run: GroupRun, findings: dict[str, Finding]) -> Trend:
-    latest, events = group_run[-1][1], _events(group_run)
-    regressed = sorted(latest.regressed, key=lambda figure: figure not in _USUAL)[:MAX_REGRESSED]
-    figures = [figure for figure in dict.fromkeys([*regressed, *_USUAL]) if figure in latest.values]
-    return Trend([_chart(figure, group_run, findings.get(figure), events) for figure in figures], events)
+def _trend(stage_history: StageHistory, findings: dict[str, Finding]) -> Trend:
+    _, latest = stage_history[-1]
+    events = _events(stage_history)
+    regressed = sorted(latest.regressed, key=lambda figure: figure not in _USUAL_FIGURES)[:MAX_REGRESSED_FIGURES]
+    figures = [figure for figure in dict.fromkeys([*regressed, *_USUAL_FIGURES]) if figure in latest.values]
+    return Trend([_chart(figure, stage_history, findings.get(figure), events) for figure in figures], events)
 
 
 def _up_to(result: Result, history: History) -> History:
-    """A later run is not what this one's band was made from."""
-    return History(runs=[entry for entry in history.runs if entry.finished_at <= result.finished_at])
+    """The history without the runs that finished after this one."""
+    return History(runs=[run for run in history.runs if run.finished_at <= result.finished_at])
 
 
-def judged_by(result: Result, history: History) -> Result:
-    """With the verdict that `latbench compare` gives, unless the run has been through the gate or is the first."""
+def compared_with(result: Result, history: History) -> Result:
+    """The result with the verdict that `latbench compare` gives. It is unchanged if already compared, or the first."""
     history = _up_to(result, history)
-    if result.regression or all(entry.key == (result.finished_at, result.name) for entry in history.runs):
+    if result.regression or all(run.key == (result.finished_at, result.name) for run in history.runs):
         return result
     return gate(result, history, Gate.model_validate(result.spec.get("gate") or {}), required=True)
 
 
 def trends(result: Result, history: History) -> Trends:
-    result, history = judged_by(result, history), _up_to(result, history)
+    result = compared_with(result, history)
+    history = _up_to(result, history)
     runs = history.merged([run_record_of(result)]).runs
-    group_runs: dict[tuple[str, str], GroupRun] = defaultdict(list)
-    for entry in runs:
-        for reading in entry.readings:
-            group_runs[reading.target, reading.stage].append((entry, reading))
+    histories: dict[tuple[str, str], StageHistory] = defaultdict(list)
+    for run in runs:
+        for metrics in run.readings:
+            histories[metrics.target, metrics.stage].append((run, metrics))
     findings: dict[tuple[str, str], dict[str, Finding]] = defaultdict(dict)
     for finding in result.regression.findings if result.regression else []:
         findings[finding.target, finding.stage][finding.figure] = finding
-    keys = sorted(
-        (key for key, group_run in group_runs.items() if len(group_run) > 1),
-        key=lambda key: (group_runs[key][-1][0].finished_at, bool(group_runs[key][-1][1].regressed)),
-        reverse=True,
-    )
-    by_stage = {"/".join(key): _trend(group_runs[key], findings[key]) for key in keys[:MAX_STAGES]}
+
+    def priority(key: tuple[str, str]) -> tuple[datetime, bool]:
+        """The latest run's stages come first, and of those the ones that regressed."""
+        run, metrics = histories[key][-1]
+        return run.finished_at, bool(metrics.regressed)
+
+    keys = sorted((key for key, stage_history in histories.items() if len(stage_history) > 1), key=priority, reverse=True)
+    by_stage = {"/".join(key): _trend(histories[key], findings[key]) for key in keys[:MAX_STAGES]}
     return Trends(runs, by_stage, len(keys) - len(by_stage))

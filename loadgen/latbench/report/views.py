@@ -1,8 +1,9 @@
-"""Which targets and stages a report puts first."""
+"""A result as the HTML report presents it: which targets and stages come first, and in which colours."""
 
 from dataclasses import dataclass
 from functools import cached_property
 
+from latbench.reasons import VerdictReason
 from latbench.result.cost import Standing
 from latbench.result.run import Result, TargetResult
 from latbench.result.stage import StageResult
@@ -10,6 +11,7 @@ from latbench.spec.benchmark import BenchmarkSpec
 from latbench.verdict.headline import headline_stage
 
 COLOURS = 10
+"""How many colours report.css has for targets."""
 
 
 @dataclass(frozen=True)
@@ -24,23 +26,24 @@ class TargetView:
 
     @cached_property
     def capacity_stage(self) -> StageResult | None:
-        """The one that it is ranked by, or that its search found."""
+        """The stage that the target is ranked by, or that its search found."""
         return self.target.stage(self.standing.stage if self.standing else None) or self.target.capacity_stage
 
     @cached_property
     def key_stage(self) -> StageResult | None:
+        """The stage that stands for the target."""
         return self.capacity_stage or headline_stage(self.target)
 
 
-Pair = tuple[TargetView, StageResult]
+TargetStage = tuple[TargetView, StageResult]
 
 
 @dataclass(frozen=True)
-class Outline:
+class RunView:
     result: Result
     spec: BenchmarkSpec
     target_views: list[TargetView]
-    """In the ranking's order, where there is one."""
+    """In the ranking's order, where there is view."""
 
     @property
     def simulated(self) -> list[str]:
@@ -55,55 +58,60 @@ class Outline:
         return [stage for target in self.result.targets for stage in target.stages]
 
     @property
-    def several(self) -> bool:
+    def has_several_targets(self) -> bool:
         return len(self.target_views) > 1
 
     @property
-    def lead(self) -> TargetView | None:
-        """The only target, or the one that the headline recommends."""
-        comparison, verdict = self.result.comparison, self.result.verdict
-        stands = verdict.phase in ("Passed", "Failed") and verdict.reason != "Regressed"
-        winner = comparison.winner if comparison and stands else None
-        return next((one for one in self.target_views if one.name == winner or not self.several), None)
+    def featured(self) -> TargetView | None:
+        """The only target, or the view that the headline recommends."""
+        if not self.has_several_targets:
+            return next(iter(self.target_views), None)
+        comparison = self.result.comparison
+        verdict = self.result.verdict
+        if not comparison or verdict.phase not in ("Passed", "Failed") or verdict.reason == VerdictReason.REGRESSED:
+            return None
+        return next((target_view for target_view in self.target_views if target_view.name == comparison.winner), None)
 
-    def costs_less_if_faster(self, target_view: TargetView) -> bool:
+    def cost_is_upper_bound(self, target_view: TargetView) -> bool:
         """Whether its cost at capacity is an upper bound: it pays rent, and its limit was not found."""
-        rents = any(one.name == target_view.name and one.price and one.price.per_gpu_hour for one in self.spec.targets)
+        price = next((target.price for target in self.spec.targets if target.name == target_view.name), None)
+        rents = price and price.per_gpu_hour
         return bool(rents and target_view.standing and target_view.standing.lower_bound)
 
     @cached_property
-    def key_stages(self) -> list[Pair]:
+    def key_stages(self) -> list[TargetStage]:
         return [(target_view, stage) for target_view in self.target_views if (stage := target_view.key_stage)]
 
     @cached_property
-    def by_stage(self) -> dict[str, list[Pair]]:
+    def by_stage(self) -> dict[str, list[TargetStage]]:
         """The key stages first, and then each stage by its name."""
-        named: dict[str, list[Pair]] = {}
+        named: dict[str, list[TargetStage]] = {}
         for target_view in self.target_views:
             for stage in target_view.target.stages:
                 named.setdefault(stage.name, []).append((target_view, stage))
-        if not (key := self.key_stages):
+        if not self.key_stages:
             return {}
-        names = {stage.name for _, stage in key}
-        if len(names) == 1 and len(key) == len(named[name := key[0][1].name]):
-            return {name: key} | named
+        name, *other_names = {stage.name for _, stage in self.key_stages}
+        if not other_names and len(self.key_stages) == len(named[name]):
+            return {name: self.key_stages} | named
         ranked = any(target_view.capacity_stage for target_view in self.target_views)
-        return {"Each at its capacity" if ranked else "Each at its key stage": key} | named
+        title = "Each at its capacity" if ranked else "Each at its key stage"
+        return {title: self.key_stages} | named
 
     @cached_property
-    def by_target(self) -> dict[str, list[Pair]]:
+    def by_target(self) -> dict[str, list[TargetStage]]:
         return {
-            one.name: [(one, stage) for stage in one.target.stages] for one in self.target_views if one.target.stages
+            view.name: [(view, stage) for stage in view.target.stages] for view in self.target_views if view.target.stages
         }
 
 
-def outline(result: Result) -> Outline:
+def run_view(result: Result) -> RunView:
     standings = {standing.name: standing for standing in result.comparison.ranking} if result.comparison else {}
     if len(result.targets) == 1 and not result.targets[0].passed:
-        standings = {}  # The news is the stage that failed, and not the price of one that passed.
+        standings = {}  # The report then leads with the stage that failed, not with the cost of view that passed.
     places = {name: place for place, name in enumerate(standings)}
     target_views = [
         TargetView(target, place % COLOURS, standings.get(target.name)) for place, target in enumerate(result.targets)
     ]
     target_views.sort(key=lambda target_view: places.get(target_view.name, len(places)))
-    return Outline(result, BenchmarkSpec.model_validate(result.spec), target_views)
+    return RunView(result, BenchmarkSpec.model_validate(result.spec), target_views)

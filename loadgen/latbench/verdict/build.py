@@ -1,30 +1,36 @@
-"""From measurements to the result. The command and the operator both end here."""
+"""Builds the result from the measurements. `latbench run` and the operator both use this."""
 
 from datetime import UTC, datetime
 
-from latbench.result.formatting import INCONCLUSIVE
+from latbench.reasons import ProblemKind
 from latbench.result.run import Result, TargetResult
+from latbench.result.stage import StageResult
 from latbench.server_metrics.findings import server_problems
 from latbench.spec.benchmark import BenchmarkSpec
 from latbench.verdict.cost import cost_in
-from latbench.verdict.inconclusive import inconclusive
+from latbench.verdict.inconclusive import inconclusive_problem
 from latbench.verdict.ranking import compare_targets
 from latbench.verdict.rules import stage_failures, target_passes, verdict_of
 
 
+def _judge_stage(spec: BenchmarkSpec, target: TargetResult, stage: StageResult) -> None:
+    """Sets the stage's problems and `passed`. Judging a stage again changes nothing."""
+    new_problems = [problem for problem in server_problems(stage, target) if problem not in stage.problems]
+    stage.problems = [problem for problem in stage.problems + new_problems if problem.kind != ProblemKind.INCONCLUSIVE]
+    stage.passed = stage.valid and not any(stage_failures(stage, spec.max_error_rate))
+    if stage.passed and stage.judged and (problem := inconclusive_problem(stage)):
+        stage.problems.append(problem)
+        stage.passed = False
+
+
 def build_result(name: str, spec: BenchmarkSpec, targets: list[TargetResult], cancelled: bool = False) -> Result:
-    # Copied only as deep as they are changed, since a local run concludes after each stage.
+    # A local run builds a result after each stage, so only the levels that change are copied.
     targets = [each.model_copy(update={"stages": [stage.model_copy() for stage in each.stages]}) for each in targets]
     prices = {target.name: target.price for target in spec.targets}
     for target in targets:
         for stage in target.stages:
-            found = [problem for problem in server_problems(stage, target) if problem not in stage.problems]
-            stage.problems = [problem for problem in stage.problems + found if problem.kind != INCONCLUSIVE]
+            _judge_stage(spec, target, stage)
             stage.cost = cost_in(spec, target, stage, prices[target.name])
-            stage.passed = stage.valid and not any(stage_failures(stage, spec.max_error_rate))
-            if stage.passed and stage.judged and (uncertainty := inconclusive(stage)):
-                stage.problems.append(uncertainty)
-                stage.passed = False
         target.passed = target_passes(target, spec) and not cancelled
     result = Result(
         name=name,

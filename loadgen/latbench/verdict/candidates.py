@@ -1,24 +1,24 @@
-"""The load at which each target meets the objectives, and what it costs there."""
+"""Finds the load at which each target meets the objectives, and what it costs there."""
 
 import math
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from latbench.plan.request_classes import has_conversations
+from latbench.reasons import ProblemKind
 from latbench.result.cost import Basis
 from latbench.result.formatting import is_inconclusive
 from latbench.result.run import TargetResult
 from latbench.result.stage import StageResult
-from latbench.spec.benchmark import BenchmarkSpec
-from latbench.spec.demand import Demand
+from latbench.spec.benchmark import BenchmarkSpec, Demand
 from latbench.spec.stages import expand_stages
 from latbench.spec.target import Price
 from latbench.verdict.comparability import why_not_comparable, why_unmeasured
-from latbench.verdict.cost import Offer, rent_per_s, replicas_of, request_price, searched_rate, unknown_gpu_count
+from latbench.verdict.cost import Offer, rents_gpus, rent_per_s, replicas_of, request_price, searched_rate, unknown_gpu_count
 from latbench.verdict.diagnosis import falls_behind
 
 STAGE_TOLERANCE = 0.02
-"""How far a throughput is taken to be off where no search states it."""
+"""The assumed error of a stage's throughput, as a share. A search states its own."""
 MAX_TOLERANCE = 0.9
 
 
@@ -39,10 +39,11 @@ class Candidate:
     price: Price | None
     per_second: float
     tolerance: float | None
-    """As the search states it."""
+    """The error of the capacity as a share, if a search found it."""
     lower_bound: bool
-    cut_short: str | None
-    """Why the measurement that should have found its limit did not, with the cure."""
+    """Whether the target may take more than `per_second`."""
+    why_limit_not_found: str | None
+    """Set if a heavier load should have shown its limit and gave no sure answer. It says what to do."""
     failing_per_second: float | None
     """The lowest heavier load that failed, as requests offered."""
 
@@ -56,25 +57,29 @@ class Candidate:
 
     @property
     def rents_gpus(self) -> bool:
-        return bool(self.price and self.price.per_gpu_hour is not None)
+        return rents_gpus(self.price)
+
+    @property
+    def never_failed(self) -> bool:
+        return self.lower_bound and self.failing_per_second is None
 
     def free_share(self, headroom: float) -> float:
         """A fleet keeps free at least as much as the capacity may be off by."""
         return max(headroom, min(self.tolerance or 0, MAX_TOLERANCE))
 
     def offer(self, free_share: float) -> Offer | None:
-        if not self.price or (per_request := request_price(self.stage, self.price)) is None:
+        per_request = request_price(self.stage, self.price) if self.price else None
+        if not self.price or per_request is None:
             return None
         usable = self.per_second * (1 - free_share)
         if not self.rents_gpus:
-            showed_no_limit = self.lower_bound and self.failing_per_second is None
-            return Offer(self.name, per_request, 0, math.inf if showed_no_limit else usable, scales=False)
+            return Offer(self.name, per_request, 0, math.inf if self.never_failed else usable, scales=False)
         replicas = replicas_of(self.stage, self.target.setup)
         rent = rent_per_s(self.stage, self.price, self.target.setup)
-        return Offer(self.name, per_request, rent / replicas, usable / replicas, True, measured_replicas=replicas)
+        return Offer(self.name, per_request, rent / replicas, usable / replicas, scales=True, measured_replicas=replicas)
 
     def sizing_offer(self, demand: Demand) -> Offer | None:
-        """None also where the target has a limit that only a closed loop measured.
+        """The offer to size a fleet by. None if the target has a limit, and only a fixed concurrency measured it.
 
         Users who wait for each reply never arrive in bursts, so they get a throughput that no arrival rate can.
         """
@@ -85,7 +90,8 @@ class Candidate:
         """Lower is better."""
         if basis == "Capacity":
             return 1 / self.per_second
-        if not (offer := self.sizing_offer(demand) if demand.rate else self.offer(0)):
+        offer = self.sizing_offer(demand) if demand.rate else self.offer(0)
+        if not offer:
             return math.inf
         if demand.rate:
             return offer.cost_per_s(demand.rate)
@@ -100,21 +106,22 @@ class Candidate:
         return max(self.score(basis, demand), self.at(lowest).score(basis, demand))
 
     def best_score(self, basis: Basis, demand: Demand) -> float:
-        highest = math.inf if self.cut_short else self.per_second * (1 + (self.tolerance or STAGE_TOLERANCE))
+        highest = math.inf if self.why_limit_not_found else self.per_second * (1 + (self.tolerance or STAGE_TOLERANCE))
         return self.at(highest).score(basis, demand)
 
 
-def stages_like_the_first(spec: BenchmarkSpec) -> dict[str | None, bool]:
-    """By judged stage, whether its workload is the first one's. Else the shortest requests would always win."""
+def stages_with_other_workloads(spec: BenchmarkSpec) -> set[str | None]:
+    """The judged stages whose workload is not the first one's. Were they ranked, the shortest requests would win."""
     judged = [stage for stage in expand_stages(spec.load) if stage.judge]
-    return {stage.name: stage.workload == judged[0].workload for stage in judged}
+    return {stage.name for stage in judged if stage.workload != judged[0].workload}
 
 
 def _from_search(spec: BenchmarkSpec, target: TargetResult, price: Price | None) -> Candidate | Excluded:
-    capacity, stage = target.capacity, target.capacity_stage
+    capacity = target.capacity
+    stage = target.capacity_stage
     assert capacity
-    if flaw := why_not_comparable(target, stage):
-        return Excluded(flaw, undecided=True)
+    if reason := why_not_comparable(target, stage):
+        return Excluded(reason, undecided=True)
     if not stage:
         missed = capacity.limited_by == "LowestLoad" and all(map(_surely_failed, target.stages[-1:]))
         return Excluded(capacity.message, undecided=not missed)
@@ -122,17 +129,18 @@ def _from_search(spec: BenchmarkSpec, target: TargetResult, price: Price | None)
     if not (per_second and stage.enough_samples):
         return Excluded("its passing probe has too few requests; raise load.search.timeLimit", undecided=True)
     lower_bound = capacity.limited_by != "Server"
-    cut_short = capacity.message if lower_bound and capacity.first_failing is None else None
-    failing = None if cut_short else _lowest_failing(target.stages, stage)
-    return Candidate(target, stage, price, per_second, capacity.tolerance, lower_bound, cut_short, failing)
+    why_limit_not_found = capacity.message if lower_bound and capacity.first_failing is None else None
+    failing = None if why_limit_not_found else _lowest_failing(target.stages, stage)
+    return Candidate(target, stage, price, per_second, capacity.tolerance, lower_bound, why_limit_not_found, failing)
 
 
 def _unfair_failure(stage: StageResult) -> str | None:
     """What may have failed a stage that the server would have passed."""
-    causes = [problem for problem in stage.problems if problem.kind == "OtherTraffic" and problem.misleads]
-    missed = [why_unmeasured(stage, goal) for _, goal in stage.goals() if not goal.met]
-    if all(missed):
-        causes += filter(None, missed)
+    causes = [problem for problem in stage.problems if problem.kind == ProblemKind.OTHER_TRAFFIC and problem.misleads]
+    # For each missed objective, the problem that left it unmeasured, or None if the server was really too slow.
+    unmeasured = [why_unmeasured(stage, goal) for _, goal in stage.goals() if not goal.met]
+    if all(unmeasured):
+        causes += filter(None, unmeasured)
     return causes[0].message if causes else None
 
 
@@ -141,13 +149,13 @@ def _surely_failed(stage: StageResult) -> bool:
 
 
 def _queue_grew(stage: StageResult) -> bool:
-    return stage.valid and (falls_behind(stage) or any(problem.kind == "Overloaded" for problem in stage.problems))
+    return stage.valid and (falls_behind(stage) or stage.has_problem(ProblemKind.OVERLOADED))
 
 
-def _uncertainty(target: TargetResult, stage: StageResult) -> str | None:
-    """Why a stage that did not surely fail establishes no capacity, if it does not."""
-    if flaw := why_not_comparable(target, stage) or _unfair_failure(stage):
-        return flaw
+def _why_unproven(target: TargetResult, stage: StageResult) -> str | None:
+    """For a stage that did not surely fail, why it still establishes no capacity. None if it does."""
+    if reason := why_not_comparable(target, stage) or _unfair_failure(stage):
+        return reason
     if not stage.enough_samples:
         return "its passing stages have too few requests for the objectives' percentiles; raise their duration"
     if not stage.requests_per_second:
@@ -166,56 +174,69 @@ def _steady_rate(stage: StageResult) -> float | None:
     return stage.load.rate if stage.load.ramp_to is None else None
 
 
+def _below_first_failure(stages: list[StageResult]) -> list[StageResult]:
+    """A pass above a rate that failed was luck. A rate with a growing queue counts as failed, as it would in time."""
+    failed = [stage for stage in stages if _surely_failed(stage) or _queue_grew(stage)]
+    lowest_failing = min(filter(None, map(_steady_rate, failed)), default=math.inf)
+    return [stage for stage in stages if (_steady_rate(stage) or 0) < lowest_failing]
+
+
 def _from_stages(spec: BenchmarkSpec, target: TargetResult, price: Price | None) -> Candidate | Excluded:
-    if flaw := why_not_comparable(target, None):
-        return Excluded(flaw, undecided=True)
-    alike, sizes_a_rate = stages_like_the_first(spec), bool(spec.demand and spec.demand.rate)
-    stages = judged = [stage for stage in target.stages if stage.judged and alike.get(stage.name, True)]
-    if not stages:
+    if reason := why_not_comparable(target, None):
+        return Excluded(reason, undecided=True)
+    left_out = stages_with_other_workloads(spec)
+    judged = [stage for stage in target.stages if stage.judged and stage.name not in left_out]
+    if not judged:
         return Excluded("it has no judged stage", undecided=True)
-    if sizes_a_rate:
-        stages = _sizing_stages(stages)
-        # A pass above a rate that failed was luck, or had smoother arrivals. A growing queue fails given time.
-        failed = [stage for stage in stages if _surely_failed(stage) or _queue_grew(stage)]
-        lowest_failing = min(filter(None, map(_steady_rate, failed)), default=math.inf)
-        stages = [stage for stage in stages if (_steady_rate(stage) or 0) < lowest_failing]
-    uncertainties = [(stage, _uncertainty(target, stage)) for stage in stages if not _surely_failed(stage)]
-    if not uncertainties:
-        passed = any(stage.passed and stage.judged for stage in target.stages)
-        reason = "no stage passed below a rate that failed or had a growing queue; add a lower rate"
-        return Excluded(reason if passed and sizes_a_rate else "no stage passed", undecided=False)
-    if not (proven := [stage for stage, uncertainty in uncertainties if not uncertainty]):
-        return Excluded(str(uncertainties[-1][1]), undecided=True)
+    sizes_a_fleet = bool(spec.demand and spec.demand.rate)
+    usable = _below_first_failure(_sizing_stages(judged)) if sizes_a_fleet else judged
+    not_failed = [stage for stage in usable if not _surely_failed(stage)]
+    if not not_failed:
+        reason = "no stage passed"
+        if sizes_a_fleet and any(stage.passed and stage.judged for stage in target.stages):
+            reason += " below a rate that failed or had a growing queue; add a lower rate"
+        return Excluded(reason, undecided=False)
+    unproven = [(stage, why) for stage in not_failed if (why := _why_unproven(target, stage))]
+    proven = [stage for stage in not_failed if not _why_unproven(target, stage)]
+    if not proven:
+        _, reason = unproven[-1]
+        return Excluded(reason, undecided=True)
     best = max(proven, key=lambda stage: stage.requests_per_second or 0)
     per_second = best.requests_per_second or 0
-    heavier = (
-        f"{stage.name}: {uncertainty}"
-        for stage, uncertainty in uncertainties
-        if uncertainty and _load(stage) > _load(best)
-    )
-    cut_short = next(heavier, None)
-    if sizes_a_rate and not has_conversations(spec):
+    if sizes_a_fleet and not has_conversations(spec):
         # A window can finish a few more requests than it was sent.
         per_second = min(per_second, _steady_rate(best) or per_second)
-    failing = _lowest_failing(judged, best)
-    return Candidate(target, best, price, per_second, None, True, cut_short, failing)
+    heavier_unproven = (f"{stage.name}: {why}" for stage, why in unproven if _offered_per_second(stage) > _offered_per_second(best))
+    return Candidate(
+        target,
+        best,
+        price,
+        per_second,
+        tolerance=None,
+        lower_bound=True,
+        why_limit_not_found=next(heavier_unproven, None),
+        failing_per_second=_lowest_failing(judged, best),
+    )
 
 
 def _lowest_failing(stages: list[StageResult], passing: StageResult) -> float | None:
-    """A closed loop past the server's limit offers no more than before, so there the concurrency tells."""
+    """The rate offered in the lightest stage that failed and was heavier than the passing one.
+
+    Past the server's limit, more users offer no more requests. So a higher concurrency also counts as heavier.
+    """
     heavier = (
         stage
         for stage in stages
-        if _load(stage) > _load(passing) or (stage.load.concurrency or 0) > (passing.load.concurrency or math.inf)
+        if _offered_per_second(stage) > _offered_per_second(passing) or (stage.load.concurrency or 0) > (passing.load.concurrency or math.inf)
     )
-    return min((_load(stage) for stage in heavier if _surely_failed(stage)), default=None)
+    return min((_offered_per_second(stage) for stage in heavier if _surely_failed(stage)), default=None)
 
 
-def _load(stage: StageResult) -> float:
+def _offered_per_second(stage: StageResult) -> float:
     return stage.client.offered_per_second or stage.requests_per_second or 0
 
 
-def candidate(spec: BenchmarkSpec, target: TargetResult, price: Price | None) -> Candidate | Excluded:
+def candidate_for(spec: BenchmarkSpec, target: TargetResult, price: Price | None) -> Candidate | Excluded:
     if unknown := unknown_gpu_count(target):
         return Excluded(unknown, undecided=True)
     return _from_search(spec, target, price) if target.capacity else _from_stages(spec, target, price)

@@ -1,19 +1,16 @@
-"""What keeps figures out of rankings and baselines."""
+"""Says why a figure is missing, or why it must stay out of rankings and baselines."""
 
+from latbench.latency import LATENCIES
+from latbench.reasons import ProblemKind
 from latbench.result.run import TargetResult
 from latbench.result.stage import ObjectiveOutcome, Problem, StageResult
-from latbench.spec.objective import Metric
-
-_WITHHOLDING_KINDS: dict[Metric, tuple[str, ...]] = {
-    "tpot": ("StreamBuffered", "UsageTooLow", "UnseenTokens", "ToolCallHeldBack", "OnePiece"),
-    "itl": ("StreamBuffered", "OnePiece"),
-}
-"""By metric, the problems of replies that give no sure figure for it."""
 
 
 def why_unmeasured(stage: StageResult, goal: ObjectiveOutcome) -> Problem | None:
     """What kept an objective's figure from being measured, however fast the server was."""
-    kinds = _WITHHOLDING_KINDS.get(goal.metric, ()) if goal.observed_ms is None else ()
+    if goal.observed_ms is not None:
+        return None
+    kinds = LATENCIES[goal.metric].unmeasured_by
     return next((problem for problem in stage.problems if problem.kind in kinds), None)
 
 
@@ -25,6 +22,6 @@ def why_not_comparable(target: TargetResult, stage: StageResult | None) -> str |
         return target.capacity.message
     problems = [*target.problems, *(stage.problems if stage else [])]
     if target.capacity:
-        # Others' requests can have failed a probe that would have passed. What else an overload brings is no flaw.
-        problems += [each for probe in target.stages for each in probe.problems if each.kind == "OtherTraffic"]
+        # Other clients can fail any probe, which lowers the capacity. A failing probe's other problems are expected.
+        problems += [each for probe in target.stages for each in probe.problems if each.kind == ProblemKind.OTHER_TRAFFIC]
     return next((problem.message for problem in problems if problem.misleads), None)

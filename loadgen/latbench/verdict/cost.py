@@ -1,4 +1,4 @@
-"""From prices and measured throughput to costs."""
+"""Computes costs from prices and measured throughput."""
 
 import math
 from collections.abc import Sequence
@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from statistics import fmean
 
 from latbench.plan.request_classes import has_conversations
+from latbench.reasons import ProblemKind
 from latbench.result.cost import Cheapest, Cost
 from latbench.result.run import Setup, TargetResult
 from latbench.result.stage import StageResult
@@ -22,7 +23,7 @@ def stage_cost(stage: StageResult, price: Price | None, setup: Setup) -> Cost | 
 
 
 def searched_rate(spec: BenchmarkSpec, target: TargetResult, stage: StageResult) -> float | None:
-    """The requests per second that a search established with this stage, which are free of its arrival noise."""
+    """The rate that a search established with this stage. Unlike the stage's throughput, it has no random error."""
     if not target.capacity or target.capacity.stage != stage.name:
         return None
     # Where the workload has conversations, a search's rate counts those.
@@ -31,7 +32,7 @@ def searched_rate(spec: BenchmarkSpec, target: TargetResult, stage: StageResult)
 
 def unknown_gpu_count(target: TargetResult) -> str | None:
     """Why the target has no cost, where its pods were seen and did not show their GPUs. A simulator has none."""
-    messages = (problem.message for problem in target.problems if problem.kind == "GpuCountUnknown")
+    messages = (problem.message for problem in target.problems if problem.kind == ProblemKind.GPU_COUNT_UNKNOWN)
     return None if target.setup.simulated else next(messages, None)
 
 
@@ -48,7 +49,10 @@ def cost_in(spec: BenchmarkSpec, target: TargetResult, stage: StageResult, price
 def _cost_at(
     requests_per_s: float | None, tokens_per_s: float | None, stage: StageResult, price: Price | None, setup: Setup
 ) -> Cost | None:
-    if not price or not requests_per_s or (per_request := request_price(stage, price)) is None:
+    if not price or not requests_per_s:
+        return None
+    per_request = request_price(stage, price)
+    if per_request is None:
         return None
     rent = rent_per_s(stage, price, setup)
     per_token = None
@@ -62,15 +66,23 @@ def _cost_at(
 
 def request_price(stage: StageResult, price: Price) -> float | None:
     """What a mean request adds to the bill. None where nothing is priced, or priced tokens were not counted."""
-    tokens = (
+    prices = (price.per_gpu_hour, price.per_request, price.per_million_input_tokens, price.per_million_output_tokens)
+    if all(each is None for each in prices):
+        return None
+    token_cost = 0.0
+    for per_million, lengths in (
         (price.per_million_input_tokens, stage.prompt_tokens),
         (price.per_million_output_tokens, stage.output_tokens),
-    )
-    if all(part is None for part in (price.per_gpu_hour, price.per_request, *(each for each, _ in tokens))):
-        return None
-    if any(each and not lengths for each, lengths in tokens):
-        return None
-    return (price.per_request or 0) + sum(each * lengths.mean / 1e6 for each, lengths in tokens if each and lengths)
+    ):
+        if per_million:
+            if not lengths:
+                return None
+            token_cost += per_million * lengths.mean / 1e6
+    return (price.per_request or 0) + token_cost
+
+
+def rents_gpus(price: Price | None) -> bool:
+    return price is not None and price.per_gpu_hour is not None
 
 
 def replicas_of(stage: StageResult, setup: Setup) -> float:
@@ -98,9 +110,9 @@ class Offer:
     rent_per_s: float
     """For one replica."""
     usable_per_s: float
-    """What one replica takes, headroom aside."""
+    """The requests per second that one replica is given, once its headroom is set aside."""
     scales: bool
-    """False for a hosted API, of which no second replica can be had."""
+    """False for a hosted API, which cannot be given more replicas."""
     measured_replicas: float = 1
     """How many replicas shared the load when it was measured."""
 
@@ -125,16 +137,26 @@ class Offer:
 
 
 def break_even(own: Offer, hosted: Offer) -> float | None:
-    """If the fleet that was measured cannot earn its rent, neither can a larger one."""
+    """The lowest rate at which rented GPUs cost less than a hosted API, if there is one.
+
+    Only fleets up to the measured size are tried. If that one never pays for itself, no larger one does.
+    """
     saving = hosted.per_request - own.per_request
     if saving <= 0:
         return None
-    rates = {count: count * own.rent_per_s / saving for count in range(1, math.ceil(own.measured_replicas) + 1)}
-    return next((rate for count, rate in rates.items() if rate <= own.serves_per_s(count)), None)
+    for replicas in range(1, math.ceil(own.measured_replicas) + 1):
+        rate = replicas * own.rent_per_s / saving
+        if rate <= own.serves_per_s(replicas):
+            return rate
+    return None
 
 
 def cheapest_by_rate(offers: Sequence[Offer], up_to: float) -> list[Cheapest]:
-    """Costs rise in steps and along lines, so the cheapest changes only at its own step or where a line crosses."""
+    """Which offer is cheapest, for each range of rates from zero to `up_to`.
+
+    A cost jumps with each new replica, and rises in a line between. So the cheapest offer can change only where it
+    needs another replica, or where another offer's line crosses its own.
+    """
     ranges: list[Cheapest] = []
     rate = 0.0
     for _ in range(MAX_STEPS):
@@ -149,6 +171,7 @@ def cheapest_by_rate(offers: Sequence[Offer], up_to: float) -> list[Cheapest]:
         until = min(up_to, best.serves_per_s(best.replicas(above)), *crossings)
         start = ranges.pop().from_per_second if ranges and ranges[-1].target == best.name else rate
         ranges.append(Cheapest(from_per_second=start, to_per_second=until, target=best.name))
-        if (rate := until) >= up_to:
+        rate = until
+        if rate >= up_to:
             break
     return ranges[:MAX_RANGES]

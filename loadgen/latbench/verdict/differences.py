@@ -1,15 +1,15 @@
-"""How compared targets differ other than by GPU, so that a setting's effect is not credited to the hardware."""
+"""Lists how compared targets differ other than by GPU, so that a setting's effect is not credited to the hardware."""
 
 import json
 from collections.abc import Callable, Iterator, Mapping
 
+from latbench.engines import GPU_DEPENDENT_CACHE_SETTINGS, batch_defaults
 from latbench.redaction import masked_spec
 from latbench.result.run import Setup
 from latbench.result.stage import StageResult
 from latbench.spec.benchmark import BenchmarkSpec
 
 LENGTH_TOLERANCE = 0.05
-FOLLOWS_FROM_THE_GPU = {"num_gpu_blocks"}
 
 
 def differences(spec: BenchmarkSpec, measured: Mapping[str, tuple[Setup, StageResult]]) -> list[str]:
@@ -18,23 +18,21 @@ def differences(spec: BenchmarkSpec, measured: Mapping[str, tuple[Setup, StageRe
     def differing(what: str, value: Callable[[Setup], object]) -> Iterator[str]:
         return _differing(what, {name: value(setup) for name, setup in setups.items()})
 
+    images = list(differing("image", lambda setup: setup.image))
     found = [
         *differing("model", lambda setup: setup.model),
         *differing("server", lambda setup: setup.server),
         *differing("server version", lambda setup: setup.server_version),
-        *(
-            list(differing("image", lambda setup: setup.image))
-            or differing("image digest", lambda setup: setup.image_digest)
-        ),
+        *(images or differing("image digest", lambda setup: setup.image_digest)),
         *differing("GPUs per replica", lambda setup: setup.gpus_per_replica),
         *differing("replicas measured", lambda setup: setup.replicas),
         *_differing("arguments", _unshared({name: _arguments(setup) for name, setup in setups.items()})),
         *_differing("environment", _unshared({name: _assignments(setup.env) for name, setup in setups.items()})),
         *_differing("resources", _unshared({name: _assignments(setup.resources) for name, setup in setups.items()})),
-        *differing("vLLM's batch defaults, which follow GPU memory", _batch_defaults),
+        *differing("the engine's batch defaults, which follow GPU memory", _batch_defaults),
     ]
     configs = {name: setup.cache_config or {} for name, setup in setups.items()}
-    for label in sorted({label for config in configs.values() for label in config} - FOLLOWS_FROM_THE_GPU):
+    for label in sorted({label for config in configs.values() for label in config} - GPU_DEPENDENT_CACHE_SETTINGS):
         found += _differing(label, {name: config.get(label) for name, config in configs.items()})
     targets = masked_spec(spec.model_dump(mode="json", exclude_none=True))["targets"]
     bodies = {target["name"]: target.get("extraBody", {}) for target in targets if target["name"] in measured}
@@ -48,13 +46,13 @@ def differences(spec: BenchmarkSpec, measured: Mapping[str, tuple[Setup, StageRe
 
 
 def _differing(what: str, values: Mapping[str, object]) -> Iterator[str]:
-    """What a target does not reveal is no difference."""
-    holders: dict[str, list[str]] = {}
+    """One line if the targets' values differ. A target whose value is unknown is left out."""
+    targets_by_value: dict[str, list[str]] = {}
     for name, value in values.items():
         if value is not None:
-            holders.setdefault(str(value), []).append(name)
-    if len(holders) > 1:
-        yield f"{what}: " + "; ".join(f"{value} ({', '.join(names)})" for value, names in holders.items())
+            targets_by_value.setdefault(str(value), []).append(name)
+    if len(targets_by_value) > 1:
+        yield f"{what}: " + "; ".join(f"{value} ({', '.join(names)})" for value, names in targets_by_value.items())
 
 
 def _arguments(setup: Setup) -> set[str] | None:
@@ -68,18 +66,15 @@ def _assignments(values: Mapping[str, str] | None) -> set[str] | None:
 
 
 def _unshared(settings: Mapping[str, set[str] | None]) -> dict[str, str]:
-    """By target that reveals its settings, those that not all such targets have."""
+    """For each target whose settings are known, those settings that some other target lacks."""
     known = {name: own for name, own in settings.items() if own is not None}
     shared = set.intersection(*known.values()) if known else set()
     return {name: " ".join(sorted(own - shared)) or "none of these" for name, own in known.items()}
 
 
 def _batch_defaults(setup: Setup) -> str | None:
-    """As in vLLM 0.36's engine/arg_utils.py, for the limits that the arguments leave unset."""
-    if not setup.gpu_memory_mib or "vllm" not in f"{setup.server} {setup.image}".lower():
+    """The batch limits that the engine chose for itself, because the arguments leave them unset."""
+    if not setup.gpu_memory_mib:
         return None
-    gib, product = setup.gpu_memory_mib / 1024, (setup.gpu_product or "").lower()
-    large = gib >= 70 and "a100" not in product and "gb10" not in product
-    tokens = 16384 if gib >= 160 else 8192 if large else 2048
-    limits = {"--max-num-seqs": 1024 if large else 256, "--max-num-batched-tokens": tokens}
+    limits = batch_defaults(f"{setup.server} {setup.image}", setup.gpu_memory_mib / 1024, setup.gpu_product or "")
     return " ".join(f"{flag} {limit}" for flag, limit in limits.items() if flag not in setup.flags) or None

@@ -2,18 +2,25 @@
 
 import math
 
+from latbench.result.base import clip
 from latbench.result.cost import Basis, Cheapest, Comparison, Standing
 from latbench.result.formatting import number
 from latbench.result.run import TargetResult
-from latbench.spec.benchmark import BenchmarkSpec
-from latbench.spec.demand import Demand
+from latbench.spec.benchmark import BenchmarkSpec, Demand
 from latbench.spec.stages import expand_stages
-from latbench.verdict.candidates import Candidate, Excluded, candidate
+from latbench.verdict.candidates import Candidate, Excluded, candidate_for
 from latbench.verdict.cost import MONTH_S, Offer, break_even, cheapest_by_rate, cost_in
 from latbench.verdict.differences import differences
-from latbench.verdict.recommendation import NO_PRICE, SIMULATED_PREFIX, comparison_notes, recommendation
+from latbench.verdict.recommendation import comparison_notes, recommendation
 
 REPLICAS_CHARTED = 4
+"""The cheapest target is given for rates up to what this many of the largest replicas serve."""
+
+
+def _basis(priced: bool, demand: Demand) -> Basis:
+    if not priced:
+        return "Capacity"
+    return "MonthlyCost" if demand.rate else "CostAtCapacity"
 
 
 def compare_targets(spec: BenchmarkSpec, targets: list[TargetResult], cancelled: bool = False) -> Comparison | None:
@@ -23,8 +30,8 @@ def compare_targets(spec: BenchmarkSpec, targets: list[TargetResult], cancelled:
     priced = any(prices.values())
     if not priced and sum(target.capacity is not None for target in targets) < 2:
         return None
-    basis: Basis = "Capacity" if not priced else "MonthlyCost" if demand.rate else "CostAtCapacity"
-    found = {target.name: candidate(spec, target, prices.get(target.name)) for target in targets}
+    basis = _basis(priced, demand)
+    found = {target.name: candidate_for(spec, target, prices.get(target.name)) for target in targets}
     candidates = [each for each in found.values() if isinstance(each, Candidate)]
     candidates.sort(key=lambda each: each.score(basis, demand))
     ranked = [each for each in candidates if each.score(basis, demand) < math.inf]
@@ -44,39 +51,39 @@ def compare_targets(spec: BenchmarkSpec, targets: list[TargetResult], cancelled:
         for name in prices
         if name not in found or name in unfinished or (name in excluded and excluded[name].undecided)
     ]
-    first = [each.name for each in ranked if ranks[each.name] == 1]
-    simulated = any(target.setup.simulated for target in targets)
-    sentence = recommendation(ranked, standings, undecided, basis, demand)
-    return Comparison(
-        recommendation=SIMULATED_PREFIX + sentence if simulated else sentence,
-        winner=first[0] if len(first) == 1 and not undecided else None,
-        tied=first if len(first) > 1 else None,
+    leaders = [each.name for each in ranked if ranks[each.name] == 1]
+    comparison = Comparison(
+        recommendation="",  # Worded below, from the other fields.
+        winner=leaders[0] if len(leaders) == 1 and not undecided else None,
+        tied=leaders if len(leaders) > 1 else None,
         undecided=undecided or None,
         basis=basis,
-        simulated=simulated,
+        simulated=any(target.setup.simulated for target in targets),
         rate=demand.rate,
         headroom=demand.headroom,
         ranking=list(standings.values()),
-        cheapest_by_rate=None if undecided else _chart(offers, demand),
+        cheapest_by_rate=None if undecided else _cheapest_ranges(offers, demand),
         differences=differences(spec, {each.name: (each.target.setup, each.stage) for each in ranked}),
         notes=list(comparison_notes(spec, ranked, basis, demand)),
     )
+    comparison.recommendation = clip(recommendation(spec, targets, comparison, candidates))
+    return comparison
 
 
-def _unscored(entry: Candidate, demand: Demand) -> Excluded:
+def _unscored(candidate: Candidate, demand: Demand) -> Excluded:
     """Why a target that meets the objectives has no cost."""
-    if not entry.price:
-        return Excluded(NO_PRICE, undecided=False)
-    if not entry.offer(0):
+    if not candidate.price:
+        return Excluded("it has no price", undecided=False)
+    if not candidate.offer(0):
         return Excluded("its price is empty, or it did not count the priced tokens", undecided=True)
-    if not entry.sizing_offer(demand):
-        cure = "set load.search.by: Rate" if entry.target.capacity else "add stages with a rate, or use load.search"
+    if not candidate.sizing_offer(demand):
+        advice = "set load.search.by: Rate" if candidate.target.capacity else "add stages with a rate, or use load.search"
         reason = "it was measured only at a fixed concurrency, which overstates the arrival rate that it can take"
-        return Excluded(f"{reason}; {cure}", undecided=True)
-    tested = f"{number(entry.per_second)} requests/s"
-    if entry.lower_bound and (demand.rate or 0) < (entry.failing_per_second or 0):
-        cure = "load.search finds its limit"
-        return Excluded(f"it passed at {tested} and failed at {number(entry.failing_per_second)}; {cure}", True)
+        return Excluded(f"{reason}; {advice}", undecided=True)
+    tested = f"{number(candidate.per_second)} requests/s"
+    if candidate.lower_bound and (demand.rate or 0) < (candidate.failing_per_second or 0):
+        advice = "load.search finds its limit"
+        return Excluded(f"it passed at {tested} and failed at {number(candidate.failing_per_second)}; {advice}", undecided=True)
     return Excluded(f"it meets the objectives only up to {tested}", undecided=False)
 
 
@@ -84,31 +91,35 @@ def _ranks(ranked: list[Candidate], basis: Basis, demand: Demand) -> dict[str, i
     """A target shares a better one's rank when, within what is known of both capacities, it could be as good."""
     ranks: dict[str, int] = {}
     for leader in ranked:
-        if leader.name not in ranks:
-            rank, worst = len(ranks) + 1, leader.worst_score(basis, demand) * (1 + 1e-9)
-            ranks = {each.name: rank for each in ranked if each.best_score(basis, demand) <= worst} | ranks
+        if leader.name in ranks:
+            continue
+        rank = len(ranks) + 1
+        worst = leader.worst_score(basis, demand) * (1 + 1e-9)  # The factor allows for rounding.
+        for candidate in ranked:
+            if candidate.best_score(basis, demand) <= worst:
+                ranks.setdefault(candidate.name, rank)
     return ranks
 
 
-def _standing(spec: BenchmarkSpec, entry: Candidate, rank: int | None, offers: list[Offer]) -> Standing:
+def _standing(spec: BenchmarkSpec, candidate: Candidate, rank: int | None, offers: list[Offer]) -> Standing:
     demand = spec.demand or Demand()
-    offer = entry.sizing_offer(demand)
+    offer = candidate.sizing_offer(demand)
     hosted = min((offer for offer in offers if not offer.scales), key=lambda offer: offer.per_request, default=None)
     return Standing(
-        name=entry.name,
+        name=candidate.name,
         rank=rank,
-        stage=entry.stage.name,
-        capacity_per_second=entry.per_second,
-        lower_bound=entry.lower_bound,
-        cost=cost_in(spec, entry.target, entry.stage, entry.price),
+        stage=candidate.stage.name,
+        capacity_per_second=candidate.per_second,
+        lower_bound=candidate.lower_bound,
+        cost=cost_in(spec, candidate.target, candidate.stage, candidate.price),
         replicas=offer.replicas(demand.rate) if offer and offer.scales and demand.rate else None,
         monthly_cost=MONTH_S * offer.cost_per_s(demand.rate) if offer and rank and demand.rate else None,
         break_even_per_second=break_even(offer, hosted) if offer and offer.scales and hosted else None,
     )
 
 
-def _chart(offers: list[Offer], demand: Demand) -> list[Cheapest] | None:
-    steps = [offer.usable_per_s for offer in offers if offer.scales]
-    if len(offers) < 2 or not steps:
+def _cheapest_ranges(offers: list[Offer], demand: Demand) -> list[Cheapest] | None:
+    replica_rates = [offer.usable_per_s for offer in offers if offer.scales]
+    if len(offers) < 2 or not replica_rates:
         return None
-    return cheapest_by_rate(offers, max(REPLICAS_CHARTED * max(steps), 2 * (demand.rate or 0)))
+    return cheapest_by_rate(offers, max(REPLICAS_CHARTED * max(replica_rates), 2 * (demand.rate or 0)))

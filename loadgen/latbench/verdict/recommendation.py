@@ -1,52 +1,63 @@
-"""A ranking in words: the recommendation, and the limits of that answer."""
+"""Puts a ranking into words: the recommendation, and notes on the limits of that answer."""
 
 import math
 from collections.abc import Iterator
+from typing import NamedTuple
 
-from latbench.result.cost import Basis, Standing
+from latbench.result.cost import Basis, Comparison, Standing
 from latbench.result.formatting import counted, listed, number
-from latbench.spec.benchmark import BenchmarkSpec
-from latbench.spec.demand import Demand
-from latbench.verdict.candidates import Candidate, stages_like_the_first
-from latbench.verdict.cost import gpus_are_assumed, replicas_of
+from latbench.result.run import TargetResult
+from latbench.spec.benchmark import BenchmarkSpec, Demand
+from latbench.verdict.candidates import Candidate, stages_with_other_workloads
+from latbench.verdict.cost import gpus_are_assumed, rents_gpus, replicas_of
 
-NO_PRICE = "it has no price"
-SIMULATED_PREFIX = "Simulated, not measured on GPUs: "
+MAX_UNRANKED_NAMED = 3
 
 
-def _capacity_notes(entry: Candidate, basis: Basis, demand: Demand) -> Iterator[str]:
-    name, tested = entry.name, f"{number(entry.per_second)} requests/s"
-    if entry.price and not entry.rents_gpus:
-        if entry.lower_bound and (demand.rate or 0) > entry.per_second:
+class Conclusion(NamedTuple):
+    claim: str
+    """One sentence that says which target is best."""
+    evidence: str
+    """The figures behind the claim."""
+
+
+def _capacity_notes(candidate: Candidate, basis: Basis, demand: Demand) -> Iterator[str]:
+    name = candidate.name
+    tested = f"{number(candidate.per_second)} requests/s"
+    if candidate.price and not candidate.rents_gpus:
+        if candidate.lower_bound and (demand.rate or 0) > candidate.per_second:
             yield f"{name} was tested only up to {tested}; check its rate limits"
-    elif entry.lower_bound:
-        searched = entry.target.capacity.message if entry.target.capacity else None
-        cure = entry.cut_short or searched or "load.search finds the limit"
-        yield f"{name}'s capacity of {tested} is a lower bound, so it may rank better; {cure}"
-    if gpus_are_assumed(entry.price, entry.target.setup):
+    elif candidate.lower_bound:
+        search_message = candidate.target.capacity.message if candidate.target.capacity else None
+        advice = candidate.why_limit_not_found or search_message or "load.search finds the limit"
+        yield f"{name}'s capacity of {tested} is a lower bound, so it may rank better; {advice}"
+    if gpus_are_assumed(candidate.price, candidate.target.setup):
         yield f"{name}'s GPU count is unknown, so its cost assumes one GPU a replica; set its price.gpus"
-    if not entry.open_loop and entry.rents_gpus:
+    if not candidate.open_loop and candidate.rents_gpus:
         yield (
             f"{name}'s capacity is its throughput at a fixed concurrency, and it takes less from independent users;"
             " to size a fleet, measure with a rate"
         )
-    if basis == "MonthlyCost" and entry.rents_gpus:
-        yield from _sizing_notes(entry, demand)
+    if basis == "MonthlyCost" and candidate.rents_gpus:
+        yield from _sizing_notes(candidate, demand)
 
 
-def _sizing_notes(entry: Candidate, demand: Demand) -> Iterator[str]:
-    name, stage, offer = entry.name, entry.stage, entry.sizing_offer(demand)
+def _sizing_notes(candidate: Candidate, demand: Demand) -> Iterator[str]:
+    name = candidate.name
+    stage = candidate.stage
+    offer = candidate.sizing_offer(demand)
     needed = offer.replicas(demand.rate or 0) if offer else 0
-    measured = replicas_of(stage, entry.target.setup)
-    if (free_share := entry.free_share(demand.headroom)) > demand.headroom:
+    measured = replicas_of(stage, candidate.target.setup)
+    free_share = candidate.free_share(demand.headroom)
+    if free_share > demand.headroom:
         yield (
             f"{name}'s capacity is known only within {free_share:.0%}, so that share of each replica is kept free;"
             " lower load.search.tolerance or raise its timeLimit for a closer fit"
         )
     if needed < measured:
         yield (
-            f"{name} was measured on {number(measured)} replicas, and fewer even out bursts less well, so each is"
-            " given less load; measure one replica for a closer fit"
+            f"{name} was measured on {number(measured)} replicas; a smaller fleet absorbs bursts less well, so each of"
+            " its replicas is given less load; measure one replica for a closer fit"
         )
     if needed > measured and stage.turns and stage.observed_cache_hit_rate:
         yield (
@@ -56,89 +67,101 @@ def _sizing_notes(entry: Candidate, demand: Demand) -> Iterator[str]:
 
 
 def comparison_notes(spec: BenchmarkSpec, ranked: list[Candidate], basis: Basis, demand: Demand) -> Iterator[str]:
-    for entry in ranked:
-        yield from _capacity_notes(entry, basis, demand)
-    if _sized_for_even_arrivals(ranked, basis):
+    for candidate in ranked:
+        yield from _capacity_notes(candidate, basis, demand)
+    if basis == "MonthlyCost" and any(each.rents_gpus and each.stage.load.arrivals == "Constant" for each in ranked):
         yield "the fleets are sized for evenly spaced requests; for independent users, set arrivals: Poisson"
-    if not all(stages_like_the_first(spec).values()):
-        yield "the stages have different workloads; only those with the first judged stage's are compared"
-    if ranked and not any(any(entry.stage.goals()) for entry in ranked):
+    if stages_with_other_workloads(spec):
+        yield "the stages have different workloads; only those with the first judged stage's workload are compared"
+    if ranked and not any(any(candidate.stage.goals()) for candidate in ranked):
         yield "no objectives are set, so the ranking allows any latency"
 
 
-def _sized_for_even_arrivals(ranked: list[Candidate], basis: Basis) -> bool:
-    return basis == "MonthlyCost" and any(each.rents_gpus and each.stage.load.arrivals == "Constant" for each in ranked)
-
-
-def recommendation(
-    ranked: list[Candidate], standings: dict[str, Standing], undecided: list[str], basis: Basis, demand: Demand
-) -> str:
-    """A claim and, after a colon, the figures behind it."""
-    if not ranked:
-        reasons = "; ".join(f"{name}: {standing.unranked}" for name, standing in list(standings.items())[:3])
-        return f"No target can be recommended: {reasons}."
-    sentence = _compare_leaders(ranked, standings, basis, demand)
-    if undecided:
-        claim, _, terms = sentence.partition(": ")
-        sentence = (
-            f"There is no winner, as {listed(undecided)} could not be measured in full and compared:"
-            f" so far {claim} ({terms.removesuffix('.')})."
-        )
-    elif rivals := _untested_rivals(ranked, standings, basis, demand):
-        sentence += f" {listed(rivals)} passed the heaviest stage and may be cheaper; load.search would tell."
-    if unpriced := [name for name, standing in standings.items() if standing.unranked == NO_PRICE]:
-        sentence += f" This leaves out {listed(unpriced)}, for lack of a price."
-    if assumed := [each.name for each in ranked if gpus_are_assumed(each.price, each.target.setup)]:
-        sentence += f" This assumes one GPU a replica for {listed(assumed)}; set price.gpus."
-    return sentence
-
-
-def _untested_rivals(
-    ranked: list[Candidate], standings: dict[str, Standing], basis: Basis, demand: Demand
-) -> list[str]:
-    """Those that lose at the stages' loads, but never failed, and would win with enough capacity."""
-    leading = ranked[0].score(basis, demand)
-    never_failed = [each for each in ranked if each.lower_bound and each.failing_per_second is None]
-    return [
-        each.name
-        for each in never_failed
-        if standings[each.name].rank != 1 and each.at(math.inf).score(basis, demand) < leading
-    ]
-
-
-def _compare_leaders(ranked: list[Candidate], standings: dict[str, Standing], basis: Basis, demand: Demand) -> str:
-    first = [each for each in ranked if standings[each.name].rank == 1]
-    others = [each for each in ranked if standings[each.name].rank != 1]
-    terms = {each.name: _terms(each, standings[each.name], basis) for each in ranked}
-    spacing = "evenly spaced " if _sized_for_even_arrivals(ranked, basis) else ""
-    where = {
-        "Capacity": "",
-        "CostAtCapacity": " at capacity",
-        "MonthlyCost": f" at {number(demand.rate)} {spacing}requests/s",
-    }[basis]
-    if len(first) > 1:
-        names = listed([each.name for each in first])
-        figures = ", against ".join(f"{terms[each.name]} for {each.name}" for each in first)
-        if open_ended := [each.name for each in first if each.cut_short]:
-            cause = f"the limit of {listed(open_ended)} was not found"
-            return f"{names} cannot be told apart{where}, as {cause}: {figures}."
-        return f"{names} tie{where}, as the measurements cannot tell them apart: {figures}."
-    if any(each.lower_bound for each in ranked):
-        where += ", judged by the loads tested"
-    name = first[0].name
-    if not others:
-        return f"{name} is the only ranked target that meets the objectives{where}: {terms[name]}."
-    best = "has the highest capacity within" if basis == "Capacity" else "is the cheapest that meets"
-    return f"{name} {best} the objectives{where}: {terms[name]}, against {terms[others[0].name]} for {others[0].name}."
-
-
-def _terms(entry: Candidate, standing: Standing, basis: Basis) -> str:
+def _figure(standing: Standing, basis: Basis, pays_rent: bool) -> str:
+    """The figure that the target is ranked by."""
     if standing.monthly_cost is not None:
         bound = "at most " if standing.may_need_fewer_replicas else ""
         replicas = f" on {bound}{counted(standing.replicas, 'replica')}" if standing.replicas else ""
         return f"{bound}{number(standing.monthly_cost)} a month{replicas}"
     if basis == "CostAtCapacity" and standing.cost:
-        bound = "at most " if entry.lower_bound and entry.rents_gpus else ""
+        bound = "at most " if standing.lower_bound and pays_rent else ""
         return f"{bound}{number(standing.cost.per_thousand_requests or 0)} per 1,000 requests"
-    bound = "at least " if entry.lower_bound else ""
-    return f"{bound}{number(entry.per_second)} requests/s"
+    bound = "at least " if standing.lower_bound else ""
+    return f"{bound}{number(standing.capacity_per_second)} requests/s"
+
+
+def _at_load(comparison: Comparison, targets: list[TargetResult], renters: set[str]) -> str:
+    """The load at which costs are compared, as the end of a sentence."""
+    if comparison.basis == "Capacity":
+        return ""
+    if comparison.basis == "CostAtCapacity":
+        return " at capacity"
+    stage_names = {standing.name: standing.stage for standing in comparison.ranking if standing.rank}
+    stages = [target.stage(stage_names.get(target.name)) for target in targets if target.name in renters]
+    spacing = "evenly spaced " if any(stage and stage.load.arrivals == "Constant" for stage in stages) else ""
+    return f" at {number(comparison.rate)} {spacing}requests/s"
+
+
+def conclusion(spec: BenchmarkSpec, targets: list[TargetResult], comparison: Comparison) -> Conclusion:
+    """Made from the comparison's figures alone, so that a report can word a stored result as well."""
+    ranked = [standing for standing in comparison.ranking if standing.rank]
+    if not ranked:
+        reasons = [f"{each.name} has no rank: {each.unranked}." for each in comparison.ranking[:MAX_UNRANKED_NAMED]]
+        return Conclusion("No target can be recommended.", " ".join(reasons))
+    renters = {target.name for target in spec.targets if rents_gpus(target.price)}
+    at_load = _at_load(comparison, targets, renters)
+    leaders = [standing for standing in ranked if standing.rank == 1]
+    names = listed([standing.name for standing in leaders])
+    if len(leaders) > 1:
+        claim = f"{names} tie{at_load}, as the measurements cannot tell them apart"
+        quoted = leaders
+    else:
+        if len(ranked) == 1:
+            claim = f"{names} is the only ranked target that meets the objectives{at_load}"
+        elif comparison.basis == "Capacity":
+            claim = f"{names} has the highest capacity within the objectives"
+        else:
+            claim = f"{names} is the cheapest that meets the objectives{at_load}"
+        if any(standing.lower_bound for standing in ranked):
+            claim += ", judged by the loads tested"
+        quoted = ranked[:2]
+    verb = "serves" if comparison.basis == "Capacity" else "costs"
+    evidence = " ".join(
+        f"{standing.name} {verb} {_figure(standing, comparison.basis, standing.name in renters)}."
+        for standing in quoted
+    )
+    if comparison.undecided:
+        no_winner = f"There is no winner, as {listed(comparison.undecided)} could not be measured in full and compared."
+        return Conclusion(no_winner, f"So far, {claim}. {evidence}")
+    return Conclusion(f"{claim}.", evidence)
+
+
+def _caveats(comparison: Comparison, ranked: list[Candidate], unpriced: list[str], demand: Demand) -> Iterator[str]:
+    """What could change the answer."""
+    leaders = comparison.tied or [ranked[0].name]
+    open_ended = [each.name for each in ranked if each.name in leaders and each.why_limit_not_found]
+    if comparison.tied and open_ended:
+        yield f"They tie because the limit of {listed(open_ended)} was not found."
+    best_score = ranked[0].score(comparison.basis, demand)
+    never_failed = [each for each in ranked if each.name not in leaders and each.never_failed]
+    rivals = [each.name for each in never_failed if each.at(math.inf).score(comparison.basis, demand) < best_score]
+    if rivals and not comparison.undecided:
+        yield f"{listed(rivals)} passed the heaviest stage and may be cheaper; load.search would tell."
+    if unpriced:
+        yield f"This leaves out {listed(unpriced)}, for lack of a price."
+    if assumed := [each.name for each in ranked if gpus_are_assumed(each.price, each.target.setup)]:
+        yield f"This assumes one GPU a replica for {listed(assumed)}; set price.gpus."
+
+
+def recommendation(
+    spec: BenchmarkSpec, targets: list[TargetResult], comparison: Comparison, candidates: list[Candidate]
+) -> str:
+    """The conclusion and its caveats. `candidates` come best first."""
+    ranked_names = {standing.name for standing in comparison.ranking if standing.rank}
+    ranked = [candidate for candidate in candidates if candidate.name in ranked_names]
+    unpriced = [candidate.name for candidate in candidates if candidate.name not in ranked_names and not candidate.price]
+    sentences = list(conclusion(spec, targets, comparison))
+    if ranked:
+        sentences += _caveats(comparison, ranked, unpriced, spec.demand or Demand())
+    text = " ".join(sentences)
+    return f"Simulated, not measured on GPUs: {text}" if comparison.simulated else text
