@@ -101,7 +101,9 @@ def all_failed(kind, **fields):
         "errors": [{"kind": kind, "count": 17, "example": "no"}],
         "objectives": goals,
         "stoppedEarly": True,
-        "problems": [problem("ErrorsRanAway", "Failed", "stopped: 20 of the last 20 requests failed") | {"errorKind": kind}],
+        "problems": [
+            problem("ErrorsRanAway", "Failed", "stopped: 20 of the last 20 requests failed") | {"errorKind": kind}
+        ],
     } | fields
     return run_of(**dict.fromkeys(("ttftMs", "ttfoMs", "tpotMs", "itlMs", "e2eMs")), **fields)
 
@@ -165,7 +167,9 @@ def test_an_objective_that_could_not_be_measured_names_the_cause_and_loses_no_co
 
 
 def test_a_passing_run_prints_its_objectives(capsys):
-    assert "rate-10: the objective \"p95 TTFT within 400 ms\" was met: 90.6 ms" in shown(reports.run(), "terminal", capsys)
+    assert 'rate-10: the objective "p95 TTFT within 400 ms" was met: 90.6 ms' in shown(
+        reports.run(), "terminal", capsys
+    )
 
 
 def eventful():

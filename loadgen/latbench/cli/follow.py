@@ -8,15 +8,15 @@ from time import monotonic, sleep
 from typer import Exit, echo
 
 from latbench.cli.cluster import Cluster
-from latbench.cli.source import last_finished_run, run_of
 from latbench.cli.display import ProgressDisplay, ProgressLine, describe_progress, show_result, show_verdict
 from latbench.cli.output import exit_code, prepare_folder, write_files
+from latbench.cli.source import last_finished_run, run_of
 from latbench.errors import CannotMeasure
-from latbench.reasons import FaultReason
 from latbench.kube.api import Api, ApiError, Object
 from latbench.kube.history import run_request
 from latbench.kube.status import BenchmarkStatus, TargetStatus, status_of
 from latbench.kube.storage import read_result
+from latbench.reasons import FaultReason
 from latbench.result.run import Verdict
 from latbench.spec.benchmark import KIND
 
@@ -69,7 +69,9 @@ def _finished(api: Api, benchmark: Object) -> Object:
             if status.run:
                 waiting_since = monotonic()
             elif monotonic() - waiting_since > _OPERATOR_TIMEOUT_S:
-                raise CannotMeasure(FaultReason.NO_OPERATOR, f"no operator has started {name}; `latbench doctor` says why")
+                raise CannotMeasure(
+                    FaultReason.NO_OPERATOR, f"no operator has started {name}; `latbench doctor` says why"
+                )
             elif monotonic() - waiting_since > _HINT_AFTER_S:
                 line = ProgressLine(f"{line.text}, which is slow; `latbench doctor` checks it")
             if monotonic() - heard_at > _HINT_AFTER_S:

@@ -33,15 +33,15 @@ def local_config(spec: BenchmarkSpec, target: Target, folder: Path) -> RunConfig
         workers=workers_for(spec),
         key_variable=variable("apiKey", target.api_key) if target.api_key else None,
         header_variables={
-            header.name: variable(header.name, header.value_from) for header in target.headers or [] if header.value_from
+            header.name: variable(header.name, header.value_from)
+            for header in target.headers or []
+            if header.value_from
         },
         ca_file=str(folder / Path(target.ca.path).expanduser()) if target.ca and target.ca.path else None,
         data_file=data_file,
     )
     # The keys and the CA file are read now, so that a later target does not fail on them after an hour of load.
-    headers_of(
-        ClientConfig([], key_variable=config.key_variable, header_variables=config.header_variables)
-    )
+    headers_of(ClientConfig([], key_variable=config.key_variable, header_variables=config.header_variables))
     if config.ca_file:
         tls_context(config.ca_file)
     return config

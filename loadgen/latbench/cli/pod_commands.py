@@ -54,7 +54,9 @@ def coordinator(namespace: str, channel: str, measurements: str) -> None:
     try:
         config = driver.claim()
         if message := _missing_reference(config):
-            target = TargetResult(name=config.target, error=Fault(reason=FaultReason.MISSING_REFERENCE, message=message))
+            target = TargetResult(
+                name=config.target, error=Fault(reason=FaultReason.MISSING_REFERENCE, message=message)
+            )
             driver.save(Measurements(target=target, finished=True))
             return
         archive = config.spec.archive

@@ -78,5 +78,7 @@ def run_of(api: "Api", schedule: "Object", run_name: str) -> "Object":
 
 def last_finished_run(api: "Api", schedule: "Object") -> "Object":
     if not (last := schedule.get("status", {}).get("lastRun")):
-        raise CannotMeasure(FaultReason.NOT_FINISHED, f"schedule {schedule['metadata']['name']} has not finished a run yet")
+        raise CannotMeasure(
+            FaultReason.NOT_FINISHED, f"schedule {schedule['metadata']['name']} has not finished a run yet"
+        )
     return run_of(api, schedule, last["name"])

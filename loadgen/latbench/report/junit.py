@@ -5,6 +5,7 @@ from typing import Literal, NamedTuple
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
 from latbench.regression.formatting import describe_finding, label
+from latbench.report.remarks import target_remarks
 from latbench.result.formatting import (
     describe_successes,
     is_inconclusive,
@@ -13,7 +14,6 @@ from latbench.result.formatting import (
 )
 from latbench.result.run import Result, TargetResult, Verdict
 from latbench.result.stage import StageResult
-from latbench.report.remarks import target_remarks
 
 Mark = Literal["failure", "error", "skipped"] | None
 """The XML element that marks a test case. A case that passed has none."""

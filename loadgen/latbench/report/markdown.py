@@ -6,6 +6,7 @@ from html import escape
 
 from latbench.latency import HEADLINE_METRICS, LATENCIES
 from latbench.regression.formatting import describe_outcome, finding_cells, label
+from latbench.report.remarks import comparison_remarks, remark_lines, target_remarks, unranked_remarks
 from latbench.result.cost import Comparison
 from latbench.result.formatting import (
     describe_successes,
@@ -19,7 +20,6 @@ from latbench.result.regression import Regression
 from latbench.result.run import Result, TargetResult
 from latbench.result.stage import StageResult
 from latbench.verdict.diagnosis import explain
-from latbench.report.remarks import comparison_remarks, remark_lines, target_remarks, unranked_remarks
 
 MAX_FINDINGS = 100
 # Markup, and what would become a link or an emoji.
@@ -47,9 +47,9 @@ def _list(items: Iterable[str]) -> str:
 
 
 def _stage_cells(stage: StageResult, outcome: str) -> dict[str, str]:
-    latencies = {
-        f"{LATENCIES[metric].label} p50 / p95 / p99 ms": percentiles(stage.latency(metric), " / ") for metric in HEADLINE_METRICS
-    }
+    latencies = {}
+    for metric in HEADLINE_METRICS:
+        latencies[f"{LATENCIES[metric].label} p50 / p95 / p99 ms"] = percentiles(stage.latency(metric), " / ")
     return {
         "Stage": stage.name,
         "Outcome": outcome,

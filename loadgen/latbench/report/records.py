@@ -1,15 +1,18 @@
-"""One CSV row for each request, warm-up and cool-down included."""
+"""Writes records.csv, with a row for each request, warm-up and cool-down included."""
 
 import csv
+import math
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
+from numpy.typing import NDArray
 
-from latbench.analysis.figures import latencies_ms
 from latbench.analysis.group_run import GroupRun
+from latbench.latency import LATENCIES, PER_REQUEST_METRICS
 from latbench.report.csv import as_text
 
-_TIMES = ("lag_ms", "connect_ms", "ttft_ms", "ttfo_ms", "tpot_ms", "e2e_ms")
+_TIMES = ("lag_ms", "connect_ms", *(LATENCIES[metric].column for metric in PER_REQUEST_METRICS))
 _COUNTS = ("prompt_tokens", "output_tokens", "events")
 _ROWS_AT_ONCE = 20_000
 
@@ -22,34 +25,33 @@ def _stage_and_phase(group_run: GroupRun, period: int) -> tuple[str | None, str]
     return group_run.stages[period - 1].name, "discarded" if period in group_run.discarded_segments else "measured"
 
 
+def _rows(target: str, group_run: GroupRun, indices: NDArray[np.intp]) -> Iterator[list[object]]:
+    records = group_run.record_store.records[indices]
+    templates = group_run.stage_group.periods[0].templates
+    columns = zip(
+        indices.tolist(),
+        records[["period", "kind", "turn"]].tolist(),
+        (records["start_s"] + group_run.origin).tolist(),
+        records[list(_TIMES)].tolist(),
+        records[list(_COUNTS)].tolist(),
+        strict=True,
+    )
+    for index, (period, class_index, turn), sent_at, times_ms, counts in columns:
+        stage, phase = _stage_and_phase(group_run, period)
+        request_id, error = group_run.record_store.labels[index]
+        row: list[object] = [target, stage, phase, templates[class_index].name, turn + 1]
+        row += [as_text(request_id), as_text(error), f"{sent_at:.6f}"]
+        row += ["" if math.isnan(time_ms) else f"{time_ms:.4f}" for time_ms in times_ms]
+        row += [count or "" for count in counts]
+        yield row
+
+
 def append_records(path: Path, target: str, group_run: GroupRun) -> None:
-    record_store, templates = group_run.record_store, group_run.stage_group.periods[0].templates
+    """Appends a stage group's requests in the order in which they were sent."""
+    indices = np.argsort(group_run.record_store.records["start_s"])
     with path.open("a", newline="", encoding="utf-8") as file:
         writer = csv.writer(file, lineterminator="\n")
         if not file.tell():
             writer.writerow(["target", "stage", "phase", "class", "turn", "id", "error", "sent_at", *_TIMES, *_COUNTS])
-        order = np.argsort(record_store.records["start_s"])
-        for start in range(0, len(order), _ROWS_AT_ONCE):
-            places = order[start : start + _ROWS_AT_ONCE]
-            records = record_store.records[places]
-            times = [latencies_ms(records, "tpot") if name == "tpot_ms" else records[name] for name in _TIMES]
-            figures = zip(
-                (f"{at:.6f}" for at in (records["start_s"] + group_run.origin).tolist()),
-                *(["" if value != value else f"{value:.4f}" for value in column.tolist()] for column in times),
-                *([count or "" for count in records[name].tolist()] for name in _COUNTS),
-                strict=True,
-            )
-            keys = records[["period", "kind", "turn"]].tolist()
-            for place, (period, kind, turn), row in zip(places.tolist(), keys, figures, strict=True):
-                stage, phase = _stage_and_phase(group_run, period)
-                writer.writerow(
-                    [
-                        target,
-                        stage,
-                        phase,
-                        templates[kind].name,
-                        turn + 1,
-                        *map(as_text, record_store.labels[place]),
-                        *row,
-                    ]
-                )
+        for start in range(0, len(indices), _ROWS_AT_ONCE):
+            writer.writerows(_rows(target, group_run, indices[start : start + _ROWS_AT_ONCE]))

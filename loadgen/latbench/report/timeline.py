@@ -71,7 +71,15 @@ def _charts(target: TargetResult) -> list[Chart]:
                 series.append(ChartSeries(name=name, colour=_RED if name == "failed" else colour, points=points))
         if series:
             charts.append(
-                Chart(title=title, scale="seconds", xLabel="Time", yLabel=y_label, yKind=y_kind, series=series, spans=spans)
+                Chart(
+                    title=title,
+                    scale="seconds",
+                    xLabel="Time",
+                    yLabel=y_label,
+                    yKind=y_kind,
+                    series=series,
+                    spans=spans,
+                )
             )
     return charts
 

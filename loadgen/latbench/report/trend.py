@@ -49,7 +49,9 @@ def _events(stage_history: StageHistory) -> list[tuple[RunRecord, str]]:
     return events
 
 
-def _chart(figure: str, stage_history: StageHistory, finding: Finding | None, events: list[tuple[RunRecord, str]]) -> Chart:
+def _chart(
+    figure: str, stage_history: StageHistory, finding: Finding | None, events: list[tuple[RunRecord, str]]
+) -> Chart:
     scale = 100 if figure == "errorRate" else 1
     series = ChartSeries(name=label(figure), colour=0, points=[], dots=[])
     for run, metrics in stage_history:
@@ -93,7 +95,7 @@ def _up_to(result: Result, history: History) -> History:
 
 
 def compared_with(result: Result, history: History) -> Result:
-    """The result with the verdict that `latbench compare` gives. It is unchanged if already compared, or the first."""
+    """The result as `latbench compare` judges it. A first or already compared run is unchanged."""
     history = _up_to(result, history)
     if result.regression or all(run.key == (result.finished_at, result.name) for run in history.runs):
         return result
@@ -117,6 +119,8 @@ def trends(result: Result, history: History) -> Trends:
         run, metrics = histories[key][-1]
         return run.finished_at, bool(metrics.regressed)
 
-    keys = sorted((key for key, stage_history in histories.items() if len(stage_history) > 1), key=priority, reverse=True)
+    keys = sorted(
+        (key for key, stage_history in histories.items() if len(stage_history) > 1), key=priority, reverse=True
+    )
     by_stage = {"/".join(key): _trend(histories[key], findings[key]) for key in keys[:MAX_STAGES]}
     return Trends(runs, by_stage, len(keys) - len(by_stage))

@@ -101,7 +101,9 @@ class RunView:
     @cached_property
     def by_target(self) -> dict[str, list[TargetStage]]:
         return {
-            view.name: [(view, stage) for stage in view.target.stages] for view in self.target_views if view.target.stages
+            view.name: [(view, stage) for stage in view.target.stages]
+            for view in self.target_views
+            if view.target.stages
         }
 
 

@@ -14,7 +14,15 @@ from latbench.spec.benchmark import BenchmarkSpec, Demand
 from latbench.spec.stages import expand_stages
 from latbench.spec.target import Price
 from latbench.verdict.comparability import why_not_comparable, why_unmeasured
-from latbench.verdict.cost import Offer, rents_gpus, rent_per_s, replicas_of, request_price, searched_rate, unknown_gpu_count
+from latbench.verdict.cost import (
+    Offer,
+    rent_per_s,
+    rents_gpus,
+    replicas_of,
+    request_price,
+    searched_rate,
+    unknown_gpu_count,
+)
 from latbench.verdict.diagnosis import falls_behind
 
 STAGE_TOLERANCE = 0.02
@@ -76,10 +84,12 @@ class Candidate:
             return Offer(self.name, per_request, 0, math.inf if self.never_failed else usable, scales=False)
         replicas = replicas_of(self.stage, self.target.setup)
         rent = rent_per_s(self.stage, self.price, self.target.setup)
-        return Offer(self.name, per_request, rent / replicas, usable / replicas, scales=True, measured_replicas=replicas)
+        return Offer(
+            self.name, per_request, rent / replicas, usable / replicas, scales=True, measured_replicas=replicas
+        )
 
     def sizing_offer(self, demand: Demand) -> Offer | None:
-        """The offer to size a fleet by. None if the target has a limit, and only a fixed concurrency measured it.
+        """The offer to size a fleet by. None if only a fixed concurrency measured the target's limit.
 
         Users who wait for each reply never arrive in bursts, so they get a throughput that no arrival rate can.
         """
@@ -206,7 +216,9 @@ def _from_stages(spec: BenchmarkSpec, target: TargetResult, price: Price | None)
     if sizes_a_fleet and not has_conversations(spec):
         # A window can finish a few more requests than it was sent.
         per_second = min(per_second, _steady_rate(best) or per_second)
-    heavier_unproven = (f"{stage.name}: {why}" for stage, why in unproven if _offered_per_second(stage) > _offered_per_second(best))
+    heavier_unproven = (
+        f"{stage.name}: {why}" for stage, why in unproven if _offered_per_second(stage) > _offered_per_second(best)
+    )
     return Candidate(
         target,
         best,
@@ -227,7 +239,8 @@ def _lowest_failing(stages: list[StageResult], passing: StageResult) -> float | 
     heavier = (
         stage
         for stage in stages
-        if _offered_per_second(stage) > _offered_per_second(passing) or (stage.load.concurrency or 0) > (passing.load.concurrency or math.inf)
+        if _offered_per_second(stage) > _offered_per_second(passing)
+        or (stage.load.concurrency or 0) > (passing.load.concurrency or math.inf)
     )
     return min((_offered_per_second(stage) for stage in heavier if _surely_failed(stage)), default=None)
 

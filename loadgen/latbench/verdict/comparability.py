@@ -22,6 +22,8 @@ def why_not_comparable(target: TargetResult, stage: StageResult | None) -> str |
         return target.capacity.message
     problems = [*target.problems, *(stage.problems if stage else [])]
     if target.capacity:
-        # Other clients can fail any probe, which lowers the capacity. A failing probe's other problems are expected.
-        problems += [each for probe in target.stages for each in probe.problems if each.kind == ProblemKind.OTHER_TRAFFIC]
+        # Other clients can fail any probe, which lowers the capacity. A probe's other problems are expected.
+        problems += [
+            each for probe in target.stages for each in probe.problems if each.kind == ProblemKind.OTHER_TRAFFIC
+        ]
     return next((problem.message for problem in problems if problem.misleads), None)

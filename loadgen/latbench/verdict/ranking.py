@@ -77,13 +77,17 @@ def _unscored(candidate: Candidate, demand: Demand) -> Excluded:
     if not candidate.offer(0):
         return Excluded("its price is empty, or it did not count the priced tokens", undecided=True)
     if not candidate.sizing_offer(demand):
-        advice = "set load.search.by: Rate" if candidate.target.capacity else "add stages with a rate, or use load.search"
+        advice = (
+            "set load.search.by: Rate" if candidate.target.capacity else "add stages with a rate, or use load.search"
+        )
         reason = "it was measured only at a fixed concurrency, which overstates the arrival rate that it can take"
         return Excluded(f"{reason}; {advice}", undecided=True)
     tested = f"{number(candidate.per_second)} requests/s"
     if candidate.lower_bound and (demand.rate or 0) < (candidate.failing_per_second or 0):
         advice = "load.search finds its limit"
-        return Excluded(f"it passed at {tested} and failed at {number(candidate.failing_per_second)}; {advice}", undecided=True)
+        return Excluded(
+            f"it passed at {tested} and failed at {number(candidate.failing_per_second)}; {advice}", undecided=True
+        )
     return Excluded(f"it meets the objectives only up to {tested}", undecided=False)
 
 

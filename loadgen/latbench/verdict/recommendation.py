@@ -159,7 +159,9 @@ def recommendation(
     """The conclusion and its caveats. `candidates` come best first."""
     ranked_names = {standing.name for standing in comparison.ranking if standing.rank}
     ranked = [candidate for candidate in candidates if candidate.name in ranked_names]
-    unpriced = [candidate.name for candidate in candidates if candidate.name not in ranked_names and not candidate.price]
+    unpriced = [
+        candidate.name for candidate in candidates if candidate.name not in ranked_names and not candidate.price
+    ]
     sentences = list(conclusion(spec, targets, comparison))
     if ranked:
         sentences += _caveats(comparison, ranked, unpriced, spec.demand or Demand())
