@@ -83,8 +83,8 @@ POOLS = [searched("small", 10), searched("big", 40)]
 def test_the_recommendation_flips_when_the_prices_do():
     found = compare({"small": 1.5, "big": 3.6}, POOLS)
     assert found.recommendation == (
-        "big is the cheapest that meets the objectives at capacity: 0.025 per 1,000 requests, "
-        "against 0.0417 per 1,000 requests for small."
+        "big is the cheapest that meets the objectives at capacity. big costs 0.025 per 1,000 requests. "
+        "small costs 0.0417 per 1,000 requests."
     )
     assert [(part.target, part.to_per_second) for part in found.cheapest_by_rate[:1]] == [("small", 16)]
     assert compare({"small": 0.5, "big": 3.6}, POOLS).winner == "small"
@@ -96,7 +96,9 @@ def test_at_a_low_expected_rate_whole_replicas_favour_the_small_gpu():
         ("small", 1, 2, 1460),
         ("big", 2, 1, 2190),
     ]
-    assert "at 12 requests/s: 1,460 a month on 2 replicas, against 2,190 a month on 1 replica" in found.recommendation
+    assert found.recommendation.endswith(
+        "at 12 requests/s. small costs 1,460 a month on 2 replicas. big costs 2,190 a month on 1 replica."
+    )
 
 
 @pytest.mark.parametrize(("rate", "headroom", "replicas"), [(24, 0.2, 3), (24.1, 0.2, 4), (28.5, 0, 3), (3, 0.9, 3)])
