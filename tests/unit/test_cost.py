@@ -198,7 +198,7 @@ def test_differences_other_than_the_gpu_are_pointed_out():
     h100.stages = [stage_at(20, name="best", prompt=810, output=60)]
     assert compare({"a100": 1, "h100": 3}, [a100, h100]).differences == [
         "arguments: none of these (a100); --quantization fp8 (h100)",
-        "vLLM's batch defaults, which follow GPU memory: "
+        "the engine's batch defaults, which follow GPU memory: "
         "--max-num-batched-tokens 2048 (a100); --max-num-batched-tokens 8192 (h100)",
         "block_size: 16 (a100); 64 (h100)",
         "mean output tokens: 100 (a100); 60 (h100)",

@@ -73,6 +73,29 @@ def test_an_objective_with_room_for_the_missing_work_passes_and_says_what_was_mi
     assert "the objectives were met, but" in verdict.notes[-1]
 
 
+@pytest.mark.parametrize(("limit_ms", "reason"), [(95, "Inconclusive"), (105, "ObjectivesMet")])
+def test_an_objective_that_was_met_by_less_than_the_sampling_error_is_no_pass(limit_ms, reason):
+    verdict = run_of(samplingError=0.1, objectives=[stage()["objectives"][0] | {"maxMs": limit_ms}]).verdict
+    assert verdict.reason == reason
+    assert "set a longer duration" in " ".join(verdict.reasons + verdict.notes)
+
+
+def test_costs_that_differ_by_less_than_the_sampling_error_tie():
+    def tied(**fields):
+        return reports.run(targets=4, target={"stages": [stage(**fields)]}).comparison.tied
+
+    assert "pool-d" not in tied(), "its price is 15% above the lowest"
+    assert "pool-d" in tied(samplingError=0.2)
+
+
+def test_the_report_words_the_answer_from_the_figures_and_not_from_the_stored_sentence():
+    result = reports.run((15, 20, 25), 3)
+    expected = answer.headline(run_view(result))
+    assert " ".join(expected) in result.comparison.recommendation
+    result.comparison.recommendation = "Another release: other words."
+    assert answer.headline(run_view(result)) == expected
+
+
 def test_more_work_than_asked_for_flatters_nothing():
     verdict = run_of(**short("output", 500, 100)).verdict
     assert (verdict.passed, len(verdict.notes)) == (True, 1)

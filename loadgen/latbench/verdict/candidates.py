@@ -111,12 +111,17 @@ class Candidate:
         """As if this were its exact capacity."""
         return replace(self, per_second=per_second, tolerance=None)
 
+    @property
+    def relative_error(self) -> float:
+        """How far its capacity may be from `per_second`, as a share."""
+        return max(self.tolerance or STAGE_TOLERANCE, self.stage.sampling_error or 0)
+
     def worst_score(self, basis: Basis, demand: Demand) -> float:
-        lowest = self.per_second * (1 - min(self.tolerance or STAGE_TOLERANCE, MAX_TOLERANCE))
+        lowest = self.per_second * (1 - min(self.relative_error, MAX_TOLERANCE))
         return max(self.score(basis, demand), self.at(lowest).score(basis, demand))
 
     def best_score(self, basis: Basis, demand: Demand) -> float:
-        highest = math.inf if self.why_limit_not_found else self.per_second * (1 + (self.tolerance or STAGE_TOLERANCE))
+        highest = math.inf if self.why_limit_not_found else self.per_second * (1 + self.relative_error)
         return self.at(highest).score(basis, demand)
 
 

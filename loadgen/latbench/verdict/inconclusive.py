@@ -68,6 +68,9 @@ def _shortfalls(stage: StageResult) -> Iterator[Shortfall]:
     if kinds.intersection(_UNDERLOAD_KINDS):
         advice = "raise load.warmup or leave it unset, and raise the stage's duration or requests"
         yield Shortfall("the server was not under the stage's full load", _load_factor(stage), METRICS, advice)
+    if stage.sampling_error:
+        cause = "the stage was too short to average out the swings in its load"
+        yield Shortfall(cause, 1 + stage.sampling_error, METRICS, "set a longer duration on the stage")
 
 
 def shortfalls(stage: StageResult) -> list[Shortfall]:
