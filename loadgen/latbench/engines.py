@@ -17,6 +17,8 @@ class Metrics:
     """The labels that tell the engine's own series apart, as opposed to those that Prometheus adds."""
     cache_config: str | None = None
     """The metric whose labels hold the settings of the KV cache."""
+    cache_labels: tuple[str, ...] = ()
+    """The labels of that metric which a result keeps."""
     enabling_flag: str | None = None
     """The flag that turns /metrics on, where it is off by default."""
 
@@ -54,6 +56,8 @@ class Engine:
     metrics: Metrics = Metrics()
     batch_defaults: Callable[[float, str], dict[str, int]] | None = None
     """Gives the default of each flag that limits a batch, from a GPU's memory in GiB and its product name."""
+    batch_size_flag: str | None = None
+    """The flag that limits how many requests run at once. Needed only where the engine counts preemptions."""
     launch: Launch | None = None
     """None where the operator cannot start the engine."""
 
@@ -119,8 +123,10 @@ VLLM = Engine(
         },
         labels=frozenset({"engine", "model_name", "finished_reason"}),
         cache_config="vllm:cache_config_info",
+        cache_labels=("block_size", "cache_dtype", "enable_prefix_caching", "gpu_memory_utilization", "num_gpu_blocks"),
     ),
     batch_defaults=_vllm_batch_defaults,
+    batch_size_flag="--max-num-seqs",
     launch=VLLM_LAUNCH,
 )
 
@@ -194,6 +200,15 @@ def batch_defaults(server_and_image: str, memory_gib: float, gpu_product: str) -
     return {}
 
 
+def metric_names_by_signal() -> dict[str, list[str]]:
+    """The names that any engine has for each signal."""
+    names_by_signal: dict[str, list[str]] = {}
+    for engine in ENGINES:
+        for signal, names in engine.metrics.names.items():
+            names_by_signal.setdefault(signal, []).extend(names)
+    return names_by_signal
+
+
 def engines_with_metrics() -> str:
     """The engines whose metrics latbench reads, as words for a message."""
     *others, last = [engine.name for engine in ENGINES if engine.metrics.names]
@@ -204,3 +219,8 @@ def enable_metrics_advice() -> str:
     """How to turn /metrics on, as words for a message."""
     flags = [f"{engine.metrics.enabling_flag} to {engine.name}" for engine in ENGINES if engine.metrics.enabling_flag]
     return f"pass {' or '.join(flags)}"
+
+
+def smaller_batch_advice() -> str:
+    """How to run fewer requests at once, as words for a message."""
+    return f"lower {' or '.join(engine.batch_size_flag for engine in ENGINES if engine.batch_size_flag)}"

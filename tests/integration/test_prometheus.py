@@ -128,7 +128,7 @@ def test_no_pod_name_reaches_the_series_or_gpus_of_another_namespace(real, pod):
 
 
 def test_times_that_a_coordinator_made_up_cannot_keep_the_operator_asking(real, monkeypatch):
-    monkeypatch.setattr("latbench.server_metrics.prometheus.READING_S", 0.2)
+    monkeypatch.setattr("latbench.server_metrics.prometheus.MAX_READ_TIME_S", 0.2)
     target = TargetResult(name="t", started=0, ended=1e300)
     assert caught_up(target, real.settings, "ns", ["a"])
     assert "took more than" in add_prometheus(target, real.settings, "ns", ["a"]).server.missing

@@ -16,7 +16,7 @@ from latbench.regression.history import MAX_RUNS
 from latbench.report.formats import render_json
 from latbench.result.base import MAX_TEXT
 from latbench.result.run import MAX_RESULT_BYTES, Fault, Verdict
-from latbench.server_metrics.prometheus import READING_S
+from latbench.server_metrics.prometheus import MAX_READ_TIME_S
 from latbench.server_metrics.scrape import MAX_BODY_BYTES
 from latbench.server_metrics.series import MAX_PODS
 from latbench.spec.size import json_bytes
@@ -100,7 +100,7 @@ def test_the_other_budgets_are_as_stated():
             "One event of a reply": reply._SPARE_BYTES,
             "A whole reply": reply._SPARE_BYTES,
             "Unfinished events and bodies in one worker": reply._ALL_HELD_BYTES,
-            "Reading a target's samples from Prometheus": READING_S,
+            "Reading a target's samples from Prometheus": MAX_READ_TIME_S,
             "An answer to a scrape": MAX_BODY_BYTES,
             "Pods that are scraped": MAX_PODS,
         }.items()

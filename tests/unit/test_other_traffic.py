@@ -4,7 +4,7 @@ from latbench.result.run import Tally, TargetResult, Totals
 from latbench.result.stage import DiscardedAttempt
 from latbench.server_metrics.analysis import attach_server_figures, stage_figures
 from latbench.server_metrics.findings import server_problems
-from latbench.server_metrics.series import Pod, Series
+from latbench.server_metrics.series import PodSeries, TargetSeries
 from latbench.server_metrics.traffic import Snapshot, other_requests, traffic_between
 from support.figures import stage_at, window
 
@@ -13,9 +13,9 @@ OURS = Tally(requests=20, output_tokens=2000)
 
 def series_of(**pods):
     """Each pod's readings at 10 s and 40 s. The first are zero unless a pair is given."""
-    series = Series()
+    series = TargetSeries()
     for name, readings in pods.items():
-        series.pods[name] = Pod()
+        series.pods[name] = PodSeries()
         first, last = readings if isinstance(readings, tuple) else (dict.fromkeys(readings, 0), readings)
         series.pods[name].add(10, first)
         series.pods[name].add(40, last)
@@ -95,7 +95,7 @@ def test_a_request_counts_once_with_its_time_on_both_kinds_of_pod():
 
 
 def test_a_discarded_attempt_is_neither_other_traffic_nor_part_of_the_stage_before_it():
-    series = Series({"a": Pod()})
+    series = TargetSeries({"a": PodSeries()})
     for at, requests in {0: 0, 9: 9, 15: 60, 20: 110, 30: 120}.items():
         series.pods["a"].add(at, {"requests": requests})
     repeated = stage_at(window=window(20, 10, after=20), discarded_attempts=[DiscardedAttempt(start=11, problems=[])])
@@ -108,7 +108,7 @@ def test_a_discarded_attempt_is_neither_other_traffic_nor_part_of_the_stage_befo
 
 
 def test_the_cool_down_is_left_out_of_a_stage_s_server_figures():
-    series = Series({"a": Pod()})
+    series = TargetSeries({"a": PodSeries()})
     for at in range(100):
         series.pods["a"].add(at, {"requests": at})
     cooled = window(10, 30, drain=20).model_copy(update={"cooldown_seconds": 10})

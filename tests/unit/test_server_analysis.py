@@ -8,19 +8,19 @@ from latbench.result.stage import StageLoad
 from latbench.server_metrics.analysis import attach_server_figures, stage_figures
 from latbench.server_metrics.findings import server_problems
 from latbench.server_metrics.gpu import MEMORY, POWER, UTILIZATION, Gpu, with_gpu_figures
-from latbench.server_metrics.series import MAX_SAMPLES, Outage, Pod, Series, signals
+from latbench.server_metrics.series import MAX_SAMPLES, Outage, PodSeries, TargetSeries, signals
 from support.figures import stage_at, window
 
 
 def pod(moments, **signals):
-    made = Pod()
+    made = PodSeries()
     for at in moments:
         made.add(at, {signal: value(at) for signal, value in signals.items()})
     return made
 
 
 def figures(pods, span, before=None):
-    return stage_figures(Series(pods), span, "Scrape", before)
+    return stage_figures(TargetSeries(pods), span, "Scrape", before)
 
 
 def test_engines_are_summed_and_their_cache_use_is_averaged():
@@ -71,7 +71,7 @@ def test_means_are_weighted_by_each_pods_requests():
 
 def test_counts_survive_any_restarts_that_are_seen():
     for seed in range(50):
-        draw, server, counter, started, total = random.Random(seed), Pod(), 1000, 0, 0
+        draw, server, counter, started, total = random.Random(seed), PodSeries(), 1000, 0, 0
         server.add(100, {"requests": counter, "started": started})
         for at in range(101, 150):
             if draw.random() < 0.1:
@@ -84,7 +84,7 @@ def test_counts_survive_any_restarts_that_are_seen():
 
 
 def test_a_counter_that_goes_back_resets_all_the_others():
-    server = Pod()
+    server = PodSeries()
     server.add(0, {"requests": 50, "output_tokens": 100})
     server.add(10, {"requests": 3, "output_tokens": 300})
     found = figures({"a": server}, window(0, 10))
@@ -101,7 +101,7 @@ def test_a_pod_that_starts_during_the_stage_counts_from_zero_and_one_that_leaves
 
 
 def test_a_pod_that_could_not_be_read_marks_only_the_stages_of_that_time():
-    series = Series({"a": pod(range(100), requests=float)}, {"b": Outage(50, 99, "refused")})
+    series = TargetSeries({"a": pod(range(100), requests=float)}, {"b": Outage(50, 99, "refused")})
     assert stage_figures(series, window(10, 20), "Scrape", 40).incomplete is None
     assert stage_figures(series, window(60, 20), "Scrape", None).incomplete == "b: refused"
 
@@ -132,20 +132,20 @@ def test_a_run_keeps_the_coordinators_count_of_other_traffic_and_derives_its_own
         stage_at(window=window(10, 30), server=ServerFigures(other_requests=4)),
         stage_at(window=window(55, 40, warmup=10, after=41)),
     ]
-    series = Series({"a": pod(range(0, 101, 5), requests=float)})
+    series = TargetSeries({"a": pod(range(0, 101, 5), requests=float)})
     target = attach_server_figures(run(90, stages=stages), series, "Scrape")
     assert (target.server.requests, target.server.other_requests) == (100, 10)
     assert [(stage.server.requests, stage.server.other_requests) for stage in target.stages] == [(30, 4), (40, None)]
 
 
 def test_pods_that_saw_only_part_of_our_requests_are_said_to():
-    target = attach_server_figures(run(200), Series({"a": pod([0, 100], requests=float)}), "Scrape")
+    target = attach_server_figures(run(200), TargetSeries({"a": pod([0, 100], requests=float)}), "Scrape")
     assert target.server.incomplete == "the pods read finished 100 of the 200 requests answered"
 
 
 def test_samples_that_turn_out_unusable_void_the_earlier_stages_figures():
     stages = [stage_at(server=ServerFigures(source="Scrape", requests=9, other_requests=3))]
-    target = attach_server_figures(run(90, stages=stages), Series(unusable="several replicas"), "Scrape")
+    target = attach_server_figures(run(90, stages=stages), TargetSeries(unusable="several replicas"), "Scrape")
     assert target.server.stored() == target.stages[0].server.stored() == {"missing": "several replicas"}
 
 

@@ -12,8 +12,8 @@ from pydantic.alias_generators import to_camel
 from latbench import __version__
 from latbench.kube.api import Api, ApiError, Object
 from latbench.kube.gpus import GPU_PRODUCT_LABELS, gpu_counts
-from latbench.server_metrics.gpu import GPU_NAMES
-from latbench.server_metrics.series import GAUGES
+from latbench.server_metrics.gpu import GPU_METRIC_NAMES
+from latbench.server_metrics.series import NAMES_BY_SIGNAL
 from latbench.spec.base import Model
 from latbench.spec.benchmark import GROUP, KIND, BenchmarkSpec
 from latbench.spec.schedule import SCHEDULE_KIND, ScheduleSpec
@@ -139,14 +139,14 @@ def _proxy_path(api: Api, url: str, home: str) -> str | None:
 
 
 def _series(count: Callable[[str], int]) -> Iterator[Finding]:
-    served = f'__name__=~"{"|".join(GAUGES["running"])}"'
+    served = f'__name__=~"{"|".join(NAMES_BY_SIGNAL["running"])}"'
     if pods := count(f'count by (namespace, pod) ({{{served},namespace!="",pod!=""}})'):
         yield Finding("ok", f"vLLM series from {pods} pod{'s' * (pods > 1)}")
     elif count(f"{{{served}}}"):
         yield Finding("warn", "its vLLM series lack a namespace or pod label", "scrape them with a PodMonitor")
     else:
         yield Finding("warn", "no vLLM series", "if vLLM is running, scrape its /metrics with a PodMonitor")
-    read = f'__name__=~"{"|".join(GPU_NAMES)}"'
+    read = f'__name__=~"{"|".join(GPU_METRIC_NAMES)}"'
     if count(f'{{{read},exported_pod!=""}} or {{{read},pod!="",pod!~".*dcgm.*"}}'):
         yield Finding("ok", "DCGM series that name the pods on the GPUs")
     elif count(f"{{{read}}}"):

@@ -1,1 +1,1 @@
-"""What servers and GPUs say of themselves: raw samples from a direct scrape or from Prometheus, and one analysis."""
+"""The metrics of servers and GPUs: samples from a direct scrape or from Prometheus, and the figures made from them."""

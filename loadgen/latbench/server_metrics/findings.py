@@ -1,24 +1,28 @@
-"""What the server's figures say about how far a stage's numbers can be compared."""
+"""Finds the problems that only the server's own figures show, such as other traffic or unplanned cache hits."""
 
 import math
 
+from latbench import engines
 from latbench.result.run import TargetResult
 from latbench.result.server import ServerFigures
 from latbench.result.stage import Problem, StageResult
 
-MISLEADING_OTHER_SHARE = 0.05
-MISLEADING_HIT_RATE = 0.1
-NOTABLE_HIT_RATE = 0.02
-TEMPLATE_TOKENS = 96
+MAX_OTHER_REQUESTS = 2
+"""So few requests from other clients are likely a health check."""
+MAX_OTHER_SHARE = 0.05
+MAX_UNPLANNED_HIT_RATE = 0.1
+MIN_NOTED_HIT_RATE = 0.02
+CHAT_TEMPLATE_TOKENS = 96
 """A chat template opens every prompt alike, with up to about this many tokens where it has a default system prompt."""
-LEAD_TOKENS = 4
+PLAIN_PROMPT_SHARED_TOKENS = 4
+"""How many tokens prompts may share at their start where there is no template."""
 
 
 def server_problems(stage: StageResult, target: TargetResult) -> list[Problem]:
     server = stage.server or ServerFigures()
     uneven = _uneven_replicas(server, role=None) or _uneven_replicas(server, role="Prefill")
-    found = _other_traffic(stage), uneven, _cache_hits(stage, server, target), _preemptions(server)
-    return [problem for problem in found if problem]
+    problems = [_other_traffic(stage), uneven, _cache_hits(stage, server, target), _preemptions(server)]
+    return [problem for problem in problems if problem]
 
 
 def _problem(kind: str, misleads: bool, message: str) -> Problem:
@@ -26,9 +30,9 @@ def _problem(kind: str, misleads: bool, message: str) -> Problem:
 
 
 def shared_with_others(stage: StageResult) -> bool:
-    """Whether others sent enough requests to change the figures. One or two are likelier a health check."""
+    """Whether others sent enough requests to change the figures."""
     others = (stage.server and stage.server.other_requests) or 0
-    return others > max(2, MISLEADING_OTHER_SHARE * (others + stage.requests.sent))
+    return others > max(MAX_OTHER_REQUESTS, MAX_OTHER_SHARE * (others + stage.requests.sent))
 
 
 def _other_traffic(stage: StageResult) -> Problem | None:
@@ -49,16 +53,18 @@ def _uneven_replicas(server: ServerFigures, role: str | None) -> Problem | None:
     if len(counts) < 2 or server.incomplete:
         return None
     even = sum(counts.values()) / len(counts)
-    least, most = min(counts, key=counts.__getitem__), max(counts, key=counts.__getitem__)
-    chance = 4 * math.sqrt(even * (1 - 1 / len(counts)))
-    if max(counts[most] - even, even - counts[least]) <= max(even / 4, chance):
+    idlest = min(counts, key=lambda name: counts[name])
+    busiest = max(counts, key=lambda name: counts[name])
+    largest_deviation = max(counts[busiest] - even, even - counts[idlest])
+    random_routing_sd = math.sqrt(even * (1 - 1 / len(counts)))
+    if largest_deviation <= max(even / 4, 4 * random_routing_sd):
         return None
     # It misleads once requests queue on one replica while another has room.
     queued = server.waiting is not None and server.waiting.mean >= 1
     return _problem(
         "UnevenReplicas",
-        queued and counts[most] >= 1.5 * even,
-        f"{most} served {counts[most]} requests and {least} served {counts[least]}, where an even share is "
+        queued and counts[busiest] >= 1.5 * even,
+        f"{busiest} served {counts[busiest]} requests and {idlest} served {counts[idlest]}, where an even share is "
         f"{even:.0f}; a Service balances connections, not requests, and a deployment target addresses each pod evenly",
     )
 
@@ -69,15 +75,15 @@ def _cache_hits(stage: StageResult, server: ServerFigures, target: TargetResult)
     if observed is None or not (stage.prompt_tokens and stage.prompt_tokens.mean):
         return None
     planned = stage.planned_cache_hit_rate or 0
-    unavoidable = LEAD_TOKENS if target.setup.api == "Completions" else TEMPLATE_TOKENS
-    excess = observed - planned - unavoidable / stage.prompt_tokens.mean
-    if excess <= NOTABLE_HIT_RATE:
+    shared_tokens = PLAIN_PROMPT_SHARED_TOKENS if target.setup.api == "Completions" else CHAT_TEMPLATE_TOKENS
+    excess = observed - planned - shared_tokens / stage.prompt_tokens.mean
+    if excess <= MIN_NOTED_HIT_RATE:
         return None
-    # The server's rate also counts others' prompts and, in older releases, a preempted request's second reading.
+    # The server's rate also counts others' prompts and, in older releases, a preempted request's prompt twice.
     certain = from_replies or not (shared_with_others(stage) or server.preemptions)
     return _problem(
         "UnplannedCacheHits",
-        certain and excess > MISLEADING_HIT_RATE,
+        certain and excess > MAX_UNPLANNED_HIT_RATE,
         f"{observed:.0%} of prompt tokens came from the prefix cache where the workload plans {planned:.0%}, which "
         "shortens TTFT; look for repeated prompts, or for a long system prompt that a template or gateway adds",
     )
@@ -90,5 +96,5 @@ def _preemptions(server: ServerFigures) -> Problem | None:
         "Preemptions",
         False,
         f"the KV cache ran out and the server preempted requests {server.preemptions} times, which stalls their "
-        "streams; give it more cache memory or lower --max-num-seqs",
+        f"streams; give it more cache memory or {engines.smaller_batch_advice()}",
     )

@@ -7,24 +7,33 @@ from collections.abc import Collection, Iterator
 from itertools import chain, pairwise
 from statistics import median
 
+from latbench import engines
+from latbench.result.base import clip
 from latbench.result.run import TargetResult
 from latbench.result.server import GpuFigures, ServerFigures
 from latbench.result.stage import Problem, Window
-from latbench.server_metrics.analysis import all_stage_figures, replacing, run_figures
-from latbench.server_metrics.gpu import GPU_NAMES, Gpu, with_gpu_figures
-from latbench.server_metrics.promql import PrometheusSettings, Raw, Unavailable, raw_samples
-from latbench.server_metrics.series import GAUGES, MAX_PODS, NAMES, Outage, Pod, Series, signals
+from latbench.server_metrics.analysis import all_stage_figures, run_figures, with_other_requests_of
+from latbench.server_metrics.gpu import GPU_METRIC_NAMES, Gpu, with_gpu_figures
+from latbench.server_metrics.promql import PrometheusSettings, RawSeries, Unavailable, raw_samples
+from latbench.server_metrics.series import (
+    MAX_PODS,
+    METRIC_NAMES,
+    NAMES_BY_SIGNAL,
+    Outage,
+    PodSeries,
+    TargetSeries,
+    signals,
+)
 
-LONGEST_INTERVAL_S = 60
-INGEST_S = 2
-"""A sample carries the time at which its scrape began, and shows a little later."""
-QUERY_S = 2 * 3600
-READING_S = 120
-"""The most that one target may keep the operator asking. Its times and pods are what a coordinator wrote."""
+MAX_SCRAPE_INTERVAL_S = 60
+MAX_INGEST_DELAY_S = 2
+"""A sample carries the time at which its scrape began, and can be queried up to this much later."""
+MAX_QUERY_RANGE_S = 2 * 3600
+MAX_READ_TIME_S = 120
+"""How long the operator queries for one target. The target's times come from a load pod, which is not trusted."""
 MIN_SAMPLES = 4
-_SGLANG_LABELS = {"engine_type", "dp_rank", "tp_rank", "pp_rank", "moe_ep_rank", "is_streaming"}
-SERVER_LABELS = {"engine", "model_name", "finished_reason", *_SGLANG_LABELS}
-"""The labels that tell a server's own series apart. All others come from whoever scraped it."""
+"""With fewer samples of a pod in a stage, the direct scrape's figures are better."""
+_ENGINE_LABELS = {label for engine in engines.ENGINES for label in engine.metrics.labels}
 
 
 class _Reader:
@@ -32,31 +41,35 @@ class _Reader:
 
     def __init__(self, settings: PrometheusSettings, namespace: str, start: float, end: float) -> None:
         self._settings, self._namespace, self._start, self._end = settings, namespace, start, end
-        self._deadline = time.monotonic() + READING_S
+        self._deadline = time.monotonic() + MAX_READ_TIME_S
 
-    def read(self, names: list[str], pod: str, prefix: str = "", **labels: str) -> Iterator[list[Raw]]:
+    def read(self, names: list[str], pod: str, prefix: str = "", **labels: str) -> Iterator[list[RawSeries]]:
         """A long run is read in parts, so that no one answer is large."""
         labels |= {f"{prefix}namespace": self._namespace, f"{prefix}pod": pod}
         start = self._start
         while start < self._end:
             if time.monotonic() > self._deadline:
-                raise Unavailable(f"reading this run's samples took more than {READING_S}s")
-            yield raw_samples(self._settings, names, labels, start, min(self._end, start + QUERY_S))
-            start += QUERY_S
+                raise Unavailable(f"reading this run's samples took more than {MAX_READ_TIME_S}s")
+            yield raw_samples(self._settings, names, labels, start, min(self._end, start + MAX_QUERY_RANGE_S))
+            start += MAX_QUERY_RANGE_S
 
 
 def caught_up(target: TargetResult, settings: PrometheusSettings, namespace: str, pods: Collection[str]) -> bool:
     """False while a scrape from after the run's end is still due. It never sleeps or raises: ask again later."""
     now = time.time()
-    if target.ended is None or abs(now - target.ended) > LONGEST_INTERVAL_S + INGEST_S or len(pods) > MAX_PODS:
+    if target.ended is None or len(pods) > MAX_PODS:
         return True
-    reader = _Reader(settings, namespace, target.ended - 3 * LONGEST_INTERVAL_S, now)
+    if abs(now - target.ended) > MAX_SCRAPE_INTERVAL_S + MAX_INGEST_DELAY_S:
+        return True
+    reader = _Reader(settings, namespace, target.ended - 3 * MAX_SCRAPE_INTERVAL_S, now)
     try:
         for pod in pods:
-            [rows] = reader.read(GAUGES["running"], pod)
-            if (moments := [at for at, _ in _scrapes(rows)]) and moments[-1] < target.ended:
-                interval_s = median([b - a for a, b in pairwise(moments)] or [LONGEST_INTERVAL_S])
-                if now < moments[-1] + interval_s + INGEST_S:
+            [rows] = reader.read(NAMES_BY_SIGNAL["running"], pod)
+            times = [at for at, _ in _scrapes(rows)]
+            if times and times[-1] < target.ended:
+                intervals_s = [later - earlier for earlier, later in pairwise(times)]
+                next_scrape_at = times[-1] + median(intervals_s or [MAX_SCRAPE_INTERVAL_S])
+                if now < next_scrape_at + MAX_INGEST_DELAY_S:
                     return False
     except Unavailable:
         pass  # add_prometheus reports it.
@@ -71,7 +84,8 @@ def add_prometheus(
         return target
     if len(pods) > MAX_PODS:
         return _without_prometheus(target, f"Prometheus was not used: the target had more than {MAX_PODS} pods")
-    start, end = target.started - LONGEST_INTERVAL_S, target.ended + LONGEST_INTERVAL_S + INGEST_S
+    start = target.started - MAX_SCRAPE_INTERVAL_S
+    end = target.ended + MAX_SCRAPE_INTERVAL_S + MAX_INGEST_DELAY_S
     reader = _Reader(settings, namespace, start, end)
     try:
         series, gpus = _server_series(reader, pods), _gpus(reader, pods)
@@ -80,22 +94,22 @@ def add_prometheus(
 
     stages = []
     for stage, figures in zip(target.stages, all_stage_figures(target, series, "Prometheus"), strict=True):
-        server = _choose(stage.server, figures, _often_enough(series, stage.window))
+        server = _better_figures(stage.server, figures, _is_sampled_often_enough(series, stage.window))
         stages.append(with_gpu_figures(stage.model_copy(update={"server": server}), gpus, settings.gpu_period_s))
-    whole = run_figures(target, series, "Prometheus")
-    # The direct scrape brackets the run exactly. Prometheus's wider span can take in the traffic before and after it.
-    exact = target.server is not None and _counts(whole) == _counts(target.server)
-    return target.model_copy(update={"server": _choose(target.server, whole, exact), "stages": stages})
+    whole_run = run_figures(target, series, "Prometheus")
+    # The direct scrape covers the run exactly. Prometheus's samples can include traffic from before and after it.
+    is_exact = target.server is not None and _counts(whole_run) == _counts(target.server)
+    return target.model_copy(update={"server": _better_figures(target.server, whole_run, is_exact), "stages": stages})
 
 
 def _without_prometheus(target: TargetResult, message: str) -> TargetResult:
     missing = ServerFigures(missing=message)
-    stages = [
-        stage.model_copy(update={"server": _choose(stage.server, missing, False), "gpu": GpuFigures(missing=message)})
-        for stage in target.stages
-    ]
+    stages = []
+    for stage in target.stages:
+        server = _better_figures(stage.server, missing, as_good=False)
+        stages.append(stage.model_copy(update={"server": server, "gpu": GpuFigures(missing=message)}))
     problems = [*target.problems, Problem(kind="PrometheusUnavailable", effect="Note", message=message)]
-    server = _choose(target.server, missing, False)
+    server = _better_figures(target.server, missing, as_good=False)
     return target.model_copy(update={"server": server, "stages": stages, "problems": problems})
 
 
@@ -103,7 +117,7 @@ def _counts(figures: ServerFigures) -> tuple[int | None, ...]:
     return figures.requests, figures.prompt_tokens, figures.output_tokens
 
 
-def _often_enough(series: Series, window: Window) -> bool:
+def _is_sampled_often_enough(series: TargetSeries, window: Window) -> bool:
     counts = (
         sum(0 <= sample.at - window.start <= window.seconds for sample in pod.samples)
         for pod in series.pods.values()
@@ -112,41 +126,49 @@ def _often_enough(series: Series, window: Window) -> bool:
     return min(counts, default=0) >= MIN_SAMPLES
 
 
-def _choose(scraped: ServerFigures | None, stored: ServerFigures, as_good: bool) -> ServerFigures:
+def _better_figures(scraped: ServerFigures | None, from_prometheus: ServerFigures, as_good: bool) -> ServerFigures:
+    """`as_good` says whether Prometheus's samples cover the time as well as the direct scrape's do."""
     if scraped is None:
-        return stored
-    if stored.missing:
-        both = {"missing": f"{scraped.missing}; {stored.missing}"} if scraped.missing else {}
-        return ServerFigures.model_validate({**dict(scraped), **both})
-    has_all_pods = len(stored.replicas or []) >= len(scraped.replicas or [])
-    if scraped.source is None or (as_good and has_all_pods and (scraped.incomplete or not stored.incomplete)):
-        return replacing(scraped, stored)
+        return from_prometheus
+    if from_prometheus.missing:
+        if not scraped.missing:
+            return scraped
+        return scraped.model_copy(update={"missing": clip(f"{scraped.missing}; {from_prometheus.missing}")})
+    has_all_pods = len(from_prometheus.replicas or []) >= len(scraped.replicas or [])
+    is_as_complete = scraped.incomplete or not from_prometheus.incomplete
+    if scraped.source is None or (as_good and has_all_pods and is_as_complete):
+        return with_other_requests_of(scraped, from_prometheus)
     return scraped
 
 
-def _scrapes(rows: list[Raw]) -> list[tuple[float, dict[str, float]]]:
-    """One pod's scrapes. Where several jobs or Prometheus replicas overlap, only the most frequent one counts."""
+def _scrapes_by_job(rows: list[RawSeries]) -> list[dict[float, dict[str, float]]]:
+    """Each job's values, by time and then by signal. The labels that are not an engine's own identify a job."""
     jobs: dict[frozenset[tuple[str, str]], dict[float, list[tuple[str, float]]]] = defaultdict(dict)
     for name, labels, points in rows:
-        job = jobs[frozenset(label for label in labels.items() if label[0] not in SERVER_LABELS)]
+        job = frozenset((label, text) for label, text in labels.items() if label not in _ENGINE_LABELS)
         for at, value in points:
-            job.setdefault(at, []).append((name, value))
-    found = [{at: values for at, readings in job.items() if (values := signals(readings))} for job in jobs.values()]
+            jobs[job].setdefault(at, []).append((name, value))
+    return [{at: values for at, metrics in job.items() if (values := signals(metrics))} for job in jobs.values()]
+
+
+def _scrapes(rows: list[RawSeries]) -> list[tuple[float, dict[str, float]]]:
+    """One pod's scrapes. Where several jobs or Prometheus replicas overlap, only the most frequent one counts."""
     scrapes: dict[float, dict[str, float]] = {}
-    for job_scrapes in sorted(found, key=len, reverse=True):
-        first, last = min(scrapes, default=math.inf), max(scrapes, default=-math.inf)
+    for job in sorted(_scrapes_by_job(rows), key=len, reverse=True):
         # Two jobs' samples of nearly the same moment can be stamped in the wrong order, which would read as a restart.
-        scrapes |= {at: values for at, values in job_scrapes.items() if not first - INGEST_S <= at <= last + INGEST_S}
+        covered_from = min(scrapes, default=math.inf) - MAX_INGEST_DELAY_S
+        covered_to = max(scrapes, default=-math.inf) + MAX_INGEST_DELAY_S
+        scrapes |= {at: values for at, values in job.items() if not covered_from <= at <= covered_to}
     return sorted(scrapes.items())
 
 
-def _server_series(reader: _Reader, pods: Collection[str]) -> Series:
-    series = Series()
+def _server_series(reader: _Reader, pods: Collection[str]) -> TargetSeries:
+    series = TargetSeries()
     for name in pods:
-        pod = Pod()
-        for rows in reader.read(NAMES, name):
-            for at, found in _scrapes(rows):
-                pod.add(at, found)
+        pod = PodSeries()
+        for rows in reader.read(METRIC_NAMES, name):
+            for at, values in _scrapes(rows):
+                pod.add(at, values)
         if pod.samples:
             series.pods[name] = pod
         else:
@@ -158,11 +180,13 @@ def _gpus(reader: _Reader, pods: Collection[str]) -> list[Gpu]:
     gpus: dict[tuple[str | None, ...], Gpu] = {}
     for pod in pods:
         # Unless the scrape honours the exporter's labels, `pod` names the exporter and the workload's is renamed.
-        answers = chain(reader.read(GPU_NAMES, pod, prefix="exported_"), reader.read(GPU_NAMES, pod, exported_pod=""))
+        answers = chain(
+            reader.read(GPU_METRIC_NAMES, pod, prefix="exported_"), reader.read(GPU_METRIC_NAMES, pod, exported_pod="")
+        )
         for name, labels, points in chain.from_iterable(answers):
             host = labels.get("hostname") or labels.get("Hostname")
             identity = labels.get("UUID") or host, labels.get("gpu"), labels.get("GPU_I_ID")
             gpu = gpus.setdefault(identity, Gpu(partition="GPU_I_ID" in labels))
             gpu.pods.add(pod)
-            gpu.readings.setdefault(name, {}).update(points)
+            gpu.samples.setdefault(name, {}).update(points)
     return list(gpus.values())

@@ -12,7 +12,7 @@ from prometheus_api_client.exceptions import PrometheusApiClientException
 from prometheus_api_client.prometheus_connect import PrometheusConnect
 from urllib3 import Retry
 
-_CONNECT_S = 4
+_CONNECT_TIMEOUT_S = 4
 
 
 @dataclass(frozen=True)
@@ -35,34 +35,37 @@ class Unavailable(Exception):
     """Why Prometheus gave no samples, in words for a result: free of addresses and secrets."""
 
 
-class Raw(NamedTuple):
+class RawSeries(NamedTuple):
     name: str
     labels: dict[str, str]
     points: list[tuple[float, float]]
 
 
-def selector(names: list[str], labels: dict[str, str]) -> str:
+def _selector(names: list[str], labels: dict[str, str]) -> str:
     # A JSON string is also a PromQL string, so a label's value stays text whatever it holds.
     matchers = (f"{label}={json.dumps(value, ensure_ascii=False)}" for label, value in labels.items())
     return f'{{__name__=~"{"|".join(names)}",{",".join(matchers)}}}'
 
 
+def _raw_series(row: dict[str, Any]) -> RawSeries:
+    labels = row["metric"]
+    name = labels.pop("__name__")
+    return RawSeries(name, labels, [(float(at), float(value)) for at, value in row["values"]])
+
+
 def raw_samples(
     settings: PrometheusSettings, names: list[str], labels: dict[str, str], start: float, end: float
-) -> list[Raw]:
-    query = f"{selector(names, labels)}[{max(1, math.ceil(end - start))}s]"
+) -> list[RawSeries]:
+    query = f"{_selector(names, labels)}[{max(1, math.ceil(end - start))}s]"
     try:
         with requests.Session() as session:
             result = _connect(settings, session).custom_query(query, {"time": f"{end:.3f}"})
-        return [
-            Raw(row["metric"].pop("__name__"), row["metric"], [(float(at), float(v)) for at, v in row["values"]])
-            for row in result
-        ]
+        return [_raw_series(row) for row in result]
     except requests.exceptions.SSLError as error:
         raise Unavailable("its TLS certificate could not be verified; check the URL and the CA") from error
     except requests.ConnectionError as error:
-        cure = "check the URL, and that any NetworkPolicy or firewall allows this as egress and as ingress"
-        raise Unavailable(f"the operator cannot connect to it; {cure}") from error
+        advice = "check the URL, and that any NetworkPolicy or firewall allows this as egress and as ingress"
+        raise Unavailable(f"the operator cannot connect to it; {advice}") from error
     except requests.Timeout as error:
         raise Unavailable(f"it did not answer within {settings.timeout_s:g}s") from error
     except (ValueError, LookupError, TypeError, AttributeError, PrometheusApiClientException) as error:
@@ -77,18 +80,20 @@ def _connect(settings: PrometheusSettings, session: requests.Session) -> Prometh
         headers["Authorization"] = f"Bearer {Path(settings.bearer_token_file).read_text().strip()}"
     elif settings.username:
         password = Path(settings.password_file).read_text().rstrip("\r\n") if settings.password_file else ""
-        headers["Authorization"] = f"Basic {b64encode(f'{settings.username}:{password}'.encode()).decode()}"
+        credentials = b64encode(f"{settings.username}:{password}".encode()).decode()
+        headers["Authorization"] = f"Basic {credentials}"
     session.verify = settings.ca_file or True
-    session.hooks["response"].append(_check)
-    timeouts: Any = min(_CONNECT_S, settings.timeout_s), settings.timeout_s
+    session.hooks["response"].append(_check_response)
+    timeouts: Any = min(_CONNECT_TIMEOUT_S, settings.timeout_s), settings.timeout_s
     url = settings.url.rstrip("/")
     return PrometheusConnect(url, headers, retry=Retry(1, read=False), session=session, timeout=timeouts)
 
 
-def _check(response: requests.Response, **_: Any) -> None:
+def _check_response(response: requests.Response, **_: Any) -> None:
     """Sees what the client library drops: the status as a number, and warnings that the data is partial."""
     if response.status_code >= 400:
-        cure = "the credentials and tenant" if response.status_code in (401, 403) else "the URL and Prometheus's log"
-        raise Unavailable(f"it answered HTTP {response.status_code}; check {cure}")
+        is_denied = response.status_code in (401, 403)
+        advice = "the credentials and tenant" if is_denied else "the URL and Prometheus's log"
+        raise Unavailable(f"it answered HTTP {response.status_code}; check {advice}")
     if b'"warnings"' in response.content and response.json().get("warnings"):
         raise Unavailable("it warned that its answer may be partial")

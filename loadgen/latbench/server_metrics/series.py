@@ -1,94 +1,59 @@
-"""Raw samples of each pod, under latbench's own names whatever the server and its version call them."""
+"""The samples of each pod's metrics over time.
+
+A signal is latbench's own name for a metric, such as `running`, whatever the engine and its version call it.
+"""
 
 import math
 from array import array
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-_HISTOGRAMS = {
-    "queue": ("request_queue_time_seconds",),
-    "prefill": ("request_prefill_time_seconds",),
-    "decode": ("request_decode_time_seconds",),
-    "ttft": ("time_to_first_token_seconds",),
-    "itl": ("inter_token_latency_seconds", "time_per_output_token_seconds"),
-    "e2e": ("e2e_request_latency_seconds",),
-}
+from latbench import engines
 
-
-def _sglang(name: str) -> list[str]:
-    """Some scrapers and exporters replace the colon."""
-    return [f"sglang:{name}", f"sglang_{name}"]
-
-
-# Some vLLM releases expose a figure under its new and its old name at once, so the first name found wins.
-COUNTERS = {
-    "requests": ["vllm:request_success_total", *_sglang("num_requests_total"), "tgi_request_success"],
-    "prompt_tokens": [
-        "vllm:prompt_tokens_total",
-        "llamacpp:prompt_tokens_total",
-        *_sglang("prompt_tokens_total"),
-        "tgi_request_input_length_sum",
-    ],
-    "output_tokens": [
-        "vllm:generation_tokens_total",
-        "llamacpp:tokens_predicted_total",
-        *_sglang("generation_tokens_total"),
-        "tgi_request_generated_tokens_sum",
-    ],
-    "generating_s": ["llamacpp:tokens_predicted_seconds_total"],
-    "preemptions": ["vllm:num_preemptions_total"],
-    "cache_queries": ["vllm:prefix_cache_queries_total", "vllm:gpu_prefix_cache_queries_total"],
-    "cache_hits": ["vllm:prefix_cache_hits_total", "vllm:gpu_prefix_cache_hits_total"],
-    "drafted": ["vllm:spec_decode_num_draft_tokens_total"],
-    "accepted": ["vllm:spec_decode_num_accepted_tokens_total"],
-    **{
-        f"{phase}_{part}": [f"vllm:{name}_{part}" for name in names]
-        for phase, names in _HISTOGRAMS.items()
-        for part in ("sum", "count")
-    },
-}
-GAUGES = {
-    "running": [
-        "vllm:num_requests_running",
-        "llamacpp:requests_processing",
-        *_sglang("num_running_reqs"),
-        "tgi_batch_current_size",
-    ],
-    "waiting": [
-        "vllm:num_requests_waiting",
-        "llamacpp:requests_deferred",
-        *_sglang("num_queue_reqs"),
-        "tgi_queue_size",
-    ],
-    "kv_cache_usage": ["vllm:kv_cache_usage_perc", "vllm:gpu_cache_usage_perc", "llamacpp:kv_cache_usage_ratio"],
-}
-_SIGNALS = {**COUNTERS, **GAUGES, "started": ["process_start_time_seconds"]}
-NAMES = sorted({name for names in _SIGNALS.values() for name in names})
-_COLUMNS = {signal: column for column, signal in enumerate(_SIGNALS)}
+NAMES_BY_SIGNAL = engines.metric_names_by_signal() | {"started": ["process_start_time_seconds"]}
+METRIC_NAMES = sorted(name for names in NAMES_BY_SIGNAL.values() for name in names)
+GAUGES = ("running", "waiting", "kv_cache_usage")
+COUNTERS = tuple(signal for signal in NAMES_BY_SIGNAL if signal not in (*GAUGES, "started"))
+_AVERAGED_SIGNALS = ("kv_cache_usage", "started")
+"""Where a pod has several series of a signal, these are averaged and all others are summed."""
+_COLUMNS = {signal: column for column, signal in enumerate(NAMES_BY_SIGNAL)}
 
 MAX_SAMPLES = 2048
 MAX_PODS = 256
-LARGEST_VALUE = 1e18
+MAX_VALUE = 1e18
+MAX_START_TIME_DRIFT_S = 2
+"""A process's start time is derived from the boot time, which moves a little as the clock is adjusted."""
+
+MIN_PREFILL_REQUESTS = 3
+MIN_PREFILL_SHARE = 0.25
+"""Of the other pods' requests. Some routers send only long prompts to a prefill pod."""
+MAX_PREFILL_TOKENS_PER_REQUEST = 1.5
+
+Increases = Mapping[str, Mapping[str, float]]
+"""How much each counter grew: by pod, then by signal."""
 
 
-def signals(readings: Iterable[tuple[str, float]]) -> dict[str, float]:
-    """One scrape's values by signal, over all engines. Empty unless they came from an inference server."""
+def signals(metrics: Iterable[tuple[str, float]]) -> dict[str, float]:
+    """The values by signal, from one scrape's metric names and values. Empty unless it is of an inference server."""
     totals: dict[str, float] = defaultdict(float)
     counts: dict[str, int] = defaultdict(int)
-    for name, value in readings:
-        totals[name] += value if 0 <= value < LARGEST_VALUE else math.nan
+    for name, value in metrics:
+        totals[name] += value if 0 <= value < MAX_VALUE else math.nan
         counts[name] += 1
-    found = {}
-    for signal, names in _SIGNALS.items():
-        if known := next((name for name in names if not math.isnan(totals.get(name, math.nan))), None):
-            found[signal] = totals[known] / (counts[known] if signal in ("kv_cache_usage", "started") else 1)
-    return found if found.keys() - {"started"} else {}
+    values = {}
+    for signal, names in NAMES_BY_SIGNAL.items():
+        usable = [name for name in names if name in totals and not math.isnan(totals[name])]
+        if usable:
+            total, count = totals[usable[0]], counts[usable[0]]
+            values[signal] = total / count if signal in _AVERAGED_SIGNALS else total
+    # Any Prometheus client exposes a start time.
+    return values if values.keys() - {"started"} else {}
 
 
-class Sample(NamedTuple):
-    """One scrape of one pod. Counters run on across restarts, so any two samples can be subtracted."""
+class PodSample(NamedTuple):
+    """One scrape of one pod. Counters continue across restarts, so any two samples can be subtracted."""
 
     at: float
     restarts: int
@@ -100,44 +65,43 @@ class Sample(NamedTuple):
 
 
 @dataclass
-class Pod:
-    samples: list[Sample] = field(default_factory=list)
+class PodSeries:
+    """One pod's samples, oldest first."""
+
+    samples: list[PodSample] = field(default_factory=list)
     restarts: int = 0
     _latest: dict[str, float] = field(default_factory=dict)
-    _carried: dict[str, float] = field(default_factory=dict)
+    _before_restart: dict[str, float] = field(default_factory=dict)
+    """What each counter had reached in the pod's earlier processes."""
 
-    def add(self, at: float, found: dict[str, float]) -> None:
+    def add(self, at: float, values: dict[str, float]) -> None:
         if self.samples and at <= self.samples[-1].at:
             return
-        if self._restarted(found):
+        if self._has_restarted(values):
             self.restarts += 1
-            self._carried = {name: self._carried.get(name, 0) + self._latest.get(name, 0) for name in COUNTERS}
+            for signal in COUNTERS:
+                self._before_restart[signal] = self._before_restart.get(signal, 0) + self._latest.get(signal, 0)
             self._latest = {}
-        self._latest |= found
-        values = array("d", (found.get(signal, math.nan) + self._carried.get(signal, 0) for signal in _SIGNALS))
-        self.samples.append(Sample(at, self.restarts, values))
+        self._latest |= values
+        row = (values.get(signal, math.nan) + self._before_restart.get(signal, 0) for signal in _COLUMNS)
+        self.samples.append(PodSample(at, self.restarts, array("d", row)))
         if len(self.samples) > MAX_SAMPLES:
-            self._thin()
+            self._downsample()
 
-    def _restarted(self, found: dict[str, float]) -> bool:
-        shared = found.keys() & self._latest.keys()
-        # A start time is derived from the boot time, which wanders a little as the clock is adjusted.
-        moved = "started" in shared and abs(found["started"] - self._latest["started"]) > 2
-        return moved or any(found[name] < self._latest[name] for name in shared if name in COUNTERS)
+    def _has_restarted(self, values: dict[str, float]) -> bool:
+        shared = values.keys() & self._latest.keys()
+        if "started" in shared and abs(values["started"] - self._latest["started"]) > MAX_START_TIME_DRIFT_S:
+            return True
+        return any(values[signal] < self._latest[signal] for signal in shared if signal in COUNTERS)
 
-    def _thin(self) -> None:
+    def _downsample(self) -> None:
         """Keeps the first sample and the recent ones, and spaces out the rest."""
         old, recent = self.samples[: -MAX_SAMPLES // 4], self.samples[-MAX_SAMPLES // 4 :]
         step_s = (old[-1].at - old[0].at) / (MAX_SAMPLES // 2)
-        first_of_step = {(sample.at - old[0].at) // step_s: sample for sample in reversed(old)}
-        self.samples = [*reversed(first_of_step.values()), *recent]
-
-
-def increases_between(first: Sample, last: Sample) -> dict[str, float]:
-    """By counter. SGLang and TGI show no counter before their first request, so those start from zero."""
-    unused = all(first.get(signal) is None for signal in COUNTERS)
-    ends = {signal: (0 if unused else first.get(signal), last.get(signal)) for signal in COUNTERS}
-    return {signal: end - start for signal, (start, end) in ends.items() if start is not None and end is not None}
+        first_of_step: dict[float, PodSample] = {}
+        for sample in old:
+            first_of_step.setdefault((sample.at - old[0].at) // step_s, sample)
+        self.samples = [*first_of_step.values(), *recent]
 
 
 class Outage(NamedTuple):
@@ -149,8 +113,42 @@ class Outage(NamedTuple):
 
 
 @dataclass
-class Series:
-    pods: dict[str, Pod] = field(default_factory=dict)
+class TargetSeries:
+    """The samples and outages of a target's pods, by pod name."""
+
+    pods: dict[str, PodSeries] = field(default_factory=dict)
     outages: dict[str, Outage] = field(default_factory=dict)
     unusable: str | None = None
     """Why none of the samples can be trusted."""
+
+
+def increases_between(first: PodSample, last: PodSample) -> dict[str, float]:
+    """How much each counter grew. Some engines expose no counter before their first request: those start at zero."""
+    had_no_counters = all(first.get(signal) is None for signal in COUNTERS)
+    increases = {}
+    for signal in COUNTERS:
+        start = 0 if had_no_counters else first.get(signal)
+        end = last.get(signal)
+        if start is not None and end is not None:
+            increases[signal] = end - start
+    return increases
+
+
+def prefill_pods(increases: Increases) -> set[str]:
+    """The pods that only read prompts, where a router sends each request to one such pod and one that decodes.
+
+    The router asks a prefill pod for one token. Where tokens cannot tell, as when every reply has one, names do.
+    """
+    active = {name: counters for name, counters in increases.items() if counters.get("requests")}
+    decoding = {
+        name
+        for name, counters in active.items()
+        if counters.get("output_tokens", 0) > MAX_PREFILL_TOKENS_PER_REQUEST * counters["requests"]
+    }
+    if not decoding:
+        named_prefill = {name for name in increases if "prefill" in name}
+        return named_prefill if active.keys() - named_prefill else set()
+    prefill = active.keys() - decoding
+    prefill_requests = sum(active[name]["requests"] for name in prefill)
+    decode_requests = sum(active[name]["requests"] for name in decoding)
+    return prefill if prefill_requests >= max(MIN_PREFILL_REQUESTS, MIN_PREFILL_SHARE * decode_requests) else set()

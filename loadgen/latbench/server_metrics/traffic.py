@@ -3,19 +3,18 @@
 from typing import Literal, NamedTuple
 
 from latbench.result.run import Tally
-from latbench.server_metrics.roles import prefill_pods
-from latbench.server_metrics.series import Sample, increases_between
+from latbench.server_metrics.series import PodSample, increases_between, prefill_pods
 
 MAX_HEALTH_CHECK_TOKENS = 16
 MIN_SEEN_SHARE = 0.95
-"""Of our answered requests. A server can count the last ones a moment after it has answered them."""
+"""The share of our answered requests that the pods must count. A server can count the last ones a moment late."""
 
 
 class Snapshot(NamedTuple):
     """One scrape of the target."""
 
-    pods: dict[str, Sample]
-    """Those that answered."""
+    pods: dict[str, PodSample]
+    """The pods that answered, by name."""
     unread: str | None = None
     """Why a pod, or all of them, gave no sample."""
 
@@ -40,28 +39,31 @@ class Traffic(NamedTuple):
     evidence: str = ""
 
 
-def _finishing_pods(before: Snapshot, after: Snapshot) -> list[dict[str, float]]:
+def _finishing_pod_increases(before: Snapshot, after: Snapshot) -> list[dict[str, float]]:
     """The counter increases of each pod but the prefill pods."""
     shared = before.pods.keys() & after.pods.keys()
     increases = {name: increases_between(before.pods[name], after.pods[name]) for name in shared}
     return [increases[name] for name in shared - prefill_pods(increases)]
 
 
-def _gap_between(before: Snapshot, after: Snapshot) -> str | None:
+def _why_incomplete(before: Snapshot, after: Snapshot) -> str | None:
     if unread := after.unread or before.unread:
         return unread
     if changed := before.pods.keys() ^ after.pods.keys():
         return f"{min(changed)} came or left"
-    restarted = (name for name, pod in after.pods.items() if pod.restarts != before.pods[name].restarts)
-    return next((f"{name} restarted" for name in restarted), None)
+    for name, pod in after.pods.items():
+        if pod.restarts != before.pods[name].restarts:
+            return f"{name} restarted"
+    return None
 
 
 def other_requests(before: Snapshot, after: Snapshot, ours: Tally) -> OtherRequests:
-    """Between two moments at which none of our requests was open.
+    """How many requests other clients sent between two moments at which none of ours was open.
 
     `ours.output_tokens` is the most that the server can have generated for us.
     """
-    pods, uncertainty = _finishing_pods(before, after), _gap_between(before, after)
+    pods = _finishing_pod_increases(before, after)
+    uncertainty = _why_incomplete(before, after)
     if any("requests" in pod for pod in pods):
         finished = round(sum(pod.get("requests", 0) for pod in pods))
         if not uncertainty and finished + 1 < MIN_SEEN_SHARE * ours.answered:
@@ -69,7 +71,7 @@ def other_requests(before: Snapshot, after: Snapshot, ours: Tally) -> OtherReque
             return OtherRequests(0, uncertainty, has_unseen_pods=True)
         return OtherRequests(max(0, finished - ours.requests), uncertainty)
     if any("output_tokens" in pod for pod in pods):
-        # llama.cpp counts no requests, so others' replies are taken to be as long as ours.
+        # This engine counts no requests, so others' replies are taken to be as long as ours.
         generated = sum(pod.get("output_tokens", 0) for pod in pods)
         tokens_per_request = max(1, ours.output_tokens / max(1, ours.requests))
         return OtherRequests(max(0, int((generated - ours.output_tokens) / tokens_per_request)), uncertainty)
@@ -77,11 +79,12 @@ def other_requests(before: Snapshot, after: Snapshot, ours: Tally) -> OtherReque
 
 
 def traffic_between(before: Snapshot, after: Snapshot) -> Traffic:
-    """While we send nothing. One short request is likelier a health check.
+    """Whether the server was in use while latbench sent nothing. One short request is taken for a health check.
 
-    Requests in flight that make no progress are Unknown: SGLang's gauges stay as they were for 30 s after a load.
+    Requests in flight that make no progress give Unknown, as some engines refresh their gauges only every 30 s.
     """
-    pods, in_flight = _finishing_pods(before, after), after.in_flight or 0
+    pods = _finishing_pod_increases(before, after)
+    in_flight = after.in_flight or 0
     finished = round(sum(pod.get("requests", 0) for pod in pods))
     tokens = round(sum(pod.get("output_tokens", 0) for pod in pods))
     evidence = f"with no load from latbench it had {in_flight} requests in flight"
@@ -91,7 +94,7 @@ def traffic_between(before: Snapshot, after: Snapshot) -> Traffic:
         return Traffic("Busy", f"{evidence} and generated {tokens} tokens")
     if in_flight:
         return Traffic("Unknown", evidence)
-    if gap := _gap_between(before, after):
+    if gap := _why_incomplete(before, after):
         return Traffic("Unknown", gap)
     if after.in_flight is None and not any("requests" in pod for pod in pods):
         return Traffic("Unknown", "/metrics shows neither finished nor running requests")
