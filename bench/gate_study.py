@@ -15,7 +15,7 @@ from statistics import fmean, median
 from latbench.regression.findings import judge
 from latbench.regression.gate import gate
 from latbench.regression.history import History, RunRecord, StageMetrics
-from latbench.regression.record import marked, run_record_of
+from latbench.regression.record import run_record_of, with_outcomes
 from latbench.result.run import Result
 from latbench.spec.gate import Gate
 
@@ -40,27 +40,27 @@ class Nights:
         self.rng, self.noise, self.figures, self.settings = random.Random(seed), noise, figures, settings
         self.history = History()
 
-    def entry(self, slowdown: float = 0) -> RunRecord:
-        readings = []
+    def record(self, slowdown: float = 0) -> RunRecord:
+        stages = []
         for first in range(0, self.figures, len(FIGURES)):
             values = {name: 100 * math.exp(self.noise(self.rng)) for name in FIGURES[: self.figures - first]}
             values[FIGURES[0]] *= 1 + slowdown * (first == 0)
-            readings.append(StageMetrics(target="a", stage=str(first), like={}, values={**values}))
+            stages.append(StageMetrics(target="a", stage=str(first), comparison_key={}, values={**values}))
         when = datetime(2030, 1, 1, tzinfo=UTC) + timedelta(days=len(self.history.runs))
-        return RunRecord(name="night", finished_at=when, phase="Passed", reason="", readings=readings)
+        return RunRecord(name="night", finished_at=when, phase="Passed", reason="", stages=stages)
 
     def given(self, slowdowns: list[float]) -> "Nights":
         """Starts from a history that the gate has not filtered."""
         for slowdown in slowdowns:
-            self.history.runs.append(self.entry(slowdown))
+            self.history.runs.append(self.record(slowdown))
         return self
 
     def run(self, slowdown: float = 0) -> bool:
         """One more night: whether it is red and, if a figure was slowed, for that figure."""
-        entry = self.entry(slowdown)
-        entry = marked(entry, judge(entry, self.history, self.settings))
-        self.history.runs.append(entry)
-        return FIGURES[0] in entry.readings[0].regressed if slowdown else entry.regressed
+        record = self.record(slowdown)
+        record = with_outcomes(record, judge(record, self.history, self.settings))
+        self.history.runs.append(record)
+        return FIGURES[0] in record.stages[0].regressed if slowdown else record.regressed
 
 
 def red_share(trials: int, slowdown: float, noise: Noise, figures: int = 6, past: list[float] | None = None) -> float:
@@ -125,9 +125,9 @@ def replay(directories: list[str]) -> Iterator[tuple[str, str]]:
     history = History()
     for directory in directories:
         result = gate(Result.model_validate_json(Path(directory, "result.json").read_bytes()), history, SETTINGS)
-        entry = run_record_of(result)
-        history = history.merged([entry])
-        yield Path(directory).name, f"{result.verdict.reason}: {entry.summary}"
+        record = run_record_of(result)
+        history = history.merged([record])
+        yield Path(directory).name, f"{result.verdict.reason}: {record.summary}"
 
 
 if __name__ == "__main__":

@@ -56,8 +56,6 @@ class Engine:
     metrics: Metrics = Metrics()
     batch_defaults: Callable[[float, str], dict[str, int]] | None = None
     """Gives the default of each flag that limits a batch, from a GPU's memory in GiB and its product name."""
-    batch_size_flag: str | None = None
-    """The flag that limits how many requests run at once. Needed only where the engine counts preemptions."""
     launch: Launch | None = None
     """None where the operator cannot start the engine."""
 
@@ -126,9 +124,16 @@ VLLM = Engine(
         cache_labels=("block_size", "cache_dtype", "enable_prefix_caching", "gpu_memory_utilization", "num_gpu_blocks"),
     ),
     batch_defaults=_vllm_batch_defaults,
-    batch_size_flag="--max-num-seqs",
     launch=VLLM_LAUNCH,
 )
+
+# The flags that advice names. They are vLLM's, whichever engine was measured.
+BATCH_SIZE_FLAG = "--max-num-seqs"
+PREFILL_LIMIT_FLAG = "--max-num-batched-tokens"
+BATCH_LIMIT_FLAGS = f"{BATCH_SIZE_FLAG}, {PREFILL_LIMIT_FLAG}"
+KV_CACHE_FLAGS = "--gpu-memory-utilization, --kv-cache-dtype fp8"
+GPU_DEPENDENT_CACHE_SETTINGS = frozenset({"num_gpu_blocks"})
+"""The cache labels that follow from the GPU, and so are no difference in how targets were set up."""
 
 LLAMA_CPP = Engine(
     name="llama.cpp",
@@ -219,8 +224,3 @@ def enable_metrics_advice() -> str:
     """How to turn /metrics on, as words for a message."""
     flags = [f"{engine.metrics.enabling_flag} to {engine.name}" for engine in ENGINES if engine.metrics.enabling_flag]
     return f"pass {' or '.join(flags)}"
-
-
-def smaller_batch_advice() -> str:
-    """How to run fewer requests at once, as words for a message."""
-    return f"lower {' or '.join(engine.batch_size_flag for engine in ENGINES if engine.batch_size_flag)}"

@@ -5,7 +5,7 @@ from statistics import NormalDist
 
 from latbench.regression.gate import gate
 from latbench.regression.history import History
-from latbench.regression.record import run_record_of, trimmed
+from latbench.regression.record import retained_history, run_record_of
 from latbench.result.run import Result
 from latbench.spec.gate import Gate
 
@@ -74,5 +74,5 @@ class Schedule:
     def run(self, settings=None, **fields):
         self.count += 1
         result = gate(night(self.count, **fields), self.history, settings or Gate())
-        self.history = trimmed(self.history.merged([run_record_of(result)]))
+        self.history = retained_history(self.history.merged([run_record_of(result)]))
         return result

@@ -35,7 +35,7 @@ def test_the_stored_schedules_manifest_has_the_conditions_of_its_stored_history(
     objects = json.loads((FIXTURES / "objects.json").read_text())
     [template] = [body["spec"]["template"] for body in objects if "template" in body.get("spec", {})]
     setup = read_result(FIXTURES / "results/nightly-now-2c8f5d91.json").targets[0].setup
-    stored = read_history([FIXTURES / "history.json"]).runs[0].readings[0].like
+    stored = read_history([FIXTURES / "history.json"]).runs[0].stages[0].comparison_key
     assert conditions_of(BenchmarkSpec.model_validate(template), "prod", "single", setup) == stored
 
 

@@ -121,7 +121,7 @@ def test_a_regression_stays_open_while_its_figure_cannot_be_compared():
 
 def test_a_run_whose_baseline_could_not_be_read_does_not_join_it():
     result = without_baseline(night(1), "the history is damaged")
-    assert (result.verdict.passed, run_record_of(result).readings) == (False, [])
+    assert (result.verdict.passed, run_record_of(result).stages) == (False, [])
 
 
 def test_a_run_that_could_not_be_compared_can_be_compared_with_another_baseline_or_be_one():

@@ -8,7 +8,7 @@ import pytest
 from latbench.errors import BadInput
 from latbench.regression.history import MAX_RUNS, History, parse_history
 from latbench.regression.packing import pack_history, unpack_history
-from latbench.regression.record import trimmed, unresolved
+from latbench.regression.record import retained_history, unresolved
 from latbench.spec.benchmark import BenchmarkSpec
 from support.nightly import SPEC, Schedule
 
@@ -21,7 +21,7 @@ STORED = b"""{"formatVersion": 1, "runs": [
 
 def test_format_1_stays_readable():
     [run] = parse_history(json.loads(STORED), "file").runs
-    assert (run.accepted, run.readings[0].values) == (True, {"ttft.p95": 180, "ttft.p99": None})
+    assert (run.accepted, run.stages[0].values) == (True, {"ttft.p95": 180, "ttft.p99": None})
 
 
 def test_a_history_survives_export_and_packing():
@@ -55,7 +55,7 @@ def test_a_regression_does_not_outlast_its_baseline():
     schedule.run(ttft=250)
     red = schedule.history.runs[-1]
     later = [red.model_copy(update={"finished_at": red.finished_at + timedelta(minutes=at)}) for at in range(500)]
-    schedule.history = trimmed(schedule.history.merged(later))
+    schedule.history = retained_history(schedule.history.merged(later))
     assert len(schedule.history.runs) == MAX_RUNS + 20
     assert schedule.run(ttft=250).verdict.reason == "Regressed"
 
@@ -78,7 +78,7 @@ def test_a_bad_history_is_refused_with_the_cause(content, said):
 
 def test_a_history_that_could_not_be_read_again_is_not_packed():
     [run] = Schedule(1).history.runs
-    assert pack_history(History(runs=[run.model_copy(update={"readings": run.readings * 100})] * 400)) is None
+    assert pack_history(History(runs=[run.model_copy(update={"stages": run.stages * 100})] * 400)) is None
 
 
 def test_damage_is_always_reported_as_bad_input():

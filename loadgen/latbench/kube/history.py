@@ -3,13 +3,14 @@
 import base64
 import re
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime
 
 from latbench.errors import BadInput
 from latbench.kube.api import Api, ApiError, Object
 from latbench.regression.history import History, RunRecord
 from latbench.regression.packing import pack_history, unpack_history
-from latbench.regression.record import trimmed
+from latbench.regression.record import retained_history
 from latbench.spec.benchmark import GROUP
 from latbench.spec.schedule import SCHEDULE_KIND
 
@@ -18,6 +19,8 @@ RUN_NOW = f"{GROUP}/run-now"
 _MAX_REQUEST_CHARACTERS = 100
 _KEY = "history.json.xz"
 _TRIES = 5
+HISTORY_THREAD = ThreadPoolExecutor(1)
+"""The operator does all work on a whole history here. The largest takes 50 MB, which malloc keeps for each thread."""
 
 
 def history_name(schedule: str) -> str:
@@ -57,7 +60,7 @@ def change_history(
         old = _unpacked(stored)
         if (new := change(old)) == old:
             return old, _version(stored)
-        if not (packed := pack_history(new := trimmed(new))):
+        if not (packed := pack_history(new := retained_history(new))):
             raise BadInput(f"the history of {schedule} would outgrow its ConfigMap; export it, then delete that")
         content = {"binaryData": {_KEY: base64.b64encode(packed).decode()}}
         try:

@@ -1,1 +1,5 @@
-"""The regression gate: result -> readings -> baseline from the history -> findings -> verdict."""
+"""The regression gate, which compares a result with earlier runs. Start reading at `gate.py`.
+
+A result is reduced to figures (`stage_metrics`). Each figure gets a baseline from the history (`baseline`) and a
+band of noise around it (`band`), and is judged by that (`findings`). `unjudged` explains those that could not be.
+"""

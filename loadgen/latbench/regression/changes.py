@@ -11,14 +11,15 @@ from latbench.spec.target import Target
 MAX_VARIABLE_CHARACTERS = 80
 MAX_GROUP_CHARACTERS = 2500
 _METHOD = "measurementMethod"
-# Lists the groups of fields, of env and resources, that the run knew in full.
+# Lists which of `env` and `resources` the run knew in full.
 _KNOWN_GROUPS = "knownGroups"
+# A digest of the fields of the spec that choose the server and its hardware.
 _SERVER_CHOICE = "serverChoice"
 _NOT_SERVER_CHOICE: Any = {"name": True, "price": True, "vllm": {"image", "args", "env"}}
 
 
 def _shortened(value: str) -> str:
-    """A history holds each variable once for every run. The digest shows a change in the part that is cut."""
+    """Cut short, since a history holds it for every run. The digest shows a change in what is cut off."""
     if len(value) <= MAX_VARIABLE_CHARACTERS:
         return value
     return f"{value[:MAX_VARIABLE_CHARACTERS]}… ({digest(value)})"
@@ -33,35 +34,37 @@ def _within_budget(fields: dict[str, str]) -> dict[str, str]:
             kept[name] = _shortened(value)
         else:
             rest[name] = value
-    return kept | {"(digest of the rest)": digest(rest)} if rest else kept
+    if rest:
+        kept["(digest of the rest)"] = digest(rest)
+    return kept
 
 
 def recorded_setup(setup: Setup, target: Target | None) -> dict[str, str]:
     """What a history keeps of a target's set-up."""
-    named = {"image", "image_digest", "server_version", "model", "gpu_driver", "latbench_version"}
-    recorded = setup.model_dump(include=named, exclude_none=True) | setup.flags
+    fields = {"image", "image_digest", "server_version", "model", "gpu_driver", "latbench_version"}
+    recorded = setup.model_dump(include=fields, exclude_none=True) | setup.flags
     if setup.measurement_method:
         recorded[_METHOD] = str(setup.measurement_method)
     if target:
         choice = target.model_dump(mode="json", exclude_defaults=True, exclude=_NOT_SERVER_CHOICE)
         recorded[_SERVER_CHOICE] = digest(choice)
     groups = {"env": setup.env, "resources": setup.resources}
-    known = {group: fields for group, fields in groups.items() if fields is not None}
+    known = {group: values for group, values in groups.items() if values is not None}
     if known:
         recorded[_KNOWN_GROUPS] = " ".join(known)
-    for group, fields in known.items():
-        recorded |= {f"{group} {name}": value for name, value in _within_budget(fields).items()}
+    for group, values in known.items():
+        recorded |= {f"{group} {name}": value for name, value in _within_budget(values).items()}
     return recorded
 
 
-def method_of(entry: RunRecord, target: str) -> str:
+def method_of(run: RunRecord, target: str) -> str:
     """The measurement method of the release that made the run."""
-    return entry.setups.get(target, {}).get(_METHOD, "1")
+    return run.setups.get(target, {}).get(_METHOD, "1")
 
 
 def spec_names_another_server(target: str, old: RunRecord, new: RunRecord) -> bool:
     """Whether someone edited which server the target is, or which hardware it gets."""
-    before, after = (entry.setups.get(target, {}).get(_SERVER_CHOICE) for entry in (old, new))
+    before, after = (run.setups.get(target, {}).get(_SERVER_CHOICE) for run in (old, new))
     return before is not None and after is not None and before != after
 
 
@@ -73,7 +76,7 @@ def _is_known(field: str, setup: dict[str, str]) -> bool:
     return field.startswith("--") or field.partition(" ")[0] in setup.get(_KNOWN_GROUPS, "").split()
 
 
-def _between(target: str, before: dict[str, str], after: dict[str, str]) -> list[Change]:
+def _changes_between(target: str, before: dict[str, str], after: dict[str, str]) -> list[Change]:
     changes = [
         Change(target=target, field=field, before=before.get(field), after=after.get(field))
         for field in after | before
@@ -86,16 +89,20 @@ def _between(target: str, before: dict[str, str], after: dict[str, str]) -> list
     return [change for change in changes if not (new_image and change.field == "imageDigest")]
 
 
-def changes_of(target: str, entry: RunRecord, history: History, regressed: bool) -> list[Change]:
-    """A small regression can take some runs to show, so for one the search goes back to the last acceptance."""
+def changes_of(target: str, run: RunRecord, history: History, regressed: bool) -> list[Change]:
+    """What changed since the target last passed.
+
+    A small regression can take some runs to show, so for a regression the search goes back to the last acceptance.
+    """
     later: RunRecord | None = None
     for old in reversed(history.runs):
-        own = [reading for reading in old.readings if reading.target == target]
-        failed_the_gate = any(reading.regressed for reading in own) or any(old.unjudged.get(target, {}).values())
-        if not own or (failed_the_gate and not old.accepted):
+        stages = [metrics for metrics in old.stages if metrics.target == target]
+        failed_the_gate = any(metrics.regressed for metrics in stages) or any(old.unjudged.get(target, {}).values())
+        if not stages or (failed_the_gate and not old.accepted):
             continue
-        changes = _between(target, old.setups.get(target, {}), entry.setups.get(target, {}))
+        changes = _changes_between(target, old.setups.get(target, {}), run.setups.get(target, {}))
         if changes or not regressed or old.accepted:
-            return [change.model_copy(update={"since": later and later.finished_at}) for change in changes]
+            since = later.finished_at if later else None
+            return [change.model_copy(update={"since": since}) for change in changes]
         later = old
     return []

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from latbench.result.run import Setup
 from latbench.spec.benchmark import BenchmarkSpec
+from latbench.spec.load import Stage
 from latbench.spec.stages import expand_stages
 
 SEARCH = "search"
@@ -39,6 +40,10 @@ def judged_stage_names(spec: BenchmarkSpec) -> list[str]:
     return [str(stage.name) for stage in expand_stages(spec.load) if stage.judge]
 
 
+def stage_named(spec: BenchmarkSpec, name: str) -> Stage | None:
+    return next((stage for stage in expand_stages(spec.load) if stage.name == name), None)
+
+
 def stage_settings(spec: BenchmarkSpec, target_name: str, stage_name: str) -> StageSettings:
     workload = spec.workload.model_dump(mode="json", exclude_defaults=True)
     load = spec.load.model_dump(mode="json", exclude_defaults=True)
@@ -52,7 +57,7 @@ def stage_settings(spec: BenchmarkSpec, target_name: str, stage_name: str) -> St
         if field not in _LOAD_FIELDS_WITHOUT_EFFECT and value != _FORMER_LOAD_DEFAULTS.get(field)
     }
     extra_body = next((target.extra_body for target in spec.targets if target.name == target_name), None)
-    stage = next((stage for stage in expand_stages(spec.load) if stage.name == stage_name), None)
+    stage = stage_named(spec, stage_name)
     stage_fields = stage.model_dump(mode="json", exclude_defaults=True) if stage else {}
     stage_workload = stage_fields.pop("workload", None)
     return StageSettings(workload, stage_workload, extra_body, load, stage_fields)

@@ -8,15 +8,15 @@ from pydantic import ValidationError
 
 from latbench.errors import BadInput
 from latbench.regression.gate import history_of
-from latbench.regression.history import History, parse_history
+from latbench.regression.history import History, first_error, parse_history
 from latbench.result.run import MAX_RESULT_BYTES, Result
 from latbench.spec.benchmark import BenchmarkSpec
 
 
-def _document(path: Path) -> object:
+def _read_json(path: Path) -> object:
     try:
         with (path / "result.json" if path.is_dir() else path).open("rb") as file:
-            # A pipe has no size to ask for.
+            # A pipe reports a size of 0, so what is read is limited too.
             too_large = os.fstat(file.fileno()).st_size > MAX_RESULT_BYTES
             if too_large or len(content := file.read(MAX_RESULT_BYTES + 1)) > MAX_RESULT_BYTES:
                 raise BadInput(f"{path}: larger than the limit of {MAX_RESULT_BYTES >> 20} MiB")
@@ -32,22 +32,21 @@ def _parse_result(document: object, path: Path) -> Result:
         result = Result.model_validate(document)
         BenchmarkSpec.model_validate(result.spec)
     except ValidationError as error:
-        first = error.errors()[0]
-        found = ": ".join(filter(None, [".".join(map(str, first["loc"])), first["msg"]]))
+        found = first_error(error)
         raise BadInput(f"{path}: not a result that this latbench can read ({found}); name a result.json") from None
     return result
 
 
 def read_result(path: Path) -> Result:
     """A result.json, or the directory that holds one."""
-    return _parse_result(_document(path), path)
+    return _parse_result(_read_json(path), path)
 
 
 def read_history(paths: list[Path]) -> History:
     """Results and exported histories, as one history."""
     runs = []
     for path in paths:
-        document = _document(path)
+        document = _read_json(path)
         if isinstance(document, dict) and "formatVersion" in document:
             runs += parse_history(document, str(path)).runs
         else:

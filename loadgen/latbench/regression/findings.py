@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 
 from latbench.regression.band import HIGHER_IS_BETTER, Band, band_of
-from latbench.regression.baseline import Baseline, baseline_of, earlier
+from latbench.regression.baseline import Baseline, baseline_of
 from latbench.regression.history import History, RunRecord, StageMetrics
 from latbench.result.regression import Finding, Outcome
 from latbench.spec.gate import Gate
@@ -15,7 +15,17 @@ def is_gated(figure: str, settings: Gate) -> bool:
     return metric in settings.metrics and (not percentile or percentile in map(str, settings.percentiles))
 
 
-def _halved(figure: str, band: Band) -> Band:
+def _size(finding: Finding) -> float:
+    return math.inf if finding.change is None else abs(finding.change)
+
+
+def largest_first(findings: list[Finding]) -> list[Finding]:
+    """A change of the error rate comes before all others."""
+    return sorted(findings, key=lambda finding: (finding.figure == "errorRate", _size(finding)), reverse=True)
+
+
+def _narrowed(figure: str, band: Band) -> Band:
+    """The band with its worse limit moved halfway to the centre."""
     if figure in HIGHER_IS_BETTER:
         return band._replace(low=(band.low + band.centre) / 2)
     return band._replace(high=(band.high + band.centre) / 2)
@@ -25,30 +35,35 @@ def _outcome(figure: str, value: float | None, band: Band) -> Outcome:
     value = math.inf if value is None else value
     if band.low <= value <= band.high:
         return "Unchanged"
-    return "Improved" if (value > band.high) == (figure in HIGHER_IS_BETTER) else "Regressed"
+    is_better = value > band.high if figure in HIGHER_IS_BETTER else value < band.low
+    return "Improved" if is_better else "Regressed"
 
 
-def _with_hysteresis(reading: StageMetrics, bands: dict[str, Band], regressed: list[str]) -> dict[str, Band]:
-    """Regressed figures must come halfway back, or one near the limit would turn green on lucky nights.
+def _with_hysteresis(metrics: StageMetrics, bands: dict[str, Band], regressed: list[str]) -> dict[str, Band]:
+    """Regressed figures must come halfway back, or one near the limit would pass on lucky runs.
 
-    Once most of them have, the cause is gone, and the others are judged as on any night.
+    Once most of them have, the cause is gone, and the others are judged as usual.
     """
-    halved = {figure: _halved(figure, bands[figure]) for figure in regressed}
-    still = sum(_outcome(figure, reading.values[figure], band) == "Regressed" for figure, band in halved.items())
-    return bands | halved if 2 * still >= len(halved) else bands
+    narrowed = {figure: _narrowed(figure, bands[figure]) for figure in regressed}
+    still_regressed = sum(
+        _outcome(figure, metrics.values[figure], band) == "Regressed" for figure, band in narrowed.items()
+    )
+    return bands | narrowed if 2 * still_regressed >= len(narrowed) else bands
 
 
-def _findings(reading: StageMetrics, baselines: dict[str, Baseline], figures: int, settings: Gate) -> Iterator[Finding]:
+def _findings(
+    metrics: StageMetrics, baselines: dict[str, Baseline], figure_count: int, settings: Gate
+) -> Iterator[Finding]:
     bands = {
-        figure: band_of(figure, baseline, reading.errors.get(figure, 0), figures, settings.min_change)
+        figure: band_of(figure, baseline, metrics.errors.get(figure, 0), figure_count, settings.min_change)
         for figure, baseline in baselines.items()
     }
     regressed = [figure for figure, baseline in baselines.items() if baseline.regressed]
-    for figure, band in _with_hysteresis(reading, bands, regressed).items():
-        value = reading.values[figure]
+    for figure, band in _with_hysteresis(metrics, bands, regressed).items():
+        value = metrics.values[figure]
         yield Finding(
-            target=reading.target,
-            stage=reading.stage,
+            target=metrics.target,
+            stage=metrics.stage,
             figure=figure,
             outcome=_outcome(figure, value, band),
             value=value,
@@ -61,18 +76,19 @@ def _findings(reading: StageMetrics, baselines: dict[str, Baseline], figures: in
         )
 
 
-def _baselines(entry: RunRecord, reading: StageMetrics, history: History, settings: Gate) -> dict[str, Baseline]:
-    series = earlier(history, reading)
-    gated = [each for each in reading.values if is_gated(each, settings) and not entry.left_unjudged(reading, each)]
-    return {figure: baseline for figure in gated if (baseline := baseline_of(figure, reading, series)).level}
+def _baselines(run: RunRecord, metrics: StageMetrics, history: History, settings: Gate) -> dict[str, Baseline]:
+    earlier = history.of_stage(metrics)
+    gated = [each for each in metrics.values if is_gated(each, settings) and each not in run.unjudged_figures(metrics)]
+    baselines = {figure: baseline_of(figure, metrics, earlier) for figure in gated}
+    return {figure: baseline for figure, baseline in baselines.items() if baseline.level}
 
 
-def judge(entry: RunRecord, history: History, settings: Gate) -> list[Finding]:
+def judge(run: RunRecord, history: History, settings: Gate) -> list[Finding]:
     """One finding for each gated figure that has a baseline."""
-    baselines = [_baselines(entry, reading, history, settings) for reading in entry.readings]
-    figures = sum(map(len, baselines))
+    baselines = [_baselines(run, metrics, history, settings) for metrics in run.stages]
+    figure_count = sum(map(len, baselines))
     return [
         finding
-        for reading, own in zip(entry.readings, baselines, strict=True)
-        for finding in _findings(reading, own, figures, settings)
+        for metrics, own in zip(run.stages, baselines, strict=True)
+        for finding in _findings(metrics, own, figure_count, settings)
     ]

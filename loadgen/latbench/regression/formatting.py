@@ -1,5 +1,6 @@
-"""Findings and changes in words."""
+"""Puts the gate's findings, and the changes that may explain them, into words."""
 
+from latbench.regression.history import latency_of
 from latbench.result.formatting import number
 from latbench.result.regression import Change, Finding, Regression
 
@@ -36,7 +37,8 @@ def describe_finding(finding: Finding) -> str:
     """Such as: p95 TTFT +23% (180 to 221 ms)."""
     figure, before = finding.figure, amount(finding.figure, finding.baseline)
     if finding.value is None:
-        holders = "requests that failed or gave no answer" if figure.startswith("ttfo") else "failed requests"
+        latency = latency_of(figure)
+        holders = "requests that failed or gave no answer" if latency and latency.needs_answer else "failed requests"
         return f"{label(figure)} is held by {holders} (was {before}{unit(figure)})"
     change = "" if finding.change is None or figure == "errorRate" else f" {finding.change:+.0%}"
     return f"{label(figure)}{change} ({before} to {amount(figure, finding.value)}{unit(figure)})"
@@ -66,10 +68,13 @@ def finding_cells(finding: Finding) -> dict[str, str]:
 
 def describe_change(change: Change) -> str:
     """Such as: image v0.35.0 to v0.36.0."""
-    field, before, after = _FIELDS.get(change.field, change.field), change.before, change.after
+    field = _FIELDS.get(change.field, change.field)
+    before, after = change.before, change.after
     since = f" (since {change.since:%Y-%m-%d})" if change.since else ""
     if before is None or after is None:
-        return f"{field} {before or after or ''}".strip() + (" added" if before is None else " removed") + since
+        setting = f"{field} {before or after or ''}".strip()
+        verb = "added" if before is None else "removed"
+        return f"{setting} {verb}{since}"
     if change.field == "imageDigest":
         before, after = (digest.rpartition(":")[2][:12] for digest in (before, after))
     elif change.field == "image" and before.rpartition(":")[0] == after.rpartition(":")[0]:

@@ -17,7 +17,9 @@ from latbench.result.base import Data
 
 _MAX_PACKED_BYTES = 1_000_000  # A ConfigMap holds 1 MiB.
 # These bound the operator's memory. A schedule's full history has 12 MB, a first line of 3 MB and 65,000 objects.
-_MAX_BYTES, _MAX_LINE_BYTES, _MAX_OBJECTS = 32 << 20, 6 << 20, 100_000
+_MAX_BYTES = 32 << 20
+_MAX_LINE_BYTES = 6 << 20
+_MAX_OBJECTS = 100_000
 
 
 class _Columns(Data):
@@ -25,8 +27,8 @@ class _Columns(Data):
     columns: dict[str, list[Amount | None]] = {}
 
 
-def _column(reading: StageMetrics, figure: str) -> str:
-    return f"{reading.target}/{reading.stage}/{figure}"
+def _column(metrics: StageMetrics, figure: str) -> str:
+    return f"{metrics.target}/{metrics.stage}/{figure}"
 
 
 def _lines(history: History) -> Iterator[bytes]:
@@ -34,23 +36,24 @@ def _lines(history: History) -> Iterator[bytes]:
         return json.dumps(content, separators=(",", ":")).encode() + b"\n"
 
     columns: dict[str, list[float | None]] = defaultdict(list)
-    for entry in history.runs:
-        for reading in entry.readings:
-            for figure, value in reading.values.items():
-                columns[_column(reading, figure)].append(value)
+    for run in history.runs:
+        for metrics in run.stages:
+            for figure, value in metrics.values.items():
+                columns[_column(metrics, figure)].append(value)
     yield line({"formatVersion": history.format_version, "columns": columns})
-    for entry in history.runs:
-        run = entry.model_dump(mode="json", exclude_defaults=True)
-        for fields in run.get("readings", []):
-            fields["values"] = dict.fromkeys(fields["values"], 0)
-        yield line(run)
+    for run in history.runs:
+        stored = run.model_dump(mode="json", exclude_defaults=True)
+        for stage in stored.get("readings", []):
+            stage["values"] = dict.fromkeys(stage["values"], 0)
+        yield line(stored)
 
 
 def _within_limits(lines: Iterable[bytes]) -> Iterator[bytes]:
     """The same for writing as for reading, so that no history is stored that could not be read again."""
     size = objects = 0
     for line in lines:
-        size, objects = size + len(line), objects + line.count(b"{")
+        size += len(line)
+        objects += line.count(b"{")
         if size > _MAX_BYTES or len(line) > _MAX_LINE_BYTES or objects > _MAX_OBJECTS:
             raise OverflowError
         yield line
@@ -72,17 +75,20 @@ def unpack_history(packed: bytes, source: str) -> History:
         lines = _within_limits(io.BytesIO(unpacker.decompress(packed, _MAX_BYTES)))
         if not unpacker.eof:
             raise ValueError
-        # Equal numbers share one object, as do equal likes below: a full history has 400,000 and 18,000.
+        # To save memory, equal numbers share one object, and so do equal comparison keys.
         head = _Columns.model_validate(json.loads(next(lines), parse_float=cache(float)))
         check_format(head.format_version, source)
         columns = {name: iter(values) for name, values in head.columns.items()}
-        runs, likes = [], dict[object, dict[str, str]]()
+        runs = []
+        shared_keys: dict[object, dict[str, str]] = {}
         for line in lines:
-            runs.append(entry := RunRecord.model_validate_json(line))
-            for reading in entry.readings:
-                reading.like = likes.setdefault(tuple(reading.like.items()), reading.like)
-                for figure in reading.values:
-                    reading.values[figure] = next(columns[_column(reading, figure)])
+            run = RunRecord.model_validate_json(line)
+            runs.append(run)
+            for metrics in run.stages:
+                key = metrics.comparison_key
+                metrics.comparison_key = shared_keys.setdefault(tuple(key.items()), key)
+                for figure in metrics.values:
+                    metrics.values[figure] = next(columns[_column(metrics, figure)])
     except (lzma.LZMAError, ValueError, KeyError, StopIteration, RecursionError, OverflowError):
         raise BadInput(f"{source}: the history is damaged; delete it, and import an exported one") from None
     return History().merged(runs)

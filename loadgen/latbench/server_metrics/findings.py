@@ -3,6 +3,8 @@
 import math
 
 from latbench import engines
+from latbench.protocol.apis import APIS, CHAT
+from latbench.reasons import ProblemKind
 from latbench.result.run import TargetResult
 from latbench.result.server import ServerFigures
 from latbench.result.stage import Problem, StageResult
@@ -12,10 +14,6 @@ MAX_OTHER_REQUESTS = 2
 MAX_OTHER_SHARE = 0.05
 MAX_UNPLANNED_HIT_RATE = 0.1
 MIN_NOTED_HIT_RATE = 0.02
-CHAT_TEMPLATE_TOKENS = 96
-"""A chat template opens every prompt alike, with up to about this many tokens where it has a default system prompt."""
-PLAIN_PROMPT_SHARED_TOKENS = 4
-"""How many tokens prompts may share at their start where there is no template."""
 
 
 def server_problems(stage: StageResult, target: TargetResult) -> list[Problem]:
@@ -25,8 +23,8 @@ def server_problems(stage: StageResult, target: TargetResult) -> list[Problem]:
     return [problem for problem in problems if problem]
 
 
-def _problem(kind: str, misleads: bool, message: str) -> Problem:
-    return Problem(kind=kind, effect="NotComparable" if misleads else "Note", message=message)
+def _problem(kind: ProblemKind, misleads: bool, message: str) -> Problem:
+    return Problem.of(kind, message, "NotComparable" if misleads else "Note")
 
 
 def shared_with_others(stage: StageResult) -> bool:
@@ -39,7 +37,7 @@ def _other_traffic(stage: StageResult) -> Problem | None:
     if not (stage.server and stage.server.other_requests):
         return None
     return _problem(
-        "OtherTraffic",
+        ProblemKind.OTHER_TRAFFIC,
         shared_with_others(stage),
         f"the server also finished {stage.server.other_requests} requests from other clients, beside our "
         f"{stage.requests.sent}; measure a server that has no other traffic for figures that can be compared",
@@ -62,7 +60,7 @@ def _uneven_replicas(server: ServerFigures, role: str | None) -> Problem | None:
     # It misleads once requests queue on one replica while another has room.
     queued = server.waiting is not None and server.waiting.mean >= 1
     return _problem(
-        "UnevenReplicas",
+        ProblemKind.UNEVEN_REPLICAS,
         queued and counts[busiest] >= 1.5 * even,
         f"{busiest} served {counts[busiest]} requests and {idlest} served {counts[idlest]}, where an even share is "
         f"{even:.0f}; a Service balances connections, not requests, and a deployment target addresses each pod evenly",
@@ -75,14 +73,14 @@ def _cache_hits(stage: StageResult, server: ServerFigures, target: TargetResult)
     if observed is None or not (stage.prompt_tokens and stage.prompt_tokens.mean):
         return None
     planned = stage.planned_cache_hit_rate or 0
-    shared_tokens = PLAIN_PROMPT_SHARED_TOKENS if target.setup.api == "Completions" else CHAT_TEMPLATE_TOKENS
+    shared_tokens = APIS.get(target.setup.api or "", CHAT).max_common_prefix_tokens
     excess = observed - planned - shared_tokens / stage.prompt_tokens.mean
     if excess <= MIN_NOTED_HIT_RATE:
         return None
     # The server's rate also counts others' prompts and, in older releases, a preempted request's prompt twice.
     certain = from_replies or not (shared_with_others(stage) or server.preemptions)
     return _problem(
-        "UnplannedCacheHits",
+        ProblemKind.UNPLANNED_CACHE_HITS,
         certain and excess > MAX_UNPLANNED_HIT_RATE,
         f"{observed:.0%} of prompt tokens came from the prefix cache where the workload plans {planned:.0%}, which "
         "shortens TTFT; look for repeated prompts, or for a long system prompt that a template or gateway adds",
@@ -92,9 +90,8 @@ def _cache_hits(stage: StageResult, server: ServerFigures, target: TargetResult)
 def _preemptions(server: ServerFigures) -> Problem | None:
     if not server.preemptions:
         return None
-    return _problem(
-        "Preemptions",
-        False,
+    return Problem.of(
+        ProblemKind.PREEMPTIONS,
         f"the KV cache ran out and the server preempted requests {server.preemptions} times, which stalls their "
-        f"streams; give it more cache memory or {engines.smaller_batch_advice()}",
+        f"streams; give it more cache memory or lower {engines.BATCH_SIZE_FLAG}",
     )

@@ -8,6 +8,7 @@ from itertools import chain, pairwise
 from statistics import median
 
 from latbench import engines
+from latbench.reasons import ProblemKind
 from latbench.result.base import clip
 from latbench.result.run import TargetResult
 from latbench.result.server import GpuFigures, ServerFigures
@@ -108,7 +109,7 @@ def _without_prometheus(target: TargetResult, message: str) -> TargetResult:
     for stage in target.stages:
         server = _better_figures(stage.server, missing, as_good=False)
         stages.append(stage.model_copy(update={"server": server, "gpu": GpuFigures(missing=message)}))
-    problems = [*target.problems, Problem(kind="PrometheusUnavailable", effect="Note", message=message)]
+    problems = [*target.problems, Problem.of(ProblemKind.PROMETHEUS_UNAVAILABLE, message)]
     server = _better_figures(target.server, missing, as_good=False)
     return target.model_copy(update={"server": server, "stages": stages, "problems": problems})
 
