@@ -26,7 +26,7 @@ _masked_flag = lru_cache(maxsize=1024)(masked_value)
 
 
 def metric_of(figure: str) -> str:
-    return metric_of(figure)
+    return figure.partition(".")[0]
 
 
 def latency_of(figure: str) -> LatencyMetric | None:
