@@ -1,1 +1,1 @@
-"""Readers of the files that users bring: manifests, prompts and traces."""
+"""Reads the prompt files and traces that users bring."""

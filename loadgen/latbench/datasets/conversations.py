@@ -3,11 +3,10 @@
 import math
 from typing import Any
 
-from latbench.datasets.responses import as_chat
-from latbench.datasets.rows import BYTES_PER_TOKEN, Message, Row, Turn
-from latbench.datasets.skips import Unsendable
+from latbench.datasets.responses import chat_request_of
+from latbench.datasets.rows import BYTES_PER_TOKEN, Message, Row, Turn, Unsendable, content_text
 from latbench.datasets.source import quote
-from latbench.datasets.tables import count, embedded_json, plain_name
+from latbench.datasets.tables import embedded_json, is_null, plain_name, token_count
 from latbench.datasets.turns import (
     alternating_turns,
     are_user_turns,
@@ -20,7 +19,7 @@ from latbench.datasets.turns import (
 from latbench.errors import BadInput
 from latbench.spec.workload import MAX_TOKENS
 
-# Plain names, in order of preference.
+# Field names as `plain_name` gives them, in order of preference.
 CHAT_FIELDS = ("messages", "conversations", "conversation")
 PROMPT_FIELDS = ("prompt", "instruction", "question", "query", "input", "text")
 # Other files use these names for other things, so they count only in a row that has none of those above.
@@ -42,7 +41,9 @@ _LIMIT_FIELDS = (
 FIELDS = {*REQUEST_TEXT_FIELDS, *_EXTRA_FIELDS, *_SYSTEM_FIELDS, *_ANSWER_FIELDS, *_LIMIT_FIELDS, "history"}
 _BATCH_FIELDS = {"body", "url", "customid"}
 _USER_TURNS = "turns"
-# By the types that pass through. Text, as every cell of a CSV file is, would be refused by the server.
+"""The name of the format that lists only what the user says."""
+_MAX_UNUSED_FIELDS_SHOWN = 10
+# Fields that are sent as they are, if they have one of these types. The server would refuse a CSV cell's text.
 _REQUEST_FIELDS: dict[str, tuple[type, ...]] = {
     "tools": (list,),
     "functions": (list,),
@@ -52,34 +53,39 @@ _REQUEST_FIELDS: dict[str, tuple[type, ...]] = {
     "temperature": (int, float),
     "top_p": (int, float),
 }
-_OWNED_FIELDS = {"model", "stream", "streamoptions", "n", "bestof", "messages", "prompt", *_LIMIT_FIELDS}
+# Fields of a recorded request that latbench sets itself.
+_MANAGED_FIELDS = {"model", "stream", "streamoptions", "n", "bestof", "messages", "prompt", *_LIMIT_FIELDS}
 
 
-def is_read(column: str) -> bool:
+def is_used_column(column: str) -> bool:
     """Whether any row could make use of a column of this name."""
     return plain_name(column) in FIELDS | _BATCH_FIELDS or column in _REQUEST_FIELDS
 
 
-def _first(names: tuple[str, ...], fields: dict[str, Any], kind: type = object) -> str:
+def _first_name(names: tuple[str, ...], fields: dict[str, Any], value_type: type = object) -> str:
+    """The first of the names whose field has that type, or ""."""
     for name in names:
-        if name in fields and isinstance(fields[name], kind):
+        if name in fields and isinstance(fields[name], value_type):
             return name
     return ""
 
 
-class Records:
-    """Converts the records of one file, and notices what the user should be told about them."""
+class RowConverter:
+    """Converts the records of one file, and keeps what the user should be told about them."""
 
     def __init__(self, conversations: bool) -> None:
         self.conversations = conversations
         self.format = ""
         self.estimated = False
+        """Whether any output length was estimated from an answer."""
         self.unused: dict[str, None] = {}
+        """The names of the fields that were ignored, in order."""
 
     def row(self, record: dict[str, Any], line: int) -> Row:
-        if isinstance(preference := record.get("input"), dict) and "messages" in preference:
-            record = preference  # OpenAI's preference fine-tuning files nest the request.
-        fields = {plain_name(key): value for key, value in record.items() if value is not None and value == value}
+        nested = record.get("input")
+        if isinstance(nested, dict) and "messages" in nested:
+            record = nested  # OpenAI's preference fine-tuning files nest the request.
+        fields = {plain_name(key): value for key, value in record.items() if not is_null(value)}
         fields.pop("", None)  # An unnamed column, such as the index that pandas writes.
         if "body" in fields and fields.keys() & {"url", "customid"}:
             self.format = self.format or "OpenAI batch"
@@ -94,79 +100,89 @@ class Records:
             del body["tools"]  # Rows without tools have this, and servers refuse it.
         row = self._row(fields, body, line)
         if fields:
-            self.leave_out([key for key in record if key not in body and plain_name(key) in fields])
+            self.note_unused([key for key in record if key not in body and plain_name(key) in fields])
         return row
 
-    def leave_out(self, keys: list[str]) -> None:
-        if len(self.unused) < 10:
-            self.unused |= {key: None for key in keys[:10] if plain_name(key) not in ("id", "")}
+    def note_unused(self, keys: list[str]) -> None:
+        if len(self.unused) < _MAX_UNUSED_FIELDS_SHOWN:
+            self.unused |= {key: None for key in keys[:_MAX_UNUSED_FIELDS_SHOWN] if plain_name(key) not in ("id", "")}
 
     def _batch_row(self, body: Any, url: str, line: int) -> Row:
         if not isinstance(body, dict):
             raise BadInput(f"line {line}: body is {quote(body)}; write the request as an object")
         check_depth(body)
         if url.rstrip("/").endswith("responses"):
-            body, left_out = as_chat(body, line)
-            self.leave_out([key for key in left_out if plain_name(key) not in _OWNED_FIELDS])
+            body, left_out = chat_request_of(body, line)
+            self.note_unused([key for key in left_out if plain_name(key) not in _MANAGED_FIELDS])
         elif not url.rstrip("/").endswith("completions"):
             raise Unsendable("an endpoint that generates no text, such as /v1/embeddings")
-        owned = {plain_name(key): value for key, value in body.items() if plain_name(key) in _OWNED_FIELDS}
-        rest = {key: value for key, value in body.items() if plain_name(key) not in owned and value is not None}
-        return self._row({name: value for name, value in owned.items() if value is not None}, rest, line)
+        managed = {plain_name(key): value for key, value in body.items() if plain_name(key) in _MANAGED_FIELDS}
+        rest = {key: value for key, value in body.items() if plain_name(key) not in managed and value is not None}
+        return self._row({name: value for name, value in managed.items() if value is not None}, rest, line)
 
     def _row(self, fields: dict[str, Any], body: dict[str, Any], line: int) -> Row:
-        """Removes the fields that it uses."""
-        form, turns = _take_turns(fields, line)
+        """Removes the fields that it uses from `fields`."""
+        row_format, turns = _take_turns(fields, line)
         messages = [message_of(turn, line) for turn in turns]
-        self.format = self.format or form
+        self.format = self.format or row_format
         check_depth(body)
-        users = [index for index, message in enumerate(messages) if message["role"] == "user"]
-        if not users:
+        user_indices = [index for index, message in enumerate(messages) if message["role"] == "user"]
+        if not user_indices:
             raise Unsendable("no user turn")
-        answers = [index for index in range(users[0], len(messages)) if messages[index]["role"] == "assistant"]
+        stated_tokens = _take_output_tokens(fields, line)
+        if row_format == _USER_TURNS:
+            first, *follow_ups = [
+                Turn(messages[index]["content"], _own_output_tokens(turns[index], line) or stated_tokens)
+                for index in user_indices
+            ]
+            end = user_indices[0] + 1
+            return Row(messages[:end], first.output_tokens or self._estimated_tokens(messages, end), follow_ups, body)
+
+        # The first request ends before the answers at the row's end, or before the first one if all turns are played.
         end = len(messages)
         while messages[end - 1]["role"] == "assistant":
             end -= 1
+        plays_all_turns = row_format == "ShareGPT" or (self.conversations and end < len(messages))
+        answer_indices = [
+            index for index in range(user_indices[0], len(messages)) if messages[index]["role"] == "assistant"
+        ]
         follow_ups = []
-        stated = _take_output_tokens(fields, line)
-        if form == _USER_TURNS:
-            end = users[0] + 1
-            lengths = [
-                _take_output_tokens({plain_name(key): turns[at][key] for key in turns[at]}, line) for at in users
-            ]
+        if answer_indices and plays_all_turns:
+            end = answer_indices[0]
             follow_ups = [
-                Turn(messages[at]["content"], length or stated) for at, length in zip(users, lengths, strict=True)
-            ][1:]
-            stated = lengths[0] or stated
-        elif answers and (form == "ShareGPT" or (self.conversations and end < len(messages))):
-            end = answers[0]
-            follow_ups = [Turn(messages[at]["content"], self._estimate(messages, at + 1)) for at in users if at > end]
-        return Row(messages[:end], stated or self._estimate(messages, end), follow_ups, body)
+                Turn(messages[index]["content"], self._estimated_tokens(messages, index + 1))
+                for index in user_indices
+                if index > end
+            ]
+        return Row(messages[:end], stated_tokens or self._estimated_tokens(messages, end), follow_ups, body)
 
-    def _estimate(self, messages: list[Message], index: int) -> int | None:
+    def _estimated_tokens(self, messages: list[Message], index: int) -> int | None:
         """The tokens of the answer at the index, if there is one."""
         if index >= len(messages) or messages[index]["role"] != "assistant":
             return None
-        text = messages[index]["content"] or ""
-        if isinstance(text, list):
-            text = "".join(str(part.get("text", "")) for part in text)
-        if isinstance(calls := messages[index].get("tool_calls"), list):
+        text = content_text(messages[index]["content"])
+        calls = messages[index].get("tool_calls")
+        if isinstance(calls, list):
             text += "".join(str(call.get("function", "")) for call in calls if isinstance(call, dict))
         self.estimated |= bool(text)
         return min(math.ceil(len(text.encode(errors="replace")) / BYTES_PER_TOKEN), MAX_TOKENS) or None
 
 
 def _take_text(fields: dict[str, Any], names: tuple[str, ...]) -> str | None:
-    text: str | None = fields.pop(_first(names, fields, str), None)
+    text: str | None = fields.pop(_first_name(names, fields, str), None)
     return None if is_empty(text) else text
 
 
 def _take_output_tokens(fields: dict[str, Any], line: int) -> int | None:
-    name = _first(_LIMIT_FIELDS, fields)
-    stated = count(fields.pop(name), "the output length", line) if name else None
+    name = _first_name(_LIMIT_FIELDS, fields)
+    stated = token_count(fields.pop(name), "the output length", line) if name else None
     if stated is not None and not 1 <= stated <= MAX_TOKENS:
         raise Unsendable(f"an output length outside 1 to {MAX_TOKENS:,} tokens")
     return stated
+
+
+def _own_output_tokens(turn: dict[str, Any], line: int) -> int | None:
+    return _take_output_tokens({plain_name(key): value for key, value in turn.items()}, line)
 
 
 def _as_tool(tool: Any) -> Any:
@@ -181,8 +197,8 @@ def _listed_turns(name: str, turns: Any, line: int) -> tuple[str, list[Any]]:
         return "ShareGPT", alternating_turns(turns)  # UltraChat
     if name == "turns" and are_user_turns(turns):
         return _USER_TURNS, [user_turn(turn, line) for turn in turns]
-    form = "ShareGPT" if name.startswith("conversation") or name == "items" else "messages"
-    return form, split_pairs(turns)
+    row_format = "ShareGPT" if name.startswith("conversation") or name == "items" else "messages"
+    return row_format, split_pairs(turns)
 
 
 def _prompt_turns(name: str, prompt: Any, fields: dict[str, Any], line: int) -> tuple[str, list[Any]]:
@@ -208,23 +224,23 @@ def _prompt_turns(name: str, prompt: Any, fields: dict[str, Any], line: int) -> 
 
 def _take_turns(fields: dict[str, Any], line: int) -> tuple[str, list[Any]]:
     """The row's format, and its turns with any system prompt and answer."""
-    name = _first(CHAT_FIELDS + PROMPT_FIELDS, fields) or _first_of_other_fields(fields)
+    name = _first_name(CHAT_FIELDS + PROMPT_FIELDS, fields) or _first_other_name(fields)
     if not name:
         raise Unsendable("no field such as prompt, messages, conversations or turns")
     value, system = fields.pop(name), _take_text(fields, _SYSTEM_FIELDS)
     if name in CHAT_FIELDS + _OTHER_CHAT_FIELDS:
-        form, turns = _listed_turns(name, embedded_json(value), line)
+        row_format, turns = _listed_turns(name, embedded_json(value), line)
     else:
-        form, turns = _prompt_turns(name, value, fields, line)
+        row_format, turns = _prompt_turns(name, value, fields, line)
     if system:
         turns = [{"role": "system", "content": system}, *turns]
-    if form != _USER_TURNS and (answer := _take_text(fields, _ANSWER_FIELDS)):
+    if row_format != _USER_TURNS and (answer := _take_text(fields, _ANSWER_FIELDS)):
         turns = [*turns, {"role": "assistant", "content": answer}]
-    return form, turns
+    return row_format, turns
 
 
-def _first_of_other_fields(fields: dict[str, Any]) -> str:
+def _first_other_name(fields: dict[str, Any]) -> str:
     for name in _OTHER_CHAT_FIELDS:
         if isinstance(embedded_json(fields.get(name)), list):
             return name
-    return _first(_OTHER_PROMPT_FIELDS, fields) or _first(("turns",), fields, str)
+    return _first_name(_OTHER_PROMPT_FIELDS, fields) or _first_name(("turns",), fields, str)

@@ -1,4 +1,4 @@
-"""Copies a URL to standard output. A process of its own, because fsspec's event loop cannot run under gevent."""
+"""Copies a URL to standard output. It runs as its own process, because fsspec's event loop cannot run under gevent."""
 
 import shutil
 import sys

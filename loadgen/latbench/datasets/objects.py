@@ -17,7 +17,7 @@ _ARRAY = rf"""\[\s*(?:{_OBJECT}|["\[]|\]\s*$)"""
 
 
 def is_json(text: Text) -> bool:
-    """Also true under a title or a damaged first line, so that it is refused rather than sent as text."""
+    """Also true of JSON below a title or a damaged first line, so that such a file is refused, not sent as text."""
     top = text.head.lstrip()[:4096]
     below_a_title = re.match(r'(?:[^\n"]*\n){1,5}\[?\s*\{\s*"\w+"\s*:', top) and text.suffix != ".txt"
     return bool(re.match(f"{_OBJECT}|{_ARRAY}", top) or below_a_title)
@@ -30,16 +30,16 @@ def _malformed(line: int, error: Exception) -> BadInput:
     return BadInput(f"line {line}: not usable JSON: nested too deeply, or a number is too long")
 
 
-def _one_per_line(text: Text) -> Iterator[tuple[int, Any]]:
+def _values_by_line(text: Text) -> Iterator[tuple[int, Any]]:
     decode = msgspec.json.Decoder().decode
-    for line, written in enumerate(text.lines(), 1):
-        if written.isspace():
+    for line, line_text in enumerate(text.lines(), 1):
+        if line_text.isspace():
             continue
         try:
-            value = decode(written)
+            value = decode(line_text)
         except (ValueError, msgspec.DecodeError, RecursionError):
             try:
-                value = json.loads(written)  # Slower, but takes the NaN that Python writes, and explains better.
+                value = json.loads(line_text)  # Slower, but takes the NaN that Python writes, and explains better.
             except (ValueError, RecursionError) as error:
                 raise _malformed(line, error) from None
         yield line, value
@@ -49,52 +49,58 @@ class _Scanner:
     """Reads values that span lines. A streaming parser would lose the line numbers."""
 
     def __init__(self, text: Text) -> None:
-        self.chunks, self.buffer, self.at, self.line = text.chunks, "", 0, 1
+        self.chunks = text.chunks
+        self.buffer = ""
+        self.position = 0
+        self.line = 1
         self.decode = json.JSONDecoder().raw_decode
 
     def _advance(self, to: int) -> None:
-        self.line += self.buffer.count("\n", self.at, to)
-        self.at = to
+        self.line += self.buffer.count("\n", self.position, to)
+        self.position = to
 
     def _refill(self) -> bool:
         chunk = next(self.chunks, None)
         if chunk is not None:
-            self.buffer, self.at = self.buffer[self.at :] + chunk, 0
+            self.buffer, self.position = self.buffer[self.position :] + chunk, 0
         return chunk is not None
 
     def peek(self) -> str:
         """The next character that is not a space, or "" at the end."""
         while True:
-            if space := _SPACE.match(self.buffer, self.at):
+            if space := _SPACE.match(self.buffer, self.position):
                 self._advance(space.end())
-            if self.at < len(self.buffer) or not self._refill():
-                return self.buffer[self.at : self.at + 1]
+            if self.position < len(self.buffer) or not self._refill():
+                return self.buffer[self.position : self.position + 1]
 
     def take(self, mark: str) -> bool:
-        found = self.peek() == mark
-        self.at += found
-        return found
+        """Skips the next character if it is `mark`, and returns whether it was."""
+        if self.peek() != mark:
+            return False
+        self.position += 1
+        return True
 
     def value(self) -> tuple[int, Any]:
         self.peek()
         while True:
             try:
-                value, end = self.decode(self.buffer, self.at)
+                value, end = self.decode(self.buffer, self.position)
             except json.JSONDecodeError as error:
                 cut_short = error.pos > len(self.buffer) - 16 or error.msg.startswith("Unterminated")
-                check_row_size((len(self.buffer) if cut_short else error.pos) - self.at, self.line)
+                row_end = len(self.buffer) if cut_short else error.pos
+                check_row_size(row_end - self.position, self.line)
                 if not (cut_short and self._refill()):
-                    raise _malformed(self.line + self.buffer.count("\n", self.at, error.pos), error) from None
+                    raise _malformed(self.line + self.buffer.count("\n", self.position, error.pos), error) from None
             except (ValueError, RecursionError) as error:
                 raise _malformed(self.line, error) from None
             else:
                 line = self.line
-                check_row_size(end - self.at, line)
+                check_row_size(end - self.position, line)
                 self._advance(end)
                 return line, value
 
 
-def _across_lines(text: Text) -> Iterator[tuple[int, Any]]:
+def _values_across_lines(text: Text) -> Iterator[tuple[int, Any]]:
     scanner = _Scanner(text)
     while scanner.peek():
         if not scanner.take("["):
@@ -109,7 +115,8 @@ def _across_lines(text: Text) -> Iterator[tuple[int, Any]]:
 
 def read_objects(text: Text) -> Iterator[tuple[int, dict[str, Any]]]:
     spans_lines = re.match(r"\s*(\[|\{[ \t]*\n)", text.head)
-    for line, value in _across_lines(text) if spans_lines else _one_per_line(text):
+    values = _values_across_lines(text) if spans_lines else _values_by_line(text)
+    for line, value in values:
         if not isinstance(value, dict):
             raise BadInput(f"line {line}: found {quote(value)}; each row must be a JSON object")
         yield line, value

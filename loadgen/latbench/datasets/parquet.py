@@ -19,7 +19,7 @@ def _without_nulls(value: Any) -> Any:
     return value
 
 
-def _damaged(error: Exception) -> BadInput:
+def _damage_error(error: Exception) -> BadInput:
     cause = " ".join(str(error).split())[:200]
     return BadInput(f"the Parquet data is damaged or cut short ({cause}); copy the file again")
 
@@ -35,10 +35,10 @@ class Parquet:
             self.columns: list[str] = self._file.schema_arrow.names
             self.row_count: int = self._file.metadata.num_rows
         except self._errors as error:
-            raise _damaged(error) from None
+            raise _damage_error(error) from None
 
     def unpacked_bytes(self) -> int:
-        """As the file states it. Values that repeat count once."""
+        """The size that the file states, in which values that repeat count once."""
         metadata = self._file.metadata
         return sum(metadata.row_group(index).total_byte_size for index in range(metadata.num_row_groups))
 
@@ -51,10 +51,10 @@ class Parquet:
                     number += 1
                     yield number, _without_nulls(row)
         except self._errors as error:
-            raise _damaged(error) from None
+            raise _damage_error(error) from None
 
     def _batches(self, columns: list[str]) -> Iterator[Any]:
-        """Sized by each group's first row too, because a long value that repeats takes no room in the file."""
+        """About _BATCH_BYTES each. A group's first row is measured too, as repeated values take no space on disk."""
         for index in range(self._file.num_row_groups):
             group = self._file.metadata.row_group(index)
             options = {"row_groups": [index], "columns": columns, "use_threads": False}
@@ -69,15 +69,17 @@ def _in_microseconds(batch: Any) -> Any:
     """pandas writes times in nanoseconds, which Python's datetime cannot hold."""
     import pyarrow
 
-    def coarser(kind: Any) -> Any:
-        if pyarrow.types.is_timestamp(kind):
+    def microsecond_type(column_type: Any) -> Any:
+        if pyarrow.types.is_timestamp(column_type):
             return pyarrow.timestamp("us")  # Without a zone, the times are in UTC.
-        if pyarrow.types.is_list(kind) or pyarrow.types.is_large_list(kind):
-            return pyarrow.large_list(coarser(kind.value_type))
-        if pyarrow.types.is_struct(kind):
-            return pyarrow.struct([(field.name, coarser(field.type)) for field in kind])
-        return kind
+        if pyarrow.types.is_list(column_type) or pyarrow.types.is_large_list(column_type):
+            return pyarrow.large_list(microsecond_type(column_type.value_type))
+        if pyarrow.types.is_struct(column_type):
+            return pyarrow.struct([(field.name, microsecond_type(field.type)) for field in column_type])
+        return column_type
 
     if not any("timestamp[" in str(field.type) for field in batch.schema):
         return batch
-    return batch.cast(pyarrow.schema([(field.name, coarser(field.type)) for field in batch.schema]), safe=False)
+    return batch.cast(
+        pyarrow.schema([(field.name, microsecond_type(field.type)) for field in batch.schema]), safe=False
+    )

@@ -9,11 +9,17 @@ from typing import Any
 
 import msgspec
 
-from latbench.datasets.conversations import CHAT_FIELDS, FIELDS, PROMPT_FIELDS, REQUEST_TEXT_FIELDS, Records, is_read
+from latbench.datasets.conversations import (
+    CHAT_FIELDS,
+    FIELDS,
+    PROMPT_FIELDS,
+    REQUEST_TEXT_FIELDS,
+    RowConverter,
+    is_used_column,
+)
 from latbench.datasets.objects import is_json, read_objects
 from latbench.datasets.parquet import Parquet
-from latbench.datasets.rows import BYTES_PER_TOKEN, Prompts, Row
-from latbench.datasets.skips import Skips, Unsendable
+from latbench.datasets.rows import BYTES_PER_TOKEN, Prompts, Row, SkipCounter, Unsendable
 from latbench.datasets.source import Text, open_file, quote
 from latbench.datasets.tables import Header, find_header, plain_name, read_table
 from latbench.errors import BadInput
@@ -23,9 +29,11 @@ _ROW_OVERHEAD_BYTES = 128  # Bounds the memory of very short rows, too.
 _TABLE_SUFFIXES = (".csv", ".tsv")
 _REQUEST_FIELD_NAMES = {"toolchoice": "tool_choice", "responseformat": "response_format"}
 _COLUMN_NAMES = re.compile(r'\s*"?[A-Za-z_][\w.-]*"?(?:[,;\t|]"?[A-Za-z_][\w .-]{0,30}"?)+\n')
+_Records = Iterator[tuple[int, dict[str, Any]]]
+"""Each record, with its line."""
 
 
-class _Sample:
+class _RowSampler:
     """Gives each row a random rank and keeps the lowest ranks that fit, so that long rows are as likely as short."""
 
     def __init__(self, seed: int, keep_bytes: int) -> None:
@@ -44,7 +52,8 @@ class _Sample:
             raise Unsendable(f"larger than the {self._keep_bytes:,} bytes that are kept of a file")
         # Key order is left out of the digest but kept in the row, where it orders a schema's properties.
         self.digest.update(msgspec.msgpack.encode(row, order="sorted"))
-        if (rank := self._rank()) < self._cutoff:
+        rank = self._rank()
+        if rank < self._cutoff:
             heapq.heappush(self._heap, (-rank, line, packed))
             self._free_bytes -= len(packed) + _ROW_OVERHEAD_BYTES
         while self._free_bytes < 0:
@@ -62,56 +71,57 @@ def _holds_requests(names: list[str]) -> bool:
     return is_batch or any(name in names for name in REQUEST_TEXT_FIELDS)
 
 
-def _header(text: Text) -> Header | None:
+def _csv_header(text: Text) -> Header | None:
     header = find_header(text, lambda names: any(name in names for name in CHAT_FIELDS + PROMPT_FIELDS))
     if header is None and (text.suffix in _TABLE_SUFFIXES or _COLUMN_NAMES.match(text.head)):
         header = find_header(text, _holds_requests)
     if header is None or text.suffix in _TABLE_SUFFIXES:
         return header
-    # Without the file name's word for it, a sentence that holds ", question," must not pass for a header.
-    *above, written = text.head.split("\n", header.line)[: header.line]
+    # Unless the file's name says that it is a table, a sentence with ", question," must not count as a header.
+    *above, line_text = text.head.split("\n", header.line)[: header.line]
     if len(header.names) == 1:
         return None if "".join(above).strip() else header
-    return (
-        header if re.fullmatch(r"[^,;|\t?!]{0,40}([,;|\t][^,;|\t?!]{0,40})+", written) and ", " not in written else None
-    )
+    has_short_names = re.fullmatch(r"[^,;|\t?!]{0,40}([,;|\t][^,;|\t?!]{0,40})+", line_text)
+    return header if has_short_names and ", " not in line_text else None
 
 
 def _csv_record(names: list[str], cells: list[str]) -> dict[str, Any]:
     return {_REQUEST_FIELD_NAMES.get(name, name): cell for name, cell in zip(names, cells, strict=False)}
 
 
-def _parquet_records(file: Parquet, records: Records) -> Iterator[tuple[int, dict[str, Any]]]:
-    # The id of a prompt marks a layout.
-    used = [column for column in file.columns if is_read(column) or plain_name(column) == "promptid"]
+def _parquet_records(file: Parquet, converter: RowConverter) -> _Records:
+    # A prompt_id column marks MT-Bench's layout.
+    used = [column for column in file.columns if is_used_column(column) or plain_name(column) == "promptid"]
     if not _holds_requests(list(map(plain_name, used))):
         raise BadInput(f"found the columns {quote(file.columns)}; name one prompt, messages, conversations or turns")
-    records.leave_out([column for column in file.columns if column not in used])
+    converter.note_unused([column for column in file.columns if column not in used])
     return file.rows(used)
 
 
-def _records(text: Text) -> tuple[str, Iterator[tuple[int, dict[str, Any]]]]:
+def _text_records(text: Text) -> tuple[str, _Records]:
+    """The file's type, and its records."""
     if is_json(text) or text.suffix in (".json", ".jsonl", ".ndjson"):
         return "JSON", read_objects(text)
-    if header := _header(text):
+    if header := _csv_header(text):
         rows = read_table(text, header, [name for name in header.names if name in FIELDS or name == "body"])
         return "CSV", ((line, _csv_record(header.names, cells)) for line, cells in rows)
-    if text.head.strip() and (
-        text.suffix in _TABLE_SUFFIXES or (text.suffix != ".txt" and _COLUMN_NAMES.match(text.head))
-    ):
+    looks_like_table = text.suffix in _TABLE_SUFFIXES or (text.suffix != ".txt" and _COLUMN_NAMES.match(text.head))
+    if looks_like_table and text.head.strip():
         first = text.head.strip().partition("\n")[0]
         raise BadInput(f"line 1: found {quote(first)}; a CSV file needs a column named {' or '.join(PROMPT_FIELDS)}")
     lines = enumerate(map(str.strip, text.lines()), 1)
-    return "text", ((line, {"prompt": written}) for line, written in lines if written)
+    return "text", ((line, {"prompt": line_text}) for line, line_text in lines if line_text)
 
 
-def _notes(records: Records, kept: int, sendable: int) -> list[str]:
-    notes = {
-        f"A uniform sample of {kept:,} of the {sendable:,} rows is used.": kept < sendable,
-        f"Output lengths are estimated from the answers, at {BYTES_PER_TOKEN} bytes a token.": records.estimated,
-        f"These fields are not used: {', '.join(map(quote, records.unused))}.": records.unused,
-    }
-    return [note for note, applies in notes.items() if applies]
+def _notes(converter: RowConverter, kept: int, sendable: int) -> list[str]:
+    notes = []
+    if kept < sendable:
+        notes.append(f"A uniform sample of {kept:,} of the {sendable:,} rows is used.")
+    if converter.estimated:
+        notes.append(f"Output lengths are estimated from the answers, at {BYTES_PER_TOKEN} bytes a token.")
+    if converter.unused:
+        notes.append(f"These fields are not used: {', '.join(map(quote, converter.unused))}.")
+    return notes
 
 
 def read_prompts(location: str, seed: int, keep_bytes: int = KEEP_BYTES, conversations: bool = False) -> Prompts:
@@ -120,18 +130,26 @@ def read_prompts(location: str, seed: int, keep_bytes: int = KEEP_BYTES, convers
     A row of `messages` is one request that carries its history. With conversations, one that ends in an answer is
     played from its first user turn instead, as ShareGPT always is.
     """
-    records, sample, skips, total = Records(conversations), _Sample(seed, keep_bytes), Skips(), 0
+    converter = RowConverter(conversations)
+    sampler = _RowSampler(seed, keep_bytes)
+    skips = SkipCounter()
+    total = 0
     with open_file(location) as file:
-        container, found = ("Parquet", _parquet_records(file, records)) if isinstance(file, Parquet) else _records(file)
-        for line, record in found:
+        if isinstance(file, Parquet):
+            file_type, records = "Parquet", _parquet_records(file, converter)
+        else:
+            file_type, records = _text_records(file)
+        for line, record in records:
             total += 1
             try:
-                sample.offer(records.row(record, line), line)
+                sampler.offer(converter.row(record, line), line)
             except Unsendable as reason:
                 skips.add(str(reason), line)
-        rows, skipped = sample.rows(), skips.summary()
+        rows = sampler.rows()
+        skipped = skips.summary()
         if not rows:
             raise BadInput("no row can be sent: " + ("; ".join(map(str, skipped)) or "the file has none"))
-    notes = _notes(records, len(rows), total - sum(kind.count for kind in skipped))
-    form = records.format if container == "JSON" else container
-    return Prompts(rows, total, form, sample.digest.hexdigest(), skipped, notes)
+    sendable = total - sum(each.count for each in skipped)
+    notes = _notes(converter, len(rows), sendable)
+    format_name = converter.format if file_type == "JSON" else file_type
+    return Prompts(rows, total, format_name, sampler.digest.hexdigest(), skipped, notes)

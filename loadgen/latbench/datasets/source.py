@@ -47,7 +47,8 @@ class Text(NamedTuple):
             check_row_size(len(rest) + len(chunk.partition("\n")[0]), line)
             if end:
                 yield from io.StringIO(rest + whole + end)
-                rest, line = "", line + chunk.count("\n")
+                rest = ""
+                line += chunk.count("\n")
             rest += start_of_next
         if rest:
             yield rest
@@ -66,20 +67,21 @@ def quote(value: object) -> str:
 
 @contextmanager
 def _download(url: str) -> Iterator[io.BufferedReader]:
-    reading, writing = os.pipe()
+    read_fd, write_fd = os.pipe()
     command = [sys.executable, "-P", "-m", "latbench.datasets.download", url]
-    with open(writing, "wb") as childs_end:  # Not os.close, which gevent puts off, so that the pipe would never end.
-        child = subprocess.Popen(command, stdout=childs_end, stderr=subprocess.PIPE)
-    with open(reading, "rb") as pipe, child:
+    with open(write_fd, "wb") as write_end:  # Not os.close, which gevent puts off, so that the pipe would never end.
+        child = subprocess.Popen(command, stdout=write_end, stderr=subprocess.PIPE)
+    with open(read_fd, "rb") as pipe, child:
         try:
             yield pipe
         finally:
-            if abandoned := pipe.peek(1):
+            has_unread_data = pipe.peek(1)
+            if has_unread_data:
                 child.kill()
-            error_message = child.communicate()[1]
-            if child.returncode and not abandoned:
-                # This replaces any complaint about the text, which was only cut short.
-                cause = error_message.decode(errors="replace").strip().rpartition("\n")[2] or "it was killed"
+            _, stderr = child.communicate()
+            if child.returncode and not has_unread_data:
+                # This replaces any error about the text, which was only cut short.
+                cause = stderr.decode(errors="replace").strip().rpartition("\n")[2] or "it was killed"
                 raise BadInput("the download failed: " + re.sub(r"\?\S+", "", cause)) from None
 
 
@@ -100,27 +102,29 @@ def _count_line_ends(data: bytes) -> int:
     return 0
 
 
-def _unpack(file: io.BufferedReader) -> Iterator[tuple[int, bytes]]:
+def _unpacked_pieces(file: io.BufferedReader) -> Iterator[tuple[int, bytes]]:
     """The file in pieces, each with the line that it starts in. The last is empty."""
     plain = gzip_ng.GzipFile(fileobj=file) if file.peek(1).startswith(b"\x1f") else file
     size, line = 0, 1
     while data := plain.read(CHUNK_BYTES):
         yield line, data
-        size, line = size + len(data), line + _count_line_ends(data)
+        size += len(data)
+        line += _count_line_ends(data)
         _check_size(size)
-        _check_lines(line - data.endswith((b"\n", b"\r")))
+        ends_a_line = data.endswith((b"\n", b"\r"))
+        _check_lines(line - 1 if ends_a_line else line)
     yield line, b""
 
 
 def _check_limits_first(file: io.BufferedReader) -> None:
     """Counting takes a second where parsing up to the limit would take minutes."""
     _check_size(os.fstat(file.fileno()).st_size)
-    for _ in _unpack(file):
+    for _ in _unpacked_pieces(file):
         pass
     file.seek(0)
 
 
-def _decode(pieces: Iterator[tuple[int, bytes]]) -> Iterator[str]:
+def _decoded_chunks(pieces: Iterator[tuple[int, bytes]]) -> Iterator[str]:
     decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder("utf-8-sig")(), translate=True)
     for line, data in pieces:
         try:
@@ -128,19 +132,20 @@ def _decode(pieces: Iterator[tuple[int, bytes]]) -> Iterator[str]:
         except UnicodeDecodeError as error:
             line += error.object.count(b"\n", 0, error.start)
             raise BadInput(f"line {line}: not UTF-8; {_SAVE_AS_TEXT}") from None
-        if (at := chunk.find("\0")) >= 0:
-            line += chunk.count("\n", 0, at)
+        if "\0" in chunk:
+            line += chunk.count("\n", 0, chunk.index("\0"))
             raise BadInput(f"line {line}: binary data; {_SAVE_AS_TEXT}")
         yield chunk
 
 
 def _as_text(pieces: Iterator[tuple[int, bytes]], name: str) -> Text:
-    chunks = _decode(pieces)
+    chunks = _decoded_chunks(pieces)
     head = next(chunks)
     for pattern, problem in _NOT_DATA.items():
         if re.match(pattern, head):
             raise BadInput(problem)
-    return Text(os.path.splitext(name.lower().removesuffix(".gz"))[1], head, chain([head], chunks))
+    _, suffix = os.path.splitext(name.lower().removesuffix(".gz"))
+    return Text(suffix, head, chain([head], chunks))
 
 
 def _as_parquet(file: io.BufferedReader, pieces: Iterator[tuple[int, bytes]], stack: ExitStack) -> Parquet:
@@ -166,7 +171,7 @@ def open_file(location: str) -> Iterator[Text | Parquet]:
         with _download(location) if remote else open(location, "rb") as file, ExitStack() as stack:
             if file.seekable():
                 _check_limits_first(file)
-            rest = _unpack(file)
+            rest = _unpacked_pieces(file)
             line, start = next(rest)
             pieces = chain([(line, start)], rest)
             if _PARQUET_START.match(start):

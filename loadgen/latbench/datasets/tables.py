@@ -29,24 +29,27 @@ def plain_name(name: str) -> str:
     return re.sub(r"[\W_]", "", name[:100].lower())
 
 
-def find_header(text: Text, suits: Callable[[list[str]], bool]) -> Header | None:
-    """The first line whose column names suit. A lone name counts last, as it may be a title."""
+def find_header(text: Text, is_header: Callable[[list[str]], bool]) -> Header | None:
+    """The first line whose names `is_header` accepts. Lines with one name are tried last, as they may be titles."""
     csv.field_size_limit(MAX_ROW_CHARS)
     top = text.head.split("\n", MAX_TITLE_LINES + 1)[: MAX_TITLE_LINES + 1]
     for separators in (",;\t|", _ONE_COLUMN):
-        for line, written in enumerate(top, 1):
-            for separator in (separator for separator in separators if separator in written + _ONE_COLUMN):
-                names = list(map(plain_name, next(csv.reader([written], delimiter=separator), [])))
-                if suits(names) and (len(names) > 1 or separator == _ONE_COLUMN):
+        for line, line_text in enumerate(top, 1):
+            for separator in separators:
+                is_one_column = separator == _ONE_COLUMN
+                if separator not in line_text and not is_one_column:
+                    continue
+                names = list(map(plain_name, next(csv.reader([line_text], delimiter=separator), [])))
+                if is_header(names) and (len(names) > 1 or is_one_column):
                     return Header(line, separator, names)
     return None
 
 
 def read_table(text: Text, header: Header, used: list[str]) -> Iterator[tuple[int, list[str]]]:
     """The rows below the header, each with its first line and a cell for every name that is used."""
-    times = Counter(header.names)
+    name_counts = Counter(header.names)
     for name in used:
-        if times[name] > 1:
+        if name_counts[name] > 1:
             raise BadInput(f"line {header.line}: two columns are named {name}; keep one")
     lines = islice(text.lines(), header.line - 1, None)
     reader = csv.reader(lines, delimiter=header.separator, skipinitialspace=True, strict=True)
@@ -58,15 +61,22 @@ def read_table(text: Text, header: Header, used: list[str]) -> Iterator[tuple[in
         line += 1
         for cells in reader:
             if len(cells) > width and "".join(cells[width:]).strip():
-                cure = f"put quotes around a value that holds {header.separator!r}"
-                raise BadInput(f"line {line}: {len(cells)} values under {width} column names; {cure}")
+                advice = f"put quotes around a value that holds {header.separator!r}"
+                raise BadInput(f"line {line}: {len(cells)} values under {width} column names; {advice}")
             if "".join(cells).strip() and cells != titles:  # Joined files repeat their header.
-                yield line, cells if len(cells) >= needed else cells + [""] * (needed - len(cells))
+                if len(cells) < needed:
+                    cells += [""] * (needed - len(cells))
+                yield line, cells
             line = header.line + reader.line_num
     except csv.Error as error:
         raise BadInput(
             f"line {line}: not valid CSV ({error}); close each quote, and double one inside a value"
         ) from None
+
+
+def is_null(value: Any) -> bool:
+    """pandas writes a missing value as NaN, which alone is unequal to itself."""
+    return value is None or value != value
 
 
 def embedded_json(value: Any) -> Any:
@@ -77,13 +87,13 @@ def embedded_json(value: Any) -> Any:
     return value
 
 
-def count(value: Any, name: str, line: int) -> int | None:
+def token_count(value: Any, name: str, line: int) -> int | None:
     """A whole number of tokens, or None for an empty value."""
     if type(value) is float and value.is_integer():
         value = int(value)
     if type(value) is int and value >= 0:
         return value
-    if value is None or value != value or (isinstance(value, str) and not value.strip()):  # pandas writes NaN.
+    if is_null(value) or (isinstance(value, str) and not value.strip()):
         return None
     text = re.sub(r"[\s'\u2019]", "", value) if isinstance(value, str) and len(value) < 32 else ""
     if re.fullmatch(r"[1-9]\d{0,2}[.,]000", text):
@@ -94,6 +104,7 @@ def count(value: Any, name: str, line: int) -> int | None:
     if whole := re.fullmatch(r"\+?([1-9]\d{0,2}(?:[.,]\d{3})+|\d+)(?:[.,]0*)?", text):
         return int(re.sub("[.,]", "", whole[1]))
     # With an exponent, every digit must be there: 4.81E+03 is how a narrow column rounds 4808.
-    if (parts := re.fullmatch(r"\d\.(\d+)[eE]\+?(\d\d?)", text)) and len(parts[1]) >= int(parts[2]):
-        return count(float(text), name, line)
+    scientific = re.fullmatch(r"\d\.(?P<decimals>\d+)[eE]\+?(?P<exponent>\d\d?)", text)
+    if scientific and len(scientific["decimals"]) >= int(scientific["exponent"]):
+        return token_count(float(text), name, line)
     raise BadInput(f"line {line}: {name} is {quote(value)}; write a whole number of tokens, 0 or more")

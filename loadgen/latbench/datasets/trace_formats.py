@@ -1,5 +1,6 @@
 """Recognises a trace's format by the names of its columns."""
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from latbench.datasets.source import quote
@@ -13,7 +14,7 @@ class TraceFormat(NamedTuple):
     columns: tuple[str, ...]
     """The time, the prompt's length and the reply's length, and then any that only mark the format."""
     unit: TimeUnit | None
-    """Of times that are numbers, where the format settles it."""
+    """The unit of numeric times, where the format fixes it."""
 
 
 MOONCAKE = TraceFormat("Mooncake", ("timestamp", "input_length", "output_length"), None)
@@ -38,21 +39,25 @@ _PROMPT_COLUMNS = ("input_length", "input_tokens", "prompt_tokens")
 _OUTPUT_COLUMNS = ("output_length", "output_tokens", "completion_tokens")
 
 
+def _first_present(columns: Iterable[str], names: list[str]) -> str | None:
+    return next((column for column in columns if plain_name(column) in names), None)
+
+
 def format_of(names: list[str]) -> TraceFormat | None:
-    """`names` are plain names."""
-    for form in _FORMATS:
-        if all(plain_name(column) in names for column in form.columns):
-            return form
+    """The format that has these columns, whose names are as `plain_name` gives them."""
+    for trace_format in _FORMATS:
+        if all(plain_name(column) in names for column in trace_format.columns):
+            return trace_format
     units = {column + suffix: unit for column in _TIME_COLUMNS for suffix, unit in _UNIT_SUFFIXES.items()}
-    time, prompt, output = (
-        next((column for column in choices if plain_name(column) in names), None)
-        for choices in (units, _PROMPT_COLUMNS, _OUTPUT_COLUMNS)
-    )
+    time = _first_present(units, names)
+    prompt = _first_present(_PROMPT_COLUMNS, names)
+    output = _first_present(_OUTPUT_COLUMNS, names)
     if not (time and prompt and output):
         return None
     return TraceFormat("request log", (time, prompt, output), units[time])
 
 
-def unknown_format(line: int, found: object) -> BadInput:
-    known = "; or ".join(f"{', '.join(form.columns)} ({form.name})" for form in _FORMATS if len(form.columns) == 3)
+def unknown_format_error(line: int, found: object) -> BadInput:
+    plain_formats = [each for each in _FORMATS if len(each.columns) == 3]
+    known = "; or ".join(f"{', '.join(each.columns)} ({each.name})" for each in plain_formats)
     return BadInput(f"line {line}: found {quote(found)}; a trace needs the columns {known}")

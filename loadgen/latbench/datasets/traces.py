@@ -1,4 +1,4 @@
-"""A window of recorded traffic: when each request arrived, its lengths, and which prompts start alike."""
+"""Reads a window of a trace: when each request arrived, its lengths, and which prompts start alike."""
 
 import hashlib
 from dataclasses import dataclass
@@ -7,14 +7,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from latbench.datasets.parquet import Parquet
-from latbench.datasets.rows import Skipped
-from latbench.datasets.skips import LINES_SHOWN
+from latbench.datasets.rows import MAX_LINES_SHOWN, Skipped
 from latbench.datasets.source import Text, open_file
-from latbench.datasets.trace_columns import BLOCK_SIZES, Blocks, Columns, Indices
+from latbench.datasets.trace_columns import BLOCK_SIZES, Blocks, Indices, ParsedTrace
 from latbench.errors import BadInput
 from latbench.spec.workload import MAX_TOKENS, TimeUnit
 
-LONGEST_TICK_S = 5.0
+MAX_TICK_S = 5.0
 Floats = NDArray[np.float64]
 Counts = NDArray[np.int32]
 
@@ -40,28 +39,28 @@ class Trace:
     """The rows in the whole file."""
     format: str
     digest: str
-    """Of the window's rows."""
+    """A hash of the window's rows."""
     skipped: list[Skipped]
-    """Within the window."""
+    """The rows of the window that cannot be sent."""
     notes: list[str]
 
 
-def _spread(at_s: Floats) -> tuple[float, list[str]]:
-    """Spreads sorted rows that share a time evenly over the clock's tick, in place. Gives the tick and a note."""
-    firsts = np.flatnonzero(np.diff(at_s, prepend=-1))
-    if len(firsts) > 0.95 * len(at_s):
+def _spread_equal_times(at_s: Floats) -> tuple[float, list[str]]:
+    """Spreads sorted rows that share a time evenly over the clock's tick, in place. Returns the tick and a note."""
+    first_rows = np.flatnonzero(np.diff(at_s, prepend=-1))
+    if len(first_rows) > 0.95 * len(at_s):
         return 0.0, []
-    sharing = f"The trace's {len(at_s):,} rows have only {len(firsts):,} different times."
-    gaps_s = np.diff(at_s[firsts])
+    sharing = f"The trace's {len(at_s):,} rows have only {len(first_rows):,} different times."
+    gaps_s = np.diff(at_s[first_rows])
     # Nearly the shortest gap: a quiet trace leaves ticks out, and Mooncake's vary by a millisecond.
     tick_s = float(f"{np.quantile(gaps_s, 0.05, method='lower'):.3g}") if len(gaps_s) else np.inf
-    if tick_s > LONGEST_TICK_S:
+    if tick_s > MAX_TICK_S:
         return 0.0, [f"{sharing} Rows with one time are sent at once; if that is not meant, record finer times."]
-    sizes = np.diff(firsts, append=len(at_s))
+    sizes = np.diff(first_rows, append=len(at_s))
     steps_s = np.repeat(np.minimum(np.append(gaps_s, tick_s), tick_s) / sizes, sizes)
-    places = np.arange(len(at_s))
-    places -= np.repeat(firsts, sizes)
-    steps_s *= places
+    ranks = np.arange(len(at_s))
+    ranks -= np.repeat(first_rows, sizes)
+    steps_s *= ranks
     at_s += steps_s
     return tick_s, [f"{sharing} Rows with one time are spread evenly over the next {tick_s:g} s, not sent in a burst."]
 
@@ -76,16 +75,19 @@ def _window(at_s: Floats, start_s: float, duration_s: float | None) -> slice:
     return slice(first, end)
 
 
-def _sendable(columns: Columns, rows: Indices) -> tuple[NDArray[np.bool_], list[Skipped]]:
-    prompts, outputs = np.asarray(columns.prompts)[rows], np.asarray(columns.outputs)[rows]
-    keep, skipped = np.ones(len(rows), bool), []
-    for reason, applies in {
-        "no prompt tokens": prompts == 0,
-        "no output tokens, which marks a failed request": outputs == 0,
-        f"more than {MAX_TOKENS:,} tokens": np.maximum(prompts, outputs) > MAX_TOKENS,
-    }.items():
-        if len(lines := np.asarray(columns.lines)[rows[applies & keep]]):
-            skipped.append(Skipped(reason, len(lines), np.sort(lines)[:LINES_SHOWN].tolist()))
+def _sendable_rows(columns: ParsedTrace, rows: Indices) -> tuple[NDArray[np.bool_], list[Skipped]]:
+    prompt_tokens, output_tokens = np.asarray(columns.prompt_tokens)[rows], np.asarray(columns.output_tokens)[rows]
+    keep = np.ones(len(rows), bool)
+    skipped = []
+    rows_by_reason = {
+        "no prompt tokens": prompt_tokens == 0,
+        "no output tokens, which marks a failed request": output_tokens == 0,
+        f"more than {MAX_TOKENS:,} tokens": np.maximum(prompt_tokens, output_tokens) > MAX_TOKENS,
+    }
+    for reason, applies in rows_by_reason.items():
+        lines = np.asarray(columns.lines)[rows[applies & keep]]
+        if len(lines):
+            skipped.append(Skipped(reason, len(lines), np.sort(lines)[:MAX_LINES_SHOWN].tolist()))
         keep &= ~applies
     if not keep.any():
         raise BadInput("no row of the window can be sent: " + "; ".join(map(str, skipped)))
@@ -93,29 +95,42 @@ def _sendable(columns: Columns, rows: Indices) -> tuple[NDArray[np.bool_], list[
 
 
 def _read(file: Text | Parquet, start_s: float, duration_s: float | None, unit: TimeUnit | None) -> Trace:
-    columns = Columns(file)
+    columns = ParsedTrace(file)
     block_tokens = columns.block_tokens() if columns.blocks else BLOCK_SIZES[0]
     at_s, unit_notes = columns.seconds(unit, block_tokens)
-    del columns.times
+    del columns.times  # frees memory
     rows = np.argsort(at_s, kind="stable")
     at_s = np.round(at_s[rows] - at_s.min(), 6)
-    tick_s, notes = _spread(at_s)
+    tick_s, notes = _spread_equal_times(at_s)
     if block_tokens != BLOCK_SIZES[0]:
         notes.append(f"The hash_ids fit blocks of {block_tokens} tokens.")
     notes += unit_notes
     window = _window(at_s, start_s, duration_s)
-    keep, skipped = _sendable(columns, rows[window])
+    keep, skipped = _sendable_rows(columns, rows[window])
     rows = rows[window][keep]
     at_s = at_s[window][keep]
     at_s -= start_s
     at_s.clip(0, None, out=at_s).round(6, out=at_s)
-    lengths = np.asarray(columns.prompts)[rows], np.asarray(columns.outputs)[rows]
+    prompt_tokens = np.asarray(columns.prompt_tokens)[rows]
+    output_tokens = np.asarray(columns.output_tokens)[rows]
     blocks, offsets = columns.blocks_of(rows) if columns.blocks else (None, None)
     digest = hashlib.sha256()
-    for part in (at_s, *lengths, blocks, offsets):
+    for part in (at_s, prompt_tokens, output_tokens, blocks, offsets):
         digest.update(b"" if part is None else part.data)
-    total, name = len(columns.lines), columns.form.name
-    return Trace(at_s, *lengths, blocks, offsets, block_tokens, tick_s, total, name, digest.hexdigest(), skipped, notes)
+    return Trace(
+        at_s=at_s,
+        prompt_tokens=prompt_tokens,
+        output_tokens=output_tokens,
+        blocks=blocks,
+        block_offsets=offsets,
+        block_tokens=block_tokens,
+        tick_s=tick_s,
+        total=len(columns.lines),
+        format=columns.trace_format.name,
+        digest=digest.hexdigest(),
+        skipped=skipped,
+        notes=notes,
+    )
 
 
 def read_trace(

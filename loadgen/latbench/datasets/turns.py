@@ -1,10 +1,9 @@
-"""Reads a list of turns, as any well-known data set spells them, into chat messages."""
+"""Reads a list of turns, as any well-known dataset spells them, into chat messages."""
 
 import json
 from typing import Any
 
-from latbench.datasets.rows import Message
-from latbench.datasets.skips import Unsendable
+from latbench.datasets.rows import Message, Unsendable
 from latbench.datasets.source import quote
 from latbench.datasets.tables import embedded_json
 from latbench.errors import BadInput
@@ -48,20 +47,23 @@ def _tool_call(call: Any) -> Any:
 
 
 def message_of(turn: Any, line: int) -> Message:
-    if not isinstance(turn, dict) or not isinstance(role := _first_value(turn, _ROLE_KEYS), str):
+    written_role = _first_value(turn, _ROLE_KEYS) if isinstance(turn, dict) else None
+    if not isinstance(written_role, str):
         raise BadInput(f"line {line}: found the turn {quote(turn)}; write role and content, or from and value")
     content = _first_value(turn, _CONTENT_KEYS)
     if not isinstance(content, str | None):
         if not isinstance(content, list) or not all(isinstance(part, dict) for part in content):
             raise BadInput(f"line {line}: a turn holds {quote(content)}; write text or a list of content parts")
         check_depth(content)
-    if not (role := _ROLES.get(role.strip().lower())):
+    role = _ROLES.get(written_role.strip().lower())
+    if not role:
         raise Unsendable("a role other than system, user (human), assistant (gpt) or tool")
     if role == "user" and is_empty(content):
         raise Unsendable("an empty prompt")
     passed = {key: turn[key] for key in _PASSED_KEYS if turn.get(key)}
     check_depth(passed)
-    if isinstance(calls := embedded_json(passed.get("tool_calls")), list):
+    calls = embedded_json(passed.get("tool_calls"))
+    if isinstance(calls, list):
         check_depth(calls)
         passed["tool_calls"] = [_tool_call(call) for call in calls]
     return {"role": role, "content": content, **passed}
