@@ -83,11 +83,11 @@ def stages(tmp_path_factory):
 @pytest.mark.parametrize(
     ("case", "sentence"),
     [
-        ("batch", r"\d+% of TTFT at concurrency 8 is queueing, while the KV cache peaks at \d%"),
-        ("cache", r"\d+% of TTFT at concurrency 8 is queueing, and the KV cache is full"),
+        ("batch", r"\d+% of TTFT at concurrency 8 is queueing. The server's KV cache .* at most \d% full"),
+        ("cache", r"\d+% of TTFT at concurrency 8 is queueing. The server's KV cache is full"),
         ("behind", r"falls behind: it finished [\d.]+ of the [\d.]+ requests/s offered"),
-        ("prefill", r"\d+% of E2E at concurrency 1 is the prefill of 4,000 prompt tokens"),
-        ("decode", r"\d+% of E2E at concurrency 8 is the decoding of 30 output tokens"),
+        ("prefill", r"\d+% of E2E at concurrency 1 is the prefill \(reading\) of 4,000 prompt tokens"),
+        ("decode", r"\d+% of E2E at concurrency 8 is the decoding \(generating\) of 30 output tokens"),
         ("stall", r"Streams stall: 1 gap in 100 between tokens lasts \d+"),
         ("reasoning", "Reasoning delays the answer"),
         ("prefix", r"[5-8]\d% of prompt tokens came from the prefix cache"),
