@@ -13,7 +13,15 @@ from rich.text import Text
 from latbench.driver import Progress
 from latbench.latency import LATENCIES, LatencyMetric
 from latbench.regression.formatting import describe_regressed_figures
-from latbench.report.remarks import Remark, comparison_remarks, remark_lines, target_remarks, unranked_remarks
+from latbench.report.remarks import (
+    P95_SPELLED_OUT,
+    Remark,
+    comparison_remarks,
+    remark_lines,
+    spelled_out,
+    target_remarks,
+    unranked_remarks,
+)
 from latbench.result.base import clip
 from latbench.result.cost import Comparison
 from latbench.result.formatting import gated_outcome, number, objective_views, percentiles
@@ -223,9 +231,8 @@ def _show_target(console: Console, result: Result, target: TargetResult, defined
         for table in _tables(console, list(_rows(result, target, metrics)), list(map(_latency_heading, metrics))):
             console.print(table)
             console.print()
-        if definitions := [f"{metric.label}: {metric.title.lower()}." for metric in metrics if metric not in defined]:
-            percentile = "p95: 95% of the requests were at least this fast."
-            _print_indented(console, [" ".join(definitions), percentile])
+        if undefined := [metric.key for metric in metrics if metric not in defined]:
+            _print_indented(console, [spelled_out(undefined), P95_SPELLED_OUT])
             console.print()
             defined.update(metrics)
     remarks = [remark for remark in target_remarks(target) if _is_worth_printing(target, remark)]

@@ -49,7 +49,8 @@ def _poll(api: Api, body: Object, heard_at: float) -> Object | None:
     try:
         found = api.get(body["kind"], metadata["namespace"], metadata["name"])
     except ApiError as error:
-        if (0 < error.status < 500 and error.status != 429) or monotonic() - heard_at > _API_TIMEOUT_S:
+        is_temporary = error.is_outage or error.status >= 500
+        if not is_temporary or monotonic() - heard_at > _API_TIMEOUT_S:
             raise
         return None
     if not found or found["metadata"]["uid"] != metadata["uid"]:

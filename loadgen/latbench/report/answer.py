@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from latbench.latency import HEADLINE_METRICS, LATENCIES
+from latbench.latency import HEADLINE_METRICS, METRICS
 from latbench.reasons import ProblemKind, VerdictReason
-from latbench.report.remarks import Remark, comparison_remarks, target_remarks
+from latbench.report.remarks import P95_SPELLED_OUT, Remark, comparison_remarks, spelled_out, target_remarks
 from latbench.report.views import RunView, TargetView
 from latbench.result.formatting import (
     ObjectiveView,
@@ -203,8 +203,8 @@ def tiles(run: RunView) -> Iterator[Tile]:
 def abbreviations(run: RunView) -> str:
     """Spells out the names that the tiles and notes use."""
     named = {goal.metric for stage in run.stages for _, goal in stage.goals()}
-    metrics = [metric for metric in LATENCIES.values() if metric.is_headline or metric.key in named]
-    return " ".join(f"{metric.label}: {metric.title.lower()}." for metric in metrics)
+    metrics = [metric for metric in METRICS if metric in HEADLINE_METRICS or metric in named]
+    return f"{spelled_out(metrics)} {P95_SPELLED_OUT}"
 
 
 def _cost_tile(run: RunView, target_view: TargetView) -> Iterator[Tile]:

@@ -6,7 +6,7 @@ from html import escape
 
 from latbench.latency import HEADLINE_METRICS, LATENCIES
 from latbench.regression.formatting import describe_outcome, finding_cells, label
-from latbench.report.remarks import comparison_remarks, remark_lines, target_remarks, unranked_remarks
+from latbench.report.remarks import comparison_remarks, remark_lines, spelled_out, target_remarks, unranked_remarks
 from latbench.result.cost import Comparison
 from latbench.result.formatting import (
     describe_successes,
@@ -122,6 +122,5 @@ def render_markdown(result: Result) -> str:
         blocks += _regression(result.regression)
     for target in result.targets:
         blocks += _target(result, target)
-    terms = [f"{LATENCIES[metric].label}: {LATENCIES[metric].title.lower()}." for metric in HEADLINE_METRICS]
-    blocks.append(_escaped(" ".join(terms)))
+    blocks.append(_escaped(spelled_out(HEADLINE_METRICS)))
     return "\n\n".join(filter(None, blocks)) + "\n"

@@ -4,12 +4,14 @@ from collections.abc import Iterable, Iterator
 from itertools import groupby
 from typing import NamedTuple
 
+from latbench.latency import LATENCIES, Metric
 from latbench.reasons import ProblemKind
 from latbench.result.cost import Comparison
 from latbench.result.formatting import describe_failure, describe_unmeasured, number
 from latbench.result.run import TargetResult
 from latbench.result.stage import Problem, StageResult
 
+P95_SPELLED_OUT = "p95: 95% of the requests were at least this fast."
 MAX_REPLICA_STEPS = 6
 MAX_EXAMPLE_CHARACTERS = 300
 
@@ -114,6 +116,11 @@ def remark_lines(target: TargetResult, remarks: Iterable[Remark]) -> list[str]:
         is_every_stage = len(names) > 1 and len(names) == len(target.stages)
         lines.append(f"{'every stage' if is_every_stage else ', '.join(names)}: {text}")
     return lines
+
+
+def spelled_out(metrics: Iterable[Metric]) -> str:
+    """Such as `TTFT: time to first token.`, for each metric."""
+    return " ".join(f"{LATENCIES[metric].label}: {LATENCIES[metric].title.lower()}." for metric in metrics)
 
 
 def comparison_remarks(comparison: Comparison) -> list[str]:

@@ -10,7 +10,7 @@ from latbench.regression.baseline import baseline_of, differences
 from latbench.regression.changes import changes_of
 from latbench.regression.formatting import describe_change, label, unit
 from latbench.regression.gate import gate
-from latbench.regression.history import History, RunRecord, StageMetrics
+from latbench.regression.history import History, RunRecord, StageHistory
 from latbench.regression.record import run_record_of
 from latbench.report.charts import Chart, ChartSeries, rounded
 from latbench.result.regression import Finding
@@ -20,11 +20,11 @@ from latbench.spec.gate import Gate
 MAX_STAGES = 12
 MAX_REGRESSED_FIGURES = 2
 _USUAL_FIGURES = ("capacity", *(f"{metric}.p95" for metric in HEADLINE_METRICS), "throughput", "errorRate")
-StageHistory = list[tuple[RunRecord, StageMetrics]]
-"""One stage's figures in each run, oldest first."""
 
 
 class Trend(NamedTuple):
+    """One stage's charts, and the runs at which its set-up changed."""
+
     charts: list[Chart]
     events: list[tuple[RunRecord, str]]
 
@@ -33,6 +33,7 @@ class Trends(NamedTuple):
     runs: list[RunRecord]
     by_stage: dict[str, Trend]
     left_out: int
+    """How many stages are not drawn."""
 
 
 def _events(stage_history: StageHistory) -> list[tuple[RunRecord, str]]:
@@ -75,8 +76,10 @@ def _chart(
         spans=spans,
     )
     if finding:
-        level = baseline_of(figure, stage_history[-1][1], stage_history[:-1]).level
-        since = (level[0].entry if level else stage_history[0][0]).finished_at.timestamp()
+        *earlier, (_, latest) = stage_history
+        level = baseline_of(figure, latest, earlier).level
+        first_run, _ = stage_history[0]
+        since = (level[0].run if level else first_run).finished_at.timestamp()
         chart["band"] = since, finding.low * scale, finding.baseline * scale, finding.high * scale
     return chart
 
@@ -108,8 +111,8 @@ def trends(result: Result, history: History) -> Trends:
     runs = history.merged([run_record_of(result)]).runs
     histories: dict[tuple[str, str], StageHistory] = defaultdict(list)
     for run in runs:
-        for metrics in run.readings:
-            histories[metrics.target, metrics.stage].append((run, metrics))
+        for metrics in run.stages:
+            histories[metrics.place].append((run, metrics))
     findings: dict[tuple[str, str], dict[str, Finding]] = defaultdict(dict)
     for finding in result.regression.findings if result.regression else []:
         findings[finding.target, finding.stage][finding.figure] = finding

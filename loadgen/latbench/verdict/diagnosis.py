@@ -6,6 +6,7 @@ A rule says nothing if the figures that it needs are missing or contradict each 
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from latbench.engines import BATCH_LIMIT_FLAGS, KV_CACHE_FLAGS, PREFILL_LIMIT_FLAG
 from latbench.latency import LATENCIES
 from latbench.result.formatting import ObjectiveView, describe_load, number, objective_views, outcome
 from latbench.result.run import TargetResult
@@ -14,9 +15,6 @@ from latbench.server_metrics.findings import shared_with_others
 from latbench.verdict.error_advice import error_advice
 from latbench.verdict.headline import stage_to_diagnose
 
-KV_CACHE_FLAGS = "--gpu-memory-utilization, --kv-cache-dtype fp8"
-BATCH_LIMIT_FLAGS = "--max-num-seqs, --max-num-batched-tokens"
-PREFILL_LIMIT_FLAG = "--max-num-batched-tokens"
 MIN_DOMINANT_SHARE = 0.5
 """The share of the time from which a phase is named."""
 MIN_DOMINANT_DECODE_SHARE = 0.75

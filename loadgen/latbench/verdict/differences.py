@@ -3,13 +3,12 @@
 import json
 from collections.abc import Callable, Iterator, Mapping
 
-from latbench.engines import batch_defaults
+from latbench.engines import GPU_DEPENDENT_CACHE_SETTINGS, batch_defaults
 from latbench.redaction import masked_spec
 from latbench.result.run import Setup
 from latbench.result.stage import StageResult
 from latbench.spec.benchmark import BenchmarkSpec
 
-GPU_DEPENDENT_CACHE_SETTINGS = {"num_gpu_blocks"}
 LENGTH_TOLERANCE = 0.05
 
 
