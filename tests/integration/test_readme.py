@@ -44,7 +44,7 @@ def test_the_demo_measures_three_pools_and_names_its_report(tmp_path):
     script = shlex.join([sys.executable, str(shutil.copy(ROOT / "examples/demo.py", tmp_path))])
     done = retry_if_held_up(lambda _: follow(script, tmp_path), lambda _: problem_kinds(targets(tmp_path)))
     assert [target["stages"][0]["requests"]["succeeded"] for target in targets(tmp_path)] == [4, 4, 4], done.stdout
-    # The README also shows two heavier stages, which this shorter run leaves out.
-    shown = block("README.md", "text", "sim-medium").partition("rate-26")[0]
+    # This shorter run has other stages than the README's, so only the table's head is compared.
+    shown = block("README.md", "text", "sim-medium").partition("rate-16")[0]
     assert missing_lines(shown, done.stdout) == [], done.stdout
     assert done.stdout.endswith(f"Open {(tmp_path / 'results/demo/report.html').as_uri()}\n")
