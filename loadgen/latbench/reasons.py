@@ -427,6 +427,7 @@ class ErrorKind(Explained):
     )
     CLIENT_LIMIT = "ClientLimit", "The worker had no socket for the request. This makes the stage invalid."
     CUT_OFF = "CutOff", "latbench closed the request when it stopped the stage early. It does not count as failed."
+    OTHER = "Other", "The rarest kinds of error together, where a stage has too many kinds to list."
 
 
 class ScheduleReason(Explained):

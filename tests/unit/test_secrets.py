@@ -56,7 +56,7 @@ def test_no_eight_characters_of_a_key_survive_however_it_is_escaped_or_cut(seed)
 )
 def test_a_servers_text_is_kept_but_for_the_key(monkeypatch, value, text, shown):
     monkeypatch.setenv("KEY", value)
-    assert redact(ClientConfig([], True, header_variables={"x-auth": "KEY"}), text) == shown
+    assert redact(ClientConfig([], header_variables={"x-auth": "KEY"}), text) == shown
 
 
 def test_a_stored_spec_is_valid_and_holds_no_literal_credential():

@@ -3,7 +3,6 @@
 from decimal import Decimal
 from typing import Literal, NamedTuple
 
-from latbench.latency import HEADLINE_METRICS
 from latbench.reasons import ProblemKind
 from latbench.result.base import MAX_TEXT, clip
 from latbench.result.run import Result, TargetResult
@@ -11,8 +10,6 @@ from latbench.result.stage import Failure, Figures, Latency, ObjectiveOutcome, R
 
 StageOutcome = Literal["passed", "failed", "not judged", "invalid", "inconclusive"]
 ObjectiveState = Literal["met", "missed", "undecided"]
-INCONCLUSIVE = ProblemKind.INCONCLUSIVE
-USUAL_METRICS = HEADLINE_METRICS
 
 
 def number(value: float | None, digits: int = 3) -> str:
