@@ -39,7 +39,7 @@ class ApiError(Exception):
 
     @property
     def is_outage(self) -> bool:
-        """Whether it says nothing about the call itself."""
+        """Whether the API server was away or overloaded, so that the same call may succeed later."""
         return self.status in (0, 429, 502, 503, 504)
 
 
@@ -49,9 +49,10 @@ def api_version(kind: str) -> str:
 
 def _path(kind: str, namespace: str | None, name: str = "") -> str:
     version = api_version(kind)
-    plural = kind.lower().replace("policy", "policie") + "s"
-    parts = ["apis" if "/" in version else "api", version, *(["namespaces", namespace] if namespace else [])]
-    return "/" + "/".join(filter(None, [*parts, plural, name]))
+    root = "apis" if "/" in version else "api"
+    scope = f"namespaces/{namespace}" if namespace else ""
+    plural = "networkpolicies" if kind == "NetworkPolicy" else f"{kind.lower()}s"
+    return "/" + "/".join(segment for segment in (root, version, scope, plural, name) if segment)
 
 
 def in_pod(kubeconfig: str | None, context: str | None) -> bool:
@@ -110,11 +111,13 @@ class Api:
         return reply
 
     def _failure(self, status: int, message: str) -> ApiError:
-        if (error := ApiError(status, message)).is_outage:
+        error = ApiError(status, message)
+        if error.is_outage:
             self.unreachable_at = time.monotonic()
         return error
 
-    def _call_unless(self, status: int, method: str, path: str, body: Object | None = None) -> Object | None:
+    def _call_or_none(self, status: int, method: str, path: str, body: Object | None = None) -> Object | None:
+        """None where the API server answers with this status."""
         try:
             return self.call(method, path, body)
         except ApiError as error:
@@ -123,7 +126,7 @@ class Api:
             return None
 
     def get(self, kind: str, namespace: str | None, name: str) -> Object | None:
-        return self._call_unless(404, "GET", _path(kind, namespace, name))
+        return self._call_or_none(404, "GET", _path(kind, namespace, name))
 
     def find(self, kind: str, namespace: str | None, selector: str = "", metadata_only: bool = False) -> list[Object]:
         accept = _METADATA_ONLY if metadata_only else _JSON
@@ -133,7 +136,7 @@ class Api:
     def create(self, body: Object) -> Object | None:
         """Returns None if the name is taken."""
         path = _path(body["kind"], body.get("metadata", {}).get("namespace"))
-        return self._call_unless(409, "POST", path, {"apiVersion": api_version(body["kind"]), **body})
+        return self._call_or_none(409, "POST", path, {"apiVersion": api_version(body["kind"]), **body})
 
     def patch(self, kind: str, namespace: str | None, name: str, change: Object) -> Object:
         """A merge patch. With metadata.resourceVersion in it, a changed object gives status 409."""
@@ -145,7 +148,7 @@ class Api:
         return self.call("PUT", f"{path}/{subresource}".rstrip("/"), body)
 
     def delete(self, body: Object) -> None:
-        """Deletes this very object, never a later one of its name."""
+        """Deletes this object, never a later one of its name."""
         metadata = body["metadata"]
         path = _path(body["kind"], metadata.get("namespace"), metadata["name"])
-        self._call_unless(404, "DELETE", path, {"preconditions": {"uid": metadata["uid"]}})
+        self._call_or_none(404, "DELETE", path, {"preconditions": {"uid": metadata["uid"]}})

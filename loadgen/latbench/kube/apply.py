@@ -7,6 +7,7 @@ from latbench.errors import BadInput, CannotMeasure
 from latbench.kube.api import API_VERSION, Api, ApiError, Object
 from latbench.kube.status import status_of
 from latbench.manifest.reader import Manifest, parse_spec
+from latbench.reasons import FaultReason
 from latbench.spec.benchmark import GROUP, KIND, BenchmarkSpec
 
 _QUERY = {"fieldManager": "latbench", "fieldValidation": "Strict"}
@@ -17,7 +18,7 @@ _OWN_METADATA = ("name", "generateName", "labels", "annotations")
 
 class Change(NamedTuple):
     path: str
-    """Of the collection that the body goes into."""
+    """The path of the collection that the body goes into."""
     body: Object
     outcome: str = "applied"
     replaces: Object | None = None
@@ -27,12 +28,13 @@ class Change(NamedTuple):
         return (self.body["apiVersion"], self.body["kind"]) == (API_VERSION, KIND)
 
 
-def _period(text: object) -> str:
+def _path_segment(text: object) -> str:
     return quote(str(text), safe="")
 
 
 def _resource(api: Api, version: str, kind: str) -> tuple[str, Object]:
-    root = ("/apis/" if "/" in version else "/api/") + "/".join(map(_period, version.split("/", 1)))
+    prefix = "/apis/" if "/" in version else "/api/"
+    root = prefix + "/".join(map(_path_segment, version.split("/", 1)))
     try:
         resources = api.call("GET", root)["resources"]
     except ApiError as error:
@@ -43,43 +45,51 @@ def _resource(api: Api, version: str, kind: str) -> tuple[str, Object]:
         if resource["kind"] == kind and "/" not in resource["name"]:
             return root, resource
     if version.startswith(f"{GROUP}/"):
-        raise CannotMeasure("NotInstalled", f"the cluster has no {kind}; `latbench doctor` says how to install it")
+        raise CannotMeasure(
+            FaultReason.NOT_INSTALLED, f"the cluster has no {kind}; `latbench doctor` says how to install it"
+        )
     raise BadInput(f"the cluster has no kind {kind!r} in {version!r}; install its CRD first")
 
 
-def _differing(stored: Object, spec: BenchmarkSpec) -> list[str]:
+def _differing_fields(stored: Object, spec: BenchmarkSpec) -> list[str]:
     try:
-        was = parse_spec(stored, new=False).model_dump()
+        old = parse_spec(stored, new=False).model_dump()
     except BadInput:  # The API server takes some specs that the operator then refuses.
         return ["fields, which are invalid"]
-    return [field for field, value in spec.model_dump(exclude=set(MUTABLE)).items() if was[field] != value]
+    return [field for field, value in spec.model_dump(exclude=set(MUTABLE)).items() if old[field] != value]
 
 
-def _over_existing(change: Change, manifest: Manifest, old: Object, again: bool, replace: bool) -> Change:
+def _change_to_existing(change: Change, manifest: Manifest, old: Object, again: bool, replace: bool) -> Change:
     assert manifest.spec
-    if differing := _differing(old["spec"], manifest.spec):
+    if differing := _differing_fields(old["spec"], manifest.spec):
         if not replace:
             raise BadInput(
                 f"{manifest.name} exists with other {', '.join(differing)}, and a spec cannot change; give it a new"
                 " name, or use --replace to delete the old one and its result"
             )
         return change._replace(outcome="replaced", replaces=old)
-    finished, last = bool(status_of(old).finished_at), old["spec"]["run"]
-    run = max(manifest.spec.run, last + (again and finished))
-    cancel = manifest.spec.cancel or (run == last and old["spec"].get("cancel", False))
-    outcome = "has already finished; --again runs it again" if finished else "is already under way"
-    # The stored spelling, as the API server takes a default that is written out for a change.
+    is_finished = bool(status_of(old).finished_at)
+    last_run = old["spec"]["run"]
+    run = max(manifest.spec.run, last_run + 1 if again and is_finished else last_run)
+    cancel = manifest.spec.cancel or (run == last_run and old["spec"].get("cancel", False))
+    if run != last_run:
+        outcome = f"starts run {run}"
+    elif is_finished:
+        outcome = "has already finished; --again runs it again"
+    else:
+        outcome = "is already under way"
+    # The stored spec is sent, because the API server sees a default that is written out as a change.
     body = change.body | {"spec": old["spec"] | {"run": run, "cancel": cancel}}
-    return change._replace(body=body, outcome=outcome if run == last else f"starts run {run}")
+    return change._replace(body=body, outcome=outcome)
 
 
 def plan(api: Api, manifest: Manifest, namespace: str, again: bool, replace: bool) -> Change:
-    """Changes nothing, so that a file with a fault in its last document is not half applied."""
+    """What applying the manifest would do. It changes nothing, so that a faulty file is not half applied."""
     document = manifest.document
     root, resource = _resource(api, str(document["apiVersion"]), manifest.kind)
-    given = document["metadata"] if isinstance(document.get("metadata"), dict) else {}
+    written = document["metadata"] if isinstance(document.get("metadata"), dict) else {}
     # The rest is the cluster's own, as in the output of `kubectl get`.
-    metadata = {key: given[key] for key in _OWN_METADATA if given.get(key)}
+    metadata = {key: written[key] for key in _OWN_METADATA if written.get(key)}
     if not metadata.keys() & {"name", "generateName"}:
         raise BadInput(f"a {manifest.kind} has no metadata.name; give it one")
     scope = f"/namespaces/{namespace}" if resource["namespaced"] else ""
@@ -87,7 +97,7 @@ def plan(api: Api, manifest: Manifest, namespace: str, again: bool, replace: boo
     change = Change(f"{root}{scope}/{resource['name']}", body)
     if change.is_benchmark:
         old = api.get(KIND, namespace, manifest.name) if "name" in metadata else None
-        return _over_existing(change, manifest, old, again, replace) if old else change._replace(outcome="created")
+        return _change_to_existing(change, manifest, old, again, replace) if old else change._replace(outcome="created")
     return change
 
 
@@ -100,5 +110,5 @@ def apply_manifests(api: Api, change: Change) -> Object:
         api.delete(change.replaces)
     if change.replaces or "name" not in change.body["metadata"]:
         return api.call("POST", change.path, change.body, _QUERY)
-    path = f"{change.path}/{_period(change.body['metadata']['name'])}"
+    path = f"{change.path}/{_path_segment(change.body['metadata']['name'])}"
     return api.call("PATCH", path, change.body, _QUERY | {"force": "true"}, patch_type="application/apply-patch+yaml")

@@ -1,10 +1,13 @@
-"""The link: the ConfigMap through which the operator and one target's coordinator talk. Each key has one writer."""
+"""The control channel: the ConfigMap through which the operator and one target's coordinator talk.
+
+Each key has one writer. A run carries the keys across an upgrade of the operator, so they never change.
+"""
 
 import json
 from contextlib import suppress
-from typing import Self
+from typing import Annotated, Self
 
-from pydantic import ValidationError
+from pydantic import Field, ValidationError
 
 from latbench.driver import Progress, RunConfig, TargetState
 from latbench.kube.api import Object
@@ -18,25 +21,29 @@ class Downtime(Data):
     """From a container's first crash under load until it was ready after its last, in Unix time."""
 
     how: Text
+    """How it crashed, such as its exit code."""
     start: float
     end: float | None = None
 
 
 class Replica(Data):
+    """One pod of the target."""
+
     uid: str | None = None
     """Absent once it no longer counts as a replica."""
-    deaths: int = 0
+    deaths: Annotated[int, Field(alias="deaths")] = 0
+    """How often its container has ended."""
     downtime: Downtime | None = None
 
 
 class ControlChannel(Data):
     benchmark: dict[str, str] | None = None
-    """Its name and uid."""
-    assignment: RunConfig | None = None
-    surroundings: TargetState | None = None
+    """The benchmark's name and uid."""
+    assignment: Annotated[RunConfig | None, Field(alias="assignment")] = None
+    surroundings: Annotated[TargetState | None, Field(alias="surroundings")] = None
     """Its arrival tells the coordinator that every load pod is ready."""
     setup: Setup | None = None
-    """The target's pods as the load found them. This and the next two are the operator's own notes."""
+    """The target's pods as the load began. Only the operator reads this and the next two."""
     seen: dict[str, Replica] = {}
     """By name, each pod that has served."""
     replicas: int = 0
@@ -49,15 +56,16 @@ class ControlChannel(Data):
     @classmethod
     def read(cls, config_map: Object) -> Self:
         """A key that does not parse counts as absent."""
-        link = cls()
+        channel = cls()
+        names_by_key = {field.alias or name: name for name, field in cls.model_fields.items()}
         for key, text in config_map.get("data", {}).items():
-            if key in cls.model_fields:
+            if name := names_by_key.get(key):
                 with suppress(ValidationError):
-                    setattr(link, key, getattr(cls.model_validate_json(f'{{"{key}": {text}}}'), key))
-        return link
+                    parsed = cls.model_validate_json(f'{{"{key}": {text}}}')
+                    setattr(channel, name, getattr(parsed, name))
+        return channel
 
     def content(self) -> Object:
         """The fields that were set, as a ConfigMap's content or a patch to it."""
-        return {
-            "data": {key: json.dumps(value) for key, value in self.stored().items() if key in self.model_fields_set}
-        }
+        values = self.model_dump(mode="json", exclude_none=True, include=self.model_fields_set)
+        return {"data": {key: json.dumps(value) for key, value in values.items()}}

@@ -10,8 +10,10 @@ from urllib.parse import urlsplit
 from pydantic.alias_generators import to_camel
 
 from latbench import __version__
+from latbench.engines import engines_with_metrics
 from latbench.kube.api import Api, ApiError, Object
 from latbench.kube.gpus import GPU_PRODUCT_LABELS, gpu_counts
+from latbench.result.formatting import counted
 from latbench.server_metrics.gpu import GPU_METRIC_NAMES
 from latbench.server_metrics.series import NAMES_BY_SIGNAL
 from latbench.spec.base import Model
@@ -37,7 +39,7 @@ OPERATOR_RIGHTS = {
     "roles.rbac.authorization.k8s.io": "create",
     "rolebindings.rbac.authorization.k8s.io": "create",
 }
-_FENCE_RIGHTS = {"networkpolicies.networking.k8s.io": "create"}
+_NETWORK_POLICY_RIGHTS = {"networkpolicies.networking.k8s.io": "create"}
 
 
 class Finding(NamedTuple):
@@ -48,7 +50,7 @@ class Finding(NamedTuple):
 
 
 def _absent_fields(crd: Object, spec: type[Model]) -> list[str]:
-    """Builds between releases share a version."""
+    """The fields that the CRD lacks. Its version cannot show them, as builds between releases share one."""
     known = crd["spec"]["versions"][0]["schema"]["openAPIV3Schema"]["properties"]["spec"]["properties"]
     return [field for field in map(to_camel, spec.model_fields) if field not in known]
 
@@ -76,7 +78,7 @@ def _settings(operator: Object) -> Object:
 
 
 def _operators(api: Api, namespace: str) -> list[Object]:
-    """Those that serve the namespace."""
+    """The operators' Deployments that serve the namespace."""
     found = api.find("Deployment", None, "app.kubernetes.io/name=latbench-operator")
     return [operator for operator in found if _settings(operator).get("namespace") in (None, "", namespace)]
 
@@ -88,68 +90,84 @@ def _operator(api: Api, namespace: str) -> Iterator[Finding]:
     if len(operators) > 1:
         yield Finding("warn", f"{len(operators)} serve namespace {namespace}", "uninstall all but one")
     for operator in operators:
-        home, name = operator["metadata"]["namespace"], operator["metadata"]["name"]
+        operator_namespace, name = operator["metadata"]["namespace"], operator["metadata"]["name"]
         if operator["status"].get("readyReplicas"):
-            yield Finding("ok", f"{home}/{name} is ready, with image {_settings(operator).get('image')}")
+            yield Finding("ok", f"{operator_namespace}/{name} is ready, with image {_settings(operator).get('image')}")
         else:
-            look = f"kubectl describe pods -n {home} -l app.kubernetes.io/name=latbench-operator"
-            yield Finding("fail", f"{home}/{name} has no ready pod", f"`{look}` says why")
+            command = f"kubectl describe pods -n {operator_namespace} -l app.kubernetes.io/name=latbench-operator"
+            yield Finding("fail", f"{operator_namespace}/{name} has no ready pod", f"`{command}` says why")
 
 
-def _lacking(api: Api, namespace: str, rights: dict[str, str], who: Object) -> str:
+def _missing_rights(api: Api, namespace: str, rights: dict[str, str], subject: Object) -> str:
+    """In words. An empty subject stands for whoever runs the command."""
+
     def allowed(verb: str, target: str) -> bool:
         name, _, subresource = target.partition("/")
         resource, _, group = name.partition(".")
-        wish = {"namespace": namespace, "verb": verb, "group": group, "resource": resource, "subresource": subresource}
-        path = f"/apis/authorization.k8s.io/v1/{'' if who else 'self'}subjectaccessreviews"
-        return bool(api.call("POST", path, {"spec": {"resourceAttributes": wish, **who}})["status"]["allowed"])
+        request = {
+            "namespace": namespace,
+            "verb": verb,
+            "group": group,
+            "resource": resource,
+            "subresource": subresource,
+        }
+        review = "subjectaccessreviews" if subject else "selfsubjectaccessreviews"
+        path = f"/apis/authorization.k8s.io/v1/{review}"
+        return bool(api.call("POST", path, {"spec": {"resourceAttributes": request, **subject}})["status"]["allowed"])
 
     denied = {target: [verb for verb in verbs.split() if not allowed(verb, target)] for target, verbs in rights.items()}
     return "; ".join(f"{', '.join(verbs)} {target}" for target, verbs in denied.items() if verbs)
 
 
 def _permissions(api: Api, namespace: str, operator: Object | None) -> Iterator[Finding]:
-    if lacking := _lacking(api, namespace, USER_RIGHTS, {}):
+    if missing := _missing_rights(api, namespace, USER_RIGHTS, {}):
         fix = f"ask for: kubectl create rolebinding NAME -n {namespace} --clusterrole edit --user YOU"
-        yield Finding("fail", f"in {namespace}, you cannot {lacking}", fix)
+        yield Finding("fail", f"in {namespace}, you cannot {missing}", fix)
     else:
         yield Finding("ok", f"you can run benchmarks in {namespace} and read their results")
     if not operator:
         return
-    home, account = operator["metadata"]["namespace"], operator["spec"]["template"]["spec"].get("serviceAccountName")
-    groups = ["system:authenticated", "system:serviceaccounts", f"system:serviceaccounts:{home}"]
-    who = {"user": f"system:serviceaccount:{home}:{account}", "groups": groups}
-    rights = OPERATOR_RIGHTS | (_FENCE_RIGHTS if _settings(operator).get("networkPolicy") else {})
-    if lacking := _lacking(api, namespace, rights, who):
-        yield Finding("fail", f"in {namespace}, the operator cannot {lacking}", "`helm upgrade` restores its roles")
-    elif _lacking(api, "", {"nodes": "get"}, who):
+    operator_namespace = operator["metadata"]["namespace"]
+    account = operator["spec"]["template"]["spec"].get("serviceAccountName")
+    groups = ["system:authenticated", "system:serviceaccounts", f"system:serviceaccounts:{operator_namespace}"]
+    subject = {"user": f"system:serviceaccount:{operator_namespace}:{account}", "groups": groups}
+    rights = OPERATOR_RIGHTS | (_NETWORK_POLICY_RIGHTS if _settings(operator).get("networkPolicy") else {})
+    if missing := _missing_rights(api, namespace, rights, subject):
+        yield Finding("fail", f"in {namespace}, the operator cannot {missing}", "`helm upgrade` restores its roles")
+    elif _missing_rights(api, "", {"nodes": "get"}, subject):
         yield Finding("warn", "the operator cannot get nodes, so results name no GPU", "set rbac.readNodes to true")
     else:
         yield Finding("ok", "the operator has all that it needs")
 
 
-def _proxy_path(api: Api, url: str, home: str) -> str | None:
-    """The API server's way to a URL that names a Service."""
+def _proxy_path(api: Api, url: str, operator_namespace: str) -> str | None:
+    """The path at which the API server forwards queries to the URL. None unless the URL names a Service."""
     parts = urlsplit(url)
-    named = re.fullmatch(r"([-a-z0-9]+)(?:\.([-a-z0-9]+)(\.svc(?:\..*)?)?)?", parts.hostname or "")
-    if not named or (named[2] and not named[3] and not api.get("Namespace", None, named[2])):
+    match = re.fullmatch(r"([-a-z0-9]+)(?:\.([-a-z0-9]+)(\.svc(?:\..*)?)?)?", parts.hostname or "")
+    if not match:
         return None
-    service = f"{parts.scheme}:{named[1]}:{parts.port or (443 if parts.scheme == 'https' else 80)}"
-    return f"/api/v1/namespaces/{named[2] or home}/services/{service}/proxy{parts.path.rstrip('/')}/api/v1/query"
+    name, namespace, svc_suffix = match.groups()
+    # Without .svc, a name with one dot may also be a host outside the cluster.
+    if namespace and not svc_suffix and not api.get("Namespace", None, namespace):
+        return None
+    port = parts.port or (443 if parts.scheme == "https" else 80)
+    service = f"/api/v1/namespaces/{namespace or operator_namespace}/services/{parts.scheme}:{name}:{port}"
+    return f"{service}/proxy{parts.path.rstrip('/')}/api/v1/query"
 
 
-def _series(count: Callable[[str], int]) -> Iterator[Finding]:
-    served = f'__name__=~"{"|".join(NAMES_BY_SIGNAL["running"])}"'
-    if pods := count(f'count by (namespace, pod) ({{{served},namespace!="",pod!=""}})'):
-        yield Finding("ok", f"vLLM series from {pods} pod{'s' * (pods > 1)}")
-    elif count(f"{{{served}}}"):
-        yield Finding("warn", "its vLLM series lack a namespace or pod label", "scrape them with a PodMonitor")
+def _series_findings(count: Callable[[str], int]) -> Iterator[Finding]:
+    server_series = f'__name__=~"{"|".join(NAMES_BY_SIGNAL["running"])}"'
+    if pods := count(f'count by (namespace, pod) ({{{server_series},namespace!="",pod!=""}})'):
+        yield Finding("ok", f"server series from {counted(pods, 'pod')}")
+    elif count(f"{{{server_series}}}"):
+        yield Finding("warn", "its server series lack a namespace or pod label", "scrape them with a PodMonitor")
     else:
-        yield Finding("warn", "no vLLM series", "if vLLM is running, scrape its /metrics with a PodMonitor")
-    read = f'__name__=~"{"|".join(GPU_METRIC_NAMES)}"'
-    if count(f'{{{read},exported_pod!=""}} or {{{read},pod!="",pod!~".*dcgm.*"}}'):
+        fix = "if a server is running, scrape its /metrics with a PodMonitor"
+        yield Finding("warn", f"no series of {engines_with_metrics()}", fix)
+    gpu_series = f'__name__=~"{"|".join(GPU_METRIC_NAMES)}"'
+    if count(f'{{{gpu_series},exported_pod!=""}} or {{{gpu_series},pod!="",pod!~".*dcgm.*"}}'):
         yield Finding("ok", "DCGM series that name the pods on the GPUs")
-    elif count(f"{{{read}}}"):
+    elif count(f"{{{gpu_series}}}"):
         fix = "if a pod holds a GPU, set DCGM_EXPORTER_KUBERNETES=true on the exporter"
         yield Finding("warn", "no DCGM series names a pod on a GPU", fix)
     else:
@@ -174,7 +192,7 @@ def _prometheus(api: Api, operator: Object | None) -> Iterator[Finding]:
         return int(rows[0]["value"][1]) if rows else 0
 
     try:
-        findings = list(_series(count))
+        findings = list(_series_findings(count))
     except (ApiError, LookupError) as error:
         if isinstance(error, ApiError) and error.status == 403:
             raise
@@ -188,7 +206,7 @@ def _prometheus(api: Api, operator: Object | None) -> Iterator[Finding]:
 
 def _gpu_pools(api: Api) -> Iterator[Finding]:
     pools: dict[str, list[int]] = {}
-    plain = 0
+    nodes_without_gpus = 0
     for node in api.find("Node", None):
         labels, resources = node["metadata"].get("labels", {}), node["status"].get("allocatable", {})
         gpus = sum(gpu_counts(resources).values())
@@ -196,18 +214,18 @@ def _gpu_pools(api: Api) -> Iterator[Finding]:
         if gpus or selector:
             pools.setdefault(selector, []).append(gpus)
         else:
-            plain += 1
-    for selector, nodes in sorted(pools.items()):
-        size = f"{sum(nodes)} GPU{'s' * (sum(nodes) != 1)} on {len(nodes)} node{'s' * (len(nodes) > 1)}"
+            nodes_without_gpus += 1
+    for selector, gpus_by_node in sorted(pools.items()):
+        size = f"{counted(sum(gpus_by_node), 'GPU')} on {counted(len(gpus_by_node), 'node')}"
         if not selector:
             yield Finding("warn", f"{size} with no label for the product", "install NVIDIA's GPU Feature Discovery")
-        elif not sum(nodes):
+        elif not sum(gpus_by_node):
             yield Finding("warn", f"{selector}: {size}", "check the device plugin on those nodes")
         else:
             yield Finding("ok", f"{selector}: {size}")
     if not pools:
-        yield Finding("warn", "none found", "vllm targets need one, unless an autoscaler adds it on demand")
-    elif not plain:
+        yield Finding("warn", "none found", "managed servers need one, unless an autoscaler adds it on demand")
+    elif not nodes_without_gpus:
         fix = "add a node without GPUs, or set a node affinity in loadPods.podTemplate"
         yield Finding("warn", "every node has GPUs, and load pods stay off those", fix)
 
@@ -215,10 +233,8 @@ def _gpu_pools(api: Api) -> Iterator[Finding]:
 def examine(api: Api, namespace: str) -> Iterator[tuple[str, Finding]]:
     """Findings by topic. Raises ApiError only if the API server is of no use at all."""
     api.call("GET", "/api")
-    yield (
-        "Cluster",
-        Finding("ok", f"Kubernetes {api.call('GET', '/version')['gitVersion']} at {api.configuration.host}"),
-    )
+    version = api.call("GET", "/version")["gitVersion"]
+    yield "Cluster", Finding("ok", f"Kubernetes {version} at {api.configuration.host}")
     try:
         operator = next(iter(_operators(api, namespace)), None)
     except ApiError:

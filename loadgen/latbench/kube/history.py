@@ -18,7 +18,7 @@ ACCEPT = f"{GROUP}/accept"
 RUN_NOW = f"{GROUP}/run-now"
 _MAX_REQUEST_CHARACTERS = 100
 _KEY = "history.json.xz"
-_TRIES = 5
+_MAX_TRIES = 5
 HISTORY_THREAD = ThreadPoolExecutor(1)
 """The operator does all work on a whole history here. The largest takes 50 MB, which malloc keeps for each thread."""
 
@@ -55,20 +55,23 @@ def change_history(
 ) -> tuple[History, str | None]:
     """Stores the changed history, starting again if someone else wrote it meanwhile. Returns it with its version."""
     metadata = {"name": history_name(schedule), "namespace": namespace, "labels": {f"{GROUP}/history": schedule}}
-    for _ in range(_TRIES):
+    for _ in range(_MAX_TRIES):
         stored = api.get("ConfigMap", namespace, history_name(schedule))
         old = _unpacked(stored)
-        if (new := change(old)) == old:
+        new = change(old)
+        if new == old:
             return old, _version(stored)
-        if not (packed := pack_history(new := retained_history(new))):
+        new = retained_history(new)
+        packed = pack_history(new)
+        if not packed:
             raise BadInput(f"the history of {schedule} would outgrow its ConfigMap; export it, then delete that")
         content = {"binaryData": {_KEY: base64.b64encode(packed).decode()}}
         try:
             if stored:
-                guard = {"metadata": {"resourceVersion": _version(stored)}}
-                return new, _version(api.patch("ConfigMap", namespace, history_name(schedule), guard | content))
-            if made := api.create({"kind": "ConfigMap", "metadata": metadata, **content}):
-                return new, _version(made)
+                unchanged = {"metadata": {"resourceVersion": _version(stored)}}
+                return new, _version(api.patch("ConfigMap", namespace, history_name(schedule), unchanged | content))
+            if created := api.create({"kind": "ConfigMap", "metadata": metadata, **content}):
+                return new, _version(created)
         except ApiError as error:
             if error.status != 409:
                 raise

@@ -1,4 +1,4 @@
-"""A coordinator's site that also archives the per-request records, which exist nowhere else."""
+"""A coordinator's driver that also archives the per-request records, which exist nowhere else."""
 
 import os
 import tempfile
@@ -8,15 +8,16 @@ from latbench.analysis.group_run import GroupRun
 from latbench.archive import FOLDER_VARIABLE, SECRET_VARIABLE, UploadFailed, upload
 from latbench.driver import Measurements
 from latbench.kube.driver import ConfigMapDriver
+from latbench.reasons import ProblemKind
 from latbench.report.records import append_records
 from latbench.result.stage import Problem
 
-NOT_ARCHIVED = "RecordsNotArchived"
+NOT_ARCHIVED = ProblemKind.RECORDS_NOT_ARCHIVED
 
 
-def _noting(measurements: Measurements, why: str) -> Measurements:
+def _with_failure_note(measurements: Measurements, why: str) -> Measurements:
     target = measurements.target
-    note = Problem(kind=NOT_ARCHIVED, effect="Note", message=f"the records of {target.name} were not archived: {why}")
+    note = Problem.of(ProblemKind.RECORDS_NOT_ARCHIVED, f"the records of {target.name} were not archived: {why}")
     return measurements.model_copy(update={"target": target.model_copy(update={"problems": [*target.problems, note]})})
 
 
@@ -32,15 +33,17 @@ class RecordArchivingDriver(ConfigMapDriver):
             self._failure = f"the pod could not hold them ({error.strerror})"
 
     def save(self, measurements: Measurements) -> None:
-        if FOLDER_VARIABLE not in os.environ or not (self._file or measurements.target.stages):
-            return super().save(measurements)
-        # Saved first, and with the bad news, so that both stand if this pod goes before the upload is through.
-        self.store(_noting(measurements, "the coordinator ended before it had uploaded them"))
+        has_records = self._file or measurements.target.stages
+        if FOLDER_VARIABLE not in os.environ or not has_records:
+            super().save(measurements)
+            return
+        # Stored first with a note of failure, which stands if this pod ends before the upload does.
+        self.store(_with_failure_note(measurements, "the coordinator ended before it had uploaded them"))
         if not measurements.finished:
-            return None
+            return
         try:
             if self._file and not self._failure:
                 upload([self._file], os.environ[FOLDER_VARIABLE], os.environ.get(SECRET_VARIABLE))
         except UploadFailed as error:
             self._failure = str(error)
-        return super().save(_noting(measurements, self._failure) if self._failure else measurements)
+        super().save(_with_failure_note(measurements, self._failure) if self._failure else measurements)
