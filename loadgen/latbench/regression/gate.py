@@ -58,9 +58,7 @@ def _findings(
     run: RunRecord, to_judge: list[StageToJudge], history: History, spec: BenchmarkSpec, settings: Gate
 ) -> list[Finding]:
     findings = judge(run, without_moved_figures(history, run, to_judge, spec), settings)
-    estimated = {
-        (current.metrics.target, current.metrics.stage, figure) for current in to_judge for figure in current.estimates
-    }
+    estimated = {(*current.metrics.place, figure) for current in to_judge for figure in current.estimates}
     for finding in findings:
         # An estimate leaves out the failures, which would pass for a speed-up.
         if finding.outcome == "Improved" and (finding.target, finding.stage, finding.figure) in estimated:
@@ -87,7 +85,7 @@ def _sentences(findings: list[Finding], changes: list[Change], outcome: str) -> 
 
 def _review(result: Result, history: History, settings: Gate, required: bool) -> Review:
     spec = BenchmarkSpec.model_validate(result.spec)
-    # A run that is in the history already is not its target_changes baseline.
+    # A run that is in the history already is not its own baseline.
     others = [run for run in history.runs if run.key != (result.finished_at, result.name)]
     history = History(runs=others).with_target_renamed([target.name for target in result.targets])
     to_judge = [_with_stand_ins(current, history, settings) for current in stages_to_judge(result, spec)]
@@ -118,7 +116,7 @@ def _compare(review: Review) -> Regression:
     with_changes = f", with {', '.join(dict.fromkeys(map(describe_change, changes)))}" if changes else ""
     headlines = reasons or improvements or [f"No regression in {counted(len(findings), 'figure')}{with_changes}"]
     regression = Regression(
-        outcome="Improved" if improvements else "Unchanged",
+        outcome="Unchanged",
         summary=headlines[0],
         reasons=reasons,
         notes=improvements + notes,
@@ -130,6 +128,8 @@ def _compare(review: Review) -> Regression:
         regression.outcome = "Regressed"
     elif unjudged:
         regression.outcome = "Incomplete" if findings else "NotCompared"
+    elif improvements:
+        regression.outcome = "Improved"
     return regression
 
 
@@ -152,7 +152,8 @@ def _apply_to_verdict(result: Result, regression: Regression, required: bool) ->
     update: dict[str, object] = {}
     if verdict.passed and regression.outcome == "NotCompared" and (required or regression.unjudged):
         if not regression.reasons:
-            regression.reasons, regression.notes = regression.notes or [regression.summary], []
+            regression.reasons = regression.notes or [regression.summary]
+            regression.notes = []
         update = {"passed": False, "phase": "Error", "reason": VerdictReason.NOTHING_COMPARED}
     elif verdict.passed and regression.outcome == "Incomplete":
         update = {"passed": False, "phase": "Error", "reason": VerdictReason.COMPARISON_INCOMPLETE}

@@ -1,6 +1,6 @@
 """What is kept of each run, and the file that holds it.
 
-A figure is named by a key such as `ttft.p95` or `throughput`. The current before the dot is its metric.
+A figure is named by a key such as `ttft.p95` or `throughput`. The part before the dot is its metric.
 """
 
 from datetime import datetime

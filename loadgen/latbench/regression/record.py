@@ -41,7 +41,8 @@ def run_record_of(result: Result) -> RunRecord:
     verdict, regression = result.verdict, result.regression
     unjudged = (regression.unjudged or []) if regression else []
     # A run whose baseline could not be read was not judged at all, so its figures must not join that baseline.
-    run = record_of_stages(result, []) if verdict.phase == "Error" and not unjudged else record_before_gate(result)
+    was_judged = verdict.phase != "Error" or unjudged
+    run = record_before_gate(result) if was_judged else record_of_stages(result, [])
     for each in unjudged:
         run.unjudged.setdefault(each.target, {}).setdefault(each.stage, []).extend(each.figures)
     causes = [] if verdict.passed else verdict.reasons[:1]

@@ -34,6 +34,8 @@ _NO_EARLIER_RUN = "there is no earlier valid run"
 
 
 class Cause(NamedTuple):
+    """Why some figures were not judged."""
+
     text: str
     blocks_pass: bool
 
@@ -56,9 +58,9 @@ class Review:
     def dropped_stages(self) -> list[str]:
         """The stages of the last run that the spec no longer asks to judge."""
         last = self.history.last_gated
-        current = {current.metrics.place for current in self.to_judge}
+        places = {current.metrics.place for current in self.to_judge}
         stages = last.stages if last else []
-        return [f"{old.target}/{old.stage}" for old in stages if old.place not in current]
+        return [f"{old.target}/{old.stage}" for old in stages if old.place not in places]
 
 
 def _was_waived(figure: str, metrics: StageMetrics, history: History) -> bool:
@@ -101,9 +103,9 @@ def _describe_changed(
 
 
 def _is_worse_than_before(review: Review, metrics: StageMetrics, old: StageMetrics) -> bool:
-    as_before = review.run.model_copy(
-        update={"stages": [metrics.model_copy(update={"comparison_key": old.comparison_key})]}
-    )
+    """Whether the stage would have regressed if its conditions had not changed."""
+    under_old_conditions = metrics.model_copy(update={"comparison_key": old.comparison_key})
+    as_before = review.run.model_copy(update={"stages": [under_old_conditions]})
     return any(finding.outcome == "Regressed" for finding in judge(as_before, review.history, review.settings))
 
 
@@ -114,27 +116,29 @@ def _cause_of_new_conditions(
     text = _describe_changed(review, current.metrics, old_run, old, changed)
     if review.required:
         # New objectives leave a stage's other figures to be compared, but a search has no other.
-        return Cause(text, changed != ["objectives"] or current.target.capacity is not None)
+        return Cause(text, blocks_pass=changed != ["objectives"] or current.target.capacity is not None)
     target = current.metrics.target
     # Another release can record the same spec differently, so across one a change may not be an edit.
     is_edit = SPEC_CONDITIONS.intersection(changed) and method_of(old_run, target) == method_of(review.run, target)
     if is_edit or changed == ["objectives"] or spec_names_another_server(target, old_run, review.run):
-        return Cause(text, False)
+        return Cause(text, blocks_pass=False)
     if current.why_unusable:
-        return Cause(current.why_unusable, True)
+        return Cause(current.why_unusable, blocks_pass=True)
     if _is_worse_than_before(review, current.metrics, old):
-        return Cause(f"{text}, and the stage is worse than it was before that", True)
-    return Cause(text, False)
+        return Cause(f"{text}, and the stage is worse than it was before that", blocks_pass=True)
+    return Cause(text, blocks_pass=False)
 
 
 def _cause_of_no_baseline(review: Review, current: StageToJudge, earlier: StageHistory) -> Cause:
     metrics = current.metrics
     if review.required and not earlier:
         if any(metrics.stage in run.unjudged.get(metrics.target, {}) for run in review.history.runs):
-            return Cause("the baseline's own measurement of it cannot be compared; measure that again", True)
+            return Cause(
+                "the baseline's own measurement of it cannot be compared; measure that again", blocks_pass=True
+            )
         if dropped := review.dropped_stages():
-            return Cause(f"the baseline has {listed(dropped)} in its place", True)
-    return Cause(_NO_EARLIER_RUN, False)
+            return Cause(f"the baseline has {listed(dropped)} in its place", blocks_pass=True)
+    return Cause(_NO_EARLIER_RUN, blocks_pass=False)
 
 
 def _known_figures(current: StageToJudge, earlier: StageHistory) -> list[str]:
@@ -162,7 +166,9 @@ def _figures_by_cause(review: Review, current: StageToJudge) -> dict[Cause, list
         usable = [(run, old) for run, old in earlier if figure in old.values and run.may_be_baseline(old, figure)]
         changed = differences(usable[-1][1], metrics, figure) if usable else []
         if baseline_of(figure, metrics, earlier).level:
-            cause = Cause(METHOD_CHANGED if figure in metrics.values else _why_missing(figure, current), True)
+            cause = Cause(
+                METHOD_CHANGED if figure in metrics.values else _why_missing(figure, current), blocks_pass=True
+            )
         elif changed and (current.why_unusable or figure in metrics.values):
             if tuple(changed) not in causes_by_change:
                 causes_by_change[tuple(changed)] = _cause_of_new_conditions(review, current, *usable[-1], changed)
