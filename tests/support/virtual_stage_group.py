@@ -4,12 +4,11 @@ import math
 from array import array
 from collections import Counter
 
-from latbench.analysis.abort import AbortMonitor
+from latbench.analysis.abort import AbortMonitor, QueueGauge
 from latbench.analysis.group_run import GroupRun
 from latbench.analysis.pacing import Pacer
-from latbench.analysis.queueing import QueueGauge, open_age_s
 from latbench.analysis.record_store import RecordStore
-from latbench.analysis.records import SentRequest, pack, pack_token_times
+from latbench.analysis.records import SentRequest, open_age_s, pack, pack_token_times
 from latbench.analysis.stage import analyse
 from latbench.manifest.reader import parse_spec
 from latbench.plan.commands import WorkerConfig
@@ -36,7 +35,8 @@ class VirtualStageGroup:
         )
         self.stage_group, self.record_store = self.group_run.stage_group, self.group_run.record_store
         self.scheduler = Scheduler(self.stage_group, WorkerConfig(0, 1, [], False))
-        self.pacer, self.lookout = Pacer(self.group_run), AbortMonitor(self.spec.load.abort_when, self.record_store)
+        self.pacer = Pacer(self.group_run)
+        self.abort_monitor = AbortMonitor(self.spec.load.abort_when, self.record_store)
         self.gauge, self.engine = QueueGauge(self.stage_group.queue_timeout_s), Engine(hardware)
         self.silent_s, self.silent = silent_s, []
         self.sent_requests, self.ended, self.open, self.problems = {}, [], Counter(), []
@@ -97,7 +97,7 @@ class VirtualStageGroup:
         elif not self.problems:
             if self.pacer.update(now_s):
                 self.scheduler.retime(self.stage_group.ends_s)
-            if problem := self.lookout.check(now_s, open_ended=False):
+            if problem := self.abort_monitor.check(now_s, open_ended=False):
                 self.problems, self.group_run.stopped_s = [problem], now_s
                 self.scheduler.close()
 

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from latbench.analysis.queueing import QueueGauge
+from latbench.analysis.abort import QueueGauge
 from latbench.result.run import Setup, TargetResult
 from latbench.simulator.batching import Hardware
 from latbench.verdict.build import build_result
@@ -202,12 +202,12 @@ def test_a_ramp_past_the_server_s_limit_counts_only_what_was_finished():
     assert stage.requests_per_second == pytest.approx((75 + 140) / 30, rel=0.03)
 
 
-@pytest.mark.parametrize(("answered_kind", "stuck"), [(0, 0), (1, 1)])
-def test_a_request_is_queued_only_while_no_later_one_of_its_class_has_been_answered(answered_kind, stuck):
-    def sent_request(kind, start_s, times):
+@pytest.mark.parametrize(("answered_class", "stuck"), [(0, 0), (1, 1)])
+def test_a_request_is_queued_only_while_no_later_one_of_its_class_has_been_answered(answered_class, stuck):
+    def sent_request(class_index, start_s, times):
         return SimpleNamespace(
-            request=SimpleNamespace(kind=kind), start_s=start_s, reply=SimpleNamespace(times=times, start_ns=0)
+            request=SimpleNamespace(class_index=class_index), start_s=start_s, reply=SimpleNamespace(times=times, start_ns=0)
         )
 
-    in_flight = [sent_request(0, 1, []), sent_request(answered_kind, 25, [10**9])]
+    in_flight = [sent_request(0, 1, []), sent_request(answered_class, 25, [10**9])]
     assert QueueGauge(queue_timeout_s=20).count_stuck([sent_request(0, 0, [10**9])], in_flight, now_s=30) == stuck

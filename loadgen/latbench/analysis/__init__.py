@@ -1,1 +1,1 @@
-"""From request records to the figures of a stage, and whether they can be trusted."""
+"""Turns the workers' request records into a stage's figures, and checks whether those can be trusted."""

@@ -1,4 +1,4 @@
-"""The definition of each figure, over any set of request records."""
+"""Computes latencies, lengths and the outcomes of objectives over any set of request records."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -8,31 +8,35 @@ from numpy.typing import NDArray
 
 from latbench.analysis.percentiles import Sample, rank_of
 from latbench.analysis.records import Records
+from latbench.latency import LATENCIES, METRICS, Metric
+from latbench.reasons import ProblemKind
 from latbench.result.stage import Figures, Lengths, ObjectiveOutcome, Requests
-from latbench.spec.objective import METRICS, Metric, Objective, samples_needed
+from latbench.spec.objective import Objective, samples_needed
+
+UNMEASURED_WHEN_BUFFERED = [row.key for row in LATENCIES.values() if ProblemKind.STREAM_BUFFERED in row.unmeasured_by]
 
 
 def latencies_ms(records: Records, metric: Metric) -> NDArray[np.float64]:
-    """One value a request, NaN where it has none. Not for ITL, which is pooled."""
-    return records[f"{metric}_ms"].astype(np.float64)
+    """One value a request, NaN where it has none. Not for a pooled metric."""
+    return records[LATENCIES[metric].column].astype(np.float64)
 
 
-def _exempt(records: Records, metric: Metric) -> NDArray[np.bool_]:
-    """A reply of one token has no decoding to be slow at."""
+def _is_exempt(records: Records, metric: Metric) -> NDArray[np.bool_]:
+    """Which requests an objective leaves out. A reply of one token has no decoding that could be slow."""
     has_one_token = (records["output_tokens"] == 1) & (records["events"] == 1)
-    return np.asarray(records["ok"] & has_one_token & (metric == "tpot"))
+    return np.asarray(records["ok"] & has_one_token & LATENCIES[metric].exempts_one_token_replies)
 
 
 def good(records: Records, objectives: Sequence[Objective]) -> NDArray[np.bool_]:
     """Which requests succeeded within every objective's limit."""
-    passed = records["ok"].copy()
+    is_good = records["ok"].copy()
     for goal in objectives:
-        if goal.metric != "itl":
-            passed &= (latencies_ms(records, goal.metric) <= goal.max.ms) | _exempt(records, goal.metric)
-    return passed
+        if not LATENCIES[goal.metric].is_pooled:
+            is_good &= (latencies_ms(records, goal.metric) <= goal.max.ms) | _is_exempt(records, goal.metric)
+    return is_good
 
 
-def judge_objective(objective: Objective, sample: Sample, count: int) -> ObjectiveOutcome:
+def _objective_outcome(objective: Objective, sample: Sample, count: int) -> ObjectiveOutcome:
     """Of `count` requests, those that are not in the sample rank as slower than any limit."""
     within, rank = sample.within(objective.max.ms), rank_of(objective.percentile, count)
     return ObjectiveOutcome(
@@ -50,19 +54,27 @@ def judge_objective(objective: Objective, sample: Sample, count: int) -> Objecti
 def _lengths(counted: NDArray[Any], planned: NDArray[Any], hidden: NDArray[Any] | None = None) -> Lengths | None:
     if not counted.any():
         return None
-    known = counted > 0
-    planned_mean = planned[known].mean() if planned[known].all() else None
-    hidden_mean = hidden[known].mean() if hidden is not None and hidden.any() else None
+    is_known = counted > 0
     return Lengths(
         total=int(counted.sum(dtype=np.int64)),
-        mean=counted[known].mean(),
-        planned_mean=planned_mean,
-        hidden_mean=hidden_mean,
+        mean=counted[is_known].mean(),
+        planned_mean=planned[is_known].mean() if planned[is_known].all() else None,
+        hidden_mean=hidden[is_known].mean() if hidden is not None and hidden.any() else None,
     )
 
 
 def _cache_hit_rate(cached: NDArray[Any], prompt: NDArray[Any]) -> float | None:
-    return float(cached.clip(0, prompt).sum(dtype=np.int64) / prompt.sum(dtype=np.int64)) if prompt.any() else None
+    if not prompt.any():
+        return None
+    return float(cached.clip(0, prompt).sum(dtype=np.int64) / prompt.sum(dtype=np.int64))
+
+
+def _sample(successes: Records, gaps_ms: Sample | None, metric: Metric) -> Sample:
+    if gaps_ms is None and metric in UNMEASURED_WHEN_BUFFERED:
+        return Sample(np.zeros(0))
+    if gaps_ms is not None and LATENCIES[metric].is_pooled:
+        return gaps_ms
+    return Sample(latencies_ms(successes, metric))
 
 
 def summarise(
@@ -73,24 +85,28 @@ def summarise(
     objectives: Sequence[Objective] = (),
     detailed: bool = False,
 ) -> Figures:
-    """Without `gaps_ms` the stream was buffered, and has no decoding speed."""
-    ok = records[records["ok"]]
-    samples: dict[Metric, Sample] = {metric: Sample(latencies_ms(ok, metric)) for metric in METRICS if metric != "itl"}
-    samples["itl"] = gaps_ms or Sample(np.zeros(0))
-    if gaps_ms is None:
-        samples["tpot"] = samples["itl"]
-    planned = len(records) + unsent
+    """`gaps_ms` is None if the stream was buffered. The `unsent` requests count as slow in the objectives."""
+    successes = records[records["ok"]]
+    samples = {metric: _sample(successes, gaps_ms, metric) for metric in METRICS}
+    sent, succeeded = len(records), len(successes)
+    planned = sent + unsent
 
-    def judged_over(metric: Metric) -> int:
-        return samples["itl"].count if metric == "itl" else planned - int(_exempt(records, metric).sum())
+    def judged_count(metric: Metric) -> int:
+        if LATENCIES[metric].is_pooled:
+            return samples[metric].count
+        return planned - int(_is_exempt(records, metric).sum())
 
+    prompt_tokens, cached_tokens = successes["prompt_tokens"], successes["cached_tokens"]
+    reports_cache_hits = (cached_tokens >= 0).any()
     return Figures(
         name=name,
-        requests=Requests(planned=planned, sent=len(records), succeeded=len(ok), failed=len(records) - len(ok)),
-        objectives=[judge_objective(goal, samples[goal.metric], judged_over(goal.metric)) for goal in objectives],
-        **{f"{metric}_ms": sample.summary(detailed) for metric, sample in samples.items()},
-        prompt_tokens=_lengths(ok["prompt_tokens"], ok["planned_prompt_tokens"]),
-        output_tokens=_lengths(ok["output_tokens"], ok["planned_output_tokens"], ok["hidden_tokens"]),
-        planned_cache_hit_rate=_cache_hit_rate(ok["reusable_tokens"], ok["prompt_tokens"]),
-        cache_hit_rate=_cache_hit_rate(ok["cached_tokens"], ok["prompt_tokens"] * (ok["cached_tokens"] >= 0).any()),
+        requests=Requests(planned=planned, sent=sent, succeeded=succeeded, failed=sent - succeeded),
+        objectives=[_objective_outcome(goal, samples[goal.metric], judged_count(goal.metric)) for goal in objectives],
+        **{LATENCIES[metric].column: sample.summary(detailed) for metric, sample in samples.items()},
+        prompt_tokens=_lengths(prompt_tokens, successes["planned_prompt_tokens"]),
+        output_tokens=_lengths(
+            successes["output_tokens"], successes["planned_output_tokens"], successes["hidden_tokens"]
+        ),
+        planned_cache_hit_rate=_cache_hit_rate(successes["reusable_tokens"], prompt_tokens),
+        cache_hit_rate=_cache_hit_rate(cached_tokens, prompt_tokens) if reports_cache_hits else None,
     )

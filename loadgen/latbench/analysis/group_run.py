@@ -1,4 +1,4 @@
-"""A stage group with its records: what every stage's result is made from."""
+"""One run of a stage group, with the records from which each stage's result is made."""
 
 from dataclasses import dataclass, field
 
@@ -12,10 +12,13 @@ from latbench.result.run import Tally
 from latbench.spec.benchmark import BenchmarkSpec
 from latbench.spec.load import Stage
 
+WARMUP = 0
+"""The number of the period that is the warm-up."""
+
 
 @dataclass
 class GroupRun:
-    """A stage group, and what came of it. Period 0 is the warm-up, and period n is the nth stage."""
+    """Its periods are numbered: 0 is the warm-up, n is the nth stage, and the cool-down follows the last stage."""
 
     spec: BenchmarkSpec
     stages: list[Stage]
@@ -26,15 +29,21 @@ class GroupRun:
     origin: float = 0
     """Unix time at which the stage group began."""
     stopped_s: float = float("inf")
+    """When latbench stopped the load early, in seconds from the origin."""
     still_slowing: bool = False
     """Whether the warm-up reached its limit while replies were still getting slower."""
     sampling_error: float = 0
     """How far median TPOT and throughput may be off, as a share, where latbench chose the stage's length."""
     discarded_segments: set[int] = field(default_factory=set)
-    """Those that were invalid, and are measured again."""
+    """The periods whose requests are in no result, as when a stage was invalid and is measured again."""
     cache_block_tokens: int = 1
+    """The size of a block in the server's prefix cache."""
     replicas: list[tuple[float, int]] = field(default_factory=list)
     """Each change in the number of ready pods, with its Unix time."""
+
+    @property
+    def cooldown_number(self) -> int:
+        return len(self.stages) + 1
 
 
 def has_failed(records: Records) -> NDArray[np.bool_]:
@@ -53,5 +62,5 @@ def tally(records: Records) -> Tally:
 
 
 def ends_s(records: Records) -> NDArray[np.float64]:
-    """When each request ended, from the start of the stage group."""
+    """When each request ended, in seconds from the start of the stage group."""
     return np.asarray(records["start_s"] + records["took_ms"] / 1e3)

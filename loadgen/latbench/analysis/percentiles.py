@@ -25,17 +25,19 @@ def bounding_ranks(percentile: float, count: int) -> tuple[int, int]:
     The number of samples under it is binomial. A rank outside 1..count means too few samples for that bound.
     """
     share = percentile / 100
-    reach = 8 * math.sqrt(count * share * (1 - share)) + 16
-    under = np.arange(max(0, int(count * share - reach)), min(count, int(count * share + reach)) + 1)
-    steps = np.log((count - under[:-1]) / (under[:-1] + 1) * share / (1 - share))
-    weights = np.concatenate([[0], np.cumsum(steps)])
-    at_most = np.cumsum(np.exp(weights - weights.max()))
-    low, high = under[np.searchsorted(at_most / at_most[-1], [CONFIDENCE_RISK, 1 - CONFIDENCE_RISK])]
+    # Only the counts within eight standard deviations of the mean have any probability worth summing.
+    margin = 8 * math.sqrt(count * share * (1 - share)) + 16
+    counts_under = np.arange(max(0, int(count * share - margin)), min(count, int(count * share + margin)) + 1)
+    # Each probability is found from the one before it, in logarithms so that nothing overflows.
+    log_ratios = np.log((count - counts_under[:-1]) / (counts_under[:-1] + 1) * share / (1 - share))
+    log_weights = np.concatenate([[0], np.cumsum(log_ratios)])
+    cumulative = np.cumsum(np.exp(log_weights - log_weights.max()))
+    low, high = counts_under[np.searchsorted(cumulative / cumulative[-1], [CONFIDENCE_RISK, 1 - CONFIDENCE_RISK])]
     return int(low), int(high) + 1
 
 
 class Sample:
-    """Raw values, of which NaNs are dropped, or a histogram's rising values with their counts."""
+    """The measured values of one metric: raw, with NaNs dropped, or a histogram's rising values with their counts."""
 
     def __init__(self, values: NDArray[Any], counts: NDArray[np.float64] | None = None) -> None:
         self.values = np.sort(values[~np.isnan(values)]).astype(np.float64)
@@ -46,14 +48,16 @@ class Sample:
     def at_rank(self, rank: int) -> float | None:
         if not 1 <= rank <= self.count:
             return None
-        return float(self.values[rank - 1 if self._ranks is None else np.searchsorted(self._ranks, rank)])
+        index = rank - 1 if self._ranks is None else np.searchsorted(self._ranks, rank)
+        return float(self.values[index])
 
     def percentile(self, percentile: float) -> float | None:
         return self.at_rank(rank_of(percentile, self.count))
 
     def within(self, limit: float) -> int:
-        places = int(np.searchsorted(self.values, limit, "right"))
-        return places if self._counts is None else int(self._counts[:places].sum())
+        """How many values are at most `limit`."""
+        end = int(np.searchsorted(self.values, limit, "right"))
+        return end if self._counts is None else int(self._counts[:end].sum())
 
     def summary(self, detailed: bool = True) -> Latency | None:
         if not self.count:

@@ -1,33 +1,65 @@
-"""What workers report: one compact record a request, in batches."""
+"""What workers report to the coordinator: one compact record for each request, packed into batches."""
 
 import math
 from array import array
+from collections import defaultdict
+from collections.abc import Collection
 from enum import IntEnum
+from itertools import islice
+from typing import NamedTuple
 
 import numpy as np
 from msgspec import Struct, field
 from numpy.typing import NDArray
 
+from latbench.latency import LATENCIES, PER_REQUEST_METRICS
 from latbench.plan.requests import Request
 from latbench.protocol.counting import AT_ONCE_NS, TokenCount
 from latbench.protocol.finish_reasons import AT_LIMIT
 from latbench.protocol.reply import Reply
+from latbench.reasons import ErrorKind
+
+TIMED_FROM_START = tuple(metric for metric in PER_REQUEST_METRICS if LATENCIES[metric].includes_prefill)
+"""The latencies that have a column of their own for their uncertainty."""
 
 RECORD = np.dtype(
     [
+        # Times. One that a request lacks is NaN.
         ("start_s", "f8"),  # from the start of the stage group
-        *[(name, "f4") for name in ("lag_ms", "took_ms", "connect_ms", "ttft_ms", "ttfo_ms", "tpot_ms", "e2e_ms")],
-        *[(f"{name}_uncertainty_ms", "f4") for name in ("ttft", "ttfo", "e2e")],
-        *[(name, "i4") for name in ("prompt_tokens", "output_tokens", "cached_tokens", "events", "untimed_gaps")],
-        *[(name, "i4") for name in ("planned_prompt_tokens", "planned_output_tokens", "reusable_tokens", "group")],
-        *[(name, "i4") for name in ("hidden_tokens", "timed_tokens")],
-        *[(name, "u1") for name in ("period", "kind", "turn", "mismatch", "ending")],
-        *[(name, "?") for name in ("ok", "cut_off", "sampled", "counted", "forced_length", "had_empty_events")],
-        *[(name, "?") for name in ("reasoned", "inline_thinking", "unopened_thinking")],
+        ("lag_ms", "f4"),
+        ("took_ms", "f4"),
+        ("connect_ms", "f4"),
+        *[(LATENCIES[metric].column, "f4") for metric in PER_REQUEST_METRICS],
+        *[(f"{metric}_uncertainty_ms", "f4") for metric in TIMED_FROM_START],
+        # What the request was
+        ("period", "u1"),
+        (("kind", "class_index"), "u1"),
+        ("turn", "u1"),
+        ("prefix_group", "i4"),  # -1 with no shared prefix
+        ("planned_prompt_tokens", "i4"),
+        ("planned_output_tokens", "i4"),
+        ("reusable_tokens", "i4"),
+        ("forced_length", "?"),  # sent with ignore_eos and no stop sequence
+        ("sampled", "?"),  # see ITL_SAMPLE
+        # What the reply held
+        ("prompt_tokens", "i4"),
+        ("output_tokens", "i4"),  # as billed
+        ("cached_tokens", "i4"),  # -1 if the server does not say
+        ("hidden_tokens", "i4"),
+        ("timed_tokens", "i4"),  # those that TPOT is divided by
+        ("events", "i4"),
+        ("untimed_gaps", "i4"),
+        ("mismatch", "u1"),
+        ("ending", "u1"),
+        ("ok", "?"),
+        ("cut_off", "?"),
+        ("counted", "?"),  # whether the server counted the output tokens
+        ("had_empty_events", "?"),
+        ("reasoned", "?"),
+        ("inline_thinking", "?"),
+        ("unopened_thinking", "?"),
     ]
 )
-"""A time that a request lacks is NaN. cached_tokens and group are -1 where there is none.
-output_tokens are the billed ones, and timed_tokens are those that TPOT is divided by."""
 Records = NDArray[np.void]
 GAP_STEP = math.log(1.001)
 """Gaps between token events are counted in buckets 0.1% wide, from 1 ns up."""
@@ -38,6 +70,8 @@ SLICE_S = 0.01
 
 
 class Ending(IntEnum):
+    """How a reply ended."""
+
     OTHER = 0
     AT_LIMIT = 1
     STOP_AFTER_SENTENCE = 2
@@ -45,7 +79,7 @@ class Ending(IntEnum):
 
 
 class WorkerHealth(Struct):
-    """A worker's check of itself during one period."""
+    """How much CPU a worker had in one period, and whether it read on time."""
 
     seconds: float = 0
     cpu_s: float = 0
@@ -58,16 +92,26 @@ class WorkerHealth(Struct):
     round_trip_us: int | None = None
 
 
-class Gaps(Struct):
+class GapKey(NamedTuple):
+    """Which streams a histogram of gaps is of."""
+
     period: int
-    kind: int
+    class_index: int
     turn: int
     sampled: bool
+
+
+class Gaps(Struct):
+    """A histogram of the gaps between token events: its used buckets as uint16, and their counts as uint32."""
+
+    key: GapKey
     buckets: bytes
     counts: bytes
 
 
 class Batch(Struct):
+    """One report of a worker: the requests that have ended since its last, and its present state."""
+
     records: bytes = b""
     gaps: list[Gaps] = []
     first_slice: int = 0
@@ -82,7 +126,9 @@ class Batch(Struct):
     health: dict[int, WorkerHealth] = field(default_factory=dict)
     in_flight: int = 0
     stuck: int = 0
+    """How many requests have been queued for longer than load.abortWhen.queueTime."""
     behind_s: float = 0
+    """How long the next request has been due."""
     open_age_s: float = 0
     """How long the requests in flight have been open, at their 90th percentile."""
     settled: int = 0
@@ -97,7 +143,14 @@ class SentRequest(Struct, gc=False, eq=False):
     period: int
     start_s: float
     lag_s: float
+    """How late it left."""
     took_s: float = 0
+
+
+def open_age_s(in_flight: Collection[SentRequest], now_s: float) -> float:
+    """The 90th percentile of how long the requests, which are in the order sent, have been open."""
+    sent = next(islice(in_flight, len(in_flight) // 10, None), None)
+    return now_s - sent.start_s if sent else 0
 
 
 def _ending(reply: Reply) -> Ending:
@@ -114,15 +167,16 @@ def _tpot_ms(reply: Reply, count: TokenCount) -> float:
     return decoding_ns / count.timed / 1e6 if decoding_ns > AT_ONCE_NS * count.timed else math.nan
 
 
-def _record(sent_request: SentRequest, count: TokenCount) -> tuple[float, ...]:
-    request, reply, usage = sent_request.request, sent_request.reply, sent_request.reply.usage
+def _record(sent: SentRequest, count: TokenCount) -> tuple[float, ...]:
+    """The values of RECORD's columns, in their order."""
+    request, reply, usage = sent.request, sent.reply, sent.reply.usage
     ok = reply.error is None
     streamed = ok and bool(request.fields["stream"])
     cached_tokens = usage.cached_tokens if usage else None
     return (
-        sent_request.start_s,
-        sent_request.lag_s * 1e3,
-        sent_request.took_s * 1e3,
+        sent.start_s,
+        sent.lag_s * 1e3,
+        sent.took_s * 1e3,
         reply.connect_ns / 1e6 or math.nan,
         (reply.times[0] - reply.start_ns) / 1e6 if streamed else math.nan,
         (reply.answer_ns - reply.start_ns) / 1e6 if streamed and reply.answer_ns else math.nan,
@@ -131,27 +185,29 @@ def _record(sent_request: SentRequest, count: TokenCount) -> tuple[float, ...]:
         (reply.setup_uncertainty_ns + reply.first_uncertainty_ns) / 1e6,
         (reply.setup_uncertainty_ns + reply.answer_uncertainty_ns) / 1e6,
         (reply.setup_uncertainty_ns + reply.last_uncertainty_ns) / 1e6,
-        (usage.prompt_tokens if usage else None) or 0,
-        count.billed,
-        -1 if cached_tokens is None else cached_tokens,
-        len(reply.times),
-        len(reply.untimed_gaps),
+        # What the request was
+        sent.period,
+        request.class_index,
+        request.turn,
+        request.prefix_group,
         request.prompt_tokens,
         0 if request.ends_by_itself else request.output_tokens,
         request.reusable_tokens,
-        request.group,
+        bool(request.fields.get("ignore_eos")) and request.fields.keys().isdisjoint(("stop", "stop_token_ids")),
+        reply.sampled,
+        # What the reply held
+        (usage.prompt_tokens or 0) if usage else 0,
+        count.billed,
+        -1 if cached_tokens is None else cached_tokens,
         count.hidden,
         count.timed,
-        sent_request.period,
-        request.kind,
-        request.turn,
+        len(reply.times),
+        len(reply.untimed_gaps),
         count.mismatch if streamed else 0,
         _ending(reply),
         ok,
-        reply.error is not None and reply.error[0] == "CutOff",
-        reply.sampled,
+        reply.error is not None and reply.error[0] == ErrorKind.CUT_OFF,
         bool(usage and (usage.completion_tokens or count.hidden)),
-        bool(request.fields.get("ignore_eos")) and request.fields.keys().isdisjoint(("stop", "stop_token_ids")),
         reply.empty_events > 0,
         reply.content.reasoned,
         reply.content.inline_thinking,
@@ -159,35 +215,36 @@ def _record(sent_request: SentRequest, count: TokenCount) -> tuple[float, ...]:
     )
 
 
-def _gaps(key: tuple[int, int, int, bool], replies: list[tuple[Reply, TokenCount]]) -> Gaps:
+def _gap_histogram(key: GapKey, replies: list[tuple[Reply, TokenCount]]) -> Gaps:
+    """All replies' times are joined, so that numpy finds the gaps in one pass."""
     times, left_out = array("q"), array("q")
     for reply, count in replies:
+        offset = len(times)
         if reply.untimed_gaps:
-            left_out.frombytes((np.asarray(reply.untimed_gaps) + len(times)).tobytes())
-        left_out.extend(range(len(times), len(times) + min(count.first_timed + 1, len(reply.times))))
+            left_out.frombytes((np.asarray(reply.untimed_gaps) + offset).tobytes())
+        # An event has no gap of its own up to and including the first one that is timed.
+        left_out.extend(range(offset, offset + min(count.first_timed + 1, len(reply.times))))
         times += reply.times
     gaps_ns = np.delete(np.diff(times, prepend=0), left_out)  # each event's gap from the one before
     counts = np.bincount(np.rint(np.log(np.maximum(gaps_ns, 1)) / GAP_STEP).astype(np.intp))
     buckets = np.flatnonzero(counts)
-    return Gaps(*key, buckets.astype("u2").tobytes(), counts[buckets].astype("u4").tobytes())
+    return Gaps(key, buckets.astype("u2").tobytes(), counts[buckets].astype("u4").tobytes())
 
 
-def _arrivals(sent_requests: list[SentRequest], records: Records) -> tuple[int, bytes]:
-    """A batch's first_slice and tokens."""
-    times, events = (
-        np.frombuffer(b"".join(sent_request.reply.times for sent_request in sent_requests), np.int64),
-        records["events"],
-    )
-    if not len(times):
+def _tokens_by_slice(sent_requests: list[SentRequest], records: Records) -> tuple[int, bytes]:
+    """A batch's `first_slice` and `tokens`."""
+    times_ns = np.frombuffer(b"".join(sent.reply.times for sent in sent_requests), np.int64)
+    if not len(times_ns):
         return 0, b""
-    since_s = (times - np.repeat([sent_request.reply.start_ns for sent_request in sent_requests], events)) / 1e9
+    events = records["events"]
+    starts_ns = np.repeat([sent.reply.start_ns for sent in sent_requests], events)
     # The clip matters only after a clock step.
-    at_s = np.repeat(records["start_s"], events) + since_s.clip(
-        0, max(sent_request.took_s for sent_request in sent_requests) + 1
-    )
-    slices = (at_s / SLICE_S).astype(np.intp)
-    weights = np.repeat(records["output_tokens"] / np.maximum(events, 1), events)
-    return (first := int(slices.min())), np.bincount(slices - first, weights).tobytes()
+    max_since_start_s = max(sent.took_s for sent in sent_requests) + 1
+    since_start_s = ((times_ns - starts_ns) / 1e9).clip(0, max_since_start_s)
+    slices = ((np.repeat(records["start_s"], events) + since_start_s) / SLICE_S).astype(np.intp)
+    tokens_per_event = np.repeat(records["output_tokens"] / np.maximum(events, 1), events)
+    first_slice = int(slices.min())
+    return first_slice, np.bincount(slices - first_slice, tokens_per_event).tobytes()
 
 
 def pack_token_times(sent_requests: list[SentRequest], origin_ns: int) -> bytes:
@@ -205,26 +262,28 @@ def pack(sent_requests: list[SentRequest], keep_ids: bool = False) -> Batch:
     """Reduces ended requests to their records, their pooled gaps and their tokens' arrival times."""
     if not sent_requests:
         return Batch()
-    groups: dict[tuple[int, int, int, bool], list[tuple[Reply, TokenCount]]] = {}
-    errors: dict[tuple[int, str], list[str]] = {}
-    rows = []
-    for sent_request in sent_requests:
-        reply, count = sent_request.reply, sent_request.reply.count()
-        rows.append(_record(sent_request, count))
+    streams: dict[GapKey, list[tuple[Reply, TokenCount]]] = defaultdict(list)
+    error_messages: dict[tuple[int, str], list[str]] = defaultdict(list)
+    rows, labels = [], []
+    for sent in sent_requests:
+        reply, count = sent.reply, sent.reply.count()
+        rows.append(_record(sent, count))
+        error_kind = ""
         if reply.error:
-            errors.setdefault((sent_request.period, reply.error[0]), []).append(reply.error[1])
+            error_kind, message = reply.error
+            error_messages[sent.period, error_kind].append(message)
         elif len(reply.times) > 1:
-            key = sent_request.period, sent_request.request.kind, sent_request.request.turn, reply.sampled
-            groups.setdefault(key, []).append((reply, count))
+            key = GapKey(sent.period, sent.request.class_index, sent.request.turn, reply.sampled)
+            streams[key].append((reply, count))
+        if keep_ids:
+            labels.append((reply.id or "", error_kind))
     records = np.array(rows, RECORD)
+    first_slice, tokens = _tokens_by_slice(sent_requests, records)
     return Batch(
-        records.tobytes(),
-        [_gaps(key, replies) for key, replies in groups.items()],
-        *_arrivals(sent_requests, records),
-        errors=[(*key, len(examples), examples[0]) for key, examples in errors.items()],
-        labels=[
-            (sent_request.reply.id or "", (sent_request.reply.error or [""])[0])
-            for sent_request in sent_requests
-            if keep_ids
-        ],
+        records=records.tobytes(),
+        gaps=[_gap_histogram(key, replies) for key, replies in streams.items()],
+        first_slice=first_slice,
+        tokens=tokens,
+        errors=[(period, kind, len(messages), messages[0]) for (period, kind), messages in error_messages.items()],
+        labels=labels,
     )

@@ -1,4 +1,4 @@
-"""What the records say about whether a server has reached its steady state, and how exactly it has been measured."""
+"""Statistics that tell whether a server's queue is growing, and how precisely its steady state has been measured."""
 
 import math
 
@@ -14,25 +14,27 @@ MIN_BACKLOG_GROWTH = 0.02
 MAX_SAMPLING_ERROR = 0.03
 """A default stage's median TPOT and throughput are this close to an endless stage's, or it states its error."""
 _EDGE_PARTS = 6
+"""Growth is measured between the first and the last of this many equal parts of the requests."""
+_MIN_EDGE_REQUESTS = 3
 _STEPS_TO_FIRST_TOKEN = 4
 _MIN_BATCHES = 8
 _NEGLIGIBLE_SPREAD = 0.005
-_MIN_EDGE_REQUESTS = 3
+_STANDARD_DEVIATIONS_P10_TO_P90 = 2.56
 
 
-def in_order_sent(records: Records) -> Records:
-    """Those that succeeded."""
+def successes_in_order(records: Records) -> Records:
+    """The requests that succeeded, in the order sent."""
     succeeded = records[records["ok"]]
     return np.take(succeeded, np.argsort(succeeded["start_s"]))
 
 
-def token_times_ms(records: Records) -> NDArray[np.float64]:
+def time_per_token_ms(records: Records) -> NDArray[np.float64]:
     """Each reply's time per token: its TPOT, or where it has none, its whole time over its tokens."""
     tpot_ms = latencies_ms(records, "tpot")
     return np.where(np.isnan(tpot_ms), records["took_ms"] / np.maximum(records["output_tokens"], 1), tpot_ms)
 
 
-def with_turns_s(period: Period, reply_s: float) -> float:
+def conversation_s(period: Period, reply_s: float) -> float:
     """How long the longest conversation takes. Without conversations, that is one reply."""
     return max(template.turns * reply_s + (template.turns - 1) * template.think_s for template in period.templates)
 
@@ -78,37 +80,42 @@ def ends_with_backlog(records: Records) -> bool:
     return backlog_s > MIN_BACKLOG_GROWTH * float(np.ptp(records["start_s"]))
 
 
-def is_overloaded(records: Records, shape: float) -> bool:
+def is_overloaded(records: Records, gamma_shape: float) -> bool:
     """Whether the backlog grows faster than arrivals of this Gamma shape could make it grow by chance."""
-    by_chance = 1.5 / math.sqrt(max(len(records), 1) * shape)
+    by_chance = 1.5 / math.sqrt(max(len(records), 1) * gamma_shape)
     return backlog_growth(records) > max(MIN_BACKLOG_GROWTH, by_chance)
 
 
 def _relative_spread(values: NDArray[np.float64]) -> float:
     """The standard deviation as a share of the median. It is taken from percentiles, so that an outlier is ignored."""
     low, median, high = np.percentile(values, [10, 50, 90]).tolist()
-    return float((high - low) / 2.56 / median) if median else 0
+    return float((high - low) / _STANDARD_DEVIATIONS_P10_TO_P90 / median) if median else 0
 
 
-def _requests_in(window: Period, reply_s: float) -> float:
+def _request_count(window: Period, reply_s: float) -> float:
     return window.count or max(1.0, window.concurrency * (window.end_s - window.start_s) / reply_s)
 
 
 def _open_loop_tpot_error(records: Records, window: Period, reply_s: float, first_tpot_ms: float) -> float:
     """Requests that are in flight together meet the same swing in the load, so each reply's time is one sample."""
-    tpot_ms, seconds = token_times_ms(records), window.end_s - window.start_s
+    tpot_ms = time_per_token_ms(records)
+    seconds = window.end_s - window.start_s
+    empty_tpot_ms = min(first_tpot_ms, float(np.percentile(tpot_ms, 1)))
+    slowdown = float(np.median(tpot_ms)) / empty_tpot_ms
     # A short record may hold no large swing, so the swing in the number in flight that random arrivals give is a floor.
-    slowdown = float(np.median(tpot_ms) / min(first_tpot_ms, np.percentile(tpot_ms, 1)))
-    expected_spread = min(1, (slowdown - 1) / math.sqrt(max(1, window.rate * reply_s) * window.shape))
+    in_flight = max(1, window.rate * reply_s)
+    expected_spread = min(1, (slowdown - 1) / math.sqrt(in_flight * window.gamma_shape))
     spread = max(_relative_spread(tpot_ms), expected_spread)
     if spread < _NEGLIGIBLE_SPREAD:
         return spread
     if seconds < _MIN_BATCHES * reply_s:
         return 2 * spread
-    batches = max(2, min(len(records), round(float(np.ptp(records["start_s"])) / reply_s)))
-    batch_ms = np.array([np.median(batch) for batch in np.array_split(tpot_ms, batches)])
+    span_in_replies = round(float(np.ptp(records["start_s"])) / reply_s)
+    batches = np.array_split(tpot_ms, max(2, min(len(records), span_in_replies)))
+    batch_spread = _relative_spread(np.array([np.median(batch) for batch in batches]))
     # A swing lasts longer the more that the server slows as it fills.
-    return max(_relative_spread(batch_ms), expected_spread) / math.sqrt(seconds / (reply_s * slowdown))
+    swings = seconds / (reply_s * slowdown)
+    return max(batch_spread, expected_spread) / math.sqrt(swings)
 
 
 def tpot_error(records: Records, window: Period, reply_s: float, first_tpot_ms: float) -> float:
@@ -118,7 +125,7 @@ def tpot_error(records: Records, window: Period, reply_s: float, first_tpot_ms: 
     `first_tpot_ms` is the TPOT of the nearly empty server.
     """
     if window.concurrency:
-        return _relative_spread(token_times_ms(records)) / math.sqrt(_requests_in(window, reply_s))
+        return _relative_spread(time_per_token_ms(records)) / math.sqrt(_request_count(window, reply_s))
     return _open_loop_tpot_error(records, window, reply_s, first_tpot_ms)
 
 
@@ -130,4 +137,4 @@ def error_bound(standard_error: float) -> float:
 def throughput_error(records: Records, window: Period, reply_s: float) -> float:
     """The standard error that the draw of the replies' lengths gives the window's throughput, as a share."""
     tokens = records["output_tokens"]
-    return float(tokens.std() / max(tokens.mean(), 1)) / math.sqrt(_requests_in(window, reply_s))
+    return float(tokens.std() / max(tokens.mean(), 1)) / math.sqrt(_request_count(window, reply_s))

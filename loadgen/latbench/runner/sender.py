@@ -6,8 +6,8 @@ from itertools import takewhile
 from random import random
 from time import monotonic, time_ns
 
-from latbench.analysis.queueing import QueueGauge, open_age_s
-from latbench.analysis.records import ITL_SAMPLE, Batch, SentRequest, pack, pack_token_times
+from latbench.analysis.abort import QueueGauge
+from latbench.analysis.records import ITL_SAMPLE, Batch, SentRequest, open_age_s, pack, pack_token_times
 from latbench.plan.commands import StageGroup, WorkerConfig
 from latbench.plan.scheduler import ScheduledRequest, Scheduler
 from latbench.plan.spreading import shuffled_rounds
