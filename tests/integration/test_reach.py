@@ -5,9 +5,9 @@ import sys
 CHECK = """
 import sys
 from latbench.runner.connectivity import blocked_hop
-from latbench.protocol.config import Route
-from latbench.plan.commands import Reach
-print(blocked_hop(Reach(Route([sys.argv[1]], True), [sys.argv[2]]), "it"))
+from latbench.protocol.config import ClientConfig
+from latbench.plan.commands import CheckConnectivity
+print(blocked_hop(CheckConnectivity(ClientConfig([sys.argv[1]]), [sys.argv[2]]), "it"))
 """
 
 

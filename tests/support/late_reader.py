@@ -53,7 +53,7 @@ def main(delay):
     listener, ended = socket.create_server(("127.0.0.1", 0)), Event()
     url = f"http://127.0.0.1:{listener.getsockname()[1]}"
     with LoopMonitor() as loop_monitor:
-        pool = Pool(ClientConfig([url], chat=True), url, loop_monitor, lambda _: ended.set())
+        pool = Pool(ClientConfig([url]), url, loop_monitor, lambda _: ended.set())
         for _ in range(30):
             ended.clear()
             pool.send(b"{}", reply := Reply(True, 2))

@@ -298,7 +298,7 @@ def first_steps_of_a_search(**spec):
     def run(stage, _warmup_s, _early_stop):
         stage_group, record_store = Planner(spec, InputData()).stage_group([stage], 0), RecordStore(1)
         request = first_request(stage_group, stage_group.periods[1], 0, WorkerConfig(0, 1, [], False))
-        request.kind = 0
+        request.class_index = 0
         error = "Timeout" if stage.rate and stage.rate > 6 else None
         record_store.add(
             0, pack([SentRequest(request, *sent_request_of(at / 5, error=error)) for at in range(stage.requests)])

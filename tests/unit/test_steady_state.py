@@ -206,7 +206,9 @@ def test_a_ramp_past_the_server_s_limit_counts_only_what_was_finished():
 def test_a_request_is_queued_only_while_no_later_one_of_its_class_has_been_answered(answered_class, stuck):
     def sent_request(class_index, start_s, times):
         return SimpleNamespace(
-            request=SimpleNamespace(class_index=class_index), start_s=start_s, reply=SimpleNamespace(times=times, start_ns=0)
+            request=SimpleNamespace(class_index=class_index),
+            start_s=start_s,
+            reply=SimpleNamespace(times=times, start_ns=0),
         )
 
     in_flight = [sent_request(0, 1, []), sent_request(answered_class, 25, [10**9])]

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from latbench.latency import LATENCIES, PER_REQUEST_METRICS
 from latbench.plan.requests import Request
 from latbench.protocol.counting import AT_ONCE_NS, TokenCount
-from latbench.protocol.finish_reasons import AT_LIMIT
+from latbench.protocol.events import FINISHED_AT_LIMIT
 from latbench.protocol.reply import Reply
 from latbench.reasons import ErrorKind
 
@@ -33,7 +33,7 @@ RECORD = np.dtype(
         *[(f"{metric}_uncertainty_ms", "f4") for metric in TIMED_FROM_START],
         # What the request was
         ("period", "u1"),
-        (("kind", "class_index"), "u1"),
+        (("class_index", "kind"), "u1"),
         ("turn", "u1"),
         ("prefix_group", "i4"),  # -1 with no shared prefix
         ("planned_prompt_tokens", "i4"),
@@ -154,7 +154,7 @@ def open_age_s(in_flight: Collection[SentRequest], now_s: float) -> float:
 
 
 def _ending(reply: Reply) -> Ending:
-    if reply.finish_reason in AT_LIMIT:
+    if reply.finish_reason in FINISHED_AT_LIMIT:
         return Ending.AT_LIMIT
     if reply.finish_reason == "stop":
         return Ending.STOP_AFTER_SENTENCE if reply.content.ends_a_sentence else Ending.STOP_IN_SENTENCE

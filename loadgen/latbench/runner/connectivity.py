@@ -54,7 +54,7 @@ def blocked_hop(order: CheckConnectivity, who: str) -> CannotMeasure | None:
     """Opens a connection to each URL, and sends nothing. While a pod behind it answers, the way may yet open."""
     client_config, deadline = order.client_config, time.monotonic() + _ROUTING_S
     blocked = _first_blocked(client_config, client_config.urls, who)
-    if blocked and order.behind and not _first_blocked(client_config, order.behind[:1], who):
+    if blocked and order.pod_urls and not _first_blocked(client_config, order.pod_urls[:1], who):
         while blocked and time.monotonic() < deadline:
             gevent.sleep(0.5)
             blocked = _first_blocked(client_config, client_config.urls, who)

@@ -16,18 +16,8 @@ _LOOPBACK = "127.0.0.1"
 def run_here(assignment: RunConfig, driver: Driver, on_group_run: Callable[[GroupRun], None] | None) -> TargetResult:
     worker_pool = WorkerPool(assignment.workers, _LOOPBACK, 0)
     # -P: a folder named latbench where the user stands must not be imported.
-    command = [
-        sys.executable,
-        "-P",
-        "-m",
-        "latbench",
-        "worker",
-        "--coordinator",
-        _LOOPBACK,
-        "--port",
-        str(worker_pool.port),
-    ]
-    command.append("--until-stdin-closes")
+    command = [sys.executable, "-P", "-m", "latbench"]
+    command += ["pod-worker", _LOOPBACK, str(worker_pool.port), "--until-stdin-closes"]
     # Ctrl-C is for the coordinator alone, which stops the workers once it has what they measured.
     workers = [subprocess.Popen(command, stdin=subprocess.PIPE, process_group=0) for _ in range(worker_pool.size)]
     worker_pool.has_died = lambda: any(worker.poll() is not None for worker in workers)

@@ -9,8 +9,7 @@ from time import monotonic, time_ns
 from latbench.analysis.abort import QueueGauge
 from latbench.analysis.records import ITL_SAMPLE, Batch, SentRequest, open_age_s, pack, pack_token_times
 from latbench.plan.commands import StageGroup, WorkerConfig
-from latbench.plan.scheduler import ScheduledRequest, Scheduler
-from latbench.plan.spreading import shuffled_rounds
+from latbench.plan.scheduler import ScheduledRequest, Scheduler, shuffled_rounds
 from latbench.protocol.config import ClientConfig
 from latbench.protocol.reply import Reply
 from latbench.runner.connection_pool import Pool
