@@ -28,11 +28,14 @@ WORKERS, REPORTS, REPORT_S, REQUESTS, TOKENS = 64, 100, 0.1, 75, 100
 
 
 def batch() -> bytes:
-    call, sent_requests = Request(RequestTemplate("all", {"stream": True}, Calibration(), None, None), [], TOKENS), []
+    request, sent_requests = (
+        Request(RequestTemplate("all", {"stream": True}, Calibration(), None, None), [], TOKENS),
+        [],
+    )
     for gaps_ns in np.random.default_rng(0).lognormal(np.log(1e7), 0.2, (REQUESTS, TOKENS)):
         reply = Reply(True, TOKENS)
         reply.times = array("q", np.cumsum(gaps_ns).astype(int))
-        sent_requests.append(SentRequest(call, reply, 1, 0, 0, 1))
+        sent_requests.append(SentRequest(request, reply, 1, 0, 0, 1))
     return msgspec.msgpack.encode(pack(sent_requests))
 
 
@@ -50,12 +53,12 @@ def report(port: int) -> None:
 
 
 def coordinate() -> None:
-    fleet, record_store = WorkerPool(WORKERS, "127.0.0.1", 0), RecordStore(WORKERS)
-    with subprocess.Popen([sys.executable, "-m", "bench.coordinator_study", str(fleet.port)]) as workers:
+    worker_pool, record_store = WorkerPool(WORKERS, "127.0.0.1", 0), RecordStore(WORKERS)
+    with subprocess.Popen([sys.executable, "-m", "bench.coordinator_study", str(worker_pool.port)]) as workers:
         try:
-            fleet.wait_for_workers(WorkerConfig(0, WORKERS, [], verbatim=False))
+            worker_pool.wait_for_workers(WorkerConfig(0, WORKERS, [], verbatim=False))
             began = None
-            while record_store.count < WORKERS * REPORTS * REQUESTS and (found := fleet.receive(30)):
+            while record_store.count < WORKERS * REPORTS * REQUESTS and (found := worker_pool.receive(30)):
                 began = began or (time.monotonic(), time.process_time())
                 record_store.add(*found)
         finally:

@@ -1,7 +1,11 @@
 """What a driver (the command or the operator) and a target's coordinator tell each other."""
 
-from typing import Protocol
+from enum import StrEnum
+from typing import Annotated, Protocol
 
+from pydantic import Field
+
+from latbench.reasons import ProblemKind
 from latbench.result.base import Data, Text
 from latbench.result.run import TargetResult
 from latbench.result.stage import Problem
@@ -24,9 +28,9 @@ class RunConfig(Data):
     """The path or URL of the dataset or trace. Only the coordinator reads it."""
     managed: bool = False
     """Whether latbench started the server."""
-    most_rate: float | None = None
+    most_rate: Annotated[float | None, Field(alias="mostRate")] = None
     """The administrator's cap, for loads that the manifest does not spell out: a replay or a search."""
-    most_concurrency: int | None = None
+    most_concurrency: Annotated[int | None, Field(alias="mostConcurrency")] = None
 
     @property
     def target_spec(self) -> Target:
@@ -42,14 +46,14 @@ class Eviction(Data):
 
     def problem(self) -> Problem:
         message = f"the target's pod {self.pod} was evicted, deleted or replaced; protect it and run again"
-        return Problem(kind="TargetEvicted", effect="Invalid", message=message)
+        return Problem.of(ProblemKind.TARGET_EVICTED, message)
 
 
 class TargetState(Data):
-    """What can change during a run."""
+    """What the driver knows of the target, and can change during a run."""
 
     urls: list[str]
-    """Requests are dealt evenly over these."""
+    """Requests are spread evenly over these."""
     server_name: str | None = None
     """The name to verify certificates against, where the URLs hold pod addresses."""
     pods: dict[str, str] = {}
@@ -58,9 +62,19 @@ class TargetState(Data):
     cancel: bool = False
 
 
+class Step(StrEnum):
+    """What the coordinator is doing. Progress stores it as text, since another version may have other steps."""
+
+    STARTING = "Starting"
+    PREFLIGHT = "Preflight"
+    WARMING_UP = "WarmingUp"
+    MEASURING = "Measuring"
+    DRAINING = "Draining"
+
+
 class Progress(Data):
     stage: Text | None = None
-    step: Text = "Starting"
+    step: Text = Step.STARTING.value
     """Starting, Preflight, WarmingUp, Measuring or Draining."""
     stages_done: int = 0
     stages: int | None = None
@@ -77,13 +91,13 @@ class Progress(Data):
 class Measurements(Data):
     target: TargetResult
     finished: bool = False
-    """Whether the coordinator has no more to say."""
+    """Whether these are the coordinator's last."""
     cancelled: bool = False
     """Whether it left stages out because it was told to stop."""
 
 
 class Driver(Protocol):
-    """The coordinator's link to its driver. Calls may block, as they are made beside the load and not within it."""
+    """What the coordinator needs from its driver. Calls may block, since the load does not wait for them."""
 
     def observe(self) -> TargetState:
         """Called about once a second. It must not raise: when cut off, it returns what it last saw."""

@@ -19,5 +19,5 @@ if __name__ == "__main__":
         def save(self, measurements):
             pass
 
-    assignment = RunConfig(spec=json.loads(sys.argv[1]), target="t", workers=1)
-    print(run_here(assignment, Driver(), None).model_dump_json())
+    run_config = RunConfig(spec=json.loads(sys.argv[1]), target="t", workers=1)
+    print(run_here(run_config, Driver(), None).model_dump_json())

@@ -1,4 +1,7 @@
-"""The Locust master and workers. Importing this package monkey-patches the process, so it must come first."""
+"""Sends the load: the coordinator, which is the Locust master, and its workers.
+
+Importing this package has gevent monkey-patch the process, so it must be imported first.
+"""
 
 import logging
 import resource
@@ -11,8 +14,10 @@ logging.getLogger("locust").setLevel(logging.ERROR)
 
 
 def new_environment(user: type[locust.User]) -> locust.env.Environment:
-    hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-    resource.setrlimit(resource.RLIMIT_NOFILE, (65536 if hard == resource.RLIM_INFINITY else hard, hard))
+    """Also raises the limit on open files as far as it may, since each request in flight needs a socket."""
+    _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
+    soft_limit = 65536 if hard_limit == resource.RLIM_INFINITY else hard_limit
+    resource.setrlimit(resource.RLIMIT_NOFILE, (soft_limit, hard_limit))
     # With no options given, Locust would look for its own configuration files.
     options = Namespace(web_base_path="", tags=None, exclude_tags=None, enable_rebalancing=False, headless=False)
     return locust.env.Environment(user_classes=[user], parsed_options=options, catch_exceptions=False)

@@ -12,9 +12,9 @@ from latbench.protocol.reply import Reply
 from latbench.runner.connection import Connection
 from latbench.runner.loop_monitor import LoopMonitor
 
-# vLLM and llama.cpp close an idle connection after 5 s, unannounced, and a request that meets that is lost.
-_IDLE_S = 4.0
-# Spares keep set-up out of nearly all requests. Light loads get none: llama.cpp holds a thread for each connection.
+# Common servers close an idle connection after 5 s, unannounced, and a request that meets that is lost.
+_MAX_IDLE_S = 4.0
+# Spares keep set-up out of nearly all requests. Light loads get none: a server may hold a thread for each.
 _BUSY_PER_SPARE = 12
 _MAX_SPARES = 64
 
@@ -30,14 +30,17 @@ def _find_peer(address: Address) -> Any:
             probe.settimeout(1)
             if not probe.connect_ex(peer):
                 return family, peer
-    return found[-1][0], found[-1][-1]
+    family, *_, peer = found[-1]
+    return family, peer
 
 
 class Pool:
     def __init__(
         self, client_config: ClientConfig, url: str, loop_monitor: LoopMonitor, on_reply: Callable[[Reply], None]
     ) -> None:
-        self._client_config, self._loop_monitor, self._on_reply = client_config, loop_monitor, on_reply
+        self._client_config = client_config
+        self._loop_monitor = loop_monitor
+        self._on_reply = on_reply
         self._address = address_of(client_config, url)
         self._peer = _find_peer(self._address)
         self._reuse = client_config.reuse_connections
@@ -47,7 +50,7 @@ class Pool:
         self._busy: dict[Reply, Connection] = {}
 
     def send(self, body: bytes, reply: Reply) -> None:
-        self._busy[reply] = connection = self._take()
+        self._busy[reply] = connection = self._take_connection()
         connection.send(self._address.request(body), reply)
         spares = min(len(self._busy) // _BUSY_PER_SPARE, _MAX_SPARES)
         if self._reuse and len(self._idle) + len(self._opening) < spares:
@@ -68,28 +71,29 @@ class Pool:
         self._idle.clear()
         self._opening.clear()
 
-    def _new(self) -> Connection:
-        return Connection(self._address, self._peer, self._loop_monitor, self._rest)
+    def _new_connection(self) -> Connection:
+        return Connection(self._address, self._peer, self._loop_monitor, self._on_idle)
 
     def _open_spare(self) -> None:
-        self._opening.add(spare := self._new())
+        spare = self._new_connection()
+        self._opening.add(spare)
         spare.open()
 
-    def _take(self) -> Connection:
+    def _take_connection(self) -> Connection:
         while self._idle:
-            del self._idle[connection := next(iter(self._idle))]
-            if monotonic() - connection.idle_since_s < _IDLE_S:
+            connection = next(iter(self._idle))
+            del self._idle[connection]
+            if monotonic() - connection.idle_since_s < _MAX_IDLE_S:
                 return connection
             connection.close()
-        return self._new()
+        return self._new_connection()
 
-    def _rest(self, connection: Connection) -> None:
+    def _on_idle(self, connection: Connection) -> None:
         reply, connection.reply = connection.reply, None
         self._opening.discard(connection)
         # A conversation's next turn would take the connection that this one frees, and so always reach the same pod.
-        renew = (
-            self._reuse and self._client_config.balanced_by_connection and reply is not None and reply.parts is not None
-        )
+        has_next_turn = reply is not None and reply.parts is not None
+        renew = self._reuse and self._client_config.balanced_by_connection and has_next_turn
         if renew:
             self._open_spare()
         if connection.closed or not self._reuse or renew:

@@ -1,4 +1,4 @@
-"""Measures one target from start to end."""
+"""Measures one target from start to end: preflight, then its stages or its search."""
 
 import logging
 import time
@@ -13,6 +13,7 @@ from latbench.driver import Driver, Measurements, RunConfig
 from latbench.errors import BadInput, CannotMeasure
 from latbench.plan.commands import UpdateTarget, WorkerConfig
 from latbench.protocol.config import ClientConfig
+from latbench.reasons import FaultReason
 from latbench.result.run import MEASUREMENT_METHOD, Fault, Setup, TargetResult
 from latbench.runner.preparation import check_workers, prepare_run
 from latbench.runner.saver import Saver
@@ -24,44 +25,46 @@ from latbench.server_metrics.analysis import attach_server_figures
 from latbench.spec.stages import first_stage_group
 
 
-def _own_fault(error: BaseException) -> Fault:
-    return Fault(reason="InternalError", message=f"latbench itself failed: {error!r}")
+def _internal_fault(error: BaseException) -> Fault:
+    return Fault(reason=FaultReason.INTERNAL_ERROR, message=f"latbench itself failed: {error!r}")
 
 
 class Coordinator:
     def __init__(
         self,
-        assignment: RunConfig,
+        run_config: RunConfig,
         driver: Driver,
         worker_pool: WorkerPool,
         on_group_run: Callable[[GroupRun], None] | None = None,
     ) -> None:
         """`on_group_run` is given each stage group's records when the stage group ends."""
-        self._assignment, self._driver, self._worker_pool, self._on_group_run = (
-            assignment,
-            driver,
-            worker_pool,
-            on_group_run,
+        self._run_config = run_config
+        self._driver = driver
+        self._worker_pool = worker_pool
+        self._on_group_run = on_group_run
+        self._spec = spec = run_config.spec
+        self._monitor = TargetMonitor(run_config, driver)
+        setup = Setup(
+            latbench_version=__version__,
+            measurement_method=MEASUREMENT_METHOD,
+            api=spec.workload.api,
+            stream=spec.workload.stream,
+            workers=worker_pool.size,
+            seed=spec.load.seed,
+            timing_tolerance_ms=spec.load.timing_tolerance.absolute.ms,
+            timing_tolerance_share=spec.load.timing_tolerance.relative,
         )
-        self._spec = assignment.spec
-        self._monitor = TargetMonitor(assignment, driver)
-        workload = self._spec.workload
-        setup = Setup(latbench_version=__version__, api=workload.api, stream=workload.stream)
-        setup.measurement_method = MEASUREMENT_METHOD
-        setup.workers, setup.seed = worker_pool.size, self._spec.load.seed
-        tolerance = self._spec.load.timing_tolerance
-        setup.timing_tolerance_ms, setup.timing_tolerance_share = tolerance.absolute.ms, tolerance.relative
-        self._result = TargetResult(name=assignment.target, setup=setup)
+        self._result = TargetResult(name=run_config.target, setup=setup)
         self._saver = Saver(driver, self._result)
 
     def run(self) -> TargetResult:
         """Never raises for a fault in measuring: that is part of the result."""
         following = gevent.spawn(self._monitor.follow_driver)
         scraping = gevent.spawn(self._monitor.follow_server)
-        measuring = gevent.spawn(self._measure_or_explain)
+        measuring = gevent.spawn(self._measure_or_record_fault)
         gevent.wait([following, measuring], count=1)
         if following.exception:  # the stages so far must not pass for the whole run
-            self._result.error = _own_fault(following.exception)
+            self._result.error = _internal_fault(following.exception)
         cancelled = not measuring.ready()
         gevent.killall([following, measuring, scraping])
         self._worker_pool.shutdown()
@@ -70,57 +73,56 @@ class Coordinator:
         self._driver.save(Measurements(target=result, finished=True, cancelled=cancelled))
         return result
 
-    def _measure_or_explain(self) -> None:
+    def _measure_or_record_fault(self) -> None:
         try:
             self._measure()
         except CannotMeasure as error:
             self._result.error = Fault(reason=error.reason, message=str(error))
         except BadInput as error:
-            self._result.error = Fault(reason="BadInput", message=str(error))
+            self._result.error = Fault(reason=FaultReason.BAD_INPUT, message=str(error))
         except Exception as error:
             logging.exception("latbench itself failed")
-            self._result.error = _own_fault(error)
+            self._result.error = _internal_fault(error)
 
     def _client_config(self) -> ClientConfig:
-        assignment, target = self._assignment, self._assignment.target_spec
+        run_config, target = self._run_config, self._run_config.target_spec
         return ClientConfig(
-            self._monitor.now.urls,
+            self._monitor.target_state.urls,
             api_name=self._spec.workload.api,
             headers={header.name: header.value for header in target.headers or [] if header.value is not None},
-            key_variable=assignment.key_variable,
-            header_variables=assignment.header_variables,
-            ca_file=assignment.ca_file,
-            server_name=self._monitor.now.server_name,
+            key_variable=run_config.key_variable,
+            header_variables=run_config.header_variables,
+            ca_file=run_config.ca_file,
+            server_name=self._monitor.target_state.server_name,
             may_use_proxy=target.url is not None,
             reuse_connections=self._spec.load.reuse_connections,
         )
 
-    def _reroute(self, client_config: ClientConfig) -> None:
+    def _update_workers_target(self, client_config: ClientConfig) -> None:
         """Tells the workers where the target is now. `client_config` also holds what preflight found out."""
-        if urls := self._monitor.now.urls:
-            is_one_service = len(urls) == 1 and len(self._monitor.now.pods) > 1
-            self._worker_pool.order(
-                UpdateTarget(replace(client_config, urls=urls, balanced_by_connection=is_one_service))
-            )
+        state = self._monitor.target_state
+        if state.urls:
+            is_one_service = len(state.urls) == 1 and len(state.pods) > 1
+            updated = replace(client_config, urls=state.urls, balanced_by_connection=is_one_service)
+            self._worker_pool.broadcast(UpdateTarget(updated))
 
     def _measure(self) -> None:
         worker_pool, monitor = self._worker_pool, self._monitor
         client_config = self._client_config()
-        planner = prepare_run(self._assignment, client_config, monitor, self._result)
+        planner = prepare_run(self._run_config, client_config, monitor, self._result)
         planner.keep_ids = self._on_group_run is not None
         self._saver.save()
         dataset = self._spec.workload.dataset
-        worker_pool.wait_for_workers(
-            WorkerConfig(0, worker_pool.size, planner.input_data.rows, verbatim=bool(dataset and dataset.verbatim))
-        )
+        verbatim = bool(dataset and dataset.verbatim)
+        worker_pool.wait_for_workers(WorkerConfig(0, worker_pool.size, planner.input_data.rows, verbatim))
         check_workers(worker_pool, client_config, monitor)
-        monitor.on_move = lambda: self._reroute(client_config)
-        monitor.on_move()
+        monitor.on_target_change = lambda: self._update_workers_target(client_config)
+        monitor.on_target_change()
         stages = planner.stages()
         monitor.progress.stages = len(stages) or None
         runner = StageRunner(planner, worker_pool, monitor, self._result, self._saver, self._on_group_run)
         if search := self._spec.load.search:
-            SearchRunner(search, self._assignment, runner, monitor, self._result).run(self._saver)
+            SearchRunner(search, self._run_config, runner, monitor, self._result).run(self._saver)
         while remaining := stages[len(self._result.stages) :]:
             runner.measure(first_stage_group(remaining), self._spec.load.warmup.seconds)
         self._result.ended = time.time()

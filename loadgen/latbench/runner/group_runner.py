@@ -7,152 +7,173 @@ from collections.abc import Callable, Iterator
 import gevent
 
 from latbench.analysis.abort import AbortMonitor
-from latbench.analysis.group_run import GroupRun
+from latbench.analysis.group_run import WARMUP, GroupRun
 from latbench.analysis.pacing import Pacer
 from latbench.analysis.stage import analyse
+from latbench.driver import Step
 from latbench.plan.commands import Retime, Start, Stop
+from latbench.reasons import ProblemKind
 from latbench.result.stage import Problem, StageResult
 from latbench.runner.target_monitor import TargetMonitor
-from latbench.runner.worker_pool import WorkerPool, lost_message
+from latbench.runner.worker_pool import WorkerPool
 from latbench.server_metrics.analysis import stage_figures
 
 _CHECK_S = 0.25
+_STOPS_WITHOUT_DRAINING = (ProblemKind.WORKER_LOST, ProblemKind.TARGET_EVICTED, ProblemKind.ABANDONED)
 EarlyStop = Callable[[GroupRun, float], Problem | None]
-"""Given the seconds since the stage group began, may end it early."""
+"""Is given the seconds since the stage group began. It ends the stage group by returning a problem."""
 
 
 class GroupRunner:
     def __init__(
         self, group_run: GroupRun, worker_pool: WorkerPool, monitor: TargetMonitor, early_stop: EarlyStop | None = None
     ) -> None:
-        self._group_run, self._worker_pool, self._monitor, self._early_stop = (
-            group_run,
-            worker_pool,
-            monitor,
-            early_stop,
-        )
+        self._group_run = group_run
+        self._worker_pool = worker_pool
+        self._monitor = monitor
+        self._early_stop = early_stop
+        self._stage_group = group_run.stage_group
         self._periods = group_run.stage_group.periods
-        self._abort_monitor = AbortMonitor(group_run.spec.load.abort_when, group_run.record_store)
+        self._store = group_run.record_store
+        self._abort_monitor = AbortMonitor(group_run.spec.load.abort_when, self._store)
         self._pacer = Pacer(group_run)
         self._scrapes: dict[float, gevent.Greenlet] = {}
         self._stop: Problem | None = None
+        """Why the load was stopped early, if it was."""
         self._is_measured = False
         """Whether every measured request has ended."""
-        self._last = len(group_run.stages)
-        self._began_s = 0.0
+        self._last_stage = len(group_run.stages)
+        """The number of the last stage that gets a result. A stop lowers it."""
 
     def run(self) -> Iterator[StageResult]:
-        group_run, worker_pool, monitor, record_store = (
-            self._group_run,
-            self._worker_pool,
-            self._monitor,
-            self._group_run.record_store,
-        )
-        worker_pool.order(group_run.stage_group)
-        worker_pool.wait_until_ready()
-        group_run.idle_at = time.time()
-        monitor.scrape()
-        busy_before = monitor.scraper.busy() or 0
-        worker_pool.order(Start())
-        group_run.origin, self._began_s = time.time(), time.monotonic()
-        self._scrape_at_edges(0)
-        results: list[StageResult] = []
-        check_at_s = 0.0
+        self._worker_pool.broadcast(self._stage_group)
+        self._worker_pool.wait_until_ready()
+        self._group_run.idle_at = time.time()
+        self._monitor.scrape()
+        in_flight_before = self._monitor.scraper.busy() or 0
+        self._worker_pool.broadcast(Start())
+        self._group_run.origin, began_s = time.time(), time.monotonic()
+        self._scrape_at_period_ends(0)
+        next_stage, next_check_s = 1, 0.0
         try:
             while not self._is_over():
-                if (report := worker_pool.receive(_CHECK_S)) and report[1]:
-                    record_store.add(report[0], report[1])
-                    self._end_cooldown_if_measured()
-                if (at_s := time.monotonic() - self._began_s) >= check_at_s:
-                    check_at_s = at_s + _CHECK_S
-                    self._pace(at_s)
-                    self._check(at_s)
-                    self._show(at_s)
-                    while len(results) + 1 < min(record_store.settled, self._last):
-                        results.append(self._result(len(results) + 1))
-                        yield results[-1]
+                self._receive_batch()
+                at_s = time.monotonic() - began_s
+                if at_s < next_check_s:
+                    continue
+                next_check_s = at_s + _CHECK_S
+                self._pace(at_s)
+                self._stop_if_needed(at_s)
+                self._update_progress(at_s)
+                while next_stage < min(self._store.settled, self._last_stage):
+                    yield self._stage_result(next_stage)
+                    next_stage += 1
         finally:
             gevent.killall(list(self._scrapes.values()))
-        self._check(time.monotonic() - self._began_s, ended=True)
-        monitor.scrape()
-        if (record_store.failed or record_store.cut_off) and not worker_pool.lost:
-            monitor.wait_until_drained(busy_before)
-        yield from [self._result(number) for number in range(len(results) + 1, self._last + 1)]
+        self._stop_if_needed(time.monotonic() - began_s, is_over=True)
+        self._monitor.scrape()
+        if (self._store.failed or self._store.cut_off) and not self._worker_pool.lost:
+            self._monitor.wait_until_drained(in_flight_before)
+        yield from [self._stage_result(number) for number in range(next_stage, self._last_stage + 1)]
 
-    def _scrape_at_edges(self, at_s: float) -> None:
-        for edge_s in set(self._group_run.stage_group.ends_s) - {0, math.inf} - self._scrapes.keys():
-            self._scrapes[edge_s] = gevent.spawn_later(max(0, edge_s - at_s), self._monitor.scrape)
+    def _receive_batch(self) -> None:
+        report = self._worker_pool.receive(_CHECK_S)
+        if not report:
+            return
+        worker, batch = report
+        if batch:
+            self._store.add(worker, batch)
+            self._end_cooldown_if_measured()
+
+    def _scrape_at_period_ends(self, at_s: float) -> None:
+        for end_s in self._stage_group.ends_s:
+            if 0 < end_s < math.inf and end_s not in self._scrapes:
+                self._scrapes[end_s] = gevent.spawn_later(max(0, end_s - at_s), self._monitor.scrape)
 
     def _pace(self, at_s: float) -> None:
         if not self._stop and self._pacer.update(at_s):
-            self._worker_pool.order(Retime(self._group_run.stage_group.ends_s))
-            self._scrape_at_edges(at_s)
+            self._worker_pool.broadcast(Retime(self._stage_group.ends_s))
+            self._scrape_at_period_ends(at_s)
 
     def _end_cooldown_if_measured(self) -> None:
         """Its open requests are drained, so that our totals agree with the server's counters."""
-        if not self._is_measured and self._group_run.record_store.settled >= len(self._periods):
+        if not self._is_measured and self._store.settled >= len(self._periods):
             self._is_measured = True
-            if self._group_run.stage_group.cooldown and not self._stop:
-                self._worker_pool.order(Stop())
+            if self._stage_group.cooldown and not self._stop:
+                self._worker_pool.broadcast(Stop())
 
     def _is_over(self) -> bool:
-        latest = enumerate(self._group_run.record_store.latest)
-        periods = self._group_run.stage_group.period_count
-        return all(batch.settled == periods or worker in self._worker_pool.lost for worker, batch in latest)
+        return all(
+            batch.settled == self._stage_group.period_count or worker in self._worker_pool.lost
+            for worker, batch in enumerate(self._store.latest)
+        )
 
-    def _number_at(self, at_s: float) -> int:
+    def _period_at(self, at_s: float) -> int:
         return max(number for number, period in enumerate(self._periods) if period.start_s <= at_s)
 
-    def _check(self, at_s: float, ended: bool = False) -> None:
-        """Once all is sent, only a fault of the instrument still counts."""
-        group_run, last = self._group_run, self._periods[-1]
-        if lost := self._worker_pool.find_lost():
-            stop = Problem(kind="WorkerLost", effect="Invalid", message=lost_message(len(lost), self._worker_pool.size))
-        elif self._stop:
+    def _stop_if_needed(self, at_s: float, is_over: bool = False) -> None:
+        stop = self._reason_to_stop(at_s, is_over)
+        if not stop or stop == self._stop:
             return
-        elif eviction := self._monitor.now.eviction:
-            stop = eviction.problem()
+        self._stop = stop
+        self._group_run.stopped_s = min(at_s, self._group_run.stopped_s)
+        self._last_stage = max(1, self._period_at(self._group_run.stopped_s))
+        self._worker_pool.broadcast(Stop(cut=stop.kind in _STOPS_WITHOUT_DRAINING))
+
+    def _reason_to_stop(self, at_s: float, is_over: bool) -> Problem | None:
+        """A lost worker replaces any earlier reason. Once all is sent, only what makes the stage invalid counts."""
+        if self._worker_pool.find_lost():
+            return Problem.of(ProblemKind.WORKER_LOST, self._worker_pool.describe_lost())
+        if self._stop:
+            return self._stop
+        if eviction := self._monitor.target_state.eviction:
+            return eviction.problem()
+        last_period = self._periods[-1]
+        is_measuring = not is_over and not self._is_measured
+        in_window = is_measuring and at_s < last_period.end_s
+        problem = self._abort_monitor.check(at_s, open_ended=bool(last_period.concurrency))
+        if not problem and in_window and self._early_stop:
+            problem = self._early_stop(self._group_run, at_s)
+        is_sending = in_window or (is_measuring and self._stage_group.cooldown is not None)
+        if problem and (is_sending or problem.effect == "Invalid"):
+            return problem
+        return None
+
+    def _update_progress(self, at_s: float) -> None:
+        progress = self._monitor.progress
+        number = self._period_at(min(at_s, self._group_run.stopped_s))
+        stage_number = max(number, 1)  # The warm-up is shown as a part of the first stage.
+        progress.stage = self._group_run.stages[stage_number - 1].name
+        if self._stop or at_s >= self._periods[stage_number].end_s:
+            progress.step = Step.DRAINING
+        elif number == WARMUP:
+            progress.step = Step.WARMING_UP
         else:
-            found = self._abort_monitor.check(at_s, open_ended=bool(last.concurrency))
-            ended = ended or self._is_measured
-            in_window = not ended and at_s < last.end_s
-            found = found or (self._early_stop(group_run, at_s) if self._early_stop and in_window else None)
-            is_sending = in_window or (not ended and group_run.stage_group.cooldown is not None)
-            if not found or (not is_sending and found.effect != "Invalid"):
-                return
-            stop = found
-        if stop != self._stop:
-            self._stop, group_run.stopped_s = stop, min(at_s, group_run.stopped_s)
-            self._last = max(1, self._number_at(group_run.stopped_s))
-            self._worker_pool.order(Stop(cut=stop.kind in ("WorkerLost", "TargetEvicted", "Abandoned")))
-
-    def _show(self, at_s: float) -> None:
-        group_run, progress = self._group_run, self._monitor.progress
-        record_store, number = group_run.record_store, self._number_at(min(at_s, group_run.stopped_s))
-        period = self._periods[max(number, 1)]
-        since_s = period.start_s if number > 1 else 0
-        share = (at_s - since_s) / (period.end_s - since_s)
-        if self._periods[0].provisional or period.provisional:
-            share /= 2  # Its end may yet move, and the percentage never falls.
-        if number and period.end_s == math.inf:
-            share = (record_store.records["period"][-(period.count or 1) :] == number).sum() / (period.count or 1)
-        progress.stage = group_run.stages[max(number, 1) - 1].name
-        progress.step = "Draining" if self._stop or at_s >= period.end_s else "Measuring" if number else "WarmingUp"
-        progress.sent, progress.failed, progress.in_flight = (
-            record_store.count + record_store.in_flight,
-            record_store.failed,
-            record_store.in_flight,
-        )
+            progress.step = Step.MEASURING
+        progress.in_flight = self._store.in_flight
+        progress.sent = self._store.count + progress.in_flight
+        progress.failed = self._store.failed
         if progress.stages:
-            progress.percent = max(
-                progress.percent, min(99, int(100 * (progress.stages_done + min(share, 1)) / progress.stages))
-            )
+            stages_done = progress.stages_done + min(self._share_done(number, at_s), 1)
+            progress.percent = max(progress.percent, min(99, int(100 * stages_done / progress.stages)))
 
-    def _result(self, number: int) -> StageResult:
+    def _share_done(self, number: int, at_s: float) -> float:
+        """How far the stage has come, while period `number` runs."""
+        period = self._periods[max(number, 1)]
+        if number != WARMUP and period.end_s == math.inf:  # A closed loop with a number of requests
+            count = period.count or 1
+            return float((self._store.records["period"][-count:] == number).sum() / count)
+        start_s = period.start_s if number > 1 else 0
+        share = (at_s - start_s) / (period.end_s - start_s)
+        if self._periods[WARMUP].provisional or period.provisional:
+            return share / 2  # Its end may yet move, and the percentage never falls.
+        return share
+
+    def _stage_result(self, number: int) -> StageResult:
         stop = self._stop
-        problems = [stop] if stop and (number == self._last or stop.effect == "Invalid") else []
+        problems = [stop] if stop and (number == self._last_stage or stop.effect == "Invalid") else []
         # In a thread, so that heartbeats go on while millions of records are sorted.
         result: StageResult = gevent.get_hub().threadpool.apply(analyse, (self._group_run, number, problems))
-        following = result.window.drained if number < self._last else None
-        result.server = stage_figures(self._monitor.scraper.series, result.window, "Scrape", following)
+        next_stage_at = result.window.drained if number < self._last_stage else None
+        result.server = stage_figures(self._monitor.scraper.series, result.window, "Scrape", next_stage_at)
         return result

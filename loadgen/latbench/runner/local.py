@@ -13,8 +13,8 @@ from latbench.runner.worker_pool import WorkerPool
 _LOOPBACK = "127.0.0.1"
 
 
-def run_here(assignment: RunConfig, driver: Driver, on_group_run: Callable[[GroupRun], None] | None) -> TargetResult:
-    worker_pool = WorkerPool(assignment.workers, _LOOPBACK, 0)
+def run_here(run_config: RunConfig, driver: Driver, on_group_run: Callable[[GroupRun], None] | None) -> TargetResult:
+    worker_pool = WorkerPool(run_config.workers, _LOOPBACK, 0)
     # -P: a folder named latbench where the user stands must not be imported.
     command = [sys.executable, "-P", "-m", "latbench"]
     command += ["pod-worker", _LOOPBACK, str(worker_pool.port), "--until-stdin-closes"]
@@ -22,7 +22,7 @@ def run_here(assignment: RunConfig, driver: Driver, on_group_run: Callable[[Grou
     workers = [subprocess.Popen(command, stdin=subprocess.PIPE, process_group=0) for _ in range(worker_pool.size)]
     worker_pool.has_died = lambda: any(worker.poll() is not None for worker in workers)
     try:
-        return Coordinator(assignment, driver, worker_pool, on_group_run).run()
+        return Coordinator(run_config, driver, worker_pool, on_group_run).run()
     finally:
         for worker in workers:
             worker.kill()

@@ -1,4 +1,4 @@
-"""Saves a result beside the load, which must be looked after even while a save waits for the API server."""
+"""Saves the result in the background, so that the load is still watched while a save waits for the API server."""
 
 import gevent
 from gevent.util import wrap_errors
@@ -17,7 +17,9 @@ class Saver:
     def save(self) -> None:
         """Returns at once. A failure is raised by the next `wait`."""
         self._unsaved = True
-        if self._saving.ready() and self._saving.successful() and not self._saving.value:
+        # wrap_errors makes an expected error the greenlet's value.
+        last_save_succeeded = self._saving.successful() and not self._saving.value
+        if last_save_succeeded:
             self._saving = gevent.spawn(wrap_errors((BadInput, CannotMeasure), self._save_until_current))
 
     def wait(self) -> None:

@@ -12,11 +12,12 @@ from latbench.plan.commands import StageGroup, WorkerConfig
 from latbench.plan.scheduler import ScheduledRequest, Scheduler, shuffled_rounds
 from latbench.protocol.config import ClientConfig
 from latbench.protocol.reply import Reply
+from latbench.reasons import ErrorKind
 from latbench.runner.connection_pool import Pool
 from latbench.runner.health import HealthRecorder
 from latbench.runner.loop_monitor import LoopMonitor
 
-_CUT_OFF = "CutOff", "latbench ended the stage early and closed the request; the server was not at fault"
+_CUT_OFF = ErrorKind.CUT_OFF, "latbench ended the stage early and closed the request; the server was not at fault"
 
 
 class Sender:
@@ -32,8 +33,8 @@ class Sender:
         self._scheduler = Scheduler(stage_group, worker_config)
         self._in_flight: dict[Reply, SentRequest] = {}
         self._pool_of: dict[Reply, Pool] = {}
-        self._queue = QueueGauge(stage_group.queue_timeout_s)
-        self._open: Counter[int] = Counter()
+        self._queue_gauge = QueueGauge(stage_group.queue_timeout_s)
+        self._open_by_period: Counter[int] = Counter()
         self._pools: list[Pool] = []
         self._settled = 0
         self._api = client_config.api
@@ -41,12 +42,10 @@ class Sender:
 
     def update_target(self, client_config: ClientConfig) -> None:
         """Fresh connections also let a Service bring its new pods into the load."""
-        old, self._pools = (
-            self._pools,
-            [Pool(client_config, url, self.loop_monitor, self._end) for url in client_config.urls],
-        )
+        old_pools = self._pools
+        self._pools = [Pool(client_config, url, self.loop_monitor, self._end) for url in client_config.urls]
         self._next_pools = shuffled_rounds(self._pools)
-        for pool in old:
+        for pool in old_pools:
             pool.retire()
 
     def start(self) -> None:
@@ -59,8 +58,9 @@ class Sender:
 
     def stop(self, cut: bool) -> None:
         self._scheduler.close()
-        for reply, pool in list(self._pool_of.items()) if cut else []:
-            pool.cut(reply, *_CUT_OFF)
+        if cut:
+            for reply, pool in list(self._pool_of.items()):
+                pool.cut(reply, *_CUT_OFF)
 
     def close(self) -> None:
         for pool in self._pools:
@@ -69,8 +69,9 @@ class Sender:
     def _now_s(self) -> float:
         return monotonic() - self._origin_s
 
-    def _send_due(self, most: int) -> bool:
-        for _ in range(most):
+    def _send_due(self, limit: int) -> bool:
+        """Sends at most `limit` requests, and returns whether more may be due."""
+        for _ in range(limit):
             if self._scheduler.next_s > self._now_s():
                 return False
             if due := self._scheduler.pop():
@@ -90,7 +91,7 @@ class Sender:
             api=self._api,
         )
         reply.sampled = random() * ITL_SAMPLE < 1
-        self._open[due.period] += 1
+        self._open_by_period[due.period] += 1
         pool = next(self._next_pools)
         now_s = self._now_s()
         # With no warm-up, closed-loop users all start at once, and none of them is late.
@@ -102,50 +103,47 @@ class Sender:
         pool.send(body, reply)
 
     def _end(self, reply: Reply) -> None:
-        sent_request = self._in_flight.pop(reply)
+        sent = self._in_flight.pop(reply)
         del self._pool_of[reply]
-        self._open[sent_request.period] -= 1
-        until_now_s = self._now_s() - sent_request.start_s
-        until_last_s = ((time_ns() if reply.error else reply.now_ns) - reply.start_ns) / 1e9
-        sent_request.took_s = min(max(until_last_s, 0), until_now_s)
-        if sent_request.took_s > self._stage_group.timeout_s and not reply.error:
-            reply.error = self._timeout
+        self._open_by_period[sent.period] -= 1
+        until_now_s = self._now_s() - sent.start_s
+        ended_ns = time_ns() if reply.error else reply.now_ns
+        # These stamps are wall-clock times, so they are held within what the monotonic clock allows.
+        sent.took_s = min(max((ended_ns - reply.start_ns) / 1e9, 0), until_now_s)
+        if sent.took_s > self._stage_group.timeout_s and not reply.error:
+            reply.error = self._timeout_error
         self._health_recorder.note_round_trip(reply.round_trip_us)
-        self._scheduler.follow(
-            sent_request.request, reply, sent_request.period, sent_request.start_s + sent_request.took_s
-        )
-        self._on_end(sent_request)
+        self._scheduler.follow(sent.request, reply, sent.period, sent.start_s + sent.took_s)
+        self._on_end(sent)
 
     @property
-    def _timeout(self) -> tuple[str, str]:
-        return "Timeout", f"no complete reply within {self._stage_group.timeout_s:g} s (load.timeout)"
+    def _timeout_error(self) -> tuple[str, str]:
+        return ErrorKind.TIMEOUT, f"no complete reply within {self._stage_group.timeout_s:g} s (load.timeout)"
 
     def expire(self) -> None:
+        """Fails the requests that have been open for longer than load.timeout."""
         before_s = self._now_s() - self._stage_group.timeout_s
-        for sent_request in list(
-            takewhile(lambda sent_request: sent_request.start_s <= before_s, self._in_flight.values())
-        ):
-            self._pool_of[sent_request.reply].cut(sent_request.reply, *self._timeout)
+        for sent in list(takewhile(lambda sent: sent.start_s <= before_s, self._in_flight.values())):
+            self._pool_of[sent.reply].cut(sent.reply, *self._timeout_error)
 
     def report(self, ended: list[SentRequest]) -> Batch:
-        now_s, sent_requests = self._now_s(), self._in_flight.values()
+        now_s, in_flight = self._now_s(), self._in_flight.values()
         batch = pack(ended, self._stage_group.keep_ids)
         if self._stage_group.keep_token_times:
             batch.token_times = pack_token_times(ended, self._origin_ns)
-        batch.in_flight = len(sent_requests)
-        batch.open_age_s = open_age_s(sent_requests, now_s)
-        batch.stuck = self._queue.count_stuck(ended, sent_requests, now_s)
+        batch.in_flight = len(in_flight)
+        batch.open_age_s = open_age_s(in_flight, now_s)
+        batch.stuck = self._queue_gauge.count_stuck(ended, in_flight, now_s)
         batch.behind_s = max(0, now_s - self._scheduler.next_s)
         # Until the last measured request has ended, a stall in the cool-down is a stall in its stage.
         last = len(self._stage_group.periods) - 1
         is_measuring = self._settled <= last or not self._stage_group.cooldown
-        batch.health = self._health_recorder.update(
-            min(self._scheduler.period_at(now_s), last) if is_measuring else last + 1
-        )
+        period = min(self._scheduler.period_at(now_s), last) if is_measuring else last + 1
+        batch.health = self._health_recorder.update(period)
         while self._settled < self._stage_group.period_count and self._is_settled(self._settled, now_s):
             self._settled += 1
         batch.settled = self._settled
         return batch
 
     def _is_settled(self, number: int, now_s: float) -> bool:
-        return not self._open[number] and self._scheduler.has_sent_all(number, now_s)
+        return not self._open_by_period[number] and self._scheduler.has_sent_all(number, now_s)

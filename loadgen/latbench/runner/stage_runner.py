@@ -9,11 +9,12 @@ import gevent
 import numpy as np
 
 from latbench.analysis.attempts import faults_of, is_worth_repeating
-from latbench.analysis.group_run import GroupRun, tally
+from latbench.analysis.group_run import WARMUP, GroupRun, tally
 from latbench.analysis.record_store import RecordStore
 from latbench.analysis.records import Records
 from latbench.errors import CannotMeasure
 from latbench.plan.planner import Planner
+from latbench.reasons import ErrorKind, FaultReason, ProblemKind
 from latbench.result.run import Tally, TargetResult, Totals
 from latbench.result.stage import DiscardedAttempt, Problem, StageResult
 from latbench.runner.group_runner import EarlyStop, GroupRunner
@@ -25,7 +26,7 @@ from latbench.spec.load import Stage
 
 _PAUSE_S = 1
 """Before the second attempt. It grows with each, so that one disturbance does not spoil them all."""
-_ABANDONED = Problem(kind="Abandoned", effect="Failed", message="stopped, as its figures were no longer needed")
+_ABANDONED = Problem.of(ProblemKind.ABANDONED, "stopped, as its figures were no longer needed")
 
 Review = Callable[[GroupRun, StageResult], bool]
 """Sees a stage before it is kept. True has it measured again, whatever load.maxAttempts says."""
@@ -55,8 +56,12 @@ class StageRunner:
         saver: Saver,
         on_group_run: Callable[[GroupRun], None] | None,
     ) -> None:
-        self._planner, self._worker_pool, self._monitor = planner, worker_pool, monitor
-        self._result, self._saver, self._on_group_run = result, saver, on_group_run
+        self._planner = planner
+        self._worker_pool = worker_pool
+        self._monitor = monitor
+        self._result = result
+        self._saver = saver
+        self._on_group_run = on_group_run
         self._spec = planner.spec
         self.others = OtherRequests(0)
         """Other clients' requests during the latest attempt."""
@@ -72,10 +77,10 @@ class StageRunner:
         keep_token_times: bool = False,
     ) -> GroupRun:
         """Runs a stage group until its stages are valid or the attempts are used up. Returns the last attempt."""
-        stages_before, number = len(self._result.stages), 1
+        stages_before, attempt_number = len(self._result.stages), 1
         while True:
             lead_in = len(self._result.stages) - stages_before
-            may_repeat = number < self._spec.load.max_attempts
+            may_repeat = attempt_number < self._spec.load.max_attempts
             attempt = _Attempt(self._plan(stages, warmup_s), lead_in, may_repeat, kept=lead_in)
             attempt.group_run.stage_group.keep_token_times = keep_token_times
             try:
@@ -90,24 +95,21 @@ class StageRunner:
                 self._settle(attempt)
             if not attempt.repeat:
                 return attempt.group_run
-            gevent.sleep(_PAUSE_S * number)
-            number += 1
+            gevent.sleep(_PAUSE_S * attempt_number)
+            attempt_number += 1
 
     def send_checks(self, count: int, should_stop: Callable[[GroupRun], bool]) -> GroupRun:
         """Sends unmeasured one-token requests, one at a time. Their replies also show that the queue has drained."""
         group_run = self._plan([Stage(name="server-check", concurrency=1, requests=count)], warmup_s=0)
         for template in group_run.stage_group.periods[1].templates:
             template.output_tokens, template.turns = [1], 1
-        group_run.discarded_segments = {0, 1}
+        group_run.discarded_segments = {WARMUP, 1}
+
+        def stop_early(group_run: GroupRun, _: float) -> Problem | None:
+            return _ABANDONED if should_stop(group_run) else None
+
         try:
-            list(
-                GroupRunner(
-                    group_run,
-                    self._worker_pool,
-                    self._monitor,
-                    lambda *_: _ABANDONED if should_stop(group_run) else None,
-                ).run()
-            )
+            list(GroupRunner(group_run, self._worker_pool, self._monitor, stop_early).run())
         finally:
             self._add_to_totals(group_run)
         self._raise_if_disturbed()
@@ -115,9 +117,8 @@ class StageRunner:
         return group_run
 
     def _plan(self, stages: list[Stage], warmup_s: float) -> GroupRun:
-        group_run = GroupRun(
-            self._spec, stages, self._planner.stage_group(stages, warmup_s), RecordStore(self._worker_pool.size)
-        )
+        stage_group = self._planner.stage_group(stages, warmup_s)
+        group_run = GroupRun(self._spec, stages, stage_group, RecordStore(self._worker_pool.size))
         block_size = (self._result.setup.cache_config or {}).get("block_size", "")
         group_run.cache_block_tokens = max(1, int(block_size)) if block_size.isdecimal() else 1
         group_run.replicas = self._monitor.replicas
@@ -148,12 +149,12 @@ class StageRunner:
 
     def _raise_if_disturbed(self) -> None:
         self._worker_pool.raise_if_lost()
-        if eviction := self._monitor.now.eviction:
-            raise CannotMeasure(eviction.problem().kind, eviction.problem().message)
+        if eviction := self._monitor.target_state.eviction:
+            raise CannotMeasure(FaultReason.TARGET_EVICTED, eviction.problem().message)
 
     def _count_other_traffic(self, attempt: _Attempt, before: Snapshot) -> None:
-        """It can be counted only between idle moments, so joined stages share it by time."""
-        ours = _most_served(attempt.group_run.record_store.records)
+        """Other clients' traffic can be counted only between idle moments, so joined stages share it by time."""
+        ours = _max_served(attempt.group_run.record_store.records)
         self.others = others = other_requests(before, self._monitor.scraper.latest, ours)
         total_s = sum(stage.window.seconds for stage in attempt.stages)
         for stage in attempt.stages:
@@ -164,7 +165,7 @@ class StageRunner:
             stage.server.other_requests = math.ceil(others.at_least * share) if is_known else None
             if others.uncertainty and stage.server.source:
                 message = f"other clients' requests could not all be counted: {others.uncertainty}"
-                stage.problems.append(Problem(kind="OtherTrafficUnknown", effect="Note", message=message))
+                stage.problems.append(Problem.of(ProblemKind.OTHER_TRAFFIC_UNKNOWN, message))
 
     def _keep(self, attempt: _Attempt, stage: StageResult) -> None:
         stage.discarded_attempts = self._discarded.pop(stage.name, None)
@@ -185,17 +186,19 @@ class StageRunner:
                 self._discarded[stage.name].append(DiscardedAttempt(start=start, problems=faults))
             elif _ABANDONED not in stage.problems or not stage.valid:
                 self._keep(attempt, stage)
-        attempt.group_run.discarded_segments = set(_discarded_segments(attempt))
+        attempt.group_run.discarded_segments = set(_discarded_periods(attempt))
         self._add_to_totals(attempt.group_run)
 
     def _add_to_totals(self, group_run: GroupRun) -> None:
         self._result.totals = totals = self._result.totals or Totals()
-        records, last_stage = group_run.record_store.records, len(group_run.stages)
-        discarded = np.isin(records["period"], list(group_run.discarded_segments))
+        records = group_run.record_store.records
         periods = records["period"]
-        totals.warmup += tally(records[~discarded & (periods == 0)])
-        totals.measured += tally(records[~discarded & (periods > 0) & (periods <= last_stage)])
-        if (cooldown := ~discarded & (periods > last_stage)).any():
+        discarded = np.isin(periods, list(group_run.discarded_segments))
+        warmup = ~discarded & (periods == WARMUP)
+        cooldown = ~discarded & (periods == group_run.cooldown_number)
+        totals.warmup += tally(records[warmup])
+        totals.measured += tally(records[~(discarded | warmup | cooldown)])
+        if cooldown.any():
             totals.cooldown = (totals.cooldown or Tally()) + tally(records[cooldown])
         if discarded.any():
             totals.discarded = (totals.discarded or Tally()) + tally(records[discarded])
@@ -203,17 +206,17 @@ class StageRunner:
             self._on_group_run(group_run)
 
 
-def _discarded_segments(attempt: _Attempt) -> Iterator[int]:
-    """Period 0 is the warm-up, and the one after the last stage is the cool-down."""
+def _discarded_periods(attempt: _Attempt) -> Iterator[int]:
+    """The numbers of the periods whose requests are in no result."""
     yield from range(1, attempt.lead_in + 1)
     if attempt.repeat:
-        yield from range(attempt.kept + 1, len(attempt.group_run.stages) + 2)
+        yield from range(attempt.kept + 1, attempt.group_run.cooldown_number + 1)
         if attempt.kept == attempt.lead_in:
-            yield 0
+            yield WARMUP
 
 
-def _most_served(records: Records) -> Tally:
-    """A reply that broke off, or had no token count, may have run to its planned length on the server."""
+def _max_served(records: Records) -> Tally:
+    """The most that the server did for us. A reply that broke off or was not counted may have run to its limit."""
     served = tally(records)
     longest = np.maximum(records["output_tokens"], records["planned_output_tokens"])
     tokens = np.where(records["ok"] & records["counted"], records["output_tokens"], longest)
@@ -222,18 +225,18 @@ def _most_served(records: Records) -> Tally:
 
 
 def _drain_problem(group_run: GroupRun, left_in_flight: int | None) -> Problem | None:
-    """For the stage that follows this course."""
+    """The problem of the stage after this stage group, if the server may still work on its requests."""
     if left_in_flight:
         message = (
             f"the server still had {left_in_flight} more requests in flight than before the previous stage;"
             " raise load.timeout so that none is left behind, or measure this stage in a run of its own"
         )
-        return Problem(kind="NotDrained", effect="NotComparable", message=message)
-    gave_up = any(kind in ("Timeout", "CutOff") for kinds in group_run.record_store.errors.values() for kind in kinds)
+        return Problem.of(ProblemKind.NOT_DRAINED, message)
+    gave_up = group_run.record_store.has_error(ErrorKind.TIMEOUT)
     if left_in_flight is None and gave_up:
         message = (
             "the previous stage gave up on requests, and the server does not show whether it still worked on them;"
             " set the target's podSelector, or measure this stage in a run of its own"
         )
-        return Problem(kind="DrainUnknown", effect="Note", message=message)
+        return Problem.of(ProblemKind.DRAIN_UNKNOWN, message)
     return None

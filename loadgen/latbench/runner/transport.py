@@ -49,7 +49,7 @@ class Transport:
             yield from self._tunnel(address.tunnel)
         if address.tls:
             began_ns = time_ns()
-            yield from self._shake_hands(address.tls, address.server_name)
+            yield from self._handshake(address.tls, address.server_name)
             self.tls_ns = time_ns() - began_ns
 
     def write(self, data: bytes) -> Steps:
@@ -78,15 +78,18 @@ class Transport:
 
     def has_merged(self) -> bool:
         """Whether more packets came than there were reads, since the last time of asking."""
-        reads, self.reads = self.reads, self._tcp_info()[1]
-        return reads != self.reads
+        _, packets = self._tcp_info()
+        has_merged = packets != self.reads
+        self.reads = packets
+        return has_merged
 
-    def settle(self) -> int:
-        """Between replies: forgets the merged reads so far, and returns the least round trip in microseconds."""
+    def end_reply(self) -> int:
+        """Forgets the merged reads so far, and returns the least round trip in microseconds."""
         round_trip_us, self.reads = self._tcp_info()
         return round_trip_us
 
     def _tcp_info(self) -> tuple[int, int]:
+        """The least round trip in microseconds, and how many packets with data have arrived."""
         info = self.socket.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _TCP_INFO.size) if _LINUX else b""
         return _TCP_INFO.unpack(info.ljust(_TCP_INFO.size, b"\0"))
 
@@ -102,10 +105,11 @@ class Transport:
         answer = b""
         while b"\r\n\r\n" not in answer and len(answer) < READ_BYTES:
             answer += yield from self._receive()
-        if answer[8:10] != b" 2":
+        after_version = answer[len(b"HTTP/1.1") :]
+        if not after_version.startswith(b" 2"):
             raise ConnectionError(f"the proxy answered {answer.splitlines()[0].decode(errors='replace')}")
 
-    def _shake_hands(self, context: ssl.SSLContext, server_name: str) -> Steps:
+    def _handshake(self, context: ssl.SSLContext, server_name: str) -> Steps:
         self._incoming, self._outgoing = ssl.MemoryBIO(), ssl.MemoryBIO()
         self.tls = context.wrap_bio(self._incoming, self._outgoing, server_hostname=server_name)
         while True:

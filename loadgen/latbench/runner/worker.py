@@ -1,4 +1,4 @@
-"""A Locust worker. Its one user carries out the coordinator's orders."""
+"""A Locust worker. Its one user carries out the coordinator's commands."""
 
 import gc
 import socket
@@ -25,8 +25,11 @@ from latbench.runner import new_environment
 from latbench.runner.connectivity import blocked_hop
 from latbench.runner.sender import Sender
 
+COMMAND_MESSAGE = "order"
+REPORT_MESSAGE = "report"
+"""The types of the Locust messages to and from a worker."""
 _REPORT_S = 0.1
-_ORPHANED_S = 8
+_COORDINATOR_TIMEOUT_S = 8
 _decode_command = msgspec.msgpack.Decoder(Command).decode
 
 
@@ -34,15 +37,15 @@ class LoadUser(User):
     """All of a worker's streams belong to one user, since a greenlet switch for each token would cost too much."""
 
     def on_start(self) -> None:
-        # No load may go on that nobody measures. Until now, the coordinator may have been busy with a large file.
+        # From now on, stop soon if the coordinator falls silent. Before, it may have been busy with a large file.
         self.environment.runner.last_heartbeat_timestamp = time.time()
-        runners.MASTER_HEARTBEAT_TIMEOUT = _ORPHANED_S
+        runners.MASTER_HEARTBEAT_TIMEOUT = _COORDINATOR_TIMEOUT_S
         self._commands = Queue()
         self._ended: list[SentRequest] = []
         self.environment.runner.register_message(
-            "order", lambda msg, **_: self._commands.put(_decode_command(msg.data))
+            COMMAND_MESSAGE, lambda msg, **_: self._commands.put(_decode_command(msg.data))
         )
-        self.environment.events.request.add_listener(self._keep)
+        self.environment.events.request.add_listener(self._collect_ended)
         self._report(None)
 
     @task
@@ -51,16 +54,16 @@ class LoadUser(User):
             case WorkerConfig() as worker_config:
                 self._worker_config = worker_config
                 gc.freeze()  # what lives this long needs no tracing, and a collection would stall the loop
-            case CheckConnectivity() as reach:
-                blocked = blocked_hop(reach, f"the worker on {socket.gethostname()}")
+            case CheckConnectivity() as check:
+                blocked = blocked_hop(check, f"the worker on {socket.gethostname()}")
                 self._report(Batch(errors=[(0, blocked.reason, 1, str(blocked))] if blocked else []))
             case UpdateTarget(client_config):
                 self._client_config = client_config
             case StageGroup() as stage_group:
-                sender = Sender(stage_group, self._worker_config, self._client_config, self._announce)
+                sender = Sender(stage_group, self._worker_config, self._client_config, self._fire_request_event)
                 self._report(None)
-                while not isinstance(order := self._commands.get(), Start):
-                    self._obey(order, sender)
+                while not isinstance(command := self._commands.get(), Start):
+                    self._apply(command, sender)
                 try:
                     self._run(sender, stage_group.period_count)
                 finally:
@@ -72,23 +75,23 @@ class LoadUser(User):
             settled = 0
             while settled < periods:
                 try:
-                    self._obey(self._commands.get(timeout=_REPORT_S), sender)
+                    self._apply(self._commands.get(timeout=_REPORT_S), sender)
                 except Empty:
                     sender.expire()
                     batch = sender.report(self._ended)
                     self._ended, settled = [], batch.settled
                     self._report(batch)
 
-    def _obey(self, order: Command, sender: Sender) -> None:
-        if isinstance(order, Stop):
-            sender.stop(order.cut)
-        elif isinstance(order, Retime):
-            sender.retime(order.ends_s)
-        elif isinstance(order, UpdateTarget):
-            self._client_config = order.client_config
-            sender.update_target(order.client_config)
+    def _apply(self, command: Command, sender: Sender) -> None:
+        if isinstance(command, Stop):
+            sender.stop(command.cut)
+        elif isinstance(command, Retime):
+            sender.retime(command.ends_s)
+        elif isinstance(command, UpdateTarget):
+            self._client_config = command.client_config
+            sender.update_target(command.client_config)
 
-    def _announce(self, sent_request: SentRequest) -> None:
+    def _fire_request_event(self, sent_request: SentRequest) -> None:
         self.environment.events.request.fire(
             request_type="POST",
             name=sent_request.request.template.name,
@@ -98,12 +101,12 @@ class LoadUser(User):
             sent_request=sent_request,
         )
 
-    def _keep(self, sent_request: SentRequest, **_: Any) -> None:
+    def _collect_ended(self, sent_request: SentRequest, **_: Any) -> None:
         self._ended.append(sent_request)
 
     def _report(self, batch: Batch | None) -> None:
         """None says that the worker is ready."""
-        self.environment.runner.send_message("report", msgspec.msgpack.encode(batch))
+        self.environment.runner.send_message(REPORT_MESSAGE, msgspec.msgpack.encode(batch))
 
 
 def work(coordinator: str, port: int) -> None:
