@@ -29,8 +29,9 @@ REAL_CASES = [
 
 @cache
 def _truth_at_one_second(in_flight, batch_share, arrivals):
+    # Near its limit a server swings so slowly that 40,000 requests leave the truth itself 1% off.
     is_random = arrivals == "Poisson" and batch_share
-    return true_figures(Case(1, in_flight, batch_share, arrivals), 40_000 if is_random else 60 * in_flight)
+    return true_figures(Case(1, in_flight, batch_share, arrivals), 300_000 if is_random else 60 * in_flight)
 
 
 def _truth(case):

@@ -218,10 +218,8 @@ class Pacer:
         if overlaps_at_random and len(recent) < _MIN_RECORDS_FOR_ERROR:
             return False  # A few replies may agree by chance.
 
-        if is_long:
-            has_tpot = error_bound(error_of_tpot) <= MAX_SAMPLING_ERROR
-        else:
-            has_tpot = error_of_tpot <= _MAX_STANDARD_ERROR
+        is_tpot_acceptable = error_bound(error_of_tpot) <= MAX_SAMPLING_ERROR
+        has_tpot = error_of_tpot <= _MAX_STANDARD_ERROR or (is_long and is_tpot_acceptable)
         has_throughput = error_of_throughput <= _MAX_STANDARD_ERROR or next_length_s > _MAX_WINDOW_FOR_LENGTHS_S
         return has_tpot and has_throughput
 
