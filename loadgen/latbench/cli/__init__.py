@@ -12,7 +12,7 @@ from typing import Annotated
 import typer
 
 from latbench import __version__
-from latbench.cli import cluster_commands, history_commands, local_commands, pod_commands, result_commands, worker
+from latbench.cli import cluster_commands, history_commands, local_commands, pod_commands, result_commands
 from latbench.cli.cluster import Cluster, with_cluster_options
 from latbench.cli.streams import GuardedStreams
 from latbench.errors import BadInput, CannotMeasure
@@ -58,7 +58,6 @@ app.add_typer(history_commands.app, name="history")
 app.command(hidden=True)(pod_commands.coordinator)
 app.command("pod-worker", hidden=True)(pod_commands.worker)
 app.command(hidden=True)(pod_commands.archiver)
-app.command(hidden=True)(worker.worker)
 
 
 def _run_command() -> int | str | None:

@@ -30,13 +30,15 @@ def _rows(target: str, group_run: GroupRun, indices: NDArray[np.intp]) -> Iterat
     templates = group_run.stage_group.periods[0].templates
     columns = zip(
         indices.tolist(),
-        records[["period", "kind", "turn"]].tolist(),
+        records["period"].tolist(),
+        records["class_index"].tolist(),
+        records["turn"].tolist(),
         (records["start_s"] + group_run.origin).tolist(),
         records[list(_TIMES)].tolist(),
         records[list(_COUNTS)].tolist(),
         strict=True,
     )
-    for index, (period, class_index, turn), sent_at, times_ms, counts in columns:
+    for index, period, class_index, turn, sent_at, times_ms, counts in columns:
         stage, phase = _stage_and_phase(group_run, period)
         request_id, error = group_run.record_store.labels[index]
         row: list[object] = [target, stage, phase, templates[class_index].name, turn + 1]
