@@ -100,7 +100,6 @@ class StageGroup(Struct, tag=True):
     """Periods that run without a break, starting on a drained server."""
 
     periods: list[Period]
-    chat: bool
     timeout_s: float
     queue_timeout_s: float
     """A request that has waited this much longer for a token than the quickest of its class is stuck in a queue."""

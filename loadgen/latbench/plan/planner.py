@@ -68,7 +68,6 @@ class Planner:
         can_detect_queue = self.spec.workload.stream and not first.concurrency
         return StageGroup(
             periods,
-            chat=self.spec.workload.api == "Chat",
             timeout_s=timeout_s(load, max(map(self._max_output_tokens, periods))),
             queue_timeout_s=load.abort_when.queue_time.seconds if can_detect_queue else math.inf,
             prefix_salt=secrets.randbits(48),

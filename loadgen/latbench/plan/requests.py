@@ -7,11 +7,10 @@ from typing import Any
 
 import msgspec
 
-from latbench.datasets.rows import BYTES_PER_TOKEN, Message, Row, Turn
-from latbench.datasets.rows import plain_text as plain_text
+from latbench.datasets.rows import BYTES_PER_TOKEN, Message, Row, Turn, plain_text
 from latbench.plan.commands import Period, Quantiles, RequestTemplate, StageGroup, TraceColumns, WorkerConfig
 from latbench.plan.prompts import TAG_WORDS, passage, question, tag
-from latbench.protocol.apis import CHAT, COMPLETIONS, Api
+from latbench.protocol.apis import Api
 from latbench.protocol.events import Delta
 
 DEFAULT_OUTPUT_TOKENS = 100
@@ -70,9 +69,7 @@ class Request:
             return False
         return "ignore_eos" in self.template.body or not _STRUCTURED_OUTPUT_FIELDS.isdisjoint(self.fields)
 
-    def body(self, api: Api | bool) -> bytes:
-        if isinstance(api, bool):
-            api = CHAT if api else COMPLETIONS
+    def body(self, api: Api) -> bytes:
         output_limit = {self.template.calibration.limit_field: self.output_tokens}
         return msgspec.json.encode(self.fields | api.request_body(self.messages, output_limit))
 

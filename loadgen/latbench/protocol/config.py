@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from latbench.protocol.apis import APIS, CHAT, COMPLETIONS, Api
+from latbench.protocol.apis import APIS, CHAT, Api
 
 
 class ClientConfig(Struct):
@@ -23,8 +23,7 @@ class ClientConfig(Struct):
     """Whether the one URL gives each new connection to one of several pods, as a Service does."""
     add_version: bool | None = None
     """Whether /v1 follows the path of the URL, once preflight knows. While it is None, the URL's form decides."""
-    chat: bool = True
 
     @property
     def api(self) -> Api:
-        return APIS[self.api_name] if self.chat else COMPLETIONS
+        return APIS[self.api_name]

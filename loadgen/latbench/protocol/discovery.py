@@ -17,12 +17,12 @@ from latbench.protocol.config import ClientConfig
 from latbench.protocol.error_replies import error_message_in
 from latbench.protocol.keys import holds_key, redact
 from latbench.protocol.tls import VerifiedTls
-from latbench.reasons import FaultReason
+from latbench.reasons import FaultReason, http_error_kind
 
 _TIMEOUT_S = 30  # A busy server that missed this would seem to list no model.
 _MAX_BYTES = 16 << 20
 # AWS's API Gateway answers an unknown path with 403.
-WRONG_PATH_STATUSES = (403, 404, 405)
+WRONG_PATH_ERRORS = frozenset(map(http_error_kind, (403, 404, 405)))
 
 
 @dataclass
@@ -59,7 +59,7 @@ class Discovery:
                 models = listing.get("data") if isinstance(listing, dict) else listing  # Together sends a bare list.
                 return models if isinstance(models, list) else []
             failures.append(f"GET {urlsplit(url).path}: {listing}")
-            if status not in WRONG_PATH_STATUSES:
+            if http_error_kind(status) not in WRONG_PATH_ERRORS:
                 break
         self._why_unlisted = f"the list of models could not be read ({failures[0]})"
         return []

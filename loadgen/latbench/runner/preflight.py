@@ -18,7 +18,7 @@ from latbench.plan.requests import Request
 from latbench.protocol.address import generation_url, version_choices
 from latbench.protocol.calibration import FIRST_PROBE_WORDS, LONG_PROMPT_TOKENS, LengthCalibrator, PromptsCut
 from latbench.protocol.config import ClientConfig
-from latbench.protocol.discovery import WRONG_PATH_STATUSES, Discovery
+from latbench.protocol.discovery import WRONG_PATH_ERRORS, Discovery
 from latbench.protocol.negotiation import REJECTIONS, RequestForm, error_of, negotiate, request_forms
 from latbench.protocol.reply import Reply
 from latbench.reasons import ErrorKind, FaultReason, ProblemKind, http_error_kind
@@ -160,7 +160,7 @@ class Preflight:
             reply = self._send_until_not_busy(body, form, FIRST_PROBE_WORDS)
             replies[add_version] = reply
             paths[add_version] = self._path()
-            if reply.error_kind not in map(http_error_kind, WRONG_PATH_STATUSES):
+            if reply.error_kind not in WRONG_PATH_ERRORS:
                 return reply
         about_model = [choice for choice, reply in replies.items() if "model" in str(reply.error).lower()]
         chosen = about_model[0] if about_model else next(iter(replies))

@@ -55,7 +55,7 @@ def prepare_run(
     setup.cache_config = cache_config or None
     result.started = time.time()
     try:
-        for stage in stages or [None]:
+        for stage in stages if stages else [None]:  # a search has no stages yet
             for template in planner.templates(stage):
                 preflight.check_long_prompt(template.body, long_prompt_tokens(template, input_data))
     finally:
