@@ -145,4 +145,4 @@ def test_validate_prints_the_plan_with_no_server(tmp_path):
         [*LATBENCH, "validate", manifest], capture_output=True, text=True, check=True
     ).stdout.splitlines()
     assert lines[3].split() == ["prompt-4096", "2/s", "120", "0:01:00", "4096", "10/300/300"]
-    assert "0:02:10" in lines[4]
+    assert "0:02:10" in lines[5]
