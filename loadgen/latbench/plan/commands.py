@@ -87,14 +87,6 @@ class Period(Struct):
     first_row: int = 0
     """Where a replay's warm-up or cool-down starts in the stage's trace. Each block repeats the same rows."""
 
-    @property
-    def shape(self) -> float:  # OLD
-        return self.gamma_shape
-
-    @property
-    def recording(self) -> TraceColumns | None:  # OLD
-        return self.trace_columns
-
 
 class StageGroup(Struct, tag=True):
     """Periods that run without a break, starting on a drained server."""
@@ -146,10 +138,6 @@ class CheckConnectivity(Struct, tag=True):
     client_config: ClientConfig
     pod_urls: list[str]
     """The URLs of the pods behind the target's URL."""
-
-    @property
-    def behind(self) -> list[str]:  # OLD
-        return self.pod_urls
 
 
 class UpdateTarget(Struct, tag=True):

@@ -51,18 +51,6 @@ class Request:
         self.fields = {name: value for name, value in fields.items() if value is not None}
 
     @property
-    def kind(self) -> int:  # OLD
-        return self.class_index
-
-    @kind.setter
-    def kind(self, value: int) -> None:  # OLD
-        self.class_index = value
-
-    @property
-    def group(self) -> int:  # OLD
-        return self.prefix_group
-
-    @property
     def ends_by_itself(self) -> bool:
         """Whether the workload lets the model choose the reply's length."""
         if self.fields.get("ignore_eos"):

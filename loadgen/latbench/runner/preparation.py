@@ -31,7 +31,9 @@ def prepare_run(
     spec, target, setup = run_config.spec, run_config.target_spec, result.setup
     monitor.progress.step = "Preflight"
     file = read_file(spec, run_config.data_file)
-    client_config.urls = monitor.now.urls or client_config.urls  # pods may have come and gone during a download
+    client_config.urls = (
+        monitor.target_state.urls or client_config.urls
+    )  # pods may have come and gone during a download
     if blocked := blocked_hop(_connectivity_check(client_config, monitor), "the coordinator"):
         raise blocked
     discovery = Discovery(client_config)
@@ -67,14 +69,14 @@ def prepare_run(
 
 
 def _connectivity_check(client_config: ClientConfig, monitor: TargetMonitor) -> CheckConnectivity:
-    urls = monitor.now.urls or client_config.urls
-    pod_urls = [url for url in monitor.now.pods.values() if url not in urls]
+    urls = monitor.target_state.urls or client_config.urls
+    pod_urls = [url for url in monitor.target_state.pods.values() if url not in urls]
     return CheckConnectivity(replace(client_config, urls=urls), pod_urls)
 
 
 def check_workers(worker_pool: WorkerPool, client_config: ClientConfig, monitor: TargetMonitor) -> None:
     """Checks that each worker can connect. Its labels and node differ from the coordinator's, so its network may."""
-    worker_pool.order(_connectivity_check(client_config, monitor))
+    worker_pool.broadcast(_connectivity_check(client_config, monitor))
     waiting = set(range(worker_pool.size))
     while waiting:
         worker, batch = worker_pool.receive(0.1) or (None, None)

@@ -1,1 +1,0 @@
-from latbench.plan.scheduler import shuffled_rounds as shuffled_rounds
