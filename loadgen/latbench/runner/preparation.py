@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from latbench.analysis.group_run import tally
 from latbench.analysis.records import RECORD, pack
-from latbench.driver import RunConfig
+from latbench.driver import RunConfig, Step
 from latbench.engines import SIMULATOR
 from latbench.errors import CannotMeasure
 from latbench.plan.commands import CheckConnectivity
@@ -29,7 +29,7 @@ def prepare_run(
     run_config: RunConfig, client_config: ClientConfig, monitor: TargetMonitor, result: TargetResult
 ) -> Planner:
     spec, target, setup = run_config.spec, run_config.target_spec, result.setup
-    monitor.progress.step = "Preflight"
+    monitor.progress.step = Step.PREFLIGHT
     file = read_file(spec, run_config.data_file)
     client_config.urls = (
         monitor.target_state.urls or client_config.urls
