@@ -152,7 +152,7 @@ def _describe(kind: str, example: str) -> str:
 
 def _invalidate(probe: StageResult, message: str) -> None:
     probe.valid = False
-    probe.problems.append(Problem.of(ProblemKind.SERVERFaultReason.SERVER_UNAVAILABLE, message))
+    probe.problems.append(Problem.of(ProblemKind.SERVER_UNAVAILABLE, message))
 
 
 def _refuse_unless_idle(traffic: Traffic) -> None:
