@@ -45,7 +45,7 @@ cluster: ## Leave that cluster up, with the operator and simulated servers, to t
 cluster-down: ## Stop it
 	tests/cluster/cluster.sh down
 
-generate: $(INSTALLED) ## Remake crds/ and docs/reference/fields.md from the models
+generate: $(INSTALLED) ## Remake crds/, the schemas and the generated reference pages
 	$(BIN)/python -m latbench_operator.generate
 
 bench: $(INSTALLED) ## Measure latbench's own accuracy and speed, and its peers'

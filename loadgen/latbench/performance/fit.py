@@ -1,0 +1,271 @@
+"""Fits a server's model to the steps of its probes: what a step costs, and which limits make requests wait."""
+
+import math
+from collections.abc import Sequence
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from latbench.performance.simulation import Floats, front_end_exits_s
+from latbench.performance.steps import DoesNotFit, Observation, Steps
+from latbench.result.capacity import Curve, ServerModel, StepTime
+
+MAX_STEP_ERROR = 0.2
+"""The median error of a fitted step's time, as a share, above which the model is not used."""
+MIN_STEP_TOKENS = 256
+_KNOTS = [0, 4, 8, 16, 32, 64, 96, 128, 160, 256, 320, 512, 768, 1024, 2048, 4096, 8192, 16384, 32768]
+_MERGED_STEPS = 8
+_SMOOTHING = 0.02
+_OUTLIER_SHARE = 0.5
+_MIN_BLOCKED_STEPS = 8
+_STEP_PERCENTILES = 32
+
+
+class _Rows(NamedTuple):
+    """Runs of neighbouring steps, for the regression."""
+
+    features: Floats
+    seconds: Floats
+
+
+def _step_token_limit(replicas: Sequence[Steps]) -> int:
+    """The most tokens that steps must have held, to have finished so many prompts so soon. Rounded up."""
+    bounds = [np.zeros(3)]
+    for steps in replicas:
+        # A step that gives no token is not seen, so only steps in which something decodes can be counted.
+        unseen_before = np.cumsum(steps.decoding == 0)
+        earliest = np.maximum(steps.end_s.searchsorted(steps.sent_s), np.append(0, steps.first_step[:-1]))
+        earliest = np.minimum(earliest, steps.first_step)
+        tokens_until = np.append(0, np.cumsum(steps.new_tokens))
+        for run in (1, 2, 4, 8, 16):
+            if run <= len(earliest):
+                start, end = earliest[: len(earliest) - run + 1], steps.first_step[run - 1 :]
+                is_seen = (unseen_before[end] == unseen_before[start]) & (steps.decoding[start] > 0)
+                per_step = (tokens_until[run:] - tokens_until[:-run]) / np.maximum(end - start + 1, 1)
+                bounds.append((per_step + steps.decoding[start])[is_seen])
+    third_highest = float(np.sort(np.concatenate(bounds))[-3])
+    if not third_highest:  # Prompts never ran beside other requests, so how they were split makes no difference.
+        third_highest = max(float(steps.prompt_tokens.max()) for steps in replicas)
+    return int(2 ** math.ceil(math.log2(max(0.95 * third_highest, MIN_STEP_TOKENS))))
+
+
+def _prefill_tokens(steps: Steps, step_tokens: int) -> Floats:
+    """Each step's prompt tokens, if every prompt was computed as late as its first token allows."""
+    room = np.where(steps.decoding > 0, np.maximum(step_tokens - steps.decoding, 1), steps.prompt_tokens.sum())
+    finished, room_until = np.cumsum(steps.prompt_tokens), np.cumsum(room)
+    computed = np.maximum.accumulate((finished - room_until)[::-1])[::-1] + room_until
+    prefill_tokens = np.diff(computed, prepend=0)
+    return np.where(prefill_tokens < 0.5, 0, prefill_tokens)
+
+
+def _knots(highest: float) -> list[int]:
+    """The last segment is at least half as long as its start, so that its slope rests on enough data."""
+    below = [knot for knot in _KNOTS if 1.5 * knot < highest]
+    return [*(below or [0]), max(1, math.ceil(highest))]
+
+
+def _segments(counts: Floats, knots: list[int]) -> Floats:
+    """How much of each segment between the knots lies under each count."""
+    return np.asarray((counts[:, None] - np.array(knots[:-1])).clip(0, np.diff(knots)))
+
+
+def _starts_s(steps: Steps) -> tuple[Floats, Floats]:
+    """When each step began, and whether the engine had been idle. Then it is when the first request was sent."""
+    first_sent_s = np.full(len(steps.end_s), np.inf)
+    np.minimum.at(first_sent_s, steps.first_step, steps.sent_s)
+    previous_end_s = np.append(-np.inf, steps.end_s[:-1])
+    was_idle = (steps.decoding == 0) & (first_sent_s > previous_end_s) & np.isfinite(first_sent_s)
+    return np.where(was_idle, first_sent_s, previous_end_s), was_idle.astype(np.float64)
+
+
+def _rows(steps: Steps, step_tokens: int, token_knots: list[int], sequence_knots: list[int]) -> _Rows:
+    prefill_tokens = _prefill_tokens(steps, step_tokens)
+    has_prefill = prefill_tokens > 0
+    tokens = steps.decoding + prefill_tokens
+    step_count = np.maximum(1, np.ceil(tokens / step_tokens - 1e-9))
+    start_s, was_idle = _starts_s(steps)
+    # Neighbouring steps with prompt tokens are summed, since how they split their prompts is not known.
+    starts_a_run = np.append(True, has_prefill[1:] != has_prefill[:-1]) | (was_idle > 0)
+    place = np.arange(len(tokens))
+    place_in_run = place - np.maximum.accumulate(np.where(starts_a_run, place, 0))
+    edges = np.flatnonzero(place_in_run % np.where(has_prefill, _MERGED_STEPS, 2 * _MERGED_STEPS) == 0)
+    columns = [
+        np.column_stack([step_count, has_prefill * step_count, steps.context_tokens, steps.attention_pairs, was_idle]),
+        _segments(tokens / step_count, token_knots) * step_count[:, None],
+        _segments(steps.decoding, sequence_knots),
+    ]
+    features = np.hstack([np.add.reduceat(column, edges) for column in columns])
+    seconds = np.add.reduceat(steps.end_s - start_s, edges)
+    is_usable = np.isfinite(seconds) & (seconds > 0)
+    return _Rows(features[is_usable], seconds[is_usable])
+
+
+def _nonnegative_least_squares(gram: Floats, moments: Floats) -> Floats:
+    """Lawson and Hanson's active-set method, on the normal equations."""
+    scale = np.sqrt(np.diag(gram)) + 1e-30
+    gram, moments = gram / np.outer(scale, scale) + 1e-9 * np.eye(len(scale)), moments / scale
+    solution, is_free = np.zeros(len(scale)), np.zeros(len(scale), bool)
+    for _ in range(3 * len(scale)):
+        gradient = np.where(is_free, 0, moments - gram @ solution)
+        if gradient.max() <= 1e-9 * abs(moments).max():
+            break
+        is_free[gradient.argmax()] = True
+        while True:
+            trial = np.zeros(len(scale))
+            trial[is_free] = np.linalg.solve(gram[np.ix_(is_free, is_free)], moments[is_free])
+            if not (is_negative := trial < 0).any():
+                break
+            shares = solution[is_negative] / (solution[is_negative] - trial[is_negative])
+            solution += shares.min() * (trial - solution)
+            is_free[np.flatnonzero(is_negative)[shares.argmin()]] = False
+        solution = trial
+    return np.asarray(solution / scale)
+
+
+def _regress(rows: _Rows, knots: tuple[list[int], list[int]]) -> tuple[Floats, float]:
+    """The cost of each feature in seconds, and the median error as a share."""
+    features, seconds = rows
+    # Where a segment of a curve has no data, a weak pull towards its neighbours' slopes decides it.
+    pulls, column = [], features.shape[1] - sum(len(curve) - 1 for curve in knots)
+    for curve in knots:
+        for segment in range(len(curve) - 2):
+            pull = np.zeros(features.shape[1])
+            pull[column + segment : column + segment + 2] = -curve[segment + 1], curve[segment + 1]
+            pulls.append(pull)
+        column += len(curve) - 1
+    pull_matrix = np.reshape(pulls, (-1, features.shape[1]))
+    smoothing = _SMOOTHING * pull_matrix.T @ pull_matrix / np.median(seconds)
+    predicted_s, trust = seconds, np.ones(len(seconds))
+    for _ in range(3):
+        # With these weights the errors sum to zero, so the model's engine is busy for as long as the real one.
+        weighted = features.T * (trust / predicted_s)
+        costs = _nonnegative_least_squares(weighted @ features + smoothing, weighted @ seconds)
+        predicted_s = np.maximum(features @ costs, 1e-6)
+        errors = abs(seconds / predicted_s - 1)
+        trust = np.minimum(1, _OUTLIER_SHARE / np.maximum(errors, 1e-9)) ** 2
+    order = np.argsort(errors)
+    time_until_s = np.cumsum(seconds[order])
+    return costs, float(errors[order][time_until_s.searchsorted(time_until_s[-1] / 2)])
+
+
+def _curve(knots: list[int], slopes_s: Floats, base_s: float) -> Curve:
+    return Curve(counts=knots, ms=(1e3 * (base_s + np.append(0, np.cumsum(slopes_s * np.diff(knots))))).tolist())
+
+
+def _front_end_s(observations: Sequence[Observation], overhead_s: float, step_time: StepTime) -> float:
+    """The most that the front end can spend on each request, one at a time, given how soon they were scheduled."""
+    sent_and_deadlines_s = []
+    for observation in observations:
+        deadline_s = np.full(len(observation.replica_of), np.inf)
+        for steps in observation.replicas:
+            curve = step_time.by_tokens
+            prefill_s = np.interp(steps.prompt_tokens, curve.counts, curve.ms) / 1e3
+            start_s = np.where(steps.decoding > 0, np.append(0, steps.end_s[:-1]), steps.end_s - prefill_s)
+            deadline_s[steps.request_index] = start_s[steps.first_step]
+        sent_and_deadlines_s.append((observation.requests.sent_s, deadline_s))
+
+    def late_share(service_s: float) -> float:
+        is_late = [
+            front_end_exits_s(sent_s, service_s) - service_s + overhead_s / 2 > deadline_s
+            for sent_s, deadline_s in sent_and_deadlines_s
+        ]
+        return float(np.concatenate(is_late).mean())
+
+    low_s, high_s, allowed = 0.0, 1.5 * overhead_s, late_share(0) + 0.005
+    for _ in range(12):
+        middle_s = (low_s + high_s) / 2
+        low_s, high_s = (middle_s, high_s) if late_share(middle_s) <= allowed else (low_s, middle_s)
+    return low_s
+
+
+def _limits(
+    observations: Sequence[Observation], step_tokens: int, front_end_s: float, delay_s: float
+) -> tuple[int | None, int | None]:
+    """The batch limit and the KV cache's size, where requests were seen to wait for them."""
+    batches, kv_levels, kv_needs = [np.zeros(0)], [np.zeros(0)], [np.zeros(0)]
+    highest_kv = 0.0
+    for observation in observations:
+        ready_s = front_end_exits_s(observation.requests.sent_s, 1.05 * front_end_s) + 2 * delay_s
+        for steps in observation.replicas:
+            highest_kv = max(highest_kv, float((steps.kv_tokens + steps.prompt_tokens).max()))
+            place = np.arange(len(steps.end_s))
+            waiting = np.minimum(steps.first_step.searchsorted(place, "right"), len(steps.first_step) - 1)
+            # Some engines choose a batch one step ahead, so a request must have been ready two steps before.
+            waited_steps = place - steps.end_s.searchsorted(ready_s[steps.request_index[waiting]])
+            needed_steps = np.ceil(steps.new_tokens[waiting] / np.maximum(step_tokens - steps.decoding, 1))
+            is_blocked = (waited_steps > 2) & (steps.first_step[waiting] - place > needed_steps) & (steps.prompts == 0)
+            batches.append(steps.decoding[is_blocked])
+            kv_levels.append(steps.kv_tokens[is_blocked])
+            kv_needs.append((steps.kv_tokens + steps.new_tokens[waiting])[is_blocked])
+    batch, kv_level, kv_need = (np.concatenate(each) for each in (batches, kv_levels, kv_needs))
+    if len(batch) < _MIN_BLOCKED_STEPS:
+        return None, None
+    largest = round(float(np.percentile(batch, 97)))
+    # A request that waited although the cache had room for it, as it had at another time, met the batch limit.
+    had_room = kv_need < 0.97 * highest_kv
+    is_full_batch = batch >= largest
+    max_sequences = largest if (is_full_batch & had_room).mean() > 0.02 or is_full_batch.mean() > 0.9 else None
+    is_short_of_cache = ~is_full_batch & ~had_room if max_sequences else ~had_room
+    if max_sequences is None and had_room.mean() > 0.5:
+        raise DoesNotFit("requests waited while neither the batch nor the KV cache was full")
+    has_cache_limit = is_short_of_cache.mean() > 0.05 and kv_level.any()
+    return max_sequences, math.ceil(highest_kv) if has_cache_limit else None
+
+
+def _routing(observations: Sequence[Observation], replicas: int) -> Literal["Even", "Random"]:
+    """Even, if requests went to replicas that were less busy than the average more often than chance explains."""
+    excesses = []
+    for observation in observations:
+        if len(observation.replicas) == replicas:
+            sent_s, replica_of = observation.requests.sent_s, observation.replica_of
+            own = [replica_of == replica for replica in range(replicas)]
+            ended = [np.sort(observation.timings.last_s[each]).searchsorted(sent_s) for each in own]
+            in_flight = np.array([np.cumsum(each) - each for each in own]) - ended
+            excesses.append(in_flight[replica_of, np.arange(len(sent_s))] - in_flight.mean(axis=0))
+    # Taking turns gives -(n - 1) / 2n, and a random choice gives 0.
+    return "Even" if np.concatenate(excesses).mean() <= -(replicas - 1) / (4 * replicas) else "Random"
+
+
+def fit(observations: Sequence[Observation]) -> ServerModel:
+    """Raises DoesNotFit."""
+    replicas = [steps for observation in observations for steps in observation.replicas]
+    step_tokens = _step_token_limit(replicas)
+    most_tokens = max(float((steps.decoding + steps.prompt_tokens).max()) for steps in replicas)
+    token_knots = _knots(min(step_tokens, most_tokens))
+    sequence_knots = _knots(max(float(steps.decoding.max()) for steps in replicas))
+    parts = [_rows(steps, step_tokens, token_knots, sequence_knots) for steps in replicas]
+    rows = _Rows(np.vstack([part.features for part in parts]), np.concatenate([part.seconds for part in parts]))
+    costs_s, step_error = _regress(rows, (token_knots, sequence_knots))
+    if step_error > MAX_STEP_ERROR:
+        raise DoesNotFit(f"what a step holds explains its time only to {step_error:.0%}")
+    base_s, prefill_s, context_s, attention_s, overhead_s = costs_s[:5].tolist()
+    token_slopes_s, sequence_slopes_s = np.split(costs_s[5:], [len(token_knots) - 1])
+    step_time = StepTime(
+        by_tokens=_curve(token_knots, token_slopes_s, base_s),
+        by_sequences=_curve(sequence_knots, sequence_slopes_s, 0),
+        prefill_ms=1e3 * prefill_s,
+        context_token_ms=1e3 * context_s,
+        attention_pair_ms=1e3 * attention_s,
+        median_error=step_error,
+    )
+    front_end_s = _front_end_s(observations, overhead_s, step_time)
+    delay_s = max(0, overhead_s - front_end_s)
+    max_sequences, kv_tokens = _limits(observations, step_tokens, front_end_s, delay_s)
+    replica_count = len(max(observations, key=lambda each: len(each.replica_of)).replicas)
+    outputs = np.concatenate([each.requests.output_tokens for each in observations])
+    decode_steps = np.concatenate([each.requests.decode_steps for each in observations])
+    steps_per_token = decode_steps[outputs > 1] / (outputs[outputs > 1] - 1)
+    if not len(steps_per_token):
+        raise DoesNotFit("replies of one token show no steps")
+    shares = (np.arange(_STEP_PERCENTILES) + 0.5) / _STEP_PERCENTILES
+    return ServerModel(
+        step_time=step_time,
+        max_step_tokens=step_tokens,
+        max_sequences=max_sequences,
+        kv_tokens=kv_tokens,
+        front_end_ms=1e3 * front_end_s,
+        delay_ms=1e3 * delay_s,
+        replicas=replica_count,
+        routing=_routing(observations, replica_count),
+        steps_per_token=None if steps_per_token.mean() > 0.995 else np.quantile(steps_per_token, shares).tolist(),
+    )
