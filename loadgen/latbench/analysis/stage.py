@@ -17,7 +17,7 @@ from latbench.analysis.throughput import throughput, timeline
 from latbench.analysis.validity import client_figures, instrument_problems
 from latbench.analysis.warnings import is_buffered, reply_problems
 from latbench.latency import LATENCIES
-from latbench.reasons import ProblemKind
+from latbench.reasons import ErrorKind, ProblemKind
 from latbench.result.stage import Failure, Figures, Problem, StageLoad, StageResult, Window
 from latbench.spec.load import Stage
 from latbench.spec.objective import Objective
@@ -107,8 +107,9 @@ def _errors(store: RecordStore, number: int) -> list[Failure]:
     errors.sort(key=lambda error: -error.count)
     rarest = errors[MAX_ERROR_KINDS:]
     if len(rarest) > 1:
+        count = sum(error.count for error in rarest)
         example = f"{rarest[0].kind}: {rarest[0].example}"
-        errors[MAX_ERROR_KINDS:] = [Failure(kind="Other", count=sum(error.count for error in rarest), example=example)]
+        errors[MAX_ERROR_KINDS:] = [Failure(kind=ErrorKind.OTHER, count=count, example=example)]
     return errors
 
 
