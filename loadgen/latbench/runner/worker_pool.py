@@ -55,8 +55,6 @@ class WorkerPool:
         for client in self._numbers:
             self._send(data, client)
 
-    order = broadcast
-
     def _send(self, data: bytes, client: str) -> None:
         self._runner.send_message(COMMAND_MESSAGE, data, client_id=client)
 
