@@ -6,6 +6,11 @@ import sys
 import threading
 from contextlib import contextmanager
 
+import pytest
+
+from latbench.analysis.coverage import drain_problem
+from latbench.analysis.record_store import RecordStore
+from latbench.analysis.records import Batch
 from support.scripted import Handler, events_for, scripted
 
 # In a process of its own, since Locust patches it. A short limit spares the test 35 s of waiting for the server.
@@ -77,3 +82,11 @@ def test_a_server_with_no_metrics_cannot_show_that_it_has_drained(monkeypatch, p
 def test_a_server_that_drops_the_requests_that_were_given_up_raises_no_problem(monkeypatch, pytestconfig):
     with server_that_hangs_once(monkeypatch, has_metrics=True, keeps_working=False) as server:
         assert drain_problems(server.url, pytestconfig.rootpath / "tests") == [{}, {}, {}]
+
+
+@pytest.mark.parametrize(("error_kind", "is_unknown"), [("Timeout", True), ("CutOff", True), ("HTTP 500", False)])
+def test_only_a_request_that_latbench_gave_up_on_can_still_be_running(error_kind, is_unknown):
+    previous = RecordStore(workers=1)
+    previous.add(0, Batch(errors=[(1, error_kind, 1, "example")]))
+    problem = drain_problem(previous, left_in_flight=None)
+    assert (problem and problem.kind) == ("DrainUnknown" if is_unknown else None)

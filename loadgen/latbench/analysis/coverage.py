@@ -6,6 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from latbench.analysis.group_run import WARMUP, GroupRun, ends_s, has_failed
+from latbench.analysis.record_store import RecordStore
 from latbench.analysis.records import Records
 from latbench.analysis.steadiness import (
     backlog_growth,
@@ -15,7 +16,7 @@ from latbench.analysis.steadiness import (
     time_per_token_ms,
 )
 from latbench.plan.commands import Period
-from latbench.reasons import Effect, ProblemKind
+from latbench.reasons import Effect, ErrorKind, ProblemKind
 from latbench.result.stage import Problem, StageResult
 
 # How much of the window may lack its full load: with no problem, and with only a note.
@@ -157,3 +158,24 @@ def coverage_problems(group_run: GroupRun, number: int, stage: StageResult, reco
         yield from _concurrency_problems(group_run, stage, period)
     else:
         yield from _rate_problems(group_run, stage, period, records)
+
+
+def drain_problem(previous: RecordStore, left_in_flight: int | None) -> Problem | None:
+    """The problem of a stage, if the server may still work on requests of the previous stage group.
+
+    `left_in_flight` is how many of them the server still shows, or None if it does not say.
+    """
+    if left_in_flight:
+        message = (
+            f"the server still had {left_in_flight} more requests in flight than before the previous stage;"
+            " raise load.timeout so that none is left behind, or measure this stage in a run of its own"
+        )
+        return Problem.of(ProblemKind.NOT_DRAINED, message)
+    gave_up = previous.has_error(ErrorKind.TIMEOUT) or previous.cut_off > 0
+    if left_in_flight is None and gave_up:
+        message = (
+            "the previous stage gave up on requests, and the server does not show whether it still worked on them;"
+            " set the target's podSelector, or measure this stage in a run of its own"
+        )
+        return Problem.of(ProblemKind.DRAIN_UNKNOWN, message)
+    return None

@@ -9,12 +9,13 @@ import gevent
 import numpy as np
 
 from latbench.analysis.attempts import faults_of, is_worth_repeating
+from latbench.analysis.coverage import drain_problem
 from latbench.analysis.group_run import WARMUP, GroupRun, tally
 from latbench.analysis.record_store import RecordStore
 from latbench.analysis.records import Records
 from latbench.errors import CannotMeasure
 from latbench.plan.planner import Planner
-from latbench.reasons import ErrorKind, FaultReason, ProblemKind
+from latbench.reasons import FaultReason, ProblemKind
 from latbench.result.run import Tally, TargetResult, Totals
 from latbench.result.stage import DiscardedAttempt, Problem, StageResult
 from latbench.runner.group_runner import EarlyStop, GroupRunner
@@ -145,7 +146,7 @@ class StageRunner:
                 self._keep(attempt, stage)  # at once, so that it outlasts a fault later in the stage group
         self._raise_if_disturbed()
         self._count_other_traffic(attempt, before)
-        self._drain_problem = _drain_problem(attempt.group_run, self._monitor.left_in_flight)
+        self._drain_problem = drain_problem(attempt.group_run.record_store, self._monitor.left_in_flight)
 
     def _raise_if_disturbed(self) -> None:
         self._worker_pool.raise_if_lost()
@@ -222,21 +223,3 @@ def _max_served(records: Records) -> Tally:
     tokens = np.where(records["ok"] & records["counted"], records["output_tokens"], longest)
     served.output_tokens = int(tokens.sum(dtype=np.int64))
     return served
-
-
-def _drain_problem(group_run: GroupRun, left_in_flight: int | None) -> Problem | None:
-    """The problem of the stage after this stage group, if the server may still work on its requests."""
-    if left_in_flight:
-        message = (
-            f"the server still had {left_in_flight} more requests in flight than before the previous stage;"
-            " raise load.timeout so that none is left behind, or measure this stage in a run of its own"
-        )
-        return Problem.of(ProblemKind.NOT_DRAINED, message)
-    gave_up = group_run.record_store.has_error(ErrorKind.TIMEOUT)
-    if left_in_flight is None and gave_up:
-        message = (
-            "the previous stage gave up on requests, and the server does not show whether it still worked on them;"
-            " set the target's podSelector, or measure this stage in a run of its own"
-        )
-        return Problem.of(ProblemKind.DRAIN_UNKNOWN, message)
-    return None
