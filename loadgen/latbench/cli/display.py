@@ -10,7 +10,7 @@ from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
-from latbench.driver import Progress
+from latbench.driver import Progress, Step
 from latbench.latency import LATENCIES, LatencyMetric
 from latbench.regression.formatting import describe_regressed_figures
 from latbench.report.remarks import (
@@ -103,7 +103,7 @@ class ProgressDisplay:
 
 def describe_progress(target: str, progress: Progress) -> ProgressLine:
     place = f"{target}/{progress.stage}" if progress.stage else target
-    step = "warming up" if progress.step == "WarmingUp" else progress.step.lower()
+    step = "warming up" if progress.step == Step.WARMING_UP else progress.step.lower()
     text = state = f"{place}: {step}"
     if progress.stages:
         text = f"{progress.percent:3d}% {text}"
