@@ -5,9 +5,7 @@ from typing import Annotated
 
 from pydantic import AfterValidator, Field, ValidationInfo
 
-from latbench.latency import LATENCIES
-from latbench.latency import METRICS as METRICS
-from latbench.latency import Metric as Metric
+from latbench.latency import LATENCIES, Metric
 from latbench.spec.base import Duration, Model, is_new
 
 _METRIC_DEFINITIONS = " ".join(f"`{key}`: {latency.definition}" for key, latency in LATENCIES.items())
