@@ -1,4 +1,4 @@
-"""`python -m latbench_operator`."""
+"""Starts the operator: `python -m latbench_operator`."""
 
 import logging
 import os
@@ -9,7 +9,7 @@ from pydantic import ValidationError
 
 from latbench.kube.api import Api
 from latbench_operator.controller.crd_check import await_crds
-from latbench_operator.controller.handlers import kopf_settings, register
+from latbench_operator.controller.handlers import kopf_settings, register_handlers
 from latbench_operator.pods.state import base_url
 from latbench_operator.schedule.monitoring import Metrics
 from latbench_operator.settings import Settings
@@ -24,17 +24,18 @@ def main() -> None:
         settings = Settings.model_validate_json(os.environ.get("LATBENCH_SETTINGS", "{}"))
     except ValidationError as error:
         raise SystemExit(f"LATBENCH_SETTINGS, which the chart sets from its values, is wrong: {error}") from None
-    await_crds(api := Api.connect())
-    register(api, settings, metrics := Metrics())
-    if address := os.environ.get("LATBENCH_METRICS_ADDRESS"):
-        metrics.serve(address)
-    address = os.environ.get("POD_IP")
+    api, metrics = Api.connect(), Metrics()
+    await_crds(api)
+    register_handlers(api, settings, metrics)
+    if metrics_address := os.environ.get("LATBENCH_METRICS_ADDRESS"):
+        metrics.serve(metrics_address)
+    pod_ip = os.environ.get("POD_IP")
     kopf.run(
         settings=kopf_settings(),
         standalone=True,
         clusterwide=not settings.namespace,
         namespaces=[settings.namespace] if settings.namespace else [],
-        liveness_endpoint=f"{base_url('http', address, 8080)}/healthz" if address else None,
+        liveness_endpoint=f"{base_url('http', pod_ip, 8080)}/healthz" if pod_ip else None,
     )
 
 

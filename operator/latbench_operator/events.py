@@ -1,4 +1,4 @@
-"""Conditions and Events, for a resource of any kind."""
+"""Builds the conditions of a benchmark or a schedule, and emits its Events."""
 
 import logging
 from datetime import datetime
@@ -14,20 +14,26 @@ log = logging.getLogger(__name__)
 def conditions(
     resource: Object, states: dict[str, bool | None], reason: str, message: str, now: datetime
 ) -> list[Condition]:
-    """None is Unknown. A condition keeps its time for as long as it keeps its status."""
-    before = {(old["type"], old["status"]): old for old in resource.get("status", {}).get("conditions", [])}
-    made = []
-    for kind, holds in states.items():
+    """One condition for each type in `states`, where None is Unknown. Its time changes only when its status does."""
+    stored = resource.get("status", {}).get("conditions", [])
+    transition_times = {(old["type"], old["status"]): old["lastTransitionTime"] for old in stored}
+    new_conditions = []
+    for condition_type, holds in states.items():
         status = "Unknown" if holds is None else str(holds)
-        found = {"type": kind, "status": status, "reason": reason, "message": clip(message, 400)}
-        since = before.get((kind, status), {}).get("lastTransitionTime", now)
-        stamps = {"observedGeneration": resource["metadata"]["generation"], "lastTransitionTime": since}
-        made.append(Condition.model_validate(found | stamps))
-    return made
+        fields = {
+            "type": condition_type,
+            "status": status,
+            "reason": reason,
+            "message": clip(message, 400),
+            "observedGeneration": resource["metadata"]["generation"],
+            "lastTransitionTime": transition_times.get((condition_type, status), now),
+        }
+        new_conditions.append(Condition.model_validate(fields))
+    return new_conditions
 
 
 def emit_event(api: Api, resource: Object, reason: str, message: str, now: datetime, warning: bool = False) -> None:
-    """An Event is a courtesy: failing to post one holds nothing up."""
+    """Nothing depends on an Event, so a failure to post one is only logged."""
     namespace, name = resource["metadata"]["namespace"], name_of(resource)
     log.info("%s/%s: %s: %s", namespace, name, reason, clip(message))
     event = {

@@ -1,57 +1,61 @@
-"""The queue for shared things. A ticket is a ConfigMap, which records its first resourceVersion as its place."""
+"""The queue for resources that only one target may use at a time: a shared server, or the namespace's free GPUs.
+
+A lock is a ConfigMap with the component label `ticket`. Its first resourceVersion is its position in the queue.
+A target's control channel, whose label is `link`, names the same resources, so they stay held if the lock is deleted.
+"""
 
 from latbench.kube.api import Object
 from latbench.spec.benchmark import GROUP
-from latbench_operator.names import BENCHMARK, COMPONENT, RUN, TARGET, ChildNames, label
+from latbench_operator.names import BENCHMARK, COMPONENT, TARGET, ChildNames, annotation, label, name_of, owning_target
 
-# A link shows that its target has started, and holds the same things, should the ticket be deleted.
 SELECTOR = f"{COMPONENT} in (ticket, link)"
-_FOR = f"{GROUP}/for"
-_PLACE = f"{GROUP}/place"
+GPUS = "*gpus"
+_RESOURCES = f"{GROUP}/for"
+_POSITION = f"{GROUP}/place"
 
 
-def holding(body: Object, resources: set[str]) -> Object:
-    return body | {"metadata": body["metadata"] | {"annotations": {_FOR: " ".join(sorted(resources))}}}
+def with_resources(config_map: Object, resources: set[str]) -> Object:
+    annotations = {_RESOURCES: " ".join(sorted(resources))}
+    return config_map | {"metadata": config_map["metadata"] | {"annotations": annotations}}
 
 
-def lock(child_names: ChildNames, resources: set[str]) -> Object:
-    return holding(child_names.child("ConfigMap", "ticket"), resources)
+def new_lock(child_names: ChildNames, resources: set[str]) -> Object:
+    return with_resources(child_names.child("ConfigMap", "ticket"), resources)
 
 
-def _annotation(body: Object, key: str) -> str:
-    return str(body["metadata"].get("annotations", {}).get(key, ""))
+def has_position(lock: Object) -> bool:
+    return annotation(lock, _POSITION).isdecimal()
 
 
-def has_place(body: Object) -> bool:
-    return _annotation(body, _PLACE).isdecimal()
+def position_patch(lock: Object) -> Object:
+    """The patch that records a lock's position. Without it, any later write would move the lock to the back."""
+    version = lock["metadata"]["resourceVersion"]
+    return {"metadata": {"name": name_of(lock), "resourceVersion": version, "annotations": {_POSITION: version}}}
 
 
-def place_record(body: Object) -> Object:
-    """The patch that fixes a ticket's place, which any later write would otherwise move."""
-    version = body["metadata"]["resourceVersion"]
-    metadata = {"name": body["metadata"]["name"], "resourceVersion": version, "annotations": {_PLACE: version}}
-    return {"metadata": metadata}
+def _position(lock: Object) -> int:
+    return int(annotation(lock, _POSITION) if has_position(lock) else lock["metadata"]["resourceVersion"])
 
 
-def _place(body: Object) -> int:
-    return int(_annotation(body, _PLACE) if has_place(body) else body["metadata"]["resourceVersion"])
+def _resources(lock: Object) -> set[str]:
+    return set(annotation(lock, _RESOURCES).split())
 
 
-def _things(body: Object) -> set[str]:
-    return set(_annotation(body, _FOR).split())
+def is_channel(config_map: Object) -> bool:
+    return label(config_map, COMPONENT) == "link"
 
 
-def _owner(body: Object) -> tuple[str, str]:
-    return label(body, RUN), label(body, TARGET)
+def holder(child: Object) -> str:
+    """BENCHMARK/TARGET, for a message."""
+    return f"{label(child, BENCHMARK)}/{label(child, TARGET)}"
 
 
-def holder(body: Object) -> str:
-    return f"{label(body, BENCHMARK)}/{label(body, TARGET)}"
-
-
-def ahead(own: Object, holdings: list[Object]) -> list[Object]:
-    """The tickets and links for any of the same things that are earlier, or whose target has started. Tickets first."""
-    started = {_owner(body) for body in holdings if label(body, COMPONENT) == "link"}
-    rivals = [body for body in holdings if _owner(body) != _owner(own) and _things(body) & _things(own)]
-    blocking = [body for body in rivals if _owner(body) in started or _place(body) < _place(own)]
-    return sorted(blocking, key=lambda body: (label(body, COMPONENT) == "link", _place(body)))
+def ahead_of(own: Object, locks_and_channels: list[Object]) -> list[Object]:
+    """Those that name any of the same resources, and are earlier or belong to a started target. Locks come first."""
+    started = {owning_target(channel) for channel in filter(is_channel, locks_and_channels)}
+    ahead = []
+    for other in locks_and_channels:
+        competes = owning_target(other) != owning_target(own) and _resources(other) & _resources(own)
+        if competes and (owning_target(other) in started or _position(other) < _position(own)):
+            ahead.append(other)
+    return sorted(ahead, key=lambda other: (is_channel(other), _position(other)))

@@ -1,4 +1,4 @@
-"""The names, labels and owners of everything that the operator makes."""
+"""The names, labels and owners of everything that the operator creates, and readers of an object's metadata."""
 
 import hashlib
 from dataclasses import dataclass
@@ -12,7 +12,14 @@ BENCHMARK = f"{GROUP}/benchmark"
 RUN = f"{GROUP}/run"
 TARGET = f"{GROUP}/target"
 COMPONENT = f"{GROUP}/component"
+SCHEDULE = f"{GROUP}/schedule"
+SERIES = f"{GROUP}/series"
+"""A benchmark is cancelled when a newer one has the same value of this label."""
+RELEASE = f"{GROUP}/release"
+"""This annotation names a ConfigMap that is deleted when a chart is uninstalled, which cancels the chart's runs."""
+
 Component = Literal["coordinator", "worker", "server", "ticket", "link", "measurements", "result", "archiver"]
+"""The values of the component label. A `ticket` is a lock, and a `link` is a control channel."""
 
 
 def digest(*parts: object) -> str:
@@ -25,6 +32,19 @@ def name_of(body: Object) -> str:
 
 def label(body: Object, key: str) -> str:
     return str(body["metadata"].get("labels", {}).get(key, ""))
+
+
+def annotation(body: Object, key: str) -> str:
+    return str(body["metadata"].get("annotations", {}).get(key, ""))
+
+
+def owning_target(child: Object) -> tuple[str, str]:
+    """The id of the run and the name of the target that a child was created for."""
+    return label(child, RUN), label(child, TARGET)
+
+
+def created_at(body: Object) -> datetime:
+    return datetime.fromisoformat(body["metadata"]["creationTimestamp"])
 
 
 def parse_time(text: str | None) -> datetime | None:
@@ -47,7 +67,7 @@ def run_id(benchmark: Object) -> str:
 
 @dataclass(frozen=True)
 class ChildNames:
-    """The children of one run for one target, or, with no target, for the run as a whole."""
+    """Names and labels the children of one target in one run, or, with no target, those of the run as a whole."""
 
     benchmark: Object
     target: str = ""
@@ -56,16 +76,24 @@ class ChildNames:
     def namespace(self) -> str:
         return str(self.benchmark["metadata"]["namespace"])
 
+    @property
+    def owning_target(self) -> tuple[str, str]:
+        return run_id(self.benchmark), self.target
+
     def name(self, part: str) -> str:
         """At most 63 characters, as a pod's name is also its host name."""
         unique = digest(run_id(self.benchmark), self.target)
-        return "-".join(filter(None, [name_of(self.benchmark)[:20], self.target[:20], unique, part])).replace(".", "-")
+        parts = [name_of(self.benchmark)[:20], self.target[:20], unique, part]
+        return "-".join(filter(None, parts)).replace(".", "-")
 
     def labels(self, component: Component) -> dict[str, str]:
         labels = {BENCHMARK: name_of(self.benchmark), RUN: run_id(self.benchmark), COMPONENT: component}
-        return labels | ({TARGET: self.target} if self.target else {})
+        if self.target:
+            labels[TARGET] = self.target
+        return labels
 
     def child(self, kind: str, component: Component, part: str = "", owner: Object | None = None) -> Object:
+        """A new object with only its kind and metadata. Its name ends in `part`, or else in the component."""
         metadata = {
             "name": self.name(part or component),
             "namespace": self.namespace,
@@ -75,5 +103,6 @@ class ChildNames:
         return {"kind": kind, "metadata": metadata}
 
     def own(self, bodies: list[Object], component: Component) -> list[Object]:
+        """Those of the objects that are this target's children of this component."""
         wanted = self.labels(component).items()
         return [body for body in bodies if wanted <= body["metadata"].get("labels", {}).items()]

@@ -18,7 +18,7 @@ class Settings(Model):
     """The one namespace to serve. Default: all."""
     limits: Limits = Limits()
     pod_template: FreeForm = {}
-    """Laid over the load pods, under each benchmark's own."""
+    """Merged into the load pods. A benchmark's own podTemplate overrides it."""
     scheduling_timeout: Duration = Duration("5m")
     stalled_after: Duration = Duration("10m")
     """A reconcile that takes longer fails the liveness probe."""

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from enum import StrEnum
 from typing import Literal, NamedTuple, Self
 
+from latbench.reasons import Explained
 from latbench.result.base import clip
 from latbench.result.run import Fault
 
@@ -17,7 +18,7 @@ _MAX_MESSAGE_CHARACTERS = 600
 
 
 class Reason(StrEnum):
-    """A value of `status.targets[].reason` or `error.reason`. The reference page on reasons is made from these rows."""
+    """What a target waits for, in `status.targets[].reason`, or why the operator gave it up, in `error.reason`."""
 
     timeout_s: float
     """How long a wait lasts before the target is given up. 0 is a failure at once; infinity is no limit."""
@@ -202,6 +203,42 @@ class Reason(StrEnum):
     INTERNAL_ERROR = "InternalError", 0, "Warning", "A defect in the operator. Report it, with the operator's log."
 
 
+class EventReason(Explained):
+    """A benchmark's Events also have these reasons. Its last Event has its final phase as the reason."""
+
+    STARTED = "Started", "A target's load pods are ready."
+    ARCHIVED = "Archived", "The run's files are in the archive."
+    ARCHIVE_FAILED = (
+        "ArchiveFailed",
+        "Some of the run's files are not in the archive. The condition `Archived` says why.",
+    )
+
+
+class ScheduleReason(Explained):
+    """The reasons in a schedule's conditions and Events. The condition `Passed` has the reason of the last run."""
+
+    SCHEDULED = "Scheduled", "Runs start on time."
+    SUSPENDED = "Suspended", "`suspend` is set, so no scheduled run starts."
+    WAITING = "Waiting", "A run is due, and waits for the one in progress."
+    INVALID_INPUT = "InvalidInput", "The schedule or its history cannot be used. The message says what to change."
+    REFUSED = (
+        "Refused",
+        "The API server refused a request of the schedule. Check quotas and the operator's permissions.",
+    )
+    NO_RUNS = "NoRuns", "No run has finished yet."
+    NO_RESULT = "NoResult", "A run finished with no result and no reason."
+    NO_REGRESSION = "NoRegression", "No regression is open."
+    REGRESSED = "Regressed", "A run regressed. The regression stays open until it is fixed or accepted."
+    ACCEPTED = "Accepted", "A run was accepted as the new baseline."
+    RUN_STARTED = "RunStarted", "The schedule created a run."
+    RUN_PASSED = "RunPassed", "A run passed."
+    RUN_FAILED = "RunFailed", "A run failed for another reason than a regression."
+    RUN_ERROR = "RunError", "A run could not be measured or compared."
+    RUN_CANCELLED = "RunCancelled", "A run was cancelled."
+    SLOT_MISSED = "SlotMissed", "No run started within `startingDeadlineSeconds` of a scheduled time."
+    HISTORY_LOST = "HistoryLost", "The history has lost runs. Restore it with `latbench history import`."
+
+
 class PodReasons(NamedTuple):
     """The reason for each way in which a pod can end."""
 
@@ -237,6 +274,10 @@ class Failure:
 
     def fault(self) -> Fault:
         return Fault(reason=self.reason, message=clip(self.message, _MAX_MESSAGE_CHARACTERS), log=self.log)
+
+    def after(self, timeout_s: float) -> "Wait":
+        """The wait that ends in this failure."""
+        return Wait(self.reason, self.message, timeout_s, self.log)
 
 
 @dataclass(frozen=True)

@@ -11,10 +11,10 @@ from latbench.kube.status import BenchmarkStatus, TargetStatus
 from latbench.manifest.reader import parse_spec
 from latbench_operator import locks
 from latbench_operator.benchmark.admission import admit
-from latbench_operator.benchmark.caps import over_other_cap
-from latbench_operator.benchmark.observe import Observation
 from latbench_operator.benchmark.status import under_way
+from latbench_operator.caps import over_other_cap
 from latbench_operator.names import ChildNames
+from latbench_operator.observation import Observation
 from latbench_operator.settings import Limits, Settings
 
 NOW = datetime(2026, 1, 1, tzinfo=UTC)
@@ -25,7 +25,7 @@ def spec_of(stage, **workload):
     return parse_spec({"targets": targets, "workload": workload, "load": {"stages": [{"name": "s", **stage}]}})
 
 
-def family(name):
+def names_of(name):
     metadata = {"name": name, "namespace": "n", "uid": name, "generation": 1}
     return ChildNames({"apiVersion": "v", "kind": "k", "metadata": metadata, "spec": {"run": 1}}, "t")
 
@@ -65,9 +65,9 @@ def test_the_rate_cap_counts_every_turn(stage, workload, requests_per_s):
 def test_a_load_whose_own_kind_has_no_cap_is_held_to_the_other(stage, limits, words):
     spec, settings = spec_of(stage), Settings(image="i", limits=limits)
     status = TargetStatus(name="t", phase="Running", progress=Progress(stage="s", sent=100, at=10))
-    link = ControlChannel(progress=Progress(stage="s", sent=300, in_flight=50, at=12))
+    channel = ControlChannel(progress=Progress(stage="s", sent=300, in_flight=50, at=12))
     wait = over_other_cap(
-        Observation(family("b"), spec, spec.targets[0], settings, NOW, status, [status], [], link=link)
+        Observation(names_of("b"), spec, spec.targets[0], settings, NOW, status, [status], [], channel=channel)
     )
     assert words in wait.message if words else wait is None
 
@@ -76,24 +76,24 @@ def at_version(body, version):
     return body | {"metadata": body["metadata"] | {"resourceVersion": str(version)}}
 
 
-def ticket(name, version):
-    return at_version(locks.lock(family(name), {"llm"}), version)
+def lock(name, version):
+    return at_version(locks.new_lock(names_of(name), {"llm"}), version)
 
 
-def test_a_later_write_to_a_ticket_does_not_move_it_in_the_queue():
-    first, second = ticket("first", 9), ticket("second", 10)
-    first["metadata"]["annotations"] |= locks.place_record(first)["metadata"]["annotations"]
+def test_a_later_write_to_a_lock_does_not_move_it_in_the_queue():
+    first, second = lock("first", 9), lock("second", 10)
+    first["metadata"]["annotations"] |= locks.position_patch(first)["metadata"]["annotations"]
     queue = [second, at_version(first, 99)]
-    assert [locks.ahead(own, queue) for own in queue] == [[queue[1]], []]
+    assert [locks.ahead_of(own, queue) for own in queue] == [[queue[1]], []]
 
 
-def test_no_ticket_passes_a_started_target_whose_own_has_no_recorded_place_or_is_gone():
-    waiting, moved = ticket("second", 10), ticket("first", 99)
-    link_of_0_1_0 = at_version(family("first").child("ConfigMap", "link"), 100)
-    assert locks.ahead(waiting, [waiting, moved, link_of_0_1_0]) == [moved]
-    link = locks.holding(link_of_0_1_0, {"llm"})
-    assert locks.ahead(waiting, [waiting, link]) == [link]
-    assert not locks.ahead(waiting, [waiting, locks.holding(link, {"other"})])
+def test_no_lock_passes_a_started_target_whose_own_has_no_recorded_place_or_is_gone():
+    waiting, moved = lock("second", 10), lock("first", 99)
+    channel_of_0_1_0 = at_version(names_of("first").child("ConfigMap", "link"), 100)
+    assert locks.ahead_of(waiting, [waiting, moved, channel_of_0_1_0]) == [moved]
+    channel = locks.with_resources(channel_of_0_1_0, {"llm"})
+    assert locks.ahead_of(waiting, [waiting, channel]) == [channel]
+    assert not locks.ahead_of(waiting, [waiting, locks.with_resources(channel, {"other"})])
 
 
 @pytest.mark.parametrize(
@@ -108,6 +108,6 @@ def test_a_benchmark_is_running_only_once_a_target_has_been(of_target, expected)
     status, phases = BenchmarkStatus(), []
     for phase in of_target:
         status.targets = [TargetStatus(name="t", phase=phase)]
-        status = under_way(family("b").benchmark, status, NOW)
+        status = under_way(names_of("b").benchmark, status, NOW)
         phases.append(status.phase)
     assert phases == expected

@@ -9,22 +9,17 @@ from latbench.kube.channel import ControlChannel, Replica
 from latbench.kube.status import TargetStatus
 from latbench.manifest.reader import parse_spec
 from latbench_operator import locks
-from latbench_operator.benchmark.observe import Observation
-from latbench_operator.decide import decide
-from latbench_operator.manifests.load_pods import assign
+from latbench_operator.manifests.load_pods import run_config
 from latbench_operator.names import COMPONENT, ChildNames, label, name_of
-from latbench_operator.patience import deadline, pause_s, within_patience
-from latbench_operator.pods.endpoints import Endpoint, missing
+from latbench_operator.observation import Observation
+from latbench_operator.pods.endpoints import Endpoint, not_found
 from latbench_operator.settings import Settings
+from latbench_operator.state_machine import next_step, requeue_after_s, status_after
 
 NOW = datetime(2026, 1, 1, tzinfo=UTC)
 URL = {"url": "http://llm"}
 MANAGED = {"vllm": {"model": "m"}}
 TWO_SERVERS = {"vllm": {"model": "m", "replicas": 2}}
-
-
-def next_step(observation, recovering=False):
-    return within_patience(observation, decide(observation), recovering)
 
 
 def names_of(benchmark, target="t"):
@@ -58,10 +53,10 @@ def pod(component, index=None, names=OWN, *, ready=True, waiting=None, exit_code
 
 
 def lock(names, place, resource="llm:80", recorded=True):
-    body = locks.lock(names, {resource})
+    body = locks.new_lock(names, {resource})
     body["metadata"]["resourceVersion"] = str(place)
     if recorded:
-        body["metadata"]["annotations"] |= locks.place_record(body)["metadata"]["annotations"]
+        body["metadata"]["annotations"] |= locks.position_patch(body)["metadata"]["annotations"]
     return body
 
 
@@ -95,8 +90,8 @@ def running(target=URL, *, released=True, claim="c", finished=False, replicas=No
         "config_maps": [OWN.child("ConfigMap", "measurements")],
     }
     observation = observed("Running", target, **defaults | more)
-    observation.link = ControlChannel(
-        assignment=assign(observation.spec, observation.target, observation.settings),
+    observation.channel = ControlChannel(
+        assignment=run_config(observation.spec, observation.target, observation.settings),
         surroundings=TargetState(urls=["http://llm"]) if released else None,
         claim=claim if released else None,
         finished=finished,
@@ -105,11 +100,15 @@ def running(target=URL, *, released=True, claim="c", finished=False, replicas=No
     return observation
 
 
-def outcome(observation, **options):
+def outcome(observation):
     """The next phase, and the reason for its wait or its fault."""
-    decision = next_step(observation, **options)
+    decision = next_step(observation)
     cause = decision.fault or decision.wait
     return decision.phase, cause.reason if cause else None
+
+
+def deadline(observation, decision):
+    return status_after(observation, decision).deadline
 
 
 def components(bodies):
@@ -130,8 +129,8 @@ def test_a_target_takes_a_lock_once_those_before_it_are_done():
     assert (decision.phase, components(decision.create)) == ("Queued", ["ticket"])
 
 
-def test_a_new_lock_gets_its_place_recorded_before_it_counts():
-    decision = next_step(observed("Queued", tickets=[lock(OWN, 5, recorded=False)]))
+def test_a_new_lock_gets_its_position_patched_before_it_counts():
+    decision = next_step(observed("Queued", locks=[lock(OWN, 5, recorded=False)]))
     assert (decision.phase, len(decision.patch)) == ("Queued", 1)
 
 
@@ -144,11 +143,11 @@ def test_a_new_lock_gets_its_place_recorded_before_it_counts():
     ],
 )
 def test_only_an_earlier_lock_on_the_same_server_holds_a_target_back(other, expected):
-    assert outcome(observed("Queued", tickets=[lock(OWN, 5), other])) == expected
+    assert outcome(observed("Queued", locks=[lock(OWN, 5), other])) == expected
 
 
 def test_a_day_in_the_queue_gives_the_target_up():
-    observation = observed("Queued", reason="Queued", age_s=24 * 3600, tickets=[lock(OWN, 5), lock(OTHER, 4)])
+    observation = observed("Queued", reason="Queued", age_s=24 * 3600, locks=[lock(OWN, 5), lock(OTHER, 4)])
     assert outcome(observation) == ("Collecting", "Queued")
 
 
@@ -158,7 +157,7 @@ def test_a_day_in_the_queue_gives_the_target_up():
 @pytest.mark.parametrize(
     ("endpoint", "reason", "timeout_s"),
     [
-        (missing("Service", "n", "llm"), "TargetNotFound", 5),
+        (not_found("Service", "n", "llm"), "TargetNotFound", 5),
         (Endpoint([]), "TargetNotReady", 1800),
         (Endpoint([pod("server", names=OTHER, ready=False)]), "TargetNotReady", 1800),
     ],
@@ -181,11 +180,11 @@ def test_one_managed_server_is_created_without_a_lock():
 def test_several_servers_hold_the_lock_on_gpus_until_all_have_a_node():
     assert components(next_step(observed("Queued", TWO_SERVERS)).create) == ["ticket"]
     own = [lock(OWN, 5, "*gpus")]
-    assert outcome(observed("Queued", TWO_SERVERS, tickets=[*own, lock(OTHER, 4, "*gpus")])) == ("Queued", "Queued")
-    assert components(next_step(observed("Queued", TWO_SERVERS, tickets=own)).create) == ["server", "server"]
+    assert outcome(observed("Queued", TWO_SERVERS, locks=[*own, lock(OTHER, 4, "*gpus")])) == ("Queued", "Queued")
+    assert components(next_step(observed("Queued", TWO_SERVERS, locks=own)).create) == ["server", "server"]
     loading = pod("server", 0, ready=False)
     for second, released in ((pod("server", 1, unschedulable="taint"), []), (pod("server", 1, ready=False), own)):
-        assert next_step(observed("Preparing", TWO_SERVERS, tickets=own, pods=[loading, second])).delete == released
+        assert next_step(observed("Preparing", TWO_SERVERS, locks=own, pods=[loading, second])).delete == released
 
 
 def test_a_server_deleted_from_a_placed_group_ends_the_target():
@@ -237,12 +236,12 @@ def test_a_server_outwaits_its_timeout_only_for_gpus_that_another_target_holds(w
 
 
 def test_one_target_starts_its_load_pods_at_a_time():
-    assert outcome(observed("Queued", first="Starting", tickets=[lock(OWN, 5)])) == ("Preparing", "TakingTurns")
+    assert outcome(observed("Queued", first="Starting", locks=[lock(OWN, 5)])) == ("Preparing", "TakingTurns")
 
 
 def test_a_lock_on_a_shared_server_is_kept_for_the_load_and_one_on_gpus_is_not():
-    assert not next_step(observed("Queued", tickets=[lock(OWN, 5)])).delete
-    seen = {"tickets": [lock(OWN, 5, "*gpus")], "pods": [pod("server", 0), pod("server", 1)]}
+    assert not next_step(observed("Queued", locks=[lock(OWN, 5)])).delete
+    seen = {"locks": [lock(OWN, 5, "*gpus")], "pods": [pod("server", 0), pod("server", 1)]}
     assert components(next_step(observed("Preparing", TWO_SERVERS, **seen)).delete) == ["ticket"]
 
 
@@ -307,7 +306,7 @@ def test_late_replicas_hold_the_load_for_a_minute(age_s, begins):
         ({"target": MANAGED}, ("Collecting", "ServerLost")),
     ],
 )
-def test_no_load_begins_after_a_cancel_or_with_a_pod_missing(seen, expected):
+def test_no_load_begins_after_a_cancel_or_with_a_pod_not_found(seen, expected):
     assert outcome(running(released=False, **seen)) == expected
     assert not next_step(running(released=False, **seen)).channel_patch
 
@@ -376,7 +375,7 @@ def test_a_load_over_the_administrators_limit_is_stopped_after_10_s(age_s, phase
     observation = running(reason="OverLimit", age_s=age_s)
     observation.settings = Settings(image="i", limits={"concurrency": 5})
     observation.status.progress = Progress(stage="s", at=1)
-    observation.link.progress = Progress(stage="s", at=2, in_flight=6)
+    observation.channel.progress = Progress(stage="s", at=2, in_flight=6)
     assert outcome(observation) == (phase, "OverLimit")
 
 
@@ -389,13 +388,13 @@ def test_a_cancel_before_the_load_goes_straight_to_collecting(phase):
 
 
 def test_a_timeout_counts_from_the_change_of_reason():
-    observation = observed("Preparing", endpoint=missing("Service", "n", "llm"), reason="TargetNotReady", age_s=500)
+    observation = observed("Preparing", endpoint=not_found("Service", "n", "llm"), reason="TargetNotReady", age_s=500)
     assert outcome(observation) == ("Preparing", "TargetNotFound")
 
 
 def test_no_wait_runs_out_just_after_an_outage_but_a_failure_still_counts():
-    assert outcome(running(claim=None, reason="ApiUnreachable", age_s=99), recovering=True)[0] == "Running"
-    assert outcome(running(pods=[]), recovering=True) == ("Collecting", "CoordinatorLost")
+    assert outcome(running(claim=None, reason="ApiUnreachable", age_s=99, just_after_outage=True))[0] == "Running"
+    assert outcome(running(pods=[], just_after_outage=True)) == ("Collecting", "CoordinatorLost")
 
 
 @pytest.mark.parametrize(
@@ -432,4 +431,4 @@ def test_a_deadline_holds_for_its_phase_and_the_next_phase_gets_its_own():
     ],
 )
 def test_the_next_pass_is_due_by_the_timeout_and_sooner_for_what_is_not_watched(observation, expected_s):
-    assert pause_s(observation, next_step(observation)) == expected_s
+    assert requeue_after_s(observation, next_step(observation)) == expected_s

@@ -4,15 +4,17 @@ from collections.abc import Iterator
 from typing import Any
 
 from latbench.errors import BadInput
+from latbench.kube.api import Object
 from latbench.spec.benchmark import BenchmarkSpec
-from latbench_operator.benchmark.caps import over_caps
+from latbench_operator.caps import over_caps
 from latbench_operator.settings import Limits
 
 
-def _local_only(spec: BenchmarkSpec) -> Iterator[str]:
+def _local_only_fields(spec: BenchmarkSpec) -> Iterator[str]:
     for index, target in enumerate(spec.targets):
         credentials = {"apiKey": target.api_key}
-        credentials |= {f"headers[{n}].valueFrom": header.value_from for n, header in enumerate(target.headers or [])}
+        for position, header in enumerate(target.headers or []):
+            credentials[f"headers[{position}].valueFrom"] = header.value_from
         for field, credential in credentials.items():
             if credential and credential.env:
                 yield f"spec.targets[{index}].{field}: env is for `latbench run`; in a cluster use secretKeyRef"
@@ -27,32 +29,32 @@ def _is_container(container: Any) -> bool:
     """Checks the parts that the operator reads. The API server checks the rest."""
     if not isinstance(container, dict) or "name" not in container:
         return False
-    for field, kind in (("command", str), ("args", str), ("env", dict)):
+    for field, item_type in (("command", str), ("args", str), ("env", dict)):
         items = container.get(field) or []
-        if not isinstance(items, list) or not all(isinstance(item, kind) for item in items):
+        if not isinstance(items, list) or not all(isinstance(item, item_type) for item in items):
             return False
     return True
 
 
-def _is_template(template: Any) -> bool:
-    match template:
-        case {"spec": {"containers": [*containers]}} if not all(map(_is_container, containers)):
-            return False
-        case {"spec": {"containers": containers}} if not isinstance(containers, list):
-            return False
-    return template.keys() <= {"metadata", "spec"} and all(isinstance(part, dict) for part in template.values())
+def _is_template(template: Object) -> bool:
+    if not template.keys() <= {"metadata", "spec"} or not all(isinstance(part, dict) for part in template.values()):
+        return False
+    containers = template.get("spec", {}).get("containers", [])
+    return isinstance(containers, list) and all(map(_is_container, containers))
 
 
 def _bad_templates(spec: BenchmarkSpec) -> Iterator[str]:
-    templates = {
-        f"targets[{n}].vllm.": target.vllm.pod_template for n, target in enumerate(spec.targets) if target.vllm
-    }
-    for field, template in {"": spec.pod_template, **templates}.items():
+    templates = {"spec.podTemplate": spec.pod_template}
+    for index, target in enumerate(spec.targets):
+        if target.managed:
+            templates[f"spec.targets[{index}].vllm.podTemplate"] = target.managed.pod_template
+    for field, template in templates.items():
         if template and not _is_template(template):
             example = "{metadata: {...}, spec: {containers: [{name: ..., args: [TEXT]}]}}"
-            yield f"spec.{field}podTemplate: write a pod template with named containers, as in {example}"
+            yield f"{field}: write a pod template with named containers, as in {example}"
 
 
 def admit(spec: BenchmarkSpec, limits: Limits) -> None:
-    if problems := [*_local_only(spec), *over_caps(spec, limits), *_bad_templates(spec)]:
+    """Raises BadInput, with every problem that was found."""
+    if problems := [*_local_only_fields(spec), *over_caps(spec, limits), *_bad_templates(spec)]:
         raise BadInput("; ".join(problems))

@@ -1,86 +1,69 @@
-"""Takes one target one step on: observe, decide and apply."""
+"""Takes one target one step further: observes the cluster, asks the state machine, and applies its decision."""
 
 import logging
-import math
 import time
-from dataclasses import replace
 
 from latbench.kube.api import Api, ApiError, Object
 from latbench.kube.status import TargetStatus
-from latbench.result.run import Fault
-from latbench_operator import patience
-from latbench_operator.benchmark.collect import collect
-from latbench_operator.benchmark.observe import Observation, observe
-from latbench_operator.decide import decide
+from latbench_operator.benchmark.children import create_child, refusal
+from latbench_operator.benchmark.measurements import seal_measurements
+from latbench_operator.benchmark.observe import observe
 from latbench_operator.names import name_of
-from latbench_operator.pods import diagnosis
-from latbench_operator.step import Decision
+from latbench_operator.observation import Observation
+from latbench_operator.state_machine import Decision, next_step, requeue_after_s, status_after
+from latbench_operator.waits import Failure, Reason, Wait
 
-# After an outage, what we wait for needs time to reach the API server too.
-_RECOVERY_S = 30
+# After an outage, the pods that a target waits for need time to reach the API server too.
+_OUTAGE_RECOVERY_S = 30
 log = logging.getLogger(__name__)
 
 
-def internal_error(benchmark: Object, error: Exception) -> Fault:
-    """A defect of ours must end the run, with its pods removed, and not leave it unfinished for ever."""
+def internal_error(benchmark: Object, error: Exception) -> Failure:
+    """Logs a defect in the operator. It must end the run and remove its pods, or the run would never finish."""
     log.exception("%s/%s: internal error", benchmark["metadata"]["namespace"], name_of(benchmark))
-    return Fault(reason="InternalError", message=f"{type(error).__name__} in the operator; its log has more")
+    return Failure(Reason.INTERNAL_ERROR, f"{type(error).__name__} in the operator; its log has more")
 
 
-def _apply(api: Api, observation: Observation, decision: Decision) -> Decision:
+def _apply(api: Api, observation: Observation, decision: Decision) -> Wait | Failure | None:
+    """Stops at the first object that the API server refuses to create, and returns why it did."""
+    child_names = observation.child_names
     for body in decision.create:
-        if refusal := diagnosis.create(api, body):
-            return replace(decision, wait=refusal)
+        if refused := create_child(api, body):
+            return refused
     for change in decision.patch:
-        api.patch("ConfigMap", observation.child_names.namespace, name_of(change), change)
+        api.patch("ConfigMap", child_names.namespace, name_of(change), change)
     for body in decision.delete:
         api.delete(body)
     if decision.channel_patch:
-        api.patch(
-            "ConfigMap",
-            observation.child_names.namespace,
-            observation.child_names.name("link"),
-            decision.channel_patch.content(),
-        )
-    return decision
+        api.patch("ConfigMap", child_names.namespace, child_names.name("link"), decision.channel_patch.content())
+    if decision.seal_measurements:
+        seal_measurements(api, observation)
+    return None
 
 
-def _refused(observation: Observation, error: ApiError) -> Decision:
-    """A load that is under way needs no operator, so a refusal that may pass does not end it."""
-    wait, phase = diagnosis.refusal(error.status, str(error)), observation.status.phase
-    return Decision(phase, replace(wait, timeout_s=math.inf) if phase == "Running" and wait.timeout_s else wait)
+def _is_just_after_outage(api: Api) -> bool:
+    return time.monotonic() - api.unreachable_at < _OUTAGE_RECOVERY_S
 
 
-def advance(api: Api, observation: Observation, denial: ApiError | None) -> tuple[TargetStatus, float]:
-    """Returns the target's status, and the seconds until its next pass. `denial` is why view.pods is not known."""
-    before = observation.status
-    progress = before.progress
+def advance(api: Api, observation: Observation, listing_error: ApiError | None) -> tuple[TargetStatus, float]:
+    """Returns the target's status, and the seconds until its next pass.
+
+    `listing_error` is set if the benchmark's pods and ConfigMaps could not be listed.
+    """
     try:
-        if denial:
-            raise denial
+        if listing_error:
+            raise listing_error
         observe(api, observation)
-        decision = (
-            collect(api, observation) if before.phase == "Collecting" else _apply(api, observation, decide(observation))
-        )
-        progress = observation.link.progress or progress
+        observation.just_after_outage = _is_just_after_outage(api)
+        decision = next_step(observation)
+        observation.refused_creation = _apply(api, observation, decision)
     except ApiError as error:
-        if error.is_outage or error.status in (401, 404, 409):  # The next pass will see how things stand.
+        if error.is_outage or error.status in (401, 404, 409):  # The work queue tries the whole pass again.
             raise
-        decision = _refused(observation, error)
+        observation.error = refusal(error.status, str(error))
     except Exception as error:
-        decision = Decision("Collecting", fault=internal_error(observation.child_names.benchmark, error))
-    decision = patience.within_patience(observation, decision, time.monotonic() - api.unreachable_at < _RECOVERY_S)
-    if decision.fault and before.phase == "Collecting":
-        decision = replace(decision, phase="Done")
-    reason = decision.wait.reason if decision.wait else None
-    after = TargetStatus(
-        name=before.name,
-        phase=decision.phase,
-        reason=reason,
-        message=decision.wait.fault().message if decision.wait else None,
-        since=before.since if (decision.phase, reason) == (before.phase, before.reason) else observation.now,
-        deadline=patience.deadline(observation, decision),
-        progress=progress,
-        error=before.error or decision.fault,
-    )
-    return after, patience.pause_s(observation, decision)
+        observation.error = internal_error(observation.child_names.benchmark, error)
+    if observation.error or observation.refused_creation:
+        observation.just_after_outage = _is_just_after_outage(api)
+        decision = next_step(observation)
+    return status_after(observation, decision), requeue_after_s(observation, decision)

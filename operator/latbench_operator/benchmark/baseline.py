@@ -2,7 +2,7 @@
 
 from latbench.errors import BadInput, CannotMeasure
 from latbench.kube.api import Api, Object
-from latbench.kube.history import load_history
+from latbench.kube.history import HISTORY_THREAD, load_history
 from latbench.kube.status import status_of
 from latbench.kube.storage import read_result
 from latbench.manifest.reader import parse_spec
@@ -13,9 +13,7 @@ from latbench.result.run import Result
 from latbench.spec.benchmark import KIND
 from latbench.spec.gate import Baseline, Gate
 from latbench.spec.schedule import SCHEDULE_KIND
-from latbench_operator.names import label, name_of
-from latbench_operator.schedule.recording import HISTORY_THREAD
-from latbench_operator.schedule.runs import SCHEDULE
+from latbench_operator.names import SCHEDULE, label, name_of
 
 
 def _schedule_history(api: Api, namespace: str, name: str) -> History:
@@ -30,33 +28,37 @@ def _history(api: Api, namespace: str, baseline: Baseline) -> History:
     if baseline.schedule:
         return _schedule_history(api, namespace, baseline.schedule)
     other = api.get(KIND, namespace, str(baseline.benchmark))
-    if not other or not (result := read_result(api, other)):
+    result = read_result(api, other) if other else None
+    if not result:
         state = "has not finished" if other else "does not exist"
         raise BadInput(f"baseline.benchmark: {baseline.benchmark} {state}; name one that has finished")
     return history_of([result])
 
 
 def _is_scheduled(benchmark: Object) -> bool:
-    """A schedule's own run may start a baseline. Anyone else has asked for a comparison."""
+    """A schedule's own run may be the first of a baseline. Any other run must have something to compare with."""
     return label(benchmark, SCHEDULE) == Baseline.model_validate(benchmark["spec"]["baseline"]).schedule
 
 
 def _check_comparable(api: Api, benchmark: Object, baseline: Baseline) -> None:
-    namespace, spec = benchmark["metadata"]["namespace"], parse_spec(benchmark["spec"], new=False)
-    if name := baseline.schedule:
-        field, history = "baseline.schedule", load_history(api, namespace, name)
+    namespace = benchmark["metadata"]["namespace"]
+    if baseline.schedule:
+        field, name = "baseline.schedule", baseline.schedule
+        history = load_history(api, namespace, name)
         if not history.last_gated:
             raise BadInput(f"{field}: {name} has no valid run in namespace {namespace}; run it first")
         schedule = api.get(SCHEDULE_KIND, namespace, name)
-        baseline_spec = schedule["spec"]["template"] if schedule else None
+        stored_spec = schedule["spec"]["template"] if schedule else None
     else:
-        field, name, history = "baseline.benchmark", str(baseline.benchmark), History()
-        if name == name_of(benchmark) or not (other := api.get(KIND, namespace, name)):
+        field, name = "baseline.benchmark", str(baseline.benchmark)
+        history, other = History(), api.get(KIND, namespace, name)
+        if not other or name == name_of(benchmark):
             raise BadInput(f"{field}: there is no other benchmark {name}; name one in namespace {namespace}")
-        status, baseline_spec = status_of(other), other["spec"]
+        status, stored_spec = status_of(other), other["spec"]
         if status.finished_at and not (status.verdict or {}).get("valid"):
             raise BadInput(f"{field}: {name} ended without a valid measurement; run it again, or name another")
-    if cause := why_incomparable(spec, history, parse_spec(baseline_spec, new=False) if baseline_spec else None):
+    baseline_spec = parse_spec(stored_spec, new=False) if stored_spec else None
+    if cause := why_incomparable(parse_spec(benchmark["spec"], new=False), history, baseline_spec):
         raise BadInput(f"{field}: this run could not be compared with {name}, as {cause}")
 
 
@@ -67,7 +69,7 @@ def check_baseline(api: Api, benchmark: Object) -> None:
         HISTORY_THREAD.submit(_check_comparable, api, benchmark, baseline).result()
 
 
-def _gated(api: Api, benchmark: Object, result: Result) -> Result:
+def _compare_with_baseline(api: Api, benchmark: Object, result: Result) -> Result:
     baseline = Baseline.model_validate(benchmark["spec"]["baseline"])
     try:
         history = _history(api, benchmark["metadata"]["namespace"], baseline)
@@ -77,7 +79,7 @@ def _gated(api: Api, benchmark: Object, result: Result) -> Result:
     return gate(result, history, settings, required=not _is_scheduled(benchmark))
 
 
-def gated(api: Api, benchmark: Object, result: Result) -> Result:
+def apply_gate(api: Api, benchmark: Object, result: Result) -> Result:
     if not benchmark["spec"].get("baseline"):
         return result
-    return HISTORY_THREAD.submit(_gated, api, benchmark, result).result()
+    return HISTORY_THREAD.submit(_compare_with_baseline, api, benchmark, result).result()

@@ -1,4 +1,4 @@
-"""Makes the result of all the targets' measurements, and stores it."""
+"""Builds the result from the measurements of all targets, and stores it."""
 
 from datetime import datetime
 
@@ -10,40 +10,64 @@ from latbench.result.run import Fault, Result, TargetResult
 from latbench.spec.benchmark import BenchmarkSpec
 from latbench.verdict.build import build_result
 from latbench_operator.benchmark.archive import start_archiving
-from latbench_operator.benchmark.baseline import gated
-from latbench_operator.benchmark.collect import saved_in
-from latbench_operator.benchmark.status import ended, failed, under_way, with_figures
+from latbench_operator.benchmark.baseline import apply_gate
+from latbench_operator.benchmark.measurements import read_measurements
+from latbench_operator.benchmark.status import ended, failed_status, under_way, with_figures
 from latbench_operator.names import ChildNames, digest, name_of
-from latbench_operator.pods.diagnosis import FORBIDDEN_S
+from latbench_operator.waits import Failure, Reason
 
-_NOT_STORED = "ResultNotStored"
 _RETRY_S = 5
-_LOST = Fault(reason="MeasurementsLost", message="the ConfigMap with its measurements was deleted or emptied")
-_INTERRUPTED = Fault(
-    reason="Interrupted", message="the load stopped early, on a cancel that was taken back or with no API server"
+_LOST = Failure(Reason.MEASUREMENTS_LOST, "the ConfigMap with its measurements was deleted or emptied")
+_INTERRUPTED = Failure(
+    Reason.INTERRUPTED, "the load stopped early, on a cancel that was taken back or with no API server"
 )
 
 
+def _target_error(saved: Measurements, is_sealed: bool, status: TargetStatus, cancelled: bool) -> Fault | None:
+    """A target that was measured to its end and sealed has no error, whatever became of its pods afterwards."""
+    if saved.finished and is_sealed and not saved.cancelled and not saved.target.error:
+        return None
+    if error := status.error or saved.target.error:
+        return error
+    if cancelled:
+        return None
+    return _INTERRUPTED.fault() if saved.cancelled else _LOST.fault()
+
+
 def _target_result(api: Api, benchmark: Object, status: TargetStatus, cancelled: bool) -> TargetResult:
-    """A run that was measured to its end and collected stands, whatever became of its pods."""
     child_names = ChildNames(benchmark, status.name)
     config_map = api.get("ConfigMap", child_names.namespace, child_names.name("measurements")) or {}
-    saved = saved_in(config_map, status.name) or Measurements(target=TargetResult(name=status.name))
-    error = saved.target.error
-    if error or saved.cancelled or not (saved.finished and config_map.get("immutable")):
-        error = status.error or error or (None if cancelled else _INTERRUPTED if saved.cancelled else _LOST)
+    saved = read_measurements(config_map, status.name) or Measurements(target=TargetResult(name=status.name))
+    error = _target_error(saved, config_map.get("immutable", False), status, cancelled)
     return saved.target.model_copy(update={"name": status.name, "error": error})
 
 
-def _store(api: Api, benchmark: Object, result: Result) -> list[str]:
-    """The names carry a digest, so two operators that finish at once never mix their parts."""
+def _store_result(api: Api, benchmark: Object, result: Result) -> list[str]:
+    """Returns the ConfigMaps' names. They carry a digest, so two operators that finish at once never mix their parts."""
     contents = pack_result(result)
-    unique, names = digest(contents)[:5], []
+    unique = digest(contents)[:5]
+    names = []
     for index, content in enumerate(contents):
         part = ChildNames(benchmark).child("ConfigMap", "result", f"result-{unique}-{index}")
         api.create(part | content | {"immutable": True})
         names.append(name_of(part))
     return names
+
+
+def _retry_or_fail(
+    benchmark: Object, status: BenchmarkStatus, result: Result | None, message: str, now: datetime
+) -> tuple[BenchmarkStatus, float]:
+    """The benchmark has no field for the start of a wait, so this one is recorded on its first target."""
+    reason, first = Reason.RESULT_NOT_STORED, status.targets[0]
+    if first.reason != reason or not first.since:
+        first.reason, first.since = reason.value, now
+    if (now - first.since).total_seconds() < reason.timeout_s:
+        first.message = first.message or message[:500]
+        return under_way(benchmark, status, now, first.message), _RETRY_S
+    status = failed_status(benchmark, status, Failure(reason, message), now)
+    if result:
+        status = with_figures(status, result)
+    return status, 0
 
 
 def finish(
@@ -54,23 +78,16 @@ def finish(
     try:
         targets = [_target_result(api, benchmark, target, spec.cancel) for target in status.targets]
         result = build_result(name_of(benchmark), spec, targets, cancelled=spec.cancel)
-        # So that a second try, or a second operator, makes the same ConfigMaps and not another copy.
+        # With a time that is already recorded, a second try or a second operator makes the same ConfigMaps.
         result.finished_at = max(target.since or now for target in status.targets)
-        result = gated(api, benchmark, result)
+        result = apply_gate(api, benchmark, result)
         if status.cancelled_because:
             result.verdict.reasons.insert(0, status.cancelled_because)
-        status.result_config_maps = _store(api, benchmark, result)
+        status.result_config_maps = _store_result(api, benchmark, result)
     except ApiError as error:
         if error.is_outage:
             raise
-        message, first = f"cannot store the result: {error}", status.targets[0]
-        if first.reason != _NOT_STORED or not first.since:
-            first.reason, first.since = _NOT_STORED, now
-        if (now - first.since).total_seconds() < FORBIDDEN_S:
-            first.message = first.message or message[:500]
-            return under_way(benchmark, status, now, first.message), _RETRY_S
-        status = failed(benchmark, status, _NOT_STORED, message, now)
-        return with_figures(status, result) if result else status, 0
+        return _retry_or_fail(benchmark, status, result, f"cannot store the result: {error}", now)
     if spec.archive:
         return start_archiving(benchmark, spec.archive, status, now), 0
     return with_figures(ended(benchmark, status, result.verdict, now), result), 0

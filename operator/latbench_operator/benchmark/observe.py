@@ -1,96 +1,140 @@
-"""Reads from the cluster all that a decision rests on. Nothing is cached, so nothing is stale after a restart."""
-
-from dataclasses import dataclass, field
-from datetime import datetime
+"""Reads from the cluster what the state machine needs. Nothing is cached, so nothing is stale after a restart."""
 
 from latbench.kube.api import Api, ApiError, Object
 from latbench.kube.channel import ControlChannel
-from latbench.kube.status import TargetStatus
-from latbench.spec.benchmark import BenchmarkSpec
-from latbench.spec.target import Target
+from latbench.server_metrics.prometheus import caught_up
+from latbench.spec.target import InCluster, Target
 from latbench_operator import locks
-from latbench_operator.names import COMPONENT, ChildNames
-from latbench_operator.pods.diagnosis import Wait
-from latbench_operator.pods.endpoints import Endpoint, find_endpoint
-from latbench_operator.pods.state import is_ready, workload
-from latbench_operator.settings import Settings
+from latbench_operator.benchmark.measurements import read_measurements
+from latbench_operator.names import COMPONENT
+from latbench_operator.observation import Observation
+from latbench_operator.pods.endpoints import Endpoint, not_found
+from latbench_operator.pods.state import DEFAULT_PORT, api_port, is_ready, workload
+from latbench_operator.state_machine import awaits_load_pods
+from latbench_operator.waits import Failure, Reason, Wait
+
+_SELECTOR_OPERATORS = {
+    "In": "{key} in ({values})",
+    "NotIn": "{key} notin ({values})",
+    "Exists": "{key}",
+    "DoesNotExist": "!{key}",
+}
 
 
-@dataclass
-class Observation:
-    """One target, as it stands now."""
+def _label_selector(labels: dict[str, str], expressions: list[Object] | None = None) -> str:
+    terms = [f"{key}={value}" for key, value in labels.items()]
+    for expression in expressions or []:
+        values = ",".join(expression.get("values", []))
+        terms.append(_SELECTOR_OPERATORS[expression["operator"]].format(key=expression["key"], values=values))
+    return ",".join(terms)
 
-    child_names: ChildNames
-    spec: BenchmarkSpec
-    target: Target
-    settings: Settings
-    now: datetime
-    status: TargetStatus
-    statuses: list[TargetStatus]
-    """Of all the benchmark's targets, this one included."""
-    pods: list[Object]
-    """Of the whole benchmark, as are config_maps."""
-    config_maps: list[Object] = field(default_factory=list)
-    """Only their metadata."""
-    endpoint: Endpoint | Wait = field(default_factory=Endpoint)
-    tickets: list[Object] = field(default_factory=list)
-    """Tickets and links of the whole namespace. Servers are of the whole namespace too."""
-    servers: list[Object] = field(default_factory=list)
-    deployment: Object | None = None
-    """The one that a managed server is copied from."""
-    channel_config_map: Object | None = None
-    link: ControlChannel = field(default_factory=ControlChannel)
-    nodes: list[Object] = field(default_factory=list)
-    wanted_replicas: int | None = None
-    """What the workloads behind the target's pods ask for, where all are of kinds that the operator may read."""
 
-    @property
-    def target_pods(self) -> list[Object]:
-        return self.endpoint.pods if isinstance(self.endpoint, Endpoint) else []
+def _service_endpoint(api: Api, namespace: str, wanted: InCluster) -> Endpoint | Wait | Failure:
+    service = api.get("Service", namespace, wanted.name)
+    if not service:
+        return not_found("Service", namespace, wanted.name)
+    spec = service["spec"]
+    ports = spec.get("ports") or [{"port": wanted.port or DEFAULT_PORT}]
+    port = api_port([port for port in ports if wanted.port in (None, port["port"])], "port")
+    if not port:
+        offered = ", ".join(str(port["port"]) for port in ports)
+        message = f"Service {wanted.name} has ports {offered}; set service.port to one of them"
+        return Failure(Reason.TARGET_NOT_FOUND, message)
+    selector = spec.get("selector") if spec["type"] != "ExternalName" else None
+    host = f"{wanted.name}.{namespace}.svc"
+    # A headless Service neither balances requests nor maps its port, so its pods are addressed directly.
+    is_headless = selector and spec.get("clusterIP") == "None"
+    return Endpoint(
+        pods=api.find("Pod", namespace, _label_selector(selector)) if selector else [],
+        url=None if is_headless else f"{wanted.scheme}://{host}:{port['port']}",
+        needs_pods=bool(selector),
+        scheme=wanted.scheme,
+        port=port.get("targetPort", port["port"]),
+        server_name=host,
+    )
 
-    @property
-    def looked_at(self) -> float:
-        """By the coordinator's clock. The status holds the report that the last pass read just before the pods."""
-        return self.status.progress.at if self.status.progress else 0
 
-    @property
-    def age_s(self) -> float:
-        return (self.now - (self.status.since or self.now)).total_seconds()
+def _deployment_endpoint(api: Api, namespace: str, wanted: InCluster) -> Endpoint | Wait:
+    deployment = api.get("Deployment", namespace, wanted.name)
+    if not deployment:
+        return not_found("Deployment", namespace, wanted.name)
+    selector = deployment["spec"]["selector"]
+    pods = api.find(
+        "Pod", namespace, _label_selector(selector.get("matchLabels", {}), selector.get("matchExpressions"))
+    )
+    # Another Deployment's pods, such as a canary's, may match the selector too.
+    own = [pod for pod in pods if workload(pod) == ("Deployment", wanted.name)]
+    return Endpoint(own, scheme=wanted.scheme, port=wanted.port, server_name=f"{wanted.name}.{namespace}.svc")
+
+
+def _endpoint(api: Api, namespace: str, target: Target, servers: list[Object]) -> Endpoint | Wait | Failure:
+    if target.service:
+        return _service_endpoint(api, namespace, target.service)
+    if target.deployment:
+        return _deployment_endpoint(api, namespace, target.deployment)
+    if target.managed:
+        return Endpoint(servers)
+    try:
+        pods = api.find("Pod", namespace, _label_selector(target.pod_selector)) if target.pod_selector else []
+    except ApiError as error:
+        if error.status != 400:
+            raise
+        return Failure(Reason.INVALID_SPEC, f"podSelector: {error}")
+    return Endpoint(pods, target.url, needs_pods=False)
 
 
 def _nodes(api: Api, pods: list[Object]) -> list[Object]:
     try:
-        return list(filter(None, (api.get("Node", None, name) for name in {pod["spec"]["nodeName"] for pod in pods})))
+        nodes = [api.get("Node", None, name) for name in {pod["spec"]["nodeName"] for pod in pods}]
     except ApiError as error:
-        if error.status != 403:  # An install for one namespace may have no right to read nodes.
+        if error.status != 403:  # An install for one namespace may have no permission to read nodes.
             raise
         return []
+    return [node for node in nodes if node]
 
 
 def _wanted_replicas(api: Api, namespace: str, pods: list[Object]) -> int | None:
     workloads = set(map(workload, pods))
     if not all(kind in ("Deployment", "StatefulSet") for kind, _ in workloads):
         return None
-    found = [api.get(kind, namespace, name) for kind, name in workloads]
-    return sum(body["spec"]["replicas"] for body in found if body) if all(found) else None
+    replicas = 0
+    for kind, name in workloads:
+        body = api.get(kind, namespace, name)
+        if not body:
+            return None
+        replicas += body["spec"]["replicas"]
+    return replicas
+
+
+def _observe_measurements(api: Api, observation: Observation) -> None:
+    child_names, prometheus = observation.child_names, observation.settings.prometheus
+    config_map = api.get("ConfigMap", child_names.namespace, child_names.name("measurements"))
+    if not config_map or config_map.get("immutable"):
+        return
+    observation.measurements_config_map = config_map
+    observation.measurements = read_measurements(config_map, child_names.target)
+    if observation.measurements and prometheus:
+        target, pods = observation.measurements.target, list(observation.channel.seen)
+        observation.prometheus_is_behind = not caught_up(target, prometheus, child_names.namespace, pods)
 
 
 def observe(api: Api, observation: Observation) -> None:
-    """Fills in what the target's phase calls for."""
-    child_names, vllm, namespace = observation.child_names, observation.target.vllm, observation.child_names.namespace
-    if observation.status.phase in ("Queued", "Preparing"):
-        observation.tickets = api.find("ConfigMap", namespace, locks.SELECTOR, metadata_only=True)
-        if vllm:
+    """Fills in the fields that the target's phase needs."""
+    child_names, phase = observation.child_names, observation.status.phase
+    namespace, managed = child_names.namespace, observation.target.managed
+    if phase in ("Queued", "Preparing"):
+        observation.locks = api.find("ConfigMap", namespace, locks.SELECTOR, metadata_only=True)
+        if managed:
             observation.servers = api.find("Pod", namespace, f"{COMPONENT}=server")
-        if vllm and vllm.from_deployment:
-            observation.deployment = api.get("Deployment", namespace, vllm.from_deployment)
+        if managed and managed.from_deployment:
+            observation.deployment = api.get("Deployment", namespace, managed.from_deployment)
     else:
         observation.channel_config_map = api.get("ConfigMap", namespace, child_names.name("link"))
-        observation.link = ControlChannel.read(observation.channel_config_map or {})
-    observation.endpoint = find_endpoint(
-        api, namespace, observation.target, child_names.own(observation.pods, "server")
-    )
-    if observation.status.phase == "Running":
+        observation.channel = ControlChannel.read(observation.channel_config_map or {})
+    observation.endpoint = _endpoint(api, namespace, observation.target, observation.own_pods("server"))
+    if phase == "Running":
         observation.wanted_replicas = _wanted_replicas(api, namespace, observation.target_pods)
-        if not observation.link.setup:
+        if not observation.channel.setup:
             observation.nodes = _nodes(api, list(filter(is_ready, observation.target_pods)))
+    if phase == "Collecting" and not awaits_load_pods(observation):
+        _observe_measurements(api, observation)

@@ -2,6 +2,7 @@
 
 import math
 from datetime import UTC, datetime
+from urllib.parse import quote
 
 from latbench.errors import BadInput
 from latbench.kube.api import Api, ApiError, Object
@@ -10,106 +11,136 @@ from latbench.manifest.reader import parse_spec
 from latbench.spec.benchmark import KIND
 from latbench_operator.benchmark.admission import admit
 from latbench_operator.benchmark.advance import advance, internal_error
-from latbench_operator.benchmark.archive import go_on_archiving
+from latbench_operator.benchmark.archive import continue_archiving
 from latbench_operator.benchmark.baseline import check_baseline
-from latbench_operator.benchmark.cancel import cancel_cause
-from latbench_operator.benchmark.cleanup import clean_up
+from latbench_operator.benchmark.children import clean_up
 from latbench_operator.benchmark.finish import finish
-from latbench_operator.benchmark.observe import Observation
-from latbench_operator.benchmark.status import failed, under_way
+from latbench_operator.benchmark.status import failed_status, under_way
 from latbench_operator.events import emit_event
-from latbench_operator.names import BENCHMARK, RUN, ChildNames, parse_time
+from latbench_operator.names import BENCHMARK, RELEASE, RUN, SERIES, ChildNames, annotation, created_at, label, name_of
+from latbench_operator.observation import Observation
 from latbench_operator.settings import Settings
+from latbench_operator.state_machine import first_status
+from latbench_operator.waits import EventReason, Failure, Reason
 
-# Waits that are part of any healthy start, which get no Event, and those whose Event is no warning.
-_ROUTINE = {"TakingTurns", "NotReady", "ContainerCreating", "LateReplicas", "Cancelling", "Scheduling"}
-_NORMAL = {"Queued", "TargetNotReady"}
+
+def _cancel_cause(api: Api, benchmark: Object, status: BenchmarkStatus) -> str | None:
+    """Why the run should stop, if it should."""
+    namespace, is_first_run = benchmark["metadata"]["namespace"], status.run == 1
+    if benchmark["spec"].get("cancel"):
+        return "spec.cancel was set"
+    release = annotation(benchmark, RELEASE)
+    if release and is_first_run and not api.get("ConfigMap", namespace, quote(release, safe="")):
+        return f"its chart was uninstalled: ConfigMap {release} is gone"
+    series = label(benchmark, SERIES)
+    requested_at = created_at(benchmark) if is_first_run else status.started_at
+    if series and requested_at:
+        for other in api.find(KIND, namespace, f"{SERIES}={series}", metadata_only=True):
+            if created_at(other) > requested_at:
+                return f"{name_of(other)} has taken its place"
+    return None
 
 
 def _next_status(
-    api: Api, settings: Settings, benchmark: Object, children: list[Object], denial: ApiError | None, now: datetime
+    api: Api,
+    settings: Settings,
+    benchmark: Object,
+    children: list[Object],
+    listing_error: ApiError | None,
+    now: datetime,
 ) -> tuple[BenchmarkStatus, float]:
+    """Returns the status, and the seconds until the next pass."""
     status = status_of(benchmark)
     if status.finished_at:
         # Setting cancel on a finished run changes only its generation.
         generation = {"observed_generation": benchmark["metadata"]["generation"]}
-        stamped = [condition.model_copy(update=generation) for condition in status.conditions]
-        return status.model_copy(update=generation | {"conditions": stamped}), math.inf
-    fresh = BenchmarkStatus(run=benchmark["spec"]["run"], started_at=now)
+        conditions = [condition.model_copy(update=generation) for condition in status.conditions]
+        return status.model_copy(update=generation | {"conditions": conditions}), math.inf
+
+    new_run = BenchmarkStatus(run=benchmark["spec"]["run"], started_at=now)
     try:
         spec = parse_spec(benchmark["spec"], new=not status.run)
         if not status.run:
             admit(spec, settings.limits)
             check_baseline(api, benchmark)
-            fresh.targets = [TargetStatus(name=target.name, phase="Queued", since=now) for target in spec.targets]
-            return under_way(benchmark, fresh, now), 0
+            new_run.targets = [first_status(target.name, now) for target in spec.targets]
+            return under_way(benchmark, new_run, now), 0
     except BadInput as error:
-        return failed(benchmark, fresh, "InvalidSpec", str(error), now), 0
-    if not (status.cancelled_because or status.archive or denial) and (cause := cancel_cause(api, benchmark, status)):
+        return failed_status(benchmark, new_run, Failure(Reason.INVALID_SPEC, str(error)), now), 0
+
+    can_be_cancelled = not (status.cancelled_because or status.archive or listing_error)
+    if can_be_cancelled and (cause := _cancel_cause(api, benchmark, status)):
         return under_way(benchmark, status.model_copy(update={"cancelled_because": cause}), now), 0
     spec = spec.model_copy(update={"cancel": bool(status.cancelled_because)})
+
     pods = [child for child in children if child["kind"] == "Pod"]
     config_maps = [child for child in children if child["kind"] == "ConfigMap"]
     if all(target.phase == "Done" for target in status.targets):
         try:
             if status.archive:
-                return go_on_archiving(api, settings, benchmark, spec, pods, now)
+                return continue_archiving(api, settings, benchmark, spec, pods, now)
             return finish(api, benchmark, spec, status, now)
         except ApiError:
             raise
         except Exception as error:
-            fault = internal_error(benchmark, error)
-            return failed(benchmark, status, fault.reason, fault.message, now), 0
-    pauses = []
+            return failed_status(benchmark, status, internal_error(benchmark, error), now), 0
+
+    requeue_s = math.inf
     for index, target in enumerate(spec.targets):
-        if (before := status.targets[index]).phase != "Done":
-            child_names = ChildNames(benchmark, target.name)
-            observation = Observation(
-                child_names, spec, target, settings, now, before, status.targets, pods, config_maps
-            )
-            status.targets[index], pause_s = advance(api, observation, denial)
-            pauses.append(pause_s)
-    return under_way(benchmark, status, now), min(pauses)
+        before = status.targets[index]
+        if before.phase != "Done":
+            names = ChildNames(benchmark, target.name)
+            observation = Observation(names, spec, target, settings, now, before, status.targets, pods, config_maps)
+            status.targets[index], target_requeue_s = advance(api, observation, listing_error)
+            requeue_s = min(requeue_s, target_requeue_s)
+    return under_way(benchmark, status, now), requeue_s
 
 
-def _write(api: Api, benchmark: Object, status: BenchmarkStatus, now: datetime) -> BenchmarkStatus:
-    """A status that the API server will never take must not leave the run unfinished."""
+def _write_status(api: Api, benchmark: Object, status: BenchmarkStatus, now: datetime) -> BenchmarkStatus:
+    """Returns what was written. A status that the API server will never accept must not leave the run unfinished."""
     try:
         api.replace(benchmark | {"status": status.stored()}, "status")
     except ApiError as error:
         if error.status not in (400, 413, 422):
             raise
-        bare = BenchmarkStatus(
+        minimal = BenchmarkStatus(
             run=status.run, started_at=status.started_at, result_config_maps=status.result_config_maps
         )
-        status = failed(benchmark, bare, "InternalError", f"its status was refused: {error}", now)
+        failure = Failure(Reason.INTERNAL_ERROR, f"its status was refused: {error}")
+        status = failed_status(benchmark, minimal, failure, now)
         api.replace(benchmark | {"status": status.stored()}, "status")
     return status
 
 
-def _announce_changes(api: Api, benchmark: Object, status: BenchmarkStatus, now: datetime) -> None:
+def _emit_target_event(api: Api, benchmark: Object, old: TargetStatus, new: TargetStatus, now: datetime) -> None:
+    if new.error and not old.error:
+        emit_event(api, benchmark, new.error.reason, f"{new.name}: {new.error.message}", now, warning=True)
+    elif new.reason and new.reason != old.reason and (event_type := Reason(new.reason).event):
+        emit_event(api, benchmark, new.reason, f"{new.name}: {new.message}", now, warning=event_type == "Warning")
+    elif new.phase == "Running" and old.phase != "Running":
+        emit_event(api, benchmark, EventReason.STARTED, f"{new.name}: the load pods are ready", now)
+
+
+def _emit_events(api: Api, benchmark: Object, status: BenchmarkStatus, now: datetime) -> None:
     before = status_of(benchmark)
-    if status.finished_at and not before.finished_at:
+    if not status.finished_at:
+        for old, new in zip(before.targets, status.targets, strict=False):
+            _emit_target_event(api, benchmark, old, new, now)
+    elif not before.finished_at:
         emit_event(api, benchmark, status.phase, status.message or "", now, warning=status.phase in ("Failed", "Error"))
-    for old, new in zip(before.targets, [] if status.finished_at else status.targets, strict=False):
-        if new.error and not old.error:
-            emit_event(api, benchmark, new.error.reason, f"{new.name}: {new.error.message}", now, warning=True)
-        elif new.reason and new.reason != old.reason and new.reason not in _ROUTINE:
-            emit_event(api, benchmark, new.reason, f"{new.name}: {new.message}", now, new.reason not in _NORMAL)
-        elif new.phase == "Running" != old.phase:
-            emit_event(api, benchmark, "Started", f"{new.name}: the load pods are ready", now)
 
 
 def is_settled(benchmark: Object) -> bool:
-    """Whether the status answers the spec for good. It parses nothing, as thousands are asked at start-up."""
+    """Whether the latest spec's run has finished. It parses nothing, as it is asked of thousands at start-up."""
     status = benchmark.get("status", {})
     return "finishedAt" in status and status["observedGeneration"] == benchmark["metadata"]["generation"]
 
 
 def expires_in_s(benchmark: Object, now: datetime) -> float:
-    ttl_s = benchmark["spec"].get("ttlSecondsAfterFinished")
-    finished_at = parse_time(benchmark["status"]["finishedAt"]) if is_settled(benchmark) else None
-    return math.inf if ttl_s is None or not finished_at else ttl_s - (now - finished_at).total_seconds()
+    ttl_s: float | None = benchmark["spec"].get("ttlSecondsAfterFinished")
+    if ttl_s is None or not is_settled(benchmark):
+        return math.inf
+    return ttl_s - (now - datetime.fromisoformat(benchmark["status"]["finishedAt"])).total_seconds()
 
 
 def reconcile(api: Api, settings: Settings, namespace: str, name: str) -> float:
@@ -117,27 +148,30 @@ def reconcile(api: Api, settings: Settings, namespace: str, name: str) -> float:
     now = datetime.now(UTC).replace(microsecond=0)
     benchmark = api.get(KIND, namespace, name)
     selector = f"{BENCHMARK}={name},{RUN}"
-    pods, config_maps, denial = [], [], None
+    children, listing_error = [], None
     try:
-        pods = api.find("Pod", namespace, selector)
-        config_maps = api.find("ConfigMap", namespace, selector, metadata_only=True)
+        children += api.find("Pod", namespace, selector)
+        children += api.find("ConfigMap", namespace, selector, metadata_only=True)
     except ApiError as error:
         if error.status != 403:
             raise
-        denial = error
-    # Children that are newer than the status, as another operator's would be, must not be judged by it.
+        listing_error = error
+    # If the benchmark has changed meanwhile, as by another operator, its children may be newer than this status.
     if benchmark != api.get(KIND, namespace, name):
         return 0
-    live, status, pause_s = None, BenchmarkStatus(), math.inf
-    if benchmark and "deletionTimestamp" not in benchmark["metadata"]:
-        if expires_in_s(benchmark, now) <= 0:
-            api.delete(benchmark)
-            return 0
-        status, pause_s = _next_status(api, settings, benchmark, pods + config_maps, denial, now)
+
+    if not benchmark or "deletionTimestamp" in benchmark["metadata"]:
+        benchmark, status, requeue_s = None, BenchmarkStatus(), math.inf
+    elif expires_in_s(benchmark, now) <= 0:
+        api.delete(benchmark)
+        return 0
+    else:
+        status, requeue_s = _next_status(api, settings, benchmark, children, listing_error, now)
         if status.stored() != benchmark.get("status"):
-            status = _write(api, benchmark, status, now)
-            _announce_changes(api, benchmark, status, now)
-        live, pause_s = benchmark, min(pause_s, expires_in_s(benchmark, now))
-    if denial:
-        raise denial
-    return pause_s if clean_up(api, pods + config_maps, live, status, now) else min(pause_s, 1)
+            status = _write_status(api, benchmark, status, now)
+            _emit_events(api, benchmark, status, now)
+        requeue_s = min(requeue_s, expires_in_s(benchmark, now))
+    if listing_error:
+        raise listing_error
+    is_clean = clean_up(api, children, benchmark, status, now)
+    return requeue_s if is_clean else min(requeue_s, 1)

@@ -1,10 +1,13 @@
-"""The status of a benchmark under way, and of one that has ended."""
+"""Builds a benchmark's status, while it runs and when it has finished, within a limit on its size."""
 
+from collections.abc import Container, Iterator
 from datetime import datetime
-from typing import Any
+from typing import Any, NamedTuple
 
 from latbench.kube.api import Object
 from latbench.kube.status import BenchmarkStatus, Summary, TargetStatus
+from latbench.latency import HEADLINE_METRICS
+from latbench.reasons import VerdictReason
 from latbench.result.base import MAX_TEXT, clip
 from latbench.result.formatting import number, percentiles
 from latbench.result.run import Result, TargetResult, Verdict
@@ -13,70 +16,90 @@ from latbench.spec.size import json_bytes
 from latbench.verdict.headline import headline_stage
 from latbench.verdict.rules import SIMULATED
 from latbench_operator.events import conditions
+from latbench_operator.state_machine import final_status
+from latbench_operator.waits import Failure
 
-BUDGET_BYTES = 64 * 1024
-_PASSED = {"ObjectivesMet": "every objective was met", "Measured": "measured, with no objectives to judge by"}
-_UNDECIDED = {"InvalidMeasurement", "Inconclusive", "ComparisonIncomplete"}
-_BULKY = {"curve", "timeline", "classes", "turns", "client", "window", "cacheConfig", "env", "discardedAttempts"}
-_HEADLINE = {"name", "valid", "passed", "ttftMs", "tpotMs", "e2eMs", "p50", "p95", "p99"}
-_HEADLINE |= {"requestsPerSecond", "outputTokensPerSecond"}
-_PROSE = {"message", "log", "reasons", "notes", "cancelledBecause"}
-
-
-def _shortened(value: Any, most: int, field: str = "") -> Any:
-    if isinstance(value, dict):
-        return {key: _shortened(part, most, key) for key, part in value.items()}
-    if isinstance(value, list):
-        return [_shortened(item, most, field) for item in value]
-    return clip(value, most) if field in _PROSE and isinstance(value, str) else value
-
-
-def _within_budget(status: BenchmarkStatus) -> BenchmarkStatus:
-    """A character can take twelve bytes, so limits on the length of texts do not suffice."""
-    most = MAX_TEXT
-    while json_bytes(stored := status.stored()) > BUDGET_BYTES and (most := most // 2):
-        status = BenchmarkStatus.model_validate(_shortened(stored, most) | {"abridged": True})
-    return status
+MAX_STATUS_BYTES = 64 * 1024
+_CHARACTERS_PER_ITEM = 20
+_PASSED_MESSAGES: dict[str, str] = {
+    VerdictReason.OBJECTIVES_MET: "every objective was met",
+    VerdictReason.MEASURED: "measured, with no objectives to judge by",
+}
+_ERRORS_AFTER_FULL_LOAD = {
+    VerdictReason.INVALID_MEASUREMENT,
+    VerdictReason.INCONCLUSIVE,
+    VerdictReason.COMPARISON_INCOMPLETE,
+}
+_BULKY_KEYS = {"curve", "timeline", "classes", "turns", "client", "window", "cacheConfig", "env", "discardedAttempts"}
+_HEADLINE_KEYS = {
+    *("name", "valid", "passed", "requestsPerSecond", "outputTokensPerSecond", "p50", "p95", "p99"),
+    *(f"{metric}Ms" for metric in HEADLINE_METRICS),
+}
+_OUTCOME_KEYS = {"name", "passed", "error", "reason", "message"}
+_PROSE_KEYS = {"message", "log", "reasons", "notes", "cancelledBecause"}
 
 
-def _doing(target: TargetStatus) -> str:
-    if target.message or target.phase != "Running" or not (progress := target.progress):
-        return f"{target.name}: {target.message or target.phase}"
-    return f"{target.name}: {progress.step}" + (f" {progress.stage}" if progress.stage else "")
+def _prune(
+    value: Any,
+    *,
+    drop: Container[str] = (),
+    keep: Container[str] | None = None,
+    max_items: int | None = None,
+    max_prose_characters: int | None = None,
+) -> Any:
+    """A copy of JSON data without the keys that are in `drop` or not in `keep`, at any depth.
+
+    `max_items` cuts every list, and every text in proportion. `max_prose_characters` cuts only messages and logs.
+    """
+
+    def pruned(part: Any, key: str) -> Any:
+        if isinstance(part, dict):
+            keys = [name for name in part if name not in drop and (keep is None or name in keep)]
+            return {name: pruned(part[name], name) for name in keys}
+        if isinstance(part, list):
+            return [pruned(item, key) for item in part[:max_items]]
+        if isinstance(part, str) and max_items:
+            return clip(part, max_items * _CHARACTERS_PER_ITEM)
+        if isinstance(part, str) and max_prose_characters and key in _PROSE_KEYS:
+            return clip(part, max_prose_characters)
+        return part
+
+    return pruned(value, "")
 
 
-def _progress(benchmark: Object, status: BenchmarkStatus) -> str:
-    """A search does not know how many probes it will need."""
-    reports = [target.progress for target in status.targets if target.progress]
-    if "search" in benchmark["spec"].get("load", {}):
-        return f"{sum(report.stages_done for report in reports)} probes"
-    return f"{sum(min(report.percent, 100) for report in reports) // len(status.targets)}%"
+class _Detail(NamedTuple):
+    """How much of a result goes into the status."""
+
+    max_comparison_items: int | None
+    all_figures: bool = False
+    """Otherwise a stage has only its headline figures."""
+    all_stages: bool = False
+    """Otherwise a target has only its headline stage."""
+    max_target_items: int | None = None
+    only_outcome: bool = False
 
 
-def _phase(status: BenchmarkStatus) -> str:
-    """A target that ends before its load pods are up does not make the benchmark Running."""
-    phases = {target.phase for target in status.targets}
-    if "Running" in phases or status.phase == "Running":
-        return "Running"
-    if phases & {"Preparing", "Starting"}:
-        return "Preparing"
-    return "Pending" if phases == {"Queued"} else status.phase
+_DETAIL_LEVELS = (
+    _Detail(max_comparison_items=None, all_stages=True, all_figures=True),
+    _Detail(max_comparison_items=20, all_stages=True),
+    _Detail(max_comparison_items=10),
+    _Detail(max_comparison_items=5, max_target_items=5),
+    _Detail(max_comparison_items=1, max_target_items=5, only_outcome=True),
+)
 
 
-def under_way(
-    benchmark: Object, status: BenchmarkStatus, now: datetime, last: str = "storing the result"
-) -> BenchmarkStatus:
-    phase = _phase(status)
-    message = "; ".join(_doing(target) for target in status.targets if target.phase != "Done") or last
-    states = {"Finished": False, "Valid": None, "Passed": None, "Reconciling": True, "Stalled": False}
-    changes = {
-        "observed_generation": benchmark["metadata"]["generation"],
-        "phase": phase,
-        "message": clip(message),
-        "progress": _progress(benchmark, status),
-        "conditions": conditions(benchmark, states, phase, message, now),
-    }
-    return _within_budget(status.model_copy(update=changes))
+def _target_figures(target: TargetResult, detail: _Detail) -> Object:
+    if not detail.all_stages:
+        stage = headline_stage(target)
+        target = target.model_copy(update={"stages": [stage] if stage else []})
+    figures: Object = _prune(target.stored(), drop=_BULKY_KEYS)
+    if not detail.all_figures:
+        figures["stages"] = _prune(figures["stages"], keep=_HEADLINE_KEYS)
+    if detail.max_target_items:
+        figures = _prune(figures, drop={"server"}, max_items=detail.max_target_items)
+    if detail.only_outcome:
+        figures = _prune(figures, keep=_OUTCOME_KEYS)
+    return figures
 
 
 def _percentiles(latency: Latency | None) -> str | None:
@@ -84,7 +107,7 @@ def _percentiles(latency: Latency | None) -> str | None:
 
 
 def _summary(result: Result) -> Summary | None:
-    """Of the first target that shares the verdict."""
+    """The headline stage of the first target that passed or failed as the whole run did, or else of any target."""
     for target in sorted(result.targets, key=lambda target: target.passed != result.verdict.passed):
         if stage := headline_stage(target):
             return Summary(
@@ -99,70 +122,119 @@ def _summary(result: Result) -> Summary | None:
     return None
 
 
-def _pruned(value: Any, drop: set[str], keep: set[str] | None = None, most: int | None = None) -> Any:
-    """Without the keys in drop or outside keep, and with lists and texts cut to `most` items and 20 times that."""
-    if isinstance(value, dict):
-        kept = (key for key in value if key not in drop and (keep is None or key in keep))
-        return {key: _pruned(value[key], drop, keep, most) for key in kept}
-    if isinstance(value, list):
-        return [_pruned(item, drop, keep, most) for item in value[:most]]
-    return clip(value, 20 * most) if most and isinstance(value, str) else value
+def _with_result(status: BenchmarkStatus, result: Result, detail: _Detail) -> BenchmarkStatus:
+    stored = result.model_copy(update={"targets": []}).stored()
+    changes = {
+        "targets": [final_status(_target_figures(target, detail)) for target in result.targets],
+        "summary": _summary(result),
+        "abridged": None if detail.all_figures else True,
+        "comparison": _prune(stored.get("comparison"), drop=_BULKY_KEYS, max_items=detail.max_comparison_items),
+        "regression": _prune(stored.get("regression"), drop=_BULKY_KEYS, max_items=detail.max_comparison_items),
+    }
+    return status.model_copy(update=changes)
 
 
-def _figures(target: TargetResult, brevity: int) -> Object:
-    """From 0 to 4: all stages, their headline figures, the headline stage's, with less text, and no figures."""
-    if brevity >= 2:
-        target = target.model_copy(update={"stages": list(filter(None, [headline_stage(target)]))})
-    figures: Object = _pruned(target.stored(), _BULKY)
-    if brevity >= 1:
-        figures["stages"] = _pruned(figures["stages"], _BULKY, _HEADLINE)
-    if brevity >= 3:
-        figures = _pruned(figures, {"server"}, most=5)
-    return figures if brevity < 4 else _pruned(figures, set(), {"name", "passed", "error", "reason", "message"})
+def _ever_smaller(status: BenchmarkStatus, result: Result | None) -> Iterator[BenchmarkStatus]:
+    """First with less and less of the result, and then with shorter and shorter messages."""
+    if result:
+        for detail in _DETAIL_LEVELS:
+            status = _with_result(status, result, detail)
+            yield status
+    else:
+        yield status
+    # A character can take twelve bytes in JSON, so the usual limit on a text's length is not always enough.
+    max_characters = MAX_TEXT // 2
+    while max_characters:
+        shortened = _prune(status.stored(), max_prose_characters=max_characters)
+        status = BenchmarkStatus.model_validate(shortened | {"abridged": True})
+        yield status
+        max_characters //= 2
+
+
+def _within_size_limit(status: BenchmarkStatus, result: Result | None = None) -> BenchmarkStatus:
+    for candidate in _ever_smaller(status, result):
+        if json_bytes(candidate.stored()) <= MAX_STATUS_BYTES:
+            break
+    return candidate
+
+
+def with_figures(status: BenchmarkStatus, result: Result) -> BenchmarkStatus:
+    """The status with as much of the result as fits."""
+    return _within_size_limit(status, result)
+
+
+def _activity(target: TargetStatus) -> str:
+    if target.message:
+        return target.message
+    if target.phase != "Running" or not target.progress:
+        return target.phase
+    step, stage = target.progress.step, target.progress.stage
+    return f"{step} {stage}" if stage else step
+
+
+def _progress(benchmark: Object, status: BenchmarkStatus) -> str:
+    reports = [target.progress for target in status.targets if target.progress]
+    if "search" in benchmark["spec"].get("load", {}):  # A search does not know how many probes it will need.
+        return f"{sum(report.stages_done for report in reports)} probes"
+    return f"{sum(min(report.percent, 100) for report in reports) // len(status.targets)}%"
+
+
+def _benchmark_phase(status: BenchmarkStatus) -> str:
+    """A target that ends before its load pods are up does not make the benchmark Running."""
+    phases = {target.phase for target in status.targets}
+    if "Running" in phases or status.phase == "Running":
+        return "Running"
+    if phases & {"Preparing", "Starting"}:
+        return "Preparing"
+    return "Pending" if phases == {"Queued"} else status.phase
+
+
+def under_way(
+    benchmark: Object, status: BenchmarkStatus, now: datetime, final_activity: str = "storing the result"
+) -> BenchmarkStatus:
+    """The status of a run that has not finished. `final_activity` is its message once all targets are Done."""
+    phase = _benchmark_phase(status)
+    activities = [f"{target.name}: {_activity(target)}" for target in status.targets if target.phase != "Done"]
+    message = "; ".join(activities) or final_activity
+    states = {"Finished": False, "Valid": None, "Passed": None, "Reconciling": True, "Stalled": False}
+    changes = {
+        "observed_generation": benchmark["metadata"]["generation"],
+        "phase": phase,
+        "message": clip(message),
+        "progress": _progress(benchmark, status),
+        "conditions": conditions(benchmark, states, phase, message, now),
+    }
+    return _within_size_limit(status.model_copy(update=changes))
 
 
 def ended(benchmark: Object, status: BenchmarkStatus, verdict: Verdict, now: datetime) -> BenchmarkStatus:
-    message = "; ".join(verdict.reasons[:3]) or _PASSED.get(verdict.reason, verdict.reason)
-    message += " (simulated server)" * (SIMULATED in verdict.notes)
-    error = verdict.phase == "Error"
-    all_sent = verdict.phase in ("Passed", "Failed") or verdict.reason in _UNDECIDED
+    """The status of a run that has its verdict, without the result's figures."""
+    message = "; ".join(verdict.reasons[:3]) or _PASSED_MESSAGES.get(verdict.reason, verdict.reason)
+    if SIMULATED in verdict.notes:
+        message += " (simulated server)"
+    sent_full_load = verdict.phase in ("Passed", "Failed") or verdict.reason in _ERRORS_AFTER_FULL_LOAD
     states: dict[str, bool | None] = {
         "Finished": True,
         "Valid": verdict.valid,
         "Passed": verdict.passed,
         "Reconciling": False,
-        "Stalled": error,
+        "Stalled": verdict.phase == "Error",
     }
     changes = {
         "observed_generation": benchmark["metadata"]["generation"],
         "phase": verdict.phase,
         "message": clip(message),
-        "progress": "100%" if all_sent else status.progress,
+        "progress": "100%" if sent_full_load else status.progress,
         "conditions": conditions(benchmark, states, verdict.reason, message, now),
         "finished_at": now,
-        "verdict": _pruned(verdict.stored(), set(), most=10),
+        "verdict": _prune(verdict.stored(), max_items=10),
         "targets": [],
     }
-    return _within_budget(status.model_copy(update=changes))
+    return _within_size_limit(status.model_copy(update=changes))
 
 
-def failed(benchmark: Object, status: BenchmarkStatus, reason: str, message: str, now: datetime) -> BenchmarkStatus:
-    """The end of a run that has no stored result."""
-    verdict = Verdict(passed=False, valid=False, phase="Error", reason=reason, reasons=message.splitlines())
+def failed_status(benchmark: Object, status: BenchmarkStatus, failure: Failure, now: datetime) -> BenchmarkStatus:
+    """The status of a run that ends with no stored result."""
+    reasons = failure.message.splitlines()
+    verdict = Verdict(passed=False, valid=False, phase="Error", reason=failure.reason, reasons=reasons)
     return ended(benchmark, status, verdict, now)
-
-
-def with_figures(status: BenchmarkStatus, result: Result) -> BenchmarkStatus:
-    """As much of the result as the budget allows."""
-    wholes = result.model_copy(update={"targets": []}).stored()
-    for brevity in range(5):
-        targets = [TargetStatus(phase="Done", **_figures(target, brevity)) for target in result.targets]
-        parts = {
-            part: _pruned(wholes.get(part), _BULKY, most=(None, 20, 10, 5, 1)[brevity])
-            for part in ("comparison", "regression")
-        }
-        changes = {"targets": targets, "summary": _summary(result), "abridged": brevity > 0 or None, **parts}
-        status = status.model_copy(update=changes)
-        if json_bytes(status.stored()) <= BUDGET_BYTES:
-            break
-    return _within_budget(status)

@@ -1,4 +1,4 @@
-"""kopf watches, signs in and answers probes. Its handlers only wake the reconcile, and so add no finalizer."""
+"""The kopf handlers. They only wake a reconcile when an object changes, so kopf adds no finalizer."""
 
 import itertools
 from collections import defaultdict
@@ -10,12 +10,12 @@ import kopf
 
 from latbench.kube.api import Api
 from latbench.spec.benchmark import GROUP, VERSION
-from latbench_operator.benchmark.cancel import SERIES
 from latbench_operator.benchmark.reconcile import expires_in_s, is_settled, reconcile
-from latbench_operator.controller.schedule_handlers import register_schedules
 from latbench_operator.controller.work_queue import WorkQueue
-from latbench_operator.names import BENCHMARK, COMPONENT, RUN, label
+from latbench_operator.names import BENCHMARK, COMPONENT, RUN, SCHEDULE, SERIES, label
 from latbench_operator.schedule.monitoring import Metrics
+from latbench_operator.schedule.reconcile import ScheduleReconciler
+from latbench_operator.schedule.runs import is_active
 from latbench_operator.settings import Settings
 
 
@@ -42,9 +42,20 @@ def kopf_settings() -> kopf.OperatorSettings:
     return settings
 
 
-def register(api: Api, settings: Settings, metrics: Metrics) -> None:
-    schedules = register_schedules(api, metrics)
-    benchmarks = WorkQueue(partial(reconcile, api, settings))
+def _watch_schedules(schedules: WorkQueue) -> None:
+    @kopf.on.event(GROUP, VERSION, "latencybenchmarkschedules")
+    async def schedule_changed(namespace: str | None, name: str, **_: Any) -> None:
+        schedules.wake(str(namespace), name)
+
+    @kopf.on.event(GROUP, VERSION, "latencybenchmarks", labels={SCHEDULE: kopf.PRESENT})
+    async def run_changed(event: kopf.RawEvent, namespace: str | None, **_: Any) -> None:
+        run = dict(event["object"])
+        is_only_progress = event["type"] == "MODIFIED" and is_active(run)
+        if not is_only_progress:
+            schedules.wake(str(namespace), label(run, SCHEDULE))
+
+
+def _watch_benchmarks(benchmarks: WorkQueue) -> None:
     unfinished: dict[str, set[str]] = defaultdict(set)
 
     def wake_all(namespace: str) -> None:
@@ -60,7 +71,7 @@ def register(api: Api, settings: Settings, metrics: Metrics) -> None:
             unfinished[where].discard(name)
         elif name not in unfinished[where]:
             unfinished[where].add(name)
-            if label(benchmark, SERIES):  # It may take the place of another.
+            if label(benchmark, SERIES):  # It may cancel an older benchmark of its series.
                 wake_all(where)
 
     @kopf.on.event("", "v1", "pods")
@@ -69,9 +80,16 @@ def register(api: Api, settings: Settings, metrics: Metrics) -> None:
         child = dict(event["object"])
         if owner := label(child, BENCHMARK):
             benchmarks.wake(str(namespace), owner)
-        # Others may wait for a ticket or for GPUs, and a release takes its unfinished benchmarks with it.
+        # Others may wait for a lock or for GPUs, and uninstalling a release cancels its unfinished benchmarks.
         if event["type"] == "DELETED" and label(child, COMPONENT) in ("ticket", "server", "release"):
             wake_all(str(namespace))
+
+
+def register_handlers(api: Api, settings: Settings, metrics: Metrics) -> None:
+    schedules = WorkQueue(ScheduleReconciler(api, metrics).reconcile)
+    benchmarks = WorkQueue(partial(reconcile, api, settings))
+    _watch_schedules(schedules)
+    _watch_benchmarks(benchmarks)
 
     @kopf.on.probe()
     async def reconciling(**_: Any) -> bool:

@@ -12,12 +12,13 @@ from latbench.kube.api import ApiError
 
 Key = tuple[str, str]
 _MIN_PAUSE_S = 0.05
+_MIN_BACKOFF_S = 0.5
 _MAX_BACKOFF_S = 10
 log = logging.getLogger(__name__)
 
 
 class WorkQueue:
-    """kopf's timers and daemons would add a finalizer, and stop for good after one failed write."""
+    """Used in place of kopf's timers and daemons, which add a finalizer and stop for good after one failed write."""
 
     def __init__(self, reconcile: Callable[[str, str], float]) -> None:
         """`reconcile(namespace, name)` may block. It returns the seconds until it is due again; infinity for never."""
@@ -27,8 +28,11 @@ class WorkQueue:
         self._started: dict[Key, float] = {}
 
     def wake(self, namespace: str, name: str, first_after_s: float = 0) -> None:
-        if (key := (namespace, name)) in self._loops:
-            self._loops[key][0].set()
+        """Starts a pass now, or after `first_after_s` if none was due for this object."""
+        key = (namespace, name)
+        if key in self._loops:
+            woken, _ = self._loops[key]
+            woken.set()
         elif first_after_s < math.inf:
             woken = asyncio.Event()
             self._loops[key] = woken, asyncio.create_task(self._loop(key, woken, first_after_s))
@@ -38,7 +42,7 @@ class WorkQueue:
         return time.monotonic() - min(self._started.values(), default=time.monotonic())
 
     async def _loop(self, key: Key, woken: asyncio.Event, pause_s: float) -> None:
-        backoff_s = 0.5
+        backoff_s = _MIN_BACKOFF_S
         while pause_s < math.inf or woken.is_set():
             with suppress(TimeoutError):
                 await asyncio.wait_for(woken.wait(), max(pause_s, 0))
@@ -46,11 +50,13 @@ class WorkQueue:
             self._started[key] = time.monotonic()
             try:
                 pause_s = await asyncio.get_running_loop().run_in_executor(self._threads, self._reconcile, *key)
-                backoff_s = 0.5
+                backoff_s = _MIN_BACKOFF_S
             except Exception as error:
-                if not isinstance(error, ApiError) or error.status != 409:
+                is_conflict = isinstance(error, ApiError) and error.status == 409
+                if not is_conflict:
                     log.warning("%s/%s: %s; trying again", *key, error, exc_info=not isinstance(error, ApiError))
-                pause_s, backoff_s = backoff_s, min(2 * backoff_s, _MAX_BACKOFF_S)
+                pause_s = backoff_s
+                backoff_s = min(2 * backoff_s, _MAX_BACKOFF_S)
             finally:
                 del self._started[key]
             await asyncio.sleep(_MIN_PAUSE_S)

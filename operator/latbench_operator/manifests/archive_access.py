@@ -8,38 +8,39 @@ from latbench.kube.api import Object
 from latbench.spec.archive import Archive
 from latbench.spec.benchmark import GROUP
 from latbench_operator.names import digest, name_of, run_id
+from latbench_operator.pods.state import LATBENCH_CONTAINER
 
 _MOUNT = "/mnt/archive"
-_IMAGE_GROUP = 10001
+_IMAGE_GROUP_ID = 10001
 
 
 def _folder(benchmark: Object, archive: Archive, mount: str) -> str:
-    claimed = archive.persistent_volume_claim
-    root = normpath(f"{mount}/{claimed.path}") if claimed else str(archive.url)
+    claim = archive.persistent_volume_claim
+    root = normpath(f"{mount}/{claim.path}") if claim else str(archive.url)
     started_at = datetime.fromisoformat(benchmark["status"]["startedAt"])
     return run_folder(root, name_of(benchmark), started_at, run_id(benchmark))
 
 
-def location(benchmark: Object, archive: Archive) -> str:
-    """For people: a URL, or CLAIM:/FOLDER."""
-    claimed = archive.persistent_volume_claim
-    return _folder(benchmark, archive, f"{claimed.claim_name}:" if claimed else "")
+def archive_location(benchmark: Object, archive: Archive) -> str:
+    """The run's folder as users are shown it: a URL, or CLAIM:/FOLDER."""
+    claim = archive.persistent_volume_claim
+    return _folder(benchmark, archive, f"{claim.claim_name}:" if claim else "")
 
 
-def access(benchmark: Object, archive: Archive, container: str, volume: str = "archive") -> Object:
-    """A pod template."""
+def archive_template(benchmark: Object, archive: Archive, volume: str = "archive") -> Object:
+    """The pod template that gives a container its archive folder, and the claim or Secret to reach it."""
     variables = {FOLDER_VARIABLE: _folder(benchmark, archive, _MOUNT)}
     labels: dict[str, str] = {}
     spec: Object = {}
     mounts = []
-    if claimed := archive.persistent_volume_claim:
+    if claim := archive.persistent_volume_claim:
         # Most claims attach to one node at a time, so all pods that write to one go to the same node.
-        labels = {f"{GROUP}/claim": digest(claimed.claim_name)}
-        together = {"labelSelector": {"matchLabels": labels}, "topologyKey": "kubernetes.io/hostname"}
+        labels = {f"{GROUP}/claim": digest(claim.claim_name)}
+        same_node = {"labelSelector": {"matchLabels": labels}, "topologyKey": "kubernetes.io/hostname"}
         spec = {
-            "affinity": {"podAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": [together]}},
-            "securityContext": {"fsGroup": _IMAGE_GROUP, "fsGroupChangePolicy": "OnRootMismatch"},
-            "volumes": [{"name": volume, "persistentVolumeClaim": {"claimName": claimed.claim_name}}],
+            "affinity": {"podAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": [same_node]}},
+            "securityContext": {"fsGroup": _IMAGE_GROUP_ID, "fsGroupChangePolicy": "OnRootMismatch"},
+            "volumes": [{"name": volume, "persistentVolumeClaim": {"claimName": claim.claim_name}}],
         }
         mounts = [{"name": volume, "mountPath": _MOUNT}]
     elif secret := archive.secret_ref:
@@ -48,5 +49,5 @@ def access(benchmark: Object, archive: Archive, container: str, volume: str = "a
         variables[SECRET_VARIABLE] = f"{_MOUNT}/{secret.name}"
         mounts = [{"name": volume, "mountPath": variables[SECRET_VARIABLE]}]
     env = [{"name": name, "value": value} for name, value in variables.items()]
-    containers = [{"name": container, "env": env, "volumeMounts": mounts}]
+    containers = [{"name": LATBENCH_CONTAINER, "env": env, "volumeMounts": mounts}]
     return {"metadata": {"labels": labels}, "spec": spec | {"containers": containers}}

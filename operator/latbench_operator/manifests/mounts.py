@@ -1,4 +1,4 @@
-"""Brings a target's CA, and the dataset or trace, into the load pods."""
+"""Mounts a target's CA, and the dataset or trace, into the load pods."""
 
 from pathlib import PurePosixPath
 from typing import NamedTuple
@@ -7,8 +7,7 @@ from latbench.kube.api import Object
 from latbench.spec.base import KeyRef
 from latbench.spec.benchmark import BenchmarkSpec
 from latbench.spec.target import Target
-
-CONTAINER = "latbench"
+from latbench_operator.pods.state import LATBENCH_CONTAINER
 
 
 class Mount(NamedTuple):
@@ -18,7 +17,7 @@ class Mount(NamedTuple):
 
 
 def _mount(volume: str, source: Object, folder: str, file: str) -> Mount:
-    container = {"name": CONTAINER, "volumeMounts": [{"name": volume, "mountPath": folder, "readOnly": True}]}
+    container = {"name": LATBENCH_CONTAINER, "volumeMounts": [{"name": volume, "mountPath": folder, "readOnly": True}]}
     template = {"spec": {"volumes": [{"name": volume, **source}], "containers": [container]}}
     return Mount(str(PurePosixPath(folder, file.lstrip("/"))), template)
 
@@ -26,11 +25,10 @@ def _mount(volume: str, source: Object, folder: str, file: str) -> Mount:
 def _mount_key(volume: str, kind: str, ref: KeyRef) -> Mount:
     # Optional, so that a missing one is reported by the coordinator; the kubelet would only keep the pod waiting.
     items = {"items": [{"key": ref.key, "path": ref.key}], "optional": True}
-    source = (
-        {"secret": {"secretName": ref.name, **items}}
-        if kind == "Secret"
-        else {"configMap": {"name": ref.name, **items}}
-    )
+    if kind == "Secret":
+        source = {"secret": {"secretName": ref.name, **items}}
+    else:
+        source = {"configMap": {"name": ref.name, **items}}
     return _mount(volume, source, f"/mnt/{volume}/{kind}/{ref.name}", ref.key)
 
 
@@ -46,7 +44,7 @@ def data_mount(spec: BenchmarkSpec) -> Mount:
     file = spec.data_file
     if file and file.config_map:
         return _mount_key("data", "ConfigMap", file.config_map)
-    if file and (claimed := file.persistent_volume_claim):
-        source = {"persistentVolumeClaim": {"claimName": claimed.claim_name, "readOnly": True}}
-        return _mount("data", source, f"/mnt/data/PersistentVolumeClaim/{claimed.claim_name}", claimed.path)
+    if file and (claim := file.persistent_volume_claim):
+        source = {"persistentVolumeClaim": {"claimName": claim.claim_name, "readOnly": True}}
+        return _mount("data", source, f"/mnt/data/PersistentVolumeClaim/{claim.claim_name}", claim.path)
     return Mount(file.url if file else None, {})

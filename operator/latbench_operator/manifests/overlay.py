@@ -1,11 +1,11 @@
-"""Lays one pod template over another, and makes a pod of the outcome."""
+"""Merges pod templates, and builds a pod from them."""
 
 from functools import reduce
 from typing import Any
 
 from latbench.kube.api import Object
 
-# How the items of a list are told apart. Other lists are replaced whole.
+# The key that identifies an item in each list that is merged item by item. Other lists are replaced whole.
 _ITEM_KEYS = {
     "containers": "name",
     "initContainers": "name",
@@ -23,22 +23,29 @@ _ANNOTATIONS = {
 }
 
 
-def _merge(under: Any, over: Any, field: str = "") -> Any:
-    if isinstance(over, dict):
-        under = under if isinstance(under, dict) else {}
-        merged = under | {key: _merge(under.get(key), value, key) for key, value in over.items()}
+def _merge_items(items: list[Object], field: str) -> list[Object]:
+    merged: dict[str, Object] = {}
+    for item in items:
+        key = str(item.get(_ITEM_KEYS[field]))
+        if field in ("containers", "initContainers"):
+            merged[key] = _merge(merged.get(key), item)
+        else:
+            # A variable's value and a volume's source each have one of several forms, which must not mix.
+            merged[key] = item
+    return list(merged.values())
+
+
+def _merge(base: Any, override: Any, field: str = "") -> Any:
+    if isinstance(override, dict):
+        base = base if isinstance(base, dict) else {}
+        merged = base | {key: _merge(base.get(key), value, key) for key, value in override.items()}
         return {key: value for key, value in merged.items() if value is not None}
-    if isinstance(under, list) and isinstance(over, list):
+    if isinstance(base, list) and isinstance(override, list):
         if field == "tolerations":
-            return under + over
-        if field in _ITEM_KEYS and all(isinstance(item, dict) for item in under + over):
-            items: Object = {}
-            for item in under + over:
-                key = str(item.get(_ITEM_KEYS[field]))
-                # A variable's value and a volume's source are each one of several forms, which must not mix.
-                items[key] = _merge(items.get(key), item) if field.lower().endswith("containers") else item
-            return list(items.values())
-    return over
+            return base + override
+        if field in _ITEM_KEYS and all(isinstance(item, dict) for item in base + override):
+            return _merge_items(base + override, field)
+    return override
 
 
 def overlay(*templates: Object | None) -> Object:

@@ -1,4 +1,4 @@
-"""What a coordinator may do, and who may reach it."""
+"""A coordinator's permissions, and the NetworkPolicy that lets only its workers reach it."""
 
 from latbench.kube.api import Object
 from latbench.kube.channel import COORDINATOR_PORT
@@ -7,7 +7,7 @@ from latbench_operator.names import ChildNames, name_of
 
 
 def rbac(child_names: ChildNames, account: str, config_maps: list[str], owner: Object) -> list[Object]:
-    """A podTemplate may name another account than the one made here, as for a cloud identity that reads the dataset."""
+    """`account` gets the Role. A podTemplate may have named its own, as for a cloud identity that reads the dataset."""
     benchmark = [name_of(child_names.benchmark)]
     rules = [
         {"apiGroups": [""], "resources": ["configmaps"], "resourceNames": config_maps, "verbs": ["get", "patch"]},

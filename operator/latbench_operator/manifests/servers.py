@@ -1,29 +1,28 @@
-"""The pods of a vLLM server that the operator starts."""
+"""The pods of a managed server, which is one that the operator starts."""
 
 from latbench.errors import BadInput
 from latbench.kube.api import Object
 from latbench.plan import sizing
 from latbench.spec.benchmark import BenchmarkSpec
-from latbench.spec.vllm import IMAGE, Vllm
+from latbench.spec.vllm import Vllm
 from latbench_operator.manifests.overlay import make_pod, overlay
 from latbench_operator.names import ChildNames
-from latbench_operator.pods.parallel_sizes import sizes_in, sizes_of, tensor_groups
+from latbench_operator.pods.parallel_sizes import CONFIG_FILE, sizes_in, sizes_of, tensor_groups
 from latbench_operator.pods.shell import with_arguments
 from latbench_operator.pods.state import DEFAULT_PORT, container_port, gpu_limits, main_container
 from latbench_operator.pods.variables import command_words
 
-CONTAINER = "vllm"
-_CACHE = "/model-cache"
+_MODEL_CACHE_PATH = "/model-cache"
 
 
-def _fresh(vllm: Vllm) -> Object:
-    gpus = vllm.gpus or 1
+def _new_template(server: Vllm) -> Object:
+    gpus = server.gpus or 1
     container = {
-        "name": CONTAINER,
-        "image": IMAGE,
-        "command": ["vllm", "serve"],
+        "name": server.launch.container,
+        "image": server.launch.image,
+        "command": list(server.launch.command),
         # The kubelet would expand $(NAME) in an argument.
-        "args": [(vllm.model or "").replace("$", "$$")],
+        "args": [(server.model or "").replace("$", "$$")],
         "ports": [{"name": "http", "containerPort": DEFAULT_PORT}],
         # vLLM keeps a core busy for the API, one for the engine and one for each GPU. A CPU limit would stall them.
         "resources": {"requests": {"cpu": str(2 + gpus), "memory": f"{4 + 8 * gpus}Gi"}},
@@ -35,110 +34,120 @@ def _fresh(vllm: Vllm) -> Object:
     return {"spec": {**spec, "containers": [container], "volumes": [shm]}}
 
 
-def _cloned(vllm: Vllm, template: Object) -> Object:
-    """Any label could be one that a Service selects, and a load balancer's readiness gate would never open."""
+def _cloned_template(server: Vllm, template: Object) -> Object:
+    """A Deployment's template without its labels, which a Service may select, or readiness gates, which never open."""
     main = main_container(template)
-    renamed = [c | {"name": CONTAINER} if c is main else c for c in template["spec"]["containers"]]
+    renamed = [
+        container | {"name": server.launch.container} if container is main else container
+        for container in template["spec"]["containers"]
+    ]
     dropped: Object = dict.fromkeys(["readinessGates", "hostname", "subdomain"])
-    if vllm.node_selector is not None:
+    if server.node_selector is not None:
         dropped |= {"nodeSelector": None, "nodeName": None, "affinity": {"nodeAffinity": None}}
     clone = template | {"spec": template["spec"] | {"containers": renamed}}
     return overlay(clone, {"metadata": {"labels": None}, "spec": {**dropped, "terminationGracePeriodSeconds": 10}})
 
 
-def _gpu_changes(vllm: Vllm, main: Object) -> tuple[str, dict[str, int | None]]:
+def _gpu_changes(server: Vllm, main: Object) -> tuple[str, dict[str, int | None]]:
     """The GPUs' resource name, and the changes to the container's resources. None removes one."""
-    had = gpu_limits(main, vllm.gpu_resource)
-    resource = vllm.gpu_resource or next(iter(had), "nvidia.com/gpu")
-    if not (vllm.model or vllm.gpus or vllm.gpu_resource):
+    existing = gpu_limits(main, server.gpu_resource)
+    resource = server.gpu_resource or next(iter(existing), "nvidia.com/gpu")
+    if not (server.model or server.gpus or server.gpu_resource):
         return resource, {}
-    if not had and main.get("resources", {}).get("claims"):
+    if not existing and main.get("resources", {}).get("claims"):
         raise BadInput(
-            f"vllm.gpus: Deployment {vllm.from_deployment} gets its devices by resource claims, which gpus and"
-            " gpuResource cannot change; leave them out, and change the claims in vllm.podTemplate"
+            f"vllm.gpus: Deployment {server.from_deployment} gets its devices by resource claims, which gpus and"
+            " gpuResource cannot change; leave them out, and change the claims in server.podTemplate"
         )
-    return resource, dict.fromkeys(had) | {resource: vllm.gpus or had.get(resource) or sum(had.values()) or 1}
+    count = server.gpus or existing.get(resource) or sum(existing.values()) or 1
+    return resource, dict.fromkeys(existing) | {resource: count}
 
 
-def _amendments(vllm: Vllm, base: Object) -> Object:
+def _overrides(server: Vllm, base: Object) -> Object:
+    """The template with what the spec sets on top of `base`."""
     main = main_container(base)
-    resource, counts = _gpu_changes(vllm, main)
-    env = [*(vllm.env or [])]
+    resource, counts = _gpu_changes(server, main)
+    env = [*(server.env or [])]
     mounts, volumes = [], []
-    if vllm.hugging_face_token:
-        env.insert(0, {"name": "HF_TOKEN", "valueFrom": vllm.hugging_face_token.model_dump()})
-    if vllm.model_cache:
-        env.insert(0, {"name": "HF_HOME", "value": _CACHE})
-        mounts.append({"name": "model-cache", "mountPath": _CACHE})
-        volumes.append({"name": "model-cache", "persistentVolumeClaim": vllm.model_cache.model_dump()})
-    probe = {"httpGet": {"path": "/health", "port": container_port(base)}, "timeoutSeconds": 10, "failureThreshold": 30}
+    if server.hugging_face_token:
+        env.insert(0, {"name": "HF_TOKEN", "valueFrom": server.hugging_face_token.model_dump()})
+    if server.model_cache:
+        env.insert(0, {"name": "HF_HOME", "value": _MODEL_CACHE_PATH})
+        mounts.append({"name": "model-cache", "mountPath": _MODEL_CACHE_PATH})
+        volumes.append({"name": "model-cache", "persistentVolumeClaim": server.model_cache.model_dump()})
+    health = {"path": server.launch.health_path, "port": container_port(base)}
+    probe = {"httpGet": health, "periodSeconds": 1, "timeoutSeconds": 10, "failureThreshold": 30}
     container = {
-        "name": CONTAINER,
-        "image": vllm.image or main["image"],
+        "name": server.launch.container,
+        "image": server.image or main["image"],
         "env": env,
         "resources": {"limits": counts, "requests": counts},
         "volumeMounts": mounts,
-        "readinessProbe": main.get("readinessProbe", probe | {"periodSeconds": 1}),
-        # This brings the last log lines into the pod's status, so the operator needs no right to read logs.
+        "readinessProbe": main.get("readinessProbe", probe),
+        # This brings the last log lines into the pod's status, so the operator needs no permission to read logs.
         "terminationMessagePolicy": "FallbackToLogsOnError",
     }
-    tolerations = [{"key": resource, "operator": "Exists"}, *(vllm.tolerations or [])]
-    placement = {"nodeSelector": vllm.node_selector} if vllm.node_selector else {}
+    tolerations = [{"key": resource, "operator": "Exists"}, *(server.tolerations or [])]
+    placement = {"nodeSelector": server.node_selector} if server.node_selector else {}
     return {"spec": {"containers": [container], "volumes": volumes, "tolerations": tolerations, **placement}}
 
 
-def _tensor_parallel_flag(vllm: Vllm, container: Object, resized: bool) -> list[str]:
+def _tensor_parallel_flag(server: Vllm, container: Object, is_resized: bool) -> list[str]:
     """Tensor parallelism takes the GPUs that the command line's other parallel sizes leave."""
-    if not vllm.gpus or sizes_in(vllm.args or []).keys() - {"file"}:
+    flag, sizes_in_args = server.launch.parallel_flags["tensor"][0], sizes_in(server.args or [])
+    if not server.gpus or sizes_in_args.keys() - {CONFIG_FILE}:
         return []
-    sizes = sizes_of(container) | sizes_in(vllm.args or [])
-    cure = "set the parallel sizes in vllm.args, such as --tensor-parallel-size=2"
-    if (groups := tensor_groups(sizes)) is None:
-        if resized:
-            raise BadInput(f"vllm.gpus: the server may take parallel sizes from a file or a variable; {cure}")
+    sizes = sizes_of(container) | sizes_in_args
+    advice = f"set the parallel sizes in vllm.args, such as {flag}=2"
+    groups = tensor_groups(sizes)
+    if groups is None:
+        if is_resized:
+            raise BadInput(f"vllm.gpus: the server may take parallel sizes from a file or a variable; {advice}")
         return []
-    if vllm.gpus % groups:
+    if server.gpus % groups:
         raise BadInput(
-            f"vllm.gpus: {vllm.gpus} is not a multiple of {groups}, the product of the server's data and pipeline"
-            f" parallel sizes; use a multiple, or {cure}"
+            f"vllm.gpus: {server.gpus} is not a multiple of {groups}, the product of the server's data and pipeline"
+            f" parallel sizes; use a multiple, or {advice}"
         )
-    size = vllm.gpus // groups
-    return [] if sizes.get("tensor") == size else [f"--tensor-parallel-size={size}"]
+    size = server.gpus // groups
+    return [] if sizes.get("tensor") == size else [f"{flag}={size}"]
 
 
-def _command_line(vllm: Vllm, base: Object, template: Object) -> Object:
+def _command_line(server: Vllm, base: Object, template: Object) -> Object:
     """Adds `args` and the parallel size to the command line that `template` ends up with. Raises if it cannot."""
     before = main_container(base)
-    container = next(one for one in template["spec"]["containers"] if one["name"] == CONTAINER)
+    container = next(one for one in template["spec"]["containers"] if one["name"] == server.launch.container)
     words = command_words(container)
     # Whoever writes the command line in podTemplate has also chosen how it uses the GPUs.
     is_rewritten = words != command_words(before)
-    had = sum(gpu_limits(before, vllm.gpu_resource).values()) or 1
-    resized = vllm.gpus not in (None, had) and bool(vllm.from_deployment) and not is_rewritten
-    if not (more := [*_tensor_parallel_flag(vllm, container, resized), *(vllm.args or [])]):
+    gpus_before = sum(gpu_limits(before, server.gpu_resource).values()) or 1
+    is_resized = server.gpus not in (None, gpus_before) and bool(server.from_deployment) and not is_rewritten
+    added = [*_tensor_parallel_flag(server, container, is_resized), *(server.args or [])]
+    if not added:
         return {}
-    if (extended := with_arguments(words, more)) is None:
-        if not (vllm.args or resized):
+    extended = with_arguments(words, added)
+    if extended is None:
+        if not (server.args or is_resized):
             return {}
-        field = "args" if vllm.args else "gpus"
+        field = "args" if server.args else "gpus"
         raise BadInput(
             f"vllm.{field}: the server's command is a shell script that does not end in a plain `vllm serve`, so"
             ' added flags would not reach vLLM; end it with `exec vllm serve ... "$@"`, or write the whole command'
-            f" in vllm.podTemplate, under the container {CONTAINER}, and leave out vllm.args"
+            f" in vllm.podTemplate, under the container {server.launch.container}, and leave out vllm.args"
         )
     length = len(container.get("command", []))
-    return {"name": CONTAINER, "command": extended[:length] or None, "args": extended[length:]}
+    return {"name": server.launch.container, "command": extended[:length] or None, "args": extended[length:]}
 
 
-def server_pods(child_names: ChildNames, spec: BenchmarkSpec, vllm: Vllm, deployment: Object | None) -> list[Object]:
+def server_pods(child_names: ChildNames, spec: BenchmarkSpec, server: Vllm, deployment: Object | None) -> list[Object]:
     """Raises BadInput where the server would not run as the spec asks."""
-    base = _cloned(vllm, deployment["spec"]["template"]) if deployment else _fresh(vllm)
-    # Frees the GPUs even if the operator is gone. It may have to sit out every other target's run before its own.
-    deadline_s = 2 * vllm.startup_timeout.seconds + len(spec.targets) * sizing.longest_s(spec)
-    templates = [base, _amendments(vllm, base), vllm.pod_template]
-    if command_line := _command_line(vllm, base, overlay(*templates)):
+    base = _cloned_template(server, deployment["spec"]["template"]) if deployment else _new_template(server)
+    # Frees the GPUs even if the operator is gone. It may wait through every other target's run before its own.
+    deadline_s = 2 * server.startup_timeout.seconds + len(spec.targets) * sizing.longest_s(spec)
+    templates = [base, _overrides(server, base), server.pod_template]
+    if command_line := _command_line(server, base, overlay(*templates)):
         templates.append({"spec": {"containers": [command_line]}})
     return [
-        make_pod(child_names.child("Pod", "server", f"server-{n}"), deadline_s, *templates)
-        for n in range(vllm.replicas)
+        make_pod(child_names.child("Pod", "server", f"server-{index}"), deadline_s, *templates)
+        for index in range(server.replicas)
     ]

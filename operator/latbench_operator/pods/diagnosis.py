@@ -1,117 +1,111 @@
-"""Why a pod is not running, in words, and how long that is worth waiting out."""
+"""Says why a pod that the operator created is not ready, and whether that is worth waiting for."""
 
-import re
-from dataclasses import dataclass
-from functools import reduce
-
-from latbench.kube.api import Api, ApiError, Object
-from latbench.redaction import masked_log
-from latbench.result.base import clip
-from latbench.result.run import Fault
+from latbench.kube.api import Object
 from latbench_operator.names import COMPONENT, label, name_of
-from latbench_operator.pods.state import condition, eviction, is_placed, main_status, termination
+from latbench_operator.pods.state import condition, eviction_cause, is_placed, main_status, termination
 from latbench_operator.pods.variables import masked_output
+from latbench_operator.waits import POD_REASONS, Failure, Reason, Wait
 
-# Long enough for an object that the same `kubectl apply` or Helm release creates just after the benchmark.
-MISSING_S = 5
-_QUOTA_S = 30
-_PULL_S = 60
-FORBIDDEN_S = 300
 _MAX_LOG_BYTES = 1500
+_MAX_LOG_LINES = 20
 
 
-@dataclass(frozen=True)
-class Wait:
-    reason: str
-    message: str
-    timeout_s: float | None
-    """After this long the wait is the target's fault. None: another target's deadline bounds it."""
-    lacks_capacity: bool = False
-    """Whether it can end when other pods make room."""
-    log: list[str] | None = None
-    polled: bool = False
-    """Whether it ends by a change to something that the operator does not watch."""
-
-    def fault(self) -> Fault:
-        return Fault(reason=self.reason, message=clip(self.message, 600), log=self.log)
+def _subject(pod: Object) -> str:
+    return f"{label(pod, COMPONENT)} pod {name_of(pod)}"
 
 
-def pod_failure(pod: Object) -> Wait | None:
-    """How a pod that we started has ended, if it has. A sidecar can keep the pod alive past its main container."""
-    role = label(pod, COMPONENT).capitalize()
-    subject = f"{role.lower()} pod {name_of(pod)}"
-    if (why := eviction(pod)) is not None:
-        return Wait(f"{role}Evicted", f"{subject} was evicted ({why})", 0)
-    if "deletionTimestamp" in pod["metadata"]:
-        return Wait(f"{role}Lost", f"{subject} was deleted", 0)
-    if reason := pod["status"].get("reason"):
-        return Wait(f"{role}Lost", f"{subject} was stopped by its node: {reason}: {pod['status'].get('message')}", 0)
-    ends = [status["state"].get("terminated", {}) for status in pod["status"].get("initContainerStatuses", [])]
-    failed_init = [end for end in ends if end.get("exitCode") and pod["status"]["phase"] == "Failed"]
-    if not (end := termination(pod) or next(iter(failed_init), {})):
-        return Wait(f"{role}Lost", f"{subject} has failed", 0) if pod["status"]["phase"] == "Failed" else None
-    output = masked_output(end.get("message", ""), pod)
+def _failed_init_container(pod: Object) -> Object:
+    """The terminated state of the init container that made the pod fail, if one did."""
+    if pod["status"]["phase"] == "Failed":
+        for status in pod["status"].get("initContainerStatuses", []):
+            terminated: Object = status["state"].get("terminated", {})
+            if terminated.get("exitCode"):
+                return terminated
+    return {}
+
+
+def _last_log_lines(pod: Object, terminated: Object) -> list[str]:
+    output = masked_output(terminated.get("message", ""), pod)
     tail = output.encode()[-_MAX_LOG_BYTES:].decode(errors="ignore")
-    log = [line for line in tail.splitlines() if line.strip()][-20:]
-    if end.get("reason") == "OOMKilled":
-        return Wait(f"{role}OutOfMemory", f"{subject} ran out of memory; raise its limit in podTemplate", 0, log=log)
-    if any("out of memory" in line.lower() for line in log) and role == "Server":
-        cure = "use more GPUs, a smaller model or a lower --max-model-len"
-        return Wait("ServerOutOfMemory", f"{subject} ran out of GPU memory; {cure}", 0, log=log)
-    last = f": {log[-1]}" if log else ""
-    return Wait(f"{role}Crashed", f"{subject} exited with code {end['exitCode']}{last}", 0, log=log or None)
+    return [line for line in tail.splitlines() if line.strip()][-_MAX_LOG_LINES:]
 
 
-def pending_reason(pod: Object, scheduling_s: float, starting_s: float) -> Wait:
-    subject = f"{label(pod, COMPONENT)} pod {name_of(pod)}"
-    if not is_placed(pod):
-        if not (why := condition(pod, "PodScheduled").get("message")):
-            return Wait("Scheduling", f"{subject} is waiting for the scheduler", starting_s)
-        if "persistentvolumeclaim" in why and "not found" in why:
-            return Wait("MissingReference", f"{subject} cannot start: {why}", MISSING_S)
-        if label(pod, COMPONENT) != "server" and "affinity" in why:
-            why += " Load pods stay off GPU nodes unless podTemplate sets another node affinity."
-        lacks_capacity = "Insufficient" in why or "Too many pods" in why
-        return Wait("Unschedulable", f"{subject} has no node: {why}", scheduling_s, lacks_capacity)
-    for status in (*pod["status"].get("initContainerStatuses", []), *pod["status"].get("containerStatuses", [])):
-        waiting = status["state"].get("waiting", {})
-        reason, why = waiting.get("reason", ""), waiting.get("message", "")
-        if "Image" in reason:
-            timeout_s = _PULL_S if "Pull" in reason and "Never" not in reason else 0
-            return Wait("ImagePullFailed", f"{subject} cannot get image {status['image']}: {why}", timeout_s)
-        if reason.startswith("CreateContainer"):
-            return Wait(
-                "MissingReference" if "Config" in reason else reason, f"{subject} cannot start: {why}", MISSING_S
-            )
-    hint = f"see kubectl describe pod {name_of(pod)}"
-    if "running" in main_status(pod).get("state", {}):
-        return Wait("NotReady", f"{subject} is running and not ready yet; {hint}", starting_s)
-    return Wait("ContainerCreating", f"{subject} is pulling its image or mounting its volumes; {hint}", starting_s)
+def _exit_failure(pod: Object, terminated: Object) -> Failure:
+    component, subject = label(pod, COMPONENT), _subject(pod)
+    reasons, log = POD_REASONS[component], _last_log_lines(pod, terminated)
+    if terminated.get("reason") == "OOMKilled":
+        return Failure(reasons.out_of_memory, f"{subject} ran out of memory; raise its limit in podTemplate", log)
+    if component == "server" and any("out of memory" in line.lower() for line in log):
+        advice = "use more GPUs, a smaller model or a lower --max-model-len"
+        return Failure(reasons.out_of_memory, f"{subject} ran out of GPU memory; {advice}", log)
+    message = f"{subject} exited with code {terminated['exitCode']}"
+    if log:
+        message += f": {log[-1]}"
+    return Failure(reasons.crashed, message, log or None)
 
 
-def most_severe(pods: list[Object], scheduling_s: float, starting_s: float) -> Wait:
-    """The gravest reason that these pods are not ready."""
-    waits = [pod_failure(pod) or pending_reason(pod, scheduling_s, starting_s) for pod in pods]
-    return min(waits, key=lambda wait: (wait.timeout_s, wait.reason != "Unschedulable", wait.reason))
-
-
-def refusal(status: int, message: str) -> Wait:
-    """Why the API server would not do as it was asked."""
-    if "exceeded quota" in message:
-        return Wait("QuotaExceeded", message, _QUOTA_S, lacks_capacity=True, polled=True)
-    if status == 403 and re.search(r"cannot \w+ resource|attempting to grant", message):
-        return Wait("Forbidden", f"{message}; restore the operator's permissions", FORBIDDEN_S, polled=True)
-    # An admission webhook that is down gives a 500, and may come back.
-    return Wait("Refused", message, FORBIDDEN_S if status >= 500 else MISSING_S if status == 403 else 0, polled=True)
-
-
-def create(api: Api, body: Object) -> Wait | None:
-    try:
-        api.create(body)
-    except ApiError as error:
-        if error.is_outage:
-            raise
-        # A refusal may quote the pod's variables and arguments.
-        why = reduce(masked_log, body.get("spec", {}).get("containers", []), str(error))
-        return refusal(error.status, f"cannot create {body['kind']} {name_of(body)}: {why}")
+def pod_failure(pod: Object) -> Failure | None:
+    """How the pod has ended, if it has. Its main container decides, as a sidecar can keep the pod running."""
+    reasons, subject, status = POD_REASONS[label(pod, COMPONENT)], _subject(pod), pod["status"]
+    if (cause := eviction_cause(pod)) is not None:
+        return Failure(reasons.evicted, f"{subject} was evicted ({cause})")
+    if "deletionTimestamp" in pod["metadata"]:
+        return Failure(reasons.lost, f"{subject} was deleted")
+    if status.get("reason"):
+        return Failure(reasons.lost, f"{subject} was stopped by its node: {status['reason']}: {status.get('message')}")
+    if terminated := termination(pod) or _failed_init_container(pod):
+        return _exit_failure(pod, terminated)
+    if status["phase"] == "Failed":
+        return Failure(reasons.lost, f"{subject} has failed")
     return None
+
+
+def _scheduling_wait(pod: Object, scheduling_s: float, starting_s: float) -> Wait:
+    subject, why = _subject(pod), condition(pod, "PodScheduled").get("message")
+    if not why:
+        return Wait(Reason.SCHEDULING, f"{subject} is waiting for the scheduler", starting_s)
+    if "persistentvolumeclaim" in why and "not found" in why:
+        return Wait(Reason.MISSING_REFERENCE, f"{subject} cannot start: {why}")
+    if label(pod, COMPONENT) != "server" and "affinity" in why:
+        why += " Load pods stay off GPU nodes unless podTemplate sets another node affinity."
+    lacks_capacity = "Insufficient" in why or "Too many pods" in why
+    return Wait(Reason.UNSCHEDULABLE, f"{subject} has no node: {why}", scheduling_s, lacks_capacity=lacks_capacity)
+
+
+def _container_obstacle(pod: Object, status: Object) -> Wait | Failure | None:
+    """Reads the kubelet's reason for which one container has not started."""
+    waiting = status["state"].get("waiting", {})
+    reason, why = waiting.get("reason", ""), waiting.get("message", "")
+    if "Image" in reason:
+        message = f"{_subject(pod)} cannot get image {status['image']}: {why}"
+        kubelet_tries_again = "Pull" in reason and "Never" not in reason
+        if kubelet_tries_again:
+            return Wait(Reason.IMAGE_PULL_FAILED, message)
+        return Failure(Reason.IMAGE_PULL_FAILED, message)
+    if reason == "CreateContainerConfigError":
+        return Wait(Reason.MISSING_REFERENCE, f"{_subject(pod)} cannot start: {why}")
+    if reason == "CreateContainerError":
+        return Wait(Reason.CREATE_CONTAINER_ERROR, f"{_subject(pod)} cannot start: {why}")
+    return None
+
+
+def _pending_reason(pod: Object, scheduling_s: float, starting_s: float) -> Wait | Failure:
+    if not is_placed(pod):
+        return _scheduling_wait(pod, scheduling_s, starting_s)
+    for status in (*pod["status"].get("initContainerStatuses", []), *pod["status"].get("containerStatuses", [])):
+        if obstacle := _container_obstacle(pod, status):
+            return obstacle
+    if "running" in main_status(pod).get("state", {}):
+        reason, state = Reason.NOT_READY, "is running and not ready yet"
+    else:
+        reason, state = Reason.CONTAINER_CREATING, "is pulling its image or mounting its volumes"
+    return Wait(reason, f"{_subject(pod)} {state}; see kubectl describe pod {name_of(pod)}", starting_s)
+
+
+def most_severe(pods: list[Object], scheduling_s: float, starting_s: float) -> Wait | Failure:
+    """Of the reasons for which these pods are not ready, a failure, or else the wait with the shortest timeout."""
+    obstacles = [pod_failure(pod) or _pending_reason(pod, scheduling_s, starting_s) for pod in pods]
+    if failures := [obstacle for obstacle in obstacles if isinstance(obstacle, Failure)]:
+        return min(failures, key=lambda failure: failure.reason)
+    waits = [obstacle for obstacle in obstacles if isinstance(obstacle, Wait)]
+    return min(waits, key=lambda wait: (wait.timeout_s, wait.reason != Reason.UNSCHEDULABLE, wait.reason))

@@ -1,58 +1,65 @@
-"""Marks the stages that the fate of a target's pods has touched. The coordinator may have heard late, or never."""
+"""Marks the stages during which a target's pod crashed or was evicted. The coordinator may hear of it late, or never."""
 
 import math
 
 from latbench.driver import Eviction
 from latbench.kube.api import Object
 from latbench.kube.channel import Downtime
+from latbench.reasons import ProblemKind
 from latbench.result.run import Fault, TargetResult
 from latbench.result.stage import Problem, StageResult
 from latbench_operator.names import parse_time
-from latbench_operator.pods import diagnosis
+from latbench_operator.pods.diagnosis import pod_failure
 from latbench_operator.pods.state import termination
+from latbench_operator.waits import Reason
 
-# Kubernetes gives a crash's time to the second. Failed requests tell on which side of a stage's end it lay.
 _CRASH_UNCERTAINTY_S = 2
 
 
-def _mark(stages: list[StageResult], problem: Problem) -> None:
+def _add_problem(stages: list[StageResult], problem: Problem) -> None:
     for stage in stages:
-        stage.problems += [] if problem in stage.problems else [problem]
-        stage.valid &= problem.effect != "Invalid"
+        if problem not in stage.problems:
+            stage.problems.append(problem)
+        if problem.effect == "Invalid":
+            stage.valid = False
 
 
 def mark_eviction(target: TargetResult, eviction: Eviction) -> None:
-    if eviction.after < (target.ended or math.inf):
-        problem = eviction.problem()
-        _mark([stage for stage in target.stages if stage.window.drained > eviction.after], problem)
-        target.error = Fault(reason=problem.kind, message=problem.message)
-        if target.capacity and not any(one.valid for one in target.stages if one.name == target.capacity.stage):
-            target.capacity = None
+    if eviction.after >= (target.ended or math.inf):
+        return
+    problem = eviction.problem()
+    _add_problem([stage for stage in target.stages if stage.window.drained > eviction.after], problem)
+    target.error = Fault(reason=problem.kind, message=problem.message)
+    if target.capacity and not any(stage.valid for stage in target.stages if stage.name == target.capacity.stage):
+        target.capacity = None
+
+
+def _overlaps(stage: StageResult, downtime: Downtime) -> bool:
+    """Kubernetes gives a crash's time only to the second. Near a stage's end, failed requests show that it was inside."""
+    start = downtime.start - _CRASH_UNCERTAINTY_S if stage.requests.failed else downtime.start
+    return stage.window.drained > start and stage.window.start < (downtime.end or math.inf)
 
 
 def mark_crash(target: TargetResult, pod: str, downtime: Downtime) -> None:
-    """Other replicas may hide a crash from the error rate, but the figures are then not the whole target's."""
-    problem = Problem(kind="ServerCrashed", effect="Failed", message=f"pod {pod} crashed ({downtime.how})")
-    touched = [
-        stage
-        for stage in target.stages
-        if stage.window.drained > downtime.start - (_CRASH_UNCERTAINTY_S if stage.requests.failed else 0)
-        and stage.window.start < (downtime.end or math.inf)
-    ]
-    _mark(touched, problem)
-    if touched and target.capacity:
-        target.problems.append(problem)  # A search expects probes to fail.
+    """Other replicas may keep a crash out of the error rate, but the figures are then not those of the whole target."""
+    problem = Problem.of(ProblemKind.SERVER_CRASHED, f"pod {pod} crashed ({downtime.how})")
+    affected = [stage for stage in target.stages if _overlaps(stage, downtime)]
+    _add_problem(affected, problem)
+    if affected and target.capacity:
+        target.problems.append(problem)  # A search expects probes to fail, so a stage's problem would not fail it.
 
 
-def note_end(target: TargetResult, server: Object) -> None:
-    """A managed server that crashed before the last reply adds its log."""
-    stopped = parse_time(termination(server).get("finishedAt"))
-    if stopped and stopped.timestamp() > (target.ended or math.inf):
+def mark_server_exit(target: TargetResult, server: Object) -> None:
+    """Adds the log of a managed server that crashed before the last reply."""
+    stopped_at = parse_time(termination(server).get("finishedAt"))
+    if stopped_at and stopped_at.timestamp() > (target.ended or math.inf):
         return
-    if not (end := diagnosis.pod_failure(server)) or end.reason not in ("ServerCrashed", "ServerOutOfMemory"):
+    failure = pod_failure(server)
+    if not failure or failure.reason not in (Reason.SERVER_CRASHED, Reason.SERVER_OUT_OF_MEMORY):
         return
-    if not target.stages:
-        target.error = end.fault()
+    if target.stages:
+        log = " | ".join(failure.log or [])
+        message = f"{failure.message[:300]}. Its last log lines: {log[-600:]}"
+        target.problems.append(Problem.of(ProblemKind(failure.reason), message))
     else:
-        message = f"{end.message[:300]}. Its last log lines: {' | '.join(end.log or [])[-600:]}"
-        target.problems.append(Problem(kind=end.reason, effect="Failed", message=message))
+        target.error = failure.fault()

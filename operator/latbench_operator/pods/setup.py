@@ -1,4 +1,4 @@
-"""What a target's pods and nodes say about the thing that was measured."""
+"""Builds a result's `setup`, which says what was measured, from the target's pods and their nodes."""
 
 from collections.abc import Iterable
 from datetime import datetime
@@ -10,7 +10,7 @@ from latbench.redaction import masked
 from latbench.result.base import MAX_TEXT, clip
 from latbench.result.run import ColdStart, Setup
 from latbench.spec.vllm import Vllm
-from latbench_operator.names import parse_time
+from latbench_operator.names import created_at, parse_time
 from latbench_operator.pods.parallel_sizes import gpus_per_model_copy, sizes_of
 from latbench_operator.pods.shell import effective_words
 from latbench_operator.pods.state import gpu_limits, main_container, main_status, true_since
@@ -28,16 +28,18 @@ def _command_line(container: Object) -> list[str] | None:
     words = masked(effective_words([expand(word, values) for word in command_words(container)]))
     # A result cuts each text short, and a script's flags are at its end.
     wrapper = TextWrapper(MAX_TEXT, break_long_words=False, break_on_hyphens=False)
-    parts = [part for word in words for part in (wrapper.wrap(word) if len(word) > MAX_TEXT else [word])]
+    parts = []
+    for word in words:
+        parts += wrapper.wrap(word) if len(word) > MAX_TEXT else [word]
     return parts[:_MAX_ARGS] or None
 
 
 def _resources(container: Object) -> dict[str, str]:
     resources = container.get("resources", {})
     return {
-        f"{kind}.{name}": str(quantity)
-        for kind in ("requests", "limits")
-        for name, quantity in resources.get(kind, {}).items()
+        f"{bound}.{name}": str(quantity)
+        for bound in ("requests", "limits")
+        for name, quantity in resources.get(bound, {}).items()
     }
 
 
@@ -56,10 +58,12 @@ def _gpus_of(pod: Object, gpu_resource: str | None) -> int | None:
 
 
 def _gpus_per_replica(pods: list[Object], gpu_resource: str | None) -> int | None:
-    """Cost multiplies it by the replicas, so pods that differ have one only if their mean is whole."""
+    """The cost multiplies this by the replicas. For pods that differ it is their mean, if that is a whole number."""
     counts = [_gpus_of(pod, gpu_resource) for pod in pods]
+    if None in counts:
+        return None
     mean, remainder = divmod(sum(filter(None, counts)), len(counts))
-    return None if None in counts or remainder else mean
+    return None if remainder else mean
 
 
 def _distinct(values: Iterable[str | None]) -> str | None:
@@ -83,29 +87,29 @@ def _cold_start(pod: Object) -> ColdStart:
     started = parse_time(min((state["startedAt"] for state in states if state.get("startedAt")), default=None))
     scheduled = true_since(pod, "PodScheduled")
     return ColdStart(
-        scheduling_seconds=_seconds(parse_time(pod["metadata"]["creationTimestamp"]), scheduled),
+        scheduling_seconds=_seconds(created_at(pod), scheduled),
         image_pull_seconds=_seconds(scheduled, started),
         model_load_seconds=_seconds(started, true_since(pod, "Ready")),
     )
 
 
-def setup_of(pods: list[Object], nodes: list[Object], vllm: Vllm | None) -> Setup:
-    """Of the pods that are ready as the load begins. `vllm` is set for a managed server."""
+def setup_of(pods: list[Object], nodes: list[Object], managed: Vllm | None) -> Setup:
+    """`pods` are those that are ready as the load begins."""
     if not pods:
         return Setup()
     memory = _node_label(nodes, ["nvidia.com/gpu.memory"]) or ""
-    last = max(pods, key=lambda pod: str(true_since(pod, "Ready")))
+    last_ready = max(pods, key=lambda pod: str(true_since(pod, "Ready")))
     return Setup(
-        args=_command_line(main_container(last)),
+        args=_command_line(main_container(last_ready)),
         env=_in_common([shown_environment(main_container(pod)) for pod in pods]),
         resources=_in_common([_resources(main_container(pod)) for pod in pods]),
         image=_distinct(main_container(pod)["image"] for pod in pods),
         image_digest=_distinct(main_status(pod).get("imageID", "").rpartition("@")[2] for pod in pods),
         replicas=len(pods),
-        gpus_per_replica=_gpus_per_replica(pods, vllm.gpu_resource if vllm else None),
+        gpus_per_replica=_gpus_per_replica(pods, managed.gpu_resource if managed else None),
         gpu_product=_node_label(nodes, GPU_PRODUCT_LABELS),
         gpu_memory_mib=int(memory) if memory.isdigit() else None,
         gpu_driver=_node_label(nodes, _DRIVER_LABELS),
         nodes=sorted({pod["spec"]["nodeName"] for pod in pods}),
-        cold_start=_cold_start(last) if vllm else None,
+        cold_start=_cold_start(last_ready) if managed else None,
     )

@@ -1,9 +1,11 @@
-"""Reads a container's command line as far as a shell is involved: which of its words reach the server."""
+"""Finds which words of a container's command line reach the server, where a shell may stand in between."""
 
 import re
 import shlex
 from dataclasses import dataclass
 from pathlib import PurePosixPath
+
+from latbench.engines import VLLM_LAUNCH
 
 ALL_ARGUMENTS = '"$@"'
 _SHELLS = {"sh", "bash", "ash", "dash", "ksh", "zsh"}
@@ -44,7 +46,7 @@ class InlineScript:
         return bool(_POSITIONAL_PARAMETER.search(self.text))
 
     def last_command(self) -> SimpleCommand | None:
-        """None unless it is a plain one: not piped, sent to the background, or part of a here-document."""
+        """The script's last command. None if it is piped, sent to the background, or part of a here-document."""
         words: list[str] = []
         last, is_plain = None, True
         for token in _TOKEN.finditer(self.text):
@@ -88,29 +90,29 @@ def inline_script(words: list[str]) -> InlineScript | None:
     return InlineScript(words[:index], words[index], name, words[index + 2 :])
 
 
-def _starts_vllm(words: list[str]) -> bool:
+def _starts_server(words: list[str]) -> bool:
     name, arguments = _program_name(words), _program(words)[1:]
     if name.startswith("python") and "-m" in arguments[:-1]:
-        return arguments[arguments.index("-m") + 1].startswith("vllm.entrypoints.")
-    return name == "vllm" and arguments[:1] == ["serve"]
+        return arguments[arguments.index("-m") + 1].startswith(VLLM_LAUNCH.module_prefix)
+    return (name, *arguments)[: len(VLLM_LAUNCH.command)] == VLLM_LAUNCH.command
 
 
-def with_arguments(words: list[str], more: list[str]) -> list[str] | None:
-    """The command line with `more` added to the server's arguments. None if they might not reach it."""
+def with_arguments(words: list[str], added: list[str]) -> list[str] | None:
+    """The command line with `added` added to the server's arguments. None if they might not reach it."""
     if not (script := inline_script(words)):
         is_script_file = _program_name(words) in _SHELLS or _program_name(words).endswith(".sh")
         # A script that is already given flags evidently passes them on.
         takes_flags = any(word.startswith("--") for word in _program(words))
-        return [*words, *more] if takes_flags or not is_script_file else None
+        return [*words, *added] if takes_flags or not is_script_file else None
     if not (last := script.last_command()):
         return None
     if ALL_ARGUMENTS in last.words:
-        return [*script.shell, script.text, script.name or "vllm", *script.arguments, *more]
-    if script.reads_arguments or not _starts_vllm(last.words):
+        return [*script.shell, script.text, script.name or VLLM_LAUNCH.container, *script.arguments, *added]
+    if script.reads_arguments or not _starts_server(last.words):
         return None
     # Passed as parameters and not pasted into the script, so that the shell never interprets them.
     text = f"{script.text[: last.end]} {ALL_ARGUMENTS}{script.text[last.end :]}"
-    return [*script.shell, text, "vllm", *more]
+    return [*script.shell, text, VLLM_LAUNCH.container, *added]
 
 
 def effective_words(words: list[str]) -> list[str]:
@@ -128,7 +130,9 @@ def server_words(words: list[str]) -> list[str]:
     """The words of the command that starts the server, unquoted. Empty where a script does not make that plain."""
     if not (script := inline_script(words)):
         return words
+    if not (last := script.last_command()):
+        return []
     found = []
-    for word in last.words if (last := script.last_command()) else []:
+    for word in last.words:
         found += script.arguments if word == ALL_ARGUMENTS else shlex.split(word)
     return found

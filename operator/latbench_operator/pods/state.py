@@ -1,12 +1,21 @@
-"""Reads a pod: which container serves, on what port and GPUs, and in what state."""
+"""Reads a pod: its main container, its port and GPUs, its owner and its state."""
 
 from datetime import datetime
+from typing import NamedTuple
 
+from latbench.engines import VLLM_LAUNCH
 from latbench.kube.api import Object
 from latbench.kube.gpus import gpu_counts
 from latbench_operator.names import label, parse_time
 
 DEFAULT_PORT = 8000
+LATBENCH_CONTAINER = "latbench"
+"""The name of the main container in the coordinator, the workers and the archiver."""
+
+
+class Workload(NamedTuple):
+    kind: str
+    name: str
 
 
 def gpu_limits(container: Object, gpu_resource: str | None = None) -> dict[str, int]:
@@ -14,11 +23,15 @@ def gpu_limits(container: Object, gpu_resource: str | None = None) -> dict[str, 
 
 
 def main_container(pod: Object) -> Object:
-    """Of a pod or a pod template. A mesh may have put its sidecar first."""
+    """The container that does the work, in a pod or a pod template. A service mesh may have put its sidecar first."""
+
+    def likelihood(container: Object) -> tuple[bool, bool, bool]:
+        has_gpus = bool(gpu_limits(container))
+        has_known_name = container["name"] in (LATBENCH_CONTAINER, VLLM_LAUNCH.container)
+        return has_gpus, has_known_name, "proxy" not in container["name"]
+
     containers: list[Object] = pod["spec"]["containers"]
-    return max(
-        containers, key=lambda c: (bool(gpu_limits(c)), c["name"] in ("latbench", "vllm"), "proxy" not in c["name"])
-    )
+    return max(containers, key=likelihood)
 
 
 def main_status(pod: Object) -> Object:
@@ -26,11 +39,13 @@ def main_status(pod: Object) -> Object:
     return next((status for status in statuses if status["name"] == main_container(pod)["name"]), {})
 
 
-def api_port(ports: list[Object], key: str) -> Object | None:
-    """The only port, or the one named http, or else port 8000."""
+def api_port(ports: list[Object], number_key: str) -> Object | None:
+    """The only port, or else the one named http, or else port 8000."""
+    if len(ports) == 1:
+        return ports[0]
     named = [port for port in ports if port.get("name") == "http"]
-    usual = [port for port in ports if port[key] == DEFAULT_PORT]
-    return ports[0] if len(ports) == 1 else next(iter(named + usual), None)
+    usual = [port for port in ports if port[number_key] == DEFAULT_PORT]
+    return next(iter(named + usual), None)
 
 
 def container_port(pod: Object) -> int:
@@ -42,21 +57,24 @@ def base_url(scheme: str, address: str, port: int) -> str:
     return f"{scheme}://[{address}]:{port}" if ":" in address else f"{scheme}://{address}:{port}"
 
 
-def workload(pod: Object) -> tuple[str, str]:
-    """The kind and name of what keeps the pod running, or the pod's own."""
-    owner = next(iter(pod["metadata"].get("ownerReferences", [])), {"kind": "Pod", **pod["metadata"]})
-    if owner["kind"] == "ReplicaSet" and (suffix := label(pod, "pod-template-hash")):
-        return "Deployment", owner["name"].removesuffix(f"-{suffix}")
-    return owner["kind"], owner["name"]
+def workload(pod: Object) -> Workload:
+    """What keeps the pod running, or the pod itself if it has no owner."""
+    owners = pod["metadata"].get("ownerReferences")
+    if not owners:
+        return Workload("Pod", pod["metadata"]["name"])
+    kind, name, template_hash = owners[0]["kind"], owners[0]["name"], label(pod, "pod-template-hash")
+    if kind == "ReplicaSet" and template_hash:
+        return Workload("Deployment", name.removesuffix(f"-{template_hash}"))
+    return Workload(kind, name)
 
 
-def condition(pod: Object, kind: str) -> Object:
+def condition(pod: Object, condition_type: str) -> Object:
     conditions: list[Object] = pod["status"].get("conditions", [])
-    return next((found for found in conditions if found["type"] == kind), {})
+    return next((found for found in conditions if found["type"] == condition_type), {})
 
 
-def true_since(pod: Object, kind: str) -> datetime | None:
-    found = condition(pod, kind)
+def true_since(pod: Object, condition_type: str) -> datetime | None:
+    found = condition(pod, condition_type)
     return parse_time(found.get("lastTransitionTime")) if found.get("status") == "True" else None
 
 
@@ -84,8 +102,11 @@ def is_placed(pod: Object) -> bool:
     return "nodeName" in pod["spec"]
 
 
-def eviction(pod: Object) -> str | None:
-    """Why Kubernetes is removing the pod, if it is."""
-    if (found := condition(pod, "DisruptionTarget")).get("status") == "True":
-        return f"{found.get('reason')}: {found.get('message', '')}"
-    return str(pod["status"].get("message", "")) if pod["status"].get("reason") == "Evicted" else None
+def eviction_cause(pod: Object) -> str | None:
+    """Why Kubernetes is removing the pod, if it is. The text may be empty."""
+    disruption = condition(pod, "DisruptionTarget")
+    if disruption.get("status") == "True":
+        return f"{disruption.get('reason')}: {disruption.get('message', '')}"
+    if pod["status"].get("reason") == "Evicted":
+        return str(pod["status"].get("message", ""))
+    return None

@@ -22,7 +22,9 @@ def command_words(container: Object) -> list[str]:
 def _written_values(container: Object) -> list[tuple[str, str]]:
     """A later variable replaces an earlier one of its name."""
     variables = {variable.get("name", ""): variable for variable in container.get("env", [])}
-    return [(name, str(one.get("value", ""))) for name, one in variables.items() if "valueFrom" not in one]
+    return [
+        (name, str(variable.get("value", ""))) for name, variable in variables.items() if "valueFrom" not in variable
+    ]
 
 
 def literal_values(container: Object) -> dict[str, str]:
@@ -38,7 +40,9 @@ def _used_as_secrets(container: Object) -> set[str]:
     variables = _written_values(container)
     written = [*command_words(container), *(value for _, value in variables)]
     shown = [*masked(command_words(container)), *(masked_value(name, value) for name, value in variables)]
-    references, shown_references = (_ANY_REFERENCE.findall(" ".join(texts)) for texts in (written, shown))
+    references = _ANY_REFERENCE.findall(" ".join(written))
+    shown_references = _ANY_REFERENCE.findall(" ".join(shown))
+    # A reference that masking has removed stood in the place of a secret.
     secret = {name for name in references if references.count(name) > shown_references.count(name)}
     for name, value in reversed(variables):
         if name in secret:
@@ -66,14 +70,16 @@ def masked_output(text: str, pod: Object) -> str:
 
 
 def _source(reference: Object) -> str:
-    """Such as `secretKeyRef hf token`."""
+    """What a reference points to, such as `secretKeyRef hf token`."""
     kind, source = next((kind, source) for kind, source in reference.items() if isinstance(source, dict))
     names = [source[field] for field in ("name", "key", "fieldPath", "resource", "path") if field in source]
     return " ".join([kind, *names])
 
 
 def shown_environment(container: Object) -> dict[str, str]:
-    """Fit for a result: a secret's value is hidden, and a reference is given by what it names."""
+    """The variables as a result shows them: a secret's value is hidden, and a reference is given by what it names."""
     shown = {f"envFrom[{index}]": _source(source) for index, source in enumerate(container.get("envFrom", []))}
-    shown |= {one["name"]: _source(one["valueFrom"]) for one in container.get("env", []) if "valueFrom" in one}
+    for variable in container.get("env", []):
+        if "valueFrom" in variable:
+            shown[variable["name"]] = _source(variable["valueFrom"])
     return shown | masked_values(container)

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from datetime import datetime
 from itertools import takewhile
+from typing import NamedTuple
 
 from prometheus_client import CollectorRegistry, start_http_server
 from prometheus_client.core import GaugeMetricFamily
@@ -29,55 +30,66 @@ _HELP = {
     "capacity": "The rate or concurrency that the latest valid search found.",
     "change_ratio": "How far a gated figure is from its baseline: 0.2 is 20% more.",
 }
-_NAMES = {
+_METRIC_OF_FIGURE = {
     "throughput": "output_tokens_per_second",
     "goodput": "goodput_per_second",
     "errorRate": "error_ratio",
     "capacity": "capacity",
 }
-Sample = tuple[str, dict[str, str], float]
 
 
-def _figures(entry: RunRecord, history: History, settings: Gate) -> Iterator[Sample]:
-    for reading in entry.readings:
-        place = {"target": reading.target, "stage": reading.stage}
-        for figure, value in reading.values.items():
+class Gauge(NamedTuple):
+    """One value of a metric."""
+
+    name: str
+    labels: dict[str, str]
+    value: float
+
+
+def _figure_gauges(run: RunRecord, history: History, settings: Gate) -> Iterator[Gauge]:
+    for stage in run.readings:
+        labels = {"target": stage.target, "stage": stage.stage}
+        for figure, value in stage.values.items():
             metric, _, percentile = figure.partition(".p")
             if percentile:
                 seconds = float("inf") if value is None else value / 1000
-                yield "latency_seconds", place | {"metric": metric, "percentile": percentile}, seconds
-            elif figure in _NAMES and value is not None:
-                yield _NAMES[figure], place, value
-    before = History(runs=list(takewhile(lambda run: run is not entry, history.runs)))
-    for each in judge(entry, before, settings):
-        if each.change is not None:
-            yield "change_ratio", {"target": each.target, "stage": each.stage, "figure": each.figure}, each.change
+                yield Gauge("latency_seconds", labels | {"metric": metric, "percentile": percentile}, seconds)
+            elif figure in _METRIC_OF_FIGURE and value is not None:
+                yield Gauge(_METRIC_OF_FIGURE[figure], labels, value)
+    earlier = History(runs=list(takewhile(lambda other: other is not run, history.runs)))
+    for finding in judge(run, earlier, settings):
+        if finding.change is not None:
+            labels = {"target": finding.target, "stage": finding.stage, "figure": finding.figure}
+            yield Gauge("change_ratio", labels, finding.change)
 
 
-def schedule_samples(spec: ScheduleSpec, history: History, created: datetime) -> Iterator[Sample]:
-    """All from the history, so that a restart loses none."""
-    yield "schedule_suspended", {}, spec.suspend
-    yield "schedule_regressed", {}, unresolved(history, spec.template) is not None
-    valid = [run.finished_at for run in history.runs if run.readings and (run.phase != "Error" or run.accepted)]
-    if due := next(spec.slots(max([created, *valid])), None):
-        yield "schedule_due_timestamp_seconds", {}, due.timestamp()
-    for last in history.runs[-1:]:
-        yield "schedule_last_run_info", {"phase": last.phase, "reason": last.reason}, 1
-        yield "schedule_last_run_timestamp_seconds", {}, last.finished_at.timestamp()
-    if entry := history.last_gated:
-        yield from _figures(entry, history, spec.template.gate or Gate())
+def schedule_gauges(spec: ScheduleSpec, history: History, created: datetime) -> Iterator[Gauge]:
+    """They all come from the history, so that a restart loses none."""
+    yield Gauge("schedule_suspended", {}, spec.suspend)
+    yield Gauge("schedule_regressed", {}, unresolved(history, spec.template) is not None)
+    valid_run_times = [
+        run.finished_at for run in history.runs if run.readings and (run.phase != "Error" or run.accepted)
+    ]
+    if due := next(spec.slots(max([created, *valid_run_times])), None):
+        yield Gauge("schedule_due_timestamp_seconds", {}, due.timestamp())
+    if history.runs:
+        last = history.runs[-1]
+        yield Gauge("schedule_last_run_info", {"phase": last.phase, "reason": last.reason}, 1)
+        yield Gauge("schedule_last_run_timestamp_seconds", {}, last.finished_at.timestamp())
+    if history.last_gated:
+        yield from _figure_gauges(history.last_gated, history, spec.template.gate or Gate())
 
 
 class Metrics:
     def __init__(self) -> None:
-        self.schedules: dict[tuple[str, str], list[Sample]] = {}
+        self.schedules: dict[tuple[str, str], list[Gauge]] = {}
         """By namespace and name."""
 
     def collect(self) -> Iterator[GaugeMetricFamily]:
         families = {name: GaugeMetricFamily(f"latbench_{name}", text) for name, text in _HELP.items()}
         families["operator_info"].add_sample("latbench_operator_info", {"version": __version__}, 1)
-        for (namespace, schedule), samples in list(self.schedules.items()):
-            for name, labels, value in samples:
+        for (namespace, schedule), gauges in list(self.schedules.items()):
+            for name, labels, value in gauges:
                 families[name].add_sample(
                     f"latbench_{name}", {"namespace": namespace, "schedule": schedule} | labels, value
                 )

@@ -5,13 +5,11 @@ from datetime import UTC, datetime
 
 from latbench.kube.api import Api, Object
 from latbench.kube.status import status_of
-from latbench.spec.benchmark import GROUP, KIND
-from latbench_operator.benchmark.cancel import RELEASE
-from latbench_operator.names import digest, name_of, reference
+from latbench.spec.benchmark import KIND
+from latbench_operator.names import RELEASE, SCHEDULE, annotation, digest, name_of, reference
 
-SCHEDULE = f"{GROUP}/schedule"
-_SLOT = "%Y%m%d-%H%M"
-_NEEDED = {
+_SLOT_FORMAT = "%Y%m%d-%H%M"
+_NEEDED_FIELDS = {
     "metadata": ("name", "namespace", "uid", "resourceVersion", "ownerReferences"),
     "spec": ("run",),
     "status": ("run", "phase", "message", "conditions", "startedAt", "finishedAt", "resultConfigMaps"),
@@ -19,7 +17,7 @@ _NEEDED = {
 
 
 def name_for_slot(schedule: Object, slot: datetime) -> str:
-    return f"{name_of(schedule)}-{slot.strftime(_SLOT)}"
+    return f"{name_of(schedule)}-{slot.strftime(_SLOT_FORMAT)}"
 
 
 def name_for_request(schedule: Object, token: str) -> str:
@@ -28,14 +26,14 @@ def name_for_request(schedule: Object, token: str) -> str:
 
 def slot_of(schedule: Object, name: str) -> datetime | None:
     try:
-        slot = datetime.strptime(name.removeprefix(f"{name_of(schedule)}-"), _SLOT).replace(tzinfo=UTC)
+        slot = datetime.strptime(name.removeprefix(f"{name_of(schedule)}-"), _SLOT_FORMAT).replace(tzinfo=UTC)
     except ValueError:
         return None
     return slot if name == name_for_slot(schedule, slot) else None
 
 
 def _is_own(schedule: Object, name: str) -> bool:
-    """By name: someone's copy of a run has its label and owner too, and an earlier schedule's run may have no owner."""
+    """The name decides. A user's copy of a run has the same label and owner, and a real run may have no owner."""
     return bool(slot_of(schedule, name) or re.fullmatch(f"{re.escape(name_of(schedule))}-now-[0-9a-f]{{8}}", name))
 
 
@@ -50,7 +48,7 @@ def new_run(schedule: Object, name: str) -> Object:
         "labels": {SCHEDULE: name_of(schedule)},
     }
     # Uninstalling a chart deletes its schedule, and must keep the results.
-    if release := schedule["metadata"].get("annotations", {}).get(RELEASE):
+    if release := annotation(schedule, RELEASE):
         metadata["annotations"] = {RELEASE: release}
     else:
         metadata["ownerReferences"] = [{**reference(schedule), "controller": True}]
@@ -58,22 +56,23 @@ def new_run(schedule: Object, name: str) -> Object:
     return {"kind": KIND, "metadata": metadata, "spec": spec}
 
 
+def _needed_fields(run: Object) -> Object:
+    """The run without its figures, of which 800 runs hold 50 MB."""
+    trimmed: Object = {"kind": KIND}
+    for section, keys in _NEEDED_FIELDS.items():
+        trimmed[section] = {key: value for key, value in run.get(section, {}).items() if key in keys}
+    return trimmed
+
+
 def find_runs(api: Api, schedule: Object, known: list[Object]) -> list[Object]:
-    """Without their figures, of which 800 runs hold 50 MB. Those that are `known` and unchanged are not read again."""
-    namespace, by_version = (
-        schedule["metadata"]["namespace"],
-        {run["metadata"]["resourceVersion"]: run for run in known},
-    )
-
-    def read(listed: Object) -> Object | None:
-        if not (
-            run := by_version.get(listed["metadata"]["resourceVersion"]) or api.get(KIND, namespace, name_of(listed))
-        ):
-            return None
-        parts = {
-            part: {key: run[part][key] for key in keys if key in run.get(part, {})} for part, keys in _NEEDED.items()
-        }
-        return {"kind": KIND, **parts}
-
-    labelled = api.find(KIND, namespace, f"{SCHEDULE}={name_of(schedule)}", metadata_only=True)
-    return [run for listed in labelled if _is_own(schedule, name_of(listed)) and (run := read(listed))]
+    """The schedule's runs. Those that are `known` and unchanged are not read again."""
+    namespace = schedule["metadata"]["namespace"]
+    known_by_version = {run["metadata"]["resourceVersion"]: run for run in known}
+    runs = []
+    for listed in api.find(KIND, namespace, f"{SCHEDULE}={name_of(schedule)}", metadata_only=True):
+        if not _is_own(schedule, name_of(listed)):
+            continue
+        run = known_by_version.get(listed["metadata"]["resourceVersion"]) or api.get(KIND, namespace, name_of(listed))
+        if run:
+            runs.append(_needed_fields(run))
+    return runs

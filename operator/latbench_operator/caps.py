@@ -1,4 +1,4 @@
-"""The administrator's caps on load: checked in the spec where it tells, and else while the load runs."""
+"""Checks a load against the administrator's caps: in the spec where that shows it, and otherwise while it runs."""
 
 from collections.abc import Iterator
 
@@ -6,19 +6,18 @@ from latbench.plan.request_classes import classes_in
 from latbench.spec.benchmark import BenchmarkSpec
 from latbench.spec.load import Stage
 from latbench.spec.stages import expand_stages
-from latbench_operator.benchmark.observe import Observation
-from latbench_operator.pods.diagnosis import Wait
+from latbench_operator.observation import Observation
 from latbench_operator.settings import Limits
-
-_OVER_LIMIT = "OverLimit"
-# Long enough to pass over a burst, as when closed-loop users all start at once.
-_MAX_EXCESS_S = 10
+from latbench_operator.waits import Reason, Wait
 
 
 def _mean_turns(spec: BenchmarkSpec, stage: Stage) -> float:
-    classes = classes_in(spec, stage)
-    turns = sum(one.weight * (one.conversation.turns if one.conversation else 1) for one in classes)
-    return turns / sum(one.weight for one in classes)
+    turns = weights = 0.0
+    for request_class in classes_in(spec, stage):
+        conversation = request_class.conversation
+        turns += request_class.weight * (conversation.turns if conversation else 1)
+        weights += request_class.weight
+    return turns / weights
 
 
 def _rate_excess(spec: BenchmarkSpec, stage: Stage, cap: float) -> str | None:
@@ -35,7 +34,7 @@ def _rate_excess(spec: BenchmarkSpec, stage: Stage, cap: float) -> str | None:
 
 
 def over_caps(spec: BenchmarkSpec, limits: Limits) -> Iterator[str]:
-    """A search and a replay have no stages yet. The coordinator caps those."""
+    """A message for each cap that the spec exceeds. A search or a replay has no stages yet: the coordinator caps it."""
     stages = expand_stages(spec.load)
     if limits.rate is not None:
         excesses = (_rate_excess(spec, stage, limits.rate) for stage in reversed(stages))
@@ -57,20 +56,24 @@ def _is_closed_loop(spec: BenchmarkSpec, stage_name: str | None) -> bool:
 
 
 def over_other_cap(observation: Observation) -> Wait | None:
-    """A load whose own kind has no cap is held to the other one, which only the server's speed can put it over."""
-    limits, before, now = observation.settings.limits, observation.status.progress, observation.link.progress
-    if not (before and now) or (limits.rate is None) == (limits.concurrency is None):
+    """With only one of rate and concurrency capped, holds a load that is set by the other to that cap.
+
+    Only the server's speed decides whether such a load is over the cap, so it is checked while the load runs.
+    """
+    limits, previous, latest = observation.settings.limits, observation.status.progress, observation.channel.progress
+    has_one_cap = (limits.rate is None) != (limits.concurrency is None)
+    if not (previous and latest and has_one_cap):
         return None
-    if now.at == before.at:  # No new report has come.
-        is_over = observation.status.reason == _OVER_LIMIT
-    elif _is_closed_loop(observation.spec, now.stage):
-        is_over = limits.rate is not None and now.sent - before.sent > limits.rate * (now.at - before.at)
+    if latest.at == previous.at:  # No new report has come.
+        is_over = observation.status.reason == Reason.OVER_LIMIT
+    elif _is_closed_loop(observation.spec, latest.stage):
+        is_over = limits.rate is not None and latest.sent - previous.sent > limits.rate * (latest.at - previous.at)
     else:
-        is_over = limits.concurrency is not None and now.in_flight > limits.concurrency
+        is_over = limits.concurrency is not None and latest.in_flight > limits.concurrency
     if not is_over:
         return None
     if limits.rate is not None:
-        cap, cure = f"{limits.rate:g} requests/s", "lower the concurrency, or use a rate"
+        cap, advice = f"{limits.rate:g} requests/s", "lower the concurrency, or use a rate"
     else:
-        cap, cure = f"{limits.concurrency} requests in flight", "lower the rate, or use a concurrency"
-    return Wait(_OVER_LIMIT, f"the load is over the administrator's limit of {cap}; {cure}", _MAX_EXCESS_S)
+        cap, advice = f"{limits.concurrency} requests in flight", "lower the rate, or use a concurrency"
+    return Wait(Reason.OVER_LIMIT, f"the load is over the administrator's limit of {cap}; {advice}")

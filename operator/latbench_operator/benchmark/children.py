@@ -1,0 +1,90 @@
+"""Creates a benchmark's children, and deletes those that it no longer needs."""
+
+import re
+from datetime import datetime
+
+from latbench.kube.api import Api, ApiError, Object
+from latbench.kube.status import BenchmarkStatus
+from latbench.redaction import masked_log
+from latbench_operator.names import COMPONENT, RUN, TARGET, label, name_of, owning_target, run_id
+from latbench_operator.pods.state import may_run
+from latbench_operator.state_machine import keeps_child
+from latbench_operator.waits import Failure, Reason, Wait
+
+_MAX_WEBHOOK_OUTAGE_S = 5 * 60
+
+
+def refusal(status: int, message: str) -> Wait | Failure:
+    """Whether a request that the API server refused with this HTTP status is worth trying again."""
+    if "exceeded quota" in message:
+        return Wait(Reason.QUOTA_EXCEEDED, message, lacks_capacity=True, polled=True)
+    if status == 403 and re.search(r"cannot \w+ resource|attempting to grant", message):
+        return Wait(Reason.FORBIDDEN, f"{message}; restore the operator's permissions", polled=True)
+    if status == 403:
+        return Wait(Reason.REFUSED, message, polled=True)
+    if status >= 500:  # An admission webhook that is down gives a 500, and may come back.
+        return Wait(Reason.REFUSED, message, _MAX_WEBHOOK_OUTAGE_S, polled=True)
+    return Failure(Reason.REFUSED, message)
+
+
+def create_child(api: Api, body: Object) -> Wait | Failure | None:
+    """Returns why the API server refused it, if it did."""
+    try:
+        api.create(body)
+    except ApiError as error:
+        if error.is_outage:
+            raise
+        why = str(error)
+        for container in body.get("spec", {}).get("containers", []):  # A refusal may quote variables and arguments.
+            why = masked_log(why, container)
+        return refusal(error.status, f"cannot create {body['kind']} {name_of(body)}: {why}")
+    return None
+
+
+def _is_result_wanted(part: Object, benchmark: Object | None, status: BenchmarkStatus) -> bool:
+    """A result that the benchmark does not own was kept on purpose, or is the garbage collector's to remove."""
+    owners = [owner["uid"] for owner in part["metadata"].get("ownerReferences", [])]
+    if not benchmark or benchmark["metadata"]["uid"] not in owners:
+        return True
+    if label(part, RUN) != run_id(benchmark):
+        return False
+    return not status.result_config_maps or name_of(part) in status.result_config_maps
+
+
+def _is_wanted(child: Object, benchmark: Object | None, status: BenchmarkStatus) -> bool:
+    component = label(child, COMPONENT)
+    if component == "result":
+        return _is_result_wanted(child, benchmark, status)
+    if not benchmark or label(child, RUN) != run_id(benchmark):
+        return False
+    if status.finished_at:
+        # Where the result could not be stored, the measurements are all that is left of the run.
+        return component == "measurements" and not status.result_config_maps
+    phases = {target.name: target.phase for target in status.targets}
+    # The archiver belongs to no target, and runs when all are Done.
+    return keeps_child(phases.get(label(child, TARGET), "Done"), component)
+
+
+def _is_lock(child: Object) -> bool:
+    return label(child, COMPONENT) == "ticket"
+
+
+def clean_up(
+    api: Api, children: list[Object], benchmark: Object | None, status: BenchmarkStatus, now: datetime
+) -> bool:
+    """Deletes what earlier runs left, and what each target's phase does not keep. Returns whether none is left.
+
+    A lock is kept until its workers have stopped, so that two loads never overlap.
+    """
+    workers = [child for child in children if child["kind"] == "Pod" and label(child, COMPONENT) == "worker"]
+    still_sending = {owning_target(pod) for pod in workers if may_run(pod, now)}
+    is_complete = True
+    # Locks go last, since their deletion wakes the targets that wait.
+    for child in sorted(children, key=_is_lock):
+        if _is_wanted(child, benchmark, status) or "deletionTimestamp" in child["metadata"]:
+            continue
+        if _is_lock(child) and owning_target(child) in still_sending:
+            is_complete = False
+        else:
+            api.delete(child)
+    return is_complete

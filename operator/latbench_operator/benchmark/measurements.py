@@ -1,0 +1,75 @@
+"""Reads a target's measurements, adds what only the operator knows, and seals them against further writes."""
+
+from collections.abc import Iterator
+
+from latbench.driver import Measurements
+from latbench.errors import CannotMeasure
+from latbench.kube.api import Api, Object
+from latbench.kube.storage import pack_measurements, unpack_measurements
+from latbench.reasons import ProblemKind
+from latbench.result.run import Fault, Setup, TargetResult
+from latbench.result.stage import Problem
+from latbench.server_metrics.prometheus import add_prometheus
+from latbench_operator.names import name_of
+from latbench_operator.observation import Observation
+from latbench_operator.pods.disruptions import mark_crash, mark_eviction, mark_server_exit
+from latbench_operator.pods.replicas import with_crashes
+
+
+def read_measurements(config_map: Object | None, target: str) -> Measurements | None:
+    """Content that cannot be read becomes the target's error."""
+    try:
+        return unpack_measurements(config_map)
+    except CannotMeasure as error:
+        return Measurements(target=TargetResult(name=target, error=Fault(reason=error.reason, message=str(error))))
+
+
+def _notes_on_unknowns(observation: Observation, target: TargetResult) -> Iterator[Problem]:
+    """What the operator should have learned from the target's pods, and could not."""
+    price, selector, has_seen_pods = observation.target.price, observation.target.pod_selector, observation.channel.seen
+    if selector and not has_seen_pods:
+        message = (
+            "podSelector matched no ready pod, so restarts, evictions and the number of GPUs went unseen;"
+            f" check it against `kubectl get pods -n {observation.child_names.namespace} --show-labels`"
+        )
+        yield Problem.of(ProblemKind.PODS_NOT_FOUND, message)
+    needs_gpu_count = price and price.per_gpu_hour and not price.gpus
+    if needs_gpu_count and (has_seen_pods or selector) and not target.setup.gpus_per_replica:
+        message = "its pods do not show how many GPUs it uses, so its cost is not known; set price.gpus"
+        yield Problem.of(ProblemKind.GPU_COUNT_UNKNOWN, message)
+
+
+def _add_setup(target: TargetResult, from_pods: Setup) -> None:
+    known = {key: value for key, value in from_pods if value != Setup.model_fields[key].default}
+    target.setup = setup = target.setup.model_copy(update=known)
+    if setup.cold_start and setup.first_request_ms is not None:
+        setup.cold_start.first_request_seconds = round(setup.first_request_ms / 1000, 3)
+
+
+def _add_disruptions(observation: Observation, target: TargetResult) -> None:
+    channel = observation.channel
+    for server in observation.own_pods("server"):
+        mark_server_exit(target, server)
+    pods = {pod["metadata"]["uid"]: pod for pod in observation.target_pods}
+    for name, replica in channel.seen.items():
+        if replica.uid in pods:  # A kubelet may report a crash only after the coordinator has finished.
+            replica = with_crashes(replica, pods[replica.uid], observation.last_observed_at)
+        if replica.downtime:
+            mark_crash(target, name, replica.downtime)
+    if channel.surroundings and channel.surroundings.eviction:
+        mark_eviction(target, channel.surroundings.eviction)
+
+
+def seal_measurements(api: Api, observation: Observation) -> None:
+    """The ConfigMap becomes immutable, so that neither a second operator nor a coordinator's late save undoes this."""
+    measurements, config_map = observation.measurements, observation.measurements_config_map
+    assert measurements and config_map
+    namespace, target = observation.child_names.namespace, measurements.target
+    _add_setup(target, observation.channel.setup or Setup())
+    _add_disruptions(observation, target)
+    if target.stages:
+        target.problems += _notes_on_unknowns(observation, target)
+    if prometheus := observation.settings.prometheus:
+        measurements.target = add_prometheus(target, prometheus, namespace, list(observation.channel.seen))
+    seal = {"immutable": True, "metadata": {"resourceVersion": config_map["metadata"]["resourceVersion"]}}
+    api.patch("ConfigMap", namespace, name_of(config_map), pack_measurements(measurements) | seal)
