@@ -4,7 +4,8 @@ model: Qwen/Qwen3-4B
 # Settings that all pools share: any field of a vllm target, such as image, args, huggingFaceToken or modelCache.
 vllm: {}
 
-# What to compare, by name. Each takes a price and any field of a vllm target; its args follow the shared ones.
+# The pools to compare, by name. A pool is one type of GPU or one server configuration.
+# Each takes a price and any field of a vllm target; its args follow the shared ones.
 # The files in examples/ show the labels of each platform.
 pools: {}
 #  h100:

@@ -9,16 +9,16 @@ image:
 watchNamespace: ""
 
 rbac:
-  # Reading nodes gives results their GPU product and driver. It takes a ClusterRole.
+  # Reading nodes gives results their GPU product and driver. It needs a ClusterRole.
   readNodes: true
-  # Lets holders of the built-in admin and edit roles create benchmarks, and of view read them. It takes ClusterRoles.
+  # Lets the built-in admin and edit roles create benchmarks, and the view role read them. It needs ClusterRoles.
   aggregate: true
 
 # The most that a benchmark may ask of one target, such as {rate: 200, concurrency: 512, workers: 8}.
 limits: {}
 
 loadPods:
-  # Laid over every coordinator and worker, under each benchmark's own podTemplate.
+  # Merged into every coordinator, worker and archiver pod. A benchmark's own podTemplate overrides it.
   podTemplate: {}
   # How long a load pod may wait for a node.
   schedulingTimeout: 5m
@@ -37,7 +37,7 @@ prometheus:
   # How often the DCGM exporter reads the GPUs.
   gpuPeriodSeconds: 30
 
-# For schedules. The first two need the Prometheus Operator's CRDs.
+# Monitoring of schedules. serviceMonitor and prometheusRule need the Prometheus Operator's CRDs.
 monitoring:
   serviceMonitor: false
   prometheusRule: false
@@ -45,15 +45,15 @@ monitoring:
   dashboard: false
   # Added to those three, such as the label that your Prometheus selects them by.
   labels: {}
-  # How long after a slot LatbenchRunOverdue fires, if there has been no valid run.
+  # The alert LatbenchRunOverdue fires this long after a scheduled time, if no valid run has finished since.
   overdueHours: 6
 
 networkPolicy:
-  # Gives each coordinator a policy that opens Locust's port to its own workers alone.
+  # Gives each coordinator a NetworkPolicy that lets only its own workers reach its port.
   fence: true
   # Namespaces that deny traffic by default. Each gets policies that allow what a run needs.
   defaultDenyNamespaces: []
-  # For those: your own servers' pods, and more egress rules, as for a hosted API or a model download.
+  # In those namespaces: the labels of your servers' pods, and more egress rules, as for a hosted API.
   targetSelector: {}
   extraEgress: []
   # The API server's addresses, from `kubectl get endpointslice kubernetes`, such as [10.0.0.1/32].

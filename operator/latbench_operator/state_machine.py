@@ -289,8 +289,9 @@ def _worker_failure(observation: Observation) -> Failure | None:
             return failure
     if not config or len(workers) >= config.workers:
         return None
-    if status.reason and status.reason in POD_REASONS["worker"]:  # The status keeps what the pod showed before it went.
-        return Failure(Reason(status.reason), status.message or "")
+    for reason in POD_REASONS["worker"]:
+        if reason == status.reason:  # The status keeps what the pod showed before it was deleted.
+            return Failure(reason, status.message or "")
     return Failure(Reason.WORKER_LOST, "a worker's pod was deleted")
 
 
@@ -486,7 +487,7 @@ def status_after(observation: Observation, decision: Decision) -> TargetStatus:
 
 
 def requeue_after_s(observation: Observation, decision: Decision) -> float:
-    """When the next pass is due. A change to the operator's own pods or locks starts one sooner, as they are watched."""
+    """When the next pass is due. A change to the operator's own pods or locks starts one sooner."""
     wait = decision.wait
     if decision.phase != observation.status.phase:
         return 0

@@ -214,31 +214,6 @@ class EventReason(Explained):
     )
 
 
-class ScheduleReason(Explained):
-    """The reasons in a schedule's conditions and Events. The condition `Passed` has the reason of the last run."""
-
-    SCHEDULED = "Scheduled", "Runs start on time."
-    SUSPENDED = "Suspended", "`suspend` is set, so no scheduled run starts."
-    WAITING = "Waiting", "A run is due, and waits for the one in progress."
-    INVALID_INPUT = "InvalidInput", "The schedule or its history cannot be used. The message says what to change."
-    REFUSED = (
-        "Refused",
-        "The API server refused a request of the schedule. Check quotas and the operator's permissions.",
-    )
-    NO_RUNS = "NoRuns", "No run has finished yet."
-    NO_RESULT = "NoResult", "A run finished with no result and no reason."
-    NO_REGRESSION = "NoRegression", "No regression is open."
-    REGRESSED = "Regressed", "A run regressed. The regression stays open until it is fixed or accepted."
-    ACCEPTED = "Accepted", "A run was accepted as the new baseline."
-    RUN_STARTED = "RunStarted", "The schedule created a run."
-    RUN_PASSED = "RunPassed", "A run passed."
-    RUN_FAILED = "RunFailed", "A run failed for another reason than a regression."
-    RUN_ERROR = "RunError", "A run could not be measured or compared."
-    RUN_CANCELLED = "RunCancelled", "A run was cancelled."
-    SLOT_MISSED = "SlotMissed", "No run started within `startingDeadlineSeconds` of a scheduled time."
-    HISTORY_LOST = "HistoryLost", "The history has lost runs. Restore it with `latbench history import`."
-
-
 class PodReasons(NamedTuple):
     """The reason for each way in which a pod can end."""
 

@@ -1,20 +1,24 @@
 """Each transition of a target's phase, from an observation to a decision, with no API server."""
 
 from datetime import UTC, datetime, timedelta
+from typing import get_args
 
 import pytest
 
-from latbench.driver import Progress, TargetState
+from latbench.driver import Measurements, Progress, TargetState
 from latbench.kube.channel import ControlChannel, Replica
-from latbench.kube.status import TargetStatus
+from latbench.kube.status import TargetPhase, TargetStatus
 from latbench.manifest.reader import parse_spec
+from latbench.result.run import TargetResult
 from latbench_operator import locks
+from latbench_operator.benchmark.children import refusal
 from latbench_operator.manifests.load_pods import run_config
 from latbench_operator.names import COMPONENT, ChildNames, label, name_of
 from latbench_operator.observation import Observation
 from latbench_operator.pods.endpoints import Endpoint, not_found
 from latbench_operator.settings import Settings
-from latbench_operator.state_machine import next_step, requeue_after_s, status_after
+from latbench_operator.state_machine import PHASES, keeps_child, next_step, requeue_after_s, status_after
+from latbench_operator.waits import Failure, Reason, Wait
 
 NOW = datetime(2026, 1, 1, tzinfo=UTC)
 URL = {"url": "http://llm"}
@@ -379,7 +383,61 @@ def test_a_load_over_the_administrators_limit_is_stopped_after_10_s(age_s, phase
     assert outcome(observation) == (phase, "OverLimit")
 
 
+# Collecting and Done
+
+SAVED = Measurements(target=TargetResult(name="t"))
+
+
+@pytest.mark.parametrize(
+    ("seen", "phase", "seals"),
+    [
+        ({}, "Done", False),
+        ({"measurements": SAVED}, "Done", True),
+        ({"measurements": SAVED, "cancel": True}, "Done", True),
+        ({"measurements": SAVED, "pods": [pod("coordinator")], "age_s": 29}, "Collecting", False),
+        ({"measurements": SAVED, "pods": [pod("coordinator")], "age_s": 30}, "Done", True),
+        ({"measurements": SAVED, "pods": [pod("worker", 0)], "channel": ControlChannel(finished=True)}, "Done", True),
+        ({"measurements": SAVED, "prometheus_is_behind": True, "age_s": 69}, "Collecting", False),
+        ({"measurements": SAVED, "prometheus_is_behind": True, "age_s": 70}, "Done", True),
+    ],
+)
+def test_collecting_seals_the_measurements_after_the_load_pods_and_prometheus(seen, phase, seals):
+    decision = next_step(observed("Collecting", **seen))
+    assert (decision.phase, decision.seal_measurements) == (phase, seals)
+
+
+def test_a_fault_while_collecting_ends_in_done():
+    assert outcome(observed("Collecting", error=Failure(Reason.INTERNAL_ERROR, "m"))) == ("Done", "InternalError")
+    assert outcome(observed("Collecting", pods=[pod("worker", 0)], due_s=-1)) == ("Done", "DeadlineExceeded")
+
+
+def test_load_pods_go_at_collecting_and_only_the_measurements_stay_at_done():
+    assert tuple(PHASES) == get_args(TargetPhase)
+    children = ["worker", "server", "ticket", "measurements"]
+    kept = [[child for child in children if keeps_child(phase, child)] for phase in ("Running", "Collecting", "Done")]
+    assert kept == [children, children[1:], ["measurements"]]
+
+
 # Any phase
+
+
+def test_a_lost_permission_ends_any_phase_but_running():
+    seen = {"error": Wait(Reason.FORBIDDEN, "m"), "reason": "Forbidden", "age_s": 300}
+    assert outcome(starting(**seen)) == ("Collecting", "Forbidden")
+    assert outcome(running(**seen)) == ("Running", "Forbidden")
+
+
+@pytest.mark.parametrize(
+    ("status", "message", "expected"),
+    [
+        (403, "exceeded quota", ("Preparing", "QuotaExceeded")),
+        (403, "cannot create resource", ("Preparing", "Forbidden")),
+        (500, "failed calling webhook", ("Preparing", "Refused")),
+        (422, "invalid", ("Collecting", "Refused")),
+    ],
+)
+def test_a_refused_pod_is_waited_for_unless_it_is_invalid(status, message, expected):
+    assert outcome(observed("Queued", MANAGED, refused_creation=refusal(status, message))) == expected
 
 
 @pytest.mark.parametrize("phase", ["Queued", "Preparing", "Starting"])

@@ -1,4 +1,4 @@
-# Benchmarks outlive the release, for their results. The operator cancels an unfinished one once this is gone.
+# Uninstalling keeps the benchmarks and their results. The operator cancels an unfinished one when this is deleted.
 apiVersion: v1
 kind: ConfigMap
 metadata:

@@ -1,4 +1,4 @@
-{{- /* One policy for each kind of pod, with the hops that it takes. docs/reference/security.md has them as a table. */}}
+{{- /* One policy for each kind of pod, with the connections that it needs. docs/reference/security.md has them as a table. */}}
 {{- $values := .Values.networkPolicy }}
 {{- if and $values.defaultDenyNamespaces (not $values.apiServerCidrs) }}
 {{- fail "networkPolicy.defaultDenyNamespaces needs networkPolicy.apiServerCidrs: see `kubectl get endpointslice kubernetes`" }}
@@ -20,7 +20,7 @@
 coordinator:
   podSelector: {{ $coordinators }}
   egress: [{{ join ", " $toTargets }}, {{ $api }}]
-  {{- /* Policies add up, so this would undo the fence, which admits a run's own workers alone. */}}
+  {{- /* Policies add up, so this would undo the one that admits only a run's own workers. */}}
   {{- if not $values.fence }}
   ingress: [{from: [{podSelector: {{ $workers }}}], ports: [{port: 5557}]}]
   {{- end }}

@@ -43,7 +43,7 @@ def _target_result(api: Api, benchmark: Object, status: TargetStatus, cancelled:
 
 
 def _store_result(api: Api, benchmark: Object, result: Result) -> list[str]:
-    """Returns the ConfigMaps' names. They carry a digest, so two operators that finish at once never mix their parts."""
+    """Returns the ConfigMaps' names. They carry a digest, so two operators never mix their parts."""
     contents = pack_result(result)
     unique = digest(contents)[:5]
     names = []

@@ -23,6 +23,8 @@ from latbench_operator.settings import Settings
 from latbench_operator.state_machine import first_status
 from latbench_operator.waits import EventReason, Failure, Reason
 
+_EVENT_TYPES = {reason.value: reason.event for reason in Reason}
+
 
 def _cancel_cause(api: Api, benchmark: Object, status: BenchmarkStatus) -> str | None:
     """Why the run should stop, if it should."""
@@ -115,7 +117,7 @@ def _write_status(api: Api, benchmark: Object, status: BenchmarkStatus, now: dat
 def _emit_target_event(api: Api, benchmark: Object, old: TargetStatus, new: TargetStatus, now: datetime) -> None:
     if new.error and not old.error:
         emit_event(api, benchmark, new.error.reason, f"{new.name}: {new.error.message}", now, warning=True)
-    elif new.reason and new.reason != old.reason and (event_type := Reason(new.reason).event):
+    elif new.reason and new.reason != old.reason and (event_type := _EVENT_TYPES[new.reason]):
         emit_event(api, benchmark, new.reason, f"{new.name}: {new.message}", now, warning=event_type == "Warning")
     elif new.phase == "Running" and old.phase != "Running":
         emit_event(api, benchmark, EventReason.STARTED, f"{new.name}: the load pods are ready", now)

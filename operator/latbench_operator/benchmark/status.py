@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from latbench.kube.api import Object
 from latbench.kube.status import BenchmarkStatus, Summary, TargetStatus
+from latbench.kube.storage import pruned
 from latbench.latency import HEADLINE_METRICS
 from latbench.reasons import VerdictReason
 from latbench.result.base import MAX_TEXT, clip
@@ -39,32 +40,10 @@ _OUTCOME_KEYS = {"name", "passed", "error", "reason", "message"}
 _PROSE_KEYS = {"message", "log", "reasons", "notes", "cancelledBecause"}
 
 
-def _prune(
-    value: Any,
-    *,
-    drop: Container[str] = (),
-    keep: Container[str] | None = None,
-    max_items: int | None = None,
-    max_prose_characters: int | None = None,
-) -> Any:
-    """A copy of JSON data without the keys that are in `drop` or not in `keep`, at any depth.
-
-    `max_items` cuts every list, and every text in proportion. `max_prose_characters` cuts only messages and logs.
-    """
-
-    def pruned(part: Any, key: str) -> Any:
-        if isinstance(part, dict):
-            keys = [name for name in part if name not in drop and (keep is None or name in keep)]
-            return {name: pruned(part[name], name) for name in keys}
-        if isinstance(part, list):
-            return [pruned(item, key) for item in part[:max_items]]
-        if isinstance(part, str) and max_items:
-            return clip(part, max_items * _CHARACTERS_PER_ITEM)
-        if isinstance(part, str) and max_prose_characters and key in _PROSE_KEYS:
-            return clip(part, max_prose_characters)
-        return part
-
-    return pruned(value, "")
+def _cut(value: Any, max_items: int | None, drop: Container[str] = ()) -> Any:
+    """Cuts every list to `max_items`, and every text in proportion."""
+    max_characters = max_items * _CHARACTERS_PER_ITEM if max_items else None
+    return pruned(value, drop=drop, max_items=max_items, max_characters=max_characters)
 
 
 class _Detail(NamedTuple):
@@ -92,13 +71,13 @@ def _target_figures(target: TargetResult, detail: _Detail) -> Object:
     if not detail.all_stages:
         stage = headline_stage(target)
         target = target.model_copy(update={"stages": [stage] if stage else []})
-    figures: Object = _prune(target.stored(), drop=_BULKY_KEYS)
+    figures: Object = pruned(target.stored(), drop=_BULKY_KEYS)
     if not detail.all_figures:
-        figures["stages"] = _prune(figures["stages"], keep=_HEADLINE_KEYS)
+        figures["stages"] = pruned(figures["stages"], keep=_HEADLINE_KEYS)
     if detail.max_target_items:
-        figures = _prune(figures, drop={"server"}, max_items=detail.max_target_items)
+        figures = _cut(figures, detail.max_target_items, drop={"server"})
     if detail.only_outcome:
-        figures = _prune(figures, keep=_OUTCOME_KEYS)
+        figures = pruned(figures, keep=_OUTCOME_KEYS)
     return figures
 
 
@@ -128,10 +107,21 @@ def _with_result(status: BenchmarkStatus, result: Result, detail: _Detail) -> Be
         "targets": [final_status(_target_figures(target, detail)) for target in result.targets],
         "summary": _summary(result),
         "abridged": None if detail.all_figures else True,
-        "comparison": _prune(stored.get("comparison"), drop=_BULKY_KEYS, max_items=detail.max_comparison_items),
-        "regression": _prune(stored.get("regression"), drop=_BULKY_KEYS, max_items=detail.max_comparison_items),
+        "comparison": _cut(stored.get("comparison"), detail.max_comparison_items, drop=_BULKY_KEYS),
+        "regression": _cut(stored.get("regression"), detail.max_comparison_items, drop=_BULKY_KEYS),
     }
     return status.model_copy(update=changes)
+
+
+def _with_shorter_prose(status: BenchmarkStatus, max_characters: int) -> BenchmarkStatus:
+    """Only messages and logs are cut, as names, reasons and times must stay whole."""
+    stored = status.stored()
+    targets = stored.get("targets", [])
+    errors = [target["error"] for target in targets if target.get("error")]
+    for part in (stored, stored.get("verdict", {}), *stored.get("conditions", []), *targets, *errors):
+        for key in _PROSE_KEYS & part.keys():
+            part[key] = pruned(part[key], max_characters=max_characters)
+    return BenchmarkStatus.model_validate(stored | {"abridged": True})
 
 
 def _ever_smaller(status: BenchmarkStatus, result: Result | None) -> Iterator[BenchmarkStatus]:
@@ -145,8 +135,7 @@ def _ever_smaller(status: BenchmarkStatus, result: Result | None) -> Iterator[Be
     # A character can take twelve bytes in JSON, so the usual limit on a text's length is not always enough.
     max_characters = MAX_TEXT // 2
     while max_characters:
-        shortened = _prune(status.stored(), max_prose_characters=max_characters)
-        status = BenchmarkStatus.model_validate(shortened | {"abridged": True})
+        status = _with_shorter_prose(status, max_characters)
         yield status
         max_characters //= 2
 
@@ -227,7 +216,7 @@ def ended(benchmark: Object, status: BenchmarkStatus, verdict: Verdict, now: dat
         "progress": "100%" if sent_full_load else status.progress,
         "conditions": conditions(benchmark, states, verdict.reason, message, now),
         "finished_at": now,
-        "verdict": _prune(verdict.stored(), max_items=10),
+        "verdict": _cut(verdict.stored(), max_items=10),
         "targets": [],
     }
     return _within_size_limit(status.model_copy(update=changes))

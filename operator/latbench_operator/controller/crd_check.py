@@ -15,7 +15,7 @@ log = logging.getLogger(__name__)
 
 
 def _missing_fields(wanted: Object, served: Object, path: str) -> Iterator[str]:
-    """The fields and values that the served schema lacks. It may have more, as before an upgrade or after a rollback."""
+    """The fields and values that the served schema lacks. It may have more, as after a rollback."""
     if "enum" in served:
         yield from (f"{path}={value}" for value in wanted.get("enum", []) if value not in served["enum"])
     for key in ("items", "additionalProperties"):

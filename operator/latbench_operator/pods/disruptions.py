@@ -1,4 +1,4 @@
-"""Marks the stages during which a target's pod crashed or was evicted. The coordinator may hear of it late, or never."""
+"""Marks the stages during which a target's pod crashed or was evicted. The coordinator may not have known."""
 
 import math
 
@@ -14,6 +14,10 @@ from latbench_operator.pods.state import termination
 from latbench_operator.waits import Reason
 
 _CRASH_UNCERTAINTY_S = 2
+_PROBLEM_OF_EXIT = {
+    Reason.SERVER_CRASHED: ProblemKind.SERVER_CRASHED,
+    Reason.SERVER_OUT_OF_MEMORY: ProblemKind.SERVER_OUT_OF_MEMORY,
+}
 
 
 def _add_problem(stages: list[StageResult], problem: Problem) -> None:
@@ -35,7 +39,7 @@ def mark_eviction(target: TargetResult, eviction: Eviction) -> None:
 
 
 def _overlaps(stage: StageResult, downtime: Downtime) -> bool:
-    """Kubernetes gives a crash's time only to the second. Near a stage's end, failed requests show that it was inside."""
+    """A crash's time is known only to the second. Near a stage's end, failed requests show that it was inside."""
     start = downtime.start - _CRASH_UNCERTAINTY_S if stage.requests.failed else downtime.start
     return stage.window.drained > start and stage.window.start < (downtime.end or math.inf)
 
@@ -55,11 +59,11 @@ def mark_server_exit(target: TargetResult, server: Object) -> None:
     if stopped_at and stopped_at.timestamp() > (target.ended or math.inf):
         return
     failure = pod_failure(server)
-    if not failure or failure.reason not in (Reason.SERVER_CRASHED, Reason.SERVER_OUT_OF_MEMORY):
+    if not failure or failure.reason not in _PROBLEM_OF_EXIT:
         return
     if target.stages:
         log = " | ".join(failure.log or [])
         message = f"{failure.message[:300]}. Its last log lines: {log[-600:]}"
-        target.problems.append(Problem.of(ProblemKind(failure.reason), message))
+        target.problems.append(Problem.of(_PROBLEM_OF_EXIT[failure.reason], message))
     else:
         target.error = failure.fault()

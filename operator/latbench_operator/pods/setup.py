@@ -28,7 +28,7 @@ def _command_line(container: Object) -> list[str] | None:
     words = masked(effective_words([expand(word, values) for word in command_words(container)]))
     # A result cuts each text short, and a script's flags are at its end.
     wrapper = TextWrapper(MAX_TEXT, break_long_words=False, break_on_hyphens=False)
-    parts = []
+    parts: list[str] = []
     for word in words:
         parts += wrapper.wrap(word) if len(word) > MAX_TEXT else [word]
     return parts[:_MAX_ARGS] or None

@@ -1,4 +1,4 @@
-"""Decides what a schedule does next, from the schedule, its runs and the time. A slot is a time at which a run is due."""
+"""Decides what a schedule does next, from the schedule, its runs and the time. A slot is a scheduled time."""
 
 from datetime import datetime, timedelta
 from typing import NamedTuple
@@ -74,7 +74,7 @@ def decide(
 def runs_to_prune(spec: ScheduleSpec, runs: list[Object]) -> list[Object]:
     """The finished runs beyond the history limits."""
     finished = [run for run in runs if not is_active(run)]
-    finished.sort(key=lambda run: datetime.fromisoformat(run["status"]["finishedAt"]), reverse=True)
+    finished.sort(key=lambda run: status_of(run).finished_at or datetime.min, reverse=True)
     passed = [run for run in finished if status_of(run).phase == "Passed"]
     others = [run for run in finished if status_of(run).phase != "Passed"]
     return passed[spec.successful_runs_history_limit :] + others[spec.failed_runs_history_limit :]

@@ -47,7 +47,7 @@ class Gauge(NamedTuple):
 
 
 def _figure_gauges(run: RunRecord, history: History, settings: Gate) -> Iterator[Gauge]:
-    for stage in run.readings:
+    for stage in run.stages:
         labels = {"target": stage.target, "stage": stage.stage}
         for figure, value in stage.values.items():
             metric, _, percentile = figure.partition(".p")
@@ -67,9 +67,7 @@ def schedule_gauges(spec: ScheduleSpec, history: History, created: datetime) -> 
     """They all come from the history, so that a restart loses none."""
     yield Gauge("schedule_suspended", {}, spec.suspend)
     yield Gauge("schedule_regressed", {}, unresolved(history, spec.template) is not None)
-    valid_run_times = [
-        run.finished_at for run in history.runs if run.readings and (run.phase != "Error" or run.accepted)
-    ]
+    valid_run_times = [run.finished_at for run in history.runs if run.stages and (run.phase != "Error" or run.accepted)]
     if due := next(spec.slots(max([created, *valid_run_times])), None):
         yield Gauge("schedule_due_timestamp_seconds", {}, due.timestamp())
     if history.runs:

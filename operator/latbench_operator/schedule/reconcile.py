@@ -7,6 +7,7 @@ from datetime import UTC, datetime, timedelta
 from latbench.errors import BadInput
 from latbench.kube.api import Api, ApiError, Object
 from latbench.manifest.reader import parse_schedule
+from latbench.reasons import ScheduleReason
 from latbench.regression.history import MAX_RUNS
 from latbench.spec.schedule import SCHEDULE_KIND
 from latbench_operator.events import emit_event
@@ -17,7 +18,7 @@ from latbench_operator.schedule.recording import Event, HistorySummary, record_r
 from latbench_operator.schedule.reporting import ready_status, stalled_status
 from latbench_operator.schedule.runs import find_runs, is_active
 from latbench_operator.schedule.status import ScheduleStatus
-from latbench_operator.waits import ScheduleReason
+from latbench_operator.waits import Reason
 
 _RETRY_S = 30
 
@@ -67,7 +68,7 @@ class ScheduleReconciler:
         except (BadInput, ApiError) as error:
             if isinstance(error, ApiError) and error.status not in (400, 403, 422):
                 raise
-            reason = ScheduleReason.INVALID_INPUT if isinstance(error, BadInput) else ScheduleReason.REFUSED
+            reason = ScheduleReason.INVALID_INPUT if isinstance(error, BadInput) else Reason.REFUSED
             status = stalled_status(schedule, old, reason, str(error)[:900], now)
             if status.conditions != old.conditions:
                 events.append(Event(reason, status.message or "", warning=True))

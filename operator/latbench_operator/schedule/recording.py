@@ -9,12 +9,12 @@ from latbench.kube.api import Api, Object
 from latbench.kube.history import ACCEPT, HISTORY_THREAD, change_history, history_version
 from latbench.kube.status import status_of
 from latbench.kube.storage import read_result
+from latbench.reasons import FaultReason, ScheduleReason, VerdictReason
 from latbench.regression.history import MAX_RUNS, History, RunRecord
 from latbench.regression.record import run_record_of, unresolved
 from latbench.spec.schedule import ScheduleSpec
 from latbench_operator.names import annotation, created_at, name_of
 from latbench_operator.schedule.monitoring import Gauge, schedule_gauges
-from latbench_operator.waits import ScheduleReason
 
 RunKeys = list[tuple[datetime, str]]
 _EVENT_REASONS = {
@@ -26,7 +26,7 @@ _EVENT_REASONS = {
 
 
 class Event(NamedTuple):
-    reason: ScheduleReason
+    reason: str
     message: str
     warning: bool = False
 
@@ -70,7 +70,7 @@ def _run_record(api: Api, run: Object) -> RunRecord:
         if result := read_result(api, run):
             return run_record_of(result)
         reasons = {condition.type: condition.reason for condition in status.conditions}
-        reason, summary = reasons.get("Passed", ScheduleReason.NO_RESULT), status.message or ""
+        reason, summary = reasons.get("Passed", FaultReason.NO_RESULT), status.message or ""
     except CannotMeasure as error:
         reason, summary = error.reason, str(error)
     return RunRecord.model_validate(
@@ -86,7 +86,7 @@ def _extend_history(api: Api, history: History, runs: list[Object], accept: str)
     history = history.merged(records)
     events = []
     for record in records:
-        reason = ScheduleReason.REGRESSED if record.regressed else _EVENT_REASONS[record.phase]
+        reason = VerdictReason.REGRESSED if record.regressed else _EVENT_REASONS[record.phase]
         events.append(Event(reason, f"{record.name}: {record.summary}", warning=record.phase in ("Failed", "Error")))
     named = [record for record in history.runs if record.name == accept and record.can_be_accepted]
     # The annotation stays, and must not also accept what that benchmark measures when it is run again.
@@ -97,7 +97,7 @@ def _extend_history(api: Api, history: History, runs: list[Object], accept: str)
 
 
 def _without_figures(record: RunRecord | None) -> RunRecord | None:
-    return record.model_copy(update={"readings": [], "setups": {}, "unjudged": {}}) if record else None
+    return record.model_copy(update={"stages": [], "setups": {}, "unjudged": {}}) if record else None
 
 
 def _store(api: Api, schedule: Object, spec: ScheduleSpec, runs: list[Object]) -> tuple[HistorySummary, list[Event]]:

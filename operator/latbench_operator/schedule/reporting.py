@@ -4,6 +4,7 @@ from datetime import datetime
 
 from latbench.kube.api import Object
 from latbench.kube.history import ACCEPT
+from latbench.reasons import ScheduleReason, VerdictReason
 from latbench.regression.gate import GATE_REASONS
 from latbench.regression.history import RunRecord
 from latbench.spec.schedule import ScheduleSpec
@@ -12,7 +13,6 @@ from latbench_operator.names import annotation, name_of
 from latbench_operator.schedule.decide import ScheduleDecision
 from latbench_operator.schedule.recording import HistorySummary
 from latbench_operator.schedule.status import LastRun, ScheduleStatus
-from latbench_operator.waits import ScheduleReason
 
 
 def _with_accept_command(schedule: Object, run: RunRecord) -> str:
@@ -31,9 +31,9 @@ def _status_from_history(schedule: Object, summary: HistorySummary, now: datetim
             passed, reason, status.message = True, ScheduleReason.ACCEPTED, f"Accepted as the baseline: {last.summary}"
             status.last_run.phase, status.last_run.reason = "Passed", reason
     status.conditions = conditions(schedule, {"Passed": passed}, reason, status.message or "", now)
-    reason, message = ScheduleReason.NO_REGRESSION, "No regression is open"
+    reason, message = VerdictReason.NO_REGRESSION, "No regression is open"
     if regression := summary.unresolved:
-        reason, message = ScheduleReason.REGRESSED, regression.summary
+        reason, message = VerdictReason.REGRESSED, regression.summary
         status.message = _with_accept_command(schedule, regression)
     elif last and summary.can_accept_last and not passed and last.reason in GATE_REASONS:
         status.message = _with_accept_command(schedule, last)
