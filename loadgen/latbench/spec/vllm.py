@@ -8,7 +8,6 @@ from latbench.engines import VLLM_LAUNCH, Launch
 from latbench.spec.base import Duration, FreeForm, KeyRef, Model, ObjectName, exactly_one, positive
 from latbench.spec.workload import ModelName
 
-IMAGE = VLLM_LAUNCH.image
 Argument = Annotated[str, Field(max_length=4096)]
 
 
