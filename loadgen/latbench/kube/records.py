@@ -12,8 +12,6 @@ from latbench.reasons import ProblemKind
 from latbench.report.records import append_records
 from latbench.result.stage import Problem
 
-NOT_ARCHIVED = ProblemKind.RECORDS_NOT_ARCHIVED
-
 
 def _with_failure_note(measurements: Measurements, why: str) -> Measurements:
     target = measurements.target

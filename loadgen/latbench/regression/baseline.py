@@ -20,10 +20,6 @@ class EarlierValue(NamedTuple):
     is_outlier: bool = False
     """A run outside the band that was followed by a usual one, with nothing changed. It shows noise, not the level."""
 
-    @property
-    def entry(self) -> RunRecord:
-        return self.run
-
 
 class Baseline(NamedTuple):
     level: list[EarlierValue]

@@ -106,10 +106,6 @@ class RunRecord(Data):
         return self.finished_at, self.name
 
     @property
-    def readings(self) -> list[StageMetrics]:
-        return self.stages
-
-    @property
     def regressed(self) -> bool:
         return not self.accepted and any(metrics.regressed for metrics in self.stages)
 
