@@ -63,7 +63,9 @@ def _filled(kind, field, draw, top):
     if origin is dict:
         return {f"label{at}": _filled(str, field, draw, top) for at in range(5)}
     if issubclass(kind, Data):
-        return {name: _filled(one.annotation, name, draw, top) for name, one in kind.model_fields.items()}
+        # The largest spec has stages and no search, so its result has no capacity.
+        fields = {name: one for name, one in kind.model_fields.items() if name != "capacity"}
+        return {name: _filled(one.annotation, name, draw, top) for name, one in fields.items()}
     if kind is str and field in ("name", "kind", "error_kind", "nodes", "reason"):
         return draw.randbytes(3).hex().rjust(63, "n")
     if kind is str:
@@ -76,4 +78,4 @@ def fullest_target(name, seed=0):
     target = TargetResult.model_validate(_filled(TargetResult, "", random.Random(seed), True))
     for number, stage in enumerate(target.stages):
         stage.name = longest_name("s", number)
-    return target.model_copy(update={"name": name, "capacity": None})
+    return target.model_copy(update={"name": name})
