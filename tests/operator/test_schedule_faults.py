@@ -16,7 +16,7 @@ from latbench.spec.schedule import SCHEDULE_KIND
 from latbench_operator.schedule import recording
 from latbench_operator.schedule.decide import RUN_NOW
 from latbench_operator.schedule.monitoring import Metrics
-from latbench_operator.schedule.reconcile import Schedules
+from latbench_operator.schedule.reconcile import ScheduleReconciler
 from support.cluster import conditions, until
 from support.nightly import SPEC, night
 
@@ -52,7 +52,7 @@ class Night:
 
     def step(self, api=None):
         """One pass of an operator that has just started."""
-        Schedules(api or self.ns.api, Metrics()).reconcile(self.ns.name, self.name)
+        ScheduleReconciler(api or self.ns.api, Metrics()).reconcile(self.ns.name, self.name)
 
     @property
     def runs(self):
@@ -158,7 +158,7 @@ def test_a_run_s_result_is_the_same_night_as_its_entry_and_a_rerun_is_a_new_one_
 
 def test_a_pass_that_finds_nothing_new_loads_no_history_reads_no_run_and_writes_nothing(bare, monkeypatch):
     nightly, api = Night(bare), Interrupted(bare.api, 1000, die)
-    schedules = Schedules(api, Metrics())
+    schedules = ScheduleReconciler(api, Metrics())
     for _ in range(2):
         schedules.reconcile(bare.name, nightly.name)
     monkeypatch.setattr(store, "unpack_history", None)
