@@ -128,7 +128,7 @@ def _objectives(group_run: GroupRun) -> Iterator[tuple[str, Objective, int | Non
 def _samples(group_run: GroupRun, records: Records) -> Iterator[tuple[str, ObjectiveSamples]]:
     for name, goal, class_index in _objectives(group_run):
         if not LATENCIES[goal.metric].is_pooled:
-            own = records if class_index is None else records[records["kind"] == class_index]
+            own = records if class_index is None else records[records["class_index"] == class_index]
             values_ms = latencies_ms(own, goal.metric)
             exempt = np.isnan(values_ms) & good(own, [goal])
             if len(values_ms := np.nan_to_num(values_ms[~exempt], nan=math.inf)):

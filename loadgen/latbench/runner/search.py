@@ -131,7 +131,7 @@ class SearchRunner:
 
     def _check_server(self, deadline: float) -> str | None:
         """What is wrong with the server, if anything."""
-        count = max(MIN_CHECK_REQUESTS, len(self._monitor.now.urls))
+        count = max(MIN_CHECK_REQUESTS, len(self._monitor.target_state.urls))
         deadline = max(deadline, time.monotonic() + MIN_CHECK_S + 2 * count * self._idle_wait_s)
 
         def is_rate_limited(group_run: GroupRun) -> bool:
