@@ -1,1 +1,1 @@
-"""Seeded faults against benchmarks on the local test cluster. See docs/guides/troubleshooting.md."""
+"""Seeded faults against benchmarks on the local test cluster. See docs/contributing/studies.md."""

@@ -82,7 +82,7 @@ def test_the_readme_leads_from_installing_to_a_gated_rollout(ns, gpu_pools, no_o
     save_briefly(tmp_path / "voice.yaml", voice)
     user(readme("kubectl apply -f voice.yaml"))
     assert ns.measured("voice")["phase"] == "Passed" and (tmp_path / "report.html").exists()
-    user(block("docs/concepts/operator.md", "sh", "resultConfigMaps"))
+    user(block("docs/reference/result.md", "sh", "resultConfigMaps"))
     assert json.loads((tmp_path / "result.json").read_text()) == ns.result("voice").stored()
 
     chart = tmp_path / "charts/latbench-compare"
