@@ -12,7 +12,7 @@ from itertools import count, islice
 from pathlib import Path
 from statistics import fmean, median
 
-from latbench.regression.findings import judge
+from latbench.regression.findings import findings_of
 from latbench.regression.gate import gate
 from latbench.regression.history import History, RunRecord, StageMetrics
 from latbench.regression.record import run_record_of, with_outcomes
@@ -58,7 +58,7 @@ class Nights:
     def run(self, slowdown: float = 0) -> bool:
         """One more night: whether it is red and, if a figure was slowed, for that figure."""
         record = self.record(slowdown)
-        record = with_outcomes(record, judge(record, self.history, self.settings))
+        record = with_outcomes(record, findings_of(record, self.history, self.settings))
         self.history.runs.append(record)
         return FIGURES[0] in record.stages[0].regressed if slowdown else record.regressed
 

@@ -28,9 +28,9 @@ class RunConfig(Data):
     """The path or URL of the dataset or trace. Only the coordinator reads it."""
     managed: bool = False
     """Whether latbench started the server."""
-    most_rate: Annotated[float | None, Field(alias="mostRate")] = None
+    max_rate: Annotated[float | None, Field(alias="mostRate")] = None
     """The administrator's cap, for loads that the manifest does not spell out: a replay or a search."""
-    most_concurrency: Annotated[int | None, Field(alias="mostConcurrency")] = None
+    max_concurrency: Annotated[int | None, Field(alias="mostConcurrency")] = None
 
     @property
     def target_spec(self) -> Target:

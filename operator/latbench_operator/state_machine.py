@@ -169,7 +169,7 @@ def _starting(observation: Observation) -> Decision:
     # The coordinator can write to the control channel, so no pod is built from the run config that is stored there.
     config = load_pods.run_config(observation.spec, observation.target, settings)
     if not observation.channel_config_map:
-        channel = ControlChannel(benchmark=reference(child_names.benchmark), assignment=config)
+        channel = ControlChannel(benchmark=reference(child_names.benchmark), run_config=config)
         config_map = locks.with_resources(child_names.child("ConfigMap", "link"), _shared_resources(observation))
         measurements = child_names.child("ConfigMap", "measurements")
         return Decision("Starting", create=[measurements, config_map | channel.content()])
@@ -209,12 +209,12 @@ def _running(observation: Observation) -> Decision:
     if not observation.channel_config_map:
         return _fail(Failure(Reason.LINK_LOST, f"ConfigMap {child_names.name('link')} was deleted"))
     # The coordinator begins when it first finds the target's state in the channel.
-    may_begin = channel.surroundings is not None
+    may_begin = channel.target_state is not None
     if not may_begin and (decision := _await_replicas(observation)):
         return decision
 
     update = _channel_update(observation)
-    eviction = update.surroundings.eviction if update.surroundings else None
+    eviction = update.target_state.eviction if update.target_state else None
     # Whatever stops the load comes first, as it can happen in any step.
     decision = (
         _stop_load(observation, eviction)
@@ -247,7 +247,7 @@ def _await_replicas(observation: Observation) -> Decision | None:
 def _await_claim(observation: Observation) -> Decision | None:
     """The coordinator claims the run before it sends anything. That takes a moment, so only a late claim is shown."""
     channel, reason = observation.channel, observation.status.reason
-    if channel.claim or not channel.surroundings:
+    if channel.claim or not channel.target_state:
         return None
     if reason == Reason.API_UNREACHABLE or (not reason and observation.age_s > _MAX_USUAL_CLAIM_S):
         message = "the coordinator has not reached the Kubernetes API; allow that hop in any NetworkPolicy or mesh"
@@ -282,7 +282,7 @@ def _coordinator_failure(observation: Observation) -> Failure | None:
 
 
 def _worker_failure(observation: Observation) -> Failure | None:
-    workers, config, status = observation.own_pods("worker"), observation.channel.assignment, observation.status
+    workers, config, status = observation.own_pods("worker"), observation.channel.run_config, observation.status
     for pod in workers:
         failure = pod_failure(pod)
         if failure and termination(pod).get("exitCode") != 0:
@@ -299,8 +299,8 @@ def _channel_update(observation: Observation) -> ControlChannel:
     """What the coordinator should know now, and what the operator records about the target's pods."""
     endpoint = observation.endpoint if isinstance(observation.endpoint, Endpoint) else Endpoint()
     update = follow_replicas(endpoint, observation.wanted_replicas, observation.channel, observation.last_observed_at)
-    if update.surroundings:
-        update.surroundings.cancel = observation.spec.cancel
+    if update.target_state:
+        update.target_state.cancel = observation.spec.cancel
     if not observation.channel.setup:
         update.setup = setup_of(list(filter(is_ready, endpoint.pods)), observation.nodes, observation.target.managed)
     return update

@@ -12,7 +12,7 @@ import trustme
 
 from latbench.result.run import Tally, TargetResult, Totals
 from latbench.result.server import Replica, ServerFigures
-from latbench.server_metrics.prometheus import add_prometheus, caught_up
+from latbench.server_metrics.prometheus import has_caught_up, with_prometheus_figures
 from latbench.server_metrics.promql import PrometheusSettings, Unavailable, raw_samples
 from support.cluster import until
 from support.control_plane import free_port, program
@@ -111,7 +111,7 @@ def scraped(*pods, **fields):
 
 @pytest.mark.parametrize("pod", ["a", AWKWARD_POD], ids=["scraped twice", "awkward name"])
 def test_only_the_named_pod_of_the_namespace_counts_and_only_once(real, pod):
-    target = add_prometheus(measured(real.t0), real.settings, "ns", [pod])
+    target = with_prometheus_figures(measured(real.t0), real.settings, "ns", [pod])
     stage = target.stages[0].server
     assert (target.server.source, target.server.requests, target.server.output_tokens) == ("Prometheus", 600, 60_000)
     assert (stage.requests, stage.running.mean, stage.incomplete) == (240, 6, None)
@@ -121,29 +121,32 @@ def test_only_the_named_pod_of_the_namespace_counts_and_only_once(real, pod):
     "pod", ["theirs", "dcgm", "", ".*", 'theirs",namespace="other', 'x"} or {pod="theirs', 'x"}[1h] or {a="\\']
 )
 def test_no_pod_name_reaches_the_series_or_gpus_of_another_namespace(real, pod):
-    theirs = add_prometheus(measured(real.t0), real.settings, "other", ["theirs"])
+    theirs = with_prometheus_figures(measured(real.t0), real.settings, "other", ["theirs"])
     assert (theirs.server.requests, theirs.stages[0].gpu.gpus) == (600, 2)
-    ours = add_prometheus(measured(real.t0), real.settings, "ns", [pod])
+    ours = with_prometheus_figures(measured(real.t0), real.settings, "ns", [pod])
     assert (ours.problems, ours.server.source, ours.stages[0].gpu.gpus) == ([], None, None)
 
 
 def test_times_that_a_coordinator_made_up_cannot_keep_the_operator_asking(real, monkeypatch):
     monkeypatch.setattr("latbench.server_metrics.prometheus.MAX_READ_TIME_S", 0.2)
     target = TargetResult(name="t", started=0, ended=1e300)
-    assert caught_up(target, real.settings, "ns", ["a"])
-    assert "took more than" in add_prometheus(target, real.settings, "ns", ["a"]).server.missing
+    assert has_caught_up(target, real.settings, "ns", ["a"])
+    assert "took more than" in with_prometheus_figures(target, real.settings, "ns", ["a"]).server.missing
 
 
 def test_a_pod_that_is_recreated_under_its_name_keeps_its_counts(real):
-    server = add_prometheus(measured(real.t0), real.settings, "ns", ["recreated"]).server
+    server = with_prometheus_figures(measured(real.t0), real.settings, "ns", ["recreated"]).server
     assert (server.requests, server.incomplete) == (2 * (150 + 145), "recreated restarted")
 
 
 def test_gpus_are_found_under_either_labelling_and_count_once(real):
-    stage = add_prometheus(measured(real.t0), real.settings, "ns", ["a", "a-2"]).stages[0]
+    stage = with_prometheus_figures(measured(real.t0), real.settings, "ns", ["a", "a-2"]).stages[0]
     expected = {"gpus": 2, "utilization": 0.5, "memoryUsedMib": 9000, "powerWatts": 300, "joulesPerOutputToken": 1.5}
     assert (stage.gpu.stored(), stage.server.timeline[-1].gpu_utilization) == (expected, 0.5)
-    assert "no DCGM series" in add_prometheus(measured(real.t0), real.settings, "other", ["a"]).stages[0].gpu.missing
+    assert (
+        "no DCGM series"
+        in with_prometheus_figures(measured(real.t0), real.settings, "other", ["a"]).stages[0].gpu.missing
+    )
 
 
 @pytest.mark.parametrize(
@@ -152,20 +155,20 @@ def test_gpus_are_found_under_either_labelling_and_count_once(real):
 )
 def test_the_direct_scrape_stays_where_prometheus_lacks_a_pod_or_scrapes_too_rarely(real, pods, source):
     target = measured(real.t0, scraped(*pods, other_requests=7))
-    server = add_prometheus(target, real.settings, "ns", pods).stages[0].server
+    server = with_prometheus_figures(target, real.settings, "ns", pods).stages[0].server
     assert (server.source, server.other_requests) == (source, 7)
 
 
 @pytest.mark.parametrize(("count", "source"), [(600, "Prometheus"), (590, "Scrape")])
 def test_the_whole_runs_exact_counts_are_never_replaced_by_others(real, count, source):
     target = measured(real.t0, server=scraped("a", requests=count, output_tokens=100 * count))
-    server = add_prometheus(target, real.settings, "ns", ["a"]).server
+    server = with_prometheus_figures(target, real.settings, "ns", ["a"]).server
     assert (server.source, server.requests) == (source, count)
 
 
 def test_with_neither_source_both_reasons_are_given(real):
     target = measured(real.t0, ServerFigures(missing="HTTP 403"))
-    missing = add_prometheus(target, real.settings, "ns", ["b"]).stages[0].server.missing
+    missing = with_prometheus_figures(target, real.settings, "ns", ["b"]).stages[0].server.missing
     assert missing == "HTTP 403; b: Prometheus has no series of this pod"
 
 
@@ -177,8 +180,8 @@ def test_a_live_servers_counts_are_exact_once_prometheus_has_caught_up(real):
         requests.post(f"{real.live_url}/v1/completions", json={"prompt": "a b c", "max_tokens": 7}, timeout=60)
     target = TargetResult(name="t", started=started, ended=time.time(), totals=Totals(measured=Tally(requests=3)))
     until(lambda: has_sample(real.settings, "live", target.ended))
-    assert caught_up(target, real.settings, "ns", ["live"])
-    server = add_prometheus(target, real.settings, "ns", ["live"]).server
+    assert has_caught_up(target, real.settings, "ns", ["live"])
+    server = with_prometheus_figures(target, real.settings, "ns", ["live"]).server
     assert (server.requests, server.prompt_tokens, server.output_tokens, server.other_requests) == (5, 15, 35, 2)
     assert server.e2e_ms == pytest.approx(1000 * scrape(real.live_url)["e2e_request_latency_seconds_sum"] / 5)
 
@@ -190,7 +193,7 @@ def test_a_live_servers_counts_are_exact_once_prometheus_has_caught_up(real):
 def test_the_wait_for_a_last_sample_lasts_one_scrape_interval_at_most(real, monkeypatch, pod, ended, now, expected):
     clock = SimpleNamespace(time=lambda: real.t0 + now, monotonic=time.monotonic)
     monkeypatch.setattr("latbench.server_metrics.prometheus.time", clock)
-    assert caught_up(TargetResult(name="t", ended=real.t0 + ended), real.settings, "ns", [pod]) is expected
+    assert has_caught_up(TargetResult(name="t", ended=real.t0 + ended), real.settings, "ns", [pod]) is expected
 
 
 @pytest.mark.parametrize(
@@ -205,7 +208,7 @@ def test_the_wait_for_a_last_sample_lasts_one_scrape_interval_at_most(real, monk
 )
 def test_a_prometheus_that_cannot_be_used_leaves_a_note_and_the_scraped_figures(real, change, cause):
     before = measured(real.t0, scraped("a", requests=9))
-    target = add_prometheus(before, replace(real.settings, **change), "ns", ["a"])
+    target = with_prometheus_figures(before, replace(real.settings, **change), "ns", ["a"])
     assert [(problem.effect, cause in problem.message) for problem in target.problems] == [("Note", True)]
     assert target.stages[0].server.stored() == before.stages[0].server.stored()
 
@@ -221,7 +224,7 @@ def test_the_token_and_tenant_are_sent_and_a_rotated_token_is_picked_up(tmp_path
         settings = PrometheusSettings(url, bearer_token_file=str(token), tenant="team")
         for text in ("one\n", "two", "secret\nX-Injected: 1"):
             token.write_text(text)
-            target = add_prometheus(measured(0), settings, "ns", ["a"])
+            target = with_prometheus_figures(measured(0), settings, "ns", ["a"])
     assert seen == {("Bearer one", "team"), ("Bearer two", "team")}
     assert target.problems
     assert "secret" not in target.model_dump_json()
@@ -235,5 +238,5 @@ def test_a_partial_or_strange_answer_is_not_used(answer):
     with exporter(lambda _: answer) as url:
         assert (
             "Prometheus was not used"
-            in add_prometheus(measured(0), PrometheusSettings(url), "ns", ["a"]).server.missing
+            in with_prometheus_figures(measured(0), PrometheusSettings(url), "ns", ["a"]).server.missing
         )

@@ -65,7 +65,7 @@ def test_a_coordinator_can_touch_only_its_own_two_config_maps_and_workers_nothin
             apis[0].get(kind, ns.name, name)
     [worker] = coordinator.workers
     assert worker["spec"]["automountServiceAccountToken"] is False
-    assert worker["spec"]["containers"][0]["env"] == [{"name": coordinator.assignment.key_variable, "valueFrom": key}]
+    assert worker["spec"]["containers"][0]["env"] == [{"name": coordinator.run_config.key_variable, "valueFrom": key}]
     [policy] = [policy["spec"] for policy in ns.find("NetworkPolicy")]
     assert policy["podSelector"]["matchLabels"].items() <= coordinator.pod["metadata"]["labels"].items()
     assert policy["ingress"][0]["from"][0]["podSelector"]["matchLabels"].items() <= worker["metadata"]["labels"].items()
@@ -151,7 +151,7 @@ def test_files_reach_the_pods_that_need_them(ns):
     def holds(pod, path):
         return any(path.startswith(mount["mountPath"]) for mount in pod["spec"]["containers"][0]["volumeMounts"])
 
-    files = coordinator.assignment.ca_file, coordinator.assignment.data_file
+    files = coordinator.run_config.ca_file, coordinator.run_config.data_file
     assert files[1].endswith("/chat/prompts.jsonl")
     assert [holds(coordinator.pod, file) for file in files] == [True, True]
     assert [holds(coordinator.workers[0], file) for file in files] == [True, False]

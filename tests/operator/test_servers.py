@@ -31,7 +31,7 @@ def test_a_managed_server_is_started_as_asked_and_removed_when_its_own_target_en
     assert pod["spec"]["tolerations"][0]["key"] == "amd.com/gpu" and pod["spec"]["activeDeadlineSeconds"]
     start(ns, pod)
     coordinator = Coordinator(ns, "pools")
-    assert coordinator.assignment.managed and len(ns.children("pools", "server")) == 1
+    assert coordinator.run_config.managed and len(ns.children("pools", "server")) == 1
     coordinator.finish()
     [second] = new_pods(ns, "pools", "server")
     until(lambda: ns.children("pools", "server") == [second])

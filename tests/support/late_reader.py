@@ -2,7 +2,7 @@
 and the uncertainty recorded, in nanoseconds. Importing the runner patches the process, so this is a subprocess.
 """
 
-from latbench.runner.connection_pool import Pool
+from latbench.runner.connection_pool import ConnectionPool
 
 # isort: split
 import _socket
@@ -53,7 +53,7 @@ def main(delay):
     listener, ended = socket.create_server(("127.0.0.1", 0)), Event()
     url = f"http://127.0.0.1:{listener.getsockname()[1]}"
     with LoopMonitor() as loop_monitor:
-        pool = Pool(ClientConfig([url]), url, loop_monitor, lambda _: ended.set())
+        pool = ConnectionPool(ClientConfig([url]), url, loop_monitor, lambda _: ended.set())
         for _ in range(30):
             ended.clear()
             pool.send(b"{}", reply := Reply(True, 2))

@@ -4,7 +4,7 @@ import json
 import sys
 
 if __name__ == "__main__":
-    from latbench.runner.local import run_here
+    from latbench.runner.local import run_locally
 
     # isort: split
     from latbench.driver import RunConfig, TargetState
@@ -20,4 +20,4 @@ if __name__ == "__main__":
             pass
 
     run_config = RunConfig(spec=json.loads(sys.argv[1]), target="t", workers=1)
-    print(run_here(run_config, Driver(), None).model_dump_json())
+    print(run_locally(run_config, Driver(), None).model_dump_json())

@@ -120,10 +120,10 @@ class Coordinator(ConfigMapDriver):
             start(ns, worker)
         self.arguments = self.pod["spec"]["containers"][0]["args"][1:]
         super().__init__(api(self.pod) if api else ns.api, *self.arguments)
-        self.assignment = self.claim() if claim else None
+        self.run_config = self.claim() if claim else None
 
     def report(self, *stages, **ending):
-        target = TargetResult(name=self.assignment.target, setup=Setup(simulated=True), stages=list(stages))
+        target = TargetResult(name=self.run_config.target, setup=Setup(simulated=True), stages=list(stages))
         if stages and ending.get("finished"):
             target.started, target.ended = stages[0].window.start, stages[-1].window.drained
         self.save(Measurements(target=target, **ending))

@@ -21,7 +21,7 @@ from latbench.server_metrics.scrape import MAX_BODY_BYTES
 from latbench.server_metrics.series import MAX_PODS
 from latbench.spec.size import json_bytes
 from latbench.verdict.build import build_result
-from latbench_operator.benchmark.status import ended, under_way, with_figures
+from latbench_operator.benchmark.status import finished_status, unfinished_status, with_figures
 from support.largest import fullest_target, largest_spec
 from support.limits import STATED
 
@@ -64,7 +64,7 @@ def test_the_largest_result_can_be_read_again(spec, fullest):
 def test_the_status_of_the_largest_run_keeps_every_target(spec, stored):
     target = unpack_measurements(stored).target
     result = build_result("huge", spec, [target.model_copy(update={"name": one.name}) for one in spec.targets])
-    status = with_figures(ended(RESOURCE, BenchmarkStatus(), result.verdict, NOW), result)
+    status = with_figures(finished_status(RESOURCE, BenchmarkStatus(), result.verdict, NOW), result)
     assert json_bytes(status.stored()) <= STATUS_BYTES
     assert status.abridged and len(status.targets) == len(spec.targets)
 
@@ -76,9 +76,9 @@ def test_a_status_fits_its_budget_while_every_target_fails_and_after(spec, fulle
     fields = {"phase": "Collecting", "message": text, "error": fault, "progress": Progress(stage="s" * 70)}
     status = BenchmarkStatus(targets=[TargetStatus(name=one.name, **fields) for one in spec.targets])
     status.cancelled_because = text
-    assert json_bytes(under_way(RESOURCE, status, NOW).stored()) <= STATUS_BYTES
+    assert json_bytes(unfinished_status(RESOURCE, status, NOW).stored()) <= STATUS_BYTES
     verdict = Verdict(passed=False, valid=False, phase="Error", reason="Any", reasons=[text] * 99, notes=[text] * 99)
-    status = ended(RESOURCE, status, verdict, NOW)
+    status = finished_status(RESOURCE, status, verdict, NOW)
     assert json_bytes(status.stored()) <= STATUS_BYTES
     targets = [fullest.model_copy(update={"name": one.name, "error": fault, "stages": []}) for one in spec.targets]
     assert json_bytes(with_figures(status, build_result("huge", spec, targets)).stored()) <= STATUS_BYTES

@@ -116,6 +116,6 @@ def test_the_administrator_s_cap_on_a_search_s_rate_counts_every_turn():
         group_run = course_of(spec, [{"at_s": number} for number in range(stage.requests)], stage)
         return group_run, analyse(group_run, 1, [])
 
-    run_config = RunConfig(spec=spec, target="t", workers=1, most_rate=10)
+    run_config = RunConfig(spec=spec, target="t", workers=1, max_rate=10)
     *_, found = islice(find_capacity(spec.load.search, run_config, run), 10)
     assert (max(rates), found.rate, found.limited_by) == (0.5, 0.5, "Cap")

@@ -11,7 +11,7 @@ from latbench.kube.status import BenchmarkStatus, TargetStatus
 from latbench.manifest.reader import parse_spec
 from latbench_operator import locks
 from latbench_operator.benchmark.admission import admit
-from latbench_operator.benchmark.status import under_way
+from latbench_operator.benchmark.status import unfinished_status
 from latbench_operator.caps import over_other_cap
 from latbench_operator.names import ChildNames
 from latbench_operator.observation import Observation
@@ -108,6 +108,6 @@ def test_a_benchmark_is_running_only_once_a_target_has_been(of_target, expected)
     status, phases = BenchmarkStatus(), []
     for phase in of_target:
         status.targets = [TargetStatus(name="t", phase=phase)]
-        status = under_way(names_of("b").benchmark, status, NOW)
+        status = unfinished_status(names_of("b").benchmark, status, NOW)
         phases.append(status.phase)
     assert phases == expected

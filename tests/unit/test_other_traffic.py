@@ -2,7 +2,7 @@ import pytest
 
 from latbench.result.run import Tally, TargetResult, Totals
 from latbench.result.stage import DiscardedAttempt
-from latbench.server_metrics.analysis import attach_server_figures, stage_figures
+from latbench.server_metrics.analysis import stage_figures, with_server_figures
 from latbench.server_metrics.findings import server_problems
 from latbench.server_metrics.series import PodSeries, TargetSeries
 from latbench.server_metrics.traffic import Snapshot, other_requests, traffic_between
@@ -86,7 +86,7 @@ def test_a_request_counts_once_with_its_time_on_both_kinds_of_pod():
     series = series_of(p=prefill, d1=decode, d2=decode, d3=decode, d4=decode)
     totals = Totals(measured=Tally(requests=200))
     target = TargetResult(name="t", started=10, ended=40, totals=totals, stages=[stage_at(window=window(10, 30))])
-    target = attach_server_figures(target, series, "Scrape")
+    target = with_server_figures(target, series, "Scrape")
     for server in target.server, target.stages[0].server:
         assert (server.requests, server.prompt_tokens, server.output_tokens) == (200, 1000, 20_000)
         assert server.ttft_ms == pytest.approx(120)
@@ -102,7 +102,7 @@ def test_a_discarded_attempt_is_neither_other_traffic_nor_part_of_the_stage_befo
     totals = Totals(measured=Tally(requests=20), discarded=Tally(requests=100))
     stages = [stage_at(window=window(0, 10, after=0)), repeated]
     target = TargetResult(name="t", started=0, ended=30, totals=totals, stages=stages)
-    target = attach_server_figures(target, series, "Prometheus")
+    target = with_server_figures(target, series, "Prometheus")
     assert [stage.server.requests for stage in target.stages] == [9, 10]
     assert (target.server.requests, target.server.other_requests) == (120, 0)
 

@@ -5,7 +5,7 @@ import pytest
 from latbench.result.run import Setup, Tally, TargetResult, Totals
 from latbench.result.server import Gauge, Replica, ServerFigures
 from latbench.result.stage import StageLoad
-from latbench.server_metrics.analysis import attach_server_figures, stage_figures
+from latbench.server_metrics.analysis import stage_figures, with_server_figures
 from latbench.server_metrics.findings import server_problems
 from latbench.server_metrics.gpu import MEMORY, POWER, UTILIZATION, Gpu, with_gpu_figures
 from latbench.server_metrics.series import MAX_SAMPLES, Outage, PodSeries, TargetSeries, signals
@@ -133,19 +133,19 @@ def test_a_run_keeps_the_coordinators_count_of_other_traffic_and_derives_its_own
         stage_at(window=window(55, 40, warmup=10, after=41)),
     ]
     series = TargetSeries({"a": pod(range(0, 101, 5), requests=float)})
-    target = attach_server_figures(run(90, stages=stages), series, "Scrape")
+    target = with_server_figures(run(90, stages=stages), series, "Scrape")
     assert (target.server.requests, target.server.other_requests) == (100, 10)
     assert [(stage.server.requests, stage.server.other_requests) for stage in target.stages] == [(30, 4), (40, None)]
 
 
 def test_pods_that_saw_only_part_of_our_requests_are_said_to():
-    target = attach_server_figures(run(200), TargetSeries({"a": pod([0, 100], requests=float)}), "Scrape")
+    target = with_server_figures(run(200), TargetSeries({"a": pod([0, 100], requests=float)}), "Scrape")
     assert target.server.incomplete == "the pods read finished 100 of the 200 requests answered"
 
 
 def test_samples_that_turn_out_unusable_void_the_earlier_stages_figures():
     stages = [stage_at(server=ServerFigures(source="Scrape", requests=9, other_requests=3))]
-    target = attach_server_figures(run(90, stages=stages), TargetSeries(unusable="several replicas"), "Scrape")
+    target = with_server_figures(run(90, stages=stages), TargetSeries(unusable="several replicas"), "Scrape")
     assert target.server.stored() == target.stages[0].server.stored() == {"missing": "several replicas"}
 
 

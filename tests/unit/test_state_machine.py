@@ -95,8 +95,8 @@ def running(target=URL, *, released=True, claim="c", finished=False, replicas=No
     }
     observation = observed("Running", target, **defaults | more)
     observation.channel = ControlChannel(
-        assignment=run_config(observation.spec, observation.target, observation.settings),
-        surroundings=TargetState(urls=["http://llm"]) if released else None,
+        run_config=run_config(observation.spec, observation.target, observation.settings),
+        target_state=TargetState(urls=["http://llm"]) if released else None,
         claim=claim if released else None,
         finished=finished,
         seen=replicas or {},
@@ -290,7 +290,7 @@ def test_a_load_pod_takes_turns_with_a_running_target_for_room(first, reason):
 
 def test_the_load_begins_when_the_coordinator_is_told_the_targets_address():
     decision = next_step(running(released=False))
-    assert (decision.phase, decision.channel_patch.surroundings.urls) == ("Running", ["http://llm"])
+    assert (decision.phase, decision.channel_patch.target_state.urls) == ("Running", ["http://llm"])
 
 
 @pytest.mark.parametrize(("age_s", "begins"), [(60, False), (61, True)])
@@ -361,7 +361,7 @@ def test_the_coordinator_gets_20_s_to_stop(seen, reason, fault):
 
 
 def test_a_cancel_is_passed_on_to_the_coordinator():
-    assert next_step(running(cancel=True)).channel_patch.surroundings.cancel
+    assert next_step(running(cancel=True)).channel_patch.target_state.cancel
 
 
 def test_a_crashed_workers_log_and_reason_outlast_the_wait():

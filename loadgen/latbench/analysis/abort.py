@@ -13,7 +13,7 @@ from latbench.analysis.record_store import RecordStore
 from latbench.analysis.records import SentRequest
 from latbench.reasons import ErrorKind, ProblemKind
 from latbench.result.stage import Problem
-from latbench.spec.base import LONGEST_S
+from latbench.spec.base import MAX_DURATION_S
 from latbench.spec.load import MAX_REQUESTS, AbortWhen
 
 _RECENT_S = 5
@@ -99,7 +99,7 @@ class AbortMonitor:
         if stuck >= _MIN_STUCK_REQUESTS:
             message = f"stopped early (load.abortWhen): {stuck} requests had queued for over {limits.queue_time}"
             return Problem.of(ProblemKind.OVERLOADED, message)
-        if open_ended and (store.count > MAX_REQUESTS or at_s > LONGEST_S):
+        if open_ended and (store.count > MAX_REQUESTS or at_s > MAX_DURATION_S):
             message = f"stopped at a stage's limit of {MAX_REQUESTS:,} requests or 24h"
             return Problem.of(ProblemKind.STAGE_LIMIT, message)
         return None

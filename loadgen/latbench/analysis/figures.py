@@ -27,7 +27,7 @@ def _is_exempt(records: Records, metric: Metric) -> NDArray[np.bool_]:
     return np.asarray(records["ok"] & has_one_token & LATENCIES[metric].exempts_one_token_replies)
 
 
-def good(records: Records, objectives: Sequence[Objective]) -> NDArray[np.bool_]:
+def is_within_objectives(records: Records, objectives: Sequence[Objective]) -> NDArray[np.bool_]:
     """Which requests succeeded within every objective's limit."""
     is_good = records["ok"].copy()
     for goal in objectives:

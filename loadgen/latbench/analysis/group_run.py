@@ -34,7 +34,7 @@ class GroupRun:
     """Whether the warm-up reached its limit while replies were still getting slower."""
     sampling_error: float = 0
     """How far median TPOT and throughput may be off, as a share, where latbench chose the stage's length."""
-    discarded_segments: set[int] = field(default_factory=set)
+    discarded_periods: set[int] = field(default_factory=set)
     """The periods whose requests are in no result, as when a stage was invalid and is measured again."""
     cache_block_tokens: int = 1
     """The size of a block in the server's prefix cache."""

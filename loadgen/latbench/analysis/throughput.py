@@ -5,7 +5,7 @@ from itertools import pairwise
 import numpy as np
 from numpy.typing import NDArray
 
-from latbench.analysis.figures import good
+from latbench.analysis.figures import is_within_objectives
 from latbench.analysis.group_run import GroupRun, ends_s, has_failed
 from latbench.analysis.percentiles import Sample
 from latbench.analysis.steadiness import ends_with_backlog, falls_behind, successes_in_order
@@ -52,9 +52,11 @@ def throughput(group_run: GroupRun, number: int, start_s: float, end_s: float) -
         ends_with_last_reply = end_s > ends_s(records).max(initial=0)
         tokens_end_s = end_s + 1 if ends_with_last_reply else end_s
         tokens = group_run.record_store.tokens_between([start_s, tokens_end_s])[0]
-    is_good = good(records, spec.objectives or [])
+    is_good = is_within_objectives(records, spec.objectives or [])
     for class_index, request_class in enumerate(spec.workload.mix or []):
-        is_good &= (records["class_index"] != class_index) | good(records, request_class.objectives or [])
+        is_good &= (records["class_index"] != class_index) | is_within_objectives(
+            records, request_class.objectives or []
+        )
     counts = {
         "requests_per_second": shares[records["ok"]].sum(),
         "goodput_per_second": shares[is_good].sum(),

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from latbench.analysis.attempts import faults_of
-from latbench.analysis.figures import good, latencies_ms
+from latbench.analysis.figures import is_within_objectives, latencies_ms
 from latbench.analysis.group_run import GroupRun, ends_s
 from latbench.analysis.records import Records
 from latbench.capacity.evidence import (
@@ -67,11 +67,11 @@ def find_capacity(search: Search, run_config: RunConfig, run: RunStage) -> Itera
 def _allowed_level(search: Search, run_config: RunConfig) -> float:
     """The administrator's cap on the rate counts every turn, while a probe's rate counts conversations."""
     if search.by == "Concurrency":
-        return run_config.most_concurrency or MAX_LEVEL
-    if not run_config.most_rate:
+        return run_config.max_concurrency or MAX_LEVEL
+    if not run_config.max_rate:
         return MAX_LEVEL
     turns = max(shape.conversation.turns if shape.conversation else 1 for shape in all_classes(run_config.spec))
-    return run_config.most_rate / turns
+    return run_config.max_rate / turns
 
 
 class _ProbeEarlyStop:
@@ -130,7 +130,7 @@ def _samples(group_run: GroupRun, records: Records) -> Iterator[tuple[str, Objec
         if not LATENCIES[goal.metric].is_pooled:
             own = records if class_index is None else records[records["class_index"] == class_index]
             values_ms = latencies_ms(own, goal.metric)
-            exempt = np.isnan(values_ms) & good(own, [goal])
+            exempt = np.isnan(values_ms) & is_within_objectives(own, [goal])
             if len(values_ms := np.nan_to_num(values_ms[~exempt], nan=math.inf)):
                 yield name, ObjectiveSamples(goal.percentile, goal.max.ms, values_ms, len(own) / len(records))
 

@@ -31,7 +31,7 @@ def apply(
     """
     from latbench.cli.follow import INTERRUPTED, follow_and_show, show_how_to_resume
     from latbench.cli.output import prepare_folder
-    from latbench.kube.apply import apply_manifests, plan
+    from latbench.kube.apply import apply_change, plan
     from latbench.manifest.reader import read_manifest
 
     # Benchmarks go last, so that the objects they name exist when they start.
@@ -50,7 +50,7 @@ def apply(
         ]
         try:
             for change in changes:
-                stored = apply_manifests(api, change)
+                stored = apply_change(api, change)
                 if change.is_benchmark:
                     benchmarks.append(stored)
                 echo(f"{stored['kind'].lower()}/{stored['metadata']['name']} {change.outcome}", err=True)

@@ -32,7 +32,7 @@ def run(
     The targets are measured one after another. Ctrl-C stops the run and keeps the finished stages.
     """
     # Locust patches the process when the runner is imported. That must happen before anything imports ssl.
-    from latbench.runner.local import run_here
+    from latbench.runner.local import run_locally
 
     # isort: split
     from latbench.cli.local_run import LocalRun
@@ -56,7 +56,7 @@ def run(
     with ExitStack() as stack:
         folders = [stack.enter_context(OutputFolder(path)) for path in paths]
         for local_run, folder in zip(runs, folders, strict=True):
-            code = max(code, local_run.measure(run_here, folder))
+            code = max(code, local_run.measure(run_locally, folder))
             if local_run.cancelled and local_run is not runs[-1]:
                 raise Exit(3)
     raise Exit(code)

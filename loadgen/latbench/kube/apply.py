@@ -11,7 +11,7 @@ from latbench.reasons import FaultReason
 from latbench.spec.benchmark import GROUP, KIND, BenchmarkSpec
 
 _QUERY = {"fieldManager": "latbench", "fieldValidation": "Strict"}
-MUTABLE = ("cancel", "run")
+MUTABLE_FIELDS = ("cancel", "run")
 """The rest of a benchmark's spec cannot change."""
 _OWN_METADATA = ("name", "generateName", "labels", "annotations")
 
@@ -56,7 +56,7 @@ def _differing_fields(stored: Object, spec: BenchmarkSpec) -> list[str]:
         old = parse_spec(stored, new=False).model_dump()
     except BadInput:  # The API server takes some specs that the operator then refuses.
         return ["fields, which are invalid"]
-    return [field for field, value in spec.model_dump(exclude=set(MUTABLE)).items() if old[field] != value]
+    return [field for field, value in spec.model_dump(exclude=set(MUTABLE_FIELDS)).items() if old[field] != value]
 
 
 def _change_to_existing(change: Change, manifest: Manifest, old: Object, again: bool, replace: bool) -> Change:
@@ -101,7 +101,7 @@ def plan(api: Api, manifest: Manifest, namespace: str, again: bool, replace: boo
     return change
 
 
-def apply_manifests(api: Api, change: Change) -> Object:
+def apply_change(api: Api, change: Change) -> Object:
     """Returns the object as it is now stored."""
     if change.replaces:
         # The old result goes only if the API server would take the new spec.

@@ -31,7 +31,7 @@ class Replica(Data):
 
     uid: str | None = None
     """Absent once it no longer counts as a replica."""
-    deaths: Annotated[int, Field(alias="deaths")] = 0
+    crashes: Annotated[int, Field(alias="deaths")] = 0
     """How often its container has ended."""
     downtime: Downtime | None = None
 
@@ -39,8 +39,8 @@ class Replica(Data):
 class ControlChannel(Data):
     benchmark: dict[str, str] | None = None
     """The benchmark's name and uid."""
-    assignment: Annotated[RunConfig | None, Field(alias="assignment")] = None
-    surroundings: Annotated[TargetState | None, Field(alias="surroundings")] = None
+    run_config: Annotated[RunConfig | None, Field(alias="assignment")] = None
+    target_state: Annotated[TargetState | None, Field(alias="surroundings")] = None
     """Its arrival tells the coordinator that every load pod is ready."""
     setup: Setup | None = None
     """The target's pods as the load began. Only the operator reads this and the next two."""

@@ -69,16 +69,16 @@ class ConfigMapDriver:
             raise CannotMeasure(
                 FaultReason.RUN_CLAIMED, "another coordinator has claimed this run, and load is never sent twice"
             )
-        if not (channel.benchmark and channel.assignment and channel.surroundings):
+        if not (channel.benchmark and channel.run_config and channel.target_state):
             return None
         unchanged = {"metadata": {"resourceVersion": config_map["metadata"]["resourceVersion"]}}
         self._patch_channel(ControlChannel(claim=self._claimant).content() | unchanged)
-        self._benchmark, self._run_config = channel.benchmark, channel.assignment
+        self._benchmark, self._run_config = channel.benchmark, channel.run_config
         # A second operator that lags behind could have made this channel anew after the run's own was removed.
         if not self._running_benchmark():
             raise CannotMeasure(FaultReason.RUN_OVER, "the run is over")
-        self._target_state, self._confirmed_at = channel.surroundings, time.monotonic()
-        return channel.assignment
+        self._target_state, self._confirmed_at = channel.target_state, time.monotonic()
+        return channel.run_config
 
     def _running_benchmark(self) -> Object | None:
         """None once the benchmark is gone, or has moved on from this run of this target."""
@@ -94,7 +94,7 @@ class ConfigMapDriver:
         # Load that nobody could stop must not go on.
         cancel = time.monotonic() - self._confirmed_at > _MAX_OUTAGE_S
         with suppress(ApiError):
-            if latest := ControlChannel.read(self._channel_config_map() or {}).surroundings:
+            if latest := ControlChannel.read(self._channel_config_map() or {}).target_state:
                 self._target_state = latest
             else:
                 cancel = True

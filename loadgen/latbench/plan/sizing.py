@@ -13,7 +13,7 @@ from latbench.plan.defaults import (
 )
 from latbench.plan.lengths import output_quantiles, quantiles_of
 from latbench.plan.request_classes import classes_in, turns_of
-from latbench.spec.base import LONGEST_S
+from latbench.spec.base import MAX_DURATION_S
 from latbench.spec.benchmark import BenchmarkSpec
 from latbench.spec.load import MAX_STAGES, MAX_WORKERS, Stage
 from latbench.spec.stages import expand_stages, length_s
@@ -29,7 +29,7 @@ _PROMPT_TOKENS_PER_EVENT = 1000
 _EVENTS_PER_S_PER_STREAM = 100
 _PREPARING_S = 1800
 _BETWEEN_STAGES_S = 60
-_MAX_RUN_S = 1000 * LONGEST_S  # Ten times this fits a deadline in Kubernetes, which is an int32.
+_MAX_RUN_S = 1000 * MAX_DURATION_S  # Ten times this fits a deadline in Kubernetes, which is an int32.
 _SEARCH_OVERRUN = 1.1  # A probe is stopped a tenth past the time that was left for it.
 
 
@@ -69,7 +69,7 @@ def _max_reply_s(spec: BenchmarkSpec, stage: Stage | None) -> float:
     reply_s = timeout_s(spec.load, max_output_tokens)
     conversations = [request_class.conversation for request_class in classes if request_class.conversation]
     conversations_s = [each.turns * (reply_s + each.think_time.seconds) for each in conversations]
-    return min(max(conversations_s, default=reply_s), LONGEST_S)
+    return min(max(conversations_s, default=reply_s), MAX_DURATION_S)
 
 
 def _max_unmeasured_s(spec: BenchmarkSpec, stage: Stage | None) -> float:
@@ -92,12 +92,13 @@ def longest_s(spec: BenchmarkSpec) -> float:
     """An upper bound on one target's run, for deadlines."""
     load = spec.load
     attempt_s = sum(
-        min(_max_window_s(spec, stage), LONGEST_S) + _max_unmeasured_s(spec, stage) for stage in expand_stages(load)
+        min(_max_window_s(spec, stage), MAX_DURATION_S) + _max_unmeasured_s(spec, stage)
+        for stage in expand_stages(load)
     )
     total_s = _PREPARING_S + 2 * load.min_timeout_s
     if replay := load.replay:
-        replay_s = replay.duration.seconds / replay.speed if replay.duration else LONGEST_S
-        attempt_s += min(replay_s, LONGEST_S) + _max_unmeasured_s(spec, None)
+        replay_s = replay.duration.seconds / replay.speed if replay.duration else MAX_DURATION_S
+        attempt_s += min(replay_s, MAX_DURATION_S) + _max_unmeasured_s(spec, None)
     if search := load.search:
         # It may wait as long again for a server that is down.
         total_s += (_SEARCH_OVERRUN + 1) * search.time_limit.seconds + 2 * _max_reply_s(spec, None)

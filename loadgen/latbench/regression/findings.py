@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from latbench.regression.band import HIGHER_IS_BETTER, Band, band_of
 from latbench.regression.baseline import Baseline, baseline_of
 from latbench.regression.history import History, RunRecord, StageMetrics
-from latbench.result.regression import Finding, Outcome
+from latbench.result.regression import Finding, FindingOutcome
 from latbench.spec.gate import Gate
 
 
@@ -31,7 +31,7 @@ def _narrowed(figure: str, band: Band) -> Band:
     return band._replace(high=(band.high + band.centre) / 2)
 
 
-def _outcome(figure: str, value: float | None, band: Band) -> Outcome:
+def _outcome(figure: str, value: float | None, band: Band) -> FindingOutcome:
     value = math.inf if value is None else value
     if band.low <= value <= band.high:
         return "Unchanged"
@@ -83,7 +83,7 @@ def _baselines(run: RunRecord, metrics: StageMetrics, history: History, settings
     return {figure: baseline for figure, baseline in baselines.items() if baseline.level}
 
 
-def judge(run: RunRecord, history: History, settings: Gate) -> list[Finding]:
+def findings_of(run: RunRecord, history: History, settings: Gate) -> list[Finding]:
     """One finding for each gated figure that has a baseline."""
     baselines = [_baselines(run, metrics, history, settings) for metrics in run.stages]
     figure_count = sum(map(len, baselines))

@@ -5,7 +5,7 @@ from collections import defaultdict
 from latbench.latency import LATENCIES
 from latbench.reasons import VerdictReason
 from latbench.regression.changes import changes_of
-from latbench.regression.findings import judge, largest_first
+from latbench.regression.findings import findings_of, largest_first
 from latbench.regression.formatting import describe_change, describe_finding
 from latbench.regression.history import History, RunRecord, metric_of, with_metric
 from latbench.regression.methods import without_moved_figures
@@ -57,7 +57,7 @@ def _with_stand_ins(current: StageToJudge, history: History, settings: Gate) -> 
 def _findings(
     run: RunRecord, to_judge: list[StageToJudge], history: History, spec: BenchmarkSpec, settings: Gate
 ) -> list[Finding]:
-    findings = judge(run, without_moved_figures(history, run, to_judge, spec), settings)
+    findings = findings_of(run, without_moved_figures(history, run, to_judge, spec), settings)
     estimated = {(*current.metrics.place, figure) for current in to_judge for figure in current.estimates}
     for finding in findings:
         # An estimate leaves out the failures, which would pass for a speed-up.

@@ -10,7 +10,7 @@ from latbench.reasons import ProblemKind
 from latbench.regression.baseline import baseline_of, differences
 from latbench.regression.changes import method_of, spec_names_another_server
 from latbench.regression.conditions import SPEC_CONDITIONS, differing_fields
-from latbench.regression.findings import is_gated, judge, largest_first
+from latbench.regression.findings import findings_of, is_gated, largest_first
 from latbench.regression.formatting import MAX_LISTED, describe_finding, label, listed
 from latbench.regression.history import (
     History,
@@ -106,7 +106,7 @@ def _is_worse_than_before(review: Review, metrics: StageMetrics, old: StageMetri
     """Whether the stage would have regressed if its conditions had not changed."""
     under_old_conditions = metrics.model_copy(update={"comparison_key": old.comparison_key})
     as_before = review.run.model_copy(update={"stages": [under_old_conditions]})
-    return any(finding.outcome == "Regressed" for finding in judge(as_before, review.history, review.settings))
+    return any(finding.outcome == "Regressed" for finding in findings_of(as_before, review.history, review.settings))
 
 
 def _cause_of_new_conditions(
@@ -193,7 +193,7 @@ def _largest_move_across_methods(review: Review) -> str:
     judged = {(finding.target, finding.stage, finding.figure) for finding in review.findings}
     worse = [
         finding
-        for finding in judge(review.run, review.history, review.settings)
+        for finding in findings_of(review.run, review.history, review.settings)
         if finding.outcome == "Regressed" and (finding.target, finding.stage, finding.figure) not in judged
     ]
     if not worse:

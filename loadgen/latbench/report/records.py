@@ -22,7 +22,7 @@ def _stage_and_phase(group_run: GroupRun, period: int) -> tuple[str | None, str]
         return group_run.stages[0].name, "warmup"
     if period > len(group_run.stages):
         return group_run.stages[-1].name, "cooldown"
-    return group_run.stages[period - 1].name, "discarded" if period in group_run.discarded_segments else "measured"
+    return group_run.stages[period - 1].name, "discarded" if period in group_run.discarded_periods else "measured"
 
 
 def _rows(target: str, group_run: GroupRun, indices: NDArray[np.intp]) -> Iterator[list[object]]:

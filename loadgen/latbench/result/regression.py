@@ -5,7 +5,7 @@ from typing import Literal
 
 from latbench.result.base import Data, Figure, Text
 
-Outcome = Literal["Regressed", "Improved", "Unchanged"]
+FindingOutcome = Literal["Regressed", "Improved", "Unchanged"]
 
 
 class Finding(Data):
@@ -16,7 +16,7 @@ class Finding(Data):
     """The stage's name, or `search` for a capacity."""
     figure: Text
     """A latency percentile such as `ttft.p95`, or throughput, goodput, errorRate or capacity."""
-    outcome: Outcome
+    outcome: FindingOutcome
     value: Figure | None = None
     """Failed requests count as the slowest. Absent where the percentile falls on a failed request."""
     baseline: Figure
@@ -53,7 +53,7 @@ class Unjudged(Data):
 
 
 class Regression(Data):
-    outcome: Outcome | Literal["NotCompared", "Incomplete"]
+    outcome: FindingOutcome | Literal["NotCompared", "Incomplete"]
     """Incomplete: no compared figure regressed, but others could not be compared."""
     summary: Text
     reasons: list[Text] = []

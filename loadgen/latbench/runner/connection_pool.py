@@ -34,7 +34,7 @@ def _find_peer(address: Address) -> Any:
     return family, peer
 
 
-class Pool:
+class ConnectionPool:
     def __init__(
         self, client_config: ClientConfig, url: str, loop_monitor: LoopMonitor, on_reply: Callable[[Reply], None]
     ) -> None:

@@ -55,7 +55,7 @@ def _first_blocked(client_config: ClientConfig, urls: list[str], who: str) -> Ca
     return next(filter(None, (check.get() for check in checks)), None)
 
 
-def blocked_hop(command: CheckConnectivity, who: str) -> CannotMeasure | None:
+def connectivity_fault(command: CheckConnectivity, who: str) -> CannotMeasure | None:
     """Connects to each URL, and sends nothing. Waits for a Service that does not answer yet, if its pods do.
 
     `who` names this process in the error.

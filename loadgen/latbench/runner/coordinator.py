@@ -21,7 +21,7 @@ from latbench.runner.search import SearchRunner
 from latbench.runner.stage_runner import StageRunner
 from latbench.runner.target_monitor import TargetMonitor
 from latbench.runner.worker_pool import WorkerPool
-from latbench.server_metrics.analysis import attach_server_figures
+from latbench.server_metrics.analysis import with_server_figures
 from latbench.spec.stages import first_stage_group
 
 
@@ -69,7 +69,7 @@ class Coordinator:
         gevent.killall([following, measuring, scraping])
         self._worker_pool.shutdown()
         self._saver.join()
-        result = attach_server_figures(self._result, self._monitor.scraper.series, "Scrape")
+        result = with_server_figures(self._result, self._monitor.scraper.series, "Scrape")
         self._driver.save(Measurements(target=result, finished=True, cancelled=cancelled))
         return result
 

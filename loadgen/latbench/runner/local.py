@@ -13,7 +13,7 @@ from latbench.runner.worker_pool import WorkerPool
 _LOOPBACK = "127.0.0.1"
 
 
-def run_here(run_config: RunConfig, driver: Driver, on_group_run: Callable[[GroupRun], None] | None) -> TargetResult:
+def run_locally(run_config: RunConfig, driver: Driver, on_group_run: Callable[[GroupRun], None] | None) -> TargetResult:
     worker_pool = WorkerPool(run_config.workers, _LOOPBACK, 0)
     # -P: a folder named latbench where the user stands must not be imported.
     command = [sys.executable, "-P", "-m", "latbench"]

@@ -23,7 +23,7 @@ from latbench.protocol.negotiation import REJECTIONS, RequestForm, error_of, neg
 from latbench.protocol.reply import Reply
 from latbench.reasons import ErrorKind, FaultReason, ProblemKind, http_error_kind
 from latbench.result.stage import Problem
-from latbench.runner.connection_pool import Pool
+from latbench.runner.connection_pool import ConnectionPool
 from latbench.runner.loop_monitor import LoopMonitor
 
 _USUAL_PROMPT_TOKENS = 256
@@ -190,7 +190,7 @@ class Preflight:
         request = Request(template, [message], output_tokens=form.output_tokens)
         reply = Reply(body["stream"], form.output_tokens, api=self._api)
         ended = Event()
-        pool = Pool(self._client_config, self._client_config.urls[0], LoopMonitor(), lambda _: ended.set())
+        pool = ConnectionPool(self._client_config, self._client_config.urls[0], LoopMonitor(), lambda _: ended.set())
         try:
             pool.send(request.body(self._api), reply)
             if not ended.wait(_CONNECT_TIMEOUT_S) and not reply.connect_ns:

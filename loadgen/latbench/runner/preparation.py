@@ -19,7 +19,7 @@ from latbench.protocol.discovery import Discovery
 from latbench.protocol.keys import redact
 from latbench.reasons import FaultReason
 from latbench.result.run import Setup, TargetResult, Totals
-from latbench.runner.connectivity import blocked_hop
+from latbench.runner.connectivity import connectivity_fault
 from latbench.runner.preflight import Preflight
 from latbench.runner.target_monitor import TargetMonitor
 from latbench.runner.worker_pool import WorkerPool
@@ -34,7 +34,7 @@ def prepare_run(
     client_config.urls = (
         monitor.target_state.urls or client_config.urls
     )  # pods may have come and gone during a download
-    if blocked := blocked_hop(_connectivity_check(client_config, monitor), "the coordinator"):
+    if blocked := connectivity_fault(_connectivity_check(client_config, monitor), "the coordinator"):
         raise blocked
     discovery = Discovery(client_config)
     discovery.discover()
@@ -49,8 +49,8 @@ def prepare_run(
         spec, input_data, model, target.extra_body or {}, preflight.calibration, discovery.context_tokens.get
     )
     stages = planner.stages()
-    if run_config.most_rate and spec.load.replay:
-        check_replay_rate(spec, stages[0], run_config.most_rate)
+    if run_config.max_rate and spec.load.replay:
+        check_replay_rate(spec, stages[0], run_config.max_rate)
 
     monitor.scrape()
     cache_config = {label: redact(client_config, text) for label, text in monitor.scraper.cache_config.items()}

@@ -13,7 +13,7 @@ from latbench.plan.scheduler import ScheduledRequest, Scheduler, shuffled_rounds
 from latbench.protocol.config import ClientConfig
 from latbench.protocol.reply import Reply
 from latbench.reasons import ErrorKind
-from latbench.runner.connection_pool import Pool
+from latbench.runner.connection_pool import ConnectionPool
 from latbench.runner.health import HealthRecorder
 from latbench.runner.loop_monitor import LoopMonitor
 
@@ -32,10 +32,10 @@ class Sender:
         self._stage_group, self._on_end = stage_group, on_end
         self._scheduler = Scheduler(stage_group, worker_config)
         self._in_flight: dict[Reply, SentRequest] = {}
-        self._pool_of: dict[Reply, Pool] = {}
+        self._pool_of: dict[Reply, ConnectionPool] = {}
         self._queue_gauge = QueueGauge(stage_group.queue_timeout_s)
         self._open_by_period: Counter[int] = Counter()
-        self._pools: list[Pool] = []
+        self._pools: list[ConnectionPool] = []
         self._settled = 0
         self._api = client_config.api
         self.update_target(client_config)
@@ -43,7 +43,7 @@ class Sender:
     def update_target(self, client_config: ClientConfig) -> None:
         """Fresh connections also let a Service bring its new pods into the load."""
         old_pools = self._pools
-        self._pools = [Pool(client_config, url, self.loop_monitor, self._end) for url in client_config.urls]
+        self._pools = [ConnectionPool(client_config, url, self.loop_monitor, self._end) for url in client_config.urls]
         self._next_pools = shuffled_rounds(self._pools)
         for pool in old_pools:
             pool.retire()

@@ -104,7 +104,7 @@ class StageRunner:
         group_run = self._plan([Stage(name="server-check", concurrency=1, requests=count)], warmup_s=0)
         for template in group_run.stage_group.periods[1].templates:
             template.output_tokens, template.turns = [1], 1
-        group_run.discarded_segments = {WARMUP, 1}
+        group_run.discarded_periods = {WARMUP, 1}
 
         def stop_early(group_run: GroupRun, _: float) -> Problem | None:
             return _ABANDONED if should_stop(group_run) else None
@@ -187,14 +187,14 @@ class StageRunner:
                 self._discarded[stage.name].append(DiscardedAttempt(start=start, problems=faults))
             elif _ABANDONED not in stage.problems or not stage.valid:
                 self._keep(attempt, stage)
-        attempt.group_run.discarded_segments = set(_discarded_periods(attempt))
+        attempt.group_run.discarded_periods = set(_discarded_periods(attempt))
         self._add_to_totals(attempt.group_run)
 
     def _add_to_totals(self, group_run: GroupRun) -> None:
         self._result.totals = totals = self._result.totals or Totals()
         records = group_run.record_store.records
         periods = records["period"]
-        discarded = np.isin(periods, list(group_run.discarded_segments))
+        discarded = np.isin(periods, list(group_run.discarded_periods))
         warmup = ~discarded & (periods == WARMUP)
         cooldown = ~discarded & (periods == group_run.cooldown_number)
         totals.warmup += tally(records[warmup])

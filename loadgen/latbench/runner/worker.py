@@ -22,7 +22,7 @@ from latbench.plan.commands import (
     WorkerConfig,
 )
 from latbench.runner import new_environment
-from latbench.runner.connectivity import blocked_hop
+from latbench.runner.connectivity import connectivity_fault
 from latbench.runner.sender import Sender
 
 COMMAND_MESSAGE = "order"
@@ -55,7 +55,7 @@ class LoadUser(User):
                 self._worker_config = worker_config
                 gc.freeze()  # what lives this long needs no tracing, and a collection would stall the loop
             case CheckConnectivity() as check:
-                blocked = blocked_hop(check, f"the worker on {socket.gethostname()}")
+                blocked = connectivity_fault(check, f"the worker on {socket.gethostname()}")
                 self._report(Batch(errors=[(0, blocked.reason, 1, str(blocked))] if blocked else []))
             case UpdateTarget(client_config):
                 self._client_config = client_config

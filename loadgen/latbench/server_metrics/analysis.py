@@ -96,7 +96,7 @@ def with_other_requests_of(old: ServerFigures | None, new: ServerFigures) -> Ser
     return new.model_copy(update={"other_requests": old.other_requests})
 
 
-def attach_server_figures(target: TargetResult, series: TargetSeries, source: Source) -> TargetResult:
+def with_server_figures(target: TargetResult, series: TargetSeries, source: Source) -> TargetResult:
     """The target with the server's figures for each stage and for the whole run."""
 
     def chosen(old: ServerFigures | None, new: ServerFigures) -> ServerFigures:

@@ -55,7 +55,7 @@ class _Reader:
             start += MAX_QUERY_RANGE_S
 
 
-def caught_up(target: TargetResult, settings: PrometheusSettings, namespace: str, pods: Collection[str]) -> bool:
+def has_caught_up(target: TargetResult, settings: PrometheusSettings, namespace: str, pods: Collection[str]) -> bool:
     """False while a scrape from after the run's end is still due. It never sleeps or raises: ask again later."""
     now = time.time()
     if target.ended is None or len(pods) > MAX_PODS:
@@ -77,7 +77,7 @@ def caught_up(target: TargetResult, settings: PrometheusSettings, namespace: str
     return True
 
 
-def add_prometheus(
+def with_prometheus_figures(
     target: TargetResult, settings: PrometheusSettings, namespace: str, pods: Collection[str]
 ) -> TargetResult:
     """`pods` names every pod that served during the run. It blocks for its queries, and never raises."""

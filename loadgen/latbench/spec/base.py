@@ -112,7 +112,7 @@ _NUMBER_AND_UNIT = "([0-9]+(?:[.][0-9]+)?)(ms|s|m|h)"
 _SECONDS_PER_UNIT = {"ms": 0.001, "s": 1.0, "m": 60.0, "h": 3600.0}
 _DURATION = f"({_NUMBER_AND_UNIT})+"
 _MAX_DURATION_CHARACTERS = 24
-LONGEST_S = 24 * 3600
+MAX_DURATION_S = 24 * 3600
 
 
 class Duration(str):
@@ -129,7 +129,7 @@ class Duration(str):
     @classmethod
     def _is_valid(cls, value: object) -> bool:
         start = str(value)[: _MAX_DURATION_CHARACTERS + 1]  # Matching a long text would be slow.
-        return bool(re.fullmatch(_DURATION, start)) and cls(value).seconds <= LONGEST_S
+        return bool(re.fullmatch(_DURATION, start)) and cls(value).seconds <= MAX_DURATION_S
 
     @classmethod
     def __get_pydantic_core_schema__(cls, _type: Any, _handler: GetCoreSchemaHandler) -> core_schema.CoreSchema:

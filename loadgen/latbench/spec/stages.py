@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator
 
-from latbench.spec.base import LONGEST_S
+from latbench.spec.base import MAX_DURATION_S
 from latbench.spec.load import MAX_REQUESTS, Load, Stage
 from latbench.spec.workload import Shape, Workload
 
@@ -96,7 +96,7 @@ def limit_violations(stages: list[Stage], warmup_s: float, workload: Workload) -
     """
     for stage in stages:
         seconds = length_s(stage) or 0
-        if seconds > LONGEST_S:
+        if seconds > MAX_DURATION_S:
             yield f"stage {stage.name} would take {seconds / 3600:,.1f}h; the limit is 24h, so shorten it"
     limit = f"the limit is {MAX_REQUESTS:,}, counting every turn"
     while stages:

@@ -9,7 +9,7 @@ from latbench.reasons import ProblemKind
 from latbench.spec.archive import Archive
 from latbench.spec.benchmark import BenchmarkSpec
 from latbench_operator.benchmark.children import create_child
-from latbench_operator.benchmark.status import ended, under_way, with_figures
+from latbench_operator.benchmark.status import finished_status, unfinished_status, with_figures
 from latbench_operator.events import conditions, emit_event
 from latbench_operator.manifests.archive_access import archive_location
 from latbench_operator.manifests.load_pods import MAX_ARCHIVING_S, archiver
@@ -24,7 +24,9 @@ _POLL_S = 2
 
 def start_archiving(benchmark: Object, archive: Archive, status: BenchmarkStatus, now: datetime) -> BenchmarkStatus:
     archive_status = ArchiveStatus(location=archive_location(benchmark, archive), since=now)
-    return under_way(benchmark, status.model_copy(update={"archive": archive_status}), now, "archiving the result")
+    return unfinished_status(
+        benchmark, status.model_copy(update={"archive": archive_status}), now, "archiving the result"
+    )
 
 
 def _advance_upload(api: Api, wanted: Object, pods: list[Object], settings: Settings) -> Wait | Failure | None:
@@ -53,7 +55,7 @@ def continue_archiving(
     wanted = archiver(child_names, spec, settings, status.result_config_maps)
     obstacle = _advance_upload(api, wanted, child_names.own(pods, "archiver"), settings)
     if isinstance(obstacle, Wait) and (now - status.archive.since).total_seconds() < obstacle.timeout_s:
-        return under_way(benchmark, status, now, f"archiving the result: {obstacle.message}"), _POLL_S
+        return unfinished_status(benchmark, status, now, f"archiving the result: {obstacle.message}"), _POLL_S
 
     result = read_result(api, benchmark)
     assert result
@@ -70,6 +72,6 @@ def continue_archiving(
     is_archived = reason == EventReason.ARCHIVED
     event_reason = EventReason.ARCHIVED if is_archived else EventReason.ARCHIVE_FAILED
     emit_event(api, benchmark, event_reason, message, now, warning=not is_archived)
-    status = ended(benchmark, status, result.verdict, now)
+    status = finished_status(benchmark, status, result.verdict, now)
     status.conditions += conditions(benchmark, {"Archived": is_archived}, reason, message, now)
     return with_figures(status, result), 0

@@ -12,7 +12,7 @@ from latbench.verdict.build import build_result
 from latbench_operator.benchmark.archive import start_archiving
 from latbench_operator.benchmark.baseline import apply_gate
 from latbench_operator.benchmark.measurements import read_measurements
-from latbench_operator.benchmark.status import ended, failed_status, under_way, with_figures
+from latbench_operator.benchmark.status import failed_status, finished_status, unfinished_status, with_figures
 from latbench_operator.names import ChildNames, digest, name_of
 from latbench_operator.waits import Failure, Reason
 
@@ -63,7 +63,7 @@ def _retry_or_fail(
         first.reason, first.since = reason.value, now
     if (now - first.since).total_seconds() < reason.timeout_s:
         first.message = first.message or message[:500]
-        return under_way(benchmark, status, now, first.message), _RETRY_S
+        return unfinished_status(benchmark, status, now, first.message), _RETRY_S
     status = failed_status(benchmark, status, Failure(reason, message), now)
     if result:
         status = with_figures(status, result)
@@ -90,4 +90,4 @@ def finish(
         return _retry_or_fail(benchmark, status, result, f"cannot store the result: {error}", now)
     if spec.archive:
         return start_archiving(benchmark, spec.archive, status, now), 0
-    return with_figures(ended(benchmark, status, result.verdict, now), result), 0
+    return with_figures(finished_status(benchmark, status, result.verdict, now), result), 0

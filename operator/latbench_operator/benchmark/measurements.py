@@ -9,7 +9,7 @@ from latbench.kube.storage import pack_measurements, unpack_measurements
 from latbench.reasons import ProblemKind
 from latbench.result.run import Fault, Setup, TargetResult
 from latbench.result.stage import Problem
-from latbench.server_metrics.prometheus import add_prometheus
+from latbench.server_metrics.prometheus import with_prometheus_figures
 from latbench_operator.names import name_of
 from latbench_operator.observation import Observation
 from latbench_operator.pods.disruptions import mark_crash, mark_eviction, mark_server_exit
@@ -56,8 +56,8 @@ def _add_disruptions(observation: Observation, target: TargetResult) -> None:
             replica = with_crashes(replica, pods[replica.uid], observation.last_observed_at)
         if replica.downtime:
             mark_crash(target, name, replica.downtime)
-    if channel.surroundings and channel.surroundings.eviction:
-        mark_eviction(target, channel.surroundings.eviction)
+    if channel.target_state and channel.target_state.eviction:
+        mark_eviction(target, channel.target_state.eviction)
 
 
 def seal_measurements(api: Api, observation: Observation) -> None:
@@ -70,6 +70,6 @@ def seal_measurements(api: Api, observation: Observation) -> None:
     if target.stages:
         target.problems += _notes_on_unknowns(observation, target)
     if prometheus := observation.settings.prometheus:
-        measurements.target = add_prometheus(target, prometheus, namespace, list(observation.channel.seen))
+        measurements.target = with_prometheus_figures(target, prometheus, namespace, list(observation.channel.seen))
     seal = {"immutable": True, "metadata": {"resourceVersion": config_map["metadata"]["resourceVersion"]}}
     api.patch("ConfigMap", namespace, name_of(config_map), pack_measurements(measurements) | seal)

@@ -2,7 +2,7 @@
 
 from latbench.kube.api import Api, ApiError, Object
 from latbench.kube.channel import ControlChannel
-from latbench.server_metrics.prometheus import caught_up
+from latbench.server_metrics.prometheus import has_caught_up
 from latbench.spec.target import InCluster, Target
 from latbench_operator import locks
 from latbench_operator.benchmark.measurements import read_measurements
@@ -115,7 +115,7 @@ def _observe_measurements(api: Api, observation: Observation) -> None:
     observation.measurements = read_measurements(config_map, child_names.target)
     if observation.measurements and prometheus:
         target, pods = observation.measurements.target, list(observation.channel.seen)
-        observation.prometheus_is_behind = not caught_up(target, prometheus, child_names.namespace, pods)
+        observation.prometheus_is_behind = not has_caught_up(target, prometheus, child_names.namespace, pods)
 
 
 def observe(api: Api, observation: Observation) -> None:

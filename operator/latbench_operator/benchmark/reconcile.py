@@ -15,7 +15,7 @@ from latbench_operator.benchmark.archive import continue_archiving
 from latbench_operator.benchmark.baseline import check_baseline
 from latbench_operator.benchmark.children import clean_up
 from latbench_operator.benchmark.finish import finish
-from latbench_operator.benchmark.status import failed_status, under_way
+from latbench_operator.benchmark.status import failed_status, unfinished_status
 from latbench_operator.events import emit_event
 from latbench_operator.names import BENCHMARK, RELEASE, RUN, SERIES, ChildNames, annotation, created_at, label, name_of
 from latbench_operator.observation import Observation
@@ -66,13 +66,13 @@ def _next_status(
             admit(spec, settings.limits)
             check_baseline(api, benchmark)
             new_run.targets = [first_status(target.name, now) for target in spec.targets]
-            return under_way(benchmark, new_run, now), 0
+            return unfinished_status(benchmark, new_run, now), 0
     except BadInput as error:
         return failed_status(benchmark, new_run, Failure(Reason.INVALID_SPEC, str(error)), now), 0
 
     can_be_cancelled = not (status.cancelled_because or status.archive or listing_error)
     if can_be_cancelled and (cause := _cancel_cause(api, benchmark, status)):
-        return under_way(benchmark, status.model_copy(update={"cancelled_because": cause}), now), 0
+        return unfinished_status(benchmark, status.model_copy(update={"cancelled_because": cause}), now), 0
     spec = spec.model_copy(update={"cancel": bool(status.cancelled_because)})
 
     pods = [child for child in children if child["kind"] == "Pod"]
@@ -95,7 +95,7 @@ def _next_status(
             observation = Observation(names, spec, target, settings, now, before, status.targets, pods, config_maps)
             status.targets[index], target_requeue_s = advance(api, observation, listing_error)
             requeue_s = min(requeue_s, target_requeue_s)
-    return under_way(benchmark, status, now), requeue_s
+    return unfinished_status(benchmark, status, now), requeue_s
 
 
 def _write_status(api: Api, benchmark: Object, status: BenchmarkStatus, now: datetime) -> BenchmarkStatus:

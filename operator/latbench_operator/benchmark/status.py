@@ -178,7 +178,7 @@ def _benchmark_phase(status: BenchmarkStatus) -> str:
     return "Pending" if phases == {"Queued"} else status.phase
 
 
-def under_way(
+def unfinished_status(
     benchmark: Object, status: BenchmarkStatus, now: datetime, final_activity: str = "storing the result"
 ) -> BenchmarkStatus:
     """The status of a run that has not finished. `final_activity` is its message once all targets are Done."""
@@ -196,7 +196,7 @@ def under_way(
     return _within_size_limit(status.model_copy(update=changes))
 
 
-def ended(benchmark: Object, status: BenchmarkStatus, verdict: Verdict, now: datetime) -> BenchmarkStatus:
+def finished_status(benchmark: Object, status: BenchmarkStatus, verdict: Verdict, now: datetime) -> BenchmarkStatus:
     """The status of a run that has its verdict, without the result's figures."""
     message = "; ".join(verdict.reasons[:3]) or _PASSED_MESSAGES.get(verdict.reason, verdict.reason)
     if SIMULATED in verdict.notes:
@@ -226,4 +226,4 @@ def failed_status(benchmark: Object, status: BenchmarkStatus, failure: Failure, 
     """The status of a run that ends with no stored result."""
     reasons = failure.message.splitlines()
     verdict = Verdict(passed=False, valid=False, phase="Error", reason=failure.reason, reasons=reasons)
-    return ended(benchmark, status, verdict, now)
+    return finished_status(benchmark, status, verdict, now)

@@ -4,7 +4,7 @@ from pydantic import BaseModel
 
 from latbench import __version__
 from latbench.kube.api import Object
-from latbench.kube.apply import MUTABLE
+from latbench.kube.apply import MUTABLE_FIELDS
 from latbench.kube.status import BenchmarkStatus
 from latbench.latency import HEADLINE_METRICS, LATENCIES
 from latbench.spec.benchmark import GROUP, KIND, VERSION, BenchmarkSpec
@@ -77,7 +77,9 @@ def _benchmark() -> Object:
     spec["properties"]["run"][RULES] = [
         {"rule": "self >= oldSelf", "message": "run can only rise; leave it out of a manifest that you apply again"}
     ]
-    spec[RULES] = spec[RULES] + [_immutability_rule(field) for field in spec["properties"] if field not in MUTABLE]
+    spec[RULES] = spec[RULES] + [
+        _immutability_rule(field) for field in spec["properties"] if field not in MUTABLE_FIELDS
+    ]
     spec[RULES].append(PERCENTILE_VALIDATION)
     columns = [
         _column("Phase", ".status.phase"),

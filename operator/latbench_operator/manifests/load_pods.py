@@ -72,8 +72,8 @@ def run_config(spec: BenchmarkSpec, target: Target, settings: Settings) -> RunCo
         ca_file=ca_mount(target).location,
         data_file=data_mount(spec).location,
         managed=bool(target.managed),
-        most_rate=settings.limits.rate,
-        most_concurrency=settings.limits.concurrency,
+        max_rate=settings.limits.rate,
+        max_concurrency=settings.limits.concurrency,
     )
 
 

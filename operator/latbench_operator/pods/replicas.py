@@ -40,11 +40,11 @@ def with_crashes(replica: Replica, pod: Object, last_observed_at: float) -> Repl
         return replica
     downtime, exits = replica.downtime, _exit_count(pod)
     terminated = termination(pod) or termination(pod, "lastState")
-    if exits > replica.deaths and terminated:
+    if exits > replica.crashes and terminated:
         crashed_at = parse_time(terminated.get("finishedAt"))
         if downtime:
             start = downtime.start
-        elif crashed_at and exits == replica.deaths + 1:
+        elif crashed_at and exits == replica.crashes + 1:
             start = crashed_at.timestamp() + 1  # Kubernetes rounds down to the second.
         else:
             # The status keeps only the last crash. An earlier one may have come right after the last observation.
@@ -54,7 +54,7 @@ def with_crashes(replica: Replica, pod: Object, last_observed_at: float) -> Repl
     ready_at = true_since(pod, "Ready")
     if downtime and not downtime.end and ready_at and not termination(pod):
         downtime = downtime.model_copy(update={"end": max(ready_at.timestamp(), downtime.start)})
-    return Replica(uid=replica.uid, deaths=max(exits, replica.deaths), downtime=downtime)
+    return Replica(uid=replica.uid, crashes=max(exits, replica.crashes), downtime=downtime)
 
 
 def _urls(endpoint: Endpoint, ready_urls: list[str], previous_urls: list[str]) -> list[str]:
@@ -79,7 +79,7 @@ def follow_replicas(
     endpoint: Endpoint, wanted_replicas: int | None, channel: ControlChannel, last_observed_at: float
 ) -> ControlChannel:
     """The update that brings the channel, which describes the pods at `last_observed_at`, up to the present."""
-    before = channel.surroundings or TargetState(urls=[])
+    before = channel.target_state or TargetState(urls=[])
     pods = {pod["metadata"]["uid"]: pod for pod in sorted(endpoint.pods, key=name_of)}
     serving = [pod for pod in pods.values() if is_ready(pod) and not _is_leaving(pod)]
     counted = {name: replica for name, replica in channel.seen.items() if replica.uid}
@@ -96,7 +96,7 @@ def follow_replicas(
     for pod in serving:
         known = seen.get(name_of(pod), Replica())
         if not known.uid:
-            seen[name_of(pod)] = Replica(uid=pod["metadata"]["uid"], deaths=_exit_count(pod), downtime=known.downtime)
+            seen[name_of(pod)] = Replica(uid=pod["metadata"]["uid"], crashes=_exit_count(pod), downtime=known.downtime)
 
     evictions = []
     if not _is_scale_in(list(gone.values()), min(channel.replicas, len(counted)), wanted_replicas):
@@ -109,4 +109,4 @@ def follow_replicas(
         eviction=before.eviction or min(evictions, key=lambda eviction: eviction.after, default=None),
     )
     replicas = max(channel.replicas - len(gone), wanted_replicas or 0)
-    return ControlChannel(surroundings=state, seen=seen, replicas=replicas)
+    return ControlChannel(target_state=state, seen=seen, replicas=replicas)

@@ -9,7 +9,7 @@ from prometheus_client import CollectorRegistry, start_http_server
 from prometheus_client.core import GaugeMetricFamily
 
 from latbench import __version__
-from latbench.regression.findings import judge
+from latbench.regression.findings import findings_of
 from latbench.regression.history import History, RunRecord
 from latbench.regression.record import unresolved
 from latbench.spec.gate import Gate
@@ -57,7 +57,7 @@ def _figure_gauges(run: RunRecord, history: History, settings: Gate) -> Iterator
             elif figure in _METRIC_OF_FIGURE and value is not None:
                 yield Gauge(_METRIC_OF_FIGURE[figure], labels, value)
     earlier = History(runs=list(takewhile(lambda other: other is not run, history.runs)))
-    for finding in judge(run, earlier, settings):
+    for finding in findings_of(run, earlier, settings):
         if finding.change is not None:
             labels = {"target": finding.target, "stage": finding.stage, "figure": finding.figure}
             yield Gauge("change_ratio", labels, finding.change)
