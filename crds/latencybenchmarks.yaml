@@ -111,6 +111,9 @@ spec:
             - rule: has(self.demand) == has(oldSelf.demand) && (!has(self.demand) || self.demand == oldSelf.demand)
               message: only cancel and run can change; apply the new spec under a new name, or delete this one first
               fieldPath: .demand
+            - rule: has(self.currency) == has(oldSelf.currency) && (!has(self.currency) || self.currency == oldSelf.currency)
+              message: only cancel and run can change; apply the new spec under a new name, or delete this one first
+              fieldPath: .currency
             - rule: has(self.archive) == has(oldSelf.archive) && (!has(self.archive) || self.archive == oldSelf.archive)
               message: only cancel and run can change; apply the new spec under a new name, or delete this one first
               fieldPath: .archive
@@ -1281,6 +1284,11 @@ spec:
                     maximum: 0.9
                     minimum: 0
                     type: number
+              currency:
+                description: The currency of all prices, as a code such as USD or EUR. It labels costs, and nothing is converted.
+                maxLength: 3
+                pattern: ^[A-Z]{3}$
+                type: string
               archive:
                 description: A volume or an object store that also gets the result, the report and, on request, the records.
                 type: object

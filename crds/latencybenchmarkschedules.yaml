@@ -1270,6 +1270,12 @@ spec:
                         maximum: 0.9
                         minimum: 0
                         type: number
+                  currency:
+                    description: The currency of all prices, as a code such as USD or EUR. It labels costs, and nothing is
+                      converted.
+                    maxLength: 3
+                    pattern: ^[A-Z]{3}$
+                    type: string
                   archive:
                     description: A volume or an object store that also gets the result, the report and, on request, the records.
                     type: object

@@ -208,18 +208,18 @@ def abbreviations(run: RunView) -> str:
 
 
 def _cost_tile(run: RunView, target_view: TargetView) -> Iterator[Tile]:
-    standing = target_view.standing
+    standing, currency = target_view.standing, run.spec.currency or ""
     if standing and standing.monthly_cost is not None:
         cost = number(standing.monthly_cost)
         replicas = counted(standing.replicas, "replica") if standing.replicas else "billed by use"
         if standing.may_need_fewer_replicas:
-            yield Tile("Cost a month", f"≤ {cost}", "", f"at most {replicas}")
+            yield Tile("Cost a month", f"≤ {cost}", currency, f"at most {replicas}")
         else:
-            yield Tile("Cost a month", cost, "", replicas)
+            yield Tile("Cost a month", cost, currency, replicas)
     elif standing and standing.cost and standing.cost.per_million_output_tokens is not None:
         bound = "≤ " if run.cost_is_upper_bound(target_view) else ""
         cost = number(standing.cost.per_million_output_tokens)
-        yield Tile("Cost at capacity", bound + cost, "", "per million output tokens")
+        yield Tile("Cost at capacity", bound + cost, currency, "per million output tokens")
 
 
 def _objective_tile(stage: StageResult, view: ObjectiveView) -> Tile:

@@ -5,7 +5,7 @@ from typing import Literal, NotRequired, TypedDict
 
 from latbench.latency import LATENCIES, Metric
 from latbench.report.views import RunView, TargetStage, TargetView
-from latbench.result.formatting import describe_load, objective_views, outcome, percentile_name
+from latbench.result.formatting import cost_heading, describe_load, objective_views, outcome, percentile_name
 from latbench.result.stage import Latency, StageResult
 from latbench.spec.stages import expand_stages
 from latbench.verdict.headline import mean_in_flight
@@ -131,7 +131,8 @@ def load_charts(run: RunView) -> list[Chart]:
     ]
     if percentiles:
         metric, percentile = percentiles[0]
-        cost_chart = _latency_chart(run, metric, percentile, "Cost per million output tokens", cost)
+        x_label = cost_heading("Cost per million output tokens", run.spec.currency)
+        cost_chart = _latency_chart(run, metric, percentile, x_label, cost)
         cost_chart["title"] = "Cost against latency"
         cost_chart["limitLabelSide"] = "right"  # Latency is highest where cost is lowest, on the left.
         charts.append(cost_chart)

@@ -38,6 +38,8 @@ def _rows(result: Result) -> Iterator[dict[str, Any]]:
             if values := target["setup"].pop(field, None):
                 target["setup"][field] = " ".join(f"{name}={value}" for name, value in values.items())
         about = {key: target[key] for key in ("setup", "capacity", "error") if key in target}
+        if result.currency:
+            about["currency"] = result.currency
         if not target["stages"]:
             yield shared | about
         for stage in target["stages"]:

@@ -9,6 +9,7 @@ from latbench.regression.formatting import describe_outcome, finding_cells, labe
 from latbench.report.remarks import comparison_remarks, remark_lines, spelled_out, target_remarks, unranked_remarks
 from latbench.result.cost import Comparison
 from latbench.result.formatting import (
+    cost_heading,
     describe_successes,
     gated_outcome,
     number,
@@ -46,7 +47,7 @@ def _list(items: Iterable[str]) -> str:
     return "\n".join(f"- {_escaped(item)}" for item in items)
 
 
-def _stage_cells(stage: StageResult, outcome: str) -> dict[str, str]:
+def _stage_cells(stage: StageResult, outcome: str, currency: str | None) -> dict[str, str]:
     latencies = {}
     for metric in HEADLINE_METRICS:
         latencies[f"{LATENCIES[metric].label} p50 / p95 / p99 ms"] = percentiles(stage.latency(metric), " / ")
@@ -58,7 +59,9 @@ def _stage_cells(stage: StageResult, outcome: str) -> dict[str, str]:
         "Requests/s": number(stage.requests_per_second),
         "Output tokens/s": number(stage.output_tokens_per_second),
         "Goodput/s": number(stage.goodput_per_second),
-        "Cost per million output tokens": number(stage.cost.per_million_output_tokens if stage.cost else None),
+        cost_heading("Cost per million output tokens", currency): number(
+            stage.cost.per_million_output_tokens if stage.cost else None
+        ),
     }
 
 
@@ -70,7 +73,9 @@ def _target(result: Result, target: TargetResult) -> Iterator[str]:
     if setup.simulated:
         about.append("a simulation that describes no GPU")
     yield _escaped(", ".join(filter(None, about)))
-    yield _table([_stage_cells(stage, gated_outcome(result, target, stage)) for stage in target.stages])
+    yield _table(
+        [_stage_cells(stage, gated_outcome(result, target, stage), result.currency) for stage in target.stages]
+    )
     yield _table(
         [
             {

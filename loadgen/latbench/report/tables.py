@@ -8,6 +8,7 @@ from latbench.regression.formatting import finding_cells, label
 from latbench.report.charts import charted_percentiles, metrics_of, percentile_ms
 from latbench.report.views import RunView, TargetStage, TargetView
 from latbench.result.formatting import (
+    cost_heading,
     describe_load,
     describe_successes,
     describe_unmeasured,
@@ -63,6 +64,7 @@ def _bounded(sign: str, value: float | None) -> str:
 
 def ranking(run: RunView) -> Iterator[Row]:
     standings = [(target_view, target_view.standing) for target_view in run.target_views if target_view.standing]
+    currency = run.spec.currency
     highest_cost = max((standing.monthly_cost or 0 for _, standing in standings), default=0)
     for target_view, standing in standings:
         cost = standing.cost
@@ -74,13 +76,17 @@ def ranking(run: RunView) -> Iterator[Row]:
         yield {
             "Target": _target_cell(run, target_view),
             "Rank": Cell(str(standing.rank or "none"), css_class="pill good" if wins else "pill"),
-            "Cost a month": Cell(
+            cost_heading("Cost a month", currency): Cell(
                 _bounded(fleet_bound, monthly), "", f"c{target_view.colour}", monthly / highest_cost if monthly else 0
             ),
             "Replicas needed": _bounded(fleet_bound, standing.replicas),
             "Capacity, requests/s": _bounded(capacity_bound, standing.capacity_per_second),
-            "Cost per million output tokens": _bounded(cost_bound, cost.per_million_output_tokens if cost else None),
-            "Cost per 1,000 requests": _bounded(cost_bound, cost.per_thousand_requests if cost else None),
+            cost_heading("Cost per million output tokens", currency): _bounded(
+                cost_bound, cost.per_million_output_tokens if cost else None
+            ),
+            cost_heading("Cost per 1,000 requests", currency): _bounded(
+                cost_bound, cost.per_thousand_requests if cost else None
+            ),
             "Cheaper than the hosted API from, requests/s": number(standing.break_even_per_second),
         }
 
@@ -123,7 +129,9 @@ def stages(run: RunView, target_stages: list[TargetStage], with_target: bool) ->
             "Goodput/s": number(stage.goodput_per_second) if any(stage.goals()) else "",
             "Output tokens/s": number(stage.output_tokens_per_second),
             "Succeeded": Cell(f"{requests.succeeded:,}", total, "bad miss" if too_many_failed else ""),
-            "Cost per million output tokens": number(stage.cost.per_million_output_tokens if stage.cost else None),
+            cost_heading("Cost per million output tokens", run.spec.currency): number(
+                stage.cost.per_million_output_tokens if stage.cost else None
+            ),
         }
 
 

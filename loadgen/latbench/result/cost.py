@@ -60,6 +60,8 @@ class Comparison(Data):
     """The targets that might be the best, but could not be measured or compared. With any, there is no winner."""
     basis: Basis
     """What is ranked: the cost of the expected rate, the cost per request at capacity or, with no prices, capacity."""
+    currency: Text | None = None
+    """Of all costs, from the spec."""
     simulated: bool = False
     rate: Figure | None = None
     """The expected rate, from `demand.rate`."""

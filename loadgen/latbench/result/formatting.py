@@ -22,6 +22,16 @@ def number(value: float | None, digits: int = 3) -> str:
     return f"{rounded:,f}"  # Unlike a float, a Decimal prints a small number in full and adds no zeros.
 
 
+def money(amount: float, currency: str | None) -> str:
+    """Such as: 1,460 USD."""
+    return f"{number(amount)} {currency}" if currency else number(amount)
+
+
+def cost_heading(heading: str, currency: str | None) -> str:
+    """For a column or an axis of costs."""
+    return f"{heading}, {currency}" if currency else heading
+
+
 def counted(count: int, noun: str) -> str:
     """Such as: 1 stage, or 3 stages."""
     return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"

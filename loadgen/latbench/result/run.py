@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, model_validator
 
 from latbench.redaction import literal_secrets, masked, masked_spec, without_secrets
-from latbench.result.base import Data, Figure, Text
+from latbench.result.base import Data, Figure, Text, clip
 from latbench.result.capacity import Capacity
 from latbench.result.cost import Comparison
 from latbench.result.regression import Regression
@@ -193,6 +193,10 @@ class Result(Data):
     """The comparison with a baseline, where there is one."""
     spec: dict[str, Any]
     """The spec that was run."""
+
+    @property
+    def currency(self) -> str | None:
+        return clip(str(self.spec.get("currency") or "")) or None
 
     @model_validator(mode="after")
     def _mask_secrets(self) -> Self:

@@ -56,6 +56,8 @@ class BenchmarkSpec(Model):
     """In a cluster, how many targets may run at once. Default: all that use different servers and fit the cluster."""
     demand: Demand | None = None
     """The traffic that you expect. Targets with a price are sized and ranked for it."""
+    currency: Annotated[str, Field(max_length=3, pattern="^[A-Z]{3}$")] | None = None
+    """The currency of all prices, as a code such as USD or EUR. It labels costs, and nothing is converted."""
     archive: Archive | None = None
     """A volume or an object store that also gets the result, the report and, on request, the records."""
     pod_template: FreeForm | None = None

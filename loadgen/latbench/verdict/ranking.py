@@ -58,6 +58,7 @@ def compare_targets(spec: BenchmarkSpec, targets: list[TargetResult], cancelled:
         tied=leaders if len(leaders) > 1 else None,
         undecided=undecided or None,
         basis=basis,
+        currency=spec.currency if priced else None,
         simulated=any(target.setup.simulated for target in targets),
         rate=demand.rate,
         headroom=demand.headroom,

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from latbench.result.cost import Basis, Comparison, Standing
-from latbench.result.formatting import counted, listed, number
+from latbench.result.formatting import counted, listed, money, number
 from latbench.result.run import TargetResult
 from latbench.spec.benchmark import BenchmarkSpec, Demand
 from latbench.verdict.candidates import Candidate, stages_with_other_workloads
@@ -77,15 +77,15 @@ def comparison_notes(spec: BenchmarkSpec, ranked: list[Candidate], basis: Basis,
         yield "no objectives are set, so the ranking allows any latency"
 
 
-def _figure(standing: Standing, basis: Basis, pays_rent: bool) -> str:
+def _figure(standing: Standing, comparison: Comparison, pays_rent: bool) -> str:
     """The figure that the target is ranked by."""
     if standing.monthly_cost is not None:
         bound = "at most " if standing.may_need_fewer_replicas else ""
         replicas = f" on {bound}{counted(standing.replicas, 'replica')}" if standing.replicas else ""
-        return f"{bound}{number(standing.monthly_cost)} a month{replicas}"
-    if basis == "CostAtCapacity" and standing.cost:
+        return f"{bound}{money(standing.monthly_cost, comparison.currency)} a month{replicas}"
+    if comparison.basis == "CostAtCapacity" and standing.cost:
         bound = "at most " if standing.lower_bound and pays_rent else ""
-        return f"{bound}{number(standing.cost.per_thousand_requests or 0)} per 1,000 requests"
+        return f"{bound}{money(standing.cost.per_thousand_requests or 0, comparison.currency)} per 1,000 requests"
     bound = "at least " if standing.lower_bound else ""
     return f"{bound}{number(standing.capacity_per_second)} requests/s"
 
@@ -127,8 +127,7 @@ def conclusion(spec: BenchmarkSpec, targets: list[TargetResult], comparison: Com
         quoted = ranked[:2]
     verb = "serves" if comparison.basis == "Capacity" else "costs"
     evidence = " ".join(
-        f"{standing.name} {verb} {_figure(standing, comparison.basis, standing.name in renters)}."
-        for standing in quoted
+        f"{standing.name} {verb} {_figure(standing, comparison, standing.name in renters)}." for standing in quoted
     )
     if comparison.undecided:
         no_winner = f"There is no winner, as {listed(comparison.undecided)} could not be measured in full and compared."
