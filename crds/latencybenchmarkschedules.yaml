@@ -120,9 +120,9 @@ spec:
                       - name
                       type: object
                       x-kubernetes-validations:
-                      - message: 'set exactly one of: service, deployment, url, vllm'
+                      - message: 'set exactly one of: service, deployment, url, vllm, sglang'
                         rule: '(has(self.service) ? 1 : 0) + (has(self.deployment) ? 1 : 0) + (has(self.url) ? 1 : 0) + (has(self.vllm)
-                          ? 1 : 0) == 1'
+                          ? 1 : 0) + (has(self.sglang) ? 1 : 0) == 1'
                       - message: podSelector goes only with url
                         rule: '!has(self.podSelector) || has(self.url)'
                       properties:
@@ -182,7 +182,8 @@ spec:
                           pattern: ^https?://[!-~]+$
                           type: string
                         vllm:
-                          description: A vLLM server that the operator starts, measures and removes. In a cluster only.
+                          description: 'A vLLM server that the operator starts, measures and removes. In a cluster only. Image:
+                            vllm/vllm-openai:v0.36.0.'
                           type: object
                           x-kubernetes-validations:
                           - message: 'set exactly one of: model, fromDeployment'
@@ -207,7 +208,8 @@ spec:
                               pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
                               type: string
                             image:
-                              description: 'The server''s image. Default: the Deployment''s, or else vllm/vllm-openai:v0.36.0.'
+                              description: 'The server''s image. Default: the Deployment''s, or else the engine''s, which
+                                the target''s field names.'
                               maxLength: 512
                               minLength: 1
                               type: string
@@ -229,7 +231,7 @@ spec:
                               minimum: 1
                               type: integer
                             args:
-                              description: More arguments for `vllm serve`, such as --quantization=fp8.
+                              description: More arguments for the engine's `serve` command, such as --quantization=fp8.
                               maxItems: 64
                               type: array
                               items:
@@ -293,7 +295,140 @@ spec:
                                 x-kubernetes-preserve-unknown-fields: true
                             podTemplate:
                               description: A partial pod template that is merged into the server's pods. The container is
-                                named vllm.
+                                named vllm or sglang.
+                              type: object
+                              x-kubernetes-preserve-unknown-fields: true
+                            schedulingTimeout:
+                              description: 'How long to wait for a node, as when a pool scales up from zero. Waiting for another
+                                target does not count. Default: 15m.'
+                              maxLength: 24
+                              type: string
+                              x-kubernetes-validations:
+                              - message: write a duration with its unit, such as 300ms, 30s or 1m30s, of at most 24h
+                                rule: self.matches('^(([0-9]+(?:[.][0-9]+)?)(ms|s|m|h))+$') && duration(self) <= duration('24h')
+                            startupTimeout:
+                              description: 'How long pulling the image may take. Loading the model may then take as long again.
+                                Default: 30m.'
+                              maxLength: 24
+                              type: string
+                              x-kubernetes-validations:
+                              - message: write a duration with its unit, such as 300ms, 30s or 1m30s, of at most 24h
+                                rule: self.matches('^(([0-9]+(?:[.][0-9]+)?)(ms|s|m|h))+$') && duration(self) <= duration('24h')
+                        sglang:
+                          description: 'An SGLang server that the operator starts, measures and removes. In a cluster only.
+                            Image: lmsysorg/sglang:v1.0.1.'
+                          type: object
+                          x-kubernetes-validations:
+                          - message: 'set exactly one of: model, fromDeployment'
+                            rule: '(has(self.model) ? 1 : 0) + (has(self.fromDeployment) ? 1 : 0) == 1'
+                          - message: schedulingTimeout must be longer than 0s
+                            rule: '!has(self.schedulingTimeout) || !self.schedulingTimeout.matches(''^(([0-9]+(?:[.][0-9]+)?)(ms|s|m|h))+$'')
+                              || duration(self.schedulingTimeout) > duration(''0s'')'
+                          - message: startupTimeout must be longer than 0s
+                            rule: '!has(self.startupTimeout) || !self.startupTimeout.matches(''^(([0-9]+(?:[.][0-9]+)?)(ms|s|m|h))+$'')
+                              || duration(self.startupTimeout) > duration(''0s'')'
+                          properties:
+                            model:
+                              description: 'The model to serve: a Hugging Face name, or a path in the pod.'
+                              maxLength: 256
+                              minLength: 1
+                              pattern: ^[^-]
+                              type: string
+                            fromDeployment:
+                              description: A Deployment whose current pod template is copied for each run, without its labels.
+                                The other fields change the copy.
+                              maxLength: 253
+                              pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
+                              type: string
+                            image:
+                              description: 'The server''s image. Default: the Deployment''s, or else the engine''s, which
+                                the target''s field names.'
+                              maxLength: 512
+                              minLength: 1
+                              type: string
+                            gpus:
+                              description: 'GPUs for each replica. It also sets the tensor parallel size, unless args set
+                                a parallel size. Default: 1.'
+                              maximum: 64
+                              minimum: 1
+                              type: integer
+                            gpuResource:
+                              description: 'The extended resource that gpus counts, such as amd.com/gpu or a MIG profile.
+                                Default: nvidia.com/gpu.'
+                              maxLength: 253
+                              pattern: ^[-a-z0-9.]+/[-A-Za-z0-9_.]+$
+                              type: string
+                            replicas:
+                              description: 'How many servers share the load. Default: 1.'
+                              maximum: 32
+                              minimum: 1
+                              type: integer
+                            args:
+                              description: More arguments for the engine's `serve` command, such as --quantization=fp8.
+                              maxItems: 64
+                              type: array
+                              items:
+                                maxLength: 4096
+                                type: string
+                            env:
+                              description: Environment variables, written as in a container.
+                              maxItems: 64
+                              type: array
+                              items:
+                                type: object
+                                x-kubernetes-preserve-unknown-fields: true
+                            huggingFaceToken:
+                              description: The token for a gated or private model.
+                              required:
+                              - secretKeyRef
+                              type: object
+                              properties:
+                                secretKeyRef:
+                                  description: The Secret that holds it.
+                                  required:
+                                  - name
+                                  - key
+                                  type: object
+                                  properties:
+                                    name:
+                                      description: The object's name.
+                                      maxLength: 253
+                                      pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
+                                      type: string
+                                    key:
+                                      description: The key within the object.
+                                      maxLength: 253
+                                      pattern: ^[-._a-zA-Z0-9]+$
+                                      type: string
+                            modelCache:
+                              description: 'Where models are cached. Default: the pod''s own disk, so each run downloads the
+                                model.'
+                              required:
+                              - claimName
+                              type: object
+                              properties:
+                                claimName:
+                                  description: A PersistentVolumeClaim. Servers on several nodes need one that is ReadWriteMany.
+                                  maxLength: 253
+                                  pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
+                                  type: string
+                            nodeSelector:
+                              description: Labels of the GPU nodes to run on. They replace the Deployment's selector and node
+                                affinity.
+                              maxProperties: 16
+                              type: object
+                              additionalProperties:
+                                type: string
+                            tolerations:
+                              description: Tolerations, written as in a pod. The taint named after gpuResource is always tolerated.
+                              maxItems: 16
+                              type: array
+                              items:
+                                type: object
+                                x-kubernetes-preserve-unknown-fields: true
+                            podTemplate:
+                              description: A partial pod template that is merged into the server's pods. The container is
+                                named vllm or sglang.
                               type: object
                               x-kubernetes-preserve-unknown-fields: true
                             schedulingTimeout:

@@ -27,7 +27,8 @@ class Metrics:
 class Launch:
     """How the operator starts an engine as a managed server."""
 
-    container: str
+    name: str
+    """The target's field for this engine, and the name of the server's container."""
     image: str
     command: tuple[str, ...]
     """The model is the command's first argument."""
@@ -38,6 +39,20 @@ class Launch:
     """The spellings of the flag for each kind of parallelism. The first is the one that latbench writes."""
     config_flag: str
     """The flag that names a file of further settings."""
+    args: tuple[str, ...] = ()
+    """What follows the model, so that the server listens on port 8000 of every address and exposes its metrics."""
+    probe_env: Mapping[str, str] = field(default_factory=dict)
+    """The variables that keep a request to `health_path` from putting load on the server."""
+    data_within_tensor_flag: str | None = None
+    """The flag with which the data parallel groups divide the tensor parallel GPUs, and take none of their own."""
+
+    @property
+    def container(self) -> str:
+        return self.name
+
+    @property
+    def tensor_parallel_flag(self) -> str:
+        return self.parallel_flags["tensor"][0]
 
 
 @dataclass(frozen=True)
@@ -79,7 +94,7 @@ def _vllm_batch_defaults(memory_gib: float, gpu_product: str) -> dict[str, int]:
 
 
 VLLM_LAUNCH = Launch(
-    container="vllm",
+    name="vllm",
     image="vllm/vllm-openai:v0.36.0",
     command=("vllm", "serve"),
     module_prefix="vllm.entrypoints.",
@@ -154,6 +169,23 @@ LLAMA_CPP = Engine(
     ),
 )
 
+SGLANG_LAUNCH = Launch(
+    name="sglang",
+    image="lmsysorg/sglang:v1.0.1",
+    command=("sglang", "serve"),
+    module_prefix="sglang.launch_server",
+    health_path="/health",
+    parallel_flags={
+        "tensor": ("--tp-size", "--tensor-parallel-size", "--tp"),
+        "pipeline": ("--pp-size", "--pipeline-parallel-size", "--pp"),
+        "data": ("--dp-size", "--data-parallel-size", "--dp"),
+    },
+    config_flag="--config",
+    args=("--host=0.0.0.0", "--port=8000", "--enable-metrics"),
+    probe_env={"SGLANG_ENABLE_HEALTH_ENDPOINT_GENERATION": "false"},
+    data_within_tensor_flag="--enable-dp-attention",
+)
+
 SGLANG = Engine(
     name="SGLang",
     metrics=Metrics(
@@ -168,6 +200,7 @@ SGLANG = Engine(
         labels=frozenset({"model_name", "engine_type", "dp_rank", "tp_rank", "pp_rank", "moe_ep_rank", "is_streaming"}),
         enabling_flag="--enable-metrics",
     ),
+    launch=SGLANG_LAUNCH,
 )
 
 TGI = Engine(
@@ -187,6 +220,9 @@ TGI = Engine(
 SIMULATOR = Engine(name="simulator", owned_by=("latbench-simulator",), stream_options=VLLM.stream_options)
 
 ENGINES = (VLLM, LLAMA_CPP, SGLANG, TGI, SIMULATOR)
+
+LAUNCHES = {engine.launch.name: engine.launch for engine in ENGINES if engine.launch}
+"""The engines that the operator can start, by the target's field for each."""
 
 UNIDENTIFIED = Engine(name="unidentified")
 """What latbench assumes of a server that no row's `owned_by` identifies. Results store no name for it."""

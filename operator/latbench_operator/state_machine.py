@@ -20,7 +20,7 @@ from latbench.kube.channel import ControlChannel
 from latbench.kube.status import TargetPhase, TargetStatus
 from latbench.plan import sizing
 from latbench.result.run import Fault
-from latbench.spec.vllm import Vllm
+from latbench.spec.managed import ManagedServer
 from latbench_operator import locks
 from latbench_operator.caps import over_other_cap
 from latbench_operator.manifests import load_pods
@@ -130,7 +130,7 @@ def _await_shared_server(observation: Observation) -> Decision | None:
     return _acquire_lock(observation, _shared_resources(observation), "uses the same server")
 
 
-def _start_servers(observation: Observation, server: Vllm) -> Decision | None:
+def _start_servers(observation: Observation, server: ManagedServer) -> Decision | None:
     pods = observation.own_pods("server")
     if 0 < len(pods) < server.replicas and not observation.own_locks:
         # All had a node once. The rest would now hold their GPUs while the target waits at the back of the queue.
@@ -148,7 +148,7 @@ def _start_servers(observation: Observation, server: Vllm) -> Decision | None:
     return None
 
 
-def _create_servers(observation: Observation, server: Vllm) -> Decision:
+def _create_servers(observation: Observation, server: ManagedServer) -> Decision:
     child_names = observation.child_names
     if server.from_deployment and not observation.deployment:
         return Decision("Preparing", not_found("Deployment", child_names.namespace, server.from_deployment))

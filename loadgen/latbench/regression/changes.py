@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from latbench.engines import LAUNCHES
 from latbench.regression.conditions import digest
 from latbench.regression.history import History, RunRecord
 from latbench.result.regression import Change
@@ -15,7 +16,7 @@ _METHOD = "measurementMethod"
 _KNOWN_GROUPS = "knownGroups"
 # A digest of the fields of the spec that choose the server and its hardware.
 _SERVER_CHOICE = "serverChoice"
-_NOT_SERVER_CHOICE: Any = {"name": True, "price": True, "vllm": {"image", "args", "env"}}
+_NOT_SERVER_CHOICE: Any = {"name": True, "price": True, **{name: {"image", "args", "env"} for name in LAUNCHES}}
 
 
 def _shortened(value: str) -> str:

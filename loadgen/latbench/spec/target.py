@@ -5,9 +5,10 @@ from urllib.parse import urlsplit
 
 from pydantic import Field, ValidationInfo, field_validator, model_validator
 
+from latbench.engines import LAUNCHES
 from latbench.redaction import masked_prose, masked_value
 from latbench.spec.base import KeyRef, Model, Name, ObjectName, exactly_one, is_new, needs
-from latbench.spec.vllm import Vllm
+from latbench.spec.managed import ManagedServer, Sglang, Vllm, description_of
 from latbench.spec.workload import ExtraBody, ModelName
 
 Port = Annotated[int, Field(ge=1, le=65535)]
@@ -92,7 +93,7 @@ class Price(Model):
 class Target(Model):
     """A server with an OpenAI-compatible API."""
 
-    rules = (exactly_one("service", "deployment", "url", "vllm"), needs("pod_selector", "url"))
+    rules = (exactly_one("service", "deployment", "url", *LAUNCHES), needs("pod_selector", "url"))
     name: Name
     """The target's name in results."""
     service: InCluster | None = None
@@ -101,8 +102,8 @@ class Target(Model):
     """A Deployment. Requests go straight to its ready pods, and are spread evenly over them."""
     url: Annotated[str, Field(max_length=2048, pattern="^https?://[!-~]+$")] | None = None
     """A gateway, router or hosted API, with or without /v1. A path prefix and a query string are kept."""
-    vllm: Vllm | None = None
-    """A vLLM server that the operator starts, measures and removes. In a cluster only."""
+    vllm: Vllm | None = Field(default=None, description=description_of("A vLLM", Vllm.launch))
+    sglang: Sglang | None = Field(default=None, description=description_of("An SGLang", Sglang.launch))
     pod_selector: Annotated[dict[str, str], Field(min_length=1, max_length=16)] | None = None
     """Labels of the pods behind url. With them, latbench can read the server's own metrics."""
     model: ModelName | None = None
@@ -119,9 +120,9 @@ class Target(Model):
     """What the target costs."""
 
     @property
-    def managed(self) -> Vllm | None:
+    def managed(self) -> ManagedServer | None:
         """The server that the operator starts for this target, or None if the target is already running."""
-        return self.vllm
+        return next((server for name in LAUNCHES if (server := getattr(self, name))), None)
 
     @field_validator("url")
     @classmethod

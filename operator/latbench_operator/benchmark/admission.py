@@ -47,7 +47,7 @@ def _bad_templates(spec: BenchmarkSpec) -> Iterator[str]:
     templates = {"spec.podTemplate": spec.pod_template}
     for index, target in enumerate(spec.targets):
         if target.managed:
-            templates[f"spec.targets[{index}].vllm.podTemplate"] = target.managed.pod_template
+            templates[f"spec.targets[{index}].{target.managed.launch.name}.podTemplate"] = target.managed.pod_template
     for field, template in templates.items():
         if template and not _is_template(template):
             example = "{metadata: {...}, spec: {containers: [{name: ..., args: [TEXT]}]}}"

@@ -8,8 +8,8 @@ from pydantic import Field
 
 from latbench.spec.base import FreeForm, Model, Name
 from latbench.spec.benchmark import MAX_TARGETS, BenchmarkSpec
+from latbench.spec.managed import ManagedServer
 from latbench.spec.target import Price, Target
-from latbench.spec.vllm import Vllm
 from latbench_operator.generate.schema import referenced
 
 _ANNOTATIONS = {"title", "description", "default", "x-kubernetes-validations"}
@@ -17,7 +17,7 @@ _ANNOTATIONS = {"title", "description", "default", "x-kubernetes-validations"}
 _NUMBER_OR_TEXT = {"type": ["number", "string"], "pattern": r"^([0-9]+|[0-9]*\.[0-9]+)([eE][-+]?[0-9]+)?$"}
 
 
-class Pool(Vllm):
+class Pool(ManagedServer):
     price: Price | None = None
 
 
@@ -34,7 +34,7 @@ class PodMonitor(Model):
 
 class Values(BenchmarkSpec):
     model: str = ""
-    vllm: Vllm | None = None
+    vllm: ManagedServer | None = None
     pools: Annotated[dict[Name, Pool], Field(max_length=MAX_TARGETS)] = {}
     targets: list[Target] = []
     schedule: Schedule | None = None

@@ -5,7 +5,7 @@ import re
 from itertools import pairwise
 from string import Template
 
-from latbench.engines import VLLM_LAUNCH
+from latbench.engines import LAUNCHES
 from latbench.kube.api import Object
 from latbench_operator.pods.shell import inline_script, server_words
 from latbench_operator.pods.variables import command_words, expand, literal_values
@@ -14,6 +14,12 @@ Sizes = dict[str, int | None]
 """The size of each type of parallelism that is set. None is a size that only the running pod can know."""
 CONFIG_FILE = "file"
 """The key in Sizes that stands for whatever a configuration file sets."""
+_PARALLELISM_BY_FLAG = {
+    flag: parallelism
+    for launch in LAUNCHES.values()
+    for parallelism, spellings in launch.parallel_flags.items()
+    for flag in spellings
+}
 
 
 def sizes_in(words: list[str]) -> Sizes:
@@ -21,11 +27,12 @@ def sizes_in(words: list[str]) -> Sizes:
     parts = []
     for word in words:
         parts += word.split("=", 1) if word.startswith("-") else [word]
-    sizes: Sizes = {CONFIG_FILE: None} if VLLM_LAUNCH.config_flag in parts else {}
+    sizes: Sizes = {CONFIG_FILE: None} if any(launch.config_flag in parts for launch in LAUNCHES.values()) else {}
     for flag, value in pairwise(parts):
-        for parallelism, spellings in VLLM_LAUNCH.parallel_flags.items():
-            if flag.replace("_", "-") in spellings:
-                sizes[parallelism] = int(value) if re.fullmatch(r"[1-9]\d{0,5}", value) else None
+        if parallelism := _PARALLELISM_BY_FLAG.get(flag.replace("_", "-")):
+            sizes[parallelism] = int(value) if re.fullmatch(r"[1-9]\d{0,5}", value) else None
+    if any(launch.data_within_tensor_flag in parts for launch in LAUNCHES.values()):
+        sizes.pop("data", None)
     return sizes
 
 

@@ -9,7 +9,7 @@ from latbench.kube.gpus import GPU_PRODUCT_LABELS
 from latbench.redaction import masked
 from latbench.result.base import MAX_TEXT, clip
 from latbench.result.run import ColdStart, Setup
-from latbench.spec.vllm import Vllm
+from latbench.spec.managed import ManagedServer
 from latbench_operator.names import created_at, parse_time
 from latbench_operator.pods.parallel_sizes import gpus_per_model_copy, sizes_of
 from latbench_operator.pods.shell import effective_words
@@ -93,7 +93,7 @@ def _cold_start(pod: Object) -> ColdStart:
     )
 
 
-def setup_of(pods: list[Object], nodes: list[Object], managed: Vllm | None) -> Setup:
+def setup_of(pods: list[Object], nodes: list[Object], managed: ManagedServer | None) -> Setup:
     """`pods` are those that are ready as the load begins."""
     if not pods:
         return Setup()

@@ -5,7 +5,7 @@ import shlex
 from dataclasses import dataclass
 from pathlib import PurePosixPath
 
-from latbench.engines import VLLM_LAUNCH
+from latbench.engines import LAUNCHES
 
 ALL_ARGUMENTS = '"$@"'
 _SHELLS = {"sh", "bash", "ash", "dash", "ksh", "zsh"}
@@ -93,11 +93,11 @@ def inline_script(words: list[str]) -> InlineScript | None:
 def _starts_server(words: list[str]) -> bool:
     name, arguments = _program_name(words), _program(words)[1:]
     if name.startswith("python") and "-m" in arguments[:-1]:
-        return arguments[arguments.index("-m") + 1].startswith(VLLM_LAUNCH.module_prefix)
-    return (name, *arguments)[: len(VLLM_LAUNCH.command)] == VLLM_LAUNCH.command
+        return arguments[arguments.index("-m") + 1].startswith(tuple(one.module_prefix for one in LAUNCHES.values()))
+    return any((name, *arguments)[: len(launch.command)] == launch.command for launch in LAUNCHES.values())
 
 
-def with_arguments(words: list[str], added: list[str]) -> list[str] | None:
+def with_arguments(words: list[str], added: list[str], script_name: str = "server") -> list[str] | None:
     """The command line with `added` added to the server's arguments. None if they might not reach it."""
     if not (script := inline_script(words)):
         is_script_file = _program_name(words) in _SHELLS or _program_name(words).endswith(".sh")
@@ -107,12 +107,12 @@ def with_arguments(words: list[str], added: list[str]) -> list[str] | None:
     if not (last := script.last_command()):
         return None
     if ALL_ARGUMENTS in last.words:
-        return [*script.shell, script.text, script.name or VLLM_LAUNCH.container, *script.arguments, *added]
+        return [*script.shell, script.text, script.name or script_name, *script.arguments, *added]
     if script.reads_arguments or not _starts_server(last.words):
         return None
     # Passed as parameters and not pasted into the script, so that the shell never interprets them.
     text = f"{script.text[: last.end]} {ALL_ARGUMENTS}{script.text[last.end :]}"
-    return [*script.shell, text, VLLM_LAUNCH.container, *added]
+    return [*script.shell, text, script_name, *added]
 
 
 def effective_words(words: list[str]) -> list[str]:

@@ -3,7 +3,7 @@
 from datetime import datetime
 from typing import NamedTuple
 
-from latbench.engines import VLLM_LAUNCH
+from latbench.engines import LAUNCHES
 from latbench.kube.api import Object
 from latbench.kube.gpus import gpu_counts
 from latbench_operator.names import label, parse_time
@@ -27,7 +27,7 @@ def main_container(pod: Object) -> Object:
 
     def likelihood(container: Object) -> tuple[bool, bool, bool]:
         has_gpus = bool(gpu_limits(container))
-        has_known_name = container["name"] in (LATBENCH_CONTAINER, VLLM_LAUNCH.container)
+        has_known_name = container["name"] in (LATBENCH_CONTAINER, *LAUNCHES)
         return has_gpus, has_known_name, "proxy" not in container["name"]
 
     containers: list[Object] = pod["spec"]["containers"]

@@ -1,0 +1,80 @@
+"""The spec of a managed server, which is one that the operator starts, measures and removes."""
+
+from typing import Annotated, ClassVar
+
+from pydantic import ConfigDict, Field
+
+from latbench.engines import SGLANG_LAUNCH, VLLM_LAUNCH, Launch
+from latbench.spec.base import Duration, FreeForm, KeyRef, Model, ObjectName, exactly_one, positive
+from latbench.spec.workload import ModelName
+
+Argument = Annotated[str, Field(max_length=4096)]
+
+
+class TokenSource(Model):
+    """A token, which is kept outside the manifest."""
+
+    secret_key_ref: KeyRef
+    """The Secret that holds it."""
+
+
+class ModelCache(Model):
+    """A volume that keeps downloaded models between runs."""
+
+    claim_name: ObjectName
+    """A PersistentVolumeClaim. Servers on several nodes need one that is ReadWriteMany."""
+
+
+class ManagedServer(Model):
+    """A server that the operator starts, measures and removes. Every engine takes the same fields."""
+
+    launch: ClassVar[Launch]
+    rules = (exactly_one("model", "from_deployment"), positive("scheduling_timeout"), positive("startup_timeout"))
+    model: Annotated[ModelName, Field(pattern="^[^-]")] | None = None
+    """The model to serve: a Hugging Face name, or a path in the pod."""
+    from_deployment: ObjectName | None = None
+    """A Deployment whose current pod template is copied for each run, without its labels.
+
+    The other fields change the copy.
+    """
+    image: Annotated[str, Field(min_length=1, max_length=512)] | None = None
+    """The server's image. Default: the Deployment's, or else the engine's, which the target's field names."""
+    gpus: Annotated[int, Field(ge=1, le=64)] | None = None
+    """GPUs for each replica. It also sets the tensor parallel size, unless args set a parallel size. Default: 1."""
+    gpu_resource: Annotated[str, Field(max_length=253, pattern="^[-a-z0-9.]+/[-A-Za-z0-9_.]+$")] | None = None
+    """The extended resource that gpus counts, such as amd.com/gpu or a MIG profile. Default: nvidia.com/gpu."""
+    replicas: Annotated[int, Field(ge=1, le=32)] = 1
+    """How many servers share the load."""
+    args: Annotated[list[Argument], Field(max_length=64)] | None = None
+    """More arguments for the engine's `serve` command, such as --quantization=fp8."""
+    env: Annotated[list[FreeForm], Field(max_length=64)] | None = None
+    """Environment variables, written as in a container."""
+    hugging_face_token: TokenSource | None = None
+    """The token for a gated or private model."""
+    model_cache: ModelCache | None = None
+    """Where models are cached. Default: the pod's own disk, so each run downloads the model."""
+    node_selector: Annotated[dict[str, str], Field(max_length=16)] | None = None
+    """Labels of the GPU nodes to run on. They replace the Deployment's selector and node affinity."""
+    tolerations: Annotated[list[FreeForm], Field(max_length=16)] | None = None
+    """Tolerations, written as in a pod. The taint named after gpuResource is always tolerated."""
+    pod_template: FreeForm | None = None
+    """A partial pod template that is merged into the server's pods. The container is named vllm or sglang."""
+    scheduling_timeout: Duration = Duration("15m")
+    """How long to wait for a node, as when a pool scales up from zero. Waiting for another target does not count."""
+    startup_timeout: Duration = Duration("30m")
+    """How long pulling the image may take. Loading the model may then take as long again."""
+
+
+class Vllm(ManagedServer):
+    model_config = ConfigDict(title="ManagedServer")
+    launch = VLLM_LAUNCH
+
+
+class Sglang(ManagedServer):
+    model_config = ConfigDict(title="ManagedServer")
+    launch = SGLANG_LAUNCH
+
+
+def description_of(engine: str, launch: Launch) -> str:
+    """Describes the target's field for an engine."""
+    return f"{engine} server that the operator starts, measures and removes. In a cluster only. Image: {launch.image}."
