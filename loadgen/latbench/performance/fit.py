@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from latbench.performance.simulation import Floats, front_end_exits_s
 from latbench.performance.steps import DoesNotFit, Observation, Steps
@@ -17,7 +18,8 @@ _KNOTS = [0, 4, 8, 16, 32, 64, 96, 128, 160, 256, 320, 512, 768, 1024, 2048, 409
 _MERGED_STEPS = 8
 _SMOOTHING = 0.02
 _OUTLIER_SHARE = 0.5
-_MIN_BLOCKED_STEPS = 8
+_BETTER_FIT_SHARE = 0.75
+_MIN_BLOCKED_REQUESTS = 6
 _STEP_PERCENTILES = 32
 
 
@@ -26,6 +28,14 @@ class _Rows(NamedTuple):
 
     features: Floats
     seconds: Floats
+
+
+class _StepFit(NamedTuple):
+    step_time: StepTime
+    step_tokens: int
+    overhead_s: float
+    """What a request to an idle engine takes besides its prefill."""
+    unexplained_s: float
 
 
 def _step_token_limit(replicas: Sequence[Steps]) -> int:
@@ -152,16 +162,31 @@ def _curve(knots: list[int], slopes_s: Floats, base_s: float) -> Curve:
     return Curve(counts=knots, ms=(1e3 * (base_s + np.append(0, np.cumsum(slopes_s * np.diff(knots))))).tolist())
 
 
-def _front_end_s(observations: Sequence[Observation], overhead_s: float, step_time: StepTime) -> float:
+def _schedules_ahead(replicas: Sequence[Steps], step_tokens: int, overhead_s: float) -> bool:
+    """Such an engine never puts a request in the very next step. Others do so whenever they have room."""
+    steps_waited = []
+    for steps in replicas:
+        next_step = steps.end_s.searchsorted(steps.sent_s + overhead_s) + 1
+        was_decoding = steps.decoding[np.minimum(next_step - 1, len(steps.end_s) - 1)] > 0
+        fits_a_step = steps.new_tokens < step_tokens
+        steps_waited.append((steps.first_step - next_step)[was_decoding & fits_a_step])
+    waited = np.concatenate(steps_waited)
+    return bool((waited == 1).sum() > 2 * (waited == 0).sum())
+
+
+def _front_end_s(
+    observations: Sequence[Observation], overhead_s: float, step_time: StepTime, schedules_ahead: bool
+) -> float:
     """The most that the front end can spend on each request, one at a time, given how soon they were scheduled."""
     sent_and_deadlines_s = []
     for observation in observations:
         deadline_s = np.full(len(observation.replica_of), np.inf)
-        for steps in observation.replicas:
+        for steps in observation.timelines:
             curve = step_time.by_tokens
             prefill_s = np.interp(steps.prompt_tokens, curve.counts, curve.ms) / 1e3
             start_s = np.where(steps.decoding > 0, np.append(0, steps.end_s[:-1]), steps.end_s - prefill_s)
-            deadline_s[steps.request_index] = start_s[steps.first_step]
+            is_ahead = schedules_ahead & (steps.decoding[steps.first_step] > 0)
+            deadline_s[steps.request_index] = start_s[steps.first_step - is_ahead]
         sent_and_deadlines_s.append((observation.requests.sent_s, deadline_s))
 
     def late_share(service_s: float) -> float:
@@ -182,62 +207,79 @@ def _limits(
     observations: Sequence[Observation], step_tokens: int, front_end_s: float, delay_s: float
 ) -> tuple[int | None, int | None]:
     """The batch limit and the KV cache's size, where requests were seen to wait for them."""
-    batches, kv_levels, kv_needs = [np.zeros(0)], [np.zeros(0)], [np.zeros(0)]
-    highest_kv = 0.0
+    batches, kv_needs = [], []
+    highest_batch = highest_kv = 0.0
     for observation in observations:
-        ready_s = front_end_exits_s(observation.requests.sent_s, 1.05 * front_end_s) + 2 * delay_s
-        for steps in observation.replicas:
+        ready_s = front_end_exits_s(observation.requests.sent_s, 1.1 * front_end_s) + front_end_s + 2 * delay_s
+        for steps in observation.timelines:
+            batch = steps.decoding + steps.prompts
+            highest_batch = max(highest_batch, float(np.percentile(batch, 99)))
             highest_kv = max(highest_kv, float((steps.kv_tokens + steps.prompt_tokens).max()))
             place = np.arange(len(steps.end_s))
             waiting = np.minimum(steps.first_step.searchsorted(place, "right"), len(steps.first_step) - 1)
             # Some engines choose a batch one step ahead, so a request must have been ready two steps before.
             waited_steps = place - steps.end_s.searchsorted(ready_s[steps.request_index[waiting]])
-            needed_steps = np.ceil(steps.new_tokens[waiting] / np.maximum(step_tokens - steps.decoding, 1))
-            is_blocked = (waited_steps > 2) & (steps.first_step[waiting] - place > needed_steps) & (steps.prompts == 0)
-            batches.append(steps.decoding[is_blocked])
-            kv_levels.append(steps.kv_tokens[is_blocked])
-            kv_needs.append((steps.kv_tokens + steps.new_tokens[waiting])[is_blocked])
-    batch, kv_level, kv_need = (np.concatenate(each) for each in (batches, kv_levels, kv_needs))
-    if len(batch) < _MIN_BLOCKED_STEPS:
+            # With room in the batch and the cache, its prompt would have been done so many steps later.
+            prompt_tokens = steps.prompt_tokens + steps.new_tokens[waiting]
+            later_steps = np.floor(1.3 * prompt_tokens / np.maximum(step_tokens - steps.decoding, 1))
+            blocked = np.flatnonzero((waited_steps > 2) & (steps.first_step[waiting] - place > later_steps))
+            blocked = blocked[np.unique(waiting[blocked], return_index=True)[1]]  # one step for each request
+            batches.append(batch[blocked])
+            kv_needs.append((steps.kv_tokens + prompt_tokens)[blocked])
+    batch, kv_need = np.concatenate(batches), np.concatenate(kv_needs)
+    if len(batch) < _MIN_BLOCKED_REQUESTS:
         return None, None
-    largest = round(float(np.percentile(batch, 97)))
-    # A request that waited although the cache had room for it, as it had at another time, met the batch limit.
-    had_room = kv_need < 0.97 * highest_kv
-    is_full_batch = batch >= largest
-    max_sequences = largest if (is_full_batch & had_room).mean() > 0.02 or is_full_batch.mean() > 0.9 else None
-    is_short_of_cache = ~is_full_batch & ~had_room if max_sequences else ~had_room
-    if max_sequences is None and had_room.mean() > 0.5:
-        raise DoesNotFit("requests waited while neither the batch nor the KV cache was full")
-    has_cache_limit = is_short_of_cache.mean() > 0.05 and kv_level.any()
-    return max_sequences, math.ceil(highest_kv) if has_cache_limit else None
+    # A limit shows as many requests that waited at the same, highest level. Others waited for some other cause.
+    largest = round(float(np.percentile(batch, 80)))
+    is_full_batch = (batch >= 0.97 * largest) & (largest >= 0.9 * highest_batch)
+    is_usual_batch = abs(batch / np.median(batch) - 1) <= 0.03
+    if is_usual_batch.sum() >= max(5 * _MIN_BLOCKED_REQUESTS, 0.6 * len(batch)):
+        # Requests that were matched to the wrong replica can make some batches seem higher still.
+        largest, is_full_batch = round(float(np.median(batch))), batch >= 0.97 * np.median(batch)
+    is_full_cache = kv_need >= 0.93 * highest_kv
+
+    def is_common(is_at_limit: NDArray[np.bool_], min_share: float) -> bool:
+        return bool(is_at_limit.sum() >= max(_MIN_BLOCKED_REQUESTS, min_share * len(batch)))
+
+    has_batch_limit = is_common(is_full_batch & ~is_full_cache, 0.25) or is_common(is_full_batch, 0.9)
+    has_cache_limit = (
+        is_common(is_full_cache & ~is_full_batch, 0.1) if has_batch_limit else is_common(is_full_cache, 0.4)
+    )
+    return largest if has_batch_limit else None, math.ceil(highest_kv) if has_cache_limit else None
+
+
+def _replica_count(observations: Sequence[Observation]) -> int:
+    """A light load leaves replicas idle, and unmatched requests can look like one more. So larger probes decide."""
+    counts = [observation.replica_count for observation in observations]
+    return int(np.bincount(counts, weights=[len(observation.replica_of) for observation in observations]).argmax())
 
 
 def _routing(observations: Sequence[Observation], replicas: int) -> Literal["Even", "Random"]:
-    """Even, if requests went to replicas that were less busy than the average more often than chance explains."""
-    excesses = []
+    """Even, if requests took turns, or went to the least busy replica more often than by chance."""
+    excesses, repeats = [], [np.zeros(1, bool)]
     for observation in observations:
-        if len(observation.replicas) == replicas:
+        if observation.replica_count == replicas:
             sent_s, replica_of = observation.requests.sent_s, observation.replica_of
             own = [replica_of == replica for replica in range(replicas)]
             ended = [np.sort(observation.timings.last_s[each]).searchsorted(sent_s) for each in own]
             in_flight = np.array([np.cumsum(each) - each for each in own]) - ended
-            excesses.append(in_flight[replica_of, np.arange(len(sent_s))] - in_flight.mean(axis=0))
-    # Taking turns gives -(n - 1) / 2n, and a random choice gives 0.
-    return "Even" if np.concatenate(excesses).mean() <= -(replicas - 1) / (4 * replicas) else "Random"
+            is_least_busy = in_flight == in_flight.min(axis=0)
+            excesses.append(is_least_busy[replica_of, np.arange(len(sent_s))] - is_least_busy.mean(axis=0))
+            overlaps_previous = observation.timings.last_s[:-1] > observation.timings.first_s[1:]
+            repeats.append((replica_of[1:] == replica_of[:-1])[overlaps_previous])
+    # A random choice has no excess, and repeats the previous choice once in `replicas` times.
+    prefers_less_busy = np.concatenate(excesses).mean() > 0.15
+    takes_turns = np.concatenate(repeats).mean() < 0.6 / replicas
+    return "Even" if prefers_less_busy or takes_turns else "Random"
 
 
-def fit(observations: Sequence[Observation]) -> ServerModel:
-    """Raises DoesNotFit."""
-    replicas = [steps for observation in observations for steps in observation.replicas]
-    step_tokens = _step_token_limit(replicas)
-    most_tokens = max(float((steps.decoding + steps.prompt_tokens).max()) for steps in replicas)
+def _fit_steps(timelines: Sequence[Steps], step_tokens: int) -> _StepFit:
+    most_tokens = max(float((steps.decoding + steps.prompt_tokens).max()) for steps in timelines)
     token_knots = _knots(min(step_tokens, most_tokens))
-    sequence_knots = _knots(max(float(steps.decoding.max()) for steps in replicas))
-    parts = [_rows(steps, step_tokens, token_knots, sequence_knots) for steps in replicas]
+    sequence_knots = _knots(max(float(steps.decoding.max()) for steps in timelines))
+    parts = [_rows(steps, step_tokens, token_knots, sequence_knots) for steps in timelines]
     rows = _Rows(np.vstack([part.features for part in parts]), np.concatenate([part.seconds for part in parts]))
     costs_s, step_error = _regress(rows, (token_knots, sequence_knots))
-    if step_error > MAX_STEP_ERROR:
-        raise DoesNotFit(f"what a step holds explains its time only to {step_error:.0%}")
     base_s, prefill_s, context_s, attention_s, overhead_s = costs_s[:5].tolist()
     token_slopes_s, sequence_slopes_s = np.split(costs_s[5:], [len(token_knots) - 1])
     step_time = StepTime(
@@ -248,10 +290,27 @@ def fit(observations: Sequence[Observation]) -> ServerModel:
         attention_pair_ms=1e3 * attention_s,
         median_error=step_error,
     )
-    front_end_s = _front_end_s(observations, overhead_s, step_time)
+    return _StepFit(step_time, step_tokens, overhead_s, float(abs(rows.features @ costs_s - rows.seconds).sum()))
+
+
+def fit(observations: Sequence[Observation]) -> ServerModel:
+    """Raises DoesNotFit."""
+    replicas = [steps for observation in observations for steps in observation.timelines]
+    best = _fit_steps(replicas, _step_token_limit(replicas))
+    # A few mismatched requests can make the limit seem too high. The long steps that it splits then show that.
+    while best.step_tokens > MIN_STEP_TOKENS:
+        halved = _fit_steps(replicas, best.step_tokens // 2)
+        if halved.unexplained_s > _BETTER_FIT_SHARE * best.unexplained_s:
+            break
+        best = halved
+    step_time, step_tokens, overhead_s, _ = best
+    if step_time.median_error > MAX_STEP_ERROR:
+        raise DoesNotFit(f"what a step holds explains its time only to {step_time.median_error:.0%}")
+    schedules_ahead = _schedules_ahead(replicas, step_tokens, overhead_s)
+    front_end_s = _front_end_s(observations, overhead_s, step_time, schedules_ahead)
     delay_s = max(0, overhead_s - front_end_s)
     max_sequences, kv_tokens = _limits(observations, step_tokens, front_end_s, delay_s)
-    replica_count = len(max(observations, key=lambda each: len(each.replica_of)).replicas)
+    replica_count = _replica_count(observations)
     outputs = np.concatenate([each.requests.output_tokens for each in observations])
     decode_steps = np.concatenate([each.requests.decode_steps for each in observations])
     steps_per_token = decode_steps[outputs > 1] / (outputs[outputs > 1] - 1)
@@ -263,6 +322,7 @@ def fit(observations: Sequence[Observation]) -> ServerModel:
         max_step_tokens=step_tokens,
         max_sequences=max_sequences,
         kv_tokens=kv_tokens,
+        schedules_ahead=schedules_ahead,
         front_end_ms=1e3 * front_end_s,
         delay_ms=1e3 * delay_s,
         replicas=replica_count,

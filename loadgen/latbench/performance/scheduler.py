@@ -14,6 +14,8 @@ class Limits(NamedTuple):
     sequences: int
     step_tokens: int
     kv_tokens: float
+    steps_ahead: int
+    """1 if a batch is chosen while the step before it runs, and otherwise 0."""
 
 
 class StepCosts(NamedTuple):
@@ -48,13 +50,14 @@ def serve(
     endings = [(1 << 62, -1)]  # a heap, in which the entries of preempted requests stay behind
     admitted: list[int] = []
     preempted: list[int] = []
-    now_s = context = kv_used = 0.0
+    now_s = last_step_s = context = kv_used = 0.0
     step = decoding = next_request = prefill_left = prefill_done = 0
     prefilling = -1
     while decoding or prefilling >= 0 or len(preempted) or next_request < count:
         if not decoding and prefilling < 0 and not len(preempted):
             now_s = max(now_s, arrived_s[next_request])
-            context = kv_used = 0.0
+            last_step_s = context = kv_used = 0.0
+        chosen_s = now_s - limits.steps_ahead * last_step_s
 
         is_blocked = False
         while decoding > 1 and kv_used + decoding * tokens_per_step > limits.kv_tokens:
@@ -74,7 +77,7 @@ def serve(
         prefill_tokens, attention_pairs, earlier_admissions = 0, 0.0, len(admitted)
         while room > 0:
             if prefilling < 0:
-                has_arrival = next_request < count and arrived_s[next_request] <= now_s
+                has_arrival = next_request < count and arrived_s[next_request] <= chosen_s
                 if is_blocked or not (len(preempted) or has_arrival):
                     break
                 request = preempted[-1] if len(preempted) else next_request
@@ -106,15 +109,17 @@ def serve(
         growth = decoding * tokens_per_step
         steps = 1
         if prefill_tokens:
-            now_s += step_s + costs.prefill + costs.attention_pair * attention_pairs
+            last_step_s = step_s + costs.prefill + costs.attention_pair * attention_pairs
+            now_s += last_step_s
         else:
             # Each step is longer than the one before by the same amount, as the contexts grow.
             rise_s = costs.context_token * growth
             steps = min(endings[0][0] - step, max(1, int((limits.kv_tokens - kv_used) / growth)))
             if next_request < count and not is_blocked and room > 0:
-                wait_s, linear_s = arrived_s[next_request] - now_s, step_s - rise_s / 2
+                wait_s, linear_s = max(0.0, arrived_s[next_request] - now_s), step_s - rise_s / 2
                 until_arrival = 2 * wait_s / (linear_s + math.sqrt(linear_s**2 + 2 * rise_s * wait_s))
-                steps = min(steps, max(1, math.ceil(until_arrival)))
+                steps = min(steps, max(1, math.ceil(until_arrival) + limits.steps_ahead))
+            last_step_s = step_s + rise_s * (steps - 1)
             now_s += steps * step_s + rise_s * steps * (steps - 1) / 2
         step += steps
         kv_used += steps * growth

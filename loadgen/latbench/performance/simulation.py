@@ -12,6 +12,7 @@ from latbench.result.capacity import Curve, ServerModel
 Floats = NDArray[np.float64]
 Ints = NDArray[np.int64]
 MODELLED_METRICS: tuple[Metric, ...] = ("ttft", "tpot", "e2e")
+MAX_PERCENTILE = 99.9
 MAX_SEQUENCES = 4096
 """Stands in for a batch limit that no probe reached."""
 _UNLIMITED_KV_TOKENS = 1e15
@@ -79,7 +80,10 @@ def simulate(model: ServerModel, requests: Requests, replica_of: Ints | None = N
     elif replica_of is None:
         replica_of = np.arange(count) % model.replicas
     limits = scheduler.Limits(
-        model.max_sequences or MAX_SEQUENCES, model.max_step_tokens, float(model.kv_tokens or _UNLIMITED_KV_TOKENS)
+        sequences=model.max_sequences or MAX_SEQUENCES,
+        step_tokens=model.max_step_tokens,
+        kv_tokens=float(model.kv_tokens or _UNLIMITED_KV_TOKENS),
+        steps_ahead=int(model.schedules_ahead),
     )
     costs = scheduler.StepCosts(
         by_tokens=_table_s(step_time.by_tokens, limits.step_tokens, model.slowdown),

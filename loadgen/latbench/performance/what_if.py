@@ -7,13 +7,12 @@ from typing import NamedTuple
 
 from latbench.errors import BadInput
 from latbench.performance.prediction import Goal, LongRun
-from latbench.performance.simulation import MODELLED_METRICS
+from latbench.performance.simulation import MAX_PERCENTILE, MODELLED_METRICS
 from latbench.result.capacity import Capacity, ClassLengths, FittedModel
 from latbench.result.formatting import percentile_name
 from latbench.spec.objective import Objective
 
 MIN_LENGTH_FACTOR, MAX_LENGTH_FACTOR = 0.5, 3
-MAX_PERCENTILE = 99.9
 MAX_BATCH_FACTOR = 1.25
 """Times the largest batch that a probe reached."""
 _REQUESTS = 20_000

@@ -47,6 +47,8 @@ class ServerModel(Data):
     """The batch limit. Absent if no probe reached it."""
     kv_tokens: Annotated[int, Field(ge=1)] | None = None
     """The KV cache, without the room that shared prefixes take. Absent if no probe filled it."""
+    schedules_ahead: bool = False
+    """Whether a batch is chosen while the step before it runs, as with vLLM's asynchronous scheduling."""
     front_end_ms: NonNegative
     """The most that the front end can spend on each request, one at a time."""
     delay_ms: NonNegative
