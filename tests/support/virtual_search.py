@@ -29,7 +29,7 @@ def figures_ms(serve, arrived_s):
     return {metric: 1000 * values for metric, values in seconds.items()}
 
 
-def _arrivals_s(rng, count, rate):
+def poisson_arrivals_s(rng, count, rate):
     """Poisson with an exact count, as in a rate stage."""
     ends = np.cumsum(rng.exponential(size=count + 1))
     return ends[:-1] / ends[-1] * count / rate
@@ -41,7 +41,7 @@ def run_probe(probe, serve, objective, rng, abandon=True):
     warming = math.ceil(probe.level * probe.warmup_s) if by_rate else 0
     start_s, seconds = warming / probe.level, probe.requests / probe.level
     if by_rate:
-        parts = _arrivals_s(rng, warming, probe.level), start_s + _arrivals_s(rng, probe.requests, probe.level)
+        parts = poisson_arrivals_s(rng, warming, probe.level), start_s + poisson_arrivals_s(rng, probe.requests, probe.level)
         arrived_s = np.concatenate(parts)
     else:
         arrived_s = np.arange(probe.requests, dtype=float) * APART_S

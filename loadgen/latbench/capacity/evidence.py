@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Mapping
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -28,6 +28,8 @@ class Probe(NamedTuple):
     warmup_s: float
     longest: bool = False
     """Whether it is as long as the time limit lets a probe be, so that its verdict has to stand."""
+    purpose: Literal["Bisection", "Ramp", "Check"] = "Bisection"
+    """A Ramp probe is a burst that only gives a model its data. A Check is at the capacity that the model gives."""
 
 
 class Margin(NamedTuple):

@@ -4,11 +4,11 @@ import math
 from collections.abc import Sequence
 
 from latbench.capacity.bracket import distance
-from latbench.capacity.evidence import ProbeOutcome
+from latbench.capacity.evidence import Probe, ProbeOutcome
 from latbench.capacity.search import bracket_of
 from latbench.result.capacity import Capacity, Limit
 from latbench.result.formatting import rate_unit
-from latbench.spec.search import By, Search
+from latbench.spec.search import Search
 
 _LIMIT_MESSAGES: dict[Limit, str] = {
     "Server": "",
@@ -20,8 +20,9 @@ _LIMIT_MESSAGES: dict[Limit, str] = {
 }
 
 
-def stage_name(number: int, by: By, level: float) -> str:
-    return f"probe-{number}-{by.lower()}-{level:g}"
+def stage_name(number: int, probe: Probe) -> str:
+    prefix = "ramp" if probe.purpose == "Ramp" else "probe"
+    return f"{prefix}-{number}-{probe.by.lower()}-{probe.level:g}"
 
 
 def _share(uncertainty: float) -> float:
@@ -44,7 +45,7 @@ def capacity_of(search: Search, history: Sequence[ProbeOutcome], limit: Limit, h
     message = f"capacity is {'' if bracketed else 'at least '}{load(low)}" if low else "no capacity was established"
     if low:
         found.rate, found.concurrency = (low.probe.level, None) if by == "Rate" else (None, int(low.probe.level))
-        found.stage = stage_name(1 + [each is low for each in history].index(True), by, low.probe.level)
+        found.stage = stage_name(1 + [each is low for each in history].index(True), low.probe)
     if low and high and bracketed:
         gap = 0 if by == "Concurrency" and high.probe.level == low.probe.level + 1 else distance(low, high)
         found.tolerance = _share(max(bracket.uncertainty_below(low), gap + bracket.uncertainty_above(high)))

@@ -2,6 +2,8 @@
 
 import math
 from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -21,47 +23,70 @@ from latbench.capacity.evidence import (
     latency_margin,
     queue_margin,
 )
-from latbench.capacity.finding import capacity_of, stage_name
-from latbench.capacity.search import MAX_LEVEL, next_probe
+from latbench.capacity.finding import stage_name
+from latbench.capacity.guided import GuidedSearch
+from latbench.capacity.model_input import goals_of, named_objectives, observation_of, planned_lengths, why_not_covered
+from latbench.capacity.search import MAX_LEVEL
 from latbench.driver import RunConfig
 from latbench.latency import LATENCIES
+from latbench.performance.steps import DoesNotFit
 from latbench.plan.request_classes import all_classes, has_conversations
 from latbench.reasons import ProblemKind, VerdictReason
 from latbench.result.capacity import Capacity
-from latbench.result.formatting import percentile_name
 from latbench.result.stage import Problem, StageResult
 from latbench.spec.load import Stage
-from latbench.spec.objective import Objective
 from latbench.spec.search import Search
 from latbench.verdict.rules import stage_failures
 
+MAX_CHECK_OVERLOAD = 0.3
+"""The share by which a probe at the model's capacity may overload the server before it is abandoned."""
 RunStage = Callable[[Stage, float, Callable[[GroupRun, float], Problem | None]], tuple[GroupRun, StageResult]]
 """Runs a stage on a drained server. It is given the seconds of warm-up, and a check that may stop it early."""
 
 
-def find_capacity(search: Search, run_config: RunConfig, run: RunStage) -> Iterator[Capacity]:
-    """Before each probe, what stands if the search is interrupted there; and last, what it found."""
-    has_turns = has_conversations(run_config.spec)
+def find_capacity(
+    search: Search,
+    run_config: RunConfig,
+    run: RunStage,
+    compute: Callable[[Callable[[], Any]], Any] = lambda work: work(),
+    show_estimate: Callable[[float | None], None] = lambda rate: None,
+) -> Iterator[Capacity]:
+    """Before each probe, what stands if the search is interrupted there; and last, what it found.
+
+    `compute` is given the work that can take seconds. That is always between probes.
+    """
+    spec = run_config.spec
     search = search.model_copy(update={"max": min(search.max or MAX_LEVEL, _allowed_level(search, run_config))})
-    history: list[ProbeOutcome] = []
-    while isinstance(probe := next_probe(search, history), Probe):
-        yield capacity_of(search, history, "Interrupted", has_turns)
-        name = stage_name(len(history) + 1, probe.by, probe.level)
+    guided = GuidedSearch(search, goals_of(spec), why_not_covered(spec), has_conversations(spec))
+    while isinstance(probe := guided.next_probe(), Probe):
+        yield guided.capacity("Interrupted")
+        name = stage_name(len(guided.history) + 1, probe)
         stage = Stage.model_validate({"name": name, probe.by.lower(): probe.level, "requests": probe.requests})
-        left_s = search.time_limit.seconds - sum(outcome.load_s for outcome in history)
-        warmup_s = probe.warmup_s if history else min(run_config.spec.load.warmup.seconds, left_s / 4)
-        early_stop = _ProbeEarlyStop(left_s)
+        warmup_s = probe.warmup_s if guided.history else min(spec.load.warmup.seconds, guided.left_s / 4)
+        early_stop = _ProbeEarlyStop(probe, guided.left_s)
         group_run, result = run(stage, warmup_s, early_stop)
         load_s = early_stop.discarded_s + result.window.drained - group_run.origin
         if result.has_problem(ProblemKind.TIME_LIMIT):
-            found = capacity_of(search, history, "Budget", has_turns)
+            found = guided.capacity("Budget")
             yield found.model_copy(update={"probes": found.probes + 1, "load_seconds": found.load_seconds + load_s})
             return
-        history.append(_outcome(probe, group_run, result, load_s))
-        if (queue := history[-1].margins.get(QUEUE)) and queue.failed:
+        outcome = _outcome(probe, group_run, result, load_s)
+        if (queue := outcome.margins.get(QUEUE)) and queue.failed:
             message = f"the queue was growing: latency rose by {queue.excess * 1000:.3g} ms each second"
             result.problems.append(Problem.of(ProblemKind.QUEUE_GROWING, message))
-    yield capacity_of(search, history, probe, has_turns)
+        compute(partial(_learn, guided, outcome, group_run, result))
+        show_estimate(guided.estimated_rate)
+    yield compute(partial(guided.capacity, probe))
+
+
+def _learn(guided: GuidedSearch, outcome: ProbeOutcome, group_run: GroupRun, result: StageResult) -> None:
+    observation = planned = None
+    if guided.uses_model:
+        try:
+            observation, planned = observation_of(outcome, group_run, result), planned_lengths(group_run)
+        except DoesNotFit as error:
+            guided.give_up_model(str(error))
+    guided.add(outcome, observation, planned)
 
 
 def _allowed_level(search: Search, run_config: RunConfig) -> float:
@@ -77,10 +102,10 @@ def _allowed_level(search: Search, run_config: RunConfig) -> float:
 class _ProbeEarlyStop:
     """Watches every attempt at one probe."""
 
-    def __init__(self, left_s: float) -> None:
+    def __init__(self, probe: Probe, left_s: float) -> None:
         self.discarded_s = 0.0
         """The load time of the attempts before the latest."""
-        self._left_s, self._seen = left_s, 0
+        self._purpose, self._left_s, self._seen = probe.purpose, left_s, 0
         self._group_run: GroupRun | None = None
 
     def __call__(self, group_run: GroupRun, at_s: float) -> Problem | None:
@@ -91,14 +116,16 @@ class _ProbeEarlyStop:
         if self.discarded_s + at_s > 1.1 * self._left_s:  # A closed loop's length is only an estimate.
             return Problem.of(ProblemKind.TIME_LIMIT, "stopped at load.search.timeLimit")
         # Looking only after each 5% more requests keeps the work in proportion to the probe.
-        if group_run.record_store.count <= 1.05 * self._seen:
+        if self._purpose == "Ramp" or group_run.record_store.count <= 1.05 * self._seen:
             return None
         self._seen, records = group_run.record_store.count, _ended(group_run)
         objectives = [samples for _, samples in _samples(group_run, records)]
         planned = _turns(group_run) * (group_run.stages[0].requests or 0)
         # Over the first few requests, a burst of arrivals looks like an overload.
         queue = _queue(group_run, records) if len(records) > planned / 10 else None
-        if clearly_failed(planned, objectives, queue):
+        # A model needs the whole of a probe to replay it, also of one that fails.
+        is_needed = self._purpose == "Check" and not (queue and queue.excess > MAX_CHECK_OVERLOAD)
+        if not is_needed and clearly_failed(planned, objectives, queue):
             message = "the search abandoned this probe once it had clearly failed, and cut off its open requests"
             return Problem.of(ProblemKind.ABANDONED, message)
         return None
@@ -115,18 +142,8 @@ def _ended(group_run: GroupRun) -> Records:
     return np.take(records, np.argsort(records["start_s"]))
 
 
-def _objectives(group_run: GroupRun) -> Iterator[tuple[str, Objective, int | None]]:
-    """Each objective's name, and the class of requests that it is for."""
-    for goal in group_run.spec.objectives or []:
-        yield f"{percentile_name(goal.metric, goal.percentile, None)} within {goal.max}", goal, None
-    for class_index, request_class in enumerate(group_run.spec.workload.mix or []):
-        for goal in request_class.objectives or []:
-            name = percentile_name(goal.metric, goal.percentile, request_class.name)
-            yield f"{name} within {goal.max}", goal, class_index
-
-
 def _samples(group_run: GroupRun, records: Records) -> Iterator[tuple[str, ObjectiveSamples]]:
-    for name, goal, class_index in _objectives(group_run):
+    for name, goal, class_index in named_objectives(group_run.spec):
         if not LATENCIES[goal.metric].is_pooled:
             own = records if class_index is None else records[records["class_index"] == class_index]
             values_ms = latencies_ms(own, goal.metric)
@@ -143,7 +160,7 @@ def _queue(group_run: GroupRun, records: Records) -> Margin | None:
 
 def _gap_margins(group_run: GroupRun) -> Iterator[tuple[str, Margin]]:
     """Gaps between tokens are pooled, so they have no order by which to tell their noise."""
-    for name, goal, class_index in _objectives(group_run):
+    for name, goal, class_index in named_objectives(group_run.spec):
         if not LATENCIES[goal.metric].is_pooled:
             continue
         found_ms = group_run.record_store.gaps(1).sample_ms(class_index).percentile(goal.percentile)

@@ -16,7 +16,7 @@ _LATENCIES_MEASURED, _LATENCIES_WARMING, _SHARE_WARMING = 8, 3, 0.1
 _IDLE_IN_FLIGHT = 1 / 32
 _REQUESTS_TO_GIVE_UP = 100
 _MAX_WIDTH_AT_CLIENT_LIMIT = 0.2
-_FULL_PROBES_IN_TIME_LIMIT = 11
+FULL_PROBES_IN_TIME_LIMIT = 11
 MIN_WIDE_UNCERTAINTY = 0.2
 
 Choice = tuple[float, float]
@@ -24,7 +24,8 @@ Choice = tuple[float, float]
 
 
 def bracket_of(history: Sequence[ProbeOutcome], by: By) -> Bracket:
-    return Bracket([outcome for outcome in history if outcome.probe.by == by])
+    """The probes of a ramp are left out, as they are too short to reach a steady state."""
+    return Bracket([each for each in history if each.probe.by == by and each.probe.purpose != "Ramp"])
 
 
 def next_probe(search: Search, history: Sequence[ProbeOutcome]) -> Probe | Limit:
@@ -41,17 +42,18 @@ def next_probe(search: Search, history: Sequence[ProbeOutcome]) -> Probe | Limit
     if bracket.low and bracket.high:
         choice = _narrow(bracket, bracket.low, bracket.high, tolerance)
     elif bracket.low:
-        level = _level(by, 2 * bracket.low.probe.level, cap)
+        level = rounded_level(by, 2 * bracket.low.probe.level, cap)
         is_at_cap = level <= bracket.low.probe.level
         choice = (_confirm(bracket, bracket.low, tolerance) or "Cap") if is_at_cap else (level, 0)
     elif bracket.high:
         choice = _descend(bracket, bracket.high, _IDLE_IN_FLIGHT / latency_s if by == "Rate" else 1, tolerance)
     else:
-        choice = _level(by, 1 / latency_s, cap), 0
+        ramp_levels = [each.probe.level for each in history if each.probe.purpose == "Ramp" and each.passed]
+        choice = rounded_level(by, max(1 / latency_s, max(ramp_levels, default=0) / 2), cap), 0
     left_s = search.time_limit.seconds - sum(outcome.load_s for outcome in history)
-    longest_s = search.time_limit.seconds / _FULL_PROBES_IN_TIME_LIMIT
+    longest_s = search.time_limit.seconds / FULL_PROBES_IN_TIME_LIMIT
     if choice == "Server" and len(history) < MAX_STAGES and (lower_choice := _bound_from_below(bracket, tolerance)):
-        probe = _sized(by, lower_choice, latency_s, longest_s, left_s)
+        probe = sized_probe(by, lower_choice, latency_s, longest_s, left_s)
         return probe if isinstance(probe, Probe) and probe.longest else "Server"
     if isinstance(choice, str):
         return choice
@@ -60,10 +62,10 @@ def next_probe(search: Search, history: Sequence[ProbeOutcome]) -> Probe | Limit
     level, _ = choice
     if any(each.probe.by == by and each.probe.level == level and each.probe.longest for each in history):
         longest_s = math.inf  # It had too few samples for its percentile.
-    return _sized(by, choice, latency_s, longest_s, left_s)
+    return sized_probe(by, choice, latency_s, longest_s, left_s)
 
 
-def _level(by: By, load: float, cap: float = math.inf) -> float:
+def rounded_level(by: By, load: float, cap: float = math.inf) -> float:
     return min(float(f"{load:.3g}"), cap) if by == "Rate" else int(min(round(load), cap))
 
 
@@ -94,7 +96,7 @@ def _bound_from_below(bracket: Bracket, tolerance: float) -> Choice | None:
         each.probe.longest for each in bracket.passing[:-1] if tolerance / 2 < distance(each, low) < uncertainty / 2
     ):
         return None
-    level = _level(low.probe.by, low.probe.level / math.exp(max(tolerance, min(uncertainty, 1) / 4)))
+    level = rounded_level(low.probe.by, low.probe.level / math.exp(max(tolerance, min(uncertainty, 1) / 4)))
     is_new = level > 0 and all(each.probe.level != level or not each.probe.longest for each in bracket.passing)
     return (level, low.probe.requests) if is_new else None
 
@@ -102,7 +104,7 @@ def _bound_from_below(bracket: Bracket, tolerance: float) -> Choice | None:
 def _descend(bracket: Bracket, high: ProbeOutcome, lowest: float, tolerance: float) -> Choice | Limit:
     """While no load has passed."""
     if high.probe.level > lowest:
-        return _level(high.probe.by, high.probe.level / 2), 0
+        return rounded_level(high.probe.by, high.probe.level / 2), 0
     if not high.valid:
         return "Client"
     if not high.probe.longest and (
@@ -129,7 +131,7 @@ def _narrow(bracket: Bracket, low: ProbeOutcome, high: ProbeOutcome, tolerance: 
     if high.valid and is_much_longer and bracket.sampling_error(high) > 0:  # It failed narrowly.
         drop = min(drop, max(2 * high_uncertainty, tolerance / 2))
     for load in (high.probe.level / math.exp(drop), high.probe.level / math.exp(width / 2)):
-        if low.probe.level < (level := _level(low.probe.by, load)) < high.probe.level:
+        if low.probe.level < (level := rounded_level(low.probe.by, load)) < high.probe.level:
             needed = (min_uncertainty(low) / max(width / 2, tolerance)) ** 2
             return level, max(needed + 1, min(low.probe.requests, high.probe.requests))
     # No level lies between, as with 4 and 5 requests in flight.
@@ -138,7 +140,7 @@ def _narrow(bracket: Bracket, low: ProbeOutcome, high: ProbeOutcome, tolerance: 
     return _confirm(bracket, low, goal) or ("Server" if high.valid else "Client")
 
 
-def _sized(by: By, choice: Choice, latency_s: float, longest_s: float, left_s: float) -> Probe | Limit:
+def sized_probe(by: By, choice: Choice, latency_s: float, longest_s: float, left_s: float) -> Probe | Limit:
     level, requests = choice
     per_s = level if by == "Rate" else level / latency_s
     # A probe of more than half the longest length could not be bettered, so it gets all of it.

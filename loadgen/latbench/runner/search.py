@@ -44,7 +44,9 @@ class SearchRunner:
     def run(self, saver: Saver) -> None:
         self._monitor.scraper.ask_again()
         try:
-            for capacity in find_capacity(self._search, self._run_config, self._probe):
+            # The model is fitted in a thread, so that heartbeats go on.
+            compute = gevent.get_hub().threadpool.apply
+            for capacity in find_capacity(self._search, self._run_config, self._probe, compute, self._show_estimate):
                 self._result.capacity = capacity
                 saver.save()
         except CannotMeasure as error:
@@ -54,10 +56,15 @@ class SearchRunner:
                 self._result.capacity.message += ", as the server had an outage"
             raise
 
+    def _show_estimate(self, rate: float | None) -> None:
+        self._monitor.progress.capacity_estimate = None if rate is None else float(f"{rate:.3g}")
+
     def _probe(self, stage: Stage, warmup_s: float, early_stop: EarlyStop) -> tuple[GroupRun, StageResult]:
         if self._is_guarded and not self._result.stages:
             _refuse_unless_idle(self._monitor.look_for_other_traffic())
-        group_run = self._runner.measure([stage], warmup_s, early_stop, self._review)
+        so_far = self._result.capacity
+        fits_a_model = self._search.by == "Rate" and not (so_far and so_far.why_no_model)
+        group_run = self._runner.measure([stage], warmup_s, early_stop, self._review, keep_token_times=fits_a_model)
         return group_run, self._result.stages[-1]
 
     def _review(self, group_run: GroupRun, probe: StageResult) -> bool:
