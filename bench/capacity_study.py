@@ -1,153 +1,174 @@
-"""Compares the capacity search with doubling and bisection, on 200 seeded servers in virtual time.
+"""Runs the capacity search on seeded servers in virtual time, and compares its answers with their true capacities.
 
-PYTHONPATH=tests python -m bench.capacity_study    (needs a C compiler; exits 1 if the search misses its targets)
+make capacity-study    (needs a C compiler; exits 1 if the search misses its targets)
+
+The search sees only what a client sees: each request's lengths and the times of its tokens.
 """
 
 import argparse
-import ctypes
 import math
-import subprocess
-import tempfile
+from concurrent.futures import ProcessPoolExecutor
 from functools import cache, partial
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
-from latbench.capacity.evidence import Probe
+from bench.study_servers import KINDS, MISFITS, draw_case
+from latbench.capacity.evidence import (
+    QUEUE,
+    ObjectiveSamples,
+    Probe,
+    ProbeOutcome,
+    clearly_failed,
+    latency_margin,
+    queue_margin,
+)
+from latbench.capacity.guided import GuidedSearch
+from latbench.performance import scheduler, simulation
+from latbench.performance.steps import DoesNotFit, observe
+from latbench.spec.objective import samples_needed
 from latbench.spec.search import Search
-from support.virtual_search import figures_ms, run_probe, run_search
+from support.virtual_search import poisson_arrivals_s
 
-SERVERS, ERROR, SHARE_WITHIN = 200, 0.05, 0.95
-TRUTH_REQUESTS = 1_000_000
-MAX_SIMULATED = 300_000  # A longer bisection probe is charged in full, and judged on this many requests.
-TOKENS = 100
+MAX_ERROR, MIN_SHARE = 0.05, 0.95
+MAX_MEAN_LOAD_S, MAX_P90_LOAD_S = 12 * 60, 25 * 60
+LONE_WARMUP_S, APART_S = 10, 1000
+LOOKS = (0.1, 0.2, 0.35, 0.5, 0.7)
+
+
+class Score(NamedTuple):
+    seed: int
+    kind: str
+    capacity: float
+    error: float
+    tolerance: float
+    load_s: float
+    used_model: bool
+    note: str
 
 
 @cache
-def _model():
-    with tempfile.TemporaryDirectory() as folder:
-        source = Path(__file__).with_name("queueing.c")
-        subprocess.run(["cc", "-O2", "-shared", "-fPIC", "-o", f"{folder}/model.so", source, "-lm"], check=True)
-        model = ctypes.CDLL(f"{folder}/model.so").serve
-    model.argtypes = [ctypes.c_long] * 2 + [ctypes.c_double] * 2 + [np.ctypeslib.ndpointer(float)] * 5
-    return model
+def compile_scheduler():
+    """Numba compiles the product's own loop, which changes no figure and makes the study several times quicker."""
+    import numba
+
+    compiled = numba.njit(scheduler.serve)
+
+    def serve_replica(columns, limits, costs, tokens_per_step):
+        costs = costs._replace(by_tokens=np.array(costs.by_tokens), by_sequences=np.array(costs.by_sequences))
+        return np.array(compiled(scheduler.Arrivals(*columns), limits, costs, tokens_per_step))
+
+    simulation.serve_replica = serve_replica
 
 
-class Server(NamedTuple):
-    slots: int
-    prefill_s: float
-    step_s: float
-    sequence_s: float
-    spread: float
-    """The coefficient of variation of prompt and output lengths."""
-
-    def serve(self, rng, arrived_s):
-        count, sigma = len(arrived_s), math.sqrt(math.log1p(self.spread**2))
-        prompts, outputs = rng.lognormal(-(sigma**2) / 2, sigma, (2, count)) if sigma else np.ones((2, count))
-        tokens, times_s = outputs * TOKENS, np.empty((2, count))
-        _model()(count, self.slots, self.step_s, self.sequence_s, arrived_s, prompts * self.prefill_s, tokens, *times_s)
-        return *times_s, tokens
-
-    def stationary_ms(self, rng, metric, percentile, rate, count):
-        values_ms = figures_ms(partial(self.serve, rng), np.cumsum(rng.exponential(1 / rate, count)))[metric]
-        return float(np.percentile(values_ms[count // 20 : -count // 20], percentile))
+def _send(case, probe, rng):
+    """A probe's requests, and which are measured. A cool-down holds the load until the last of those has ended."""
+    if probe.by == "Concurrency":
+        return case.requests(rng, np.arange(probe.requests, dtype=float) * APART_S), np.ones(probe.requests, bool)
+    warming = math.ceil(probe.level * probe.warmup_s)
+    counts = [warming, probe.requests, warming]
+    starts_s = np.cumsum([0, *counts[:-1]]) / probe.level
+    parts = [start_s + poisson_arrivals_s(rng, n, probe.level) for start_s, n in zip(starts_s, counts, strict=True)]
+    return case.requests(rng, np.concatenate(parts)), np.repeat([False, True, False], counts)
 
 
-class Case(NamedTuple):
-    seed: int
-    server: Server
-    objective: tuple | None
-    capacity: float
+def run_probe(case, probe, rng, started_s, with_events):
+    """As the product runs it: with a warm-up, a cool-down and a drain, and abandoned once it has clearly failed."""
+    requests, is_measured = _send(case, probe, rng)
+    seed = rng.integers(1 << 40)
+    timings, streams = case.serve(np.random.default_rng(seed), requests, started_s, with_events)
+    sent = int(requests.sent_s.searchsorted(timings.last_s[is_measured].max()))
+    if sent < len(is_measured):
+        requests, is_measured = type(requests)(*(column[:sent] for column in requests)), is_measured[:sent]
+        timings, streams = case.serve(np.random.default_rng(seed), requests, started_s, with_events)
+    goal, took_s = case.goal, timings.last_s - requests.sent_s
+
+    def seen_by(at_s):
+        ended = is_measured & (timings.last_s <= at_s)
+        samples = []
+        if goal:
+            values_ms = simulation.latencies_ms(requests, timings, goal.metric)[ended]
+            samples.append(ObjectiveSamples(goal.percentile, goal.max_ms, values_ms))
+        return samples, queue_margin(requests.sent_s[ended], took_s[ended]) if probe.by == "Rate" else None
+
+    stop_s = timings.last_s.max()
+    if probe.by == "Rate" and probe.purpose == "Bisection":
+        looks_s = [probe.warmup_s + share * probe.requests / probe.level for share in LOOKS]
+        stop_s = next((at_s for at_s in looks_s if clearly_failed(probe.requests, *seen_by(at_s))), stop_s)
+    samples, queue = seen_by(stop_s)
+    margins = {goal.name: latency_margin(samples[0])} if goal and len(samples[0].values_ms) else {}
+    if queue:
+        margins[QUEUE] = queue
+    load_s = stop_s if probe.by == "Rate" else LONE_WARMUP_S + took_s.sum()
+    enough = not goal or probe.requests >= samples_needed(goal.percentile)
+    outcome = ProbeOutcome(probe, margins, float(took_s[is_measured].mean()), float(load_s), enough)
+    return outcome, (requests, is_measured, streams)
 
 
-def draw_case(seed):
-    """The limit is what a long stationary run shows at the drawn rate, which makes that rate the true capacity."""
-    rng = np.random.default_rng([1, seed])
-    capacity, metric = 0.5 * 1000 ** rng.random(), ["ttft", "ttft", "e2e", "tpot", None][seed % 5]
-    while True:
-        work_s = (rng.uniform(0.5, 0.95) if metric else 1) / capacity  # a request's share of a saturated server
-        slots, prefill = int(rng.choice([1, 4, 16, 64, 256, 1024])), rng.uniform(0.1, 0.5)
-        sequence = (1 - prefill) * rng.uniform(0.05, 0.6)
-        step_s, sequence_s = (1 - prefill - sequence) * work_s * slots / TOKENS, sequence * work_s / TOKENS
-        server = Server(slots, prefill * work_s, step_s, sequence_s, float(rng.choice([0, 0.3, 0.8])))
-        if not 0.2 < server.prefill_s + TOKENS * (step_s + sequence_s) < 20:
-            continue
-        if not metric:
-            return Case(seed, server, None, capacity)
-        percentile = int(rng.choice([90, 95, 95, 99]))
-        figure_ms = partial(server.stationary_ms, rng, metric, percentile)
-        # Where the figure hardly moves with the load, no rate is the capacity more than its neighbours are.
-        if figure_ms(1.1 * capacity, 100_000) >= 1.05 * figure_ms(capacity, 100_000):
-            return Case(seed, server, (metric, percentile, figure_ms(capacity, TRUTH_REQUESTS)), capacity)
-
-
-def _prober(case, **options):
+def find_capacity(case, why_no_model=None):
     rng = np.random.default_rng([2, case.seed])
-    return partial(run_probe, serve=partial(case.server.serve, rng), objective=case.objective, rng=rng, **options)
+    search = GuidedSearch(Search(), [case.goal] if case.goal else [], why_no_model)
+    while isinstance(probe := search.next_probe(), Probe):
+        started_s = sum(outcome.load_s for outcome in search.history)
+        outcome, seen = run_probe(case, probe, rng, started_s, search.uses_model)
+        observation = None
+        try:
+            observation = observe(*seen) if search.uses_model else None
+        except DoesNotFit as error:
+            search.give_up_model(str(error))
+        search.add(outcome, observation, [case.lengths])
+    return search.capacity(probe)
 
 
-def search(case):
-    found, _ = run_search(Search(), _prober(case))
-    return found.rate or 0, found.load_seconds
+def score(seed, kinds, why_no_model):
+    compile_scheduler()
+    case = draw_case(seed, kinds)
+    found = find_capacity(case, why_no_model)
+    error = (found.rate or 0) / case.capacity - 1
+    tolerance = math.inf if found.tolerance is None else found.tolerance
+    note = f"{case.goal.name if case.goal else 'saturation'}, {found.probes} probes. {found.why_no_model or ''}"
+    return Score(seed, case.kind, case.capacity, error, tolerance, found.load_seconds, bool(found.model), note)
 
 
-def bisect(case, size, unit, width):
-    """From 1 request/s, with the same verdict on a probe and a warm-up of a tenth of it."""
-    outcome_of, low, high, rate, load_s = _prober(case, abandon=False), 0, math.inf, 1, 0
-    while high > low * (1 + width) and rate > 0.01:
-        requests = math.ceil(size if unit == "requests" else size * rate)
-        simulated = min(requests, MAX_SIMULATED)
-        outcome = outcome_of(Probe("Rate", rate, simulated, simulated / rate / 10))
-        load_s += 1.1 * requests / rate  # The drain after an overload is not charged.
-        low, high = (rate, high) if outcome.passed else (low, rate)
-        rate = 2 * low if high == math.inf else math.sqrt(low * high) if low else high / 2
-    return low, load_s
+def summary(scores):
+    """The shares within 5% and within the stated interval, and the mean and the 90th percentile of the load time."""
+    loads_s = [each.load_s for each in scores]
+    within = np.mean([abs(each.error) <= MAX_ERROR for each in scores])
+    held = np.mean([abs(1 / max(1 + each.error, 1e-9) - 1) <= each.tolerance for each in scores])
+    return within, held, np.mean(loads_s), np.percentile(loads_s, 90)
 
 
-def score(cases, method, misses_allowed=math.inf, most_s=math.inf):
-    """The share within ERROR and each case's load time. None as soon as it has too many misses or takes too long."""
-    misses, loads_s = 0, []
-    for case in cases:
-        rate, load_s = method(case)
-        misses += abs(rate / case.capacity - 1) > ERROR
-        loads_s.append(load_s)
-        if misses > misses_allowed or sum(loads_s) > most_s:
-            return None
-    return 1 - misses / len(cases), np.array(loads_s)
-
-
-def show(name, within, loads_s):
-    print(f"| {name} | {within:.1%} | {loads_s.mean() / 3600:.1f} h | {np.median(loads_s) / 3600:.1f} h |", flush=True)
-
-
-def cheapest_bisection(cases):
-    """Over both kinds of fixed size, rising by a factor of 1.41, and two final widths."""
-    best = None
-    for unit, width in [(unit, width) for unit in ("requests", "s") for width in (0.025, 0.05)]:
-        for size in (round(500 * 2 ** (step / 2)) for step in range(17)):
-            method = partial(bisect, size=size, unit=unit, width=width)
-            most_s = best[1].sum() if best else math.inf
-            if unit == "s" and 5 * size * len(cases) > most_s:  # It takes five probes or more.
-                break
-            if found := score(cases, method, round((1 - SHARE_WITHIN) * len(cases)), most_s):
-                show(f"Bisection to {width:.1%}, probes of {size:,} {unit}", *(best := found))
-                break
-    return best
+def show(name, scores):
+    within, held, mean_s, p90_s = summary(scores)
+    by_model, median_s = sum(each.used_model for each in scores), np.median([each.load_s for each in scores])
+    minutes = " | ".join(f"{seconds / 60:.1f}" for seconds in (mean_s, median_s, p90_s))
+    worst = max((each.error for each in scores), key=abs)
+    print(f"| {name} | {len(scores)} | {by_model} | {within:.1%} | {worst:+.1%} | {held:.1%} | {minutes} |")
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--first-seed", type=int, default=0)
-    first = parser.parse_args().first_seed
-    cases = sorted(map(draw_case, range(first, first + SERVERS)), key=lambda case: case.capacity)
-    print("| Method | Within 5% | Mean load time | Median |\n|---|---|---|---|")
-    within, loads_s = score(cases, search)
-    show("Search, with its defaults", within, loads_s)
-    baseline_s = cheapest_bisection(cases)[1]
-    ratio = loads_s.sum() / baseline_s.sum()
-    print(f"Search over the last bisection: {ratio:.2f} in all, {np.median(loads_s / baseline_s):.2f} at the median")
-    return int(within < SHARE_WITHIN or ratio > 0.5)
+    parser.add_argument("--first-seed", type=int, default=10_000, help="The search was tuned on seeds under 1,000.")
+    parser.add_argument("--servers", type=int, default=210)
+    parser.add_argument("--processes", type=int, default=2)
+    parser.add_argument("--misfits", action="store_true", help="Use servers that the model does not describe.")
+    parser.add_argument("--no-model", action="store_true", help="Search by measurement alone.")
+    options = parser.parse_args()
+    kinds, scores = MISFITS if options.misfits else KINDS, []
+    score_seed = partial(score, kinds=kinds, why_no_model="the study asked for that" if options.no_model else None)
+    with ProcessPoolExecutor(options.processes) as pool:
+        for each in pool.map(score_seed, range(options.first_seed, options.first_seed + options.servers)):
+            scores.append(each)
+            figures = f"{each.capacity:.3g}/s, {each.error:+.1%} within {each.tolerance:.1%}, {each.load_s:.0f} s"
+            print(f"{each.seed} {each.kind}: {figures}, {each.note}", flush=True)
+    print("\n| Servers | Count | By model | Within 5% | Worst | Interval holds | Mean minutes | Median | p90 |")
+    print("|---|---|---|---|---|---|---|---|---|")
+    for kind in kinds:
+        show(kind, [each for each in scores if each.kind == kind])
+    show("All", scores)
+    within, held, mean_s, p90_s = summary(scores)
+    is_quick = options.misfits or (mean_s <= MAX_MEAN_LOAD_S and p90_s <= MAX_P90_LOAD_S)
+    return int(min(within, held) < MIN_SHARE or not is_quick)
 
 
 if __name__ == "__main__":

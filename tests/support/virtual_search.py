@@ -41,7 +41,10 @@ def run_probe(probe, serve, objective, rng, abandon=True):
     warming = math.ceil(probe.level * probe.warmup_s) if by_rate else 0
     start_s, seconds = warming / probe.level, probe.requests / probe.level
     if by_rate:
-        parts = poisson_arrivals_s(rng, warming, probe.level), start_s + poisson_arrivals_s(rng, probe.requests, probe.level)
+        parts = (
+            poisson_arrivals_s(rng, warming, probe.level),
+            start_s + poisson_arrivals_s(rng, probe.requests, probe.level),
+        )
         arrived_s = np.concatenate(parts)
     else:
         arrived_s = np.arange(probe.requests, dtype=float) * APART_S

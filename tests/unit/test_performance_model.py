@@ -197,20 +197,6 @@ def test_a_stored_model_refuses_what_its_probes_did_not_cover(searched, question
         predict_capacity(searched[0], **question)
 
 
-def test_a_server_that_the_replay_cannot_match_is_measured_without_the_model():
-    def serve_with_hidden_waits(requests):
-        """Once the server is busy, two replies in three are held back for longer than they take."""
-        events_s = serve(HARDWARE, requests)
-        is_busy = len(events_s) > 100
-        return [times_s + is_busy * (number % 3) for number, times_s in enumerate(events_s)]
-
-    found, _ = run_search(Search(tolerance=0.2, timeLimit="1h"), serve_with_hidden_waits)
-    assert (found.method, found.model) == ("Measurement", None)
-    assert found.why_no_model in found.message
-    with pytest.raises(BadInput, match="holds no model"):
-        predict_capacity(found)
-
-
 def test_no_guided_probe_exceeds_the_cap():
     found, history = run_search(Search(max=4, tolerance=0.2), lambda requests: serve(HARDWARE, requests))
     assert (found.rate, found.limited_by) == (4, "Cap")
