@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed
 COMPILE := $(BIN)/uv pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate pyproject.toml
 
-.PHONY: help demo test browser lint e2e chaos scale cluster cluster-down generate bench steady-state conformance lock dist release-check
+.PHONY: help demo test browser lint e2e clouds chaos scale cluster cluster-down generate bench steady-state conformance lock dist release-check
 
 help:
 	@sed -n 's/^\([-a-z0-9]*\):.*## \(.*\)/\1|\2/p' Makefile | awk -F'|' '{printf "make %-13s %s\n", $$1, $$2}'
@@ -32,6 +32,9 @@ lint: $(INSTALLED) ## Style, types and import rules
 
 e2e: $(INSTALLED) ## Tests on a three-node cluster (root, cgroup v1), or on E2E_KUBECONFIG with E2E_IMAGE
 	tests/cluster/run.sh test $(ARGS)
+
+clouds: $(INSTALLED) ## Further tests on that cluster, set up as the clouds' clusters are
+	tests/cluster/run.sh clouds $(ARGS)
 
 chaos: $(INSTALLED) ## A hundred benchmarks on that cluster, each with a seeded fault
 	tests/cluster/run.sh chaos $(ARGS)

@@ -23,4 +23,6 @@ class Settings(Model):
     stalled_after: Duration = Duration("10m")
     """A reconcile that takes longer fails the liveness probe."""
     network_policy: bool = True
+    is_ipv6: bool = False
+    """Whether pods get IPv6 addresses first. The operator sees this from its own address."""
     prometheus: PrometheusSettings | None = None

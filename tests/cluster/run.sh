@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# usage: run.sh test [PYTEST ARGS...] | run.sh chaos [ARGS...] | run.sh scale | run.sh up
+# usage: run.sh test|clouds [PYTEST ARGS...] | run.sh chaos [ARGS...] | run.sh scale | run.sh up
 # Installs latbench, Prometheus and simulated servers on a fresh local cluster, and tests there or leaves it up.
 # With E2E_KUBECONFIG and E2E_IMAGE it uses that cluster instead. It never reads the user's own kubeconfig.
 set -euo pipefail
@@ -39,6 +39,7 @@ TXT
 else
   case $1 in
     test) task=(pytest tests/e2e) ;;
+    clouds) task=(pytest tests/clouds) ;;
     chaos) task=(chaos) ;;
     scale) task=(bench.operator_study) ;;
   esac

@@ -34,7 +34,7 @@ def test_targets_that_do_not_fit_together_take_turns_and_one_that_crashes_stops_
         container = {
             "name": "vllm",
             "command": ["sh", "-c", script, "--"],
-            "resources": {"requests": {"cpu": "100m", "memory": "128Mi"}},
+            "resources": {"requests": {"cpu": "100m", "memory": "128Mi", "ephemeral-storage": "10Mi"}},
         }
         pool = {"nvidia.com/gpu.product": "NVIDIA-A100-SXM4-80GB"}
         shared = {"model": "m", "image": with_image("latbench:dev"), "nodeSelector": pool}

@@ -20,13 +20,14 @@ def managed(name, **vllm):
 def test_a_managed_server_is_started_as_asked_and_removed_when_its_own_target_ends(ns):
     token = {"secretKeyRef": {"name": "hf", "key": "token"}}
     options = {"gpus": 2, "gpuResource": "amd.com/gpu", "args": ["--quantization=fp8"], "huggingFaceToken": token}
+    options["image"] = "rocm:1"
     ns.benchmark("pools", targets=[managed("a", **options, nodeSelector={"pool": "a"}), managed("b")], parallelism=1)
     [pod] = new_pods(ns, "pools", "server")
     [container] = pod["spec"]["containers"]
     command = ["vllm", "serve", "Qwen/Qwen3-4B", "--tensor-parallel-size=2", "--quantization=fp8"]
     assert container["command"] + container["args"] == command
     assert container["resources"]["limits"] == {"amd.com/gpu": "2"}
-    assert container["env"] == [{"name": "HF_TOKEN", "valueFrom": token}]
+    assert {"name": "HF_TOKEN", "valueFrom": token} in container["env"]
     assert (pod["spec"]["nodeSelector"], pod["spec"]["restartPolicy"]) == ({"pool": "a"}, "Never")
     assert pod["spec"]["tolerations"][0]["key"] == "amd.com/gpu" and pod["spec"]["activeDeadlineSeconds"]
     start(ns, pod)

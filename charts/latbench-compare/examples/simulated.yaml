@@ -7,7 +7,7 @@ vllm:
         - name: vllm
           # The shell leaves vLLM's arguments unused.
           command: [sh, -c, exec latbench simulate --host=0.0.0.0 $SIMULATOR, --]
-          resources: {requests: {cpu: 100m, memory: 128Mi}}
+          resources: {requests: {cpu: 100m, memory: 128Mi, ephemeral-storage: 10Mi}}
   env:
     - {name: POD_NAME, valueFrom: {fieldRef: {fieldPath: metadata.name}}}
     - {name: POD_NAMESPACE, valueFrom: {fieldRef: {fieldPath: metadata.namespace}}}

@@ -26,6 +26,12 @@ _GPU_RESOURCES = (
 # NVIDIA's device plugin can add `.shared` to the name of a time-sliced GPU or MIG profile.
 _GPU_RESOURCE = re.compile(rf"({'|'.join(_GPU_RESOURCES)})(\.shared)?")
 _NEURON = "aws.amazon.com/neuron"
+OTHER_VENDORS = ("amd.com", "gpu.intel.com", "habana.ai", "aws.amazon.com", "google.com")
+"""Not NVIDIA. A resource of any further name may be one of NVIDIA's GPUs, renamed."""
+
+
+def vendor_of(resource: str) -> str:
+    return resource.partition("/")[0]
 
 
 def gpu_counts(resources: Mapping[str, object], gpu_resource: str | None = None) -> dict[str, int]:

@@ -6,6 +6,7 @@ from latbench.plan import sizing
 from latbench.spec.benchmark import BenchmarkSpec
 from latbench.spec.vllm import Vllm
 from latbench_operator.manifests.overlay import make_pod, overlay
+from latbench_operator.manifests.server_node import check_image, gpu_tolerations, node_needs
 from latbench_operator.names import ChildNames
 from latbench_operator.pods.parallel_sizes import CONFIG_FILE, sizes_in, sizes_of, tensor_groups
 from latbench_operator.pods.shell import with_arguments
@@ -13,25 +14,24 @@ from latbench_operator.pods.state import DEFAULT_PORT, container_port, gpu_limit
 from latbench_operator.pods.variables import command_words
 
 _MODEL_CACHE_PATH = "/model-cache"
+_ISTIO_EXCLUDED_PORTS = "traffic.sidecar.istio.io/excludeInboundPorts"
 
 
-def _new_template(server: Vllm) -> Object:
+def _new_template(server: Vllm, is_ipv6: bool) -> Object:
     gpus = server.gpus or 1
     container = {
         "name": server.launch.container,
         "image": server.launch.image,
         "command": list(server.launch.command),
         # The kubelet would expand $(NAME) in an argument.
-        "args": [(server.model or "").replace("$", "$$")],
+        "args": [(server.model or "").replace("$", "$$"), *(["--host=::"] if is_ipv6 else [])],
         "ports": [{"name": "http", "containerPort": DEFAULT_PORT}],
-        # vLLM keeps a core busy for the API, one for the engine and one for each GPU. A CPU limit would stall them.
-        "resources": {"requests": {"cpu": str(2 + gpus), "memory": f"{4 + 8 * gpus}Gi"}},
         "volumeMounts": [{"name": "shm", "mountPath": "/dev/shm"}],
     }
     shm = {"name": "shm", "emptyDir": {"medium": "Memory", "sizeLimit": f"{2 * gpus}Gi"}}
     # A Service named vllm would otherwise set VLLM_PORT to a URL, which vLLM refuses.
     spec = {"enableServiceLinks": False, "automountServiceAccountToken": False, "terminationGracePeriodSeconds": 10}
-    return {"spec": {**spec, "containers": [container], "volumes": [shm]}}
+    return overlay({"spec": {**spec, "containers": [container], "volumes": [shm]}}, node_needs(server))
 
 
 def _cloned_template(server: Vllm, template: Object) -> Object:
@@ -63,6 +63,12 @@ def _gpu_changes(server: Vllm, main: Object) -> tuple[str, dict[str, int | None]
     return resource, dict.fromkeys(existing) | {resource: count}
 
 
+def _outside_mesh(base: Object) -> dict[str, str]:
+    """Istio sends to a pod's address in plain text, which a sidecar with strict mutual TLS would refuse."""
+    excluded = base.get("metadata", {}).get("annotations", {}).get(_ISTIO_EXCLUDED_PORTS)
+    return {_ISTIO_EXCLUDED_PORTS: ",".join(filter(None, [excluded, str(container_port(base))]))}
+
+
 def _overrides(server: Vllm, base: Object) -> Object:
     """The template with what the spec sets on top of `base`."""
     main = main_container(base)
@@ -87,9 +93,10 @@ def _overrides(server: Vllm, base: Object) -> Object:
         # This brings the last log lines into the pod's status, so the operator needs no permission to read logs.
         "terminationMessagePolicy": "FallbackToLogsOnError",
     }
-    tolerations = [{"key": resource, "operator": "Exists"}, *(server.tolerations or [])]
+    tolerations = [*gpu_tolerations(resource), *(server.tolerations or [])]
     placement = {"nodeSelector": server.node_selector} if server.node_selector else {}
-    return {"spec": {"containers": [container], "volumes": volumes, "tolerations": tolerations, **placement}}
+    spec = {"containers": [container], "volumes": volumes, "tolerations": tolerations, **placement}
+    return {"metadata": {"annotations": _outside_mesh(base)}, "spec": spec}
 
 
 def _tensor_parallel_flag(server: Vllm, container: Object, is_resized: bool) -> list[str]:
@@ -139,12 +146,15 @@ def _command_line(server: Vllm, base: Object, template: Object) -> Object:
     return {"name": server.launch.container, "command": extended[:length] or None, "args": extended[length:]}
 
 
-def server_pods(child_names: ChildNames, spec: BenchmarkSpec, server: Vllm, deployment: Object | None) -> list[Object]:
+def server_pods(
+    child_names: ChildNames, spec: BenchmarkSpec, server: Vllm, deployment: Object | None, is_ipv6: bool = False
+) -> list[Object]:
     """Raises BadInput where the server would not run as the spec asks."""
-    base = _cloned_template(server, deployment["spec"]["template"]) if deployment else _new_template(server)
+    base = _cloned_template(server, deployment["spec"]["template"]) if deployment else _new_template(server, is_ipv6)
     # Frees the GPUs even if the operator is gone. It may wait through every other target's run before its own.
     deadline_s = 2 * server.startup_timeout.seconds + len(spec.targets) * sizing.longest_s(spec)
     templates = [base, _overrides(server, base), server.pod_template]
+    check_image(server, main_container(overlay(*templates)).get("image", ""))
     if command_line := _command_line(server, base, overlay(*templates)):
         templates.append({"spec": {"containers": [command_line]}})
     return [
