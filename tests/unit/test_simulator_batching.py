@@ -23,6 +23,21 @@ def test_decode_slows_with_the_batch_and_with_the_slowdown():
     assert batch[0].last_token_s - batch[0].first_token_s == pytest.approx(10 * 2 * 0.015)
 
 
+@pytest.mark.parametrize(("sequences", "step_ms"), [(1, 18), (8, 18), (9, 26)])
+def test_a_step_rises_in_stairs_at_multiples_of_the_graph_size(sequences, step_ms):
+    batch = [Request(0, 1, 2) for _ in range(sequences)]
+    serve_in_virtual_time(Hardware(sequence_ms=1, graph_size=8), batch)
+    assert batch[0].last_token_s - batch[0].first_token_s == pytest.approx(step_ms / 1000)
+
+
+def test_each_chunk_of_a_prompt_has_a_fixed_cost_and_steps_slow_with_the_context():
+    lone, limits = Request(0, 1000, 2), {"max_num_seqs": 1, "max_num_batched_tokens": 500}
+    speeds = {"sequence_ms": 0, "prefill_token_ms": 0, "prefill_ms": 7, "context_token_ms": 0.002}
+    serve_in_virtual_time(Hardware(**speeds, **limits), [lone])
+    assert lone.first_token_s == pytest.approx(0.017 + 0.018)
+    assert lone.last_token_s - lone.first_token_s == pytest.approx(0.012)
+
+
 def test_requests_beyond_the_largest_batch_queue():
     first, second = Request(0, 10, 10), Request(0, 10, 10)
     serve_in_virtual_time(Hardware(max_num_seqs=1), [first, second])

@@ -1,5 +1,6 @@
 """Continuous batching, after vLLM's scheduler. It reads no clock, so it runs in real or virtual time."""
 
+import math
 from collections import deque
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -19,6 +20,10 @@ class Hardware:
     kv_tokens: int = 262_144
     draft_tokens: int = 0
     acceptance: float = 1.0
+    max_num_batched_tokens: int = STEP_TOKENS
+    graph_size: int = 1
+    context_token_ms: float = 0.0
+    prefill_ms: float = 0.0
 
 
 @dataclass(slots=True, eq=False)
@@ -84,13 +89,10 @@ class Engine:
         if not self.running:
             self.now_s = max(self.now_s, self.waiting[0].arrived_s)
         preemptions = self.totals.preemptions
-        budget = self._continue_running(max(STEP_TOKENS, self.hardware.max_num_seqs))
+        budget = self._continue_running(max(self.hardware.max_num_batched_tokens, self.hardware.max_num_seqs))
         if self.totals.preemptions == preemptions:
             self._admit_waiting(budget)
-        speed, sequences = self.hardware, len(self._batch)
-        prefill_tokens = sum(self._batch.values()) - sequences
-        step_ms = speed.step_ms + speed.sequence_ms * sequences + speed.prefill_token_ms * prefill_tokens
-        step_s = step_ms * speed.slowdown / 1000
+        step_s = self._step_ms() * self.hardware.slowdown / 1000
         self.totals.busy_s += step_s
         self.now_s += step_s
         return self.now_s
@@ -109,6 +111,16 @@ class Engine:
                     self.cache.release(request.lease)
         self._batch.clear()
         return advanced
+
+    def _step_ms(self) -> float:
+        speed, sequences = self.hardware, len(self._batch)
+        padded_sequences = math.ceil(sequences / speed.graph_size) * speed.graph_size
+        step_ms = speed.step_ms + speed.sequence_ms * padded_sequences
+        if prefill_tokens := sum(self._batch.values()) - sequences:
+            step_ms += speed.prefill_ms + speed.prefill_token_ms * prefill_tokens
+        if speed.context_token_ms:
+            step_ms += speed.context_token_ms * sum(request.computed_tokens for request in self._batch)
+        return step_ms
 
     def _continue_running(self, budget: int) -> int:
         for request in self.running:  # Preemption shortens the list from its far end.

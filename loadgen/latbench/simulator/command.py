@@ -21,8 +21,18 @@ def simulate(
     prefill_token_ms: Annotated[
         float, Option(min=0, help="Added to a step for each prompt token.")
     ] = Hardware.prefill_token_ms,
+    prefill_ms: Annotated[float, Option(min=0, help="Added to a step that computes a prompt.")] = Hardware.prefill_ms,
+    context_token_ms: Annotated[
+        float, Option(min=0, help="Added to a step for each token of its sequences' contexts.")
+    ] = Hardware.context_token_ms,
+    graph_size: Annotated[
+        int, Option(min=1, help="A step's sequences are rounded up to a multiple of this, as by CUDA graphs.")
+    ] = Hardware.graph_size,
     slowdown: Annotated[float, Option(min=0, help="Multiplies every step's time.")] = Hardware.slowdown,
     max_num_seqs: Annotated[int, Option(min=1, help="Largest batch; the rest queue.")] = Hardware.max_num_seqs,
+    max_num_batched_tokens: Annotated[
+        int, Option(min=1, help="Most tokens in a step. Raised to --max-num-seqs where that is more.")
+    ] = Hardware.max_num_batched_tokens,
     kv_tokens: Annotated[int, Option(min=2, help="Size of the KV cache.")] = Hardware.kv_tokens,
     max_model_len: Annotated[
         int, Option(min=2, max=1 << 20, help="Context length. Cut to --kv-tokens where that is less.")
@@ -48,7 +58,18 @@ def simulate(
     from latbench.simulator.server import serve
 
     hardware = Hardware(
-        step_ms, sequence_ms, prefill_token_ms, slowdown, max_num_seqs, kv_tokens, draft_tokens, acceptance
+        step_ms=step_ms,
+        sequence_ms=sequence_ms,
+        prefill_token_ms=prefill_token_ms,
+        slowdown=slowdown,
+        max_num_seqs=max_num_seqs,
+        kv_tokens=kv_tokens,
+        draft_tokens=draft_tokens,
+        acceptance=acceptance,
+        max_num_batched_tokens=max_num_batched_tokens,
+        graph_size=graph_size,
+        context_token_ms=context_token_ms,
+        prefill_ms=prefill_ms,
     )
     settings = Settings(
         models=tuple(model or Settings.models),

@@ -1,12 +1,13 @@
 """A vLLM worker that loads no weights: each step sleeps, then emits scripted tokens.
 
-Step time in ms = SCRIPTED_STEP_MS + SCRIPTED_TOKEN_MS * (tokens scheduled in the step).
+The SCRIPTED_* variables set a step's time; ../README.md has the formula.
 A prompt holding [[say:TEXT]] is answered with TEXT and then end-of-sequence;
 "(:" and ":)" in TEXT become angle brackets, so that parsers find no tags in the prompt.
 A prompt holding [[crash]] kills the engine after five output tokens.
 Any other prompt is answered with an endless loop of plain words.
 """
 
+import math
 import os
 import re
 import time
@@ -21,6 +22,16 @@ from vllm.v1.worker.worker_base import CompilationTimes, WorkerBase
 STEP_MS = float(os.environ.get("SCRIPTED_STEP_MS", "20"))
 TOKEN_MS = float(os.environ.get("SCRIPTED_TOKEN_MS", "0.2"))
 KV_TOKENS = int(os.environ.get("SCRIPTED_KV_TOKENS", "65536"))
+SEQUENCE_MS = float(os.environ.get("SCRIPTED_SEQUENCE_MS", "0"))
+GRAPH_SIZE = int(os.environ.get("SCRIPTED_GRAPH_SIZE", "1"))
+CONTEXT_TOKEN_MS = float(os.environ.get("SCRIPTED_CONTEXT_TOKEN_MS", "0"))
+PREFILL_MS = float(os.environ.get("SCRIPTED_PREFILL_MS", "0"))
+
+
+def step_ms(tokens, sequences, context_tokens):
+    padded_sequences = math.ceil(sequences / GRAPH_SIZE) * GRAPH_SIZE
+    batch_ms = TOKEN_MS * tokens + SEQUENCE_MS * padded_sequences + CONTEXT_TOKEN_MS * context_tokens
+    return STEP_MS + batch_ms + (PREFILL_MS if tokens > sequences else 0)
 
 
 class ScriptedWorker(WorkerBase):
@@ -81,6 +92,7 @@ class ScriptedWorker(WorkerBase):
                 "crash": "[[crash]]" in text,
             }
         ids, sampled = list(step.num_scheduled_tokens), []
+        context_tokens = sum(self.requests[req_id]["done"] for req_id in ids)
         for req_id in ids:
             r = self.requests[req_id]
             r["done"] += step.num_scheduled_tokens[req_id]
@@ -93,6 +105,6 @@ class ScriptedWorker(WorkerBase):
             r["known"] += 1
             sampled.append([r["script"][n] if n < len(r["script"]) else self.filler[n % len(self.filler)]])
         if ids:
-            due = start + (STEP_MS + TOKEN_MS * step.total_num_scheduled_tokens) / 1000
+            due = start + step_ms(step.total_num_scheduled_tokens, len(ids), context_tokens) / 1000
             time.sleep(max(0.0, due - time.perf_counter()))
         return ModelRunnerOutput(req_ids=ids, sampled_token_ids=sampled)
