@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,44 @@ class Metrics:
     """The labels of that metric which a result keeps."""
     enabling_flag: str | None = None
     """The flag that turns /metrics on, where it is off by default."""
+
+
+class StartFailure(NamedTuple):
+    """A known cause for which a server does not start."""
+
+    kind: Literal["memory", "kv cache", "context", "argument", "model", "driver"]
+    pattern: str
+    """A regular expression that is searched for in the errors of the server's log."""
+    advice: str
+
+
+DRIVER_ADVICE = "upgrade the nodes' driver, or set image to a build for an older CUDA"
+COMMON_START_FAILURES = (
+    # What PyTorch, argparse and Hugging Face's libraries say, whichever engine uses them.
+    StartFailure("memory", "(?i)out of memory", "use more GPUs, a smaller or quantized model, or a smaller batch"),
+    StartFailure("argument", r": error: |^error: argument", "correct args; flags differ between versions of the image"),
+    StartFailure(
+        "model",
+        "gated repo",
+        "accept the model's licence on Hugging Face, and set huggingFaceToken to a token of that account",
+    ),
+    StartFailure(
+        "model",
+        "not a valid model identifier|Repository Not Found|Invalid repository ID|Repo id must",
+        "check the spelling of model; a private model needs huggingFaceToken, and a path needs a volume",
+    ),
+    StartFailure(
+        "model",
+        "couldn't connect to|LocalEntryNotFoundError",
+        "check the spelling of model, and let the pod reach Hugging Face or put the model in modelCache",
+    ),
+    StartFailure(
+        "driver",
+        "driver on your system is too old|driver version is insufficient|unsatisfied condition: cuda"
+        "|unsupported display driver",
+        DRIVER_ADVICE,
+    ),
+)
 
 
 @dataclass(frozen=True)
@@ -45,6 +84,12 @@ class Launch:
     """The variables that keep a request to `health_path` from putting load on the server."""
     data_within_tensor_flag: str | None = None
     """The flag with which the data parallel groups divide the tensor parallel GPUs, and take none of their own."""
+    start_failures: tuple[StartFailure, ...] = COMMON_START_FAILURES
+    """The first that matches names the cause."""
+    min_driver: int | None = None
+    """The major version of NVIDIA's driver that `image` needs."""
+    compatibility_variable: str | None = None
+    """The variable with which the image runs on an older driver, by CUDA's forward compatibility."""
 
     @property
     def container(self) -> str:
@@ -107,6 +152,29 @@ VLLM_LAUNCH = Launch(
         "local data": ("--data-parallel-size-local", "-dpl"),
     },
     config_flag="--config",
+    start_failures=(
+        StartFailure(
+            "kv cache",
+            "larger than the available KV cache memory",
+            "lower --max-model-len in args, raise --gpu-memory-utilization, or use more GPUs",
+        ),
+        StartFailure(
+            "memory",
+            "No available memory for the cache blocks",
+            "the weights leave no room: use more GPUs or a smaller or quantized model,"
+            " or raise --gpu-memory-utilization",
+        ),
+        StartFailure(
+            "memory",
+            "Free memory on device .* is less than",
+            "something else uses this GPU; stop it, or lower --gpu-memory-utilization in args",
+        ),
+        StartFailure("context", "than the derived max_model_len", "lower --max-model-len in args, or leave it out"),
+        StartFailure("argument", "must be divisible by tensor.parallel.size", "set gpus to a number that divides it"),
+        *COMMON_START_FAILURES,
+    ),
+    min_driver=580,
+    compatibility_variable="VLLM_ENABLE_CUDA_COMPATIBILITY",
 )
 
 VLLM = Engine(
