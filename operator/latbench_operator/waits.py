@@ -212,6 +212,8 @@ class EventReason(Explained):
         "ArchiveFailed",
         "Some of the run's files are not in the archive. The condition `Archived` says why.",
     )
+    REPRICED = "Repriced", "A finished benchmark was ranked again, at its new prices, demand or currency."
+    REPRICE_FAILED = "RepriceFailed", "The ranking keeps its earlier prices. The condition `Repriced` says why."
 
 
 class PodReasons(NamedTuple):
