@@ -78,6 +78,8 @@ class Launch:
     """The spellings of the flag for each kind of parallelism. The first is the one that latbench writes."""
     config_flag: str
     """The flag that names a file of further settings."""
+    vendor_images: Mapping[str, str] = field(default_factory=dict)
+    """The image for GPUs that are not NVIDIA's, by the domain of their resource."""
     args: tuple[str, ...] = ()
     """What follows the model, so that the server listens on port 8000 of every address and exposes its metrics."""
     probe_env: Mapping[str, str] = field(default_factory=dict)
@@ -141,6 +143,7 @@ def _vllm_batch_defaults(memory_gib: float, gpu_product: str) -> dict[str, int]:
 VLLM_LAUNCH = Launch(
     name="vllm",
     image="vllm/vllm-openai:v0.36.0",
+    vendor_images={"amd.com": "vllm/vllm-openai-rocm:v0.36.0"},
     command=("vllm", "serve"),
     module_prefix="vllm.entrypoints.",
     health_path="/health",

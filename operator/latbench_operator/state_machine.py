@@ -153,7 +153,9 @@ def _create_servers(observation: Observation, server: ManagedServer) -> Decision
     if server.from_deployment and not observation.deployment:
         return Decision("Preparing", not_found("Deployment", child_names.namespace, server.from_deployment))
     try:
-        wanted = server_pods(child_names, observation.spec, server, observation.deployment)
+        wanted = server_pods(
+            child_names, observation.spec, server, observation.deployment, observation.settings.is_ipv6
+        )
     except BadInput as error:
         return _fail(Failure(Reason.INVALID_SPEC, str(error)))
     return Decision("Preparing", create=_absent(wanted, observation.own_pods("server")))

@@ -3,7 +3,7 @@
 from latbench.errors import BadInput
 from latbench.kube.api import Object
 from latbench.kube.gpus import OTHER_VENDORS, vendor_of
-from latbench.spec.vllm import Vllm
+from latbench.spec.managed import ManagedServer
 
 _HOME = "/home/server"
 # More than the 17Gi that Karpenter's default disk offers, which cannot hold the image. Two fit GKE's default disk.
@@ -26,7 +26,7 @@ def min_node_cpus(gpus: int) -> int:
     return 2 * busy_cores(gpus)
 
 
-def _large_node_preference(server: Vllm, gpus: int) -> Object:
+def _large_node_preference(server: ManagedServer, gpus: int) -> Object:
     """Karpenter starts a preferred node if it may. A request for as many CPUs would shut out a fixed pool."""
     selected = server.node_selector or {}
     keys = [key for prefix, key in _CPU_LABELS.items() if any(label.startswith(prefix) for label in selected)]
@@ -37,7 +37,7 @@ def _large_node_preference(server: Vllm, gpus: int) -> Object:
     return {"affinity": {"nodeAffinity": {"preferredDuringSchedulingIgnoredDuringExecution": preferred}}}
 
 
-def node_needs(server: Vllm) -> Object:
+def node_needs(server: ManagedServer) -> Object:
     """The part of a new server's template that fits it to a node. A clone keeps its original's."""
     gpus = server.gpus or 1
     container = {
@@ -59,7 +59,7 @@ def gpu_tolerations(resource: str) -> list[Object]:
     return [{"key": key, "operator": "Exists"} for key in dict.fromkeys([resource, f"{vendor_of(resource)}/gpu"])]
 
 
-def check_image(server: Vllm, image: str) -> None:
+def check_image(server: ManagedServer, image: str) -> None:
     """Raises BadInput if the default image, which is built for NVIDIA's GPUs, would get another vendor's."""
     if image == server.launch.image and vendor_of(server.gpu_resource or "") in OTHER_VENDORS:
         field = server.launch.container

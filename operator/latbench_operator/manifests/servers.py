@@ -2,9 +2,10 @@
 
 from latbench.errors import BadInput
 from latbench.kube.api import Object
+from latbench.kube.gpus import vendor_of
 from latbench.plan import sizing
 from latbench.spec.benchmark import BenchmarkSpec
-from latbench.spec.vllm import Vllm
+from latbench.spec.managed import ManagedServer
 from latbench_operator.manifests.overlay import make_pod, overlay
 from latbench_operator.manifests.server_node import check_image, gpu_tolerations, node_needs
 from latbench_operator.names import ChildNames
@@ -17,14 +18,14 @@ _MODEL_CACHE_PATH = "/model-cache"
 _ISTIO_EXCLUDED_PORTS = "traffic.sidecar.istio.io/excludeInboundPorts"
 
 
-def _new_template(server: Vllm, is_ipv6: bool) -> Object:
+def _new_template(server: ManagedServer, is_ipv6: bool) -> Object:
     gpus = server.gpus or 1
     container = {
         "name": server.launch.container,
-        "image": server.launch.image,
+        "image": server.launch.vendor_images.get(vendor_of(server.gpu_resource or ""), server.launch.image),
         "command": list(server.launch.command),
         # The kubelet would expand $(NAME) in an argument.
-        "args": [(server.model or "").replace("$", "$$"), *(["--host=::"] if is_ipv6 else [])],
+        "args": [(server.model or "").replace("$", "$$"), *server.launch.args, *(["--host=::"] if is_ipv6 else [])],
         "ports": [{"name": "http", "containerPort": DEFAULT_PORT}],
         "volumeMounts": [{"name": "shm", "mountPath": "/dev/shm"}],
     }
@@ -34,7 +35,7 @@ def _new_template(server: Vllm, is_ipv6: bool) -> Object:
     return overlay({"spec": {**spec, "containers": [container], "volumes": [shm]}}, node_needs(server))
 
 
-def _cloned_template(server: Vllm, template: Object) -> Object:
+def _cloned_template(server: ManagedServer, template: Object) -> Object:
     """A Deployment's template without its labels, which a Service may select, or readiness gates, which never open."""
     main = main_container(template)
     renamed = [
@@ -48,7 +49,7 @@ def _cloned_template(server: Vllm, template: Object) -> Object:
     return overlay(clone, {"metadata": {"labels": None}, "spec": {**dropped, "terminationGracePeriodSeconds": 10}})
 
 
-def _gpu_changes(server: Vllm, main: Object) -> tuple[str, dict[str, int | None]]:
+def _gpu_changes(server: ManagedServer, main: Object) -> tuple[str, dict[str, int | None]]:
     """The GPUs' resource name, and the changes to the container's resources. None removes one."""
     existing = gpu_limits(main, server.gpu_resource)
     resource = server.gpu_resource or next(iter(existing), "nvidia.com/gpu")
@@ -56,8 +57,8 @@ def _gpu_changes(server: Vllm, main: Object) -> tuple[str, dict[str, int | None]
         return resource, {}
     if not existing and main.get("resources", {}).get("claims"):
         raise BadInput(
-            f"vllm.gpus: Deployment {server.from_deployment} gets its devices by resource claims, which gpus and"
-            " gpuResource cannot change; leave them out, and change the claims in server.podTemplate"
+            f"{server.launch.name}.gpus: Deployment {server.from_deployment} gets its devices by resource claims,"
+            " which gpus and gpuResource cannot change; leave them out, and change the claims in podTemplate"
         )
     count = server.gpus or existing.get(resource) or sum(existing.values()) or 1
     return resource, dict.fromkeys(existing) | {resource: count}
@@ -69,11 +70,13 @@ def _outside_mesh(base: Object) -> dict[str, str]:
     return {_ISTIO_EXCLUDED_PORTS: ",".join(filter(None, [excluded, str(container_port(base))]))}
 
 
-def _overrides(server: Vllm, base: Object) -> Object:
+def _overrides(server: ManagedServer, base: Object) -> Object:
     """The template with what the spec sets on top of `base`."""
     main = main_container(base)
     resource, counts = _gpu_changes(server, main)
     env = [*(server.env or [])]
+    if "readinessProbe" not in main:
+        env = [*({"name": name, "value": value} for name, value in server.launch.probe_env.items()), *env]
     mounts, volumes = [], []
     if server.hugging_face_token:
         env.insert(0, {"name": "HF_TOKEN", "valueFrom": server.hugging_face_token.model_dump()})
@@ -99,28 +102,29 @@ def _overrides(server: Vllm, base: Object) -> Object:
     return {"metadata": {"annotations": _outside_mesh(base)}, "spec": spec}
 
 
-def _tensor_parallel_flag(server: Vllm, container: Object, is_resized: bool) -> list[str]:
+def _tensor_parallel_flag(server: ManagedServer, container: Object, is_resized: bool) -> list[str]:
     """Tensor parallelism takes the GPUs that the command line's other parallel sizes leave."""
-    flag, sizes_in_args = server.launch.parallel_flags["tensor"][0], sizes_in(server.args or [])
+    flag, sizes_in_args = server.launch.tensor_parallel_flag, sizes_in(server.args or [])
     if not server.gpus or sizes_in_args.keys() - {CONFIG_FILE}:
         return []
     sizes = sizes_of(container) | sizes_in_args
-    advice = f"set the parallel sizes in vllm.args, such as {flag}=2"
+    engine = server.launch.name
+    advice = f"set the parallel sizes in {engine}.args, such as {flag}=2"
     groups = tensor_groups(sizes)
     if groups is None:
         if is_resized:
-            raise BadInput(f"vllm.gpus: the server may take parallel sizes from a file or a variable; {advice}")
+            raise BadInput(f"{engine}.gpus: the server may take parallel sizes from a file or a variable; {advice}")
         return []
     if server.gpus % groups:
         raise BadInput(
-            f"vllm.gpus: {server.gpus} is not a multiple of {groups}, the product of the server's data and pipeline"
+            f"{engine}.gpus: {server.gpus} is not a multiple of {groups}, the product of the server's data and pipeline"
             f" parallel sizes; use a multiple, or {advice}"
         )
     size = server.gpus // groups
     return [] if sizes.get("tensor") == size else [f"{flag}={size}"]
 
 
-def _command_line(server: Vllm, base: Object, template: Object) -> Object:
+def _command_line(server: ManagedServer, base: Object, template: Object) -> Object:
     """Adds `args` and the parallel size to the command line that `template` ends up with. Raises if it cannot."""
     before = main_container(base)
     container = next(one for one in template["spec"]["containers"] if one["name"] == server.launch.container)
@@ -132,22 +136,27 @@ def _command_line(server: Vllm, base: Object, template: Object) -> Object:
     added = [*_tensor_parallel_flag(server, container, is_resized), *(server.args or [])]
     if not added:
         return {}
-    extended = with_arguments(words, added)
+    extended = with_arguments(words, added, server.launch.name)
     if extended is None:
         if not (server.args or is_resized):
             return {}
         field = "args" if server.args else "gpus"
+        engine, serve = server.launch.name, " ".join(server.launch.command)
         raise BadInput(
-            f"vllm.{field}: the server's command is a shell script that does not end in a plain `vllm serve`, so"
-            ' added flags would not reach vLLM; end it with `exec vllm serve ... "$@"`, or write the whole command'
-            f" in vllm.podTemplate, under the container {server.launch.container}, and leave out vllm.args"
+            f"{engine}.{field}: the server's command is a shell script that does not end in a plain `{serve}`, so"
+            f' added flags would not reach the server; end it with `exec {serve} ... "$@"`, or write the whole command'
+            f" in {engine}.podTemplate, under the container {engine}, and leave out {engine}.args"
         )
     length = len(container.get("command", []))
     return {"name": server.launch.container, "command": extended[:length] or None, "args": extended[length:]}
 
 
 def server_pods(
-    child_names: ChildNames, spec: BenchmarkSpec, server: Vllm, deployment: Object | None, is_ipv6: bool = False
+    child_names: ChildNames,
+    spec: BenchmarkSpec,
+    server: ManagedServer,
+    deployment: Object | None,
+    is_ipv6: bool = False,
 ) -> list[Object]:
     """Raises BadInput where the server would not run as the spec asks."""
     base = _cloned_template(server, deployment["spec"]["template"]) if deployment else _new_template(server, is_ipv6)
