@@ -175,7 +175,43 @@ class Reason(StrEnum):
         "Warning",
         "A managed server ran out of memory or GPU memory. Give it more, or use a smaller model.",
     )
-    SERVER_CRASHED = "ServerCrashed", 0, "Warning", "A managed server exited. The error has its last log lines."
+    KV_CACHE_TOO_SMALL = (
+        "KvCacheTooSmall",
+        0,
+        "Warning",
+        "A managed server's KV cache cannot hold one request of full length. Shorten the context, or add GPU memory.",
+    )
+    CONTEXT_TOO_LONG = (
+        "ContextTooLong",
+        0,
+        "Warning",
+        "A managed server was asked for a longer context than its model has. Shorten it in `args`.",
+    )
+    BAD_SERVER_ARGUMENT = "BadServerArgument", 0, "Warning", "A managed server refused a flag. Correct `args`."
+    MODEL_UNAVAILABLE = (
+        "ModelUnavailable",
+        0,
+        "Warning",
+        "A managed server cannot get its model. Check `model`, `huggingFaceToken` and the pod's network access.",
+    )
+    DRIVER_TOO_OLD = (
+        "DriverTooOld",
+        0,
+        "Warning",
+        "The nodes' GPU driver is older than the server's image needs. Upgrade it, or set another `image`.",
+    )
+    SERVER_CRASHED = (
+        "ServerCrashed",
+        0,
+        "Warning",
+        "A managed server exited for another cause. The error has the errors of its log, or else its last lines.",
+    )
+    TRIAL_FAILED = (
+        "TrialFailed",
+        0,
+        "Warning",
+        "The trial pod, which tries out the load pods before a server is started, ended early. The message says how.",
+    )
     ARCHIVER_EVICTED = "ArchiverEvicted", 0, "Warning", "The archiver's pod was evicted until no time was left."
     ARCHIVER_LOST = "ArchiverLost", 0, "Warning", "The archiver's pod was deleted until no time was left."
     ARCHIVER_OUT_OF_MEMORY = (
@@ -234,11 +270,15 @@ POD_REASONS = {
     ),
     "worker": PodReasons(Reason.WORKER_EVICTED, Reason.WORKER_LOST, Reason.WORKER_OUT_OF_MEMORY, Reason.WORKER_CRASHED),
     "server": PodReasons(Reason.SERVER_EVICTED, Reason.SERVER_LOST, Reason.SERVER_OUT_OF_MEMORY, Reason.SERVER_CRASHED),
+    "trial": PodReasons(Reason.TRIAL_FAILED, Reason.TRIAL_FAILED, Reason.TRIAL_FAILED, Reason.TRIAL_FAILED),
     "archiver": PodReasons(
         Reason.ARCHIVER_EVICTED, Reason.ARCHIVER_LOST, Reason.ARCHIVER_OUT_OF_MEMORY, Reason.UPLOAD_FAILED
     ),
 }
 """By the pod's component label."""
+
+OUT_OF_MEMORY_REASONS = frozenset({Reason.SERVER_OUT_OF_MEMORY, Reason.KV_CACHE_TOO_SMALL})
+"""The failures of a server that more memory, or settings that need less, would mend."""
 
 
 @dataclass(frozen=True)
