@@ -8,6 +8,7 @@ from pydantic import Field
 from latbench.reasons import ProblemKind
 from latbench.result.base import Data, Text
 from latbench.result.run import TargetResult
+from latbench.result.server import Role
 from latbench.result.stage import Problem
 from latbench.spec.benchmark import BenchmarkSpec
 from latbench.spec.target import Target
@@ -58,6 +59,8 @@ class TargetState(Data):
     """The name to verify certificates against, where the URLs hold pod addresses."""
     pods: dict[str, str] = {}
     """By name, the base URL of each ready pod, for its /metrics. With none, a lone URL's /metrics is tried."""
+    roles: dict[str, Role] = {}
+    """By name, the role of each pod that has served and whose labels give one."""
     eviction: Eviction | None = None
     cancel: bool = False
 

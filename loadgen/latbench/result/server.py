@@ -4,6 +4,9 @@ from typing import Literal
 
 from latbench.result.base import Data, Figure, Text
 
+Role = Literal["Prefill", "Decode"]
+"""In split serving, a prefill pod reads a request's prompt, and a decode pod writes its reply."""
+
 
 class Gauge(Data):
     mean: Figure
@@ -17,6 +20,19 @@ class Replica(Data):
     requests: int | None = None
     share: Figure | None = None
     """Its share of the requests that pods of its role served, from 0 to 1."""
+
+
+class RoleFigures(Data):
+    """The prefill pods or the decode pods of a target with split serving."""
+
+    role: Role
+    pods: int
+    requests: int | None = None
+    queue_ms: Figure | None = None
+    """The mean time that one of its requests waited."""
+    running: Gauge | None = None
+    waiting: Gauge | None = None
+    kv_cache_usage: Gauge | None = None
 
 
 class ServerPoint(Data):
@@ -62,6 +78,8 @@ class ServerFigures(Data):
     speculation_acceptance_rate: Figure | None = None
     preemptions: int | None = None
     replicas: list[Replica] | None = None
+    roles: list[RoleFigures] | None = None
+    """Present only with split serving."""
     timeline: list[ServerPoint] | None = None
 
 

@@ -53,6 +53,7 @@ class TargetMonitor:
 
     def scrape(self) -> None:
         state = self.target_state
+        self.scraper.series.roles = state.roles
         if state.pods or self.replicas:
             self.scraper.scrape(state.pods)
         else:  # No pod has ever been known, so the URL itself may have the metrics.

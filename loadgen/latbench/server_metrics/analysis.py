@@ -7,9 +7,9 @@ from operator import attrgetter
 from typing import Literal, NamedTuple
 
 from latbench.result.run import TargetResult
-from latbench.result.server import Replica, ServerFigures
+from latbench.result.server import Replica, Role, RoleFigures, ServerFigures
 from latbench.result.stage import StageResult, Window
-from latbench.server_metrics.gauges import mean_and_max, over_all_pods, timeline
+from latbench.server_metrics.gauges import mean_and_max, over_pods, timeline
 from latbench.server_metrics.series import (
     COUNTERS,
     GAUGES,
@@ -168,7 +168,7 @@ def _figures(
         gaps = gaps or [f"{name}: {outage.reason}" for name, outage in series.outages.items()]
         return ServerFigures(missing="; ".join(gaps[:MAX_GAPS_NAMED]) or "no pod was sampled in this time")
     if prefill is None:
-        prefill = prefill_pods(increases)
+        prefill = prefill_pods(increases, series.roles)
     prefill = prefill & increases.keys()
     finishing = increases.keys() - prefill
 
@@ -191,7 +191,16 @@ def _figures(
         finished = sum(increases[name].get(f"{histogram}_count", 0) for name in finishing)
         return finishing_ms + 1000 * prefill_s / finished
 
-    gauges = {signal: over_all_pods(series, signal, span.start, span.end) for signal in GAUGES}
+    def role_figures(role: Role, names: Collection[str]) -> RoleFigures:
+        return RoleFigures(
+            role=role,
+            pods=len(names),
+            requests=count("requests", names),
+            queue_ms=ratio("queue_sum", "queue_count", 1000, names),
+            **{signal: mean_and_max(over_pods(series, names, signal, span.start, span.end)) for signal in GAUGES},
+        )
+
+    gauges = {signal: over_pods(series, series.pods, signal, span.start, span.end) for signal in GAUGES}
     return ServerFigures(
         source=source,
         incomplete="; ".join(gaps[:MAX_GAPS_NAMED]) or None,
@@ -213,6 +222,7 @@ def _figures(
         speculation_acceptance_rate=ratio("accepted", "drafted"),
         preemptions=count("preemptions", increases),
         replicas=_replicas(increases, prefill),
+        roles=[role_figures("Prefill", prefill), role_figures("Decode", finishing)] if prefill else None,
         timeline=timeline(gauges, span.start) if with_timeline else None,
     )
 

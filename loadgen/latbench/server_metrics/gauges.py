@@ -2,7 +2,7 @@
 
 import math
 from bisect import bisect_left
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from statistics import fmean
 from typing import NamedTuple
 
@@ -51,10 +51,11 @@ def combined(gauges: Iterable[Points], start: float, end: float, combine: Callab
     return result
 
 
-def over_all_pods(series: TargetSeries, signal: str, start: float, end: float) -> Points:
+def over_pods(series: TargetSeries, names: Collection[str], signal: str, start: float, end: float) -> Points:
     gauges = (
         [(sample.at, value) for sample in pod.samples if (value := sample.get(signal)) is not None]
-        for pod in series.pods.values()
+        for name, pod in series.pods.items()
+        if name in names
     )
     return combined(gauges, start, end, fmean if signal == "kv_cache_usage" else math.fsum)
 

@@ -97,7 +97,7 @@ class Scraper:
             if self.series.unusable or not pods:
                 self.latest = Snapshot({}, self.series.unusable or "the target has no ready pod")
             else:
-                self.latest = Snapshot(samples, next(iter(unread.values()), None))
+                self.latest = Snapshot(samples, next(iter(unread.values()), None), self.series.roles)
 
     def ask_again(self) -> None:
         """Forgets refusals, since some engines' /metrics is empty until their first request."""

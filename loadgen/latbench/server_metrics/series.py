@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from latbench import engines
+from latbench.result.server import Role
 
 NAMES_BY_SIGNAL = engines.metric_names_by_signal() | {"started": ["process_start_time_seconds"]}
 METRIC_NAMES = sorted(name for names in NAMES_BY_SIGNAL.values() for name in names)
@@ -120,6 +121,8 @@ class TargetSeries:
     outages: dict[str, Outage] = field(default_factory=dict)
     unusable: str | None = None
     """Why none of the samples can be trusted."""
+    roles: Mapping[str, Role] = field(default_factory=dict)
+    """The roles that the pods' labels give."""
 
 
 def increases_between(first: PodSample, last: PodSample) -> dict[str, float]:
@@ -134,11 +137,15 @@ def increases_between(first: PodSample, last: PodSample) -> dict[str, float]:
     return increases
 
 
-def prefill_pods(increases: Increases) -> set[str]:
-    """The pods that only read prompts, where a router sends each request to one such pod and one that decodes.
+def prefill_pods(increases: Increases, roles: Mapping[str, Role]) -> set[str]:
+    """The pods that only read prompts, where a router sends each request to one such pod and one that decodes."""
+    labelled = {name for name in increases if roles.get(name) == "Prefill"}
+    prefill = labelled or _behave_as_prefill_pods(increases) - roles.keys()
+    return prefill if increases.keys() - prefill else set()
 
-    The router asks a prefill pod for one token. Where tokens cannot tell, as when every reply has one, names do.
-    """
+
+def _behave_as_prefill_pods(increases: Increases) -> set[str]:
+    """The router asks a prefill pod for one token. Where tokens cannot tell, as when every reply has one, names do."""
     active = {name: counters for name, counters in increases.items() if counters.get("requests")}
     decoding = {
         name

@@ -1,8 +1,10 @@
 """Whether other clients use the server, from two scrapes of its pods."""
 
+from collections.abc import Mapping
 from typing import Literal, NamedTuple
 
 from latbench.result.run import Tally
+from latbench.result.server import Role
 from latbench.server_metrics.series import PodSample, increases_between, prefill_pods
 
 MAX_HEALTH_CHECK_TOKENS = 16
@@ -17,6 +19,7 @@ class Snapshot(NamedTuple):
     """The pods that answered, by name."""
     unread: str | None = None
     """Why a pod, or all of them, gave no sample."""
+    roles: Mapping[str, Role] = {}
 
     @property
     def in_flight(self) -> int | None:
@@ -43,7 +46,7 @@ def _finishing_pod_increases(before: Snapshot, after: Snapshot) -> list[dict[str
     """The counter increases of each pod but the prefill pods."""
     shared = before.pods.keys() & after.pods.keys()
     increases = {name: increases_between(before.pods[name], after.pods[name]) for name in shared}
-    return [increases[name] for name in shared - prefill_pods(increases)]
+    return [increases[name] for name in shared - prefill_pods(increases, after.roles)]
 
 
 def _why_incomplete(before: Snapshot, after: Snapshot) -> str | None:

@@ -63,11 +63,11 @@ def at_most_one(*fields: str) -> Rule:
     )
 
 
-def needs(field: str, other: str) -> Rule:
+def needs(field: str, *one_of: str) -> Rule:
     return Rule(
-        f"{to_camel(field)} goes only with {to_camel(other)}",
-        f"!has(self.{to_camel(field)}) || has(self.{to_camel(other)})",
-        lambda model: getattr(model, field) is None or getattr(model, other) is not None,
+        f"{to_camel(field)} goes only with {' or '.join(map(to_camel, one_of))}",
+        " || ".join([f"!has(self.{to_camel(field)})", *(f"has(self.{to_camel(other)})" for other in one_of)]),
+        lambda model: getattr(model, field) is None or _count_of_set(model, one_of) > 0,
     )
 
 

@@ -1,14 +1,30 @@
 """The spec of a managed server, which is one that the operator starts, measures and removes."""
 
-from typing import Annotated, ClassVar
+from typing import Annotated, ClassVar, NamedTuple
 
 from pydantic import ConfigDict, Field
 
 from latbench.engines import SGLANG_LAUNCH, VLLM_LAUNCH, Launch
-from latbench.spec.base import Duration, FreeForm, KeyRef, Model, ObjectName, exactly_one, positive
+from latbench.spec.base import Duration, FreeForm, KeyRef, Model, ObjectName, at_most_one, exactly_one, positive
 from latbench.spec.workload import ModelName
 
 Argument = Annotated[str, Field(max_length=4096)]
+_ORIGINAL_KINDS = {
+    "from_deployment": "Deployment",
+    "from_stateful_set": "StatefulSet",
+    "from_leader_worker_set": "LeaderWorkerSet",
+    "from_inference_service": "InferenceService",
+}
+
+
+class Workload(NamedTuple):
+    """An object that keeps pods running."""
+
+    kind: str
+    name: str
+
+    def __str__(self) -> str:
+        return f"{self.kind} {self.name}"
 
 
 class TokenSource(Model):
@@ -29,16 +45,27 @@ class ManagedServer(Model):
     """A server that the operator starts, measures and removes. Every engine takes the same fields."""
 
     launch: ClassVar[Launch]
-    rules = (exactly_one("model", "from_deployment"), positive("scheduling_timeout"), positive("startup_timeout"))
+    rules = (
+        exactly_one("model", *_ORIGINAL_KINDS),
+        at_most_one("gpus", "from_leader_worker_set"),
+        positive("scheduling_timeout"),
+        positive("startup_timeout"),
+    )
     model: Annotated[ModelName, Field(pattern="^[^-]")] | None = None
     """The model to serve: a Hugging Face name, or a path in the pod."""
     from_deployment: ObjectName | None = None
-    """A Deployment whose current pod template is copied for each run, without its labels.
+    """A Deployment whose current pod template is copied for each run. The copy gets no production traffic.
 
     The other fields change the copy.
     """
+    from_stateful_set: ObjectName | None = None
+    """A StatefulSet to copy, as with fromDeployment."""
+    from_leader_worker_set: ObjectName | None = None
+    """A LeaderWorkerSet to copy. Each replica is one group: a leader, which gets the requests, and its workers."""
+    from_inference_service: ObjectName | None = None
+    """A KServe InferenceService whose predictor is copied."""
     image: Annotated[str, Field(min_length=1, max_length=512)] | None = None
-    """The server's image. Default: the Deployment's, or else the engine's, which the target's field names."""
+    """The server's image. Default: the original's, or else the engine's, which the target's field names."""
     gpus: Annotated[int, Field(ge=1, le=64)] | None = None
     """GPUs for each replica. It also sets the tensor parallel size, unless args set a parallel size. Default: 1."""
     gpu_resource: Annotated[str, Field(max_length=253, pattern="^[-a-z0-9.]+/[-A-Za-z0-9_.]+$")] | None = None
@@ -54,7 +81,7 @@ class ManagedServer(Model):
     model_cache: ModelCache | None = None
     """Where models are cached. Default: the pod's own disk, so each run downloads the model."""
     node_selector: Annotated[dict[str, str], Field(max_length=16)] | None = None
-    """Labels of the GPU nodes to run on. They replace the Deployment's selector and node affinity."""
+    """Labels of the GPU nodes to run on. They replace the original's selector, node affinity and GPU type."""
     tolerations: Annotated[list[FreeForm], Field(max_length=16)] | None = None
     """Tolerations, written as in a pod. The taint named after gpuResource is always tolerated."""
     pod_template: FreeForm | None = None
@@ -63,6 +90,12 @@ class ManagedServer(Model):
     """How long to wait for a node, as when a pool scales up from zero. Waiting for another target does not count."""
     startup_timeout: Duration = Duration("30m")
     """How long pulling the image may take. Loading the model may then take as long again."""
+
+    @property
+    def original(self) -> Workload | None:
+        """What the server is a copy of, if anything."""
+        named = (Workload(kind, name) for field, kind in _ORIGINAL_KINDS.items() if (name := getattr(self, field)))
+        return next(named, None)
 
 
 class Vllm(ManagedServer):

@@ -14,6 +14,7 @@ from latbench.spec.workload import ExtraBody, ModelName
 Port = Annotated[int, Field(ge=1, le=65535)]
 Variable = Annotated[str, Field(max_length=128, pattern="^[A-Za-z_][A-Za-z0-9_]*$")]
 Money = Annotated[float, Field(ge=0, le=1e6)]
+Labels = Annotated[dict[str, str], Field(min_length=1, max_length=16)]
 _RESERVED_HEADERS = {"content-length", "transfer-encoding", "accept-encoding", "connection", "upgrade"}
 
 
@@ -90,10 +91,23 @@ class Price(Model):
     """The price of one request."""
 
 
+class Roles(Model):
+    """The pods of split serving, in which one pod reads a request's prompt and another writes its reply."""
+
+    prefill: Labels
+    """Labels of the pods that read prompts."""
+    decode: Labels
+    """Labels of the pods that write replies."""
+
+
 class Target(Model):
     """A server with an OpenAI-compatible API."""
 
-    rules = (exactly_one("service", "deployment", "url", *LAUNCHES), needs("pod_selector", "url"))
+    rules = (
+        exactly_one("service", "deployment", "url", *LAUNCHES),
+        needs("pod_selector", "url", "service"),
+        needs("roles", "url", "service"),
+    )
     name: Name
     """The target's name in results."""
     service: InCluster | None = None
@@ -104,8 +118,13 @@ class Target(Model):
     """A gateway, router or hosted API, with or without /v1. A path prefix and a query string are kept."""
     vllm: Vllm | None = Field(default=None, description=description_of("A vLLM", Vllm.launch))
     sglang: Sglang | None = Field(default=None, description=description_of("An SGLang", Sglang.launch))
-    pod_selector: Annotated[dict[str, str], Field(min_length=1, max_length=16)] | None = None
-    """Labels of the pods behind url. With them, latbench can read the server's own metrics."""
+    pod_selector: Labels | None = None
+    """Labels of the model's pods, where url or service is a gateway. Metrics and the GPU count come from these."""
+    roles: Roles | None = None
+    """Which pods prefill and which decode. Without podSelector, it also selects them.
+
+    Default: what the labels of llm-d, Dynamo or production-stack say.
+    """
     model: ModelName | None = None
     """The model to ask for. Default: the one model that the server lists."""
     api_key: Credential | None = None

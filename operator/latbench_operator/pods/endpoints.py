@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from urllib.parse import urlsplit
 
 from latbench.kube.api import Object
+from latbench.spec.target import Roles
+from latbench_operator.pods.roles import has_api
 from latbench_operator.pods.state import base_url, container_port, is_live, is_ready, workload
 from latbench_operator.waits import Failure, Reason, Wait
 
@@ -12,6 +14,7 @@ from latbench_operator.waits import Failure, Reason, Wait
 @dataclass(frozen=True)
 class Endpoint:
     pods: list[Object] = field(default_factory=list)
+    """With the workers of their groups, which have GPUs and no API."""
     url: str | None = None
     """None where the pods are addressed directly."""
     needs_pods: bool = True
@@ -21,6 +24,7 @@ class Endpoint:
     """The pods' port or its name. Default: what each pod declares."""
     server_name: str | None = None
     """The name to verify certificates against, where the pods are addressed directly."""
+    roles: Roles | None = None
 
     def pod_url(self, pod: Object) -> str:
         ports = [port for container in pod["spec"]["containers"] for port in container.get("ports", [])]
@@ -48,8 +52,8 @@ def why_not_ready(endpoint: Endpoint | Wait | Failure) -> Wait | Failure | None:
     """Why the target cannot take the load, if it cannot."""
     if not isinstance(endpoint, Endpoint):
         return endpoint
-    if not endpoint.needs_pods or any(map(is_ready, endpoint.pods)):
+    if not endpoint.needs_pods or any(is_ready(pod) and has_api(pod) for pod in endpoint.pods):
         return None
-    live = sum(map(is_live, endpoint.pods))
+    live = sum(is_live(pod) and has_api(pod) for pod in endpoint.pods)
     message = f"none of its {live} pods is ready" if live else "it has no pods; check its selector and replicas"
     return Wait(Reason.TARGET_NOT_READY, message, polled=True)

@@ -5,6 +5,7 @@ from latbench.kube.api import Object
 from latbench.kube.channel import ControlChannel, Downtime, Replica
 from latbench_operator.names import name_of, parse_time
 from latbench_operator.pods.endpoints import Endpoint
+from latbench_operator.pods.roles import has_api, role_of
 from latbench_operator.pods.state import eviction_cause, is_ready, main_status, termination, true_since
 
 # Nothing listens here. A deleted pod's address can be given to anyone's pod, which must not get the API key.
@@ -54,7 +55,7 @@ def with_crashes(replica: Replica, pod: Object, last_observed_at: float) -> Repl
     ready_at = true_since(pod, "Ready")
     if downtime and not downtime.end and ready_at and not termination(pod):
         downtime = downtime.model_copy(update={"end": max(ready_at.timestamp(), downtime.start)})
-    return Replica(uid=replica.uid, crashes=max(exits, replica.crashes), downtime=downtime)
+    return replica.model_copy(update={"crashes": max(exits, replica.crashes), "downtime": downtime})
 
 
 def _urls(endpoint: Endpoint, ready_urls: list[str], previous_urls: list[str]) -> list[str]:
@@ -96,16 +97,20 @@ def follow_replicas(
     for pod in serving:
         known = seen.get(name_of(pod), Replica())
         if not known.uid:
-            seen[name_of(pod)] = Replica(uid=pod["metadata"]["uid"], crashes=_exit_count(pod), downtime=known.downtime)
+            seen[name_of(pod)] = Replica(
+                uid=pod["metadata"]["uid"], crashes=_exit_count(pod), downtime=known.downtime, has_api=has_api(pod)
+            )
 
     evictions = []
     if not _is_scale_in(list(gone.values()), min(channel.replicas, len(counted)), wanted_replicas):
         evictions = [Eviction(pod=name, after=_last_in_place_at(pod, last_observed_at)) for name, pod in gone.items()]
-    pod_urls = {name_of(pod): endpoint.pod_url(pod) for pod in serving}
+    pod_urls = {name_of(pod): endpoint.pod_url(pod) for pod in serving if has_api(pod)}
+    roles = {name_of(pod): role for pod in serving if (role := role_of(pod, endpoint.roles))}
     state = TargetState(
         urls=_urls(endpoint, list(pod_urls.values()), before.urls),
         server_name=None if endpoint.url else endpoint.server_name,
         pods=pod_urls,
+        roles=before.roles | roles,
         eviction=before.eviction or min(evictions, key=lambda eviction: eviction.after, default=None),
     )
     replicas = max(channel.replicas - len(gone), wanted_replicas or 0)
