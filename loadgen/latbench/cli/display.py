@@ -214,6 +214,17 @@ def _objectives_not_missed(target: TargetResult) -> Iterator[str]:
                 yield f'{stage.name}: the objective "{view.name} within {view.goal.max_ms:g} ms" was {view.text}'
 
 
+def _role_queues(target: TargetResult) -> Iterator[str]:
+    """With split serving, what each role's queue was. Of a search, only the stage at its capacity."""
+    for stage in [target.capacity_stage] if target.capacity_stage else target.stages:
+        for role in (stage.server and stage.server.roles) or []:
+            facts = [] if role.queue_ms is None else [f"{number(role.queue_ms)} ms a request"]
+            if role.waiting:
+                facts.append(f"{number(role.waiting.mean)} waiting on average, {role.waiting.max:.0f} at most")
+            if facts:
+                yield f"{stage.name}: {role.role.lower()} queue: {'; '.join(facts)}"
+
+
 def _is_worth_printing(target: TargetResult, remark: Remark) -> bool:
     if remark.in_verdict:
         return False
@@ -237,7 +248,7 @@ def _show_target(console: Console, result: Result, target: TargetResult, defined
             defined.update(metrics)
     remarks = [remark for remark in target_remarks(target) if _is_worth_printing(target, remark)]
     log = target.error.log if target.error else None
-    lines = [*_objectives_not_missed(target), *explain(target), *remark_lines(target, remarks), *(log or [])]
+    lines = [*_objectives_not_missed(target), *_role_queues(target), *explain(target), *remark_lines(target, remarks), *(log or [])]
     _print_indented(console, lines)
     if lines:
         console.print()

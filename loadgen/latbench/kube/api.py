@@ -17,14 +17,18 @@ _API_VERSIONS = {
     "ClusterRole": "rbac.authorization.k8s.io/v1",
     "CustomResourceDefinition": "apiextensions.k8s.io/v1",
     "Deployment": "apps/v1",
+    "InferenceService": "serving.kserve.io/v1beta1",
     "LatencyBenchmark": API_VERSION,
     "LatencyBenchmarkSchedule": API_VERSION,
+    "LeaderWorkerSet": "leaderworkerset.x-k8s.io/v1",
     "NetworkPolicy": "networking.k8s.io/v1",
     "Role": "rbac.authorization.k8s.io/v1",
     "RoleBinding": "rbac.authorization.k8s.io/v1",
     "SelfSubjectAccessReview": "authorization.k8s.io/v1",
     "StatefulSet": "apps/v1",
+    "StorageClass": "storage.k8s.io/v1",
 }
+_IRREGULAR_PLURALS = {"NetworkPolicy": "networkpolicies", "StorageClass": "storageclasses"}
 _JSON = "application/json"
 _METADATA_ONLY = f"{_JSON};as=PartialObjectMetadataList;g=meta.k8s.io;v=v1"
 _TIMEOUT_S = (5, 20)
@@ -51,7 +55,7 @@ def _path(kind: str, namespace: str | None, name: str = "") -> str:
     version = api_version(kind)
     root = "apis" if "/" in version else "api"
     scope = f"namespaces/{namespace}" if namespace else ""
-    plural = "networkpolicies" if kind == "NetworkPolicy" else f"{kind.lower()}s"
+    plural = _IRREGULAR_PLURALS.get(kind, f"{kind.lower()}s")
     return "/" + "/".join(segment for segment in (root, version, scope, plural, name) if segment)
 
 

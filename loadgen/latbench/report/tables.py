@@ -190,6 +190,21 @@ def conditions(target: TargetResult) -> Iterator[Row]:
         }
 
 
+def roles(target: TargetResult) -> Iterator[Row]:
+    """The queue of the prefill pods and of the decode pods, with split serving."""
+    for stage in target.stages:
+        for role in (stage.server and stage.server.roles) or []:
+            yield {
+                "Role": Cell(role.role, stage.name, "name"),
+                "Pods": str(role.pods),
+                "Mean queue time, ms": number(role.queue_ms),
+                "Mean waiting": number(role.waiting.mean if role.waiting else None),
+                "Peak waiting": number(role.waiting.max if role.waiting else None),
+                "Mean running": number(role.running.mean if role.running else None),
+                "Peak KV cache": f"{role.kv_cache_usage.max:.0%}" if role.kv_cache_usage else "",
+            }
+
+
 def findings(regression: Regression) -> Iterator[Row]:
     """The figures that changed, regressions first."""
     moved = [finding for finding in regression.findings if finding.outcome != "Unchanged"]

@@ -6,30 +6,17 @@ from latbench.server_metrics.prometheus import has_caught_up
 from latbench.spec.target import InCluster, Target
 from latbench_operator import locks
 from latbench_operator.benchmark.measurements import read_measurements
+from latbench_operator.benchmark.workloads import find_pods, nodes_of, pods_of, with_whole_groups
 from latbench_operator.names import COMPONENT
 from latbench_operator.observation import Observation
 from latbench_operator.pods.endpoints import Endpoint, not_found
+from latbench_operator.pods.roles import without_routers
 from latbench_operator.pods.state import DEFAULT_PORT, api_port, is_ready, workload
 from latbench_operator.state_machine import awaits_load_pods
 from latbench_operator.waits import Failure, Reason, Wait
 
-_SELECTOR_OPERATORS = {
-    "In": "{key} in ({values})",
-    "NotIn": "{key} notin ({values})",
-    "Exists": "{key}",
-    "DoesNotExist": "!{key}",
-}
 
-
-def _label_selector(labels: dict[str, str], expressions: list[Object] | None = None) -> str:
-    terms = [f"{key}={value}" for key, value in labels.items()]
-    for expression in expressions or []:
-        values = ",".join(expression.get("values", []))
-        terms.append(_SELECTOR_OPERATORS[expression["operator"]].format(key=expression["key"], values=values))
-    return ",".join(terms)
-
-
-def _service_endpoint(api: Api, namespace: str, wanted: InCluster) -> Endpoint | Wait | Failure:
+def _service_endpoint(api: Api, namespace: str, target: Target, wanted: InCluster) -> Endpoint | Wait | Failure:
     service = api.get("Service", namespace, wanted.name)
     if not service:
         return not_found("Service", namespace, wanted.name)
@@ -44,12 +31,16 @@ def _service_endpoint(api: Api, namespace: str, wanted: InCluster) -> Endpoint |
     host = f"{wanted.name}.{namespace}.svc"
     # A headless Service neither balances requests nor maps its port, so its pods are addressed directly.
     is_headless = selector and spec.get("clusterIP") == "None"
+    pod_port = port.get("targetPort", port["port"])
+    if target.pod_selector or target.roles:
+        number = pod_port if is_headless and isinstance(pod_port, int) else port["port"]
+        return _behind_gateway(api, namespace, target, f"{wanted.scheme}://{host}:{number}")
     return Endpoint(
-        pods=api.find("Pod", namespace, _label_selector(selector)) if selector else [],
+        pods=with_whole_groups(api, namespace, find_pods(api, namespace, selector)) if selector else [],
         url=None if is_headless else f"{wanted.scheme}://{host}:{port['port']}",
         needs_pods=bool(selector),
         scheme=wanted.scheme,
-        port=port.get("targetPort", port["port"]),
+        port=pod_port,
         server_name=host,
     )
 
@@ -58,39 +49,31 @@ def _deployment_endpoint(api: Api, namespace: str, wanted: InCluster) -> Endpoin
     deployment = api.get("Deployment", namespace, wanted.name)
     if not deployment:
         return not_found("Deployment", namespace, wanted.name)
-    selector = deployment["spec"]["selector"]
-    pods = api.find(
-        "Pod", namespace, _label_selector(selector.get("matchLabels", {}), selector.get("matchExpressions"))
-    )
-    # Another Deployment's pods, such as a canary's, may match the selector too.
-    own = [pod for pod in pods if workload(pod) == ("Deployment", wanted.name)]
+    own = pods_of(api, "Deployment", deployment)
     return Endpoint(own, scheme=wanted.scheme, port=wanted.port, server_name=f"{wanted.name}.{namespace}.svc")
+
+
+def _behind_gateway(api: Api, namespace: str, target: Target, url: str) -> Endpoint | Failure:
+    """Requests go to the URL, and figures come from the pods that the target selects."""
+    selectors = [target.roles.prefill, target.roles.decode] if target.roles else []
+    if target.pod_selector:
+        selectors = [target.pod_selector]
+    try:
+        pods = [pod for labels in selectors for pod in find_pods(api, namespace, labels)]
+    except ApiError as error:
+        if error.status != 400:
+            raise
+        return Failure(Reason.INVALID_SPEC, f"{'podSelector' if target.pod_selector else 'roles'}: {error}")
+    pods = without_routers(with_whole_groups(api, namespace, pods))
+    return Endpoint(pods, url, needs_pods=False, roles=target.roles)
 
 
 def _endpoint(api: Api, namespace: str, target: Target, servers: list[Object]) -> Endpoint | Wait | Failure:
     if target.service:
-        return _service_endpoint(api, namespace, target.service)
+        return _service_endpoint(api, namespace, target, target.service)
     if target.deployment:
         return _deployment_endpoint(api, namespace, target.deployment)
-    if target.managed:
-        return Endpoint(servers)
-    try:
-        pods = api.find("Pod", namespace, _label_selector(target.pod_selector)) if target.pod_selector else []
-    except ApiError as error:
-        if error.status != 400:
-            raise
-        return Failure(Reason.INVALID_SPEC, f"podSelector: {error}")
-    return Endpoint(pods, target.url, needs_pods=False)
-
-
-def _nodes(api: Api, pods: list[Object]) -> list[Object]:
-    try:
-        nodes = [api.get("Node", None, name) for name in {pod["spec"]["nodeName"] for pod in pods}]
-    except ApiError as error:
-        if error.status != 403:  # An install for one namespace may have no permission to read nodes.
-            raise
-        return []
-    return [node for node in nodes if node]
+    return _behind_gateway(api, namespace, target, target.url) if target.url else Endpoint(servers)
 
 
 def _wanted_replicas(api: Api, namespace: str, pods: list[Object]) -> int | None:
@@ -135,6 +118,6 @@ def observe(api: Api, observation: Observation) -> None:
     if phase == "Running":
         observation.wanted_replicas = _wanted_replicas(api, namespace, observation.target_pods)
         if not observation.channel.setup:
-            observation.nodes = _nodes(api, list(filter(is_ready, observation.target_pods)))
+            observation.nodes = list(nodes_of(api, list(filter(is_ready, observation.target_pods))).values())
     if phase == "Collecting" and not awaits_load_pods(observation):
         _observe_measurements(api, observation)

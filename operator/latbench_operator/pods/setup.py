@@ -1,5 +1,6 @@
 """Builds a result's `setup`, which says what was measured, from the target's pods and their nodes."""
 
+import math
 from collections.abc import Iterable
 from datetime import datetime
 from textwrap import TextWrapper
@@ -9,9 +10,12 @@ from latbench.kube.gpus import GPU_PRODUCT_LABELS
 from latbench.redaction import masked
 from latbench.result.base import MAX_TEXT, clip
 from latbench.result.run import ColdStart, Setup
+from latbench.result.server import Role
 from latbench.spec.managed import ManagedServer
+from latbench.spec.target import Roles
 from latbench_operator.names import created_at, parse_time
 from latbench_operator.pods.parallel_sizes import gpus_per_model_copy, sizes_of
+from latbench_operator.pods.roles import group_of, has_api, role_of
 from latbench_operator.pods.shell import effective_words
 from latbench_operator.pods.state import gpu_limits, main_container, main_status, true_since
 from latbench_operator.pods.variables import command_words, expand, masked_values, shown_environment
@@ -51,19 +55,34 @@ def _in_common(of_each_pod: list[dict[str, str]]) -> dict[str, str]:
     }
 
 
-def _gpus_of(pod: Object, gpu_resource: str | None) -> int | None:
-    """None for a pod with no known GPU, and for one whose model also runs on the GPUs of other pods."""
-    gpus = sum(sum(gpu_limits(container, gpu_resource).values()) for container in pod["spec"]["containers"])
-    return gpus if gpus >= gpus_per_model_copy(sizes_of(main_container(pod))) else None
+def _gpus_of(group: list[Object], gpu_resource: str | None) -> int | None:
+    """None for pods with no known GPU, and for those whose model also runs on the GPUs of other pods."""
+    containers = [container for pod in group for container in pod["spec"]["containers"]]
+    gpus = sum(sum(gpu_limits(container, gpu_resource).values()) for container in containers)
+    return gpus if gpus >= max(gpus_per_model_copy(sizes_of(main_container(pod))) for pod in group) else None
 
 
-def _gpus_per_replica(pods: list[Object], gpu_resource: str | None) -> int | None:
-    """The cost multiplies this by the replicas. For pods that differ it is their mean, if that is a whole number."""
-    counts = [_gpus_of(pod, gpu_resource) for pod in pods]
+def _gpus_per_replica(pods: list[Object], replicas: int, gpu_resource: str | None) -> int | None:
+    """The cost multiplies this by the replicas. For replicas that differ it is their mean, if that is a whole number."""
+    groups = {group_of(pod) for pod in pods if has_api(pod)}
+    counts = [_gpus_of([pod for pod in pods if group_of(pod) == group], gpu_resource) for group in groups]
     if None in counts:
         return None
-    mean, remainder = divmod(sum(filter(None, counts)), len(counts))
+    mean, remainder = divmod(sum(filter(None, counts)), replicas)
     return None if remainder else mean
+
+
+def _replicas(pods: list[Object], roles: Roles | None) -> tuple[int, dict[Role, int] | None]:
+    """The number of replicas, and with split serving the pods of each role in one.
+
+    A replica is then the smallest set of pods with the measured ratio of prefill to decode, since fewer cannot serve.
+    """
+    prefill = sum(role_of(pod, roles) == "Prefill" for pod in pods)
+    decode = len(pods) - prefill
+    if not (prefill and decode):
+        return len(pods), None
+    replicas = math.gcd(prefill, decode)
+    return replicas, {"Prefill": prefill // replicas, "Decode": decode // replicas}
 
 
 def _distinct(values: Iterable[str | None]) -> str | None:
@@ -93,23 +112,29 @@ def _cold_start(pod: Object) -> ColdStart:
     )
 
 
-def setup_of(pods: list[Object], nodes: list[Object], managed: ManagedServer | None) -> Setup:
-    """`pods` are those that are ready as the load begins."""
+def setup_of(
+    ready: list[Object], nodes: list[Object], managed: ManagedServer | None, roles: Roles | None = None
+) -> Setup:
+    """`ready` holds the pods that are ready as the load begins. A group's workers count only for GPUs and nodes."""
+    pods = list(filter(has_api, ready))
     if not pods:
         return Setup()
+    replicas, pods_per_replica = _replicas(pods, roles)
     memory = _node_label(nodes, ["nvidia.com/gpu.memory"]) or ""
-    last_ready = max(pods, key=lambda pod: str(true_since(pod, "Ready")))
+    # With split serving, the flags shown are always a decode pod's, so that two runs can be compared.
+    last_ready = max(pods, key=lambda pod: (role_of(pod, roles) != "Prefill", str(true_since(pod, "Ready"))))
     return Setup(
         args=_command_line(main_container(last_ready)),
         env=_in_common([shown_environment(main_container(pod)) for pod in pods]),
         resources=_in_common([_resources(main_container(pod)) for pod in pods]),
         image=_distinct(main_container(pod)["image"] for pod in pods),
         image_digest=_distinct(main_status(pod).get("imageID", "").rpartition("@")[2] for pod in pods),
-        replicas=len(pods),
-        gpus_per_replica=_gpus_per_replica(pods, managed.gpu_resource if managed else None),
+        replicas=replicas,
+        pods_per_replica=pods_per_replica,
+        gpus_per_replica=_gpus_per_replica(ready, replicas, managed.gpu_resource if managed else None),
         gpu_product=_node_label(nodes, GPU_PRODUCT_LABELS),
         gpu_memory_mib=int(memory) if memory.isdigit() else None,
         gpu_driver=_node_label(nodes, _DRIVER_LABELS),
-        nodes=sorted({pod["spec"]["nodeName"] for pod in pods}),
+        nodes=sorted({pod["spec"]["nodeName"] for pod in ready}),
         cold_start=_cold_start(last_ready) if managed else None,
     )

@@ -1,21 +1,16 @@
 """Reads a pod: its main container, its port and GPUs, its owner and its state."""
 
 from datetime import datetime
-from typing import NamedTuple
 
 from latbench.engines import LAUNCHES
 from latbench.kube.api import Object
 from latbench.kube.gpus import gpu_counts
+from latbench.spec.managed import Workload
 from latbench_operator.names import label, parse_time
 
 DEFAULT_PORT = 8000
 LATBENCH_CONTAINER = "latbench"
 """The name of the main container in the coordinator, the workers and the archiver."""
-
-
-class Workload(NamedTuple):
-    kind: str
-    name: str
 
 
 def gpu_limits(container: Object, gpu_resource: str | None = None) -> dict[str, int]:
@@ -49,7 +44,9 @@ def api_port(ports: list[Object], number_key: str) -> Object | None:
 
 
 def container_port(pod: Object) -> int:
-    port = api_port(main_container(pod).get("ports", []), "containerPort")
+    ports = main_container(pod).get("ports", [])
+    # A Dynamo worker has no API. Its metrics are on the port named system.
+    port = api_port(ports, "containerPort") or next((port for port in ports if port.get("name") == "system"), None)
     return int(port["containerPort"]) if port else DEFAULT_PORT
 
 
