@@ -11,6 +11,7 @@ from latbench.spec.benchmark import BenchmarkSpec
 from latbench.spec.target import Target
 from latbench_operator.names import ChildNames, Component
 from latbench_operator.pods.endpoints import Endpoint
+from latbench_operator.pods.original import Original
 from latbench_operator.settings import Settings
 from latbench_operator.waits import Failure, Wait
 
@@ -39,8 +40,8 @@ class Observation:
     """The locks and control channels of the whole namespace."""
     servers: list[Object] = field(default_factory=list)
     """The pods of all managed servers in the namespace."""
-    deployment: Object | None = None
-    """The Deployment that the managed server is copied from."""
+    original: Original | Wait | Failure | None = None
+    """What the managed server is copied from, or why that cannot be read."""
 
     # From Starting on
     channel_config_map: Object | None = None

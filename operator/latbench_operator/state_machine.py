@@ -23,12 +23,13 @@ from latbench.result.run import Fault
 from latbench.spec.managed import ManagedServer
 from latbench_operator import locks
 from latbench_operator.caps import over_other_cap
-from latbench_operator.manifests import load_pods
+from latbench_operator.manifests import groups, load_pods
 from latbench_operator.manifests.servers import server_pods
 from latbench_operator.names import Component, name_of, owning_target, reference
 from latbench_operator.observation import Observation
 from latbench_operator.pods.diagnosis import most_severe, pod_failure
-from latbench_operator.pods.endpoints import Endpoint, not_found, why_not_ready
+from latbench_operator.pods.endpoints import Endpoint, why_not_ready
+from latbench_operator.pods.original import Original
 from latbench_operator.pods.replicas import follow_replicas
 from latbench_operator.pods.setup import setup_of
 from latbench_operator.pods.state import is_live, is_placed, is_ready, main_container, may_run, termination
@@ -132,33 +133,36 @@ def _await_shared_server(observation: Observation) -> Decision | None:
 
 def _start_servers(observation: Observation, server: ManagedServer) -> Decision | None:
     pods = observation.own_pods("server")
-    if 0 < len(pods) < server.replicas and not observation.own_locks:
+    original = observation.original
+    size = len(original.templates) if isinstance(original, Original) and not pods else groups.group_size(pods)
+    count = server.replicas * size
+    if 0 < len(pods) < count and not observation.own_locks:
         # All had a node once. The rest would now hold their GPUs while the target waits at the back of the queue.
         return _fail(_SERVER_DELETED)
-    all_placed = len(pods) == server.replicas and all(map(is_placed, pods))
+    all_placed = len(pods) == count and all(map(is_placed, pods))
     # Two targets that each held some GPUs and waited for the rest would deadlock, so one is placed at a time.
-    needs_lock = server.replicas > 1 and not all_placed
+    needs_lock = count > 1 and not all_placed
     if needs_lock and (decision := _acquire_lock(observation, {locks.GPUS}, "is waiting for GPUs")):
         return decision
-    if len(pods) < server.replicas:
-        return _create_servers(observation, server)
+    if len(pods) < count and (decision := _create_servers(observation, server)):
+        return decision
     if unready := [pod for pod in pods if not is_ready(pod)]:
         obstacle = most_severe(unready, server.scheduling_timeout.seconds, server.startup_timeout.seconds)
         return replace(_wait_or_fail("Preparing", obstacle), delete=observation.own_locks if all_placed else [])
     return None
 
 
-def _create_servers(observation: Observation, server: ManagedServer) -> Decision:
-    child_names = observation.child_names
-    if server.from_deployment and not observation.deployment:
-        return Decision("Preparing", not_found("Deployment", child_names.namespace, server.from_deployment))
+def _create_servers(observation: Observation, server: ManagedServer) -> Decision | None:
+    """None while the pods that are missing wait for their leader's address."""
+    child_names, original = observation.child_names, observation.original
+    if isinstance(original, Wait | Failure):
+        return _wait_or_fail("Preparing", original)
     try:
-        wanted = server_pods(
-            child_names, observation.spec, server, observation.deployment, observation.settings.is_ipv6
-        )
+        wanted = server_pods(child_names, observation.spec, server, original, observation.settings.is_ipv6)
     except BadInput as error:
         return _fail(Failure(Reason.INVALID_SPEC, str(error)))
-    return Decision("Preparing", create=_absent(wanted, observation.own_pods("server")))
+    missing = groups.creatable(wanted, observation.own_pods("server"))
+    return Decision("Preparing", create=missing) if missing else None
 
 
 # Starting
@@ -198,7 +202,7 @@ def _starting(observation: Observation) -> Decision:
 def _server_failure(observation: Observation) -> Failure | None:
     """Counts only before the load. Under load, a managed server's crash is a problem of the stages that it touches."""
     managed, servers = observation.target.managed, observation.own_pods("server")
-    if managed and len(servers) < managed.replicas:
+    if managed and len(servers) < managed.replicas * groups.group_size(servers):
         return _SERVER_DELETED
     return next(filter(None, map(pod_failure, servers)), None)
 
@@ -304,7 +308,8 @@ def _channel_update(observation: Observation) -> ControlChannel:
     if update.target_state:
         update.target_state.cancel = observation.spec.cancel
     if not observation.channel.setup:
-        update.setup = setup_of(list(filter(is_ready, endpoint.pods)), observation.nodes, observation.target.managed)
+        ready = list(filter(is_ready, endpoint.pods))
+        update.setup = setup_of(ready, observation.nodes, observation.target.managed, endpoint.roles)
     return update
 
 

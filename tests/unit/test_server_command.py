@@ -4,6 +4,7 @@ import json
 import os
 import random
 import subprocess
+from uuid import uuid4
 
 import pytest
 
@@ -12,6 +13,7 @@ from latbench.kube.gpus import gpu_counts
 from latbench.manifest.reader import parse_spec
 from latbench_operator.manifests.servers import server_pods
 from latbench_operator.names import ChildNames
+from latbench_operator.pods.original import Original
 from latbench_operator.pods.setup import setup_of
 from latbench_operator.pods.shell import effective_words, server_words, with_arguments
 from latbench_operator.pods.variables import masked_output
@@ -31,14 +33,15 @@ def gpus(count, **others):
 
 def clone(container, **vllm):
     spec = parse_spec({"targets": [{"name": "t", "vllm": {"fromDeployment": "llm", **vllm}}]})
-    template = {"spec": {"containers": [{"name": "server", "image": "vllm:1", **container}]}}
-    [pod] = server_pods(ChildNames(BENCHMARK, "t"), spec, spec.targets[0].vllm, {"spec": {"template": template}})
+    template = {"metadata": {}, "spec": {"containers": [{"name": "server", "image": "vllm:1", **container}]}}
+    server = spec.targets[0].vllm
+    [pod] = server_pods(ChildNames(BENCHMARK, "t"), spec, server, Original(server.original, [template]))
     return pod["spec"]["containers"][0]
 
 
 def running(*containers):
     named = [{"name": f"c{index}", "image": "vllm:1", **one} for index, one in enumerate(containers)]
-    return {"metadata": {}, "spec": {"nodeName": "node", "containers": named}, "status": {}}
+    return {"metadata": {"name": str(uuid4())}, "spec": {"nodeName": "node", "containers": named}, "status": {}}
 
 
 def recorded(container):

@@ -10,12 +10,14 @@ from latbench.kube.channel import ControlChannel, Replica
 from latbench.kube.status import TargetPhase, TargetStatus
 from latbench.manifest.reader import parse_spec
 from latbench.result.run import TargetResult
+from latbench.spec.managed import Workload
 from latbench_operator import locks
 from latbench_operator.benchmark.children import refusal
 from latbench_operator.manifests.load_pods import run_config
 from latbench_operator.names import COMPONENT, ChildNames, label, name_of
 from latbench_operator.observation import Observation
 from latbench_operator.pods.endpoints import Endpoint, not_found
+from latbench_operator.pods.original import Original
 from latbench_operator.settings import Settings
 from latbench_operator.state_machine import PHASES, keeps_child, next_step, requeue_after_s, status_after
 from latbench_operator.waits import Failure, Reason, Wait
@@ -196,14 +198,15 @@ def test_a_server_deleted_from_a_placed_group_ends_the_target():
 
 
 def test_a_missing_deployment_to_copy_is_waited_for():
-    assert outcome(observed("Queued", {"vllm": {"fromDeployment": "gone"}})) == ("Preparing", "TargetNotFound")
+    target, missing = {"vllm": {"fromDeployment": "gone"}}, not_found("Deployment", "llm", "gone")
+    assert outcome(observed("Queued", target, original=missing)) == ("Preparing", "TargetNotFound")
 
 
 def test_a_server_that_cannot_run_as_asked_ends_the_target():
     container = {"name": "vllm", "image": "i", "command": ["sh", "-c", "vllm serve m | tee log"]}
-    deployment = {"spec": {"template": {"spec": {"containers": [container]}}}}
+    original = Original(Workload("Deployment", "d"), [{"metadata": {}, "spec": {"containers": [container]}}])
     target = {"vllm": {"fromDeployment": "d", "args": ["--seed=1"]}}
-    assert outcome(observed("Queued", target, deployment=deployment)) == ("Collecting", "InvalidSpec")
+    assert outcome(observed("Queued", target, original=original)) == ("Collecting", "InvalidSpec")
 
 
 @pytest.mark.parametrize(

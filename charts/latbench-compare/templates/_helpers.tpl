@@ -8,7 +8,7 @@
 {{- $joined := concat (get $shared . | default list) (get $pool . | default list) }}
 {{- if $joined }}{{ $_ := set $vllm . $joined }}{{ end }}
 {{- end }}
-{{- if not (or $vllm.model $vllm.fromDeployment) }}{{ $_ := set $vllm "model" $.Values.model }}{{ end }}
+{{- if not (pick $vllm "model" "fromDeployment" "fromStatefulSet" "fromLeaderWorkerSet" "fromInferenceService" | values | compact) }}{{ $_ := set $vllm "model" $.Values.model }}{{ end }}
 {{- $targets = append $targets (merge (dict "name" $name "vllm" $vllm) (pick $pool "price")) }}
 {{- end }}
 {{- $targets = concat $targets .Values.targets }}

@@ -248,7 +248,13 @@ def _show_target(console: Console, result: Result, target: TargetResult, defined
             defined.update(metrics)
     remarks = [remark for remark in target_remarks(target) if _is_worth_printing(target, remark)]
     log = target.error.log if target.error else None
-    lines = [*_objectives_not_missed(target), *_role_queues(target), *explain(target), *remark_lines(target, remarks), *(log or [])]
+    lines = [
+        *_objectives_not_missed(target),
+        *_role_queues(target),
+        *explain(target),
+        *remark_lines(target, remarks),
+        *(log or []),
+    ]
     _print_indented(console, lines)
     if lines:
         console.print()

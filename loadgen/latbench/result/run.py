@@ -10,7 +10,7 @@ from latbench.result.base import Data, Figure, Text, clip
 from latbench.result.capacity import Capacity
 from latbench.result.cost import Comparison
 from latbench.result.regression import Regression
-from latbench.result.server import ServerFigures
+from latbench.result.server import Role, ServerFigures
 from latbench.result.stage import Problem, StageResult
 
 Phase = Literal["Passed", "Failed", "Error", "Cancelled"]
@@ -48,6 +48,8 @@ class Setup(Data):
     image: Text | None = None
     image_digest: Text | None = None
     replicas: int | None = None
+    pods_per_replica: dict[Role, int] | None = None
+    """With split serving, a replica is the smallest set of pods that has the measured ratio of the two roles."""
     gpus_per_replica: int | None = None
     gpu_product: Text | None = None
     """As the node reports it."""

@@ -88,7 +88,8 @@ def rents_gpus(price: Price | None) -> bool:
 def replicas_of(stage: StageResult, setup: Setup) -> float:
     """The mean over the stage, as an autoscaler can change it."""
     ready = [moment.replicas for moment in stage.timeline or [] if moment.replicas]
-    return fmean(ready) if ready else setup.replicas or 1
+    pods_per_replica = sum((setup.pods_per_replica or {}).values()) or 1
+    return fmean(ready) / pods_per_replica if ready else setup.replicas or 1
 
 
 def gpus_are_assumed(price: Price | None, setup: Setup) -> bool:

@@ -26,10 +26,11 @@ def read_measurements(config_map: Object | None, target: str) -> Measurements | 
 
 def _notes_on_unknowns(observation: Observation, target: TargetResult) -> Iterator[Problem]:
     """What the operator should have learned from the target's pods, and could not."""
-    price, selector, has_seen_pods = observation.target.price, observation.target.pod_selector, observation.channel.seen
+    price, has_seen_pods = observation.target.price, observation.channel.seen
+    selector = "podSelector" if observation.target.pod_selector else observation.target.roles and "roles"
     if selector and not has_seen_pods:
         message = (
-            "podSelector matched no ready pod, so restarts, evictions and the number of GPUs went unseen;"
+            f"{selector} matched no ready pod, so restarts, evictions and the number of GPUs went unseen;"
             f" check it against `kubectl get pods -n {observation.child_names.namespace} --show-labels`"
         )
         yield Problem.of(ProblemKind.PODS_NOT_FOUND, message)

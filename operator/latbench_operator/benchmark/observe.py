@@ -6,7 +6,7 @@ from latbench.server_metrics.prometheus import has_caught_up
 from latbench.spec.target import InCluster, Target
 from latbench_operator import locks
 from latbench_operator.benchmark.measurements import read_measurements
-from latbench_operator.benchmark.workloads import find_pods, nodes_of, pods_of, with_whole_groups
+from latbench_operator.benchmark.workloads import find_pods, nodes_of, pods_of, read_original, with_whole_groups
 from latbench_operator.names import COMPONENT
 from latbench_operator.observation import Observation
 from latbench_operator.pods.endpoints import Endpoint, not_found
@@ -109,8 +109,8 @@ def observe(api: Api, observation: Observation) -> None:
         observation.locks = api.find("ConfigMap", namespace, locks.SELECTOR, metadata_only=True)
         if managed:
             observation.servers = api.find("Pod", namespace, f"{COMPONENT}=server")
-        if managed and managed.from_deployment:
-            observation.deployment = api.get("Deployment", namespace, managed.from_deployment)
+        if managed and managed.original:
+            observation.original = read_original(api, namespace, managed.original)
     else:
         observation.channel_config_map = api.get("ConfigMap", namespace, child_names.name("link"))
         observation.channel = ControlChannel.read(observation.channel_config_map or {})

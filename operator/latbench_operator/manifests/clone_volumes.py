@@ -54,7 +54,7 @@ def _own_volume(original: Original, claim_name: str, with_content: bool) -> Obje
 
 
 def _beside_original(server: ManagedServer, original: Original, claim_name: str) -> Object:
-    """Pods on one node can share a ReadWriteOnce claim. The scheduler holds back a pod with a ReadWriteOncePod claim."""
+    """Pods on one node can share a ReadWriteOnce claim. So the copy runs there, or waits without a GPU."""
     nodes = [pod["spec"]["nodeName"] for pod in original.pods if claim_name in claims_of(pod)]
     if not nodes:
         return {}

@@ -1,4 +1,4 @@
-"""Turns a workload's pod template into that of a copy, which runs on the same GPU type and gets no production traffic."""
+"""Makes the pod template of a workload's copy, which runs on the same GPU type and gets no production traffic."""
 
 import re
 from collections import Counter
@@ -46,7 +46,7 @@ def _placement(pod: Object) -> tuple[dict[str, str], Object | None]:
 
 
 def _gpu_type(server: ManagedServer, node: Object) -> dict[str, str]:
-    """The labels that name a node's GPU type. Where it has none, its machine type stands in, unless the size changes."""
+    """The labels of a node's GPU type. Where it has none, its machine type stands in, unless `gpus` is set."""
     labels = node["metadata"].get("labels", {})
     keys = [key for key in _GPU_TYPE_LABELS if key in labels][:1] or ([] if server.gpus else [_INSTANCE_TYPE])
     return {key: labels[key] for key in (*keys, *_GPU_MEMORY_LABELS) if key in labels}

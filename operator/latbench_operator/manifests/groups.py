@@ -16,7 +16,8 @@ def _with_first_variables(pod: Object, variables: list[Object]) -> Object:
     spec = dict(pod["spec"])
     for kind in {"initContainers", "containers"} & spec.keys():
         spec[kind] = [
-            container | {"env": [*variables, *(own for own in container.get("env", []) if own.get("name") not in names)]}
+            container
+            | {"env": [*variables, *(own for own in container.get("env", []) if own.get("name") not in names)]}
             for container in spec[kind]
         ]
     return pod | {"spec": spec}

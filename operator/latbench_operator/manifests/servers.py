@@ -1,19 +1,25 @@
 """The pods of a managed server, which is one that the operator starts."""
 
+import re
+
 from latbench.errors import BadInput
 from latbench.kube.api import Object
 from latbench.kube.gpus import vendor_of
 from latbench.plan import sizing
 from latbench.spec.benchmark import BenchmarkSpec
 from latbench.spec.managed import ManagedServer
+from latbench_operator.manifests.clones import cloned_template, finished_clone
+from latbench_operator.manifests.groups import as_group_member
 from latbench_operator.manifests.overlay import make_pod, overlay
 from latbench_operator.manifests.server_node import check_image, gpu_tolerations, node_needs
 from latbench_operator.names import ChildNames
+from latbench_operator.pods.original import Original
 from latbench_operator.pods.parallel_sizes import CONFIG_FILE, sizes_in, sizes_of, tensor_groups
 from latbench_operator.pods.shell import with_arguments
 from latbench_operator.pods.state import DEFAULT_PORT, container_port, gpu_limits, main_container
 from latbench_operator.pods.variables import command_words
 
+_RAY_WORKER = re.compile(r"\bray start\b|--ray_address")
 _MODEL_CACHE_PATH = "/model-cache"
 _ISTIO_EXCLUDED_PORTS = "traffic.sidecar.istio.io/excludeInboundPorts"
 
@@ -35,20 +41,6 @@ def _new_template(server: ManagedServer, is_ipv6: bool) -> Object:
     return overlay({"spec": {**spec, "containers": [container], "volumes": [shm]}}, node_needs(server))
 
 
-def _cloned_template(server: ManagedServer, template: Object) -> Object:
-    """A Deployment's template without its labels, which a Service may select, or readiness gates, which never open."""
-    main = main_container(template)
-    renamed = [
-        container | {"name": server.launch.container} if container is main else container
-        for container in template["spec"]["containers"]
-    ]
-    dropped: Object = dict.fromkeys(["readinessGates", "hostname", "subdomain"])
-    if server.node_selector is not None:
-        dropped |= {"nodeSelector": None, "nodeName": None, "affinity": {"nodeAffinity": None}}
-    clone = template | {"spec": template["spec"] | {"containers": renamed}}
-    return overlay(clone, {"metadata": {"labels": None}, "spec": {**dropped, "terminationGracePeriodSeconds": 10}})
-
-
 def _gpu_changes(server: ManagedServer, main: Object) -> tuple[str, dict[str, int | None]]:
     """The GPUs' resource name, and the changes to the container's resources. None removes one."""
     existing = gpu_limits(main, server.gpu_resource)
@@ -57,7 +49,7 @@ def _gpu_changes(server: ManagedServer, main: Object) -> tuple[str, dict[str, in
         return resource, {}
     if not existing and main.get("resources", {}).get("claims"):
         raise BadInput(
-            f"{server.launch.name}.gpus: Deployment {server.from_deployment} gets its devices by resource claims,"
+            f"{server.launch.name}.gpus: {server.original} gets its devices by resource claims,"
             " which gpus and gpuResource cannot change; leave them out, and change the claims in podTemplate"
         )
     count = server.gpus or existing.get(resource) or sum(existing.values()) or 1
@@ -70,7 +62,7 @@ def _outside_mesh(base: Object) -> dict[str, str]:
     return {_ISTIO_EXCLUDED_PORTS: ",".join(filter(None, [excluded, str(container_port(base))]))}
 
 
-def _overrides(server: ManagedServer, base: Object) -> Object:
+def _overrides(server: ManagedServer, base: Object, is_worker: bool) -> Object:
     """The template with what the spec sets on top of `base`."""
     main = main_container(base)
     resource, counts = _gpu_changes(server, main)
@@ -92,7 +84,7 @@ def _overrides(server: ManagedServer, base: Object) -> Object:
         "env": env,
         "resources": {"limits": counts, "requests": counts},
         "volumeMounts": mounts,
-        "readinessProbe": main.get("readinessProbe", probe),
+        "readinessProbe": main.get("readinessProbe", None if is_worker else probe),
         # This brings the last log lines into the pod's status, so the operator needs no permission to read logs.
         "terminationMessagePolicy": "FallbackToLogsOnError",
     }
@@ -132,7 +124,7 @@ def _command_line(server: ManagedServer, base: Object, template: Object) -> Obje
     # Whoever writes the command line in podTemplate has also chosen how it uses the GPUs.
     is_rewritten = words != command_words(before)
     gpus_before = sum(gpu_limits(before, server.gpu_resource).values()) or 1
-    is_resized = server.gpus not in (None, gpus_before) and bool(server.from_deployment) and not is_rewritten
+    is_resized = server.gpus not in (None, gpus_before) and bool(server.original) and not is_rewritten
     added = [*_tensor_parallel_flag(server, container, is_resized), *(server.args or [])]
     if not added:
         return {}
@@ -151,22 +143,36 @@ def _command_line(server: ManagedServer, base: Object, template: Object) -> Obje
     return {"name": server.launch.container, "command": extended[:length] or None, "args": extended[length:]}
 
 
+def _templates(server: ManagedServer, base: Object, is_worker: bool = False) -> list[Object]:
+    """`base`, and the changes that the spec makes to it."""
+    templates = [base, _overrides(server, base, is_worker), server.pod_template or {}]
+    check_image(server, main_container(overlay(*templates)).get("image", ""))
+    # Ray's workers take their settings from the leader.
+    takes_args = not (is_worker and _RAY_WORKER.search(" ".join(command_words(main_container(base)))))
+    if takes_args and (command_line := _command_line(server, base, overlay(*templates))):
+        templates.append({"spec": {"containers": [command_line]}})
+    return templates
+
+
 def server_pods(
     child_names: ChildNames,
     spec: BenchmarkSpec,
     server: ManagedServer,
-    deployment: Object | None,
+    original: Original | None,
     is_ipv6: bool = False,
 ) -> list[Object]:
-    """Raises BadInput where the server would not run as the spec asks."""
-    base = _cloned_template(server, deployment["spec"]["template"]) if deployment else _new_template(server, is_ipv6)
+    """The pods of all replicas. Raises BadInput where the server would not run as the spec asks."""
     # Frees the GPUs even if the operator is gone. It may wait through every other target's run before its own.
     deadline_s = 2 * server.startup_timeout.seconds + len(spec.targets) * sizing.longest_s(spec)
-    templates = [base, _overrides(server, base), server.pod_template]
-    check_image(server, main_container(overlay(*templates)).get("image", ""))
-    if command_line := _command_line(server, base, overlay(*templates)):
-        templates.append({"spec": {"containers": [command_line]}})
-    return [
-        make_pod(child_names.child("Pod", "server", f"server-{index}"), deadline_s, *templates)
-        for index in range(server.replicas)
-    ]
+
+    def pod_of(replica: int, member: int) -> Object:
+        child = child_names.child("Pod", "server", f"server-{replica}-{member}" if member else f"server-{replica}")
+        if not original:
+            return make_pod(child, deadline_s, *_templates(server, _new_template(server, is_ipv6)))
+        base = cloned_template(server, original, member, child_names.name("server"))
+        pod = finished_clone(server, original, make_pod(child, deadline_s, *_templates(server, base, member > 0)))
+        is_group = original.workload.kind == "LeaderWorkerSet"
+        return as_group_member(pod, original.templates, replica, member) if is_group else pod
+
+    size = len(original.templates) if original else 1
+    return [pod_of(replica, member) for replica in range(server.replicas) for member in range(size)]

@@ -1,4 +1,4 @@
-"""The part that each pod plays where several serve one request: prefill and decode pods, and groups on several nodes."""
+"""What each pod does where several serve one request: prefill and decode pods, and groups on several nodes."""
 
 from collections.abc import Mapping
 

@@ -63,7 +63,7 @@ def _gpus_of(group: list[Object], gpu_resource: str | None) -> int | None:
 
 
 def _gpus_per_replica(pods: list[Object], replicas: int, gpu_resource: str | None) -> int | None:
-    """The cost multiplies this by the replicas. For replicas that differ it is their mean, if that is a whole number."""
+    """The cost multiplies this by the replicas. Where they differ it is their mean, if that is a whole number."""
     groups = {group_of(pod) for pod in pods if has_api(pod)}
     counts = [_gpus_of([pod for pod in pods if group_of(pod) == group], gpu_resource) for group in groups]
     if None in counts:
