@@ -36,6 +36,8 @@ prometheus:
   timeoutSeconds: 10
   # How often the DCGM exporter reads the GPUs.
   gpuPeriodSeconds: 30
+  # The longest wait for a sample that has been scraped but does not show yet, as behind remote write.
+  ingestDelaySeconds: 30
 
 # Monitoring of schedules. serviceMonitor and prometheusRule need the Prometheus Operator's CRDs.
 monitoring:

@@ -5,11 +5,13 @@ import subprocess
 import time
 from dataclasses import replace
 from types import SimpleNamespace
+from urllib.parse import unquote_plus
 
 import pytest
 import requests
 import trustme
 
+from latbench.kube.doctor import _series_findings
 from latbench.result.run import Tally, TargetResult, Totals
 from latbench.result.server import Replica, ServerFigures
 from latbench.server_metrics.prometheus import has_caught_up, with_prometheus_figures
@@ -166,6 +168,36 @@ def test_the_whole_runs_exact_counts_are_never_replaced_by_others(real, count, s
     assert (server.source, server.requests) == (source, count)
 
 
+@pytest.fixture
+def without_name_patterns(real):
+    """The real Prometheus, behind a proxy that refuses a pattern for the name as Google's does."""
+
+    def proxy(request):
+        if "__name__=~" in unquote_plus(request.path):
+            return 400, '{"status": "error", "error": "=~ is an unsupported matchtype for the __name__ label"}'
+        url, auth = real.settings.url.rstrip("/") + request.path, (b"u", PASSWORD.encode())
+        answer = requests.get(url, auth=auth, verify=real.settings.ca_file, timeout=60)
+        return answer.status_code, answer.content
+
+    with exporter(proxy) as url:
+        yield PrometheusSettings(url, timeout_s=60)
+
+
+def test_a_prometheus_that_refuses_name_patterns_gives_the_same_figures(real, without_name_patterns):
+    target = with_prometheus_figures(measured(real.t0), without_name_patterns, "ns", ["a"])
+    assert (target.server.requests, target.stages[0].gpu.power_watts) == (600, 200)
+    assert target == with_prometheus_figures(measured(real.t0), real.settings, "ns", ["a"])
+
+
+def test_the_doctors_queries_need_no_name_pattern(real, without_name_patterns):
+    def count(series):
+        query = {"query": f"count({series})", "time": real.t0 + 300}
+        rows = requests.get(f"{without_name_patterns.url}/api/v1/query", query, timeout=60).json()["data"]["result"]
+        return int(rows[0]["value"][1]) if rows else 0
+
+    assert [finding[0] for finding in _series_findings(count)] == ["ok", "ok"]
+
+
 def test_with_neither_source_both_reasons_are_given(real):
     target = measured(real.t0, ServerFigures(missing="HTTP 403"))
     missing = with_prometheus_figures(target, real.settings, "ns", ["b"]).stages[0].server.missing
@@ -188,9 +220,15 @@ def test_a_live_servers_counts_are_exact_once_prometheus_has_caught_up(real):
 
 @pytest.mark.parametrize(
     ("pod", "ended", "now", "expected"),
-    [("rare", 370, 380, False), ("rare", 370, 425, True), ("a", 370, 380, True), ("unknown", 370, 371, True)],
+    [
+        ("rare", 370, 380, False),
+        ("rare", 370, 440, False),
+        ("rare", 370, 455, True),
+        ("a", 370, 380, True),
+        ("unknown", 370, 371, True),
+    ],
 )
-def test_the_wait_for_a_last_sample_lasts_one_scrape_interval_at_most(real, monkeypatch, pod, ended, now, expected):
+def test_the_wait_for_a_last_sample_ends_after_the_ingest_delay(real, monkeypatch, pod, ended, now, expected):
     clock = SimpleNamespace(time=lambda: real.t0 + now, monotonic=time.monotonic)
     monkeypatch.setattr("latbench.server_metrics.prometheus.time", clock)
     assert has_caught_up(TargetResult(name="t", ended=real.t0 + ended), real.settings, "ns", [pod]) is expected

@@ -42,6 +42,7 @@ prometheus:
   tenantHeader: {{ .tenantHeader | quote }}
   timeoutS: {{ .timeoutSeconds }}
   gpuPeriodS: {{ float64 .gpuPeriodSeconds | toJson }}
+  ingestDelayS: {{ .ingestDelaySeconds | default 30 }}
   tenant: {{ .tenant | default nil | toJson }}
   username: {{ .username | default nil | toJson }}
   bearerTokenFile: {{ if .bearerTokenSecret }}/etc/prometheus/token{{ end }}

@@ -25,7 +25,7 @@ _UPGRADE_CRDS = "kubectl apply --server-side --force-conflicts -f crds/ (Helm ne
 _BENCHMARKS, _SCHEDULES = f"latencybenchmarks.{GROUP}", f"latencybenchmarkschedules.{GROUP}"
 USER_RIGHTS = {_BENCHMARKS: "get create patch", _SCHEDULES: "get", "configmaps": "get"}
 OPERATOR_RIGHTS = {
-    _BENCHMARKS: "get list watch create delete",
+    _BENCHMARKS: "get list watch create patch delete",
     _SCHEDULES: "get list watch",
     f"{_BENCHMARKS}/status": "update",
     f"{_SCHEDULES}/status": "update",
@@ -155,20 +155,28 @@ def _proxy_path(api: Api, url: str, operator_namespace: str) -> str | None:
     return f"{service}/proxy{parts.path.rstrip('/')}/api/v1/query"
 
 
+def _any_of(names: list[str], matchers: str = "") -> str:
+    """Google's Prometheus refuses a pattern for the name."""
+    return " or ".join(f"{name}{{{matchers}}}" for name in names)
+
+
 def _series_findings(count: Callable[[str], int]) -> Iterator[Finding]:
-    server_series = f'__name__=~"{"|".join(NAMES_BY_SIGNAL["running"])}"'
-    if pods := count(f'count by (namespace, pod) ({{{server_series},namespace!="",pod!=""}})'):
+    running = NAMES_BY_SIGNAL["running"]
+    labelled = _any_of(running, 'namespace!="",pod!=""')
+    if pods := count(f"count by (namespace, pod) ({labelled})"):
         yield Finding("ok", f"server series from {counted(pods, 'pod')}")
-    elif count(f"{{{server_series}}}"):
+    elif count(_any_of(running)):
         yield Finding("warn", "its server series lack a namespace or pod label", "scrape them with a PodMonitor")
     else:
         fix = "if a server is running, scrape its /metrics with a PodMonitor"
         yield Finding("warn", f"no series of {engines_with_metrics()}", fix)
-    gpu_series = f'__name__=~"{"|".join(GPU_METRIC_NAMES)}"'
-    if count(f'{{{gpu_series},exported_pod!=""}} or {{{gpu_series},pod!="",pod!~".*dcgm.*"}}'):
+    if any(count(_any_of(GPU_METRIC_NAMES, pod)) for pod in ('exported_pod!=""', 'pod!="",pod!~".*dcgm.*"')):
         yield Finding("ok", "DCGM series that name the pods on the GPUs")
-    elif count(f"{{{gpu_series}}}"):
-        fix = "if a pod holds a GPU, set DCGM_EXPORTER_KUBERNETES=true on the exporter"
+    elif count(_any_of(GPU_METRIC_NAMES)):
+        fix = (
+            "if a pod holds a GPU, set DCGM_EXPORTER_KUBERNETES=true on the exporter,"
+            " and on GKE also DCGM_EXPORTER_KUBERNETES_GPU_ID_TYPE=device-name"
+        )
         yield Finding("warn", "no DCGM series names a pod on a GPU", fix)
     else:
         yield Finding("warn", "no DCGM series, so results have no GPU use or power", "scrape NVIDIA's DCGM exporter")

@@ -27,8 +27,8 @@ from latbench.server_metrics.series import (
 )
 
 MAX_SCRAPE_INTERVAL_S = 60
-MAX_INGEST_DELAY_S = 2
-"""A sample carries the time at which its scrape began, and can be queried up to this much later."""
+_MAX_SCRAPE_S = 2
+"""A sample carries the time at which its scrape began, and was read up to this much later."""
 MAX_QUERY_RANGE_S = 2 * 3600
 MAX_READ_TIME_S = 120
 """How long the operator queries for one target. The target's times come from a load pod, which is not trusted."""
@@ -60,7 +60,7 @@ def has_caught_up(target: TargetResult, settings: PrometheusSettings, namespace:
     now = time.time()
     if target.ended is None or len(pods) > MAX_PODS:
         return True
-    if abs(now - target.ended) > MAX_SCRAPE_INTERVAL_S + MAX_INGEST_DELAY_S:
+    if abs(now - target.ended) > MAX_SCRAPE_INTERVAL_S + settings.ingest_delay_s:
         return True
     reader = _Reader(settings, namespace, target.ended - 3 * MAX_SCRAPE_INTERVAL_S, now)
     try:
@@ -70,7 +70,7 @@ def has_caught_up(target: TargetResult, settings: PrometheusSettings, namespace:
             if times and times[-1] < target.ended:
                 intervals_s = [later - earlier for earlier, later in pairwise(times)]
                 next_scrape_at = times[-1] + median(intervals_s or [MAX_SCRAPE_INTERVAL_S])
-                if now < next_scrape_at + MAX_INGEST_DELAY_S:
+                if now < next_scrape_at + settings.ingest_delay_s:
                     return False
     except Unavailable:
         pass  # add_prometheus reports it.
@@ -86,7 +86,7 @@ def with_prometheus_figures(
     if len(pods) > MAX_PODS:
         return _without_prometheus(target, f"Prometheus was not used: the target had more than {MAX_PODS} pods")
     start = target.started - MAX_SCRAPE_INTERVAL_S
-    end = target.ended + MAX_SCRAPE_INTERVAL_S + MAX_INGEST_DELAY_S
+    end = target.ended + MAX_SCRAPE_INTERVAL_S + _MAX_SCRAPE_S
     reader = _Reader(settings, namespace, start, end)
     try:
         series, gpus = _server_series(reader, pods), _gpus(reader, pods)
@@ -157,8 +157,8 @@ def _scrapes(rows: list[RawSeries]) -> list[tuple[float, dict[str, float]]]:
     scrapes: dict[float, dict[str, float]] = {}
     for job in sorted(_scrapes_by_job(rows), key=len, reverse=True):
         # Two jobs' samples of nearly the same moment can be stamped in the wrong order, which would read as a restart.
-        covered_from = min(scrapes, default=math.inf) - MAX_INGEST_DELAY_S
-        covered_to = max(scrapes, default=-math.inf) + MAX_INGEST_DELAY_S
+        covered_from = min(scrapes, default=math.inf) - _MAX_SCRAPE_S
+        covered_to = max(scrapes, default=-math.inf) + _MAX_SCRAPE_S
         scrapes |= {at: values for at, values in job.items() if not covered_from <= at <= covered_to}
     return sorted(scrapes.items())
 

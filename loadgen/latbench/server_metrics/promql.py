@@ -3,6 +3,7 @@
 import json
 import math
 from base64 import b64encode
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,6 +14,7 @@ from prometheus_api_client.prometheus_connect import PrometheusConnect
 from urllib3 import Retry
 
 _CONNECT_TIMEOUT_S = 4
+_QUERIES_AT_ONCE = 8
 
 
 @dataclass(frozen=True)
@@ -29,10 +31,16 @@ class PrometheusSettings:
     timeout_s: int = 10
     gpu_period_s: float = 30
     """How often the DCGM exporter reads the GPUs."""
+    ingest_delay_s: float = 30
+    """How long after its scrape a sample may first show in a query, as it can behind remote write."""
 
 
 class Unavailable(Exception):
     """Why Prometheus gave no samples, in words for a result: free of addresses and secrets."""
+
+
+class _QueryRefused(Unavailable):
+    """An answer of HTTP 400."""
 
 
 class RawSeries(NamedTuple):
@@ -44,7 +52,8 @@ class RawSeries(NamedTuple):
 def _selector(names: list[str], labels: dict[str, str]) -> str:
     # A JSON string is also a PromQL string, so a label's value stays text whatever it holds.
     matchers = (f"{label}={json.dumps(value, ensure_ascii=False)}" for label, value in labels.items())
-    return f'{{__name__=~"{"|".join(names)}",{",".join(matchers)}}}'
+    operator = "=" if len(names) == 1 else "=~"
+    return f'{{__name__{operator}"{"|".join(names)}",{",".join(matchers)}}}'
 
 
 def _raw_series(row: dict[str, Any]) -> RawSeries:
@@ -56,10 +65,21 @@ def _raw_series(row: dict[str, Any]) -> RawSeries:
 def raw_samples(
     settings: PrometheusSettings, names: list[str], labels: dict[str, str], start: float, end: float
 ) -> list[RawSeries]:
-    query = f"{_selector(names, labels)}[{max(1, math.ceil(end - start))}s]"
+    def samples_of(*some_names: str) -> list[RawSeries]:
+        return _query(settings, f"{_selector(list(some_names), labels)}[{max(1, math.ceil(end - start))}s]", end)
+
+    try:
+        return samples_of(*names)
+    except _QueryRefused:
+        # Google's Prometheus refuses a pattern for the name.
+        with ThreadPoolExecutor(_QUERIES_AT_ONCE) as threads:
+            return [series for found in threads.map(samples_of, names) for series in found]
+
+
+def _query(settings: PrometheusSettings, query: str, at: float) -> list[RawSeries]:
     try:
         with requests.Session() as session:
-            result = _connect(settings, session).custom_query(query, {"time": f"{end:.3f}"})
+            result = _connect(settings, session).custom_query(query, {"time": f"{at:.3f}"})
         return [_raw_series(row) for row in result]
     except requests.exceptions.SSLError as error:
         raise Unavailable("its TLS certificate could not be verified; check the URL and the CA") from error
@@ -94,6 +114,7 @@ def _check_response(response: requests.Response, **_: Any) -> None:
     if response.status_code >= 400:
         is_denied = response.status_code in (401, 403)
         advice = "the credentials and tenant" if is_denied else "the URL and Prometheus's log"
-        raise Unavailable(f"it answered HTTP {response.status_code}; check {advice}")
+        error = _QueryRefused if response.status_code == 400 else Unavailable
+        raise error(f"it answered HTTP {response.status_code}; check {advice}")
     if b'"warnings"' in response.content and response.json().get("warnings"):
         raise Unavailable("it warned that its answer may be partial")
