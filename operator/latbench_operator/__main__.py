@@ -24,12 +24,15 @@ def main() -> None:
         settings = Settings.model_validate_json(os.environ.get("LATBENCH_SETTINGS", "{}"))
     except ValidationError as error:
         raise SystemExit(f"LATBENCH_SETTINGS, which the chart sets from its values, is wrong: {error}") from None
+    pod_ip = os.environ.get("POD_IP", "")
+    settings = settings.model_copy(update={"is_ipv6": ":" in pod_ip})
     api, metrics = Api.connect(), Metrics()
     await_crds(api)
     register_handlers(api, settings, metrics)
     if metrics_address := os.environ.get("LATBENCH_METRICS_ADDRESS"):
-        metrics.serve(metrics_address)
-    pod_ip = os.environ.get("POD_IP")
+        # The chart cannot know the cluster's address family, so it gives only the port.
+        every_address = "::" if settings.is_ipv6 else "0.0.0.0"
+        metrics.serve(every_address + metrics_address if metrics_address.startswith(":") else metrics_address)
     kopf.run(
         settings=kopf_settings(),
         standalone=True,

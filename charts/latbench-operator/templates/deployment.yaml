@@ -42,7 +42,7 @@ spec:
             - name: POD_IP
               valueFrom: {fieldRef: {fieldPath: status.podIP}}
             - name: LATBENCH_METRICS_ADDRESS
-              value: 0.0.0.0:9090
+              value: ":9090"
           ports:
             - {name: metrics, containerPort: 9090}
             - {name: health, containerPort: 8080}

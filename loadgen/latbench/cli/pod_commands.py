@@ -61,7 +61,7 @@ def coordinator(namespace: str, channel: str, measurements: str) -> None:
             return
         archive = config.spec.archive
         on_group_run = partial(driver.keep_records, config.target) if archive and archive.records else None
-        workers = WorkerPool(config.workers, "0.0.0.0", COORDINATOR_PORT)
+        workers = WorkerPool(config.workers, "*", COORDINATOR_PORT)  # Every address, of IPv4 and IPv6.
         Coordinator(config, driver, workers, on_group_run).run()
     except CannotMeasure as error:
         sys.exit(str(error))
