@@ -1,7 +1,17 @@
 # EKS with Karpenter, which starts each node on demand if a NodePool allows its GPU.
 # Add what you pay to each pool, as price: {perGpuHour: ...}. Without prices, pools are ranked by capacity.
+#
+# Karpenter's default disk of 20 GiB cannot hold vLLM's image. Give the pool's EC2NodeClass a larger one:
+#   blockDeviceMappings: [{deviceName: /dev/xvda, ebs: {volumeSize: 100Gi, volumeType: gp3}}]
+# With Bottlerocket, the device is /dev/xvdb.
 vllm:
   schedulingTimeout: 20m
+  podTemplate:
+    spec:
+      containers:
+        - name: vllm
+          # One GPU needs 6 CPUs, which rules out an xlarge. The disk must hold the image and the model.
+          resources: {requests: {cpu: "6", ephemeral-storage: 50Gi}}
 pools:
   l4:
     nodeSelector: {karpenter.k8s.aws/instance-gpu-name: l4}

@@ -123,8 +123,10 @@ spec:
                       - message: 'set exactly one of: service, deployment, url, vllm, sglang'
                         rule: '(has(self.service) ? 1 : 0) + (has(self.deployment) ? 1 : 0) + (has(self.url) ? 1 : 0) + (has(self.vllm)
                           ? 1 : 0) + (has(self.sglang) ? 1 : 0) == 1'
-                      - message: podSelector goes only with url
-                        rule: '!has(self.podSelector) || has(self.url)'
+                      - message: podSelector goes only with url or service
+                        rule: '!has(self.podSelector) || has(self.url) || has(self.service)'
+                      - message: roles goes only with url or service
+                        rule: '!has(self.roles) || has(self.url) || has(self.service)'
                       properties:
                         name:
                           description: The target's name in results.
@@ -186,8 +188,12 @@ spec:
                             vllm/vllm-openai:v0.36.0.'
                           type: object
                           x-kubernetes-validations:
-                          - message: 'set exactly one of: model, fromDeployment'
-                            rule: '(has(self.model) ? 1 : 0) + (has(self.fromDeployment) ? 1 : 0) == 1'
+                          - message: 'set exactly one of: model, fromDeployment, fromStatefulSet, fromLeaderWorkerSet, fromInferenceService'
+                            rule: '(has(self.model) ? 1 : 0) + (has(self.fromDeployment) ? 1 : 0) + (has(self.fromStatefulSet)
+                              ? 1 : 0) + (has(self.fromLeaderWorkerSet) ? 1 : 0) + (has(self.fromInferenceService) ? 1 : 0)
+                              == 1'
+                          - message: 'set at most one of: gpus, fromLeaderWorkerSet'
+                            rule: '(has(self.gpus) ? 1 : 0) + (has(self.fromLeaderWorkerSet) ? 1 : 0) <= 1'
                           - message: schedulingTimeout must be longer than 0s
                             rule: '!has(self.schedulingTimeout) || !self.schedulingTimeout.matches(''^(([0-9]+(?:[.][0-9]+)?)(ms|s|m|h))+$'')
                               || duration(self.schedulingTimeout) > duration(''0s'')'
@@ -202,14 +208,30 @@ spec:
                               pattern: ^[^-]
                               type: string
                             fromDeployment:
-                              description: A Deployment whose current pod template is copied for each run, without its labels.
-                                The other fields change the copy.
+                              description: A Deployment whose current pod template is copied for each run. The copy gets no
+                                production traffic. The other fields change the copy.
+                              maxLength: 253
+                              pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
+                              type: string
+                            fromStatefulSet:
+                              description: A StatefulSet to copy, as with fromDeployment.
+                              maxLength: 253
+                              pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
+                              type: string
+                            fromLeaderWorkerSet:
+                              description: 'A LeaderWorkerSet to copy. Each replica is one group: a leader, which gets the
+                                requests, and its workers.'
+                              maxLength: 253
+                              pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
+                              type: string
+                            fromInferenceService:
+                              description: A KServe InferenceService whose predictor is copied.
                               maxLength: 253
                               pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
                               type: string
                             image:
-                              description: 'The server''s image. Default: the Deployment''s, or else the engine''s, which
-                                the target''s field names.'
+                              description: 'The server''s image. Default: the original''s, or else the engine''s, which the
+                                target''s field names.'
                               maxLength: 512
                               minLength: 1
                               type: string
@@ -280,8 +302,8 @@ spec:
                                   pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
                                   type: string
                             nodeSelector:
-                              description: Labels of the GPU nodes to run on. They replace the Deployment's selector and node
-                                affinity.
+                              description: Labels of the GPU nodes to run on. They replace the original's selector, node affinity
+                                and GPU type.
                               maxProperties: 16
                               type: object
                               additionalProperties:
@@ -319,8 +341,12 @@ spec:
                             Image: lmsysorg/sglang:v1.0.1.'
                           type: object
                           x-kubernetes-validations:
-                          - message: 'set exactly one of: model, fromDeployment'
-                            rule: '(has(self.model) ? 1 : 0) + (has(self.fromDeployment) ? 1 : 0) == 1'
+                          - message: 'set exactly one of: model, fromDeployment, fromStatefulSet, fromLeaderWorkerSet, fromInferenceService'
+                            rule: '(has(self.model) ? 1 : 0) + (has(self.fromDeployment) ? 1 : 0) + (has(self.fromStatefulSet)
+                              ? 1 : 0) + (has(self.fromLeaderWorkerSet) ? 1 : 0) + (has(self.fromInferenceService) ? 1 : 0)
+                              == 1'
+                          - message: 'set at most one of: gpus, fromLeaderWorkerSet'
+                            rule: '(has(self.gpus) ? 1 : 0) + (has(self.fromLeaderWorkerSet) ? 1 : 0) <= 1'
                           - message: schedulingTimeout must be longer than 0s
                             rule: '!has(self.schedulingTimeout) || !self.schedulingTimeout.matches(''^(([0-9]+(?:[.][0-9]+)?)(ms|s|m|h))+$'')
                               || duration(self.schedulingTimeout) > duration(''0s'')'
@@ -335,14 +361,30 @@ spec:
                               pattern: ^[^-]
                               type: string
                             fromDeployment:
-                              description: A Deployment whose current pod template is copied for each run, without its labels.
-                                The other fields change the copy.
+                              description: A Deployment whose current pod template is copied for each run. The copy gets no
+                                production traffic. The other fields change the copy.
+                              maxLength: 253
+                              pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
+                              type: string
+                            fromStatefulSet:
+                              description: A StatefulSet to copy, as with fromDeployment.
+                              maxLength: 253
+                              pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
+                              type: string
+                            fromLeaderWorkerSet:
+                              description: 'A LeaderWorkerSet to copy. Each replica is one group: a leader, which gets the
+                                requests, and its workers.'
+                              maxLength: 253
+                              pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
+                              type: string
+                            fromInferenceService:
+                              description: A KServe InferenceService whose predictor is copied.
                               maxLength: 253
                               pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
                               type: string
                             image:
-                              description: 'The server''s image. Default: the Deployment''s, or else the engine''s, which
-                                the target''s field names.'
+                              description: 'The server''s image. Default: the original''s, or else the engine''s, which the
+                                target''s field names.'
                               maxLength: 512
                               minLength: 1
                               type: string
@@ -413,8 +455,8 @@ spec:
                                   pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
                                   type: string
                             nodeSelector:
-                              description: Labels of the GPU nodes to run on. They replace the Deployment's selector and node
-                                affinity.
+                              description: Labels of the GPU nodes to run on. They replace the original's selector, node affinity
+                                and GPU type.
                               maxProperties: 16
                               type: object
                               additionalProperties:
@@ -448,12 +490,35 @@ spec:
                               - message: write a duration with its unit, such as 300ms, 30s or 1m30s, of at most 24h
                                 rule: self.matches('^(([0-9]+(?:[.][0-9]+)?)(ms|s|m|h))+$') && duration(self) <= duration('24h')
                         podSelector:
-                          description: Labels of the pods behind url. With them, latbench can read the server's own metrics.
+                          description: Labels of the model's pods, where url or service is a gateway. Metrics and the GPU
+                            count come from these.
                           maxProperties: 16
                           minProperties: 1
                           type: object
                           additionalProperties:
                             type: string
+                        roles:
+                          description: 'Which pods prefill and which decode. Without podSelector, it also selects them. Default:
+                            what the labels of llm-d, Dynamo or production-stack say.'
+                          required:
+                          - prefill
+                          - decode
+                          type: object
+                          properties:
+                            prefill:
+                              description: Labels of the pods that read prompts.
+                              maxProperties: 16
+                              minProperties: 1
+                              type: object
+                              additionalProperties:
+                                type: string
+                            decode:
+                              description: Labels of the pods that write replies.
+                              maxProperties: 16
+                              minProperties: 1
+                              type: object
+                              additionalProperties:
+                                type: string
                         model:
                           description: 'The model to ask for. Default: the one model that the server lists.'
                           maxLength: 256

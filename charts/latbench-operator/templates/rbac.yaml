@@ -16,7 +16,7 @@ metadata:
   {{- end }}
   labels: {{- include "latbench.labels" . | nindent 4 }}
 rules:
-  - {apiGroups: [latbench.dev], resources: [latencybenchmarks], verbs: [get, list, watch, create, delete]}
+  - {apiGroups: [latbench.dev], resources: [latencybenchmarks], verbs: [get, list, watch, create, patch, delete]}
   - {apiGroups: [latbench.dev], resources: [latencybenchmarkschedules], verbs: [get, list, watch]}
   - {apiGroups: [latbench.dev], resources: [latencybenchmarks/status, latencybenchmarkschedules/status], verbs: [update]}
   - {apiGroups: [""], resources: [pods], verbs: [list, watch, create, delete]}

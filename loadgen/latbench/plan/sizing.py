@@ -19,7 +19,8 @@ from latbench.spec.load import MAX_STAGES, MAX_WORKERS, Stage
 from latbench.spec.stages import expand_stages, length_s
 from latbench.spec.workload import DEFAULT_PROMPT_TOKENS, MAX_TOKENS
 
-WORKER_REQUESTS = {"cpu": "1", "memory": "384Mi"}
+# A worker is given under half a core's work, and has no limit. GKE's default node offers only 940m in all.
+WORKER_REQUESTS = {"cpu": "500m", "memory": "384Mi"}
 COORDINATOR_REQUESTS = {"cpu": "250m", "memory": "512Mi"}
 # Well under half of what docs/contributing/benchmark.md shows for one core, to allow for TLS and slower processors.
 _EVENTS_PER_S_PER_WORKER = 40_000

@@ -6,6 +6,7 @@ from datetime import datetime
 from latbench.kube.api import Api, ApiError, Object
 from latbench.kube.status import BenchmarkStatus
 from latbench.redaction import masked_log
+from latbench_operator.manifests.platforms import adapted, needs_account_pull_secret
 from latbench_operator.names import COMPONENT, RUN, TARGET, label, name_of, owning_target, run_id
 from latbench_operator.pods.state import may_run
 from latbench_operator.state_machine import keeps_child
@@ -27,14 +28,29 @@ def refusal(status: int, message: str) -> Wait | Failure:
     return Failure(Reason.REFUSED, message)
 
 
+def _lacks_pull_secret(api: Api, body: Object) -> bool:
+    """OpenShift gives a new ServiceAccount its secret a moment later. A pod that was created before never gets it."""
+    if not needs_account_pull_secret(body):
+        return False
+    namespace = body["metadata"]["namespace"]
+    trial = body | {"metadata": {"generateName": name_of(body), "namespace": namespace}}
+    admitted = api.call("POST", f"/api/v1/namespaces/{namespace}/pods", trial, {"dryRun": "All"})
+    return not admitted["spec"].get("imagePullSecrets")
+
+
 def create_child(api: Api, body: Object) -> Wait | Failure | None:
     """Returns why the API server refused it, if it did."""
     try:
+        if _lacks_pull_secret(api, body):
+            message = f"{name_of(body)}'s account has no secret for OpenShift's registry; set image.pullSecrets"
+            return Wait(Reason.IMAGE_PULL_FAILED, message, polled=True)
         api.create(body)
     except ApiError as error:
         if error.is_outage:
             raise
         why = str(error)
+        if other_body := adapted(body, why):
+            return create_child(api, other_body)
         for container in body.get("spec", {}).get("containers", []):  # A refusal may quote variables and arguments.
             why = masked_log(why, container)
         return refusal(error.status, f"cannot create {body['kind']} {name_of(body)}: {why}")

@@ -11,6 +11,7 @@ import kopf
 from latbench.kube.api import Api
 from latbench.spec.benchmark import GROUP, VERSION
 from latbench_operator.benchmark.reconcile import expires_in_s, is_settled, reconcile
+from latbench_operator.benchmark.releases import reconcile_release
 from latbench_operator.controller.work_queue import WorkQueue
 from latbench_operator.names import BENCHMARK, COMPONENT, RUN, SCHEDULE, SERIES, label
 from latbench_operator.schedule.monitoring import Metrics
@@ -85,11 +86,18 @@ def _watch_benchmarks(benchmarks: WorkQueue) -> None:
             wake_all(str(namespace))
 
 
+def _watch_releases(releases: WorkQueue) -> None:
+    @kopf.on.event("", "v1", "configmaps", labels={COMPONENT: "release"})
+    async def release_changed(namespace: str | None, name: str, **_: Any) -> None:
+        releases.wake(str(namespace), name)
+
+
 def register_handlers(api: Api, settings: Settings, metrics: Metrics) -> None:
     schedules = WorkQueue(ScheduleReconciler(api, metrics).reconcile)
     benchmarks = WorkQueue(partial(reconcile, api, settings))
     _watch_schedules(schedules)
     _watch_benchmarks(benchmarks)
+    _watch_releases(WorkQueue(partial(reconcile_release, api)))
 
     @kopf.on.probe()
     async def reconciling(**_: Any) -> bool:

@@ -11,7 +11,7 @@ from latbench_operator.names import digest, name_of, run_id
 from latbench_operator.pods.state import LATBENCH_CONTAINER
 
 _MOUNT = "/mnt/archive"
-_IMAGE_GROUP_ID = 10001
+IMAGE_GROUP_ID = 10001
 
 
 def _folder(benchmark: Object, archive: Archive, mount: str) -> str:
@@ -39,7 +39,7 @@ def archive_template(benchmark: Object, archive: Archive, volume: str = "archive
         same_node = {"labelSelector": {"matchLabels": labels}, "topologyKey": "kubernetes.io/hostname"}
         spec = {
             "affinity": {"podAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": [same_node]}},
-            "securityContext": {"fsGroup": _IMAGE_GROUP_ID, "fsGroupChangePolicy": "OnRootMismatch"},
+            "securityContext": {"fsGroup": IMAGE_GROUP_ID, "fsGroupChangePolicy": "OnRootMismatch"},
             "volumes": [{"name": volume, "persistentVolumeClaim": {"claimName": claim.claim_name}}],
         }
         mounts = [{"name": volume, "mountPath": _MOUNT}]

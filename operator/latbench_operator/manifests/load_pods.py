@@ -19,10 +19,11 @@ from latbench_operator.settings import Settings
 
 MAX_ARCHIVING_S = UPLOAD_S + 300
 _KEY_VARIABLE = "LATBENCH_API_KEY"
-_OFF_GPU_NODES = [
+_NO_GPU_LABELS = [
     {"key": "nvidia.com/gpu.present", "operator": "NotIn", "values": ["true"]},
     *({"key": key, "operator": "DoesNotExist"} for key in (*GPU_PRODUCT_LABELS, "kubernetes.azure.com/accelerator")),
 ]
+OFF_GPU_NODES = {"nodeSelectorTerms": [{"matchExpressions": _NO_GPU_LABELS}]}
 _BASE_TEMPLATE = {
     "metadata": {
         "annotations": {
@@ -33,13 +34,7 @@ _BASE_TEMPLATE = {
         }
     },
     "spec": {
-        "affinity": {
-            "nodeAffinity": {
-                "requiredDuringSchedulingIgnoredDuringExecution": {
-                    "nodeSelectorTerms": [{"matchExpressions": _OFF_GPU_NODES}]
-                }
-            }
-        },
+        "affinity": {"nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": OFF_GPU_NODES}},
         "enableServiceLinks": False,
         "terminationGracePeriodSeconds": 5,
         "securityContext": {"runAsNonRoot": True, "seccompProfile": {"type": "RuntimeDefault"}},

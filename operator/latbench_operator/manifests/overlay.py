@@ -14,8 +14,9 @@ _ITEM_KEYS = {
     "imagePullSecrets": "name",
     "volumeMounts": "mountPath",
 }
+SAFE_TO_EVICT = "cluster-autoscaler.kubernetes.io/safe-to-evict"
 _ANNOTATIONS = {
-    "cluster-autoscaler.kubernetes.io/safe-to-evict": "false",
+    SAFE_TO_EVICT: "false",
     "karpenter.sh/do-not-disrupt": "true",
     # A server downloads its model, and the archiver uploads, as soon as it starts, and neither is started again.
     "proxy.istio.io/config": '{"holdApplicationUntilProxyStarts": true}',
