@@ -375,6 +375,16 @@ class ProblemKind(StrEnum):
         "Note",
         "The target's `podSelector` matched no ready pod, so restarts and evictions went unseen. Check its labels.",
     )
+    FEW_CPUS = (
+        "FewCpus",
+        "Note",
+        "A server with N GPUs ran on a node with fewer than 2(2 + N) CPUs, which may limit it. Use a larger node.",
+    )
+    MESH_SIDECAR = (
+        "MeshSidecar",
+        "Note",
+        "The metrics of pods with Istio's sidecar could not be read. Set `prometheus.url`, or allow plain text.",
+    )
     GPU_COUNT_UNKNOWN = (
         "GpuCountUnknown",
         "Note",

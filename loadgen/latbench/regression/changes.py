@@ -42,7 +42,7 @@ def _within_budget(fields: dict[str, str]) -> dict[str, str]:
 
 def recorded_setup(setup: Setup, target: Target | None) -> dict[str, str]:
     """What a history keeps of a target's set-up."""
-    fields = {"image", "image_digest", "server_version", "model", "gpu_driver", "latbench_version"}
+    fields = {"image", "image_digest", "server_version", "model", "gpu_driver", "instance_type", "latbench_version"}
     recorded = setup.model_dump(include=fields, exclude_none=True) | setup.flags
     if setup.measurement_method:
         recorded[_METHOD] = str(setup.measurement_method)

@@ -10,6 +10,7 @@ from latbench.spec.benchmark import GROUP, KIND, VERSION
 _SPELLINGS = {
     "gpu": "GPU",
     "gpus": "GPUs",
+    "cpus": "CPUs",
     "api": "API",
     "tls": "TLS",
     "len": "length",

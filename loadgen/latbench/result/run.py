@@ -56,6 +56,10 @@ class Setup(Data):
     gpu_memory_mib: int | None = None
     gpu_driver: Text | None = None
     nodes: list[Text] | None = None
+    instance_type: Text | None = None
+    """The nodes' machine type in their cloud."""
+    node_cpus: int | None = None
+    """The CPUs of the smallest node."""
     cache_config: dict[Text, Text] | None = None
     api: Text | None = None
     stream: bool | None = None

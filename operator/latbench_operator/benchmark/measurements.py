@@ -10,6 +10,7 @@ from latbench.reasons import ProblemKind
 from latbench.result.run import Fault, Setup, TargetResult
 from latbench.result.stage import Problem
 from latbench.server_metrics.prometheus import with_prometheus_figures
+from latbench_operator.benchmark.hosts import name_mesh, note_small_node
 from latbench_operator.names import name_of
 from latbench_operator.observation import Observation
 from latbench_operator.pods.disruptions import mark_crash, mark_eviction, mark_server_exit
@@ -70,7 +71,10 @@ def seal_measurements(api: Api, observation: Observation) -> None:
     _add_disruptions(observation, target)
     if target.stages:
         target.problems += _notes_on_unknowns(observation, target)
+        note_small_node(target)
     if prometheus := observation.settings.prometheus:
         measurements.target = with_prometheus_figures(target, prometheus, namespace, list(observation.channel.seen))
+    if not observation.target.managed:  # A managed server's port is kept out of the mesh.
+        name_mesh(measurements.target, observation.target_pods, is_sent_to_pods=bool(observation.target.deployment))
     seal = {"immutable": True, "metadata": {"resourceVersion": config_map["metadata"]["resourceVersion"]}}
     api.patch("ConfigMap", namespace, name_of(config_map), pack_measurements(measurements) | seal)

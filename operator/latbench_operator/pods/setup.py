@@ -95,6 +95,11 @@ def _node_label(nodes: list[Object], keys: Iterable[str]) -> str | None:
     return _distinct(next((own[key] for key in keys if key in own), None) for own in labels)
 
 
+def _fewest_cpus(nodes: list[Object]) -> int | None:
+    counts = [str(node.get("status", {}).get("capacity", {}).get("cpu")) for node in nodes]
+    return min((int(count) for count in counts if count.isdecimal()), default=None)
+
+
 def _seconds(start: datetime | None, end: datetime | None) -> float | None:
     return max((end - start).total_seconds(), 0) if start and end else None
 
@@ -136,5 +141,7 @@ def setup_of(
         gpu_memory_mib=int(memory) if memory.isdigit() else None,
         gpu_driver=_node_label(nodes, _DRIVER_LABELS),
         nodes=sorted({pod["spec"]["nodeName"] for pod in ready}),
+        instance_type=_node_label(nodes, ["node.kubernetes.io/instance-type"]),
+        node_cpus=_fewest_cpus(nodes),
         cold_start=_cold_start(last_ready) if managed else None,
     )
