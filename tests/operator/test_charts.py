@@ -127,18 +127,20 @@ def test_an_upgrade_or_an_uninstall_cancels_the_unfinished_comparison_and_erases
     def helm(*args, **values):
         return run("helm", *args, "-n", ns.name, text=json.dumps(values), env=plane.env)
 
-    def upgrade(url):
-        notes = helm("upgrade", "--install", "gpus", packaged, "-f", "-", targets=[{"name": "a", "url": url}])
+    def upgrade(url, price=None, **values):
+        targets = [{"name": "a", "url": url} | ({"price": price} if price else {})]
+        notes = helm("upgrade", "--install", "gpus", packaged, "-f", "-", targets=targets, **values)
         return notes.split("kubectl wait lb/")[1].split()[0]
 
     first = upgrade("http://one")
     coordinator = Coordinator(ns, first)
-    assert upgrade("http://one") == first
+    assert upgrade("http://one", {"perGpuHour": 2}, demand={"rate": 3}, currency="EUR") == first
     time.sleep(1)  # Creation times are whole seconds.
     second = upgrade("http://two")
     ns.target_when(first, reason="Cancelling")
     coordinator.finish()
     assert f"{second} has taken its place" in ns.finished(first)["message"]
+    assert (ns.result(first).comparison.rate, ns.result(first).comparison.currency) == (3, "EUR")
     coordinator = Coordinator(ns, second)
     helm("uninstall", "gpus")
     ns.target_when(second, reason="Cancelling")

@@ -56,13 +56,20 @@ def test_the_api_server_says_what_to_write(plane, spec, words):
     assert words in str(refusal.value)
 
 
-def test_only_cancel_and_a_rising_run_can_change(bare):
+def test_only_cancel_prices_and_a_rising_run_can_change(bare):
     workload = {"promptTokens": {"distribution": "Uniform", "max": 9}, "extraBody": {"top_k": 1, "ignore_eos": None}}
     made = bare.benchmark("fixed", targets=TARGETS, workload=workload, podTemplate={"spec": {"priority": 1}})
     assert made["status"] == {"observedGeneration": -1}
     assert parse_spec(made["spec"]).workload.extra_body == workload["extraBody"]
     bare.patch(KIND, "fixed", spec={"cancel": True, "run": 2})
+    priced = [TARGETS[0] | {"price": {"perGpuHour": 2.5}}]
+    bare.patch(KIND, "fixed", spec={"targets": priced, "demand": {"rate": 3}, "currency": "EUR"})
+    bare.patch(KIND, "fixed", spec={"targets": TARGETS, "demand": None, "currency": None})
     for change in (
+        {"targets": [priced[0] | {"url": "http://other"}]},
+        {"targets": [priced[0] | {"name": "b"}]},
+        {"targets": [priced[0] | {"extraBody": {"top_k": 2}}]},
+        {"targets": [*priced, priced[0] | {"name": "b"}]},
         {"maxErrorRate": 0.5},
         {"workload": None},
         {"workload": {"promptTokens": 5}},
@@ -70,7 +77,7 @@ def test_only_cancel_and_a_rising_run_can_change(bare):
         {"workload": {"extraBody": {"top_k": 2}}},
         {"podTemplate": {"spec": {"priority": 2}}},
     ):
-        with pytest.raises(ApiError, match="only cancel and run can change"):
+        with pytest.raises(ApiError, match="only cancel, run, prices, demand and currency can change"):
             bare.patch(KIND, "fixed", spec=change)
     with pytest.raises(ApiError, match="run can only rise"):
         bare.patch(KIND, "fixed", spec={"run": 1})

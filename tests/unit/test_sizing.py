@@ -121,12 +121,12 @@ def test_a_fleet_breaks_even_only_at_a_size_that_serves_that_rate():
         staged(
             "b", stage_at(5, problems=[Problem(kind="OtherTraffic", effect="NotComparable", message="m")], **FAILING)
         ),
-        staged("b", stage_at(5), problems=[Problem(kind="GpuCountUnknown", effect="Note", message="set price.gpus")]),
+        staged("b", stage_at(5), gpu_count_unknown=True),
         searched("b", None, stage_at(1, **INVALID), limited_by="Client"),
     ],
 )
 def test_there_is_no_winner_while_a_rival_is_unmeasured(rival):
-    found = compare({"a": GPU, "b": GPU}, [searched("a", 10), rival])
+    found = compare({"a": GPU, "b": {"perGpuHour": 1}}, [searched("a", 10), rival])
     assert (found.winner, found.undecided) == (None, ["b"])
     assert found.recommendation.startswith("There is no winner, as b could not be measured")
 

@@ -47,9 +47,11 @@
 {{- end }}
 {{- end }}
 
-{{/* A spec cannot change, so each one gets a name of its own. */}}
+{{/* What is measured cannot change, so it names the benchmark. Prices, demand and currency can, and are left out. */}}
 {{- define "compare.name" -}}
-{{ .Release.Name }}-{{ print (include "compare.spec" .) .Values.run | sha256sum | trunc 8 }}
+{{- $measured := set (omit (include "compare.spec" . | fromJson) "currency") "demand" dict }}
+{{- range $measured.targets }}{{ $_ := unset . "price" }}{{ end -}}
+{{ .Release.Name }}-{{ print (toJson $measured) .Values.run | sha256sum | trunc 8 }}
 {{- end }}
 
 {{- define "compare.cron" -}}

@@ -72,7 +72,8 @@ spec:
           message: use a name of at most 63 characters, as it becomes a label
         properties:
           spec:
-            description: What to measure, under which load, and what counts as a pass. Only cancel and run can change later.
+            description: What to measure, under which load, and what counts as a pass. Only cancel, run, demand, currency
+              and each target's price can change later.
             required:
             - targets
             type: object
@@ -80,49 +81,63 @@ spec:
             - message: give each of targets its own name
               rule: '!has(self.targets) || self.targets.all(a, !has(a.name) || self.targets.exists_one(b, has(b.name) && b.name
                 == a.name))'
-            - rule: has(self.targets) == has(oldSelf.targets) && (!has(self.targets) || self.targets == oldSelf.targets)
-              message: only cancel and run can change; apply the new spec under a new name, or delete this one first
+            - rule: self.targets.map(t, t.?name) == oldSelf.targets.map(t, t.?name) && self.targets.map(t, t.?service) ==
+                oldSelf.targets.map(t, t.?service) && self.targets.map(t, t.?deployment) == oldSelf.targets.map(t, t.?deployment)
+                && self.targets.map(t, t.?url) == oldSelf.targets.map(t, t.?url) && self.targets.map(t, t.?vllm) == oldSelf.targets.map(t,
+                t.?vllm) && self.targets.map(t, t.?sglang) == oldSelf.targets.map(t, t.?sglang) && self.targets.map(t, t.?podSelector)
+                == oldSelf.targets.map(t, t.?podSelector) && self.targets.map(t, t.?roles) == oldSelf.targets.map(t, t.?roles)
+                && self.targets.map(t, t.?model) == oldSelf.targets.map(t, t.?model) && self.targets.map(t, t.?apiKey) ==
+                oldSelf.targets.map(t, t.?apiKey) && self.targets.map(t, t.?headers) == oldSelf.targets.map(t, t.?headers)
+                && self.targets.map(t, t.?ca) == oldSelf.targets.map(t, t.?ca) && self.targets.map(t, t.?extraBody) == oldSelf.targets.map(t,
+                t.?extraBody)
+              message: only cancel, run, prices, demand and currency can change; apply the new spec under a new name, or delete
+                this one first
               fieldPath: .targets
             - rule: has(self.workload) == has(oldSelf.workload) && (!has(self.workload) || self.workload == oldSelf.workload)
-              message: only cancel and run can change; apply the new spec under a new name, or delete this one first
+              message: only cancel, run, prices, demand and currency can change; apply the new spec under a new name, or delete
+                this one first
               fieldPath: .workload
             - rule: has(self.load) == has(oldSelf.load) && (!has(self.load) || self.load == oldSelf.load)
-              message: only cancel and run can change; apply the new spec under a new name, or delete this one first
+              message: only cancel, run, prices, demand and currency can change; apply the new spec under a new name, or delete
+                this one first
               fieldPath: .load
             - rule: has(self.objectives) == has(oldSelf.objectives) && (!has(self.objectives) || self.objectives == oldSelf.objectives)
-              message: only cancel and run can change; apply the new spec under a new name, or delete this one first
+              message: only cancel, run, prices, demand and currency can change; apply the new spec under a new name, or delete
+                this one first
               fieldPath: .objectives
             - rule: has(self.maxErrorRate) == has(oldSelf.maxErrorRate) && (!has(self.maxErrorRate) || self.maxErrorRate ==
                 oldSelf.maxErrorRate)
-              message: only cancel and run can change; apply the new spec under a new name, or delete this one first
+              message: only cancel, run, prices, demand and currency can change; apply the new spec under a new name, or delete
+                this one first
               fieldPath: .maxErrorRate
             - rule: has(self.passWhen) == has(oldSelf.passWhen) && (!has(self.passWhen) || self.passWhen == oldSelf.passWhen)
-              message: only cancel and run can change; apply the new spec under a new name, or delete this one first
+              message: only cancel, run, prices, demand and currency can change; apply the new spec under a new name, or delete
+                this one first
               fieldPath: .passWhen
             - rule: has(self.baseline) == has(oldSelf.baseline) && (!has(self.baseline) || self.baseline == oldSelf.baseline)
-              message: only cancel and run can change; apply the new spec under a new name, or delete this one first
+              message: only cancel, run, prices, demand and currency can change; apply the new spec under a new name, or delete
+                this one first
               fieldPath: .baseline
             - rule: has(self.gate) == has(oldSelf.gate) && (!has(self.gate) || self.gate == oldSelf.gate)
-              message: only cancel and run can change; apply the new spec under a new name, or delete this one first
+              message: only cancel, run, prices, demand and currency can change; apply the new spec under a new name, or delete
+                this one first
               fieldPath: .gate
             - rule: has(self.parallelism) == has(oldSelf.parallelism) && (!has(self.parallelism) || self.parallelism == oldSelf.parallelism)
-              message: only cancel and run can change; apply the new spec under a new name, or delete this one first
+              message: only cancel, run, prices, demand and currency can change; apply the new spec under a new name, or delete
+                this one first
               fieldPath: .parallelism
-            - rule: has(self.demand) == has(oldSelf.demand) && (!has(self.demand) || self.demand == oldSelf.demand)
-              message: only cancel and run can change; apply the new spec under a new name, or delete this one first
-              fieldPath: .demand
-            - rule: has(self.currency) == has(oldSelf.currency) && (!has(self.currency) || self.currency == oldSelf.currency)
-              message: only cancel and run can change; apply the new spec under a new name, or delete this one first
-              fieldPath: .currency
             - rule: has(self.archive) == has(oldSelf.archive) && (!has(self.archive) || self.archive == oldSelf.archive)
-              message: only cancel and run can change; apply the new spec under a new name, or delete this one first
+              message: only cancel, run, prices, demand and currency can change; apply the new spec under a new name, or delete
+                this one first
               fieldPath: .archive
             - rule: has(self.podTemplate) == has(oldSelf.podTemplate) && (!has(self.podTemplate) || self.podTemplate == oldSelf.podTemplate)
-              message: only cancel and run can change; apply the new spec under a new name, or delete this one first
+              message: only cancel, run, prices, demand and currency can change; apply the new spec under a new name, or delete
+                this one first
               fieldPath: .podTemplate
             - rule: has(self.ttlSecondsAfterFinished) == has(oldSelf.ttlSecondsAfterFinished) && (!has(self.ttlSecondsAfterFinished)
                 || self.ttlSecondsAfterFinished == oldSelf.ttlSecondsAfterFinished)
-              message: only cancel and run can change; apply the new spec under a new name, or delete this one first
+              message: only cancel, run, prices, demand and currency can change; apply the new spec under a new name, or delete
+                this one first
               fieldPath: .ttlSecondsAfterFinished
             - rule: oldSelf.hasValue() || !(has(self.objectives) && self.objectives.exists(o, has(o.percentile) && o.percentile
                 <= 1.0) || has(self.workload) && has(self.workload.mix) && self.workload.mix.exists(c, has(c.objectives) &&
@@ -1601,7 +1616,7 @@ spec:
                   type: object
                   properties:
                     type:
-                      description: Finished, Valid, Passed, Reconciling, Stalled or Archived.
+                      description: Finished, Valid, Passed, Reconciling, Stalled, Archived or Repriced.
                       type: string
                     status:
                       description: Whether it holds.

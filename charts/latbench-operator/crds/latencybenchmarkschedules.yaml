@@ -1585,7 +1585,7 @@ spec:
                   type: object
                   properties:
                     type:
-                      description: Finished, Valid, Passed, Reconciling, Stalled or Archived.
+                      description: Finished, Valid, Passed, Reconciling, Stalled, Archived or Repriced.
                       type: string
                     status:
                       description: Whether it holds.

@@ -9,10 +9,11 @@ from latbench.kube.status import status_of
 from latbench.manifest.reader import Manifest, parse_spec
 from latbench.reasons import FaultReason
 from latbench.spec.benchmark import GROUP, KIND, BenchmarkSpec
+from latbench.spec.pricing import PRICING_FIELDS, with_pricing
 
 _QUERY = {"fieldManager": "latbench", "fieldValidation": "Strict"}
-MUTABLE_FIELDS = ("cancel", "run")
-"""The rest of a benchmark's spec cannot change."""
+MUTABLE_FIELDS = ("cancel", "run", *PRICING_FIELDS)
+"""With each target's price. The rest of a benchmark's spec cannot change."""
 _OWN_METADATA = ("name", "generateName", "labels", "annotations")
 
 
@@ -61,10 +62,11 @@ def _differing_fields(stored: Object, spec: BenchmarkSpec) -> list[str]:
 
 def _change_to_existing(change: Change, manifest: Manifest, old: Object, again: bool, replace: bool) -> Change:
     assert manifest.spec
-    if differing := _differing_fields(old["spec"], manifest.spec):
+    repriced = with_pricing(old["spec"], change.body["spec"])
+    if differing := _differing_fields(repriced, manifest.spec):
         if not replace:
             raise BadInput(
-                f"{manifest.name} exists with other {', '.join(differing)}, and a spec cannot change; give it a new"
+                f"{manifest.name} exists with other {', '.join(differing)}, which cannot change; give it a new"
                 " name, or use --replace to delete the old one and its result"
             )
         return change._replace(outcome="replaced", replaces=old)
@@ -74,12 +76,14 @@ def _change_to_existing(change: Change, manifest: Manifest, old: Object, again: 
     cancel = manifest.spec.cancel or (run == last_run and old["spec"].get("cancel", False))
     if run != last_run:
         outcome = f"starts run {run}"
+    elif repriced != old["spec"]:
+        outcome = "has new prices or demand, and keeps its measurements"
     elif is_finished:
         outcome = "has already finished; --again runs it again"
     else:
         outcome = "is already under way"
     # The stored spec is sent, because the API server sees a default that is written out as a change.
-    body = change.body | {"spec": old["spec"] | {"run": run, "cancel": cancel}}
+    body = change.body | {"spec": repriced | {"run": run, "cancel": cancel}}
     return change._replace(body=body, outcome=outcome)
 
 

@@ -16,7 +16,7 @@ Message = Annotated[str, AfterValidator(clip)]
 
 class Condition(Data):
     type: str
-    """Finished, Valid, Passed, Reconciling, Stalled or Archived."""
+    """Finished, Valid, Passed, Reconciling, Stalled, Archived or Repriced."""
     status: Literal["True", "False", "Unknown"]
     """Whether it holds."""
     reason: str

@@ -16,10 +16,13 @@ from latbench.errors import CannotMeasure
 from latbench.kube.api import Api, Object
 from latbench.kube.status import status_of
 from latbench.latency import METRICS
+from latbench.manifest.reader import parse_spec
 from latbench.reasons import FaultReason, ProblemKind
 from latbench.result.base import Data, clip
 from latbench.result.run import MAX_RESULT_BYTES, Result
 from latbench.result.stage import Problem
+from latbench.spec.benchmark import KIND
+from latbench.verdict.pricing import has_other_prices, reprice
 
 PART_BYTES = 900_000  # A ConfigMap holds 1 MiB.
 MAX_MEASUREMENT_BYTES = 16 << 20
@@ -133,11 +136,27 @@ def pack_result(result: Result) -> list[Object]:
     return [_content(RESULT_KEY, packed[start : start + PART_BYTES]) for start in range(0, len(packed), PART_BYTES)]
 
 
-def read_result(api: Api, benchmark: Object) -> Result | None:
+def read_stored_result(api: Api, benchmark: Object) -> Result | None:
     """The result of the run that the spec asks for, or None until it has finished. Raises CannotMeasure if lost."""
+    namespace, status = benchmark["metadata"]["namespace"], status_of(benchmark)
     parts = []
-    for name in status_of(benchmark).result_config_maps or []:
-        if not (part := api.get("ConfigMap", benchmark["metadata"]["namespace"], name)):
+    for name in status.result_config_maps or []:
+        if not (part := api.get("ConfigMap", namespace, name)):
+            # New prices replace the ConfigMaps, which may have happened since the benchmark was read.
+            latest = api.get(KIND, namespace, benchmark["metadata"]["name"])
+            if latest and latest["metadata"]["uid"] == benchmark["metadata"]["uid"]:
+                now = status_of(latest)
+                if now.run == status.run and now.result_config_maps != status.result_config_maps:
+                    return read_stored_result(api, latest)
             raise CannotMeasure(FaultReason.UNREADABLE_DATA, f"ConfigMap {name}, which held the result, is gone")
         parts.append(part)
     return _unpack(Result, parts, RESULT_KEY, MAX_RESULT_BYTES) if parts else None
+
+
+def read_result(api: Api, benchmark: Object) -> Result | None:
+    """The stored result, at the spec's prices even if the operator has yet to see them."""
+    result = read_stored_result(api, benchmark)
+    if not result or status_of(benchmark).observed_generation == benchmark["metadata"]["generation"]:
+        return result
+    spec = parse_spec(benchmark["spec"], new=False)
+    return reprice(result, spec) if has_other_prices(result, spec) else result

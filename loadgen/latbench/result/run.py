@@ -153,6 +153,8 @@ class TargetResult(Data):
     error: Fault | None = None
     problems: list[Problem] = []
     setup: Setup = Setup()
+    gpu_count_unknown: bool | None = None
+    """True where its pods did not show their GPUs. A price per GPU then gives a cost only with `price.gpus`."""
     started: float | None = None
     """Unix time just before the first request."""
     ended: float | None = None

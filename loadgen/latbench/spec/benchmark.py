@@ -10,6 +10,7 @@ from latbench.spec.base import FreeForm, Model, unique_names
 from latbench.spec.gate import Baseline, Gate
 from latbench.spec.load import Load
 from latbench.spec.objective import Objectives
+from latbench.spec.pricing import with_pricing
 from latbench.spec.size import json_bytes
 from latbench.spec.stages import expand_stages, limit_violations
 from latbench.spec.target import Target
@@ -33,7 +34,10 @@ class Demand(Model):
 
 
 class BenchmarkSpec(Model):
-    """What to measure, under which load, and what counts as a pass. Only cancel and run can change later."""
+    """What to measure, under which load, and what counts as a pass.
+
+    Only cancel, run, demand, currency and each target's price can change later.
+    """
 
     rules = (unique_names("targets"),)
     targets: Annotated[list[Target], Field(min_length=1, max_length=MAX_TARGETS)]
@@ -78,8 +82,8 @@ class BenchmarkSpec(Model):
     def _check_limits(self) -> Self:
         for violation in limit_violations(expand_stages(self.load), self.load.warmup.seconds, self.workload):
             raise ValueError(violation)
-        # cancel and run are left out, so that changing them never takes a spec over the limit.
-        size = json_bytes(self.model_dump(exclude_none=True, exclude={"cancel", "run"}))
+        # What can change is left out, so that changing it never takes a spec over the limit.
+        size = json_bytes(with_pricing(self.model_dump(exclude_none=True, exclude={"cancel", "run"}), {}))
         if size > MAX_SPEC_BYTES:
             limit = f"the limit is {MAX_SPEC_BYTES >> 10} KiB"
             raise ValueError(f"it is {size:,} bytes as JSON; {limit}, so shorten extraBody, podTemplate or headers")

@@ -7,9 +7,8 @@ from latbench.result.run import Result, TargetResult
 from latbench.result.stage import StageResult
 from latbench.server_metrics.findings import server_problems
 from latbench.spec.benchmark import BenchmarkSpec
-from latbench.verdict.cost import cost_in
 from latbench.verdict.inconclusive import inconclusive_problem
-from latbench.verdict.ranking import compare_targets
+from latbench.verdict.pricing import reprice
 from latbench.verdict.rules import stage_failures, target_passes, verdict_of
 
 
@@ -26,11 +25,9 @@ def _judge_stage(spec: BenchmarkSpec, target: TargetResult, stage: StageResult) 
 def build_result(name: str, spec: BenchmarkSpec, targets: list[TargetResult], cancelled: bool = False) -> Result:
     # A local run builds a result after each stage, so only the levels that change are copied.
     targets = [each.model_copy(update={"stages": [stage.model_copy() for stage in each.stages]}) for each in targets]
-    prices = {target.name: target.price for target in spec.targets}
     for target in targets:
         for stage in target.stages:
             _judge_stage(spec, target, stage)
-            stage.cost = cost_in(spec, target, stage, prices[target.name])
         target.passed = target_passes(target, spec) and not cancelled
     result = Result(
         name=name,
@@ -40,5 +37,4 @@ def build_result(name: str, spec: BenchmarkSpec, targets: list[TargetResult], ca
         spec=spec.model_dump(mode="json", exclude_none=True),
     )
     # A comparison quotes its targets' errors, so it is made from the result's own, in which secrets are hidden.
-    result.comparison = compare_targets(spec, result.targets, cancelled)
-    return result
+    return reprice(result, spec)

@@ -42,7 +42,7 @@ def _target_result(api: Api, benchmark: Object, status: TargetStatus, cancelled:
     return saved.target.model_copy(update={"name": status.name, "error": error})
 
 
-def _store_result(api: Api, benchmark: Object, result: Result) -> list[str]:
+def store_result(api: Api, benchmark: Object, result: Result) -> list[str]:
     """Returns the ConfigMaps' names. They carry a digest, so two operators never mix their parts."""
     contents = pack_result(result)
     unique = digest(contents)[:5]
@@ -83,7 +83,7 @@ def finish(
         result = apply_gate(api, benchmark, result)
         if status.cancelled_because:
             result.verdict.reasons.insert(0, status.cancelled_because)
-        status.result_config_maps = _store_result(api, benchmark, result)
+        status.result_config_maps = store_result(api, benchmark, result)
     except ApiError as error:
         if error.is_outage:
             raise

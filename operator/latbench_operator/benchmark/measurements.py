@@ -25,20 +25,15 @@ def read_measurements(config_map: Object | None, target: str) -> Measurements | 
         return Measurements(target=TargetResult(name=target, error=Fault(reason=error.reason, message=str(error))))
 
 
-def _notes_on_unknowns(observation: Observation, target: TargetResult) -> Iterator[Problem]:
+def _notes_on_unknowns(observation: Observation) -> Iterator[Problem]:
     """What the operator should have learned from the target's pods, and could not."""
-    price, has_seen_pods = observation.target.price, observation.channel.seen
     selector = "podSelector" if observation.target.pod_selector else observation.target.roles and "roles"
-    if selector and not has_seen_pods:
+    if selector and not observation.channel.seen:
         message = (
             f"{selector} matched no ready pod, so restarts, evictions and the number of GPUs went unseen;"
             f" check it against `kubectl get pods -n {observation.child_names.namespace} --show-labels`"
         )
         yield Problem.of(ProblemKind.PODS_NOT_FOUND, message)
-    needs_gpu_count = price and price.per_gpu_hour and not price.gpus
-    if needs_gpu_count and (has_seen_pods or selector) and not target.setup.gpus_per_replica:
-        message = "its pods do not show how many GPUs it uses, so its cost is not known; set price.gpus"
-        yield Problem.of(ProblemKind.GPU_COUNT_UNKNOWN, message)
 
 
 def _add_setup(target: TargetResult, from_pods: Setup) -> None:
@@ -70,8 +65,11 @@ def seal_measurements(api: Api, observation: Observation) -> None:
     _add_setup(target, observation.channel.setup or Setup())
     _add_disruptions(observation, target)
     if target.stages:
-        target.problems += _notes_on_unknowns(observation, target)
+        target.problems += _notes_on_unknowns(observation)
         note_small_node(target)
+        has_pods = observation.channel.seen or observation.target.pod_selector or observation.target.roles
+        if has_pods and not target.setup.gpus_per_replica:
+            target.gpu_count_unknown = True
     if prometheus := observation.settings.prometheus:
         measurements.target = with_prometheus_figures(target, prometheus, namespace, list(observation.channel.seen))
     if not observation.target.managed:  # A managed server's port is kept out of the mesh.

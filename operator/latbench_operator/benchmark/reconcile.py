@@ -15,6 +15,7 @@ from latbench_operator.benchmark.archive import continue_archiving
 from latbench_operator.benchmark.baseline import check_baseline
 from latbench_operator.benchmark.children import clean_up
 from latbench_operator.benchmark.finish import finish
+from latbench_operator.benchmark.pricing import with_current_prices
 from latbench_operator.benchmark.status import failed_status, unfinished_status
 from latbench_operator.events import emit_event
 from latbench_operator.names import BENCHMARK, RELEASE, RUN, SERIES, ChildNames, annotation, created_at, label, name_of
@@ -23,6 +24,7 @@ from latbench_operator.settings import Settings
 from latbench_operator.state_machine import first_status
 from latbench_operator.waits import EventReason, Failure, Reason
 
+_REPRICE_RETRY_S = 30
 _EVENT_TYPES = {reason.value: reason.event for reason in Reason}
 
 
@@ -43,6 +45,19 @@ def _cancel_cause(api: Api, benchmark: Object, status: BenchmarkStatus) -> str |
     return None
 
 
+def _after_spec_change(
+    api: Api, benchmark: Object, status: BenchmarkStatus, now: datetime
+) -> tuple[BenchmarkStatus, float]:
+    """Of what can change on a finished run, only prices have an effect."""
+    if status.result_config_maps:
+        status, try_again = with_current_prices(api, benchmark, status, now)
+        if try_again:
+            return status, _REPRICE_RETRY_S
+    generation = {"observed_generation": benchmark["metadata"]["generation"]}
+    conditions = [condition.model_copy(update=generation) for condition in status.conditions]
+    return status.model_copy(update=generation | {"conditions": conditions}), math.inf
+
+
 def _next_status(
     api: Api,
     settings: Settings,
@@ -54,10 +69,7 @@ def _next_status(
     """Returns the status, and the seconds until the next pass."""
     status = status_of(benchmark)
     if status.finished_at:
-        # Setting cancel on a finished run changes only its generation.
-        generation = {"observed_generation": benchmark["metadata"]["generation"]}
-        conditions = [condition.model_copy(update=generation) for condition in status.conditions]
-        return status.model_copy(update=generation | {"conditions": conditions}), math.inf
+        return (status, math.inf) if is_settled(benchmark) else _after_spec_change(api, benchmark, status, now)
 
     new_run = BenchmarkStatus(run=benchmark["spec"]["run"], started_at=now)
     try:
@@ -80,7 +92,11 @@ def _next_status(
     if all(target.phase == "Done" for target in status.targets):
         try:
             if status.archive:
-                return continue_archiving(api, settings, benchmark, spec, pods, now)
+                status, requeue_s = continue_archiving(api, settings, benchmark, spec, pods, now)
+                if status.finished_at and benchmark["metadata"]["generation"] > 1:
+                    # Prices may have changed since the result was stored. The next pass looks.
+                    status.observed_generation -= 1
+                return status, requeue_s
             return finish(api, benchmark, spec, status, now)
         except ApiError:
             raise

@@ -72,6 +72,7 @@ def _target_figures(target: TargetResult, detail: _Detail) -> Object:
         stage = headline_stage(target)
         target = target.model_copy(update={"stages": [stage] if stage else []})
     figures: Object = pruned(target.stored(), drop=_BULKY_KEYS)
+    figures.get("capacity", {}).pop("model", None)
     if not detail.all_figures:
         figures["stages"] = pruned(figures["stages"], keep=_HEADLINE_KEYS)
     if detail.max_target_items:

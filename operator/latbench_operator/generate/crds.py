@@ -63,10 +63,19 @@ def _definition(
     }
 
 
-def _immutability_rule(field: str) -> Object:
+def _is_unchanged(field: str, schema: Object) -> str:
+    """In CEL. Targets are compared field by field, so that their prices can change."""
+    if field == "targets":
+        fixed = [name for name in schema["items"]["properties"] if name != "price"]
+        return " && ".join(f"self.targets.map(t, t.?{name}) == oldSelf.targets.map(t, t.?{name})" for name in fixed)
+    return f"has(self.{field}) == has(oldSelf.{field}) && (!has(self.{field}) || self.{field} == oldSelf.{field})"
+
+
+def _immutability_rule(field: str, schema: Object) -> Object:
     return {
-        "rule": f"has(self.{field}) == has(oldSelf.{field}) && (!has(self.{field}) || self.{field} == oldSelf.{field})",
-        "message": "only cancel and run can change; apply the new spec under a new name, or delete this one first",
+        "rule": _is_unchanged(field, schema),
+        "message": "only cancel, run, prices, demand and currency can change; apply the new spec under a new name,"
+        " or delete this one first",
         "fieldPath": f".{field}",
     }
 
@@ -78,7 +87,7 @@ def _benchmark() -> Object:
         {"rule": "self >= oldSelf", "message": "run can only rise; leave it out of a manifest that you apply again"}
     ]
     spec[RULES] = spec[RULES] + [
-        _immutability_rule(field) for field in spec["properties"] if field not in MUTABLE_FIELDS
+        _immutability_rule(field, schema) for field, schema in spec["properties"].items() if field not in MUTABLE_FIELDS
     ]
     spec[RULES].append(PERCENTILE_VALIDATION)
     columns = [
