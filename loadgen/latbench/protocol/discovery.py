@@ -69,7 +69,7 @@ class Discovery:
         listed = ", ".join(list(self.context_tokens)[:10])
         shown = redact(self.client_config, listed)
         # llama.cpp answers to any name, and gateways serve models that they do not list.
-        if wanted and self.engine and wanted not in self.context_tokens:
+        if wanted and self.engine and not self._serves(self.engine, wanted):
             raise CannotMeasure(FaultReason.UNKNOWN_MODEL, f"the server has no model {wanted!r}; it lists: {shown}")
         # A name that holds a key would carry it to the workers and into the result.
         if wanted or (len(self.context_tokens) == 1 and not holds_key(self.client_config, listed)):
@@ -79,6 +79,10 @@ class Discovery:
                 FaultReason.MODEL_NEEDED, f"set the target's model to one that the server lists: {shown}"
             )
         return None
+
+    def _serves(self, engine: Engine, model: str) -> bool:
+        adapter = model.rpartition(engine.adapter_separator)[2] if engine.adapter_separator else model
+        return model in self.context_tokens or adapter in self.context_tokens
 
     def no_model_error(self) -> CannotMeasure:
         return CannotMeasure(FaultReason.MODEL_NEEDED, f"{self._why_unlisted}; set the target's model")

@@ -8,7 +8,6 @@ from msgspec.structs import replace
 from latbench.analysis.group_run import tally
 from latbench.analysis.records import RECORD, pack
 from latbench.driver import RunConfig, Step
-from latbench.engines import SIMULATOR
 from latbench.errors import CannotMeasure
 from latbench.plan.commands import CheckConnectivity
 from latbench.plan.input_data import check_replay_rate, long_prompt_tokens, prepare, read_file, usual_output_tokens
@@ -90,7 +89,7 @@ def check_workers(worker_pool: WorkerPool, client_config: ClientConfig, monitor:
 def _record_engine(setup: Setup, discovery: Discovery) -> None:
     setup.server = discovery.engine.name if discovery.engine else None
     setup.server_version = discovery.version
-    setup.simulated = discovery.engine is SIMULATOR
+    setup.simulated = bool(discovery.engine and discovery.engine.is_simulated)
 
 
 def _choose_models(run_config: RunConfig, discovery: Discovery, preflight: Preflight, setup: Setup) -> str:

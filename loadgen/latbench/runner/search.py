@@ -168,7 +168,7 @@ def _refuse_unless_idle(traffic: Traffic) -> None:
         raise CannotMeasure(
             FaultReason.OTHER_TRAFFIC,
             f"the server has other traffic ({traffic.evidence}), and a search would overload it; measure a copy"
-            " (vllm.fromDeployment), or set load.search.allowOtherTraffic",
+            " (vllm.fromDeployment or sglang.fromDeployment), or set load.search.allowOtherTraffic",
         )
     if traffic.state == "Unknown":
         raise CannotMeasure(

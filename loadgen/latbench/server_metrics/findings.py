@@ -19,7 +19,7 @@ MIN_NOTED_HIT_RATE = 0.02
 def server_problems(stage: StageResult, target: TargetResult) -> list[Problem]:
     server = stage.server or ServerFigures()
     uneven = _uneven_replicas(server, role=None) or _uneven_replicas(server, role="Prefill")
-    problems = [_other_traffic(stage), uneven, _cache_hits(stage, server, target), _preemptions(server)]
+    problems = [_other_traffic(stage), uneven, _cache_hits(stage, server, target), _preemptions(server, target)]
     return [problem for problem in problems if problem]
 
 
@@ -87,11 +87,12 @@ def _cache_hits(stage: StageResult, server: ServerFigures, target: TargetResult)
     )
 
 
-def _preemptions(server: ServerFigures) -> Problem | None:
+def _preemptions(server: ServerFigures, target: TargetResult) -> Problem | None:
     if not server.preemptions:
         return None
+    flags = engines.engine_of(target.setup.server, target.setup.image).flags
     return Problem.of(
         ProblemKind.PREEMPTIONS,
         f"the KV cache ran out and the server preempted requests {server.preemptions} times, which stalls their "
-        f"streams; give it more cache memory or lower {engines.BATCH_SIZE_FLAG}",
+        f"streams; give it more cache memory or lower {flags.batch_size}",
     )

@@ -6,10 +6,10 @@ A rule says nothing if the figures that it needs are missing or contradict each 
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from latbench.engines import BATCH_LIMIT_FLAGS, KV_CACHE_FLAGS, PREFILL_LIMIT_FLAG
+from latbench.engines import UNIDENTIFIED, Flags, engine_of
 from latbench.latency import LATENCIES
 from latbench.result.formatting import ObjectiveView, describe_load, number, objective_views, outcome
-from latbench.result.run import TargetResult
+from latbench.result.run import Setup, TargetResult
 from latbench.result.stage import StageResult
 from latbench.server_metrics.findings import shared_with_others
 from latbench.verdict.error_advice import error_advice
@@ -66,13 +66,13 @@ def _queue_cause(stage: StageResult) -> Iterator[str]:
         yield f"The server ran at most {stage.server.running.max:,.0f} requests at once."
 
 
-def _queue_cause_and_advice(stage: StageResult) -> Iterator[str]:
+def _queue_cause_and_advice(stage: StageResult, flags: Flags) -> Iterator[str]:
     yield from _queue_cause(stage)
     cache = stage.server.kv_cache_usage if stage.server else None
     if cache and cache.max >= MIN_FULL_CACHE_USAGE:
-        yield f"Add replicas, or give the KV cache more memory ({KV_CACHE_FLAGS})."
+        yield f"Add replicas, or give the KV cache more memory ({flags.kv_cache})."
     else:
-        yield f"Add replicas, or raise the server's batch limits ({BATCH_LIMIT_FLAGS})."
+        yield f"Add replicas, or raise the server's batch limits ({flags.batch_size}, {flags.batch_tokens})."
 
 
 def _errors(stage: StageResult) -> Iterator[str]:
@@ -86,10 +86,10 @@ def _errors(stage: StageResult) -> Iterator[str]:
         yield f"Requests at {load} failed in the warm-up: {advice}."
 
 
-def _slowest_phase(stage: StageResult, split: TimeSplit, includes_decode: bool) -> str:
+def _slowest_phase(stage: StageResult, split: TimeSplit, flags: Flags, includes_decode: bool) -> str:
     """The phase that takes the largest share of the mean, and what shortens it."""
     phases = [
-        (split.queue_ms, " ".join(["queueing.", *_queue_cause_and_advice(stage)])),
+        (split.queue_ms, " ".join(["queueing.", *_queue_cause_and_advice(stage, flags)])),
         (
             split.prefill_ms,
             "prefill (reading the prompt). Use a faster GPU or prefix caching, or lower workload.promptTokens.",
@@ -104,7 +104,7 @@ def _slowest_phase(stage: StageResult, split: TimeSplit, includes_decode: bool) 
     return f"{longest_ms / total_ms:.0%} of the mean is {text}"
 
 
-def _cause_of_miss(stage: StageResult, view: ObjectiveView) -> list[str]:
+def _cause_of_miss(stage: StageResult, view: ObjectiveView, flags: Flags) -> list[str]:
     metric = LATENCIES[view.goal.metric]
     figures = next((part for part in stage.classes or [] if part.name == view.part), stage)
     latency = figures.latency(metric.key)
@@ -112,7 +112,7 @@ def _cause_of_miss(stage: StageResult, view: ObjectiveView) -> list[str]:
     median = f"The median is {number(latency.p50)} ms" if latency else "There is no median"
     if not metric.includes_prefill:
         if median_meets:
-            advice = f"Add replicas, or lower {PREFILL_LIMIT_FLAG} so that new prompts pause the streams less."
+            advice = f"Add replicas, or lower {flags.batch_tokens} so that new prompts pause the streams less."
             return [f"{median}, so decoding is slow only at times.", advice]
         return [f"{median}, so decoding is slow throughout.", "Use a faster GPU, or add replicas for smaller batches."]
     if metric.needs_answer and latency and figures.ttft_ms and latency.mean > 2 * figures.ttft_ms.mean:
@@ -120,17 +120,17 @@ def _cause_of_miss(stage: StageResult, view: ObjectiveView) -> list[str]:
     split = time_split(stage)
     if split and not median_meets:
         # A metric that needs no stream runs to the end of the reply.
-        return [f"{median}.", _slowest_phase(stage, split, includes_decode=not metric.needs_stream)]
+        return [f"{median}.", _slowest_phase(stage, split, flags, includes_decode=not metric.needs_stream)]
     # The longest phase of the mean does not explain a few slow requests. A queue does, as it holds only some.
     if split and split.queue_ms > MIN_NOTABLE_MS:
         queueing = f"the slowest requests lose time in queueing ({number(split.queue_ms)} ms on average)"
-        return [f"{median}, so {queueing}.", *_queue_cause_and_advice(stage)]
+        return [f"{median}, so {queueing}.", *_queue_cause_and_advice(stage, flags)]
     if median_meets:
         return [f"{median}, so only the slowest requests miss it.", "Add replicas if they wait behind others."]
     return [f"{median}, so most requests miss it.", "A stage of concurrency: 1 shows whether less load would help."]
 
 
-def _misses(stage: StageResult, missed: list[ObjectiveView]) -> Iterator[str]:
+def _misses(stage: StageResult, missed: list[ObjectiveView], flags: Flags) -> Iterator[str]:
     """For each metric, explains the objective that is missed by the largest factor."""
 
     def factor(view: ObjectiveView) -> float:
@@ -141,7 +141,7 @@ def _misses(stage: StageResult, missed: list[ObjectiveView]) -> Iterator[str]:
         if view.goal.metric not in explained:
             explained.add(view.goal.metric)
             miss = f"{view.name} at {describe_load(stage)} is {view.value} ms, over its {view.goal.max_ms:g} ms limit."
-            yield " ".join([miss, *_cause_of_miss(stage, view)])
+            yield " ".join([miss, *_cause_of_miss(stage, view, flags)])
 
 
 def _waiting(stage: StageResult) -> Iterator[str]:
@@ -234,21 +234,22 @@ def _cache_hits(stage: StageResult) -> Iterator[str]:
         yield f"{hit_rate:.0%} of prompt tokens came from the prefix cache, so the server did not read them again."
 
 
-def _causes_of_failure(stage: StageResult) -> list[str]:
+def _causes_of_failure(stage: StageResult, flags: Flags) -> list[str]:
     missed = [view for view in objective_views(stage) if view.state == "missed"]
     too_slow = [view for view in missed if view.value]
     errors = list(_errors(stage))
-    misses = list(_misses(stage, too_slow))
+    misses = list(_misses(stage, too_slow, flags))
     errors_matter_most = len(too_slow) < len(missed) or stage.requests.too_many_failed(MIN_NOTABLE_ERROR_RATE)
     return errors + misses if errors_matter_most else misses + errors
 
 
-def diagnose(stage: StageResult) -> list[str]:
+def diagnose(stage: StageResult, setup: Setup | None = None) -> list[str]:
     """What failed the stage comes first. An invalid stage has no diagnosis, as its figures are not the server's."""
     if not stage.valid:
         return []
     has_failed = outcome(stage) == "failed"
-    causes = _causes_of_failure(stage) if has_failed else []
+    engine = engine_of(setup.server, setup.image) if setup else UNIDENTIFIED
+    causes = _causes_of_failure(stage, engine.flags) if has_failed else []
     lines = [*causes, *_backlog(stage)]
     # Beside a failure, the usual shares of the time would point away from its cause.
     if not causes:
@@ -261,4 +262,4 @@ def diagnose(stage: StageResult) -> list[str]:
 def explain(target: TargetResult) -> list[str]:
     """A target's diagnosis in a few lines, each led by its stage's name."""
     stage = stage_to_diagnose(target)
-    return [f"{stage.name}: {line}" for line in diagnose(stage)] if stage else []
+    return [f"{stage.name}: {line}" for line in diagnose(stage, target.setup)] if stage else []

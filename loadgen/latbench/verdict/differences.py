@@ -3,7 +3,7 @@
 import json
 from collections.abc import Callable, Iterator, Mapping
 
-from latbench.engines import GPU_DEPENDENT_CACHE_SETTINGS, batch_defaults
+from latbench.engines import GPU_DEPENDENT_CACHE_SETTINGS, engine_of
 from latbench.redaction import masked_spec
 from latbench.result.run import Setup
 from latbench.result.stage import StageResult
@@ -74,7 +74,8 @@ def _unshared(settings: Mapping[str, set[str] | None]) -> dict[str, str]:
 
 def _batch_defaults(setup: Setup) -> str | None:
     """The batch limits that the engine chose for itself, because the arguments leave them unset."""
-    if not setup.gpu_memory_mib:
+    defaults = engine_of(setup.server, setup.image).batch_defaults
+    if not (defaults and setup.gpu_memory_mib):
         return None
-    limits = batch_defaults(f"{setup.server} {setup.image}", setup.gpu_memory_mib / 1024, setup.gpu_product or "")
+    limits = defaults(setup.gpu_memory_mib / 1024, setup.gpu_product or "")
     return " ".join(f"{flag} {limit}" for flag, limit in limits.items() if flag not in setup.flags) or None
