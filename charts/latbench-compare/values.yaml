@@ -1,11 +1,16 @@
-# The model that every pool serves. Unused where vllm.fromDeployment is set.
+# The model that every pool serves. Unused where a pool is copied, as with fromDeployment.
 model: Qwen/Qwen3-4B
 
-# Settings that all pools share: any field of a vllm target, such as image, args, huggingFaceToken or modelCache.
+# Settings that all pools share: any field of a managed server, such as gpus, huggingFaceToken or modelCache.
+server: {}
+
+# Settings for the pools of one engine, such as image and args. They override those of server.
 vllm: {}
+sglang: {}
 
 # The pools to compare, by name. A pool is one type of GPU or one server configuration.
-# Each takes a price and any field of a vllm target; its args follow the shared ones.
+# Each takes an engine (vllm, the default, or sglang), a price and any field of a managed server.
+# Its args follow the shared ones.
 # The files in examples/ show the labels of each platform.
 pools: {}
 #  h100:

@@ -2,20 +2,24 @@
 {{- define "compare.spec" -}}
 {{- $targets := list }}
 {{- range $name, $pool := .Values.pools }}
-{{- $shared := deepCopy ($.Values.vllm | default dict) }}
-{{- $vllm := mergeOverwrite (deepCopy $shared) (omit (deepCopy $pool) "price") }}
+{{- $engine := $pool.engine | default "vllm" }}
+{{- $server := dict }}
+{{- range $layer := list $.Values.server (get $.Values $engine) (omit $pool "price" "engine") | compact }}
+{{- $before := deepCopy $server }}
+{{- $server = mergeOverwrite $server (deepCopy $layer) }}
 {{- range list "args" "env" "tolerations" }}
-{{- $joined := concat (get $shared . | default list) (get $pool . | default list) }}
-{{- if $joined }}{{ $_ := set $vllm . $joined }}{{ end }}
+{{- $joined := concat (get $before . | default list) (get $layer . | default list) }}
+{{- if $joined }}{{ $_ := set $server . $joined }}{{ end }}
 {{- end }}
-{{- if not (pick $vllm "model" "fromDeployment" "fromStatefulSet" "fromLeaderWorkerSet" "fromInferenceService" | values | compact) }}{{ $_ := set $vllm "model" $.Values.model }}{{ end }}
-{{- $targets = append $targets (merge (dict "name" $name "vllm" $vllm) (pick $pool "price")) }}
+{{- end }}
+{{- if not (pick $server "model" "fromDeployment" "fromStatefulSet" "fromLeaderWorkerSet" "fromInferenceService" | values | compact) }}{{ $_ := set $server "model" $.Values.model }}{{ end }}
+{{- $targets = append $targets (merge (dict "name" $name $engine $server) (pick $pool "price")) }}
 {{- end }}
 {{- $targets = concat $targets .Values.targets }}
 {{- if not $targets }}
 {{- fail "set pools to the GPU pools to compare; the chart's examples/ folder has values files to start from" }}
 {{- end }}
-{{- $spec := omit (deepCopy .Values) "model" "vllm" "pools" "run" "schedule" "podMonitor" "global" }}
+{{- $spec := omit (deepCopy .Values) "model" "server" "vllm" "sglang" "pools" "run" "schedule" "podMonitor" "global" }}
 {{- $_ := set $spec "targets" $targets }}
 {{- $load := $spec.load | default dict }}
 {{- if not (or $load.stages $load.replay $load.search) }}{{ $_ := set $spec "load" (set $load "search" dict) }}{{ end }}

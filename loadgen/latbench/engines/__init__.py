@@ -7,12 +7,30 @@ from latbench.engines.row import Engine, Flags, Launch, Metrics
 from latbench.engines.sglang import SGLANG, SGLANG_LAUNCH
 from latbench.engines.vllm import GPU_DEPENDENT_CACHE_SETTINGS, VLLM, VLLM_LAUNCH
 
-__all__ = ["GPU_DEPENDENT_CACHE_SETTINGS", "SGLANG", "SGLANG_LAUNCH", "VLLM", "VLLM_LAUNCH", "Engine", "Flags", "Launch"]
+__all__ = [
+    "GPU_DEPENDENT_CACHE_SETTINGS",
+    "SGLANG",
+    "SGLANG_LAUNCH",
+    "VLLM",
+    "VLLM_LAUNCH",
+    "Engine",
+    "Flags",
+    "Launch",
+]
 
 
 def _simulating(engine: Engine, name: str, owner: str) -> Engine:
     """The simulator exposes the engine's metrics, which the engine's own row already lists."""
-    return replace(engine, name=name, owned_by=(owner,), is_simulated=True, image_word=None, metrics=Metrics(), batch_defaults=None, launch=None)
+    return replace(
+        engine,
+        name=name,
+        owned_by=(owner,),
+        is_simulated=True,
+        image_word=None,
+        metrics=Metrics(),
+        batch_defaults=None,
+        launch=None,
+    )
 
 
 SIMULATOR = _simulating(VLLM, "simulator", "latbench-simulator")

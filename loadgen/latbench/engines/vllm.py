@@ -93,4 +93,3 @@ VLLM = Engine(
 
 GPU_DEPENDENT_CACHE_SETTINGS = frozenset({"num_gpu_blocks"})
 """The cache labels that follow from the GPU, and so are no difference in how targets were set up."""
-

@@ -16,6 +16,7 @@ from latbench.result.stage import Problem, Window
 from latbench.server_metrics.analysis import all_stage_figures, run_figures, with_other_requests_of
 from latbench.server_metrics.gpu import GPU_METRIC_NAMES, Gpu, with_gpu_figures
 from latbench.server_metrics.promql import PrometheusSettings, RawSeries, Unavailable, raw_samples
+from latbench.server_metrics.selection import Series, selected
 from latbench.server_metrics.series import (
     MAX_PODS,
     METRIC_NAMES,
@@ -34,7 +35,7 @@ MAX_READ_TIME_S = 120
 """How long the operator queries for one target. The target's times come from a load pod, which is not trusted."""
 MIN_SAMPLES = 4
 """With fewer samples of a pod in a stage, the direct scrape's figures are better."""
-_ENGINE_LABELS = {label for engine in engines.ENGINES for label in engine.metrics.labels}
+_ENGINE_LABELS = {label for engine in engines.ENGINES for label in engine.metrics.labels | engine.metrics.copy_labels}
 
 
 class _Reader:
@@ -144,12 +145,14 @@ def _better_figures(scraped: ServerFigures | None, from_prometheus: ServerFigure
 
 def _scrapes_by_job(rows: list[RawSeries]) -> list[dict[float, dict[str, float]]]:
     """Each job's values, by time and then by signal. The labels that are not an engine's own identify a job."""
-    jobs: dict[frozenset[tuple[str, str]], dict[float, list[tuple[str, float]]]] = defaultdict(dict)
+    jobs: dict[frozenset[tuple[str, str]], dict[float, list[Series]]] = defaultdict(dict)
     for name, labels, points in rows:
         job = frozenset((label, text) for label, text in labels.items() if label not in _ENGINE_LABELS)
         for at, value in points:
-            jobs[job].setdefault(at, []).append((name, value))
-    return [{at: values for at, metrics in job.items() if (values := signals(metrics))} for job in jobs.values()]
+            jobs[job].setdefault(at, []).append((name, labels, value))
+    return [
+        {at: values for at, metrics in job.items() if (values := signals(selected(metrics)))} for job in jobs.values()
+    ]
 
 
 def _scrapes(rows: list[RawSeries]) -> list[tuple[float, dict[str, float]]]:

@@ -15,6 +15,7 @@ from requests.adapters import HTTPAdapter
 from latbench import engines
 from latbench.errors import BadInput
 from latbench.protocol.tls import VerifiedTls
+from latbench.server_metrics.selection import NAMES_WITH_A_CHOICE, Series, selected
 from latbench.server_metrics.series import MAX_PODS, METRIC_NAMES, Outage, PodSample, PodSeries, TargetSeries, signals
 from latbench.server_metrics.traffic import Snapshot
 
@@ -26,6 +27,8 @@ SEVERAL_REPLICAS = (
     "set podSelector to name the pods behind it"
 )
 _TOO_SLOW = "/metrics did not answer in time"
+_PATHS = list(dict.fromkeys(engine.metrics.path for engine in engines.ENGINES))
+"""The usual path first. An engine that uses another answers with JSON at the usual one."""
 _CACHE_LABELS = {
     engine.metrics.cache_config: engine.metrics.cache_labels
     for engine in engines.ENGINES
@@ -34,6 +37,7 @@ _CACHE_LABELS = {
 """By the name of a metric that describes the KV cache, the labels to keep."""
 _NAME = "|".join([*METRIC_NAMES, *_CACHE_LABELS])
 _LABELS = r'\{(?:[^"}\n]++|"(?:[^"\\\n]++|\\.)*+")*+\}'
+_LABEL = re.compile(r'[{,] *+(\w++)="((?:[^"\\]++|\\.)*+)"')
 _LINE = re.compile(rf"\n({_NAME})({_LABELS})? ++(\S++)")
 
 
@@ -72,7 +76,8 @@ class Scraper:
         self._overdue: dict[str, threading.Thread] = {}
         """By URL, the threads that were still reading when their scrape ended."""
         self._unread_pods: set[str] = set()
-        self._answered_urls: set[str] = set()
+        self._answered_paths: dict[str, str] = {}
+        """By URL, the path at which it has given a sample."""
         self._lock = threading.Lock()
 
     def scrape(self, pods: dict[str, str]) -> None:
@@ -131,11 +136,10 @@ class Scraper:
             at = time.time()
             try:
                 answers[url] = _Answer(at, self._read(url, deadline))
-                self._answered_urls.add(url)
             except _NoSample as error:
                 answers[url] = _Answer(at, {}, str(error))
                 # A gateway can answer anything while the server behind it restarts.
-                if error.is_permanent and url not in self._answered_urls:
+                if error.is_permanent and url not in self._answered_paths:
                     self._refused[url] = str(error)
             except (BadInput, OSError, ValueError, urllib3.exceptions.HTTPError) as error:
                 answers[url] = _Answer(at, {}, f"/metrics could not be read ({type(error).__name__})")
@@ -151,22 +155,33 @@ class Scraper:
         return dict(answers)
 
     def _read(self, base_url: str, deadline: float) -> dict[str, float]:
+        for path in [self._answered_paths[base_url]] if base_url in self._answered_paths else _PATHS:
+            values = self._read_path(base_url, path, deadline)
+            if values:
+                self._answered_paths[base_url] = path
+                return values
+            if values is not None:
+                break
+        raise _NoSample(
+            f"/metrics has no series of {engines.engines_with_metrics()}", is_permanent=self._behind_balancer
+        )
+
+    def _read_path(self, base_url: str, path: str, deadline: float) -> dict[str, float] | None:
+        """None if the answer is JSON."""
         parts = urlsplit(base_url)
-        url = f"{parts.scheme}://{parts.netloc}{parts.path.rstrip('/').removesuffix('/v1')}/metrics"
+        url = f"{parts.scheme}://{parts.netloc}{parts.path.rstrip('/').removesuffix('/v1')}{path}"
         proxies = requests.utils.get_environ_proxies(url) if self._behind_balancer else None
         request = self._session.prepare_request(requests.Request("GET", url))
         # Straight to the adapter, as a session reads a redirect's whole body even when it does not follow it.
         with self._session.get_adapter(url).send(request, stream=True, timeout=TIMEOUT_S, proxies=proxies) as response:
             if (status := response.status_code) != 200:
                 is_permanent = status == 501 or (status < 500 and status not in (408, 429))
-                raise _NoSample(f"/metrics answered HTTP {status}", is_permanent)
-            if values := signals(self._metrics(response, deadline)):
-                return values
-        raise _NoSample(
-            f"/metrics has no series of {engines.engines_with_metrics()}", is_permanent=self._behind_balancer
-        )
+                raise _NoSample(f"{path} answered HTTP {status}", is_permanent)
+            if response.headers.get("Content-Type", "").startswith("application/json"):
+                return None
+            return signals(selected(self._metrics(response, deadline)))
 
-    def _metrics(self, response: requests.Response, deadline: float) -> Iterator[tuple[str, float]]:
+    def _metrics(self, response: requests.Response, deadline: float) -> Iterator[Series]:
         partial_line, size = b"", 0
         while chunk := response.raw.read1(CHUNK_BYTES, decode_content=False):
             size += len(chunk)
@@ -180,7 +195,7 @@ class Scraper:
                     self.cache_config = _label_values(labels, _CACHE_LABELS[name])
                 else:
                     with suppress(ValueError):
-                        yield name, float(value)
+                        yield name, dict(_LABEL.findall(labels)) if name in NAMES_WITH_A_CHOICE else {}, float(value)
 
 
 def _label_values(labels: str, wanted: tuple[str, ...]) -> dict[str, str]:

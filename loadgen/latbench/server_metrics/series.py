@@ -14,11 +14,13 @@ from latbench import engines
 from latbench.result.server import Role
 
 NAMES_BY_SIGNAL = engines.metric_names_by_signal() | {"started": ["process_start_time_seconds"]}
-METRIC_NAMES = sorted(name for names in NAMES_BY_SIGNAL.values() for name in names)
+METRIC_NAMES = sorted({name for names in NAMES_BY_SIGNAL.values() for name in names})
 GAUGES = ("running", "waiting", "kv_cache_usage")
 COUNTERS = tuple(signal for signal in NAMES_BY_SIGNAL if signal not in (*GAUGES, "started"))
 _AVERAGED_SIGNALS = ("kv_cache_usage", "started")
 """Where a pod has several series of a signal, these are averaged and all others are summed."""
+_EVENT_COUNTERS = ("preemptions", "cache_hits")
+"""SGLang exposes each of these only from its first event on, which may come long after the first request."""
 _COLUMNS = {signal: column for column, signal in enumerate(NAMES_BY_SIGNAL)}
 
 MAX_SAMPLES = 2048
@@ -130,7 +132,9 @@ def increases_between(first: PodSample, last: PodSample) -> dict[str, float]:
     had_no_counters = all(first.get(signal) is None for signal in COUNTERS)
     increases = {}
     for signal in COUNTERS:
-        start = 0 if had_no_counters else first.get(signal)
+        start = first.get(signal)
+        if start is None and (had_no_counters or signal in _EVENT_COUNTERS):
+            start = 0
         end = last.get(signal)
         if start is not None and end is not None:
             increases[signal] = end - start

@@ -9,13 +9,14 @@ from typing import Annotated
 from typer import BadParameter, Option
 
 from latbench.simulator.batching import Hardware
-from latbench.simulator.settings import Settings
+from latbench.simulator.settings import Imitated, Settings
 
 
 def simulate(
     host: Annotated[str, Option(help="Address to listen on. Use 0.0.0.0 in a pod.")] = "127.0.0.1",
     port: Annotated[int, Option(min=0, max=65535, help="0 picks a free port. The URL is printed.")] = 8000,
     model: Annotated[list[str] | None, Option(help="Served name; repeat for more.", show_default="simulated")] = None,
+    engine: Annotated[Imitated, Option(help="Whose metrics and streams to imitate.")] = Settings.engine,
     step_ms: Annotated[float, Option(min=0, help="Fixed time of an engine step.")] = Hardware.step_ms,
     sequence_ms: Annotated[float, Option(min=0, help="Added to a step for each sequence.")] = Hardware.sequence_ms,
     prefill_token_ms: Annotated[
@@ -50,7 +51,7 @@ def simulate(
     startup_delay_s: Annotated[float, Option(min=0, help="Wait before listening, like a model that loads.")] = 0,
     old_metric_names: Annotated[bool, Option("--old-metric-names", help="Name metrics as vLLM 0.9.1 did.")] = False,
 ) -> None:
-    """Serve a simulated vLLM. It needs no GPU, and its figures describe none."""
+    """Serve a simulated vLLM or SGLang. It needs no GPU, and its figures describe none."""
     # Imported here, so that `latbench --help` stays fast.
     import asyncio
     import ssl
@@ -72,6 +73,7 @@ def simulate(
         prefill_ms=prefill_ms,
     )
     settings = Settings(
+        engine=engine,
         models=tuple(model or Settings.models),
         max_model_len=min(max_model_len, kv_tokens),
         prefix_caching=prefix_caching,

@@ -24,7 +24,7 @@ IDLE_W, BUSY_W, MEMORY_USED_MIB, MEMORY_FREE_MIB = 50, 300, 21_000, 2_000
 UTILISATION_WINDOW_S = 1.0
 
 
-def _single(name: str, kind: str, labels: dict[str, str], value: float) -> Metric:
+def single_series(name: str, kind: str, labels: dict[str, str], value: float) -> Metric:
     metric = Metric(name.removesuffix("_total"), "Simulated.", kind)
     metric.add_sample(name, labels, value)
     return metric
@@ -96,14 +96,14 @@ class VllmMetrics:
             values["spec_decode_num_draft_tokens_total"] = totals.draft_tokens
             values["spec_decode_num_accepted_tokens_total"] = totals.accepted_tokens
         for name, value in values.items():
-            yield _single(f"vllm:{name}", "counter" if name.endswith("_total") else "gauge", self._labels, value)
+            yield single_series(f"vllm:{name}", "counter" if name.endswith("_total") else "gauge", self._labels, value)
         config = {
             "engine": "0",
             "block_size": str(BLOCK_TOKENS),
             "num_gpu_blocks": str(engine.cache.blocks),
             "enable_prefix_caching": str(self._settings.prefix_caching),
         }
-        yield _single("vllm:cache_config_info", "gauge", config, 1)
+        yield single_series("vllm:cache_config_info", "gauge", config, 1)
         yield from self._registry.collect()
 
 

@@ -25,6 +25,7 @@ class Reply:
         asked = body.max_completion_tokens or body.max_tokens or (None if chat else DEFAULT_COMPLETION_TOKENS)
         length = min(asked or UNBOUNDED_CHAT_TOKENS, settings.max_model_len - len(prompt))
         self._chat = chat
+        self._is_sglang = settings.engine == "sglang"
         self._options = body.stream_options or StreamOptions()
         self._reasoning_tokens = min(settings.reasoning_tokens, length) if chat else 0
         self._pieces = [WORDS[index % len(WORDS)] for index in range(length)]
@@ -56,7 +57,11 @@ class Reply:
         events = []
         if self._chat and not start:
             events.append(self._event({"role": "assistant", "content": ""}, 0))
-        events.append(self._event(self._say(start, end), end))
+        # In a chat, SGLang gives the finish reason in an event of its own.
+        ends_apart = self._is_sglang and self._chat and self.request.finished
+        events.append(self._event(self._say(start, end), end, last=self.request.finished and not ends_apart))
+        if ends_apart:
+            events.append(self._event({"content": None}, end, last=True))
         if self.request.finished:
             if self._options.include_usage:
                 events.append(encode({**self._head, "choices": [], "usage": self._final_usage()}))
@@ -68,7 +73,8 @@ class Reply:
         answer = "".join(self._pieces[answer_start:end])
         if not self._chat:
             return {"text": answer}
-        said: Json = {"reasoning": "".join(self._pieces[start:answer_start])} if start < answer_start else {}
+        reasoning_key = "reasoning_content" if self._is_sglang else "reasoning"
+        said: Json = {reasoning_key: "".join(self._pieces[start:answer_start])} if start < answer_start else {}
         if answer and self._tool is not None:
             call: Json = {"index": 0, "function": {"arguments": answer}}
             if answer_start == self._reasoning_tokens:
@@ -79,8 +85,8 @@ class Reply:
             said["content"] = answer
         return said
 
-    def _event(self, said: Json, tokens: int) -> bytes:
-        choice = self._choice({"delta": said} if self._chat else said, tokens == self.request.output_tokens)
+    def _event(self, said: Json, tokens: int, last: bool = False) -> bytes:
+        choice = self._choice({"delta": said} if self._chat else said, last)
         event: Json = {**self._head, "choices": [choice]}
         if self._options.include_usage and self._options.continuous_usage_stats:
             event["usage"] = self._usage(tokens)
@@ -95,5 +101,5 @@ class Reply:
         return {"prompt_tokens": prompt_tokens, "total_tokens": prompt_tokens + tokens, "completion_tokens": tokens}
 
     def _final_usage(self) -> Json:
-        details = {"cached_tokens": self.request.cached_tokens}
+        details = None if self._is_sglang else {"cached_tokens": self.request.cached_tokens}
         return {**self._usage(self.request.output_tokens), "prompt_tokens_details": details}

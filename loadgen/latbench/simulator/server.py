@@ -1,4 +1,4 @@
-"""vLLM's HTTP API in front of the engine, which it drives in real time."""
+"""The HTTP API of vLLM or SGLang in front of the engine, which it drives in real time."""
 
 import asyncio
 import signal
@@ -9,6 +9,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from http import HTTPStatus
+from typing import NamedTuple
 
 import msgspec
 from aiohttp import web
@@ -21,8 +22,19 @@ from latbench.simulator.metrics import GpuMetrics, VllmMetrics
 from latbench.simulator.prompts import Body
 from latbench.simulator.replies import Reply
 from latbench.simulator.settings import Settings
+from latbench.simulator.sglang_metrics import SglangMetrics
 
-OWNER = engines.SIMULATOR.owned_by[0]
+
+class _Imitation(NamedTuple):
+    name: str
+    row: engines.Engine
+    metrics: type[VllmMetrics | SglangMetrics]
+
+
+_IMITATIONS = {
+    "vllm": _Imitation(engines.VLLM.name, engines.SIMULATOR, VllmMetrics),
+    "sglang": _Imitation(engines.SGLANG.name, engines.SIMULATED_SGLANG, SglangMetrics),
+}
 MAX_BODY_BYTES = 16 << 20
 KEEP_ALIVE_S = 5  # vLLM's
 VOCABULARY = 50_000
@@ -47,7 +59,9 @@ class Server:
     def __init__(self, hardware: Hardware, settings: Settings) -> None:
         self._settings = settings
         self._engine = Engine(hardware)
-        self._metrics = VllmMetrics(self._engine, settings)
+        self._imitated = _IMITATIONS[settings.engine]
+        self._owner = self._imitated.row.owned_by[0]
+        self._metrics = self._imitated.metrics(self._engine, settings)
         self._gpu = GpuMetrics(self._engine)
         self._clients: dict[Request, Client] = {}
         self._arrival = asyncio.Event()
@@ -57,7 +71,9 @@ class Server:
         app = web.Application(middlewares=[self._guard], client_max_size=MAX_BODY_BYTES)
         pages: dict[str, Callable[[], web.Response]] = {
             "/health": web.Response,
-            "/version": lambda: web.json_response({"version": f"{OWNER}-{__version__}"}),
+            f"/{self._imitated.row.version_path}": lambda: web.json_response(
+                {"version": f"{self._owner}-{__version__}"}
+            ),
             "/v1/models": self._models,
             "/metrics": lambda: web.Response(text=generate_latest(self._metrics).decode()),
             "/dcgm/metrics": lambda: web.Response(text=self._gpu.exposition()),
@@ -105,7 +121,12 @@ class Server:
 
     def _models(self) -> web.Response:
         models = self._settings.models
-        card = {"object": "model", "owned_by": OWNER, "root": models[0], "max_model_len": self._settings.max_model_len}
+        card = {
+            "object": "model",
+            "owned_by": self._owner,
+            "root": models[0],
+            "max_model_len": self._settings.max_model_len,
+        }
         return web.json_response({"object": "list", "data": [{"id": name, **card} for name in models]})
 
     async def _read(self, http: web.Request) -> Body:
@@ -187,7 +208,8 @@ async def serve(hardware: Hardware, settings: Settings, host: str, port: int, tl
     try:
         await web.TCPSite(runner, host, port, ssl_context=tls, backlog=4096).start()
         address = f"[{host}]" if ":" in host else host
-        print(f"Simulated vLLM at {'https' if tls else 'http'}://{address}:{runner.addresses[0][1]}", flush=True)
+        name = _IMITATIONS[settings.engine].name
+        print(f"Simulated {name} at {'https' if tls else 'http'}://{address}:{runner.addresses[0][1]}", flush=True)
         with suppress(asyncio.CancelledError):
             await driver
     finally:

@@ -1,10 +1,14 @@
 """How the simulated server behaves, apart from its speed."""
 
 from dataclasses import dataclass
+from typing import Literal
+
+Imitated = Literal["vllm", "sglang"]
 
 
 @dataclass(frozen=True)
 class Settings:
+    engine: Imitated = "vllm"
     models: tuple[str, ...] = ("simulated",)
     max_model_len: int = 32_768
     prefix_caching: bool = True

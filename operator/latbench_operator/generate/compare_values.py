@@ -6,6 +6,7 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
+from latbench.engines import LAUNCHES
 from latbench.spec.base import FreeForm, Model, Name
 from latbench.spec.benchmark import MAX_TARGETS, BenchmarkSpec
 from latbench.spec.managed import ManagedServer
@@ -18,6 +19,7 @@ _NUMBER_OR_TEXT = {"type": ["number", "string"], "pattern": r"^([0-9]+|[0-9]*\.[
 
 
 class Pool(ManagedServer):
+    engine: str = Field("vllm", json_schema_extra={"enum": [*LAUNCHES]})
     price: Price | None = None
 
 
@@ -34,7 +36,9 @@ class PodMonitor(Model):
 
 class Values(BenchmarkSpec):
     model: str = ""
+    server: ManagedServer | None = None
     vllm: ManagedServer | None = None
+    sglang: ManagedServer | None = None
     pools: Annotated[dict[Name, Pool], Field(max_length=MAX_TARGETS)] = {}
     targets: list[Target] = []
     schedule: Schedule | None = None
