@@ -11,6 +11,8 @@ watchNamespace: ""
 rbac:
   # Reading nodes gives results their GPU product and driver. It needs a ClusterRole.
   readNodes: true
+  # Reading logs gives the cause when a managed server does not start. The operator reads no other pod's.
+  readServerLogs: true
   # Lets the built-in admin and edit roles create benchmarks, and the view role read them. It needs ClusterRoles.
   aggregate: true
 

@@ -18,7 +18,7 @@ SERIES = f"{GROUP}/series"
 RELEASE = f"{GROUP}/release"
 """This annotation names a ConfigMap that is deleted when a chart is uninstalled, which cancels the chart's runs."""
 
-Component = Literal["coordinator", "worker", "server", "ticket", "link", "measurements", "result", "archiver"]
+Component = Literal["coordinator", "worker", "server", "trial", "ticket", "link", "measurements", "result", "archiver"]
 """The values of the component label. A `ticket` is a lock, and a `link` is a control channel."""
 
 

@@ -55,6 +55,8 @@ class Decision:
     wait: Wait | None = None
     fault: Fault | None = None
     create: list[Object] = field(default_factory=list)
+    planned_servers: list[Object] = field(default_factory=list)
+    """All of the target's server pods, where some are to be created. They are checked before the first one is."""
     patch: list[Object] = field(default_factory=list)
     """Changes to ConfigMaps. Each has the ConfigMap's name in its metadata."""
     delete: list[Object] = field(default_factory=list)
@@ -144,7 +146,7 @@ def _start_servers(observation: Observation, server: ManagedServer) -> Decision 
     needs_lock = count > 1 and not all_placed
     if needs_lock and (decision := _acquire_lock(observation, {locks.GPUS}, "is waiting for GPUs")):
         return decision
-    if len(pods) < count and (decision := _create_servers(observation, server)):
+    if len(pods) < count and (decision := create_servers(observation, server)):
         return decision
     if unready := [pod for pod in pods if not is_ready(pod)]:
         obstacle = most_severe(unready, server.scheduling_timeout.seconds, server.startup_timeout.seconds)
@@ -152,7 +154,7 @@ def _start_servers(observation: Observation, server: ManagedServer) -> Decision 
     return None
 
 
-def _create_servers(observation: Observation, server: ManagedServer) -> Decision | None:
+def create_servers(observation: Observation, server: ManagedServer) -> Decision | None:
     """None while the pods that are missing wait for their leader's address."""
     child_names, original = observation.child_names, observation.original
     if isinstance(original, Wait | Failure):
@@ -162,7 +164,7 @@ def _create_servers(observation: Observation, server: ManagedServer) -> Decision
     except BadInput as error:
         return _fail(Failure(Reason.INVALID_SPEC, str(error)))
     missing = groups.creatable(wanted, observation.own_pods("server"))
-    return Decision("Preparing", create=missing) if missing else None
+    return Decision("Preparing", create=missing, planned_servers=wanted) if missing else None
 
 
 # Starting
@@ -422,6 +424,8 @@ def _taking_turns(observation: Observation, phase: TargetPhase, wait: Wait) -> W
             and pod["status"]["phase"] in ("Pending", "Running")
             and owning_target(pod) != observation.child_names.owning_target
         }
+        if wait is observation.refused_creation:  # A check before the server's start needs room for load pods too.
+            holders |= set(_targets_in(observation, "Starting", "Running", "Collecting"))
     if not holders:
         return wait
     message = f"taking turns with {', '.join(sorted(holders))}: {wait.message}"

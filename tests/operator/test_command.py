@@ -141,6 +141,7 @@ def test_doctor_names_what_is_missing_and_checks_every_right_that_the_chart_give
     assert {state for topic, state in found if topic == "Permissions"} == {"ok"}
     code, output = end(start("doctor", "--kubeconfig", plane.account(ns.name, "default")))
     assert (code, "you cannot get, create, patch latencybenchmarks" in output) == (1, True), output
-    role = next(body for body in render("latbench-operator", {"networkPolicy": {"fence": False}}) if "rules" in body)
+    required_only = {"networkPolicy": {"fence": False}, "rbac": {"readServerLogs": False}}
+    role = next(body for body in render("latbench-operator", required_only) if "rules" in body)
     given = {(resource, *rule["verbs"]) for rule in role["rules"] for resource in rule["resources"]}
     assert given == {(re.sub(r"\.[^/]*", "", name), *verbs.split()) for name, verbs in OPERATOR_RIGHTS.items()}

@@ -17,10 +17,12 @@ from support.stage_hand import (
     set_state,
     set_status,
     start,
+    stop,
 )
 
 SERVICE = [{"name": "prod", "service": {"name": "llm"}}]
 HOSTED = {"name": "hosted", "url": "https://llm.example.com/v1"}
+CLAIM = {"accessModes": ["ReadWriteOnce"], "resources": {"requests": {"storage": "1Gi"}}}
 KEY = {"secretKeyRef": {"name": "llm", "key": "token"}}
 
 
@@ -47,6 +49,12 @@ def test_an_install_for_one_namespace_or_for_all_uses_every_verb_that_it_is_give
         Coordinator(bare, "all").finish()
         until(lambda: not bare.get(KIND, "all"))
         Scheduled(bare, {"targets": SERVICE}).after(lambda run: Coordinator(bare, run).finish())
+        bare.create("PersistentVolumeClaim", "models", spec=CLAIM)
+        restricted = {"spec": {"containers": [{"name": "vllm", "securityContext": RESTRICTED}]}}
+        server = {"model": "m", "modelCache": {"claimName": "models"}, "podTemplate": restricted}
+        bare.benchmark("crash", targets=[{"name": "a", "vllm": server}])
+        stop(bare, new_pods(bare, "crash", "server")[0], exitCode=1)
+        bare.finished("crash")
     made = plane.calls(f"{release}-operator")
     assert [call["requestURI"] for call in made if call.get("responseStatus", {}).get("code") == 403] == []
     used = {

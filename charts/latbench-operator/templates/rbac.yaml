@@ -22,6 +22,13 @@ rules:
   - {apiGroups: [""], resources: [pods], verbs: [list, watch, create, delete]}
   - {apiGroups: [""], resources: [configmaps], verbs: [get, list, watch, create, patch, delete]}
   - {apiGroups: [""], resources: [events], verbs: [create]}
+  # To check, before a server takes a GPU, that its run can go ahead.
+  - {apiGroups: [""], resources: [resourcequotas], verbs: [list]}
+  - {apiGroups: [""], resources: [persistentvolumeclaims], verbs: [get]}
+  {{- if .Values.rbac.readServerLogs }}
+  # To find why a managed server did not start.
+  - {apiGroups: [""], resources: [pods/log], verbs: [get]}
+  {{- end }}
   # To find a target's pods, and to tell scaling in from the loss of one.
   - {apiGroups: [""], resources: [services], verbs: [get]}
   - {apiGroups: [apps], resources: [deployments, statefulsets], verbs: [get]}
@@ -51,7 +58,7 @@ metadata:
   name: {{ $name }}-nodes
   labels: {{- include "latbench.labels" . | nindent 4 }}
 rules:
-  - {apiGroups: [""], resources: [nodes], verbs: [get]}
+  - {apiGroups: [""], resources: [nodes], verbs: [get, list]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding

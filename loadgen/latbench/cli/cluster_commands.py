@@ -69,7 +69,14 @@ def apply(
 
 
 @with_cluster_options
-def doctor(cluster: Cluster) -> None:
+def doctor(
+    cluster: Cluster,
+    file: Annotated[
+        Path | None,
+        Option("--file", "-f", help="Also check that this manifest, or this values file of latbench-compare, can run."),
+    ] = None,
+    chart: Annotated[str, Option(help="The chart that a values file is for.")] = "charts/latbench-compare",
+) -> None:
     """Check an installation, and say how to fix it.
 
     This changes nothing in the cluster. The exit code is 1 if a check fails. Warnings leave it at 0.
@@ -79,8 +86,14 @@ def doctor(cluster: Cluster) -> None:
 
     failed = False
     with cluster.connect() as (api, namespace):
+        if file:
+            from latbench.cli.file_checks import read_file_to_check, show_file_checks
+
+            manifests = read_file_to_check(file, chart, cluster, namespace)
         for topic, finding in examine(api, namespace):
             show_finding(topic, *finding)
             if finding.state == "fail":
                 failed = True
+        if file and not show_file_checks(api, manifests, namespace):
+            failed = True
     raise Exit(1 if failed else 0)

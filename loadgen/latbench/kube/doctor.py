@@ -32,6 +32,8 @@ OPERATOR_RIGHTS = {
     "pods": "list watch create delete",
     "configmaps": "get list watch create patch delete",
     "events": "create",
+    "resourcequotas": "list",
+    "persistentvolumeclaims": "get",
     "services": "get",
     "deployments.apps": "get",
     "statefulsets.apps": "get",
@@ -81,6 +83,14 @@ def _operators(api: Api, namespace: str) -> list[Object]:
     """The operators' Deployments that serve the namespace."""
     found = api.find("Deployment", None, "app.kubernetes.io/name=latbench-operator")
     return [operator for operator in found if _settings(operator).get("namespace") in (None, "", namespace)]
+
+
+def operator_settings(api: Api, namespace: str) -> Object | None:
+    """The settings of the operator that serves the namespace. None if there is none, or if it may not be read."""
+    try:
+        return next(map(_settings, _operators(api, namespace)), None)
+    except ApiError:
+        return None
 
 
 def _operator(api: Api, namespace: str) -> Iterator[Finding]:

@@ -8,6 +8,8 @@ from latbench.kube.status import TargetStatus
 from latbench_operator.benchmark.children import create_child, refusal
 from latbench_operator.benchmark.measurements import seal_measurements
 from latbench_operator.benchmark.observe import observe
+from latbench_operator.benchmark.precheck import precheck
+from latbench_operator.benchmark.server_logs import add_server_logs
 from latbench_operator.names import name_of
 from latbench_operator.observation import Observation
 from latbench_operator.state_machine import Decision, next_step, requeue_after_s, status_after
@@ -25,8 +27,10 @@ def internal_error(benchmark: Object, error: Exception) -> Failure:
 
 
 def _apply(api: Api, observation: Observation, decision: Decision) -> Wait | Failure | None:
-    """Stops at the first object that the API server refuses to create, and returns why it did."""
+    """Stops at a check that fails, or at the first object that the API server refuses to create, and returns why."""
     child_names = observation.child_names
+    if refused := precheck(api, observation, decision.planned_servers):
+        return refused
     for body in decision.create:
         if refused := create_child(api, body):
             return refused
@@ -54,6 +58,7 @@ def advance(api: Api, observation: Observation, listing_error: ApiError | None) 
         if listing_error:
             raise listing_error
         observe(api, observation)
+        add_server_logs(api, observation)
         observation.just_after_outage = _is_just_after_outage(api)
         decision = next_step(observation)
         observation.refused_creation = _apply(api, observation, decision)

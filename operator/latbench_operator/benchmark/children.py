@@ -38,6 +38,13 @@ def _lacks_pull_secret(api: Api, body: Object) -> bool:
     return not admitted["spec"].get("imagePullSecrets")
 
 
+def refusal_of_child(body: Object, error: ApiError) -> Wait | Failure:
+    why = str(error)
+    for container in body.get("spec", {}).get("containers", []):  # A refusal may quote variables and arguments.
+        why = masked_log(why, container)
+    return refusal(error.status, f"cannot create {body['kind']} {name_of(body)}: {why}")
+
+
 def create_child(api: Api, body: Object) -> Wait | Failure | None:
     """Returns why the API server refused it, if it did."""
     try:
@@ -48,12 +55,9 @@ def create_child(api: Api, body: Object) -> Wait | Failure | None:
     except ApiError as error:
         if error.is_outage:
             raise
-        why = str(error)
-        if other_body := adapted(body, why):
+        if other_body := adapted(body, str(error)):
             return create_child(api, other_body)
-        for container in body.get("spec", {}).get("containers", []):  # A refusal may quote variables and arguments.
-            why = masked_log(why, container)
-        return refusal(error.status, f"cannot create {body['kind']} {name_of(body)}: {why}")
+        return refusal_of_child(body, error)
     return None
 
 

@@ -1,13 +1,19 @@
 """Says why a pod that the operator created is not ready, and whether that is worth waiting for."""
 
+from latbench.engines import LAUNCHES, VLLM_LAUNCH
 from latbench.kube.api import Object
+from latbench.result.base import clip
 from latbench_operator.names import COMPONENT, label, name_of
-from latbench_operator.pods.state import condition, eviction_cause, is_placed, main_status, termination
+from latbench_operator.pods.start_failure import REASONS, errors_in, known_cause
+from latbench_operator.pods.state import condition, eviction_cause, is_placed, main_container, main_status, termination
 from latbench_operator.pods.variables import masked_output
 from latbench_operator.waits import POD_REASONS, Failure, Reason, Wait
 
 _MAX_LOG_BYTES = 1500
 _MAX_LOG_LINES = 20
+_MAX_SEARCHED_LINES = 80
+_MAX_ERRORS = 3
+_MAX_CAUSE_CHARACTERS = 330
 
 
 def _subject(pod: Object) -> str:
@@ -25,9 +31,26 @@ def _failed_init_container(pod: Object) -> Object:
 
 
 def _last_log_lines(pod: Object, terminated: Object) -> list[str]:
-    output = masked_output(terminated.get("message", ""), pod)
+    output = masked_output("\n".join(terminated.get("message", "").splitlines()[-_MAX_SEARCHED_LINES:]), pod)
     tail = output.encode()[-_MAX_LOG_BYTES:].decode(errors="ignore")
     return [line for line in tail.splitlines() if line.strip()][-_MAX_LOG_LINES:]
+
+
+def _server_failure(pod: Object, terminated: Object) -> Failure | None:
+    """Gives the root cause, where the log has an error."""
+    launch = LAUNCHES.get(main_container(pod)["name"], VLLM_LAUNCH)
+    errors = errors_in(terminated.get("message", ""))
+    # A container runtime, or a library written in C, reports in a form of its own.
+    known = known_cause(errors or _last_log_lines(pod, terminated), launch)
+    if not (known or errors):
+        return None
+    cause = known[1] if known else errors[0]
+    lines = [masked_output(error, pod) for error in list(dict.fromkeys([cause, *errors]))[:_MAX_ERRORS]]
+    log = [clip(line, _MAX_LOG_BYTES // _MAX_ERRORS) for line in lines] if errors else _last_log_lines(pod, terminated)
+    message = f"{_subject(pod)} exited with code {terminated['exitCode']}: {clip(lines[0], _MAX_CAUSE_CHARACTERS)}"
+    if not known:
+        return Failure(Reason.SERVER_CRASHED, message, log)
+    return Failure(REASONS[known[0].kind], f"{message.rstrip('.')}; {known[0].advice}", log)
 
 
 def _exit_failure(pod: Object, terminated: Object) -> Failure:
@@ -35,9 +58,8 @@ def _exit_failure(pod: Object, terminated: Object) -> Failure:
     reasons, log = POD_REASONS[component], _last_log_lines(pod, terminated)
     if terminated.get("reason") == "OOMKilled":
         return Failure(reasons.out_of_memory, f"{subject} ran out of memory; raise its limit in podTemplate", log)
-    if component == "server" and any("out of memory" in line.lower() for line in log):
-        advice = "use more GPUs, a smaller model or a lower --max-model-len"
-        return Failure(reasons.out_of_memory, f"{subject} ran out of GPU memory; {advice}", log)
+    if component == "server" and (failure := _server_failure(pod, terminated)):
+        return failure
     message = f"{subject} exited with code {terminated['exitCode']}"
     if log:
         message += f": {log[-1]}"

@@ -10,13 +10,14 @@ from latbench.result.run import Fault, TargetResult
 from latbench.result.stage import Problem, StageResult
 from latbench_operator.names import parse_time
 from latbench_operator.pods.diagnosis import pod_failure
+from latbench_operator.pods.start_failure import REASONS
 from latbench_operator.pods.state import termination
-from latbench_operator.waits import Reason
+from latbench_operator.waits import OUT_OF_MEMORY_REASONS, Reason
 
 _CRASH_UNCERTAINTY_S = 2
 _PROBLEM_OF_EXIT = {
-    Reason.SERVER_CRASHED: ProblemKind.SERVER_CRASHED,
-    Reason.SERVER_OUT_OF_MEMORY: ProblemKind.SERVER_OUT_OF_MEMORY,
+    reason: ProblemKind.SERVER_OUT_OF_MEMORY if reason in OUT_OF_MEMORY_REASONS else ProblemKind.SERVER_CRASHED
+    for reason in (Reason.SERVER_CRASHED, *REASONS.values())
 }
 
 
