@@ -94,6 +94,23 @@ def test_a_request_counts_once_with_its_time_on_both_kinds_of_pod():
     assert (target.server.other_requests, server_problems(target.stages[0], target)) == (0, [])
 
 
+def test_labels_tell_the_roles_where_tokens_cannot_and_each_role_has_its_own_queue():
+    def queued(seconds, waiting):
+        counters = {**served(20, 1), "queue_sum": seconds, "queue_count": 20}
+        return dict.fromkeys(counters, 0) | {"waiting": waiting}, counters | {"waiting": waiting}
+
+    pods, roles = {"a": queued(4, 7), "b": queued(1, 2)}, {"a": "Prefill", "b": "Decode"}
+    before, after = scrapes(**pods)
+    assert other_requests(before, after, OURS).at_least == 20
+    assert other_requests(before, after._replace(roles=roles), OURS).at_least == 0
+    series = series_of(**pods)
+    series.roles = roles
+    server = stage_figures(series, window(10, 30), "Scrape", None)
+    assert (server.requests, server.queue_ms) == (20, 250)
+    queues = [(role.role, role.requests, role.queue_ms, role.waiting.max) for role in server.roles]
+    assert queues == [("Prefill", 20, 200, 7), ("Decode", 20, 50, 2)]
+
+
 def test_a_discarded_attempt_is_neither_other_traffic_nor_part_of_the_stage_before_it():
     series = TargetSeries({"a": PodSeries()})
     for at, requests in {0: 0, 9: 9, 15: 60, 20: 110, 30: 120}.items():
