@@ -3,7 +3,7 @@
 import math
 import time
 from collections import defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from itertools import chain, pairwise
 from statistics import median
 
@@ -11,7 +11,7 @@ from latbench import engines
 from latbench.reasons import ProblemKind
 from latbench.result.base import clip
 from latbench.result.run import TargetResult
-from latbench.result.server import GpuFigures, ServerFigures
+from latbench.result.server import GpuFigures, Role, ServerFigures
 from latbench.result.stage import Problem, Window
 from latbench.server_metrics.analysis import all_stage_figures, run_figures, with_other_requests_of
 from latbench.server_metrics.gpu import GPU_METRIC_NAMES, Gpu, with_gpu_figures
@@ -79,9 +79,17 @@ def has_caught_up(target: TargetResult, settings: PrometheusSettings, namespace:
 
 
 def with_prometheus_figures(
-    target: TargetResult, settings: PrometheusSettings, namespace: str, pods: Collection[str]
+    target: TargetResult,
+    settings: PrometheusSettings,
+    namespace: str,
+    pods: Collection[str],
+    workers: Collection[str] = (),
+    roles: Mapping[str, Role] | None = None,
 ) -> TargetResult:
-    """`pods` names every pod that served during the run. It blocks for its queries, and never raises."""
+    """Blocks for its queries, and never raises.
+
+    `pods` names every pod that served during the run, and `workers` those that only lent them their GPUs.
+    """
     if not pods or target.started is None or target.ended is None:
         return target
     if len(pods) > MAX_PODS:
@@ -90,7 +98,7 @@ def with_prometheus_figures(
     end = target.ended + MAX_SCRAPE_INTERVAL_S + _MAX_SCRAPE_S
     reader = _Reader(settings, namespace, start, end)
     try:
-        series, gpus = _server_series(reader, pods), _gpus(reader, pods)
+        series, gpus = _server_series(reader, pods, roles or {}), _gpus(reader, [*pods, *workers])
     except Unavailable as error:
         return _without_prometheus(target, f"Prometheus was not used: {error}")
 
@@ -166,8 +174,8 @@ def _scrapes(rows: list[RawSeries]) -> list[tuple[float, dict[str, float]]]:
     return sorted(scrapes.items())
 
 
-def _server_series(reader: _Reader, pods: Collection[str]) -> TargetSeries:
-    series = TargetSeries()
+def _server_series(reader: _Reader, pods: Collection[str], roles: Mapping[str, Role]) -> TargetSeries:
+    series = TargetSeries(roles=roles)
     for name in pods:
         pod = PodSeries()
         for rows in reader.read(METRIC_NAMES, name):

@@ -71,7 +71,10 @@ def seal_measurements(api: Api, observation: Observation) -> None:
         if has_pods and not target.setup.gpus_per_replica:
             target.gpu_count_unknown = True
     if prometheus := observation.settings.prometheus:
-        measurements.target = with_prometheus_figures(target, prometheus, namespace, list(observation.channel.seen))
+        seen, state = observation.channel.seen, observation.channel.target_state
+        pods = [name for name, replica in seen.items() if replica.has_api]
+        workers, roles = seen.keys() - pods, state.roles if state else None
+        measurements.target = with_prometheus_figures(target, prometheus, namespace, pods, workers, roles)
     if not observation.target.managed:  # A managed server's port is kept out of the mesh.
         name_mesh(measurements.target, observation.target_pods, is_sent_to_pods=bool(observation.target.deployment))
     seal = {"immutable": True, "metadata": {"resourceVersion": config_map["metadata"]["resourceVersion"]}}
