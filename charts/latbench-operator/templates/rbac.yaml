@@ -32,6 +32,9 @@ rules:
   # To find a target's pods, and to tell scaling in from the loss of one.
   - {apiGroups: [""], resources: [services], verbs: [get]}
   - {apiGroups: [apps], resources: [deployments, statefulsets], verbs: [get]}
+  # To copy a workload. These two kinds need not be installed.
+  - {apiGroups: [leaderworkerset.x-k8s.io], resources: [leaderworkersets], verbs: [get]}
+  - {apiGroups: [serving.kserve.io], resources: [inferenceservices], verbs: [get]}
   # To let a coordinator write its own two ConfigMaps, and nothing else.
   - {apiGroups: [""], resources: [serviceaccounts], verbs: [create]}
   - {apiGroups: [rbac.authorization.k8s.io], resources: [roles, rolebindings], verbs: [create]}
@@ -59,6 +62,7 @@ metadata:
   labels: {{- include "latbench.labels" . | nindent 4 }}
 rules:
   - {apiGroups: [""], resources: [nodes], verbs: [get, list]}
+  - {apiGroups: [storage.k8s.io], resources: [storageclasses], verbs: [get]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
