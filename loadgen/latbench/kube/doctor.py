@@ -37,6 +37,8 @@ OPERATOR_RIGHTS = {
     "services": "get",
     "deployments.apps": "get",
     "statefulsets.apps": "get",
+    "leaderworkersets.leaderworkerset.x-k8s.io": "get",
+    "inferenceservices.serving.kserve.io": "get",
     "serviceaccounts": "create",
     "roles.rbac.authorization.k8s.io": "create",
     "rolebindings.rbac.authorization.k8s.io": "create",
