@@ -19,7 +19,7 @@ _COLOUR = re.compile(r"\x1b\[[\d;]*m")
 # As in `(EngineCore pid=71) ERROR 01-04 14:52:01 [core.py:1366] `, or PyTorch's `[rank0]: `.
 _PREFIX = re.compile(r"(\(\w+ pid=\d+\) |\[rank\d+\]: ?|ERROR [-\d]+ [:\d]+ \[[^\]]*\] ?)*")
 _ERROR = re.compile(r"[\w.]*(Error|Exception): \S|[\w .]+: error: |error: ")
-_HARMLESS = re.compile(r"(\(\w+ pid=\d+\) )?(DEBUG|INFO|WARNING) ")
+_NEW_ENTRY = re.compile(r"Traceback|DEBUG |INFO |WARNING |\[|\S+ \w*Warning: ")
 
 
 def errors_in(log: str) -> list[str]:
@@ -32,9 +32,7 @@ def errors_in(log: str) -> list[str]:
         if _ERROR.match(line):
             errors.append(line.strip())
             continues = True
-        elif (
-            continues and line.strip() and not re.match(r"Traceback|\[|.*Warning: ", line) and not _HARMLESS.match(line)
-        ):
+        elif continues and line.strip() and not _NEW_ENTRY.match(line):
             if len(errors[-1]) < _MAX_LINE_CHARACTERS:
                 errors[-1] += f" {line.strip()}"
         else:

@@ -7,7 +7,7 @@ from latbench.kube.api import Object
 from latbench_operator.names import label, name_of
 from latbench_operator.pods.state import main_container
 from latbench_operator.pods.variables import literal_values
-from latbench_operator.precheck.resources import amounts, resources_of, shown, total
+from latbench_operator.precheck.resources import Amounts, amounts, resources_of, shown, total
 
 _DRIVER_LABELS = ("nvidia.com/cuda.driver-version.major", "nvidia.com/cuda.driver.major")
 _MIN_DRIVER_BY_CUDA = {"12": 525, "13": 580}
@@ -18,10 +18,14 @@ _PASSING_TAINTS = ("node.kubernetes.io/", "node.cloudprovider.kubernetes.io/")
 def _holds(requirement: Object, values: dict[str, str]) -> bool:
     found, listed = values.get(requirement["key"]), requirement.get("values", [])
     match requirement["operator"]:
-        case "In" | "NotIn" as operator:
-            return (found in listed) == (operator == "In")
-        case "Exists" | "DoesNotExist" as operator:
-            return (found is not None) == (operator == "Exists")
+        case "In":
+            return found in listed
+        case "NotIn":
+            return found not in listed
+        case "Exists":
+            return found is not None
+        case "DoesNotExist":
+            return found is None
         case operator:
             if not (found and found.isdecimal() and listed[0].isdecimal()):
                 return False
@@ -68,7 +72,7 @@ def _lacking(pod: Object, node: Object) -> list[str]:
 
 def why_no_room(pods: list[Object], nodes: list[Object], subject: str) -> str | None:
     """None does not prove that they fit, as other pods take room too."""
-    usable = {}
+    usable: dict[str, Amounts] = {}
     for pod in pods:
         allowed = _allowed_nodes(pod, nodes)
         if not allowed:
