@@ -25,7 +25,7 @@ data:
       - job_name: vllm
         kubernetes_sd_configs: [{role: pod}]
         relabel_configs:
-          - {source_labels: [__meta_kubernetes_pod_container_name], regex: vllm, action: keep}
+          - {source_labels: [__meta_kubernetes_pod_container_name], regex: vllm|sglang, action: keep}
           - {source_labels: [__meta_kubernetes_namespace], target_label: namespace}
           - {source_labels: [__meta_kubernetes_pod_name], target_label: pod}
       # As with the GPU Operator, the exporter's own labels take the place of the workload's, which become exported_*.
@@ -33,7 +33,7 @@ data:
         metrics_path: /dcgm/metrics
         kubernetes_sd_configs: [{role: pod}]
         relabel_configs:
-          - {source_labels: [__meta_kubernetes_pod_container_name], regex: vllm, action: keep}
+          - {source_labels: [__meta_kubernetes_pod_container_name], regex: vllm|sglang, action: keep}
           - {target_label: namespace, replacement: gpu-operator}
           - {target_label: pod, replacement: nvidia-dcgm-exporter}
 ---

@@ -157,3 +157,18 @@ def test_uninstalling_a_schedule_cancels_its_run_and_leaves_no_run_to_the_garbag
     run("helm", "uninstall", "nightly", "-n", ns.name, env=plane.env)
     assert ns.finished(name)["phase"] == "Cancelled"
     assert "ownerReferences" not in ns.get(KIND, name)["metadata"]
+
+
+def test_a_pool_takes_the_settings_of_all_servers_and_those_of_its_own_engine():
+    values = {
+        "server": {"args": ["--all"], "gpus": 2, "nodeSelector": {"zone": "x"}},
+        "vllm": {"args": ["--vllm"], "image": "vllm:1"},
+        "sglang": {"args": ["--sglang"], "gpus": 4},
+        "pools": {"one": {}, "two": {"engine": "sglang", "args": ["--two"]}},
+    }
+    _, benchmark = render("latbench-compare", values)
+    shared = {"model": "Qwen/Qwen3-4B", "nodeSelector": {"zone": "x"}}
+    assert benchmark["spec"]["targets"] == [
+        {"name": "one", "vllm": shared | {"args": ["--all", "--vllm"], "gpus": 2, "image": "vllm:1"}},
+        {"name": "two", "sglang": shared | {"args": ["--all", "--sglang", "--two"], "gpus": 4}},
+    ]

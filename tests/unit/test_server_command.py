@@ -39,6 +39,14 @@ def clone(container, **vllm):
     return pod["spec"]["containers"][0]
 
 
+def sglang_container(original=None, **fields):
+    spec = parse_spec({"targets": [{"name": "t", "sglang": fields}]})
+    server = spec.targets[0].managed
+    template = {"metadata": {}, "spec": {"containers": [{"name": "server", "image": "sglang:1", **(original or {})}]}}
+    [pod] = server_pods(ChildNames(BENCHMARK, "t"), spec, server, original and Original(server.original, [template]))
+    return pod["spec"]["containers"][0]
+
+
 def running(*containers):
     named = [{"name": f"c{index}", "image": "vllm:1", **one} for index, one in enumerate(containers)]
     return {"metadata": {"name": str(uuid4())}, "spec": {"nodeName": "node", "containers": named}, "status": {}}
@@ -227,3 +235,24 @@ def test_no_secret_is_recorded_or_quoted_from_a_log_whatever_its_variable_is_cal
 
 def test_the_flags_at_the_end_of_a_long_script_are_recorded():
     assert recorded({"command": ["sh", "-c", "true; " * 500 + "vllm serve m --seed=1"]}).flags["--seed"] == "1"
+
+
+def test_a_new_sglang_server_listens_for_other_pods_and_its_probe_generates_nothing():
+    container = sglang_container(model="m", gpus=2, args=["--context-length=64"])
+    line = "sglang serve m --host=0.0.0.0 --port=8000 --enable-metrics --tp-size=2 --context-length=64"
+    assert (container["name"], container["command"] + container["args"]) == ("sglang", line.split())
+    assert {"name": "SGLANG_ENABLE_HEALTH_ENDPOINT_GENERATION", "value": "false"} in container["env"]
+
+
+@pytest.mark.parametrize(
+    ("sizes", "tensor"), [("--tp 2", 8), ("--tp-size 1 --dp-size 2", 4), ("--tp 2 --dp 2 --enable-dp-attention", 8)]
+)
+def test_a_resized_copy_of_sglang_gets_the_tensor_size_that_uses_its_gpus(received, sizes, tensor):
+    script = f"exec python3 -m sglang.launch_server --model-path m {sizes}"
+    container = sglang_container({"command": ["sh", "-c", script], "resources": gpus(2)}, fromDeployment="llm", gpus=8)
+    assert received(container)[-1] == f"--tp-size={tensor}"
+
+
+def test_a_refusal_names_the_field_and_the_command_of_sglang():
+    with pytest.raises(BadInput, match=r"^sglang\.args: .*`exec sglang serve"):
+        sglang_container({"command": ["sh", "-c", "serve | tee log"]}, fromDeployment="llm", args=["--a"])
