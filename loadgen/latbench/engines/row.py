@@ -25,6 +25,8 @@ class Metrics:
     """By metric name, the labels of the series to read, where its other series mean something else."""
     copy_labels: frozenset[str] = frozenset()
     """Series that differ only in these labels are copies of one figure, so they are not added up."""
+    late_counters: tuple[str, ...] = ()
+    """The signals that appear only with their first event, which may come after the first request."""
     enabling_flag: str | None = None
     """The flag that turns /metrics on, where it is off by default."""
 

@@ -87,6 +87,7 @@ SGLANG = Engine(
         },
         # Each GPU has a scheduler, and those of one copy of the model all handle the same requests.
         copy_labels=frozenset({"tp_rank", "pp_rank", "moe_ep_rank"}),
+        late_counters=("preemptions", "cache_hits", "itl_sum", "itl_count", "decode_sum"),
         enabling_flag="--enable-metrics",
     ),
     batch_defaults=_batch_defaults,

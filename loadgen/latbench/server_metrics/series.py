@@ -19,8 +19,7 @@ GAUGES = ("running", "waiting", "kv_cache_usage")
 COUNTERS = tuple(signal for signal in NAMES_BY_SIGNAL if signal not in (*GAUGES, "started"))
 _AVERAGED_SIGNALS = ("kv_cache_usage", "started")
 """Where a pod has several series of a signal, these are averaged and all others are summed."""
-_EVENT_COUNTERS = ("preemptions", "cache_hits")
-"""SGLang exposes each of these only from its first event on, which may come long after the first request."""
+_LATE_COUNTERS = {signal for engine in engines.ENGINES for signal in engine.metrics.late_counters}
 _COLUMNS = {signal: column for column, signal in enumerate(NAMES_BY_SIGNAL)}
 
 MAX_SAMPLES = 2048
@@ -133,7 +132,7 @@ def increases_between(first: PodSample, last: PodSample) -> dict[str, float]:
     increases = {}
     for signal in COUNTERS:
         start = first.get(signal)
-        if start is None and (had_no_counters or signal in _EVENT_COUNTERS):
+        if start is None and (had_no_counters or signal in _LATE_COUNTERS):
             start = 0
         end = last.get(signal)
         if start is not None and end is not None:
