@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bench.study_servers import KINDS, MISFITS, draw_case
+from bench.study_servers import KINDS, MISFITS, draw_case, engine
 from latbench.capacity.evidence import (
     QUEUE,
     ObjectiveSamples,
@@ -52,7 +52,7 @@ def compile_scheduler():
     """Numba compiles the product's own loop, which changes no figure and makes the study several times quicker."""
     import numba
 
-    compiled = numba.njit(scheduler.serve)
+    compiled = numba.njit(scheduler.serve, cache=True)
 
     def serve_replica(columns, limits, costs, tokens_per_step):
         costs = costs._replace(by_tokens=np.array(costs.by_tokens), by_sequences=np.array(costs.by_sequences))
@@ -75,12 +75,11 @@ def _send(case, probe, rng):
 def run_probe(case, probe, rng, started_s, with_events):
     """As the product runs it: with a warm-up, a cool-down and a drain, and abandoned once it has clearly failed."""
     requests, is_measured = _send(case, probe, rng)
-    seed = rng.integers(1 << 40)
-    timings, streams = case.serve(np.random.default_rng(seed), requests, started_s, with_events)
+    timings, streams = case.serve(rng, requests, started_s, with_events)
     sent = int(requests.sent_s.searchsorted(timings.last_s[is_measured].max()))
-    if sent < len(is_measured):
+    if sent < len(is_measured) and with_events:
         requests, is_measured = type(requests)(*(column[:sent] for column in requests)), is_measured[:sent]
-        timings, streams = case.serve(np.random.default_rng(seed), requests, started_s, with_events)
+        timings, streams = case.serve(rng, requests, started_s, with_events)
     goal, took_s = case.goal, timings.last_s - requests.sent_s
 
     def seen_by(at_s):
@@ -91,7 +90,7 @@ def run_probe(case, probe, rng, started_s, with_events):
             samples.append(ObjectiveSamples(goal.percentile, goal.max_ms, values_ms))
         return samples, queue_margin(requests.sent_s[ended], took_s[ended]) if probe.by == "Rate" else None
 
-    stop_s = timings.last_s.max()
+    stop_s = timings.last_s[:sent].max()
     if probe.by == "Rate" and probe.purpose == "Bisection":
         looks_s = [probe.warmup_s + share * probe.requests / probe.level for share in LOOKS]
         stop_s = next((at_s for at_s in looks_s if clearly_failed(probe.requests, *seen_by(at_s))), stop_s)
@@ -150,12 +149,13 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--first-seed", type=int, default=10_000, help="The search was tuned on seeds under 1,000.")
     parser.add_argument("--servers", type=int, default=210)
-    parser.add_argument("--processes", type=int, default=2)
+    parser.add_argument("--processes", type=int, default=1)
     parser.add_argument("--misfits", action="store_true", help="Use servers that the model does not describe.")
     parser.add_argument("--no-model", action="store_true", help="Search by measurement alone.")
     options = parser.parse_args()
     kinds, scores = MISFITS if options.misfits else KINDS, []
     score_seed = partial(score, kinds=kinds, why_no_model="the study asked for that" if options.no_model else None)
+    engine()  # Compiles it before the processes start.
     with ProcessPoolExecutor(options.processes) as pool:
         for each in pool.map(score_seed, range(options.first_seed, options.first_seed + options.servers)):
             scores.append(each)

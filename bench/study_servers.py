@@ -6,9 +6,11 @@ cost from each GPU's memory bandwidth.
 """
 
 import ctypes
+import hashlib
 import math
+import os
+import pickle
 import subprocess
-import tempfile
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
@@ -37,6 +39,7 @@ KINDS = ("Plain", "KV pressure", "Shared prefixes", "Speculation", "Replicas", "
 MISFITS = ("Buffering gateway", "Hosted API", "Prefill stalls decoding", "Shortest prompt first")
 RATE_BANDS = ((0.5, 2), (2, 8), (8, 32), (32, 125), (125, 500))
 TRUTH_TOKENS, MIN_TRUTH_REQUESTS, MAX_TRUTH_REQUESTS = 30_000_000, 150_000, 400_000
+ENGINE_SOURCE = Path(__file__).with_name("engine.c")
 
 
 class Server(NamedTuple):
@@ -69,11 +72,20 @@ class Server(NamedTuple):
 
 
 @cache
-def _engine():
-    with tempfile.TemporaryDirectory() as folder:
-        source = Path(__file__).with_name("engine.c")
-        subprocess.run(["cc", "-O2", "-shared", "-fPIC", "-o", f"{folder}/engine.so", source, "-lm"], check=True)
-        return ctypes.CDLL(f"{folder}/engine.so").serve
+def _cache_folder():
+    """Its name changes with the code that defines the servers."""
+    digest = hashlib.sha256(Path(__file__).read_bytes() + ENGINE_SOURCE.read_bytes()).hexdigest()[:12]
+    folder = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache"), "latbench", "capacity-study", digest)
+    folder.mkdir(parents=True, exist_ok=True)
+    return folder
+
+
+@cache
+def engine():
+    library = _cache_folder() / "engine.so"
+    if not library.exists():
+        subprocess.run(["cc", "-O2", "-shared", "-fPIC", "-o", library, ENGINE_SOURCE, "-lm"], check=True)
+    return ctypes.CDLL(library).serve
 
 
 def _address(array):
@@ -101,7 +113,7 @@ class Case(NamedTuple):
         server = np.array(self.server, float)
         seeds = ctypes.c_long(rng.integers(1 << 40)), ctypes.c_long(self.seed)
         arrays = *requests[:4], first_s, last_s, events_s, starts, counts
-        _engine()(_address(server), *seeds, ctypes.c_double(started_s), ctypes.c_long(count), *map(_address, arrays))
+        engine()(_address(server), *seeds, ctypes.c_double(started_s), ctypes.c_long(count), *map(_address, arrays))
         streams = [events_s[at : at + size] for at, size in zip(starts, counts, strict=True)] if with_events else None
         if self.kind == "Hosted API":  # Each reply takes its own path, with its own delay.
             delays_s = rng.gamma(4, 0.01, count)
@@ -188,9 +200,18 @@ def _draw_server(rng, seed, kind):
 
 
 def draw_case(seed, kinds=KINDS):
+    """Finding a server's true capacity takes seconds, so each case is kept on disk."""
+    kind = kinds[seed % len(kinds)]
+    path = _cache_folder() / f"{kind} {seed}.pickle"
+    if not path.exists():
+        path.write_bytes(pickle.dumps(_case_with_capacity(seed, kind)))
+    return pickle.loads(path.read_bytes())
+
+
+def _case_with_capacity(seed, kind):
     """The limit is what a long run shows at the drawn rate, which makes that rate the true capacity."""
     rng = np.random.default_rng([1, seed])
-    kind, metric = kinds[seed % len(kinds)], ["ttft", "ttft", "e2e", "tpot", None][seed % 5]
+    metric = ["ttft", "ttft", "e2e", "tpot", None][seed % 5]
     lowest, highest = RATE_BANDS[rng.integers(len(RATE_BANDS))]
     while True:
         case = _draw_server(rng, seed, kind)

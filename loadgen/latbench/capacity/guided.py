@@ -33,11 +33,12 @@ _CHECK_S, _CHECK_TOLERANCE = 150, 0.05
 """A probe's length at this tolerance."""
 _MIN_CHECKS, _LONG_CHECK_S = 2, 400
 """Two probes, or one long one, average out the slow changes in a server's speed."""
+_CHECK_GROWTH = 1.5
 _NEAR = 0.2
 _SATURATING_FACTOR = 1.1
 _BELOW_IN_TOLERANCES, _ABOVE_IN_TOLERANCES = 0.4, 0.3
 """How far from the model's capacity the probe that passed may be."""
-_SAMPLING_ERROR_IN_TOLERANCES = 0.7
+_SAMPLING_ERROR_IN_TOLERANCES = 0.6
 
 
 class GuidedSearch:
@@ -108,6 +109,10 @@ class GuidedSearch:
     def left_s(self) -> float:
         return self._search.time_limit.seconds - sum(outcome.load_s for outcome in self.history)
 
+    @property
+    def _needs_samples(self) -> bool:
+        return not self._estimate or self._estimate.sampling_error > _SAMPLING_ERROR_IN_TOLERANCES * self._tolerance
+
     def _choose(self) -> Probe | Limit:
         if not self.history[0].passed:
             raise DoesNotFit("even lone requests failed")
@@ -156,6 +161,7 @@ class GuidedSearch:
         failures = sum(not outcome.passed for outcome in checks)
         level = rounded_level("Rate", rate / math.exp(self._tolerance * min(0.05 + 0.07 * failures, 0.3)))
         seconds = _CHECK_S * (_CHECK_TOLERANCE / self._search.tolerance) ** 2
+        seconds *= _CHECK_GROWTH ** max(0, len(checks) + 1 - _MIN_CHECKS) if self._needs_samples else 1
         seconds = min(seconds, self._search.time_limit.seconds / FULL_PROBES_IN_TIME_LIMIT)
         output_tokens = max(float(np.mean(each.output_tokens)) for each in classes)
         requests = min(level * seconds, MAX_CHECK_REQUESTS, MAX_CHECK_TOKENS / output_tokens)
@@ -187,16 +193,15 @@ class GuidedSearch:
             raise DoesNotFit(f"the model's replay of a probe was {estimate.request_error:.0%} off for most requests")
         # A first probe that was far from the capacity may have met other limits than those that decide it.
         is_first_and_far = len(checks) == 1 and not math.exp(-_NEAR) < rate / level < math.exp(_NEAR)
-        if not rate or (estimate.shift > MAX_SHIFT and not is_first_and_far):
+        if not rate or (estimate.shift - estimate.sampling_error > MAX_SHIFT and not is_first_and_far):
             raise DoesNotFit("the model's replay of a probe missed its percentiles")
-        is_sure = estimate.sampling_error <= _SAMPLING_ERROR_IN_TOLERANCES * self._tolerance
         has_lasted = len(near) >= _MIN_CHECKS or self.history[-1].load_s >= _LONG_CHECK_S
         is_last = len(checks) >= MAX_CHECKS
         # Only a server that falls behind shows how much it can take.
         was_saturated = any(outcome.probe.level > rate * math.sqrt(_SATURATING_FACTOR) for outcome in checks)
         if not (estimate.prediction.binding or was_saturated or is_last) and rate * _SATURATING_FACTOR < self._cap:
             return self._check(rate * _SATURATING_FACTOR)
-        if self._confirming_probe(rate) and has_lasted and (is_sure or is_last):
+        if self._confirming_probe(rate) and has_lasted and (is_last or not self._needs_samples):
             return "Server"
         if is_last:
             raise DoesNotFit(f"{MAX_CHECKS} probes at the model's capacity did not confirm it")

@@ -21,6 +21,7 @@ _OUTLIER_SHARE = 0.5
 _BETTER_FIT_SHARE = 0.75
 _MIN_BLOCKED_REQUESTS = 6
 _STEP_PERCENTILES = 32
+_MAX_MISMATCHED_PROBES = 2
 
 
 class _Rows(NamedTuple):
@@ -293,8 +294,22 @@ def _fit_steps(timelines: Sequence[Steps], step_tokens: int) -> _StepFit:
     return _StepFit(step_time, step_tokens, overhead_s, float(abs(rows.features @ costs_s - rows.seconds).sum()))
 
 
+def _well_matched(observations: Sequence[Observation]) -> Sequence[Observation]:
+    """Overloaded replicas take equally long steps, so a probe's requests can be matched to the wrong ones."""
+
+    def is_well_matched(observation: Observation) -> bool:
+        if observation.replica_count == 1:
+            return True
+        own_fit = _fit_steps(observation.timelines, _step_token_limit(observation.timelines))
+        return own_fit.step_time.median_error <= MAX_STEP_ERROR
+
+    kept = [observation for observation in observations if is_well_matched(observation)]
+    return kept if kept and len(observations) - len(kept) <= _MAX_MISMATCHED_PROBES else observations
+
+
 def fit(observations: Sequence[Observation]) -> ServerModel:
     """Raises DoesNotFit."""
+    observations = _well_matched(observations)
     replicas = [steps for observation in observations for steps in observation.timelines]
     best = _fit_steps(replicas, _step_token_limit(replicas))
     # A few mismatched requests can make the limit seem too high. The long steps that it splits then show that.
