@@ -19,9 +19,9 @@ from latbench.capacity.evidence import (
     ObjectiveSamples,
     Probe,
     ProbeOutcome,
-    clearly_failed,
     latency_margin,
     queue_margin,
+    should_abandon,
 )
 from latbench.capacity.guided import GuidedSearch
 from latbench.performance import scheduler, simulation
@@ -91,9 +91,11 @@ def run_probe(case, probe, rng, started_s, with_events):
         return samples, queue_margin(requests.sent_s[ended], took_s[ended]) if probe.by == "Rate" else None
 
     stop_s = timings.last_s[:sent].max()
-    if probe.by == "Rate" and probe.purpose == "Bisection":
+    abandoned_s = None
+    if probe.by == "Rate" and probe.purpose != "Ramp":
         looks_s = [probe.warmup_s + share * probe.requests / probe.level for share in LOOKS]
-        stop_s = next((at_s for at_s in looks_s if clearly_failed(probe.requests, *seen_by(at_s))), stop_s)
+        abandoned_s = next((at_s for at_s in looks_s if should_abandon(probe, probe.requests, *seen_by(at_s))), None)
+    stop_s = abandoned_s or stop_s
     samples, queue = seen_by(stop_s)
     margins = {goal.name: latency_margin(samples[0])} if goal and len(samples[0].values_ms) else {}
     if queue:
@@ -101,7 +103,7 @@ def run_probe(case, probe, rng, started_s, with_events):
     load_s = stop_s if probe.by == "Rate" else LONE_WARMUP_S + took_s.sum()
     enough = not goal or probe.requests >= samples_needed(goal.percentile)
     outcome = ProbeOutcome(probe, margins, float(took_s[is_measured].mean()), float(load_s), enough)
-    return outcome, (requests, is_measured, streams)
+    return outcome, None if abandoned_s else (requests, is_measured, streams)
 
 
 def find_capacity(case, why_no_model=None):
@@ -112,6 +114,8 @@ def find_capacity(case, why_no_model=None):
         outcome, seen = run_probe(case, probe, rng, started_s, search.uses_model)
         observation = None
         try:
+            if search.uses_model and not seen:
+                raise DoesNotFit("the model's capacity overloaded the server")
             observation = observe(*seen) if search.uses_model else None
         except DoesNotFit as error:
             search.give_up_model(str(error))

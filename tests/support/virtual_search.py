@@ -12,9 +12,9 @@ from latbench.capacity.evidence import (
     ObjectiveSamples,
     Probe,
     ProbeOutcome,
-    clearly_failed,
     latency_margin,
     queue_margin,
+    should_abandon,
 )
 from latbench.capacity.finding import capacity_of
 from latbench.capacity.search import next_probe
@@ -58,7 +58,7 @@ def run_probe(probe, serve, objective, rng, abandon=True):
         return samples, queue_margin(sent_s[ended], took_s[ended]) if by_rate else None
 
     looks_s = [start_s + share * seconds for share in (0.1, 0.2, 0.35, 0.5, 0.7)] if abandon and by_rate else []
-    stop_s = next((at_s for at_s in looks_s if clearly_failed(probe.requests, *seen_by(at_s))), ended_s.max())
+    stop_s = next((at_s for at_s in looks_s if should_abandon(probe, probe.requests, *seen_by(at_s))), ended_s.max())
     samples, queue = seen_by(stop_s)
     margins = {objective[0]: latency_margin(samples[0])} if objective else {}
     margins |= {QUEUE: queue} if queue else {}

@@ -11,10 +11,11 @@ from latbench.capacity.evidence import (
     QUEUE,
     Margin,
     ObjectiveSamples,
+    Probe,
     ProbeOutcome,
-    clearly_failed,
     latency_margin,
     queue_margin,
+    should_abandon,
 )
 from latbench.capacity.finding import capacity_of
 from latbench.simulator.batching import Hardware, Request, serve_in_virtual_time
@@ -24,6 +25,7 @@ from support.virtual_search import run_probe, run_search
 
 # Four slots, each freed after five steps of 10 ms.
 HARDWARE, SATURATION = Hardware(max_num_seqs=4, sequence_ms=0, prefill_token_ms=0), 80
+PROBE = Probe("Rate", 10, 1000, warmup_s=0)
 
 
 def engine(slowdown):
@@ -189,8 +191,14 @@ def test_a_probe_is_abandoned_only_when_no_later_request_could_save_it():
     def slow(count):
         return [ObjectiveSamples(95, 100, np.full(count, math.inf))]
 
-    assert not clearly_failed(1000, slow(51), None)
-    assert clearly_failed(1000, slow(110), None)
+    assert not should_abandon(PROBE, 1000, slow(51), None)
+    assert should_abandon(PROBE, 1000, slow(110), None)
+
+
+@pytest.mark.parametrize(("overload", "abandoned"), [(0.1, False), (0.5, True)])
+def test_a_probe_that_the_model_will_replay_is_abandoned_only_under_heavy_overload(overload, abandoned):
+    queue = Margin(overload, 0.01, failed=True)
+    assert should_abandon(PROBE._replace(purpose="Check"), 1000, [], queue) == abandoned
 
 
 def test_a_concurrency_cap_under_one_is_refused():
@@ -208,7 +216,7 @@ def test_an_interrupted_search_reports_its_passes_as_a_bound_and_says_how_sure_i
 
 
 def test_a_rare_class_s_probe_is_abandoned_by_its_own_share():
-    assert clearly_failed(1000, [ObjectiveSamples(95, 100, np.full(13, math.inf), share=0.1)], None)
+    assert should_abandon(PROBE, 1000, [ObjectiveSamples(95, 100, np.full(13, math.inf), share=0.1)], None)
 
 
 @pytest.mark.parametrize(("count", "slow", "failed"), [(16, 1, False), (16, 3, False), (16, 4, True), (60, 4, True)])

@@ -77,6 +77,18 @@ def test_a_search_gets_the_workers_that_its_highest_load_needs():
     assert workers_for(spec_of({"search": {"max": 2000}})) == workers_for(spec_of({"stages": [{"rate": 2000}]})) > 1
 
 
+@pytest.mark.parametrize(
+    ("target", "workers"),
+    [
+        ({"url": "http://h"}, 1),
+        ({"vllm": {"model": "m", "gpus": 2, "replicas": 3}}, 3),
+        ({"vllm": {"model": "m", "gpus": 8, "replicas": 32}}, 8),
+    ],
+)
+def test_a_search_without_a_cap_gets_the_workers_that_the_server_s_gpus_can_keep_busy(target, workers):
+    assert workers_for(spec_of({"search": {}}, targets=[{"name": "t", **target}])) == workers
+
+
 def test_the_deadline_allows_for_every_attempt():
     stages = [{"rate": 1, "duration": "10h"}]
     assert longest_s(spec_of({"stages": stages, "maxAttempts": 1})) < 13 * 3600

@@ -11,7 +11,7 @@ import numpy as np
 
 from latbench.performance.fit import fit
 from latbench.performance.prediction import Goal, LongRun, Prediction
-from latbench.performance.replay import Replay, calibrated, correction, replay, request_errors
+from latbench.performance.replay import Replay, calibrated, correction, replay, request_errors, with_best_limits
 from latbench.performance.steps import Observation
 from latbench.result.capacity import (
     ClassLengths,
@@ -28,7 +28,7 @@ _SIGMAS = 2.0
 _RUN_ERROR = 0.008
 _DRIFT = 0.005
 """How far a server's speed during a few minutes is taken to be from its average."""
-_DOUBT_OF_CORRECTION = 0.4
+_DOUBT_OF_CORRECTION = 0.3
 """The share of a correction that may not carry over from the probes to a long run."""
 _CURVE_RATE_SHARES = (0.25, 0.5, 0.7, 0.85, 1, 1.1)
 _CURVE_REQUESTS = 30_000
@@ -76,15 +76,27 @@ def rough_estimate(observations: Sequence[Observation], workload: Workload, goal
     return Estimate(model, goals, prediction, is_covered)
 
 
+def _with_stated_cache(model: ServerModel, kv_tokens: int, observations: Sequence[Observation]) -> ServerModel:
+    """Unless the probes held more than the metrics state, as a model with sliding-window attention can."""
+    kv_tokens -= max(int(observation.requests.cached_tokens.max()) for observation in observations)
+    return (
+        model.model_copy(update={"kv_tokens": kv_tokens}) if kv_tokens >= coverage(observations, 0).kv_tokens else model
+    )
+
+
 def corrected_estimate(
     observations: Sequence[Observation],
     checks: Sequence[Observation],
     workload: Workload,
     goals: list[Goal],
     guess: float,
+    stated_kv_tokens: int | None,
 ) -> Estimate:
     """`checks` are those of the observations that were made near the capacity."""
-    model, replays = calibrated(fit(observations), checks)
+    model = with_best_limits(fit(observations), observations)
+    if stated_kv_tokens and not model.kv_tokens:
+        model = _with_stated_cache(model, stated_kv_tokens, observations)
+    model, replays = calibrated(model, checks)
     corrections = {goal.name: correction(replays, goal) for goal in goals}
     goals = [goal._replace(correction=math.exp(corrections[goal.name].log_ratio)) for goal in goals]
     prediction = LongRun(model, workload.classes, LONG_RUN_REQUESTS).capacity(goals, guess)

@@ -19,6 +19,8 @@ _BATCHES = 8
 # An overloaded queue's trend has a standard error of this over the root of the request count: 0.5 from Poisson
 # arrivals with a fixed total, and the rest from uneven requests.
 _TREND_NOISE = 0.7
+_MAX_CHECK_OVERLOAD = 0.3
+"""The share by which a probe at the model's capacity may overload the server before it is abandoned."""
 
 
 class Probe(NamedTuple):
@@ -109,8 +111,11 @@ def queue_margin(sent_s: Floats, took_s: Floats) -> Margin:
     return Margin(trend, standard_error, failed=trend > 1.5 * standard_error)
 
 
-def clearly_failed(planned: int, objectives: Iterable[ObjectiveSamples], queue: Margin | None) -> bool:
+def should_abandon(probe: Probe, planned: int, objectives: Iterable[ObjectiveSamples], queue: Margin | None) -> bool:
     """Whether a probe of `planned` requests is not worth finishing, given those that have ended."""
+    # A model needs the whole of a probe to replay it, also of one that fails.
+    if probe.purpose == "Check" and not (queue and queue.excess > _MAX_CHECK_OVERLOAD):
+        return False
     return (queue is not None and queue.excess > 5 * queue.standard_error) or any(
         np.count_nonzero(each.values_ms > each.max_ms) > 2 + 2 * planned * each.tail for each in objectives
     )

@@ -39,18 +39,24 @@ _SATURATING_FACTOR = 1.1
 _BELOW_IN_TOLERANCES, _ABOVE_IN_TOLERANCES = 0.4, 0.3
 """How far from the model's capacity the probe that passed may be."""
 _SAMPLING_ERROR_IN_TOLERANCES = 0.6
+_MAX_UNCERTAINTY_IN_TOLERANCES = 3
 
 
 class GuidedSearch:
     """Call `next_probe`, run that probe, and give its outcome to `add`, until `next_probe` returns a Limit."""
 
     def __init__(
-        self, search: Search, goals: Sequence[Goal], why_no_model: str | None, has_turns: bool = False
+        self,
+        search: Search,
+        goals: Sequence[Goal],
+        why_no_model: str | None,
+        has_turns: bool = False,
+        stated_kv_tokens: int | None = None,
     ) -> None:
         """`why_no_model` is given where it is known beforehand that the model does not cover the search."""
         self._search, self._goals, self._has_turns = search, list(goals), has_turns
         self._tolerance, self._cap = math.log1p(search.tolerance), search.max or MAX_LEVEL
-        self._why_no_model = why_no_model
+        self._why_no_model, self._stated_kv_tokens = why_no_model, stated_kv_tokens
         self.history: list[ProbeOutcome] = []
         self._observations: list[Observation] = []
         """One for each outcome, while the model is in use."""
@@ -169,8 +175,9 @@ class GuidedSearch:
             total_weight = sum(each.weight for each in classes)
             share = 1 if goal.class_index is None else 0.8 * classes[goal.class_index].weight / total_weight
             requests = max(requests, samples_needed(goal.percentile) / share + 1)
-        # The ramp's last probe overloaded the server, so the one nearest in load shows how long a reply takes.
-        nearest = min(reversed(checks or self.history[1:]), key=lambda each: abs(math.log(each.probe.level / level)))
+        # A probe that overloaded the server does not show how long a reply takes.
+        passed = [each for each in reversed(self.history) if each.passed]
+        nearest = min(passed, key=lambda each: (each.probe.by != "Rate", abs(math.log(each.probe.level / level))))
         probe = sized_probe("Rate", (level, requests), nearest.latency_s, math.inf, self.left_s)
         if not isinstance(probe, Probe):
             raise DoesNotFit("load.search.timeLimit leaves no time to confirm a model")
@@ -183,7 +190,9 @@ class GuidedSearch:
             for outcome, observation in zip(self.history, self._observations, strict=True)
             if outcome.probe.purpose == "Check" and abs(math.log(outcome.probe.level / level)) < _NEAR
         ]
-        self._estimate = estimate = corrected_estimate(self._observations, near, self._workload, self._goals, level)
+        self._estimate = estimate = corrected_estimate(
+            self._observations, near, self._workload, self._goals, level, self._stated_kv_tokens
+        )
         rate, checks = estimate.prediction.rate, self._with_purpose("Check")
         # Near saturation, a slight error in speed adds up to a long or a short queue.
         max_error = MAX_REQUEST_ERROR * max(1, estimate.prediction.slope / 5)
@@ -193,7 +202,8 @@ class GuidedSearch:
             raise DoesNotFit(f"the model's replay of a probe was {estimate.request_error:.0%} off for most requests")
         # A first probe that was far from the capacity may have met other limits than those that decide it.
         is_first_and_far = len(checks) == 1 and not math.exp(-_NEAR) < rate / level < math.exp(_NEAR)
-        if not rate or (estimate.shift - estimate.sampling_error > MAX_SHIFT and not is_first_and_far):
+        max_shift = MAX_SHIFT + min(estimate.sampling_error, MAX_SHIFT / 2)
+        if not rate or (estimate.shift > max_shift and not is_first_and_far):
             raise DoesNotFit("the model's replay of a probe missed its percentiles")
         has_lasted = len(near) >= _MIN_CHECKS or self.history[-1].load_s >= _LONG_CHECK_S
         is_last = len(checks) >= MAX_CHECKS
@@ -202,6 +212,8 @@ class GuidedSearch:
         if not (estimate.prediction.binding or was_saturated or is_last) and rate * _SATURATING_FACTOR < self._cap:
             return self._check(rate * _SATURATING_FACTOR)
         if self._confirming_probe(rate) and has_lasted and (is_last or not self._needs_samples):
+            if estimate.uncertainty > _MAX_UNCERTAINTY_IN_TOLERANCES * self._tolerance:
+                raise DoesNotFit(f"the model left the capacity uncertain by {math.expm1(estimate.uncertainty):.0%}")
             return "Server"
         if is_last:
             raise DoesNotFit(f"{MAX_CHECKS} probes at the model's capacity did not confirm it")

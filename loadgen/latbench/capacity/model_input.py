@@ -1,5 +1,6 @@
 """What a search's model needs from the spec and from each probe's records, and which searches it does not cover."""
 
+import math
 from collections.abc import Iterator
 
 import numpy as np
@@ -50,6 +51,11 @@ def why_not_covered(spec: BenchmarkSpec) -> str | None:
         if goal.percentile > MAX_PERCENTILE:
             return f"the model predicts no percentile above p{MAX_PERCENTILE}"
     return None
+
+
+def stated_kv_tokens(cache_config: dict[str, str] | None) -> int | None:
+    factors = [(cache_config or {}).get(label, "") for label in ("num_gpu_blocks", "block_size")]
+    return math.prod(map(int, factors)) if all(factor.isdecimal() for factor in factors) else None
 
 
 def _refuse_unless_usable(outcome: ProbeOutcome, group_run: GroupRun, result: StageResult) -> None:

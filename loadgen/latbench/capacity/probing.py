@@ -18,14 +18,21 @@ from latbench.capacity.evidence import (
     ObjectiveSamples,
     Probe,
     ProbeOutcome,
-    clearly_failed,
     error_margin,
     latency_margin,
     queue_margin,
+    should_abandon,
 )
 from latbench.capacity.finding import stage_name
 from latbench.capacity.guided import GuidedSearch
-from latbench.capacity.model_input import goals_of, named_objectives, observation_of, planned_lengths, why_not_covered
+from latbench.capacity.model_input import (
+    goals_of,
+    named_objectives,
+    observation_of,
+    planned_lengths,
+    stated_kv_tokens,
+    why_not_covered,
+)
 from latbench.capacity.search import MAX_LEVEL
 from latbench.driver import RunConfig
 from latbench.latency import LATENCIES
@@ -38,8 +45,6 @@ from latbench.spec.load import Stage
 from latbench.spec.search import Search
 from latbench.verdict.rules import stage_failures
 
-MAX_CHECK_OVERLOAD = 0.3
-"""The share by which a probe at the model's capacity may overload the server before it is abandoned."""
 RunStage = Callable[[Stage, float, Callable[[GroupRun, float], Problem | None]], tuple[GroupRun, StageResult]]
 """Runs a stage on a drained server. It is given the seconds of warm-up, and a check that may stop it early."""
 
@@ -50,14 +55,18 @@ def find_capacity(
     run: RunStage,
     compute: Callable[[Callable[[], Any]], Any] = lambda work: work(),
     show_estimate: Callable[[float | None], None] = lambda rate: None,
+    cache_config: dict[str, str] | None = None,
 ) -> Iterator[Capacity]:
     """Before each probe, what stands if the search is interrupted there; and last, what it found.
 
     `compute` is given the work that can take seconds. That is always between probes.
+    `cache_config` is what the server's metrics say of its KV cache.
     """
     spec = run_config.spec
     search = search.model_copy(update={"max": min(search.max or MAX_LEVEL, _allowed_level(search, run_config))})
-    guided = GuidedSearch(search, goals_of(spec), why_not_covered(spec), has_conversations(spec))
+    guided = GuidedSearch(
+        search, goals_of(spec), why_not_covered(spec), has_conversations(spec), stated_kv_tokens(cache_config)
+    )
     while isinstance(probe := guided.next_probe(), Probe):
         yield guided.capacity("Interrupted")
         name = stage_name(len(guided.history) + 1, probe)
@@ -105,7 +114,7 @@ class _ProbeEarlyStop:
     def __init__(self, probe: Probe, left_s: float) -> None:
         self.discarded_s = 0.0
         """The load time of the attempts before the latest."""
-        self._purpose, self._left_s, self._seen = probe.purpose, left_s, 0
+        self._probe, self._left_s, self._seen = probe, left_s, 0
         self._group_run: GroupRun | None = None
 
     def __call__(self, group_run: GroupRun, at_s: float) -> Problem | None:
@@ -116,16 +125,14 @@ class _ProbeEarlyStop:
         if self.discarded_s + at_s > 1.1 * self._left_s:  # A closed loop's length is only an estimate.
             return Problem.of(ProblemKind.TIME_LIMIT, "stopped at load.search.timeLimit")
         # Looking only after each 5% more requests keeps the work in proportion to the probe.
-        if self._purpose == "Ramp" or group_run.record_store.count <= 1.05 * self._seen:
+        if self._probe.purpose == "Ramp" or group_run.record_store.count <= 1.05 * self._seen:
             return None
         self._seen, records = group_run.record_store.count, _ended(group_run)
         objectives = [samples for _, samples in _samples(group_run, records)]
         planned = _turns(group_run) * (group_run.stages[0].requests or 0)
         # Over the first few requests, a burst of arrivals looks like an overload.
         queue = _queue(group_run, records) if len(records) > planned / 10 else None
-        # A model needs the whole of a probe to replay it, also of one that fails.
-        is_needed = self._purpose == "Check" and not (queue and queue.excess > MAX_CHECK_OVERLOAD)
-        if not is_needed and clearly_failed(planned, objectives, queue):
+        if should_abandon(self._probe, planned, objectives, queue):
             message = "the search abandoned this probe once it had clearly failed, and cut off its open requests"
             return Problem.of(ProblemKind.ABANDONED, message)
         return None
@@ -138,7 +145,7 @@ def _turns(group_run: GroupRun) -> int:
 def _ended(group_run: GroupRun) -> Records:
     """The measured requests in the order sent, without those that were open when the probe was stopped."""
     records = group_run.record_store.records
-    records = records[(records["period"] == 1) & (ends_s(records) <= group_run.stopped_s)]
+    records = records[(records["period"] == 1) & ~records["cut_off"] & (ends_s(records) <= group_run.stopped_s)]
     return np.take(records, np.argsort(records["start_s"]))
 
 

@@ -31,7 +31,7 @@ class _Rows(NamedTuple):
     seconds: Floats
 
 
-class _StepFit(NamedTuple):
+class StepFit(NamedTuple):
     step_time: StepTime
     step_tokens: int
     overhead_s: float
@@ -206,8 +206,8 @@ def _front_end_s(
 
 def _limits(
     observations: Sequence[Observation], step_tokens: int, front_end_s: float, delay_s: float
-) -> tuple[int | None, int | None]:
-    """The batch limit and the KV cache's size, where requests were seen to wait for them."""
+) -> tuple[int | None, bool]:
+    """The batch limit if requests were seen to wait for it, and whether they waited for the KV cache."""
     batches, kv_needs = [], []
     highest_batch = highest_kv = 0.0
     for observation in observations:
@@ -229,7 +229,7 @@ def _limits(
             kv_needs.append((steps.kv_tokens + prompt_tokens)[blocked])
     batch, kv_need = np.concatenate(batches), np.concatenate(kv_needs)
     if len(batch) < _MIN_BLOCKED_REQUESTS:
-        return None, None
+        return None, False
     # A limit shows as many requests that waited at the same, highest level. Others waited for some other cause.
     largest = round(float(np.percentile(batch, 80)))
     is_full_batch = (batch >= 0.97 * largest) & (largest >= 0.9 * highest_batch)
@@ -246,7 +246,18 @@ def _limits(
     has_cache_limit = (
         is_common(is_full_cache & ~is_full_batch, 0.1) if has_batch_limit else is_common(is_full_cache, 0.4)
     )
-    return largest if has_batch_limit else None, math.ceil(highest_kv) if has_cache_limit else None
+    return largest if has_batch_limit else None, has_cache_limit
+
+
+def with_full_cache(model: ServerModel, replicas: Sequence[Steps]) -> ServerModel:
+    """The model with a KV cache that these steps just filled.
+
+    An engine that keeps some of its cache free for growing replies preempts far less often, so that is fitted too.
+    """
+    in_use = [steps.kv_tokens + steps.prompt_tokens for steps in replicas]
+    kv_tokens = math.ceil(max(tokens.max() for tokens in in_use))
+    on_admission = max(float(tokens[steps.first_step].max()) for tokens, steps in zip(in_use, replicas, strict=True))
+    return model.model_copy(update={"kv_tokens": kv_tokens, "kv_headroom": 1 - on_admission / kv_tokens})
 
 
 def _replica_count(observations: Sequence[Observation]) -> int:
@@ -274,7 +285,7 @@ def _routing(observations: Sequence[Observation], replicas: int) -> Literal["Eve
     return "Even" if prefers_less_busy or takes_turns else "Random"
 
 
-def _fit_steps(timelines: Sequence[Steps], step_tokens: int) -> _StepFit:
+def fit_steps(timelines: Sequence[Steps], step_tokens: int) -> StepFit:
     most_tokens = max(float((steps.decoding + steps.prompt_tokens).max()) for steps in timelines)
     token_knots = _knots(min(step_tokens, most_tokens))
     sequence_knots = _knots(max(float(steps.decoding.max()) for steps in timelines))
@@ -291,7 +302,7 @@ def _fit_steps(timelines: Sequence[Steps], step_tokens: int) -> _StepFit:
         attention_pair_ms=1e3 * attention_s,
         median_error=step_error,
     )
-    return _StepFit(step_time, step_tokens, overhead_s, float(abs(rows.features @ costs_s - rows.seconds).sum()))
+    return StepFit(step_time, step_tokens, overhead_s, float(abs(rows.features @ costs_s - rows.seconds).sum()))
 
 
 def _well_matched(observations: Sequence[Observation]) -> Sequence[Observation]:
@@ -300,7 +311,7 @@ def _well_matched(observations: Sequence[Observation]) -> Sequence[Observation]:
     def is_well_matched(observation: Observation) -> bool:
         if observation.replica_count == 1:
             return True
-        own_fit = _fit_steps(observation.timelines, _step_token_limit(observation.timelines))
+        own_fit = fit_steps(observation.timelines, _step_token_limit(observation.timelines))
         return own_fit.step_time.median_error <= MAX_STEP_ERROR
 
     kept = [observation for observation in observations if is_well_matched(observation)]
@@ -311,10 +322,10 @@ def fit(observations: Sequence[Observation]) -> ServerModel:
     """Raises DoesNotFit."""
     observations = _well_matched(observations)
     replicas = [steps for observation in observations for steps in observation.timelines]
-    best = _fit_steps(replicas, _step_token_limit(replicas))
+    best = fit_steps(replicas, _step_token_limit(replicas))
     # A few mismatched requests can make the limit seem too high. The long steps that it splits then show that.
     while best.step_tokens > MIN_STEP_TOKENS:
-        halved = _fit_steps(replicas, best.step_tokens // 2)
+        halved = fit_steps(replicas, best.step_tokens // 2)
         if halved.unexplained_s > _BETTER_FIT_SHARE * best.unexplained_s:
             break
         best = halved
@@ -324,7 +335,7 @@ def fit(observations: Sequence[Observation]) -> ServerModel:
     schedules_ahead = _schedules_ahead(replicas, step_tokens, overhead_s)
     front_end_s = _front_end_s(observations, overhead_s, step_time, schedules_ahead)
     delay_s = max(0, overhead_s - front_end_s)
-    max_sequences, kv_tokens = _limits(observations, step_tokens, front_end_s, delay_s)
+    max_sequences, has_cache_limit = _limits(observations, step_tokens, front_end_s, delay_s)
     replica_count = _replica_count(observations)
     outputs = np.concatenate([each.requests.output_tokens for each in observations])
     decode_steps = np.concatenate([each.requests.decode_steps for each in observations])
@@ -332,11 +343,10 @@ def fit(observations: Sequence[Observation]) -> ServerModel:
     if not len(steps_per_token):
         raise DoesNotFit("replies of one token show no steps")
     shares = (np.arange(_STEP_PERCENTILES) + 0.5) / _STEP_PERCENTILES
-    return ServerModel(
+    model = ServerModel(
         step_time=step_time,
         max_step_tokens=step_tokens,
         max_sequences=max_sequences,
-        kv_tokens=kv_tokens,
         schedules_ahead=schedules_ahead,
         front_end_ms=1e3 * front_end_s,
         delay_ms=1e3 * delay_s,
@@ -344,3 +354,4 @@ def fit(observations: Sequence[Observation]) -> ServerModel:
         routing=_routing(observations, replica_count),
         steps_per_token=None if steps_per_token.mean() > 0.995 else np.quantile(steps_per_token, shares).tolist(),
     )
+    return with_full_cache(model, replicas) if has_cache_limit else model

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from latbench.performance.fit import with_full_cache
 from latbench.performance.prediction import Goal, goal_values_ms
 from latbench.performance.simulation import Floats, Timings, latencies_ms, simulate
 from latbench.performance.steps import Observation
@@ -16,6 +17,7 @@ _BAND_SHARE = 0.7
 """A percentile is averaged over its neighbours, up to this share of the way to the slowest request."""
 _FIRST_STRIDE, _PRECISION, _MAX_SLOWDOWN = 0.004, 0.001, 0.3
 """All are logarithms."""
+_BETTER_REPLAY_SHARE = 0.85
 
 
 class Correction(NamedTuple):
@@ -49,6 +51,29 @@ def request_errors(replays: Sequence[Replay]) -> Floats:
         measured_ms = latencies_ms(observation.requests, observation.timings, "e2e")
         errors.append(np.log(measured_ms / latencies_ms(observation.requests, timings, "e2e"))[observation.is_measured])
     return np.concatenate(errors)
+
+
+def with_best_limits(model: ServerModel, observations: Sequence[Observation]) -> ServerModel:
+    """Waits show a limit poorly where long prompts also cause them. So each is tried at the most that was seen."""
+
+    def error(candidate: ServerModel) -> float:
+        errors = []
+        for observation in observations:
+            requests, replayed = observation.requests, replay(candidate, observation).timings
+            for metric in ("ttft", "tpot"):
+                measured_ms = latencies_ms(requests, observation.timings, metric)
+                replayed_ms = latencies_ms(requests, replayed, metric)
+                errors.append(abs(measured_ms - replayed_ms) / (measured_ms + replayed_ms))
+        return float(np.nanmean(np.concatenate(errors)))
+
+    replicas = [steps for observation in observations for steps in observation.timelines]
+    candidates = []
+    if not model.kv_tokens:
+        candidates.append(with_full_cache(model.model_copy(update={"max_sequences": None}), replicas))
+    if not model.max_sequences:
+        largest_batch = max(round((steps.decoding + steps.prompts).max()) for steps in replicas)
+        candidates.append(model.model_copy(update={"max_sequences": largest_batch}))
+    return min([model, *candidates], key=lambda each: error(each) * (_BETTER_REPLAY_SHARE if each is model else 1))
 
 
 def calibrated(model: ServerModel, observations: Sequence[Observation]) -> tuple[ServerModel, list[Replay]]:

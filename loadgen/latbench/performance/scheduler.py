@@ -14,6 +14,8 @@ class Limits(NamedTuple):
     sequences: int
     step_tokens: int
     kv_tokens: float
+    admission_kv_tokens: float
+    """A request is admitted only if the cache then holds no more than this."""
     steps_ahead: int
     """1 if a batch is chosen while the step before it runs, and otherwise 0."""
 
@@ -84,7 +86,7 @@ def serve(
                 needed = new_tokens[request] + steps_done[request] * tokens_per_step
                 running = decoding + len(admitted) - earlier_admissions
                 kv_after = kv_used + needed + decoding * tokens_per_step
-                if running >= limits.sequences or (running and kv_after > limits.kv_tokens):
+                if running >= limits.sequences or (running and kv_after > limits.admission_kv_tokens):
                     is_blocked = True
                     break
                 if len(preempted):

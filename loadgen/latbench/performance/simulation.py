@@ -79,10 +79,12 @@ def simulate(model: ServerModel, requests: Requests, replica_of: Ints | None = N
         replica_of = np.random.default_rng(0).integers(model.replicas, size=count)
     elif replica_of is None:
         replica_of = np.arange(count) % model.replicas
+    kv_tokens = float(model.kv_tokens or _UNLIMITED_KV_TOKENS)
     limits = scheduler.Limits(
         sequences=model.max_sequences or MAX_SEQUENCES,
         step_tokens=model.max_step_tokens,
-        kv_tokens=float(model.kv_tokens or _UNLIMITED_KV_TOKENS),
+        kv_tokens=kv_tokens,
+        admission_kv_tokens=kv_tokens * (1 - model.kv_headroom),
         steps_ahead=int(model.schedules_ahead),
     )
     costs = scheduler.StepCosts(

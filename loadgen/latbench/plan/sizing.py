@@ -17,6 +17,7 @@ from latbench.spec.base import MAX_DURATION_S
 from latbench.spec.benchmark import BenchmarkSpec
 from latbench.spec.load import MAX_STAGES, MAX_WORKERS, Stage
 from latbench.spec.stages import expand_stages, length_s
+from latbench.spec.target import Target
 from latbench.spec.workload import DEFAULT_PROMPT_TOKENS, MAX_TOKENS
 
 # A worker is given under half a core's work, and has no limit. GKE's default node offers only 940m in all.
@@ -28,6 +29,7 @@ _EVENTS_PER_S_PER_WORKER = 40_000
 _EVENTS_PER_REQUEST = 20
 _PROMPT_TOKENS_PER_EVENT = 1000
 _EVENTS_PER_S_PER_STREAM = 100
+_EVENTS_PER_S_PER_GPU, _MAX_SIZED_GPUS = 20_000, 16
 _PREPARING_S = 1800
 _BETWEEN_STAGES_S = 60
 _MAX_RUN_S = 1000 * MAX_DURATION_S  # Ten times this fits a deadline in Kubernetes, which is an int32.
@@ -54,10 +56,18 @@ def _heaviest_stages(spec: BenchmarkSpec) -> list[Stage]:
     return expand_stages(spec.load)
 
 
+def _gpus(target: Target) -> int:
+    """price.gpus is not used, as it can change during a run."""
+    return server.replicas * (server.gpus or 1) if (server := target.managed) else 1
+
+
 def workers_for(spec: BenchmarkSpec) -> int:
-    """A replay, or a search with no max, gets one worker by default, as its load is not known beforehand."""
-    needed = max((_events_per_s(spec, stage) for stage in _heaviest_stages(spec)), default=0) / _EVENTS_PER_S_PER_WORKER
-    return spec.load.workers or min(max(math.ceil(needed), 1), MAX_WORKERS)
+    """A replay gets one worker by default, as its load is not known beforehand."""
+    events_per_s = max((_events_per_s(spec, stage) for stage in _heaviest_stages(spec)), default=0)
+    if spec.load.search and not spec.load.search.max:
+        # However high a search goes, the workers read only as many tokens as the server's GPUs can make.
+        events_per_s = _EVENTS_PER_S_PER_GPU * min(max(map(_gpus, spec.targets)), _MAX_SIZED_GPUS)
+    return spec.load.workers or min(max(math.ceil(events_per_s / _EVENTS_PER_S_PER_WORKER), 1), MAX_WORKERS)
 
 
 def _max_reply_s(spec: BenchmarkSpec, stage: Stage | None) -> float:

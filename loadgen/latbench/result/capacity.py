@@ -46,7 +46,9 @@ class ServerModel(Data):
     max_sequences: Annotated[int, Field(ge=1)] | None = None
     """The batch limit. Absent if no probe reached it."""
     kv_tokens: Annotated[int, Field(ge=1)] | None = None
-    """The KV cache, without the room that shared prefixes take. Absent if no probe filled it."""
+    """The KV cache, less what shared prefixes take. Absent if no probe filled it and no metric states it."""
+    kv_headroom: Annotated[Figure, Field(ge=0, lt=1)] = 0
+    """The share of the KV cache that the engine keeps free when it admits a request."""
     schedules_ahead: bool = False
     """Whether a batch is chosen while the step before it runs, as with vLLM's asynchronous scheduling."""
     front_end_ms: NonNegative

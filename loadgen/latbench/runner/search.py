@@ -46,7 +46,10 @@ class SearchRunner:
         try:
             # The model is fitted in a thread, so that heartbeats go on.
             compute = gevent.get_hub().threadpool.apply
-            for capacity in find_capacity(self._search, self._run_config, self._probe, compute, self._show_estimate):
+            cache_config = self._result.setup.cache_config
+            for capacity in find_capacity(
+                self._search, self._run_config, self._probe, compute, self._show_estimate, cache_config
+            ):
                 self._result.capacity = capacity
                 saver.save()
         except CannotMeasure as error:
