@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from latbench.engines.others import LLAMA_CPP, TENSORRT_LLM, TGI
-from latbench.engines.row import Engine, Flags, Launch, Metrics
+from latbench.engines.row import Engine, Flags, Launch, Metrics, StartFailure
 from latbench.engines.sglang import SGLANG, SGLANG_LAUNCH
 from latbench.engines.vllm import GPU_DEPENDENT_CACHE_SETTINGS, VLLM, VLLM_LAUNCH
 
@@ -16,6 +16,7 @@ __all__ = [
     "Engine",
     "Flags",
     "Launch",
+    "StartFailure",
 ]
 
 
