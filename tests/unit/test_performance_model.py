@@ -14,7 +14,7 @@ from latbench.performance.fit import fit
 from latbench.performance.prediction import Goal, LongRun
 from latbench.performance.simulation import Requests, Timings, latencies_ms, simulate
 from latbench.performance.steps import DoesNotFit, observe
-from latbench.performance.what_if import predict_capacity, replica_load
+from latbench.performance.what_if import Question, predict_capacity, replica_load
 from latbench.result.capacity import Capacity, ClassLengths, Curve, ServerModel, StepTime
 from latbench.simulator.batching import STEP_TOKENS, Engine, Hardware, Request
 from latbench.spec.objective import Objective
@@ -176,10 +176,10 @@ def test_a_guided_search_finds_the_capacity_in_minutes_and_rests_on_a_probe_that
 def test_a_stored_model_answers_for_another_objective_and_other_lengths(searched):
     stored = Capacity.model_validate(searched[0].stored())
     doubled = LENGTHS.model_copy(update={"output_tokens": [2 * tokens for tokens in LENGTHS.output_tokens]})
-    predicted = predict_capacity(stored, [Objective(metric="e2e", percentile=95, max="3s")], output_tokens=40)
+    predicted = predict_capacity(stored, Question([Objective(metric="e2e", percentile=95, max="3s")], None, 40))
     truth = true_capacity(Goal("", "e2e", 95, 3000), doubled)
     assert predicted.low < truth < predicted.high and predicted.rate == pytest.approx(truth, rel=0.05)
-    load = replica_load(stored, rate=5)
+    load = replica_load(stored.model, 5, Question())
     assert load.running == pytest.approx(5 * 0.5, rel=0.15) and load.kv_share is None
 
 
@@ -194,7 +194,7 @@ def test_a_stored_model_answers_for_another_objective_and_other_lengths(searched
 )
 def test_a_stored_model_refuses_what_its_probes_did_not_cover(searched, question, refusal):
     with pytest.raises(BadInput, match=refusal):
-        predict_capacity(searched[0], **question)
+        predict_capacity(searched[0], Question(**question))
 
 
 def test_no_guided_probe_exceeds_the_cap():

@@ -14,6 +14,7 @@ import typer
 from latbench import __version__
 from latbench.cli import cluster_commands, history_commands, local_commands, pod_commands, result_commands
 from latbench.cli.cluster import Cluster, with_cluster_options
+from latbench.cli.plan_command import plan
 from latbench.cli.streams import GuardedStreams
 from latbench.errors import BadInput, CannotMeasure
 from latbench.simulator.command import simulate
@@ -51,6 +52,7 @@ app.command()(cluster_commands.apply)
 app.command()(result_commands.show)
 app.command()(result_commands.report)
 app.command()(result_commands.compare)
+app.command()(plan)
 app.command()(local_commands.validate)
 app.command()(cluster_commands.doctor)
 app.command()(simulate)

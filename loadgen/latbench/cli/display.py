@@ -158,7 +158,7 @@ def _figure_cells(name: str, figures: Figures, metrics: list[LatencyMetric], sty
 
 def _rows(result: Result, target: TargetResult, metrics: list[LatencyMetric]) -> Iterator[Row]:
     """A row for each stage, followed by rows for its classes and turns."""
-    for stage in target.stages:
+    for stage in target.steady_stages:
         outcome = gated_outcome(result, target, stage)
         yield _figure_cells(stage.name, stage, metrics) | {
             "requests\nper s": Text(number(stage.requests_per_second) or "-"),
@@ -236,7 +236,7 @@ def _is_worth_printing(target: TargetResult, remark: Remark) -> bool:
 
 def _show_target(console: Console, result: Result, target: TargetResult, defined: set[LatencyMetric]) -> None:
     """`defined` holds the metrics that earlier tables have spelled out. This table's are added to it."""
-    if target.stages:
+    if target.steady_stages:
         metrics = _shown_metrics(target)
         console.print(_title(target))
         for table in _tables(console, list(_rows(result, target, metrics)), list(map(_latency_heading, metrics))):
@@ -260,7 +260,12 @@ def _show_target(console: Console, result: Result, target: TargetResult, defined
         console.print()
 
 
-def _show_comparison(console: Console, comparison: Comparison) -> None:
+def show_paragraph(text: str) -> None:
+    _print_wrapped(_console(), text)
+
+
+def show_comparison(comparison: Comparison) -> None:
+    console = _console()
     _print_wrapped(console, comparison.recommendation)
     # Where no target has a rank, the recommendation already says why.
     if any(not standing.unranked for standing in comparison.ranking):
@@ -282,7 +287,7 @@ def show_result(result: Result) -> None:
     for target in result.targets:
         _show_target(console, result, target, defined)
     if result.comparison:
-        _show_comparison(console, result.comparison)
+        show_comparison(result.comparison)
     if result.regression:
         _show_regression(console, result.regression, result.verdict)
     show_verdict(result.verdict)

@@ -97,13 +97,13 @@ def report(
     if is_file(source):
         result = read_result(Path(source))
     else:
-        result, history = _result_in_cluster(cluster, source, history)
+        result, history, _ = result_in_cluster(cluster, source, history)
     suffix = output.suffix.lower() if output else ""
     _write_report(result, history, format_name or _FORMAT_BY_SUFFIX.get(suffix, "html"), output)
 
 
-def _result_in_cluster(cluster: Cluster, source: str, history: "History | None") -> tuple["Result", "History | None"]:
-    """The result, and the given history with the schedule's own added to it."""
+def result_in_cluster(cluster: Cluster, source: str, history: "History | None") -> tuple["Result", "History | None", str]:
+    """The result, the given history with the schedule's own added to it, and the namespace."""
     from latbench.kube.history import load_history
     from latbench.kube.status import status_of
     from latbench.kube.storage import read_result
@@ -121,7 +121,7 @@ def _result_in_cluster(cluster: Cluster, source: str, history: "History | None")
         if is_schedule:
             stored = load_history(api, namespace, resource["metadata"]["name"])
             history = stored.merged(history.runs if history else [])
-    return result, history
+    return result, history, namespace
 
 
 def _write_report(result: "Result", history: "History | None", format_name: FormatName, output: Path | None) -> None:

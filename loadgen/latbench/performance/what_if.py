@@ -21,6 +21,14 @@ _STEP_TIME_DOUBT_PER_DOUBLING = 0.02
 _RUN_DOUBT = 0.03
 
 
+class Question(NamedTuple):
+    """What differs from the search. Lengths are means, and their spread keeps its shape."""
+
+    objectives: Sequence[Objective] = ()
+    prompt_tokens: int | None = None
+    output_tokens: int | None = None
+
+
 class PredictedCapacity(NamedTuple):
     """Requests a second for the whole target. All are 0 if no rate meets the objectives."""
 
@@ -41,18 +49,21 @@ class ReplicaLoad(NamedTuple):
     """None where the probes did not fill the KV cache, so that its size is not known."""
 
 
-def _model_of(capacity: Capacity) -> FittedModel:
+def model_of(capacity: Capacity) -> FittedModel:
     if not capacity.model:
         why = capacity.why_no_model or "it is not from a finished search by rate of this version"
         raise BadInput(f"the result holds no model of the server ({why}); run a search with the new settings")
     return capacity.model
 
 
-def mean_lengths(model: FittedModel) -> tuple[float, float]:
-    """The mean prompt and output lengths that were probed, in tokens."""
-    weights = [each.weight for each in model.classes]
-    prompt_tokens = fmean([fmean(each.prompt_tokens) for each in model.classes], weights)
-    return prompt_tokens, fmean([fmean(each.output_tokens) for each in model.classes], weights)
+def _mean_lengths(classes: Sequence[ClassLengths]) -> tuple[float, float, float]:
+    """Of the prompts, their cached parts and the replies, in tokens."""
+    weights = [each.weight for each in classes]
+    return (
+        fmean([fmean(each.prompt_tokens) for each in classes], weights),
+        fmean([fmean(each.cached_tokens) for each in classes], weights),
+        fmean([fmean(each.output_tokens) for each in classes], weights),
+    )
 
 
 def _length_factor(name: str, asked: int | None, probed: float) -> float:
@@ -65,7 +76,7 @@ def _length_factor(name: str, asked: int | None, probed: float) -> float:
     return factor
 
 
-def _scaled(classes: Sequence[ClassLengths], prompt_factor: float, output_factor: float) -> list[ClassLengths]:
+def scaled(classes: Sequence[ClassLengths], prompt_factor: float, output_factor: float) -> list[ClassLengths]:
     """A shared prefix keeps its length."""
     return [
         ClassLengths(
@@ -78,23 +89,43 @@ def _scaled(classes: Sequence[ClassLengths], prompt_factor: float, output_factor
     ]
 
 
-def _goals(model: FittedModel, objectives: Sequence[Objective] | None) -> list[Goal]:
+def length_factors(model: FittedModel, question: Question) -> tuple[float, float]:
+    """How many times longer the prompts and the replies are than those that were probed."""
+    probed_prompt, _, probed_output = _mean_lengths(model.classes)
+    prompt_factor = _length_factor("prompts", question.prompt_tokens, probed_prompt)
+    return prompt_factor, _length_factor("replies", question.output_tokens, probed_output)
+
+
+def _classes(model: FittedModel, question: Question, max_model_len: int | None = None) -> list[ClassLengths]:
+    prompt_factor, output_factor = length_factors(model, question)
+    classes = scaled(model.classes, prompt_factor, output_factor)
+    for each in classes:
+        if prompt_factor < 1 and fmean(each.prompt_tokens) <= fmean(each.cached_tokens):
+            raise BadInput(f"such prompts are shorter than their cached prefix of {fmean(each.cached_tokens):,.0f} tokens")
+        longest = max(each.prompt_tokens) + max(each.output_tokens)
+        room = min(max_model_len or math.inf, (model.server.kv_tokens or math.inf) + max(each.cached_tokens))
+        if max(prompt_factor, output_factor) > 1 and longest > room:
+            raise BadInput(f"the longest requests would have {longest:,} tokens, and the server takes {room:,.0f}")
+    return classes
+
+
+def goals_of(model: FittedModel, question: Question) -> list[Goal]:
+    """An objective of the question takes the place of the benchmark's own on that metric. The others stay."""
     probed = [
         Goal(each.name, each.metric, each.percentile, each.max_ms, each.class_index, each.correction)
         for each in model.objectives
     ]
-    if objectives is None:
-        return probed
     corrections = {goal.metric: goal.correction for goal in probed if goal.class_index is None}
-    goals = []
-    for objective in objectives:
+    asked = []
+    for objective in question.objectives:
         metric, percentile = objective.metric, objective.percentile
         name = f"{percentile_name(metric, percentile, None)} within {objective.max}"
         if metric not in MODELLED_METRICS or percentile > MAX_PERCENTILE:
             metrics = ", ".join(MODELLED_METRICS)
             raise BadInput(f"{name}: the model predicts only {metrics}, up to p{MAX_PERCENTILE}; run a search")
-        goals.append(Goal(name, metric, percentile, objective.max.ms, None, corrections.get(metric, 1)))
-    return goals
+        asked.append(Goal(name, metric, percentile, objective.max.ms, None, corrections.get(metric, 1)))
+    replaced = {goal.metric for goal in asked}
+    return asked + [goal for goal in probed if goal.class_index is not None or goal.metric not in replaced]
 
 
 def _refuse_unless_covered(model: FittedModel, run: LongRun, rate: float, tokens_per_request: float) -> None:
@@ -113,44 +144,24 @@ def _refuse_unless_covered(model: FittedModel, run: LongRun, rate: float, tokens
         )
 
 
-def predict_capacity(
-    capacity: Capacity,
-    objectives: Sequence[Objective] | None = None,
-    prompt_tokens: int | None = None,
-    output_tokens: int | None = None,
-) -> PredictedCapacity:
-    """The capacity under other objectives, or other mean lengths. What is None stays as it was in the search.
-
-    Raises BadInput where there is no model, or the answer would lie outside what the probes covered.
-    """
-    model = _model_of(capacity)
-    probed_prompt, probed_output = mean_lengths(model)
-    prompt_factor = _length_factor("prompts", prompt_tokens, probed_prompt)
-    output_factor = _length_factor("replies", output_tokens, probed_output)
-    run = LongRun(model.server, _scaled(model.classes, prompt_factor, output_factor), _REQUESTS)
-    rate, binding, slope = run.capacity(_goals(model, objectives))
+def predict_capacity(capacity: Capacity, question: Question, max_model_len: int | None = None) -> PredictedCapacity:
+    """Raises BadInput where there is no model, or the answer would lie outside what the probes covered."""
+    model = model_of(capacity)
+    classes, factors = _classes(model, question, max_model_len), length_factors(model, question)
+    run = LongRun(model.server, classes, _REQUESTS)
+    rate, binding, slope = run.capacity(goals_of(model, question))
     if rate:
-        cached = fmean([fmean(each.cached_tokens) for each in model.classes], [each.weight for each in model.classes])
-        held_tokens = max(1, prompt_factor * probed_prompt - cached) + output_factor * probed_output / 2
-        _refuse_unless_covered(model, run, rate, held_tokens)
-    doublings = abs(math.log2(prompt_factor)) + abs(math.log2(output_factor))
+        prompt_tokens, cached_tokens, output_tokens = _mean_lengths(classes)
+        _refuse_unless_covered(model, run, rate, max(1, prompt_tokens - cached_tokens) + output_tokens / 2)
+    doublings = sum(abs(math.log2(factor)) for factor in factors)
     # An error in the step time moves the load that the server can take, and also the latency at that load.
     step_time_doubt = (_STEP_TIME_DOUBT + _STEP_TIME_DOUBT_PER_DOUBLING * doublings) * (1 + 1 / slope)
     factor = math.exp(math.hypot(math.log1p(capacity.tolerance or 0), step_time_doubt, _RUN_DOUBT))
     return PredictedCapacity(rate, rate / factor, rate * factor, binding.name if binding else "growing queue")
 
 
-def replica_load(
-    capacity: Capacity, rate: float, prompt_tokens: int | None = None, output_tokens: int | None = None
-) -> ReplicaLoad:
-    """What one replica holds when the whole target gets `rate`. Raises BadInput, also where it cannot keep up."""
-    model = _model_of(capacity)
-    probed_prompt, probed_output = mean_lengths(model)
-    prompt_factor = _length_factor("prompts", prompt_tokens, probed_prompt)
-    output_factor = _length_factor("replies", output_tokens, probed_output)
-    run = LongRun(model.server, _scaled(model.classes, prompt_factor, output_factor), _REQUESTS)
-    if not 0 < rate < (saturation := run.saturation_rate()):
-        raise BadInput(f"the rate must be above 0 and under {saturation:.3g} a second, where the server saturates")
-    running, waiting, kv_tokens, _ = run.occupancy(rate)
+def replica_load(model: FittedModel, rate: float, question: Question) -> ReplicaLoad:
+    """What one replica holds when the whole target gets `rate`, which is within its capacity."""
+    running, waiting, kv_tokens, _ = LongRun(model.server, _classes(model, question), _REQUESTS).occupancy(rate)
     cache_size = model.server.kv_tokens
     return ReplicaLoad(running, waiting, kv_tokens, kv_tokens / cache_size if cache_size else None)

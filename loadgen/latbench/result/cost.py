@@ -25,6 +25,11 @@ class Standing(Data):
     """The stage that its figures come from."""
     capacity_per_second: Figure | None = None
     """Requests per second within the objectives, over all the replicas measured."""
+    capacity_low: Figure | None = None
+    capacity_high: Figure | None = None
+    """The range of a predicted capacity."""
+    binding: Text | None = None
+    """What limits a predicted capacity."""
     lower_bound: bool | None = None
     """True when its limit was not found: it may serve more, and so cost less."""
     cost: Cost | None = None
@@ -63,6 +68,8 @@ class Comparison(Data):
     currency: Text | None = None
     """Of all costs, from the spec."""
     simulated: bool = False
+    predicted_for: Text | None = None
+    """Only from `latbench plan`: the objectives and lengths for which the capacities were predicted, not measured."""
     rate: Figure | None = None
     """The expected rate, from `demand.rate`."""
     headroom: Figure

@@ -168,6 +168,14 @@ class TargetResult(Data):
     def stage(self, name: str | None) -> StageResult | None:
         return next((stage for stage in self.stages if stage.name == name), None)
 
+    def is_burst(self, stage: StageResult) -> bool:
+        """Whether it is one of the short loads that give a search's model its data. They reach no steady state."""
+        return self.capacity is not None and stage.name.startswith("ramp-")
+
+    @property
+    def steady_stages(self) -> list[StageResult]:
+        return [stage for stage in self.stages if not self.is_burst(stage)]
+
     @property
     def interrupted(self) -> bool:
         return bool(self.capacity and self.capacity.limited_by == "Interrupted")

@@ -54,6 +54,8 @@ class Candidate:
     """Set if a heavier load should have shown its limit and gave no sure answer. It says what to do."""
     failing_per_second: float | None
     """The lowest heavier load that failed, as requests offered."""
+    predicted: bool = False
+    """Whether `per_second` is a model's answer for conditions that were not measured."""
 
     @property
     def name(self) -> str:

@@ -16,7 +16,8 @@ def _priced_target(spec: BenchmarkSpec, target: TargetResult, price: Price | Non
         message = "its pods do not show how many GPUs it uses, so its cost is not known; set price.gpus"
         problems.append(Problem.of(ProblemKind.GPU_COUNT_UNKNOWN, message))
     target = target.model_copy(update={"problems": problems})
-    target.stages = [stage.model_copy(update={"cost": cost_in(spec, target, stage, price)}) for stage in target.stages]
+    costs = [None if target.is_burst(stage) else cost_in(spec, target, stage, price) for stage in target.stages]
+    target.stages = [stage.model_copy(update={"cost": cost}) for stage, cost in zip(target.stages, costs, strict=True)]
     return target
 
 

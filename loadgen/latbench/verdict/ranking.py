@@ -26,12 +26,20 @@ def _basis(priced: bool, demand: Demand) -> Basis:
 def compare_targets(spec: BenchmarkSpec, targets: list[TargetResult], cancelled: bool = False) -> Comparison | None:
     """None where there is nothing to rank by: no price, and no search over several targets."""
     prices = {target.name: target.price for target in spec.targets}
+    if not any(prices.values()) and sum(target.capacity is not None for target in targets) < 2:
+        return None
+    found = {target.name: candidate_for(spec, target, prices.get(target.name)) for target in targets}
+    return rank_candidates(spec, targets, found, cancelled)
+
+
+def rank_candidates(
+    spec: BenchmarkSpec, targets: list[TargetResult], found: dict[str, Candidate | Excluded], cancelled: bool
+) -> Comparison:
+    """`found` has each target's capacity, or why it has none."""
+    prices = {target.name: target.price for target in spec.targets}
     demand = spec.demand or Demand()
     priced = any(prices.values())
-    if not priced and sum(target.capacity is not None for target in targets) < 2:
-        return None
     basis = _basis(priced, demand)
-    found = {target.name: candidate_for(spec, target, prices.get(target.name)) for target in targets}
     candidates = [each for each in found.values() if isinstance(each, Candidate)]
     candidates.sort(key=lambda each: each.score(basis, demand))
     ranked = [each for each in candidates if each.score(basis, demand) < math.inf]

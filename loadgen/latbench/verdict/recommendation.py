@@ -50,9 +50,10 @@ def _sizing_notes(candidate: Candidate, demand: Demand) -> Iterator[str]:
     measured = replicas_of(stage, candidate.target.setup)
     free_share = candidate.free_share(demand.headroom)
     if free_share > demand.headroom:
+        advice = "run a search" if candidate.predicted else "lower load.search.tolerance or raise its timeLimit"
         yield (
             f"{name}'s capacity is known only within {free_share:.0%}, so that share of each replica is kept free;"
-            " lower load.search.tolerance or raise its timeLimit for a closer fit"
+            f" {advice} for a closer fit"
         )
     if needed < measured:
         yield (
@@ -73,7 +74,7 @@ def comparison_notes(spec: BenchmarkSpec, ranked: list[Candidate], basis: Basis,
         yield "the fleets are sized for evenly spaced requests; for independent users, set arrivals: Poisson"
     if stages_with_other_workloads(spec):
         yield "the stages have different workloads; only those with the first judged stage's workload are compared"
-    if ranked and not any(any(candidate.stage.goals()) for candidate in ranked):
+    if ranked and not any(candidate.predicted or any(candidate.stage.goals()) for candidate in ranked):
         yield "no objectives are set, so the ranking allows any latency"
 
 
