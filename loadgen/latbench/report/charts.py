@@ -12,7 +12,7 @@ from latbench.verdict.headline import mean_in_flight
 
 Point = Sequence[float | None]
 """x and y, and then the ends of y's interval, if it has one. A point without y breaks the line."""
-DotStyle = Literal["passed", "failed", "invalid", "capacity", "alarm"]
+DotStyle = Literal["passed", "failed", "invalid", "capacity", "alarm", "burst"]
 YKind = Literal["latency", "percent", "count", "other"]
 StageFigure = Callable[[StageResult], float | None]
 
@@ -38,6 +38,8 @@ class Chart(TypedDict):
     limits: NotRequired[list[tuple[float | None, float]]]
     """x and y of each objective. Without x, the limit is a line across the chart."""
     limitLabelSide: NotRequired[Literal["left", "right"]]
+    diagonal: NotRequired[bool]
+    """Gives both axes one log scale, and draws the line on which they are equal."""
     spans: NotRequired[list[tuple[float, float, str]]]
     """Named ranges of x. On a date scale they have no width, and mark events."""
     band: NotRequired[tuple[float, float, float, float]]
@@ -78,7 +80,7 @@ def percentile_ms(stage: StageResult, metric: Metric, percentile: float) -> floa
     return latency.p95 if latency and percentile == 95 else None
 
 
-def _dot_style(target_view: TargetView, stage: StageResult) -> DotStyle:
+def dot_style(target_view: TargetView, stage: StageResult) -> DotStyle:
     if stage is target_view.capacity_stage:
         return "capacity"
     if not stage.valid:
@@ -91,12 +93,12 @@ def _stage_series(run: RunView, target_view: TargetView, x_of: StageFigure, y_of
     planned = expand_stages(run.spec.load)
     off_line = {stage.name for stage in planned if stage.workload != planned[0].workload or stage.ramp_to is not None}
     series = ChartSeries(name=target_view.name, colour=target_view.colour, points=[], dots=[])
-    for stage in sorted(target_view.target.stages, key=mean_in_flight):
+    for stage in sorted(target_view.target.steady_stages, key=mean_in_flight):
         x, y = x_of(stage), y_of(stage)
         if x is None or y is None:
             continue
         tooltip = f"{stage.name} ({describe_load(stage)}): {outcome(stage)}"
-        series["dots"].append((x, y, _dot_style(target_view, stage), tooltip))
+        series["dots"].append((x, y, dot_style(target_view, stage), tooltip))
         if stage.valid and stage.name not in off_line:
             series["points"].append((x, y))
     return series

@@ -74,7 +74,7 @@ def _target(result: Result, target: TargetResult) -> Iterator[str]:
         about.append("a simulation that describes no GPU")
     yield _escaped(", ".join(filter(None, about)))
     yield _table(
-        [_stage_cells(stage, gated_outcome(result, target, stage), result.currency) for stage in target.stages]
+        [_stage_cells(stage, gated_outcome(result, target, stage), result.currency) for stage in target.steady_stages]
     )
     yield _table(
         [

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from latbench.latency import LATENCIES, Metric
 from latbench.reasons import ProblemKind
 from latbench.result.cost import Comparison
-from latbench.result.formatting import describe_failure, describe_unmeasured, number
+from latbench.result.formatting import counted, describe_failure, describe_unmeasured, number
 from latbench.result.run import TargetResult
 from latbench.result.stage import Problem, StageResult
 
@@ -76,12 +76,35 @@ def _missing_metrics(stage: StageResult) -> Iterator[str]:
         yield f"GPU metrics are missing: {stage.gpu.missing}"
 
 
+def describe_method(target: TargetResult) -> str | None:
+    """How a search found its capacity. None for a result of a release that had only one method."""
+    capacity = target.capacity
+    if not (capacity and capacity.method):
+        return None
+    if capacity.model:
+        error = capacity.model.request_error
+        return (
+            f"method: a model of the server chose the probes, and predicted a capacity of"
+            f" {number(capacity.model.predicted_rate)} requests/s; it replayed the median request within {error:.1%}"
+        )
+    return "method: measurement alone" + (f", as {capacity.why_no_model}" if capacity.why_no_model else "")
+
+
+def _search_remarks(target: TargetResult) -> Iterator[str]:
+    assert target.capacity
+    yield target.capacity.message
+    if (method := describe_method(target)) and "measurement alone" not in target.capacity.message:
+        yield method
+    if bursts := len(target.stages) - len(target.steady_stages):
+        yield f"the tables leave out {counted(bursts, 'short burst')} (ramp-N), too brief to show a steady latency"
+
+
 def target_remarks(target: TargetResult) -> Iterator[Remark]:
     """The remarks on the whole target, and then those on each stage."""
     if target.error:
         yield Remark(target.error.message, in_verdict=True)
     if target.capacity:
-        yield Remark(target.capacity.message)
+        yield from map(Remark, _search_remarks(target))
     for problem in target.problems:
         yield Remark(problem.message, problem=problem, in_verdict=problem.effect == "Failed")
     replicas_before = None
@@ -89,6 +112,8 @@ def target_remarks(target: TargetResult) -> Iterator[Remark]:
         for error in stage.errors:
             yield Remark(describe_failure(error, MAX_EXAMPLE_CHARACTERS), stage)
         for problem in stage.problems:
+            if target.is_burst(stage) and (problem.effect != "Failed" or problem.kind == ProblemKind.OVERLOADED):
+                continue
             is_reason = problem.effect in ("Invalid", "Failed") or problem.kind == ProblemKind.INCONCLUSIVE
             yield Remark(problem.message, stage, problem, in_verdict=is_reason and stage.judged and not target.capacity)
         replicas = _replica_counts(stage)
@@ -98,7 +123,8 @@ def target_remarks(target: TargetResult) -> Iterator[Remark]:
             *_replica_changes(replicas, replicas_before),
             *_missing_metrics(stage),
         ]
-        yield from (Remark(fact, stage) for fact in facts)
+        if not target.is_burst(stage):
+            yield from (Remark(fact, stage) for fact in facts)
         if replicas:
             replicas_before = replicas[-1]
 
@@ -113,7 +139,7 @@ def remark_lines(target: TargetResult, remarks: Iterable[Remark]) -> list[str]:
         else:
             lines.append(remark.text)
     for text, names in stages_by_text.items():
-        is_every_stage = len(names) > 1 and len(names) == len(target.stages)
+        is_every_stage = len(names) > 1 and len(names) == len(target.steady_stages)
         lines.append(f"{'every stage' if is_every_stage else ', '.join(names)}: {text}")
     return lines
 

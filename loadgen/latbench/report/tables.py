@@ -145,7 +145,7 @@ def latencies(stage: StageResult) -> Iterator[Row]:
 
 def parts(target: TargetResult) -> Iterator[Row]:
     """Classes and turns."""
-    for stage in target.stages:
+    for stage in target.steady_stages:
         for part in stage.parts:
             row: Row = {"Part": Cell(part.name, stage.name, "name")}
             for metric in HEADLINE_METRICS:
@@ -166,7 +166,7 @@ def conditions(target: TargetResult) -> Iterator[Row]:
     def percent(share: float | None) -> str:
         return "" if share is None else f"{share:.0%}"
 
-    for stage in target.stages:
+    for stage in target.steady_stages:
         server = stage.server
         gpu = stage.gpu
         client = stage.client
@@ -192,7 +192,7 @@ def conditions(target: TargetResult) -> Iterator[Row]:
 
 def roles(target: TargetResult) -> Iterator[Row]:
     """The queue of the prefill pods and of the decode pods, with split serving."""
-    for stage in target.stages:
+    for stage in target.steady_stages:
         for role in (stage.server and stage.server.roles) or []:
             yield {
                 "Role": Cell(role.role, stage.name, "name"),

@@ -55,7 +55,7 @@ class RunView:
 
     @cached_property
     def stages(self) -> list[StageResult]:
-        return [stage for target in self.result.targets for stage in target.stages]
+        return [stage for target in self.result.targets for stage in target.steady_stages]
 
     @property
     def has_several_targets(self) -> bool:
@@ -87,12 +87,12 @@ class RunView:
         """The key stages first, and then each stage by its name."""
         named: dict[str, list[TargetStage]] = {}
         for target_view in self.target_views:
-            for stage in target_view.target.stages:
+            for stage in target_view.target.steady_stages:
                 named.setdefault(stage.name, []).append((target_view, stage))
         if not self.key_stages:
             return {}
         name, *other_names = {stage.name for _, stage in self.key_stages}
-        if not other_names and len(self.key_stages) == len(named[name]):
+        if not other_names and len(self.key_stages) == len(named.get(name, [])):
             return {name: self.key_stages} | named
         ranked = any(target_view.capacity_stage for target_view in self.target_views)
         title = "Each at its capacity" if ranked else "Each at its key stage"
@@ -101,9 +101,9 @@ class RunView:
     @cached_property
     def by_target(self) -> dict[str, list[TargetStage]]:
         return {
-            view.name: [(view, stage) for stage in view.target.stages]
+            view.name: [(view, stage) for stage in view.target.steady_stages]
             for view in self.target_views
-            if view.target.stages
+            if view.target.steady_stages
         }
 
 
