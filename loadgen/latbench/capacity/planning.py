@@ -149,7 +149,9 @@ def scale_point(spec: BenchmarkSpec, candidate: Candidate, question: Question) -
     replicas = replicas_of(candidate.stage, target.setup)
     if target.capacity and (model := target.capacity.model):
         if model.server.replicas != round(replicas):
-            raise BadInput(f"its token times show {model.server.replicas} engines in {replicas:g} replicas; measure one")
+            raise BadInput(
+                f"its token times show {model.server.replicas} engines in {replicas:g} replicas; measure one"
+            )
         load = replica_load(model, rate, question)
         return ScalePoint(rate / replicas, free_share, load.running + load.waiting, load, needed)
     in_flight = rate * _measured_latency_s(spec, candidate, rate)

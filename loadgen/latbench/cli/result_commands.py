@@ -102,7 +102,9 @@ def report(
     _write_report(result, history, format_name or _FORMAT_BY_SUFFIX.get(suffix, "html"), output)
 
 
-def result_in_cluster(cluster: Cluster, source: str, history: "History | None") -> tuple["Result", "History | None", str]:
+def result_in_cluster(
+    cluster: Cluster, source: str, history: "History | None"
+) -> tuple["Result", "History | None", str]:
     """The result, the given history with the schedule's own added to it, and the namespace."""
     from latbench.kube.history import load_history
     from latbench.kube.status import status_of

@@ -51,7 +51,7 @@ class ReplicaLoad(NamedTuple):
 
 def model_of(capacity: Capacity) -> FittedModel:
     if not capacity.model:
-        why = capacity.why_no_model or "it is not from a finished search by rate of this version"
+        why = capacity.why_no_model or "only a finished search by rate stores one, and 0.1.0 stored none"
         raise BadInput(f"the result holds no model of the server ({why}); run a search with the new settings")
     return capacity.model
 
@@ -101,7 +101,9 @@ def _classes(model: FittedModel, question: Question, max_model_len: int | None =
     classes = scaled(model.classes, prompt_factor, output_factor)
     for each in classes:
         if prompt_factor < 1 and fmean(each.prompt_tokens) <= fmean(each.cached_tokens):
-            raise BadInput(f"such prompts are shorter than their cached prefix of {fmean(each.cached_tokens):,.0f} tokens")
+            raise BadInput(
+                f"such prompts are shorter than their cached prefix of {fmean(each.cached_tokens):,.0f} tokens"
+            )
         longest = max(each.prompt_tokens) + max(each.output_tokens)
         room = min(max_model_len or math.inf, (model.server.kv_tokens or math.inf) + max(each.cached_tokens))
         if max(prompt_factor, output_factor) > 1 and longest > room:
@@ -131,7 +133,8 @@ def goals_of(model: FittedModel, question: Question) -> list[Goal]:
 def _refuse_unless_covered(model: FittedModel, run: LongRun, rate: float, tokens_per_request: float) -> None:
     """A limit that no probe reached may lie anywhere above what they did reach."""
     server, covered = model.server, model.covered
-    peak = run.occupancy(rate).peak_running
+    # Preempted requests count as running, but no more can be in a batch than the KV cache holds.
+    peak = min(run.occupancy(rate).peak_running, (server.kv_tokens or math.inf) / tokens_per_request)
     if not server.max_sequences and peak > MAX_BATCH_FACTOR * covered.sequences:
         raise BadInput(
             f"that needs batches of {peak:,.0f} requests, and the probes reached only {covered.sequences:,};"

@@ -12,7 +12,8 @@ from latbench.latency import LATENCIES
 from latbench.regression.formatting import describe_change
 from latbench.regression.history import History
 from latbench.report import answer, charts, setup, tables
-from latbench.report.remarks import remark_lines, target_remarks
+from latbench.report.model_charts import model_charts
+from latbench.report.remarks import describe_method, remark_lines, target_remarks
 from latbench.report.timeline import timelines
 from latbench.report.trend import trends
 from latbench.report.views import run_view
@@ -67,6 +68,8 @@ def render(result: Result, history: History | None = None) -> str:
         target_remarks=lambda target: remark_lines(target, target_remarks(target)),
         has_time_section=any(time_split(stage) or (stage.e2e_ms and diagnose(stage)) for stage in run.stages),
         charts=charts,
+        model_charts=model_charts(run),
+        describe_method=describe_method,
         tables=tables,
         setup=setup,
         timelines=timelines(run),

@@ -59,6 +59,15 @@
     return { ...axis, domain, ticks: d3.ticks(...domain, tickCount) };
   }
 
+  // One log scale for both axes, and the line on which they are equal.
+  function diagonal({ dots }) {
+    const [min, max] = d3.extent(dots.flatMap((dot) => [dot.x, dot.y]));
+    const domain = [min / 1.3, max * 1.3];
+    const ticks = d3.scaleLog(domain, [0, 1]).ticks(4).filter((tick) => max < 4 * min || /^[125]/.test(tick.toExponential()));
+    const axis = { type: "log", domain, ticks: ticks.filter((_, i) => i % Math.ceil(ticks.length / 7) === 0), tickFormat: formatNumber, zero: false, nice: false };
+    return { axis, mark: Plot.line(domain.map((value) => [value, value]), { strokeDasharray: "3 3", strokeOpacity: 0.5, strokeWidth: 1 }) };
+  }
+
   // Numbered lines for the events of a trend, or shading for the stages of a timeline.
   function spanMarks(chart, { spans }, position, width) {
     const start = (span) => position(span.from);
@@ -105,6 +114,7 @@
       Plot.dot(withStyle("capacity"), { ...place, stroke: "color", r: crowded ? 5.5 : 8 }),
       Plot.dot(withStyle("passed", "capacity", "failed"), { ...place, stroke: "color", fill, r: crowded ? 2 : 3.5 }),
       Plot.dot(withStyle("invalid"), { ...place, stroke: "color", symbol: "times", r: 4.5 }),
+      Plot.dot(withStyle("burst"), { ...place, fill: "color", fillOpacity: 0.45, r: 2.5 }),
       Plot.dot(withStyle("alarm"), { ...place, fill: RED, r: 3 }),
     ];
   }
@@ -142,16 +152,18 @@
     const { position } = X_SCALES[chart.scale];
     const place = { x: (point) => position(point.x), y: (point) => point.y ?? NaN };
     const size = chart.spans ? { height: 200, marginTop: 34, marginBottom: 34 } : { height: 260, marginTop: 26, marginBottom: 38 };
+    const equal = chart.diagonal && data.dots.length ? diagonal(data) : {};
     return Plot.plot({
       ...size,
       width,
       marginLeft: 48,
       marginRight: 10,
       ariaLabel: `${chart.title}: ${chart.yLabel} by ${chart.xLabel}`,
-      x: xAxis(chart, data),
-      y: yAxis(chart, data),
+      x: { ...xAxis(chart, data), ...equal.axis },
+      y: { ...yAxis(chart, data), ...equal.axis, ...(equal.axis && { label: chart.yLabel }) },
       color: { type: "identity" },
       marks: [
+        equal.mark,
         spanMarks(chart, data, position, width),
         bandMarks(data, position),
         lineMarks(data, place),
