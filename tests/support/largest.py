@@ -5,11 +5,15 @@ from types import NoneType, UnionType
 from typing import Annotated, Literal, Union, get_args, get_origin
 
 from latbench.analysis.percentiles import CURVE
+from latbench.capacity.estimate import _CURVE_RATE_SHARES, _STORED_LENGTHS
+from latbench.capacity.guided import MAX_CHECKS, MAX_RAMP_PROBES
 from latbench.manifest.reader import parse_spec
 from latbench.result.base import MAX_TEXT, Data
+from latbench.result.capacity import Capacity
 from latbench.result.run import TargetResult
 from latbench.spec.size import json_bytes
 from support.limits import STATED
+from support.modelled import modelled_target
 
 STAGES = STATED["Stages, each value of a sweep counted"]
 CLASSES = STATED["Classes in a mix"]
@@ -79,3 +83,30 @@ def fullest_target(name, seed=0):
     for number, stage in enumerate(target.stages):
         stage.name = longest_name("s", number)
     return target.model_copy(update={"name": name})
+
+
+def fullest_capacity():
+    """A search's model with every class, objective and probe that there can be."""
+    draw = random.Random(0)
+
+    def point(**fields):
+        return {"rate": draw.uniform(1, 1e4), "predictedMs": draw.uniform(1, 1e4)} | fields
+
+    capacity = modelled_target("any", 1, 1).capacity.stored()
+    model = capacity["model"]
+    tables = ("promptTokens", "cachedTokens", "outputTokens")
+    model["classes"] = [
+        {"weight": 1} | {name: sorted(draw.choices(range(10**6), k=_STORED_LENGTHS)) for name in tables}
+        for _ in range(CLASSES)
+    ]
+    stages = [f"probe-{at}-rate-{draw.uniform(1, 1e4):g}" for at in range(MAX_RAMP_PROBES + MAX_CHECKS)]
+    model["objectives"] = [
+        model["objectives"][0]
+        | {
+            "name": f"p99.9 TTFT of {longest_name('c', at)} within 1000ms",
+            "probes": [point(stage=stage, measuredMs=draw.uniform(1, 1e4)) for stage in stages],
+            "curve": [point() for _ in _CURVE_RATE_SHARES],
+        }
+        for at in range(OBJECTIVES * (CLASSES + 1))
+    ]
+    return Capacity.model_validate(capacity)

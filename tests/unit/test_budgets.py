@@ -15,14 +15,14 @@ from latbench.regression import packing
 from latbench.regression.history import MAX_RUNS
 from latbench.report.formats import render_json
 from latbench.result.base import MAX_TEXT
-from latbench.result.run import MAX_RESULT_BYTES, Fault, Verdict
+from latbench.result.run import MAX_RESULT_BYTES, Fault, TargetResult, Verdict
 from latbench.server_metrics.prometheus import MAX_READ_TIME_S
 from latbench.server_metrics.scrape import MAX_BODY_BYTES
 from latbench.server_metrics.series import MAX_PODS
 from latbench.spec.size import json_bytes
 from latbench.verdict.build import build_result
 from latbench_operator.benchmark.status import finished_status, unfinished_status, with_figures
-from support.largest import fullest_target, largest_spec
+from support.largest import fullest_capacity, fullest_target, largest_spec
 from support.limits import STATED
 
 NOW = datetime(2030, 1, 1, tzinfo=UTC)
@@ -54,6 +54,17 @@ def test_the_fullest_measurements_fit_a_config_map_with_all_that_a_verdict_rests
         assert [part.objectives for part in kept.classes] == [part.objectives for part in whole.classes]
         assert [error.count for error in kept.errors] == [error.count for error in whole.errors]
         assert (kept.ttft_ms, kept.server.replicas) == (whole.ttft_ms, whole.server.replicas)
+
+
+def test_the_largest_model_of_a_search_is_stored_whole_and_left_out_of_the_status(spec, fullest):
+    searched = fullest.model_copy(update={"capacity": fullest_capacity()})
+    stored = pack_measurements(Measurements(target=searched))
+    [packed] = stored["binaryData"].values()
+    assert len(base64.b64decode(packed)) <= STATED["A target's measurements in a cluster, gzipped"]
+    assert unpack_measurements(stored).target.capacity == searched.capacity
+    result = build_result("huge", spec, [TargetResult(name=spec.targets[0].name, capacity=searched.capacity)])
+    [shown] = with_figures(BenchmarkStatus(), result).stored()["targets"]
+    assert shown["capacity"]["method"] == "Model" and "model" not in shown["capacity"]
 
 
 def test_the_largest_result_can_be_read_again(spec, fullest):

@@ -31,7 +31,7 @@ def plan(
         Option(
             "--objective",
             metavar="METRIC:PERCENTILE:MAX",
-            help="Predict for this objective, such as ttft:95:300ms. Objectives on other metrics stay. Can be repeated.",
+            help="Predict for this objective, such as ttft:95:300ms. Those on other metrics stay. Can be repeated.",
         ),
     ] = None,
     prompt_tokens: Annotated[int | None, Option(min=1, max=10**9, help="Predict for this mean prompt length.")] = None,

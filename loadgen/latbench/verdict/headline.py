@@ -19,7 +19,8 @@ def stage_to_diagnose(target: TargetResult) -> StageResult | None:
     """The lightest load that failed, which shows the first bottleneck. If none failed, the heaviest."""
     valid = [stage for stage in target.stages if stage.valid]
     failed = [stage for stage in valid if stage.judged and not stage.passed]
-    return min(failed, key=mean_in_flight) if failed else _heaviest(valid)
+    steady = [stage for stage in failed if not target.is_burst(stage)]
+    return min(steady or failed, key=mean_in_flight) if failed else _heaviest(valid)
 
 
 def headline_stage(target: TargetResult) -> StageResult | None:
