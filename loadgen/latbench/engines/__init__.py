@@ -3,11 +3,12 @@
 from dataclasses import replace
 
 from latbench.engines.others import LLAMA_CPP, TENSORRT_LLM, TGI
-from latbench.engines.row import Engine, Flags, Launch, Metrics, StartFailure
+from latbench.engines.row import DRIVER_ADVICE, Engine, Flags, Launch, Metrics, StartFailure
 from latbench.engines.sglang import SGLANG, SGLANG_LAUNCH
 from latbench.engines.vllm import GPU_DEPENDENT_CACHE_SETTINGS, VLLM, VLLM_LAUNCH
 
 __all__ = [
+    "DRIVER_ADVICE",
     "GPU_DEPENDENT_CACHE_SETTINGS",
     "SGLANG",
     "SGLANG_LAUNCH",
