@@ -2,7 +2,7 @@
 
 import re
 
-from latbench.engines import DRIVER_ADVICE, Launch
+from latbench.engines.row import DRIVER_ADVICE, Launch
 from latbench.kube.api import Object
 from latbench_operator.names import label, name_of
 from latbench_operator.pods.state import main_container
