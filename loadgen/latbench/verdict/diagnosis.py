@@ -262,4 +262,7 @@ def diagnose(stage: StageResult, setup: Setup | None = None) -> list[str]:
 def explain(target: TargetResult) -> list[str]:
     """A target's diagnosis in a few lines, each led by its stage's name."""
     stage = stage_to_diagnose(target)
-    return [f"{stage.name}: {line}" for line in diagnose(stage, target.setup)] if stage else []
+    if not stage:
+        return []
+    name = f"{stage.name} (a short burst)" if target.is_burst(stage) else stage.name
+    return [f"{name}: {line}" for line in diagnose(stage, target.setup)]
