@@ -79,6 +79,8 @@ spec:
             x-kubernetes-validations:
             - message: 'write schedule as five cron fields (minute, hour, day, month, weekday), such as: 0 2 * * *'
               rule: self.schedule.matches('^ *[^ ]+( +[^ ]+){4} *$')
+            - message: 'remove rerun from template: each run of a schedule measures every target'
+              rule: '!has(self.template.rerun)'
             - message: 'remove baseline, cancel and ttlSecondsAfterFinished from template: the schedule gates and prunes its
                 runs'
               rule: '!has(self.template.baseline) && !has(self.template.ttlSecondsAfterFinished) && !(has(self.template.cancel)
@@ -102,6 +104,10 @@ spec:
                 - message: give each of targets its own name
                   rule: '!has(self.targets) || self.targets.all(a, !has(a.name) || self.targets.exists_one(b, has(b.name)
                     && b.name == a.name))'
+                - message: budget.cost needs a price on every target; add the missing ones, or use budget.gpuHours
+                  rule: '!has(self.budget) || !has(self.budget.cost) || self.targets.all(t, has(t.price))'
+                - message: rerun.targets must be names of this benchmark's targets
+                  rule: '!has(self.rerun) || self.rerun.targets.all(name, self.targets.exists(t, t.name == name))'
                 - rule: oldSelf.hasValue() || !(has(self.objectives) && self.objectives.exists(o, has(o.percentile) && o.percentile
                     <= 1.0) || has(self.workload) && has(self.workload.mix) && self.workload.mix.exists(c, has(c.objectives)
                     && c.objectives.exists(o, has(o.percentile) && o.percentile <= 1.0)))
@@ -1476,6 +1482,25 @@ spec:
                     maxLength: 3
                     pattern: ^[A-Z]{3}$
                     type: string
+                  budget:
+                    description: 'The most GPU time or money that one run may use. Default: no limit.'
+                    type: object
+                    x-kubernetes-validations:
+                    - message: set gpuHours or cost
+                      rule: has(self.gpuHours) || has(self.cost)
+                    properties:
+                      gpuHours:
+                        description: GPUs times hours, over all targets. A managed server counts from when it gets a node.
+                        maximum: 1000000.0
+                        type: number
+                        minimum: 0
+                        exclusiveMinimum: true
+                      cost:
+                        description: Money, over all targets. Each target needs a price.
+                        maximum: 1000000000.0
+                        type: number
+                        minimum: 0
+                        exclusiveMinimum: true
                   archive:
                     description: A volume or an object store that also gets the result, the report and, on request, the records.
                     type: object
@@ -1540,6 +1565,28 @@ spec:
                     maximum: 1000000
                     minimum: 1
                     type: integer
+                  rerun:
+                    description: The only targets that the next run measures. It keeps the others' measurements.
+                    required:
+                    - targets
+                    type: object
+                    properties:
+                      targets:
+                        description: The targets to measure. One that the earlier run lacks or did not finish is measured
+                          too.
+                        maxItems: 10
+                        minItems: 1
+                        type: array
+                        items:
+                          maxLength: 40
+                          pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
+                          type: string
+                      keepFrom:
+                        description: 'The benchmark whose measurements are kept. Default: this one''s previous run, or else
+                          its Helm release''s.'
+                        maxLength: 253
+                        pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
+                        type: string
               suspend:
                 description: 'Set to true to start no more scheduled runs. A run in progress goes on. Default: false.'
                 type: boolean

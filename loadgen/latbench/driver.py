@@ -11,7 +11,7 @@ from latbench.result.run import TargetResult
 from latbench.result.server import Role
 from latbench.result.stage import Problem
 from latbench.spec.benchmark import BenchmarkSpec
-from latbench.spec.target import Target
+from latbench.spec.target import Price, Target
 
 
 class RunConfig(Data):
@@ -50,6 +50,17 @@ class Eviction(Data):
         return Problem.of(ProblemKind.TARGET_EVICTED, message)
 
 
+class Allowance(Data):
+    """How a target's use is counted, and its share of the budget. A limit that is absent does not apply."""
+
+    gpus: int = 0
+    since: float | None = None
+    """The Unix time from which its GPUs count. Absent until they do."""
+    price: Price | None = None
+    gpu_hours: float | None = None
+    cost: float | None = None
+
+
 class TargetState(Data):
     """What the driver knows of the target, and can change during a run."""
 
@@ -62,6 +73,7 @@ class TargetState(Data):
     roles: dict[str, Role] = {}
     """By name, the role of each pod that has served and whose labels give one."""
     eviction: Eviction | None = None
+    allowance: Allowance | None = None
     cancel: bool = False
 
 
@@ -87,6 +99,10 @@ class Progress(Data):
     in_flight: int = 0
     capacity_estimate: float | None = None
     """During a search, the capacity that its probes so far point to, in requests a second."""
+    seconds_left: int | None = None
+    """How much longer the load is expected to take, within the budget. Absent where that is not known."""
+    request_cost: float | None = None
+    """What the requests so far have cost, where requests or tokens have a price."""
     at: float = 0
     """The Unix time of this report."""
 

@@ -116,6 +116,10 @@ class FaultReason(Explained):
         "ServerUnavailable",
         "The server went down during a capacity search, and did not come back within `load.search.recoveryTimeout`.",
     )
+    BUDGET_EXHAUSTED = (
+        "BudgetExhausted",
+        "The target used its share of `budget`, and was stopped with what it had. Raise the budget, and run again.",
+    )
     API_UNAVAILABLE = "ApiUnavailable", "The coordinator lost the Kubernetes API server for too long. Run again."
     RUN_CLAIMED = "RunClaimed", "Another coordinator had started this run, and load is never sent twice. Run again."
     RUN_OVER = "RunOver", "A coordinator found that its run had already ended, so it stopped."

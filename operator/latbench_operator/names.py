@@ -17,8 +17,12 @@ SERIES = f"{GROUP}/series"
 """A benchmark is cancelled when a newer one has the same value of this label."""
 RELEASE = f"{GROUP}/release"
 """This annotation names a ConfigMap that is deleted when a chart is uninstalled, which cancels the chart's runs."""
+HEARTBEAT = f"{GROUP}/heartbeat"
+"""This annotation holds the time at which the operator last renewed a heartbeat."""
 
-Component = Literal["coordinator", "worker", "server", "trial", "ticket", "link", "measurements", "result", "archiver"]
+Component = Literal[
+    "coordinator", "worker", "server", "trial", "heartbeat", "ticket", "link", "measurements", "result", "archiver"
+]
 """The values of the component label. A `ticket` is a lock, and a `link` is a control channel."""
 
 

@@ -20,8 +20,10 @@ from latbench.kube.channel import ControlChannel
 from latbench.kube.status import TargetPhase, TargetStatus
 from latbench.plan import sizing
 from latbench.result.run import Fault
+from latbench.result.spend import Spend
 from latbench.spec.managed import ManagedServer
-from latbench_operator import locks
+from latbench.verdict.budget import time_left_s, why_exhausted
+from latbench_operator import heartbeat, locks, spending
 from latbench_operator.caps import over_other_cap
 from latbench_operator.manifests import groups, load_pods
 from latbench_operator.manifests.servers import server_pods
@@ -309,6 +311,7 @@ def _channel_update(observation: Observation) -> ControlChannel:
     update = follow_replicas(endpoint, observation.wanted_replicas, observation.channel, observation.last_observed_at)
     if update.target_state:
         update.target_state.cancel = observation.spec.cancel
+        update.target_state.allowance = spending.allowance(observation)
     if not observation.channel.setup:
         ready = list(filter(is_ready, endpoint.pods))
         update.setup = setup_of(ready, observation.nodes, observation.target.managed, endpoint.roles)
@@ -370,7 +373,9 @@ PHASES: dict[TargetPhase, PhaseRules] = {
     "Preparing": PhaseRules(_queued_or_preparing, _max_preparing_s),
     "Starting": PhaseRules(_starting, _max_starting_s),
     "Running": PhaseRules(_running, lambda observation: sizing.longest_s(observation.spec)),
-    "Collecting": PhaseRules(_collecting, lambda _: 0, children_kept={"ticket", "server", "link", "measurements"}),
+    "Collecting": PhaseRules(
+        _collecting, lambda _: 0, children_kept={"ticket", "server", "heartbeat", "link", "measurements"}
+    ),
     "Done": PhaseRules(_done, lambda _: 0, children_kept={"measurements", "archiver"}),
 }
 
@@ -390,6 +395,9 @@ def next_step(observation: Observation) -> Decision:
         decision = replace(decision, wait=_taking_turns(observation, decision.phase, decision.wait))
     decision = _apply_timeout(observation, decision)
     decision = _apply_deadline(observation, decision)
+    decision = _apply_budget(observation, decision)
+    create, patch = heartbeat.heartbeat_changes(observation)
+    decision = replace(decision, create=decision.create + create, patch=decision.patch + patch)
     if decision.fault and observation.status.phase == "Collecting":
         return replace(decision, phase="Done")
     return decision
@@ -469,6 +477,14 @@ def _apply_deadline(observation: Observation, decision: Decision) -> Decision:
     return _give_up(decision, Failure(Reason.DEADLINE_EXCEEDED, message))
 
 
+def _apply_budget(observation: Observation, decision: Decision) -> Decision:
+    """Once a coordinator has the run, it keeps to the allowance by itself, with or without the operator."""
+    if decision.phase in ("Collecting", "Done") or observation.channel.claim or observation.error:
+        return decision
+    why = why_exhausted(spending.allowance(observation), spending.spend(observation))
+    return _fail(Failure(Reason.BUDGET_EXHAUSTED, f"before its load began, {why}")) if why else decision
+
+
 # A decision's effect on the status, and on the next pass
 
 
@@ -479,6 +495,15 @@ def first_status(target: str, now: datetime) -> TargetStatus:
 def final_status(figures: Object) -> TargetStatus:
     """The status of a target whose benchmark has finished. `figures` are from its result, with its name."""
     return TargetStatus(phase="Done", **figures)
+
+
+def _spend_after(observation: Observation, decision: Decision) -> Spend | None:
+    before, spend = observation.status.spend, spending.spend(observation)
+    if spend.since is None or (spend.gpu_hours is None and spend.cost is None):
+        return None
+    # Each change of the status starts a pass, so the figures change only when something else does.
+    has_reported = observation.channel.progress not in (None, observation.status.progress)
+    return spend if not before or has_reported or decision.phase != observation.status.phase else before
 
 
 def status_after(observation: Observation, decision: Decision) -> TargetStatus:
@@ -493,6 +518,7 @@ def status_after(observation: Observation, decision: Decision) -> TargetStatus:
         since=before.since if _is_unchanged(before, decision) else observation.now,
         deadline=_deadline(observation, decision),
         progress=progress or before.progress,
+        spend=_spend_after(observation, decision),
         error=before.error or decision.fault,
     )
 
@@ -506,4 +532,7 @@ def requeue_after_s(observation: Observation, decision: Decision) -> float:
         return 1
     waited_s = observation.age_s if wait.reason == observation.status.reason else 0
     interval_s = min(waited_s / 4, _MAX_POLL_INTERVAL_S) if wait.polled else _RESYNC_INTERVAL_S
+    if observation.own_pods("server"):
+        budget_s = time_left_s(spending.allowance(observation), spending.spend(observation))
+        interval_s = min(interval_s, heartbeat.INTERVAL_S, budget_s)
     return max(min(interval_s, wait.timeout_s - waited_s), 1)

@@ -212,6 +212,18 @@ class Reason(StrEnum):
         "Warning",
         "The trial pod, which tries out the load pods before a server is started, ended early. The message says how.",
     )
+    SERVER_LEFT_IDLE = (
+        "ServerLeftIdle",
+        0,
+        "Warning",
+        "A managed server freed its GPUs, as the operator was away and no load ran. Run that target again.",
+    )
+    BUDGET_EXHAUSTED = (
+        "BudgetExhausted",
+        0,
+        "Warning",
+        "The target used its share of `budget` before its load began. Raise the budget, and run again.",
+    )
     ARCHIVER_EVICTED = "ArchiverEvicted", 0, "Warning", "The archiver's pod was evicted until no time was left."
     ARCHIVER_LOST = "ArchiverLost", 0, "Warning", "The archiver's pod was deleted until no time was left."
     ARCHIVER_OUT_OF_MEMORY = (

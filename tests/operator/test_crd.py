@@ -77,7 +77,7 @@ def test_only_cancel_prices_and_a_rising_run_can_change(bare):
         {"workload": {"extraBody": {"top_k": 2}}},
         {"podTemplate": {"spec": {"priority": 2}}},
     ):
-        with pytest.raises(ApiError, match="only cancel, run, prices, demand and currency can change"):
+        with pytest.raises(ApiError, match="only cancel, run, rerun, prices, demand and currency can change"):
             bare.patch(KIND, "fixed", spec=change)
     with pytest.raises(ApiError, match="run can only rise"):
         bare.patch(KIND, "fixed", spec={"run": 1})

@@ -81,6 +81,10 @@ spec:
             - message: give each of targets its own name
               rule: '!has(self.targets) || self.targets.all(a, !has(a.name) || self.targets.exists_one(b, has(b.name) && b.name
                 == a.name))'
+            - message: budget.cost needs a price on every target; add the missing ones, or use budget.gpuHours
+              rule: '!has(self.budget) || !has(self.budget.cost) || self.targets.all(t, has(t.price))'
+            - message: rerun.targets must be names of this benchmark's targets
+              rule: '!has(self.rerun) || self.rerun.targets.all(name, self.targets.exists(t, t.name == name))'
             - rule: self.targets.map(t, t.?name) == oldSelf.targets.map(t, t.?name) && self.targets.map(t, t.?service) ==
                 oldSelf.targets.map(t, t.?service) && self.targets.map(t, t.?deployment) == oldSelf.targets.map(t, t.?deployment)
                 && self.targets.map(t, t.?url) == oldSelf.targets.map(t, t.?url) && self.targets.map(t, t.?vllm) == oldSelf.targets.map(t,
@@ -90,54 +94,58 @@ spec:
                 oldSelf.targets.map(t, t.?apiKey) && self.targets.map(t, t.?headers) == oldSelf.targets.map(t, t.?headers)
                 && self.targets.map(t, t.?ca) == oldSelf.targets.map(t, t.?ca) && self.targets.map(t, t.?extraBody) == oldSelf.targets.map(t,
                 t.?extraBody)
-              message: only cancel, run, prices, demand and currency can change; apply the new spec under a new name, or delete
-                this one first
+              message: only cancel, run, rerun, prices, demand and currency can change; apply the new spec under a new name,
+                or delete this one first
               fieldPath: .targets
             - rule: has(self.workload) == has(oldSelf.workload) && (!has(self.workload) || self.workload == oldSelf.workload)
-              message: only cancel, run, prices, demand and currency can change; apply the new spec under a new name, or delete
-                this one first
+              message: only cancel, run, rerun, prices, demand and currency can change; apply the new spec under a new name,
+                or delete this one first
               fieldPath: .workload
             - rule: has(self.load) == has(oldSelf.load) && (!has(self.load) || self.load == oldSelf.load)
-              message: only cancel, run, prices, demand and currency can change; apply the new spec under a new name, or delete
-                this one first
+              message: only cancel, run, rerun, prices, demand and currency can change; apply the new spec under a new name,
+                or delete this one first
               fieldPath: .load
             - rule: has(self.objectives) == has(oldSelf.objectives) && (!has(self.objectives) || self.objectives == oldSelf.objectives)
-              message: only cancel, run, prices, demand and currency can change; apply the new spec under a new name, or delete
-                this one first
+              message: only cancel, run, rerun, prices, demand and currency can change; apply the new spec under a new name,
+                or delete this one first
               fieldPath: .objectives
             - rule: has(self.maxErrorRate) == has(oldSelf.maxErrorRate) && (!has(self.maxErrorRate) || self.maxErrorRate ==
                 oldSelf.maxErrorRate)
-              message: only cancel, run, prices, demand and currency can change; apply the new spec under a new name, or delete
-                this one first
+              message: only cancel, run, rerun, prices, demand and currency can change; apply the new spec under a new name,
+                or delete this one first
               fieldPath: .maxErrorRate
             - rule: has(self.passWhen) == has(oldSelf.passWhen) && (!has(self.passWhen) || self.passWhen == oldSelf.passWhen)
-              message: only cancel, run, prices, demand and currency can change; apply the new spec under a new name, or delete
-                this one first
+              message: only cancel, run, rerun, prices, demand and currency can change; apply the new spec under a new name,
+                or delete this one first
               fieldPath: .passWhen
             - rule: has(self.baseline) == has(oldSelf.baseline) && (!has(self.baseline) || self.baseline == oldSelf.baseline)
-              message: only cancel, run, prices, demand and currency can change; apply the new spec under a new name, or delete
-                this one first
+              message: only cancel, run, rerun, prices, demand and currency can change; apply the new spec under a new name,
+                or delete this one first
               fieldPath: .baseline
             - rule: has(self.gate) == has(oldSelf.gate) && (!has(self.gate) || self.gate == oldSelf.gate)
-              message: only cancel, run, prices, demand and currency can change; apply the new spec under a new name, or delete
-                this one first
+              message: only cancel, run, rerun, prices, demand and currency can change; apply the new spec under a new name,
+                or delete this one first
               fieldPath: .gate
             - rule: has(self.parallelism) == has(oldSelf.parallelism) && (!has(self.parallelism) || self.parallelism == oldSelf.parallelism)
-              message: only cancel, run, prices, demand and currency can change; apply the new spec under a new name, or delete
-                this one first
+              message: only cancel, run, rerun, prices, demand and currency can change; apply the new spec under a new name,
+                or delete this one first
               fieldPath: .parallelism
+            - rule: has(self.budget) == has(oldSelf.budget) && (!has(self.budget) || self.budget == oldSelf.budget)
+              message: only cancel, run, rerun, prices, demand and currency can change; apply the new spec under a new name,
+                or delete this one first
+              fieldPath: .budget
             - rule: has(self.archive) == has(oldSelf.archive) && (!has(self.archive) || self.archive == oldSelf.archive)
-              message: only cancel, run, prices, demand and currency can change; apply the new spec under a new name, or delete
-                this one first
+              message: only cancel, run, rerun, prices, demand and currency can change; apply the new spec under a new name,
+                or delete this one first
               fieldPath: .archive
             - rule: has(self.podTemplate) == has(oldSelf.podTemplate) && (!has(self.podTemplate) || self.podTemplate == oldSelf.podTemplate)
-              message: only cancel, run, prices, demand and currency can change; apply the new spec under a new name, or delete
-                this one first
+              message: only cancel, run, rerun, prices, demand and currency can change; apply the new spec under a new name,
+                or delete this one first
               fieldPath: .podTemplate
             - rule: has(self.ttlSecondsAfterFinished) == has(oldSelf.ttlSecondsAfterFinished) && (!has(self.ttlSecondsAfterFinished)
                 || self.ttlSecondsAfterFinished == oldSelf.ttlSecondsAfterFinished)
-              message: only cancel, run, prices, demand and currency can change; apply the new spec under a new name, or delete
-                this one first
+              message: only cancel, run, rerun, prices, demand and currency can change; apply the new spec under a new name,
+                or delete this one first
               fieldPath: .ttlSecondsAfterFinished
             - rule: oldSelf.hasValue() || !(has(self.objectives) && self.objectives.exists(o, has(o.percentile) && o.percentile
                 <= 1.0) || has(self.workload) && has(self.workload.mix) && self.workload.mix.exists(c, has(c.objectives) &&
@@ -1503,6 +1511,25 @@ spec:
                 maxLength: 3
                 pattern: ^[A-Z]{3}$
                 type: string
+              budget:
+                description: 'The most GPU time or money that one run may use. Default: no limit.'
+                type: object
+                x-kubernetes-validations:
+                - message: set gpuHours or cost
+                  rule: has(self.gpuHours) || has(self.cost)
+                properties:
+                  gpuHours:
+                    description: GPUs times hours, over all targets. A managed server counts from when it gets a node.
+                    maximum: 1000000.0
+                    type: number
+                    minimum: 0
+                    exclusiveMinimum: true
+                  cost:
+                    description: Money, over all targets. Each target needs a price.
+                    maximum: 1000000000.0
+                    type: number
+                    minimum: 0
+                    exclusiveMinimum: true
               archive:
                 description: A volume or an object store that also gets the result, the report and, on request, the records.
                 type: object
@@ -1569,6 +1596,27 @@ spec:
                 x-kubernetes-validations:
                 - rule: self >= oldSelf
                   message: run can only rise; leave it out of a manifest that you apply again
+              rerun:
+                description: The only targets that the next run measures. It keeps the others' measurements.
+                required:
+                - targets
+                type: object
+                properties:
+                  targets:
+                    description: The targets to measure. One that the earlier run lacks or did not finish is measured too.
+                    maxItems: 10
+                    minItems: 1
+                    type: array
+                    items:
+                      maxLength: 40
+                      pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
+                      type: string
+                  keepFrom:
+                    description: 'The benchmark whose measurements are kept. Default: this one''s previous run, or else its
+                      Helm release''s.'
+                    maxLength: 253
+                    pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
+                    type: string
           status:
             description: The progress and outcome of the latest run.
             type: object
@@ -1596,7 +1644,8 @@ spec:
                 description: What is happening, or why it ended as it did.
                 type: string
               progress:
-                description: How much of the load has been sent, such as 40%, or how many probes a search has made.
+                description: How much of the load has been sent, such as 40%, or a search's probes and estimate; and the time
+                  left.
                 type: string
               conditions:
                 description: Finished turns True on every ending, Valid says whether to trust the numbers, and Passed is the
@@ -1740,8 +1789,34 @@ spec:
                         capacityEstimate:
                           description: During a search, the capacity that its probes so far point to, in requests a second.
                           type: number
+                        secondsLeft:
+                          description: How much longer the load is expected to take, within the budget. Absent where that
+                            is not known.
+                          type: integer
+                        requestCost:
+                          description: What the requests so far have cost, where requests or tokens have a price.
+                          type: number
                         at:
                           description: 'The Unix time of this report. Default: 0.'
+                          type: number
+                    spend:
+                      description: The GPU hours and money that it has used. While its server starts, only `since` is kept
+                        up to date.
+                      type: object
+                      properties:
+                        gpus:
+                          description: The target's GPUs, over all replicas.
+                          type: integer
+                        since:
+                          description: 'The Unix time from which they count: when a managed server got a node, or else when
+                            the load began.'
+                          type: number
+                        gpuHours:
+                          description: GPUs times hours. Absent where the number of GPUs is not known.
+                          type: number
+                        cost:
+                          description: The GPU hours, and all requests and tokens, at the target's price. Absent without a
+                            price.
                           type: number
                     error:
                       description: 'Why it could not be measured to the end: a reason, a message and a server''s last log
@@ -1771,6 +1846,23 @@ spec:
                 description: The result's ranking of the targets, and the cheapest that meets the objectives.
                 type: object
                 x-kubernetes-preserve-unknown-fields: true
+              spend:
+                description: The GPU hours and money that the run used.
+                type: object
+                properties:
+                  gpus:
+                    description: The target's GPUs, over all replicas.
+                    type: integer
+                  since:
+                    description: 'The Unix time from which they count: when a managed server got a node, or else when the
+                      load began.'
+                    type: number
+                  gpuHours:
+                    description: GPUs times hours. Absent where the number of GPUs is not known.
+                    type: number
+                  cost:
+                    description: The GPU hours, and all requests and tokens, at the target's price. Absent without a price.
+                    type: number
               regression:
                 description: The result's comparison with the baseline.
                 type: object

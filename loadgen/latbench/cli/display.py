@@ -24,10 +24,11 @@ from latbench.report.remarks import (
 )
 from latbench.result.base import clip
 from latbench.result.cost import Comparison
-from latbench.result.formatting import gated_outcome, number, objective_views, percentiles
+from latbench.result.formatting import gated_outcome, number, objective_views, percentiles, time_left
 from latbench.result.regression import Regression
 from latbench.result.run import Result, TargetResult, Verdict
 from latbench.result.stage import Figures
+from latbench.verdict.budget import describe_spend
 from latbench.verdict.diagnosis import explain
 from latbench.verdict.rules import deciding_stages
 
@@ -109,6 +110,10 @@ def describe_progress(target: str, progress: Progress) -> ProgressLine:
         text = f"{progress.percent:3d}% {text}"
     if progress.sent:
         text += f", {progress.sent:,} sent, {progress.failed:,} failed, {progress.in_flight:,} in flight"
+    if progress.capacity_estimate:
+        text += f"; capacity about {progress.capacity_estimate:g}/s so far"
+    if progress.seconds_left is not None:
+        text += f"; about {time_left(progress.seconds_left)}"
     return ProgressLine(text, state)
 
 
@@ -290,6 +295,8 @@ def show_result(result: Result) -> None:
         show_comparison(result.comparison)
     if result.regression:
         _show_regression(console, result.regression, result.verdict)
+    if result.spend:
+        _print_wrapped(console, describe_spend(result.spend, result.currency))
     show_verdict(result.verdict)
 
 

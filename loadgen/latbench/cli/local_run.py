@@ -22,6 +22,7 @@ from latbench.redaction import literal_secrets, without_secrets
 from latbench.report.records import append_records
 from latbench.result.run import Result, TargetResult
 from latbench.spec.benchmark import BenchmarkSpec
+from latbench.verdict.budget import allowance_for
 from latbench.verdict.build import build_result
 
 Runner = Callable[[RunConfig, Driver, Callable[[GroupRun], None] | None], TargetResult]
@@ -49,6 +50,8 @@ class LocalRun:
             raise BadInput(
                 "baseline names an object in a cluster; remove it, and use `latbench compare` on the results"
             )
+        if spec.rerun:
+            raise BadInput("rerun keeps the measurements of a run in a cluster; remove it")
         archive = spec.archive
         if archive and (archive.persistent_volume_claim or archive.secret_ref):
             raise BadInput("archive names an object in a cluster; here, use a url, with credentials in the environment")
@@ -85,6 +88,8 @@ class LocalRun:
                 for config in self._configs:
                     if not self.cancelled:
                         self._current = config.target_spec
+                        finished = {name: target.spend for name, target in self._targets.items()}
+                        self._allowance = allowance_for(self._spec, self._current, time.time(), finished, {})
                         runner(config, self, self._keep_records if self._keeps_records else None)
             result = self._result(self.cancelled)
             self._publish(result, started_at)
@@ -141,7 +146,7 @@ class LocalRun:
             self._display.print(f"Archive: written to {folder}")
 
     def observe(self) -> TargetState:
-        return TargetState(urls=[self._current.url or ""], cancel=self.cancelled)
+        return TargetState(urls=[self._current.url or ""], allowance=self._allowance, cancel=self.cancelled)
 
     def show(self, progress: Progress) -> None:
         self._display.update(describe_progress(self._current.name, progress))

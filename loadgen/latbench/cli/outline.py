@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from latbench.analysis.percentiles import Sample
 from latbench.cli.display import aligned_columns
 from latbench.datasets.rows import BYTES_PER_TOKEN, plain_text
+from latbench.estimate import estimate_lines
 from latbench.plan.commands import Calibration, Period, StageGroup, WorkerConfig
 from latbench.plan.input_data import prepare, read_file
 from latbench.plan.planner import Planner
@@ -18,7 +19,7 @@ from latbench.plan.requests import first_request
 from latbench.plan.sizing import workers_for
 from latbench.spec.benchmark import BenchmarkSpec
 from latbench.spec.load import Stage
-from latbench.spec.stages import first_stage_group
+from latbench.spec.stages import expand_stages, first_stage_group
 
 _MAX_SAMPLED_REQUESTS = 500
 
@@ -83,6 +84,7 @@ def outline(name: str, spec: BenchmarkSpec, folder: Path) -> Iterator[str]:
     location = spec.data_file.location(folder) if spec.data_file else None
     if spec.data_file and not location:
         yield "Its file is in the cluster, so the file and the plan are checked when it runs."
+        yield from estimate_lines(spec, expand_stages(spec.load))
         return
     file = read_file(spec, location)
     planner = Planner(spec, prepare(spec, file))
@@ -92,8 +94,9 @@ def outline(name: str, spec: BenchmarkSpec, folder: Path) -> Iterator[str]:
     if search := spec.load.search:
         planner.templates(None)  # Raises if the workload cannot be planned.
         yield f"A search by {search.by.lower()} chooses its own stages, and takes at most {search.time_limit}."
-        return
-    yield from _timetable(planner)
+    else:
+        yield from _timetable(planner)
+    yield from estimate_lines(spec, planner.stages())
 
 
 def _timetable(planner: Planner) -> Iterator[str]:

@@ -12,7 +12,7 @@ from latbench.spec.benchmark import GROUP, KIND, BenchmarkSpec
 from latbench.spec.pricing import PRICING_FIELDS, with_pricing
 
 _QUERY = {"fieldManager": "latbench", "fieldValidation": "Strict"}
-MUTABLE_FIELDS = ("cancel", "run", *PRICING_FIELDS)
+MUTABLE_FIELDS = ("cancel", "run", "rerun", *PRICING_FIELDS)
 """With each target's price. The rest of a benchmark's spec cannot change."""
 _OWN_METADATA = ("name", "generateName", "labels", "annotations")
 
@@ -84,6 +84,8 @@ def _change_to_existing(change: Change, manifest: Manifest, old: Object, again: 
         outcome = "is already under way"
     # The stored spec is sent, because the API server sees a default that is written out as a change.
     body = change.body | {"spec": repriced | {"run": run, "cancel": cancel}}
+    if run != last_run and (manifest.spec.rerun or "rerun" in old["spec"]):
+        body["spec"]["rerun"] = change.body["spec"].get("rerun")  # A new run measures what the manifest asks for.
     return change._replace(body=body, outcome=outcome)
 
 

@@ -9,6 +9,7 @@ from latbench.driver import Progress
 from latbench.kube.api import Object
 from latbench.result.base import Data, clip
 from latbench.result.run import Fault, Phase
+from latbench.result.spend import Spend
 
 TargetPhase = Literal["Queued", "Preparing", "Starting", "Running", "Collecting", "Done"]
 Message = Annotated[str, AfterValidator(clip)]
@@ -52,6 +53,8 @@ class TargetStatus(Data):
     """When the target is given up if it is still in this phase. Absent while it waits for another target."""
     progress: Progress | None = None
     """The stage and step that it is in, and its counts of requests so far."""
+    spend: Spend | None = None
+    """The GPU hours and money that it has used. While its server starts, only `since` is kept up to date."""
     error: Fault | None = None
     """Why it could not be measured to the end: a reason, a message and a server's last log lines."""
 
@@ -96,7 +99,7 @@ class BenchmarkStatus(Data):
     message: Message | None = None
     """What is happening, or why it ended as it did."""
     progress: str | None = None
-    """How much of the load has been sent, such as 40%, or how many probes a search has made."""
+    """How much of the load has been sent, such as 40%, or a search's probes and estimate; and the time left."""
     conditions: Conditions = []
     """Finished turns True on every ending, Valid says whether to trust the numbers, and Passed is the verdict."""
     started_at: datetime | None = None
@@ -113,6 +116,8 @@ class BenchmarkStatus(Data):
     """The result's verdict: passed, valid, reasons and notes."""
     comparison: dict[str, Any] | None = None
     """The result's ranking of the targets, and the cheapest that meets the objectives."""
+    spend: Spend | None = None
+    """The GPU hours and money that the run used."""
     regression: dict[str, Any] | None = None
     """The result's comparison with the baseline."""
     abridged: bool | None = None

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from latbench.latency import HEADLINE_METRICS, METRICS
-from latbench.reasons import ProblemKind, VerdictReason
+from latbench.reasons import FaultReason, ProblemKind, VerdictReason
 from latbench.report.remarks import P95_SPELLED_OUT, Remark, comparison_remarks, spelled_out, target_remarks
 from latbench.report.views import RunView, TargetView
 from latbench.result.formatting import (
@@ -118,6 +118,11 @@ def _error_headline(run: RunView) -> Headline:
         return Headline("This run could not be compared with its baseline.", regression.summary)
     if regression and reason == VerdictReason.COMPARISON_INCOMPLETE:
         return Headline("This run could be compared with its baseline only in part.", regression.summary)
+    comparison = run.result.comparison
+    if comparison and comparison.undecided and any(standing.rank for standing in comparison.ranking):
+        return Headline(*conclusion(run.spec, run.result.targets, comparison))
+    if reason == FaultReason.BUDGET_EXHAUSTED:
+        return Headline("The run was stopped by its budget, so there is no verdict.", "What was measured is below.")
     return Headline("The run ended with an error, so there is no verdict.", "What was measured is below.")
 
 

@@ -32,6 +32,14 @@ def cost_heading(heading: str, currency: str | None) -> str:
     return f"{heading}, {currency}" if currency else heading
 
 
+def time_left(seconds: int) -> str:
+    """Such as: 40s left, 12m left or 2h05m left."""
+    hours, minutes = divmod(round(seconds / 60), 60)
+    if hours:
+        return f"{hours}h{minutes:02}m left"
+    return f"{minutes}m left" if seconds >= 100 else f"{seconds}s left"
+
+
 def counted(count: int, noun: str) -> str:
     """Such as: 1 stage, or 3 stages."""
     return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"

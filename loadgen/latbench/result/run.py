@@ -11,6 +11,7 @@ from latbench.result.capacity import Capacity
 from latbench.result.cost import Comparison
 from latbench.result.regression import Regression
 from latbench.result.server import Role, ServerFigures
+from latbench.result.spend import Spend
 from latbench.result.stage import Problem, StageResult
 
 Phase = Literal["Passed", "Failed", "Error", "Cancelled"]
@@ -160,6 +161,9 @@ class TargetResult(Data):
     ended: float | None = None
     """Unix time just after the last reply."""
     totals: Totals | None = None
+    spend: Spend | None = None
+    kept_from: Text | None = None
+    """The earlier run that measured it, where `rerun` kept its measurements."""
     server: ServerFigures | None = None
     """The server's own metrics over the whole run."""
     capacity: Capacity | None = None
@@ -205,6 +209,8 @@ class Result(Data):
     verdict: Verdict
     comparison: Comparison | None = None
     targets: list[TargetResult]
+    spend: Spend | None = None
+    """What this run used, over the targets that it measured."""
     regression: Regression | None = None
     """The comparison with a baseline, where there is one."""
     spec: dict[str, Any]

@@ -11,10 +11,12 @@ from latbench import __version__
 from latbench.analysis.group_run import GroupRun
 from latbench.driver import Driver, Measurements, RunConfig
 from latbench.errors import BadInput, CannotMeasure
+from latbench.estimate import expected_search_s, expected_stages_s
 from latbench.plan.commands import UpdateTarget, WorkerConfig
 from latbench.protocol.config import ClientConfig
 from latbench.reasons import FaultReason
 from latbench.result.run import MEASUREMENT_METHOD, Fault, Setup, TargetResult
+from latbench.runner.meter import update_meter
 from latbench.runner.preparation import check_workers, prepare_run
 from latbench.runner.saver import Saver
 from latbench.runner.search import SearchRunner
@@ -23,6 +25,8 @@ from latbench.runner.target_monitor import TargetMonitor
 from latbench.runner.worker_pool import WorkerPool
 from latbench.server_metrics.analysis import with_server_figures
 from latbench.spec.stages import first_stage_group
+
+_METER_S = 0.5
 
 
 def _internal_fault(error: BaseException) -> Fault:
@@ -56,22 +60,50 @@ class Coordinator:
         )
         self._result = TargetResult(name=run_config.target, setup=setup)
         self._saver = Saver(driver, self._result)
+        self._runner: StageRunner | None = None
+        self._began_at = 0.0
+        """The Unix time at which the search or the latest stage group began."""
+        self._stages_s: float | None = None
+        """How long that stage group and the later ones should take."""
 
     def run(self) -> TargetResult:
         """Never raises for a fault in measuring: that is part of the result."""
         following = gevent.spawn(self._monitor.follow_driver)
         scraping = gevent.spawn(self._monitor.follow_server)
         measuring = gevent.spawn(self._measure_or_record_fault)
-        gevent.wait([following, measuring], count=1)
-        if following.exception:  # the stages so far must not pass for the whole run
-            self._result.error = _internal_fault(following.exception)
+        metering = gevent.spawn(self._await_end_of_budget)
+        gevent.wait([following, measuring, metering], count=1)
+        if error := following.exception or metering.exception:  # the stages so far must not pass for the whole run
+            self._result.error = _internal_fault(error)
         cancelled = not measuring.ready()
-        gevent.killall([following, measuring, scraping])
+        if cancelled and metering.successful():
+            self._result.error = metering.value
+        gevent.killall([following, measuring, scraping, metering])
+        self._update_meter()
+        self._add_estimate()
         self._worker_pool.shutdown()
         self._saver.join()
         result = with_server_figures(self._result, self._monitor.scraper.series, "Scrape")
         self._driver.save(Measurements(target=result, finished=True, cancelled=cancelled))
         return result
+
+    def _update_meter(self) -> Fault | None:
+        expected_s, capacity = self._stages_s, self._result.capacity
+        if (search := self._spec.load.search) and capacity:
+            expected_s = expected_search_s(self._spec, search, gave_up_model=bool(capacity.why_no_model))
+        unsettled = self._runner.unsettled if self._runner else None
+        return update_meter(self._monitor, self._result, unsettled, self._began_at + (expected_s or 0))
+
+    def _await_end_of_budget(self) -> Fault:
+        while not (fault := self._update_meter()):
+            gevent.sleep(_METER_S)
+        return fault
+
+    def _add_estimate(self) -> None:
+        """A search that did not finish says where it was heading."""
+        capacity, estimate = self._result.capacity, self._monitor.progress.capacity_estimate
+        if capacity and self._result.interrupted and estimate:
+            capacity.message += f"; its probes pointed to about {estimate:g} requests/s, which is not confirmed"
 
     def _measure_or_record_fault(self) -> None:
         try:
@@ -121,9 +153,11 @@ class Coordinator:
         stages = planner.stages()
         monitor.progress.stages = len(stages) or None
         runner = StageRunner(planner, worker_pool, monitor, self._result, self._saver, self._on_group_run)
+        self._runner, self._began_at = runner, time.time()
         if search := self._spec.load.search:
             SearchRunner(search, self._run_config, runner, monitor, self._result).run(self._saver)
         while remaining := stages[len(self._result.stages) :]:
+            self._began_at, self._stages_s = time.time(), expected_stages_s(self._spec, remaining)
             runner.measure(first_stage_group(remaining), self._spec.load.warmup.seconds)
         self._result.ended = time.time()
         monitor.scrape()

@@ -66,6 +66,8 @@ class StageRunner:
         self._spec = planner.spec
         self.others = OtherRequests(0)
         """Other clients' requests during the latest attempt."""
+        self.unsettled: GroupRun | None = None
+        """The load under way, which is not in the totals yet."""
         self._discarded: dict[str, list[DiscardedAttempt]] = defaultdict(list)
         self._drain_problem: Problem | None = None
 
@@ -123,6 +125,7 @@ class StageRunner:
         block_size = (self._result.setup.cache_config or {}).get("block_size", "")
         group_run.cache_block_tokens = max(1, int(block_size)) if block_size.isdecimal() else 1
         group_run.replicas = self._monitor.replicas
+        self.unsettled = group_run
         return group_run
 
     def _run(self, attempt: _Attempt, early_stop: EarlyStop | None) -> None:
@@ -191,6 +194,7 @@ class StageRunner:
         self._add_to_totals(attempt.group_run)
 
     def _add_to_totals(self, group_run: GroupRun) -> None:
+        self.unsettled = None
         self._result.totals = totals = self._result.totals or Totals()
         records = group_run.record_store.records
         periods = records["period"]

@@ -6,11 +6,13 @@ from pydantic import Field, model_validator
 
 from latbench.latency import LATENCIES
 from latbench.spec.archive import Archive
-from latbench.spec.base import FreeForm, Model, unique_names
+from latbench.spec.base import FreeForm, Model, Rule, unique_names
+from latbench.spec.budget import Budget
 from latbench.spec.gate import Baseline, Gate
 from latbench.spec.load import Load
 from latbench.spec.objective import Objectives
 from latbench.spec.pricing import with_pricing
+from latbench.spec.rerun import Rerun
 from latbench.spec.size import json_bytes
 from latbench.spec.stages import expand_stages, limit_violations
 from latbench.spec.target import Target
@@ -39,7 +41,19 @@ class BenchmarkSpec(Model):
     Only cancel, run, demand, currency and each target's price can change later.
     """
 
-    rules = (unique_names("targets"),)
+    rules = (
+        unique_names("targets"),
+        Rule(
+            "budget.cost needs a price on every target; add the missing ones, or use budget.gpuHours",
+            "!has(self.budget) || !has(self.budget.cost) || self.targets.all(t, has(t.price))",
+            lambda spec: not (spec.budget and spec.budget.cost) or all(target.price for target in spec.targets),
+        ),
+        Rule(
+            "rerun.targets must be names of this benchmark's targets",
+            "!has(self.rerun) || self.rerun.targets.all(name, self.targets.exists(t, t.name == name))",
+            lambda spec: not spec.rerun or set(spec.rerun.targets) <= {target.name for target in spec.targets},
+        ),
+    )
     targets: Annotated[list[Target], Field(min_length=1, max_length=MAX_TARGETS)]
     """The servers to measure. All get the same request lengths and arrival times."""
     workload: Workload = Field(default_factory=Workload)
@@ -62,6 +76,8 @@ class BenchmarkSpec(Model):
     """The traffic that you expect. Targets with a price are sized and ranked for it."""
     currency: Annotated[str, Field(max_length=3, pattern="^[A-Z]{3}$")] | None = None
     """The currency of all prices, as a code such as USD or EUR. It labels costs, and nothing is converted."""
+    budget: Budget | None = None
+    """The most GPU time or money that one run may use. Default: no limit."""
     archive: Archive | None = None
     """A volume or an object store that also gets the result, the report and, on request, the records."""
     pod_template: FreeForm | None = None
@@ -72,6 +88,8 @@ class BenchmarkSpec(Model):
     """Set to true to stop the run. Its finished stages are kept."""
     run: Annotated[int, Field(ge=1, le=1_000_000)] = 1
     """The number of the run. Raise it to run the benchmark again."""
+    rerun: Rerun | None = None
+    """The only targets that the next run measures. It keeps the others' measurements."""
 
     @property
     def data_file(self) -> File | None:

@@ -33,6 +33,11 @@ class ScheduleSpec(Model):
             lambda spec: len(spec.schedule.split()) == 5,
         ),
         Rule(
+            "remove rerun from template: each run of a schedule measures every target",
+            "!has(self.template.rerun)",
+            lambda spec: not spec.template.rerun,
+        ),
+        Rule(
             "remove baseline, cancel and ttlSecondsAfterFinished from template: the schedule gates and prunes its runs",
             "!has(self.template.baseline) && !has(self.template.ttlSecondsAfterFinished)"
             " && !(has(self.template.cancel) && self.template.cancel)",

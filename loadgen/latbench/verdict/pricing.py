@@ -6,6 +6,7 @@ from latbench.result.stage import Problem
 from latbench.spec.benchmark import BenchmarkSpec
 from latbench.spec.pricing import with_pricing
 from latbench.spec.target import Price
+from latbench.verdict.budget import priced_spend, total_spend
 from latbench.verdict.cost import cost_in
 from latbench.verdict.ranking import compare_targets
 
@@ -15,7 +16,7 @@ def _priced_target(spec: BenchmarkSpec, target: TargetResult, price: Price | Non
     if target.gpu_count_unknown and price and price.per_gpu_hour and not price.gpus:
         message = "its pods do not show how many GPUs it uses, so its cost is not known; set price.gpus"
         problems.append(Problem.of(ProblemKind.GPU_COUNT_UNKNOWN, message))
-    target = target.model_copy(update={"problems": problems})
+    target = target.model_copy(update={"problems": problems, "spend": priced_spend(target, price)})
     costs = [None if target.is_burst(stage) else cost_in(spec, target, stage, price) for stage in target.stages]
     target.stages = [stage.model_copy(update={"cost": cost}) for stage, cost in zip(target.stages, costs, strict=True)]
     return target
@@ -27,6 +28,7 @@ def reprice(result: Result, spec: BenchmarkSpec) -> Result:
     targets = [_priced_target(spec, target, prices.get(target.name)) for target in result.targets]
     changes = {
         "targets": targets,
+        "spend": total_spend(target.spend for target in targets if not target.kept_from),
         "comparison": compare_targets(spec, targets, cancelled=result.verdict.phase == "Cancelled"),
         "spec": with_pricing(result.spec, spec.model_dump(mode="json", exclude_none=True)),
     }

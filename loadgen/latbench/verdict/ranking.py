@@ -26,7 +26,7 @@ def _basis(priced: bool, demand: Demand) -> Basis:
 def compare_targets(spec: BenchmarkSpec, targets: list[TargetResult], cancelled: bool = False) -> Comparison | None:
     """None where there is nothing to rank by: no price, and no search over several targets."""
     prices = {target.name: target.price for target in spec.targets}
-    if not any(prices.values()) and sum(target.capacity is not None for target in targets) < 2:
+    if not any(prices.values()) and (len(spec.targets) < 2 or not any(target.capacity for target in targets)):
         return None
     found = {target.name: candidate_for(spec, target, prices.get(target.name)) for target in targets}
     return rank_candidates(spec, targets, found, cancelled)

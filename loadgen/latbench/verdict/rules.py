@@ -162,6 +162,8 @@ def _notes(spec: BenchmarkSpec, targets: list[TargetResult]) -> Iterator[str]:
     if tolerance.absolute.ms > default.absolute.ms or tolerance.relative > default.relative:
         yield f"load.timingTolerance lets each latency be off by {tolerance.absolute} or {tolerance.relative * 100:g}%"
     for target in targets:
+        if target.kept_from:
+            yield f"{target.name} was not measured in this run; its figures are from {target.kept_from}"
         if target.stages and not any(stage.judged for stage in target.stages):
             yield f"{target.name}: every stage has judge: false, so nothing was judged"
         for stage in deciding_stages(target):

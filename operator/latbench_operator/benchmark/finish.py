@@ -12,6 +12,7 @@ from latbench.verdict.build import build_result
 from latbench_operator.benchmark.archive import start_archiving
 from latbench_operator.benchmark.baseline import apply_gate
 from latbench_operator.benchmark.measurements import read_measurements
+from latbench_operator.benchmark.rerun import rerun_advice
 from latbench_operator.benchmark.status import failed_status, finished_status, unfinished_status, with_figures
 from latbench_operator.names import ChildNames, digest, name_of
 from latbench_operator.waits import Failure, Reason
@@ -39,7 +40,8 @@ def _target_result(api: Api, benchmark: Object, status: TargetStatus, cancelled:
     config_map = api.get("ConfigMap", child_names.namespace, child_names.name("measurements")) or {}
     saved = read_measurements(config_map, status.name) or Measurements(target=TargetResult(name=status.name))
     error = _target_error(saved, config_map.get("immutable", False), status, cancelled)
-    return saved.target.model_copy(update={"name": status.name, "error": error})
+    spend = status.spend or saved.target.spend  # The operator's count goes on until a managed server is removed.
+    return saved.target.model_copy(update={"name": status.name, "error": error, "spend": spend})
 
 
 def store_result(api: Api, benchmark: Object, result: Result) -> list[str]:
@@ -83,6 +85,7 @@ def finish(
         result = apply_gate(api, benchmark, result)
         if status.cancelled_because:
             result.verdict.reasons.insert(0, status.cancelled_because)
+        result.verdict.notes += rerun_advice(benchmark, result)
         status.result_config_maps = store_result(api, benchmark, result)
     except ApiError as error:
         if error.is_outage:

@@ -16,12 +16,12 @@ from latbench_operator.benchmark.baseline import check_baseline
 from latbench_operator.benchmark.children import clean_up
 from latbench_operator.benchmark.finish import finish
 from latbench_operator.benchmark.pricing import with_current_prices
+from latbench_operator.benchmark.rerun import first_statuses
 from latbench_operator.benchmark.status import failed_status, unfinished_status
 from latbench_operator.events import emit_event
 from latbench_operator.names import BENCHMARK, RELEASE, RUN, SERIES, ChildNames, annotation, created_at, label, name_of
 from latbench_operator.observation import Observation
 from latbench_operator.settings import Settings
-from latbench_operator.state_machine import first_status
 from latbench_operator.waits import EventReason, Failure, Reason
 
 _REPRICE_RETRY_S = 30
@@ -77,7 +77,7 @@ def _next_status(
         if not status.run:
             admit(spec, settings.limits)
             check_baseline(api, benchmark)
-            new_run.targets = [first_status(target.name, now) for target in spec.targets]
+            new_run.targets = first_statuses(api, benchmark, spec, now)
             return unfinished_status(benchmark, new_run, now), 0
     except BadInput as error:
         return failed_status(benchmark, new_run, Failure(Reason.INVALID_SPEC, str(error)), now), 0

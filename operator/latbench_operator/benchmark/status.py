@@ -10,7 +10,7 @@ from latbench.kube.storage import pruned
 from latbench.latency import HEADLINE_METRICS
 from latbench.reasons import VerdictReason
 from latbench.result.base import MAX_TEXT, clip
-from latbench.result.formatting import number, percentiles
+from latbench.result.formatting import number, percentiles, time_left
 from latbench.result.run import Result, TargetResult, Verdict
 from latbench.result.stage import Latency
 from latbench.spec.size import json_bytes
@@ -107,6 +107,7 @@ def _with_result(status: BenchmarkStatus, result: Result, detail: _Detail) -> Be
     changes = {
         "targets": [final_status(_target_figures(target, detail)) for target in result.targets],
         "summary": _summary(result),
+        "spend": result.spend,
         "abridged": None if detail.all_figures else True,
         "comparison": _cut(stored.get("comparison"), detail.max_comparison_items, drop=_BULKY_KEYS),
         "regression": _cut(stored.get("regression"), detail.max_comparison_items, drop=_BULKY_KEYS),
@@ -158,8 +159,22 @@ def _activity(target: TargetStatus) -> str:
         return target.message
     if target.phase != "Running" or not target.progress:
         return target.phase
-    step, stage = target.progress.step, target.progress.stage
-    return f"{step} {stage}" if stage else step
+    progress = target.progress
+    parts = [f"{progress.step} {progress.stage}" if progress.stage else progress.step]
+    if progress.capacity_estimate:
+        parts.append(f"capacity about {progress.capacity_estimate:g}/s so far")
+    if progress.seconds_left is not None:
+        parts.append(f"about {time_left(progress.seconds_left)}")
+    return ", ".join(parts)
+
+
+def _outlook(status: BenchmarkStatus) -> Iterator[str]:
+    """The running searches' estimates, and the time left. A + says that some target's time is not in it."""
+    unfinished = [target for target in status.targets if target.phase not in ("Collecting", "Done")]
+    reports = [target.progress for target in unfinished if target.progress]
+    yield from (f"~{report.capacity_estimate:g}/s" for report in reports if report.capacity_estimate)
+    if times_s := [report.seconds_left for report in reports if report.seconds_left is not None]:
+        yield time_left(max(times_s)).replace(" ", " " if len(times_s) == len(unfinished) else "+ ")
 
 
 def _progress(benchmark: Object, status: BenchmarkStatus) -> str:
@@ -191,7 +206,7 @@ def unfinished_status(
         "observed_generation": benchmark["metadata"]["generation"],
         "phase": phase,
         "message": clip(message),
-        "progress": _progress(benchmark, status),
+        "progress": ", ".join([_progress(benchmark, status), *_outlook(status)]),
         "conditions": conditions(benchmark, states, phase, message, now),
     }
     return _within_size_limit(status.model_copy(update=changes))

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import yaml
 
+from latbench.estimate import chart_constants
 from latbench.report.formats import render_schema
 from latbench_operator.generate.compare_values import number_fields, values_schema
 from latbench_operator.generate.crds import definitions
@@ -19,6 +20,7 @@ def generated() -> dict[str, str]:
         "docs/reference/reasons.md": reasons_page(),
         "docs/result.schema.json": render_schema(),
         "charts/latbench-compare/values.schema.json": values_schema(),
+        "charts/latbench-compare/estimate.json": json.dumps(chart_constants()) + "\n",
         "charts/latbench-compare/number-fields.txt": number_fields(),
     }
     for crd in definitions():

@@ -74,8 +74,8 @@ def _is_unchanged(field: str, schema: Object) -> str:
 def _immutability_rule(field: str, schema: Object) -> Object:
     return {
         "rule": _is_unchanged(field, schema),
-        "message": "only cancel, run, prices, demand and currency can change; apply the new spec under a new name,"
-        " or delete this one first",
+        "message": "only cancel, run, rerun, prices, demand and currency can change; apply the new spec under a new"
+        " name, or delete this one first",
         "fieldPath": f".{field}",
     }
 

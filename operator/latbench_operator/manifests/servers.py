@@ -10,6 +10,7 @@ from latbench.spec.benchmark import BenchmarkSpec
 from latbench.spec.managed import ManagedServer
 from latbench_operator.manifests.clones import cloned_template, finished_clone
 from latbench_operator.manifests.groups import as_group_member
+from latbench_operator.manifests.idle_stop import with_idle_stop
 from latbench_operator.manifests.overlay import make_pod, overlay
 from latbench_operator.manifests.server_node import check_image, gpu_tolerations, node_needs
 from latbench_operator.names import ChildNames
@@ -162,7 +163,7 @@ def server_pods(
     is_ipv6: bool = False,
 ) -> list[Object]:
     """The pods of all replicas. Raises BadInput where the server would not run as the spec asks."""
-    # Frees the GPUs even if the operator is gone. It may wait through every other target's run before its own.
+    # For an image in which the idle stop cannot run. It may wait through every other target's run before its own.
     deadline_s = 2 * server.startup_timeout.seconds + len(spec.targets) * sizing.longest_s(spec)
 
     def pod_of(replica: int, member: int) -> Object:
@@ -175,4 +176,5 @@ def server_pods(
         return as_group_member(pod, original.templates, replica, member) if is_group else pod
 
     size = len(original.templates) if original else 1
-    return [pod_of(replica, member) for replica in range(server.replicas) for member in range(size)]
+    pods = [pod_of(replica, member) for replica in range(server.replicas) for member in range(size)]
+    return [with_idle_stop(pod, child_names) for pod in pods]

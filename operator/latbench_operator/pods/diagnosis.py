@@ -5,7 +5,15 @@ from latbench.kube.api import Object
 from latbench.result.base import clip
 from latbench_operator.names import COMPONENT, label, name_of
 from latbench_operator.pods.start_failure import REASONS, errors_in, known_cause
-from latbench_operator.pods.state import condition, eviction_cause, is_placed, main_container, main_status, termination
+from latbench_operator.pods.state import (
+    IDLE_STOP_MESSAGE,
+    condition,
+    eviction_cause,
+    is_placed,
+    main_container,
+    main_status,
+    termination,
+)
 from latbench_operator.pods.variables import masked_output
 from latbench_operator.waits import POD_REASONS, Failure, Reason, Wait
 
@@ -75,6 +83,9 @@ def pod_failure(pod: Object) -> Failure | None:
         return Failure(reasons.lost, f"{subject} was deleted")
     if status.get("reason"):
         return Failure(reasons.lost, f"{subject} was stopped by its node: {status['reason']}: {status.get('message')}")
+    if IDLE_STOP_MESSAGE in termination(pod).get("message", ""):
+        message = f"{subject} stopped itself to free its GPUs, as the operator was away and no load ran; run it again"
+        return Failure(Reason.SERVER_LEFT_IDLE, message)
     if terminated := termination(pod) or _failed_init_container(pod):
         return _exit_failure(pod, terminated)
     if status["phase"] == "Failed":

@@ -9,6 +9,8 @@ from latbench.spec.managed import Workload
 from latbench_operator.names import label, parse_time
 
 DEFAULT_PORT = 8000
+IDLE_STOP_MESSAGE = "latbench: no sign of the operator or of any load"
+"""What a managed server's liveness probe leaves as the termination message."""
 LATBENCH_CONTAINER = "latbench"
 """The name of the main container in the coordinator, the workers and the archiver."""
 

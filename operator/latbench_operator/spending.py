@@ -1,0 +1,44 @@
+"""What a target has used of the budget, and what it may use. The status holds the start, so a restart loses nothing."""
+
+from latbench.driver import Allowance
+from latbench.result.spend import Spend
+from latbench.verdict.budget import allowance_for, spend_until
+from latbench_operator.names import parse_time
+from latbench_operator.observation import Observation
+from latbench_operator.pods.state import gpu_limits, is_live, is_placed, main_container, termination, true_since
+
+
+def _since(observation: Observation) -> float | None:
+    if spend := observation.status.spend:
+        return spend.since
+    now = observation.now
+    if observation.target.managed:
+        placed = filter(is_placed, observation.own_pods("server"))
+        return min(((true_since(pod, "PodScheduled") or now).timestamp() for pod in placed), default=None)
+    return now.timestamp() if observation.status.phase == "Running" else None
+
+
+def _until(observation: Observation) -> float:
+    """Earlier than now if the servers or the load ended while the operator was away."""
+    now, channel = observation.now, observation.channel
+    if not observation.target.managed:
+        return channel.progress.at if channel.finished and channel.progress and channel.progress.at else now.timestamp()
+    pods = observation.own_pods("server")
+    ends = [now if is_live(pod) else parse_time(termination(pod).get("finishedAt")) or now for pod in pods]
+    return max(ends, default=now).timestamp()
+
+
+def allowance(observation: Observation) -> Allowance:
+    target, statuses = observation.target, observation.statuses
+    seen = {status.name: status.spend.gpus or 0 for status in statuses if status.spend}
+    pods = observation.own_pods("server") or filter(is_live, observation.target_pods)
+    resource = target.managed.gpu_resource if target.managed else None
+    gpus = sum(sum(gpu_limits(main_container(pod), resource).values()) for pod in pods)
+    seen[target.name] = max(gpus, seen.get(target.name, 0))
+    finished = {each.name: each.spend for each in statuses if each.phase == "Done" and each.name != target.name}
+    return allowance_for(observation.spec, target, _since(observation), finished, seen)
+
+
+def spend(observation: Observation) -> Spend:
+    progress = observation.channel.progress or observation.status.progress
+    return spend_until(_until(observation), allowance(observation), (progress and progress.request_cost) or 0)

@@ -1,0 +1,19 @@
+import pytest
+
+from support.runs import run
+from support.simulator import simulator
+
+STAGES = [{"name": "short", "concurrency": 1, "requests": 3}, {"name": "long", "concurrency": 4, "duration": "5m"}]
+WORKLOAD = {"promptTokens": 20, "outputTokens": 4}
+
+
+def test_a_run_stops_at_the_cost_of_its_requests_keeps_its_stages_and_does_not_pass(tmp_path):
+    with simulator() as url:
+        price = {"perRequest": 0.01, "perGpuHour": 0.36, "gpus": 2}
+        done = run(tmp_path, url, stages=STAGES, workload=WORKLOAD, target={"price": price}, budget={"cost": 1})
+    verdict, spend = done.result["verdict"], done.result["spend"]
+    assert (done.code, verdict["phase"], verdict["reason"]) == (3, "Error", "BudgetExhausted")
+    assert [stage["name"] for stage in done.target["stages"]] == ["short"]
+    requests = sum(part["requests"] for part in done.target["totals"].values())
+    assert spend["cost"] == pytest.approx(0.01 * requests + 0.36 * spend["gpuHours"]) and spend["cost"] >= 1
+    assert "GPU hours and cost" in done.output

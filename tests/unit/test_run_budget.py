@@ -1,0 +1,84 @@
+import os
+import random
+import subprocess
+import time
+
+import pytest
+
+from latbench.estimate import estimate_lines
+from latbench.manifest.reader import parse_spec
+from latbench.result.spend import Spend
+from latbench.verdict.budget import allowance_for, spend_until, time_left_s, why_exhausted
+from latbench_operator.manifests.idle_stop import MAX_SILENCE_S, probe_script
+from latbench_operator.pods.state import IDLE_STOP_MESSAGE
+
+HOSTED = {"name": "api", "url": "https://llm.example.com", "price": {"perRequest": 0.01}}
+
+
+def pool(name, gpus=1, price=2.0):
+    return {"name": name, "vllm": {"model": "m", "gpus": gpus}, "price": {"perGpuHour": price}}
+
+
+def seconds_of(spec, index, finished=None):
+    allowance = allowance_for(spec, spec.targets[index], 1, finished or {}, {})
+    return time_left_s(allowance, spend_until(1, allowance))
+
+
+@pytest.mark.parametrize("budget", [{"gpuHours": 5}, {"cost": 42}])
+def test_a_budget_gives_each_pool_the_same_time(budget):
+    spec = parse_spec({"targets": [pool("small"), pool("large", gpus=4, price=10)], "budget": budget})
+    assert [seconds_of(spec, 0), seconds_of(spec, 1)] == pytest.approx([3600, 3600])
+
+
+def test_what_a_finished_pool_left_goes_to_the_others():
+    spec = parse_spec({"targets": [pool("a"), pool("b")], "budget": {"gpuHours": 2}})
+    assert seconds_of(spec, 1, {"a": Spend(gpu_hours=0.5)}) == pytest.approx(1.5 * 3600)
+
+
+def test_pools_that_use_all_they_may_never_pass_the_budget_together():
+    rng = random.Random(1)
+    for _ in range(50):
+        pools = [pool(f"p{n}", rng.choice([1, 2, 8]), rng.uniform(0, 9)) for n in range(rng.randint(1, 6))]
+        spec = parse_spec({"targets": pools, "budget": {"gpuHours": 7, "cost": 20}})
+        finished = {}
+        for target in spec.targets:
+            allowance = allowance_for(spec, target, 1, finished, {})
+            left_s = time_left_s(allowance, spend_until(1, allowance))
+            assert why_exhausted(allowance, spend_until(2 + left_s, allowance))
+            finished[target.name] = spend_until(1 + left_s * rng.choice([0.3, 1]), allowance)
+        assert sum(spend.gpu_hours for spend in finished.values()) <= 7.0001
+        assert sum(spend.cost for spend in finished.values()) <= 20.0001
+
+
+def test_a_hosted_api_stops_at_the_cost_of_its_requests_and_uses_no_gpu_hours():
+    spec = parse_spec({"targets": [pool("a"), HOSTED], "budget": {"gpuHours": 1, "cost": 10}})
+    allowance = allowance_for(spec, spec.targets[1], 1, {}, {})
+    assert not why_exhausted(allowance, spend_until(1e6, allowance, for_requests=4.9))
+    assert "budget.cost, which was 5" in why_exhausted(allowance, spend_until(2, allowance, for_requests=5))
+
+
+def test_the_estimate_of_a_search_counts_the_start_and_every_gpu():
+    spec = parse_spec({"targets": [pool("a", gpus=2, price=3)], "load": {"search": {}}, "currency": "USD"})
+    assert list(estimate_lines(spec, [])) == [
+        "GPU hours: about 0.57, and up to 18.00 at the time limits.",
+        "Cost of the GPUs: about 1.70 USD, and up to 54.00 USD at the time limits.",
+    ]
+
+
+def test_a_servers_probe_fails_only_after_a_long_silence_and_says_so(tmp_path):
+    log = tmp_path / "termination-log"
+    log.touch()
+
+    def probe():
+        return subprocess.run(["sh", "-c", probe_script(tmp_path, log)], capture_output=True).returncode
+
+    def changed(seconds_ago):
+        os.utime(tmp_path / "..2027", (time.time() - seconds_ago,) * 2)
+
+    assert probe() == 0, "an unknown age passes"
+    (tmp_path / "..2027").mkdir()
+    (tmp_path / "..data").symlink_to("..2027")
+    changed(MAX_SILENCE_S + 5)
+    assert (probe(), log.read_text().strip()) == (1, IDLE_STOP_MESSAGE)
+    changed(MAX_SILENCE_S - 60)
+    assert (probe(), log.read_text()) == (0, "")
