@@ -218,3 +218,12 @@ def test_no_damage_to_a_body_makes_the_scraper_or_the_analysis_fail():
     with exporter(damaged) as url:
         for _ in range(20):
             assert (around(Scraper(), {"pod": url}).requests or 0) >= 0
+
+
+def test_recorded_sglang_scrapes_give_the_counts_that_were_sent():
+    folder = CAPTURES / "sglang-1.0.1-cpu-model"
+    scraper, found = between(*(body(folder / f"metrics_{name}.response") for name in ("0_fresh", "1_after_4_ok")))
+    assert (found.requests, found.prompt_tokens, found.output_tokens, scraper.busy()) == (4, 80, 16, 0)
+    assert found.decode_ms == pytest.approx(3 * found.itl_ms)
+    assert found.e2e_ms == pytest.approx(found.ttft_ms + found.decode_ms, rel=0.001)
+    assert 0 < found.queue_ms + found.prefill_ms < found.ttft_ms

@@ -1,15 +1,16 @@
 #!/bin/bash
-# Installs and runs vLLM (scripted forward pass) and llama.cpp (real weights) on a CPU. See README.md.
+# Installs and runs vLLM (scripted forward pass), SGLang and llama.cpp (real weights) on a CPU. See README.md.
 set -euo pipefail
 
 die() { echo "servers.sh: $*" >&2; exit 2; }
 usage() {
-  die "usage: servers.sh vllm PORT [flags] | llama PORT [flags] | install [vllm|llama] | path vllm|vllm-rs|model|uv"
+  die "usage: servers.sh vllm|sglang|llama PORT [flags] | install [vllm|sglang|llama] | path vllm|vllm-rs|sglang|model|uv"
 }
 
 case "${1:-} ${2:-}" in
   "install " | "install vllm" | "install llama" | "path vllm" | "path vllm-rs" | "path model" | "path uv") ;;
-  *) [[ "${1:-} ${2:-}" =~ ^(vllm|llama)\ [0-9]+$ ]] || usage ;;
+  "install sglang" | "path sglang") ;;
+  *) [[ "${1:-} ${2:-}" =~ ^(vllm|sglang|llama)\ [0-9]+$ ]] || usage ;;
 esac
 here=$(dirname "$(realpath "${BASH_SOURCE[0]}")")
 dir=$(realpath -m "${SERVERS_DIR:-$here/../../.cache/servers}")
@@ -48,6 +49,14 @@ install_vllm() {
   uv pip install -q -p "$dir/vllm" "$dir/vllm/plugin"
 }
 
+install_sglang() {
+  local links=() link
+  for link in ${PIP_FIND_LINKS:-}; do links+=(--find-links "$link"); done
+  uv venv -q -p "$dir/tools/bin/python" "$dir/sglang"
+  uv pip install -q -p "$dir/sglang" ${links[@]+"${links[@]}"} -r "$here/sglang-requirements.txt"
+  uv pip install -q -p "$dir/sglang" --no-deps sglang==1.0.1 xgrammar==0.2.9
+}
+
 install_llama() {
   local mamba=${MAMBA_EXE:-micromamba}
   command -v "$mamba" >/dev/null || die "installing llama.cpp needs micromamba: put it on PATH or set MAMBA_EXE"
@@ -73,18 +82,19 @@ need() {
 }
 need_model() { need tools; need model; }
 need_vllm() { need_model; need vllm "$here/vllm-requirements.txt" "$here/pyproject.toml" "$here"/scripted_gpu/*.py; }
+need_sglang() { need_model; need sglang "$here/sglang-requirements.txt"; }
 need_llama() { need_model; need llama "$here/to_gguf.py"; }
 
 case $1 in
   install)
-    [[ ${2:-} == llama ]] || need_vllm
-    [[ ${2:-} == vllm ]] || need_llama
+    for kind in ${2:-vllm llama}; do "need_$kind"; done
     ;;
   path)
     case $2 in
       model) need_model; echo "$dir/model" ;;
       uv) need tools; echo "$dir/tools/bin/uv" ;;
       vllm) need_vllm; echo "$dir/vllm/bin/vllm" ;;
+      sglang) need_sglang; echo "$dir/sglang/bin/python" ;;
       vllm-rs) need_vllm; realpath -e "$dir"/vllm/lib/python*/site-packages/vllm/vllm-rs ;;
     esac
     ;;
@@ -93,6 +103,15 @@ case $1 in
     export HF_HUB_OFFLINE=1 VLLM_HOST_IP=127.0.0.1 GLOO_SOCKET_IFNAME=lo OMP_NUM_THREADS=${OMP_NUM_THREADS:-1}
     exec "$dir/vllm/bin/vllm" serve "$dir/model" --served-model-name smol \
       --host 127.0.0.1 --port "$2" --max-model-len 2048 --enforce-eager "${@:3}"
+    ;;
+  sglang)
+    need_sglang
+    export HOME=$dir/cache/sglang HF_HUB_OFFLINE=1 SGLANG_HOST_IP=127.0.0.1 GLOO_SOCKET_IFNAME=lo TORCHDYNAMO_DISABLE=1
+    export OMP_NUM_THREADS=${OMP_NUM_THREADS:-1}
+    exec "$dir/sglang/bin/python" "$here/sglang_on_cpu.py" serve "$dir/model" --served-model-name smol \
+      --host 127.0.0.1 --port "$2" --enable-metrics --context-length 2048 --max-total-tokens 8192 --device cpu \
+      --dtype float32 --attention-backend torch_native --sampling-backend pytorch --grammar-backend none \
+      --disable-overlap-schedule "${@:3}"
     ;;
   llama)
     need_llama

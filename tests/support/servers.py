@@ -1,4 +1,4 @@
-"""Real vLLM and llama.cpp on the CPU, installed on first use by tests/servers/servers.sh."""
+"""Real vLLM, SGLang and llama.cpp on the CPU, installed on first use by tests/servers/servers.sh."""
 
 import os
 import signal
@@ -17,13 +17,13 @@ START_DEADLINE_S = 240
 
 @cache
 def server_path(name):
-    """Where vllm, vllm-rs, model or uv is installed."""
+    """Where vllm, vllm-rs, SGLang's Python, model or uv is installed."""
     return subprocess.run([SCRIPT, "path", name], check=True, stdout=subprocess.PIPE, text=True).stdout.strip()
 
 
 @contextmanager
 def real_server(kind, log, *flags, env=None):
-    """Yield the base URL of a ready server. The kind is vllm or llama; both call their model smol."""
+    """Yield the base URL of a ready server. The kind is vllm, sglang or llama; each calls its model smol."""
     subprocess.run([SCRIPT, "install", kind], check=True)
     with socket.create_server(("127.0.0.1", 0)) as listener:
         port = listener.getsockname()[1]

@@ -68,15 +68,16 @@ SGLANG = Engine(
             "cache_hits": _spellings("cached_tokens_total"),
             **histogram("queue", *_spellings("queue_time_seconds")),
             **histogram("prefill", *_spellings("per_stage_req_latency_seconds")),
-            # SGLang does not time a request's decoding. That time is the sum of the gaps between its tokens.
+            # SGLang does not time a request's decoding. In a stream, it is the sum of the gaps between tokens.
             "decode_sum": _spellings("inter_token_latency_seconds_sum"),
-            "decode_count": _spellings("e2e_request_latency_seconds_count"),
+            "decode_count": _spellings("request_time_per_output_token_seconds_count"),
             **histogram("ttft", *_spellings("time_to_first_token_seconds")),
             **histogram("itl", *_spellings("inter_token_latency_seconds")),
             **histogram("e2e", *_spellings("e2e_request_latency_seconds")),
         },
         labels=frozenset({"model_name", "engine_type", "dp_rank", "is_streaming", "cache_source", "priority", "stage"}),
         required_labels={
+            **{name: {"is_streaming": "true"} for name in _spellings("request_time_per_output_token_seconds_count")},
             # With priority scheduling, each priority has a series beside that of the total.
             **{name: {"priority": ""} for name in _spellings("num_running_reqs", "num_queue_reqs")},
             **{
@@ -87,7 +88,7 @@ SGLANG = Engine(
         },
         # Each GPU has a scheduler, and those of one copy of the model all handle the same requests.
         copy_labels=frozenset({"tp_rank", "pp_rank", "moe_ep_rank"}),
-        late_counters=("preemptions", "cache_hits", "itl_sum", "itl_count", "decode_sum"),
+        late_counters=("preemptions", "cache_hits", "itl_sum", "itl_count", "decode_sum", "decode_count"),
         enabling_flag="--enable-metrics",
     ),
     batch_defaults=_batch_defaults,

@@ -44,6 +44,9 @@ class SglangMetrics:
         if request.cached_tokens:
             self._count("cached_tokens_total", self._labels | {"cache_source": "device"}, request.cached_tokens)
         self._observe("e2e_request_latency_seconds", self._labels, request.last_token_s - request.arrived_s)
+        if request.output_tokens > 1:
+            gap_s = (request.last_token_s - request.first_token_s) / (request.output_tokens - 1)
+            self._observe("request_time_per_output_token_seconds", self._labels | {"is_streaming": "true"}, gap_s)
 
     def collect(self) -> Iterator[Metric]:
         engine, labels = self._engine, self._scheduler_labels
