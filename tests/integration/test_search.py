@@ -17,19 +17,25 @@ def url():
         yield url
 
 
+def was_disturbed(capacity):
+    return capacity["limitedBy"] == "Client" or "whyNoModel" in capacity
+
+
 def search(folder, url, objective, **settings):
     load = {"maxAttempts": None, "search": {"tolerance": 0.3, "timeLimit": "90s", **settings}}
     found = retry_if_held_up(
         lambda _: run(folder, url, stages=None, load=load, workload=WORKLOAD, objectives=[objective]),
-        lambda found: found.problems.keys() if found.target["capacity"]["limitedBy"] == "Client" else set(),
+        lambda found: found.problems.keys() if was_disturbed(found.target["capacity"]) else set(),
     )
     assert found.code == 0 and found.target["capacity"]["message"] in found.output, found.output
     return found.target["capacity"]
 
 
-def test_a_search_by_rate_brackets_the_server_s_limit(tmp_path, url):
+def test_a_search_by_rate_fits_a_model_and_finds_the_server_s_limit(tmp_path, url):
     capacity = search(tmp_path, url, {"metric": "ttft", "percentile": 90, "max": "300ms"})
-    assert capacity["firstFailing"] > capacity["rate"] == pytest.approx(76, rel=0.3)
+    assert capacity["rate"] == pytest.approx(76, rel=0.3)
+    assert capacity["method"] == "Model", capacity["message"]
+    assert capacity["model"]["server"]["maxSequences"] == 8
 
 
 def test_a_search_by_concurrency_stops_at_the_user_s_cap(tmp_path, url):

@@ -7,11 +7,12 @@ import pytest
 
 from latbench.capacity.evidence import QUEUE, ObjectiveSamples, Probe, ProbeOutcome, latency_margin, queue_margin
 from latbench.capacity.guided import GuidedSearch
-from latbench.capacity.model_input import why_not_covered
+from latbench.capacity.model_input import stated_kv_tokens, why_not_covered
 from latbench.errors import BadInput
 from latbench.manifest.reader import parse_spec
 from latbench.performance.fit import fit
 from latbench.performance.prediction import Goal, LongRun
+from latbench.performance.replay import with_best_limits
 from latbench.performance.simulation import Requests, Timings, latencies_ms, simulate
 from latbench.performance.steps import DoesNotFit, observe
 from latbench.performance.what_if import Question, predict_capacity, replica_load
@@ -117,6 +118,40 @@ def test_token_times_give_the_size_of_the_kv_cache():
     assert (model.max_sequences, model.kv_tokens) == (None, pytest.approx(8000, rel=0.05))
 
 
+def test_an_engine_that_keeps_cache_free_admits_fewer_requests():
+    lengths = LENGTHS.model_copy(update={"prompt_tokens": [200], "output_tokens": [50]})
+    requests, model = draw(np.random.default_rng(0), np.zeros(20), lengths), exact_model(Hardware(kv_tokens=2100))
+    for headroom, admitted in ((0, 10), (0.5, 5)):
+        timings = simulate(model.model_copy(update={"kv_headroom": headroom}), requests)
+        assert (timings.scheduled_s < timings.last_s.min()).sum() == admitted
+
+
+@pytest.mark.parametrize(
+    ("hardware", "limits"),
+    [
+        (HARDWARE, (8, None)),
+        (Hardware(kv_tokens=8000), (None, pytest.approx(8000, rel=0.05))),
+        (Hardware(), (None, None)),
+    ],
+)
+def test_a_replay_finds_a_limit_that_the_fit_missed_and_invents_none(hardware, limits):
+    unlimited = exact_model(hardware).model_copy(update={"max_sequences": None, "kv_tokens": None})
+    model = with_best_limits(unlimited, [observed(hardware, rate=40, count=150)])
+    assert (model.max_sequences, model.kv_tokens) == limits
+
+
+@pytest.mark.parametrize(
+    ("cache_config", "tokens"),
+    [
+        ({"num_gpu_blocks": "100", "block_size": "16"}, 1600),
+        ({"num_gpu_blocks": "None", "block_size": "16"}, None),
+        (None, None),
+    ],
+)
+def test_the_metrics_state_the_size_of_the_kv_cache(cache_config, tokens):
+    assert stated_kv_tokens(cache_config) == tokens
+
+
 @pytest.mark.parametrize("routing", ["Even", "Random"])
 def test_token_times_give_the_replicas_and_their_routing(routing):
     replica_of = np.arange(600) % 3 if routing == "Even" else np.random.default_rng(0).integers(3, size=600)
@@ -195,6 +230,20 @@ def test_a_stored_model_answers_for_another_objective_and_other_lengths(searched
 def test_a_stored_model_refuses_what_its_probes_did_not_cover(searched, question, refusal):
     with pytest.raises(BadInput, match=refusal):
         predict_capacity(searched[0], Question(**question))
+
+
+def test_a_server_that_the_replay_cannot_match_is_measured_without_the_model():
+    def serve_with_hidden_waits(requests):
+        """Two replies in three are held back in any probe that is longer than the ramp's."""
+        events_s = serve(HARDWARE, requests)
+        is_long = len(events_s) > 50
+        return [times_s + is_long * 0.2 * (number % 3) for number, times_s in enumerate(events_s)]
+
+    found, _ = run_search(Search(tolerance=0.2, timeLimit="4m"), serve_with_hidden_waits)
+    assert (found.method, found.model) == ("Measurement", None)
+    assert "replay" in found.why_no_model and found.why_no_model in found.message
+    with pytest.raises(BadInput, match="holds no model"):
+        predict_capacity(found)
 
 
 def test_no_guided_probe_exceeds_the_cap():

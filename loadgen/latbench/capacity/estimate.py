@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from latbench.performance.fit import fit
-from latbench.performance.prediction import Goal, LongRun, Prediction
+from latbench.performance.prediction import MAX_RATE_SHARE, Goal, LongRun, Prediction
 from latbench.performance.replay import Replay, calibrated, correction, replay, request_errors, with_best_limits
 from latbench.performance.steps import Observation
 from latbench.result.capacity import (
@@ -25,7 +25,7 @@ from latbench.result.capacity import (
 ROUGH_RUN_REQUESTS = 6_000
 LONG_RUN_REQUESTS = 120_000
 _SIGMAS = 2.0
-_RUN_ERROR = 0.008
+_RUN_ERROR = 0.01
 _DRIFT = 0.005
 """How far a server's speed during a few minutes is taken to be from its average."""
 _DOUBT_OF_CORRECTION = 0.3
@@ -110,6 +110,7 @@ def corrected_estimate(
         _DOUBT_OF_CORRECTION * log_slowdown,
         _DOUBT_OF_CORRECTION * log_ratio / slope,
     )
+    below_saturation = 0 if prediction.binding else -math.log(MAX_RATE_SHARE)
     return Estimate(
         model,
         goals,
@@ -118,7 +119,7 @@ def corrected_estimate(
         request_error=float(np.median(abs(request_errors(replays)))),
         shift=abs(log_slowdown) + abs(log_ratio) / max(1, slope),
         sampling_error=sampling_error,
-        uncertainty=math.hypot(sampling_error, model_error),
+        uncertainty=math.hypot(sampling_error, model_error) + below_saturation,
     )
 
 

@@ -25,7 +25,7 @@ def stage_name(number: int, probe: Probe) -> str:
     return f"{prefix}-{number}-{probe.by.lower()}-{probe.level:g}"
 
 
-def _share(uncertainty: float) -> float:
+def rounded_share(uncertainty: float) -> float:
     return round(math.expm1(min(5, uncertainty)), 3)
 
 
@@ -48,10 +48,10 @@ def capacity_of(search: Search, history: Sequence[ProbeOutcome], limit: Limit, h
         found.stage = stage_name(1 + [each is low for each in history].index(True), low.probe)
     if low and high and bracketed:
         gap = 0 if by == "Concurrency" and high.probe.level == low.probe.level + 1 else distance(low, high)
-        found.tolerance = _share(max(bracket.uncertainty_below(low), gap + bracket.uncertainty_above(high)))
+        found.tolerance = rounded_share(max(bracket.uncertainty_below(low), gap + bracket.uncertainty_above(high)))
         message += f" (within {found.tolerance:.1%})"
     elif low and (uncertainty := bracket.uncertainty_below(low)) > math.log1p(search.tolerance):
-        found.tolerance = _share(uncertainty)
+        found.tolerance = rounded_share(uncertainty)
         message += f" (by a short probe, which may be {found.tolerance:.0%} too high)"
     if high:
         # A level in the other unit would be misread as one in the search's own.

@@ -11,7 +11,7 @@ import numpy as np
 
 from latbench.capacity.estimate import Estimate, Workload, corrected_estimate, rough_estimate, stored_model
 from latbench.capacity.evidence import QUEUE, Probe, ProbeOutcome
-from latbench.capacity.finding import capacity_of, stage_name
+from latbench.capacity.finding import capacity_of, rounded_share, stage_name
 from latbench.capacity.search import FULL_PROBES_IN_TIME_LIMIT, MAX_LEVEL, next_probe, rounded_level, sized_probe
 from latbench.performance.prediction import Goal
 from latbench.performance.steps import DoesNotFit, Observation
@@ -39,7 +39,7 @@ _SATURATING_FACTOR = 1.1
 _BELOW_IN_TOLERANCES, _ABOVE_IN_TOLERANCES = 0.4, 0.3
 """How far from the model's capacity the probe that passed may be."""
 _SAMPLING_ERROR_IN_TOLERANCES = 0.6
-_MAX_UNCERTAINTY_IN_TOLERANCES = 3
+_MIN_UNCERTAINTY_IN_TOLERANCES, _MAX_UNCERTAINTY_IN_TOLERANCES = 0.35, 3
 
 
 class GuidedSearch:
@@ -104,8 +104,8 @@ class GuidedSearch:
             found.method = "Measurement"
         if self._search.by == "Rate" and self._why_no_model:
             found.why_no_model = self._why_no_model
-            if limit == "Server":
-                found.message += f"; found by measurement alone, as {self._why_no_model}"
+            if limit in ("Server", "Budget"):
+                found.message += f"; searched by measurement alone, as {self._why_no_model}"
         return found
 
     def _with_purpose(self, purpose: str) -> list[ProbeOutcome]:
@@ -238,7 +238,9 @@ class GuidedSearch:
         assert confirming
         rate = confirming.probe.level
         names = [stage_name(number, outcome.probe) for number, outcome in enumerate(self.history, 1)]
-        tolerance = round(math.expm1(min(5, estimate.uncertainty + abs(math.log(rate / prediction.rate)))), 3)
+        # A wide tolerance keeps the probes too short to show a server's slower changes, however well they agree.
+        uncertainty = max(estimate.uncertainty, _MIN_UNCERTAINTY_IN_TOLERANCES * self._tolerance)
+        tolerance = rounded_share(uncertainty + abs(math.log(rate / prediction.rate)))
         binding = prediction.binding.name if prediction.binding else QUEUE
         failing = [each.probe.level for each in self.history[1:] if not each.passed]
         probes = zip(names[1:], self.history[1:], self._observations[1:], strict=True)

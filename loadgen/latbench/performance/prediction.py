@@ -13,7 +13,8 @@ from latbench.result.capacity import ClassLengths, ServerModel
 _UNSETTLED_SHARE = 0.05
 _MIN_RATE_SHARE = 1e-3
 """Of the saturation rate. Below it, requests have the server to themselves."""
-_MAX_RATE_SHARE = 0.99
+MAX_RATE_SHARE = 0.99
+"""Of the saturation rate. Nearer to it, a queue takes too long to settle."""
 _FIRST_STRIDE, _MAX_BRACKET = 0.04, 0.07
 _MIN_SLOPE, _MAX_SLOPE = 0.05, 20.0
 
@@ -117,7 +118,7 @@ class LongRun:
     def capacity(self, goals: Sequence[Goal], guess: float | None = None) -> Prediction:
         """A good guess saves runs."""
         saturation = self.saturation_rate()
-        lowest, highest = math.log(_MIN_RATE_SHARE * saturation), math.log(_MAX_RATE_SHARE * saturation)
+        lowest, highest = math.log(_MIN_RATE_SHARE * saturation), math.log(MAX_RATE_SHARE * saturation)
         if not goals:
             return Prediction(math.exp(highest), None, _MAX_SLOPE)
         limits_ms = np.array([max(goal.max_ms, 1e-9) for goal in goals])
