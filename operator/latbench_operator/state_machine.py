@@ -335,7 +335,9 @@ def _collecting(observation: Observation) -> Decision:
         return Decision("Collecting")
     if not observation.measurements:
         return Decision("Done")
-    if observation.prometheus_is_behind and observation.age_s < _MAX_PROMETHEUS_DELAY_S:
+    prometheus = observation.settings.prometheus
+    max_delay_s = _MAX_PROMETHEUS_DELAY_S + (prometheus.ingest_delay_s if prometheus else 0)
+    if observation.prometheus_is_behind and observation.age_s < max_delay_s:
         return Decision("Collecting")
     return Decision("Done", seal_measurements=True)
 
