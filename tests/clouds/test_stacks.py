@@ -100,5 +100,4 @@ def test_split_serving_counts_each_request_once_and_shows_each_roles_queue(ns, g
 
     (tmp_path / "result.json").write_text(ns.result("split").model_dump_json())
     shown = shell(sys.executable, "-m", "latbench", "show", str(tmp_path / "result.json"))
-    print(shown)
     assert "prefill queue" in shown and "decode queue" in shown

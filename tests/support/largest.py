@@ -22,7 +22,7 @@ OBJECTIVES = STATED["Objectives, of the benchmark or of a class"]
 PODS = STATED["Pods that are scraped"]
 _ITEMS = {"stages": STAGES, "classes": CLASSES, "turns": TURNS, "objectives": OBJECTIVES, "curve": len(CURVE)}
 _ITEMS |= {"errors": STATED["Kinds of error in a stage"] + 1, "timeline": 60, "replicas": PODS, "nodes": PODS}
-_ITEMS |= {"args": 128, "log": 20, "problems": 12}
+_ITEMS |= {"args": 128, "log": 20, "problems": 12, "roles": 2}
 # Four bytes in UTF-8 or twelve when escaped, and six at the API server. Drawn at random, they hardly compress.
 COSTLY = [*map(chr, range(0x20000, 0x20200)), *'<>&"\\' * 100]
 
@@ -64,6 +64,8 @@ def _filled(kind, field, draw, top):
         count = 0 if field == "curve" and not top else _ITEMS.get(field, 5)
         items = [_filled(parts[0], field, draw, top and field not in ("classes", "turns")) for _ in range(count)]
         return [item | {"objectives": []} for item in items] if field == "turns" else items
+    if origin is dict and get_origin(parts[0]) is Literal:
+        return {key: _filled(parts[1], field, draw, top) for key in get_args(parts[0])}
     if origin is dict:
         return {f"label{at}": _filled(str, field, draw, top) for at in range(5)}
     if issubclass(kind, Data):
