@@ -92,6 +92,8 @@ def _stage_series(run: RunView, target_view: TargetView, x_of: StageFigure, y_of
     """A dot for each stage. The line leaves out ramps, and stages whose workload is not the first one's."""
     planned = expand_stages(run.spec.load)
     off_line = {stage.name for stage in planned if stage.workload != planned[0].workload or stage.ramp_to is not None}
+    # A model's probes are all near the capacity, so a line from the lone requests would show no real latency.
+    has_model = target_view.target.capacity and target_view.target.capacity.model
     series = ChartSeries(name=target_view.name, colour=target_view.colour, points=[], dots=[])
     for stage in sorted(target_view.target.steady_stages, key=mean_in_flight):
         x, y = x_of(stage), y_of(stage)
@@ -99,7 +101,7 @@ def _stage_series(run: RunView, target_view: TargetView, x_of: StageFigure, y_of
             continue
         tooltip = f"{stage.name} ({describe_load(stage)}): {outcome(stage)}"
         series["dots"].append((x, y, dot_style(target_view, stage), tooltip))
-        if stage.valid and stage.name not in off_line:
+        if stage.valid and stage.name not in off_line and not has_model:
             series["points"].append((x, y))
     return series
 

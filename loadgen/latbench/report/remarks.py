@@ -84,17 +84,17 @@ def describe_method(target: TargetResult) -> str | None:
     if capacity.model:
         error = capacity.model.request_error
         return (
-            f"method: a model of the server chose the probes, and predicted a capacity of"
+            f"a model of the server chose the probes, and predicted a capacity of"
             f" {number(capacity.model.predicted_rate)} requests/s; it replayed the median request within {error:.1%}"
         )
-    return "method: measurement alone" + (f", as {capacity.why_no_model}" if capacity.why_no_model else "")
+    return "found by measurement alone" + (f", as {capacity.why_no_model}" if capacity.why_no_model else "")
 
 
 def _search_remarks(target: TargetResult) -> Iterator[str]:
     assert target.capacity
     yield target.capacity.message
     if (method := describe_method(target)) and "measurement alone" not in target.capacity.message:
-        yield method
+        yield f"method: {method}"
     if bursts := len(target.stages) - len(target.steady_stages):
         yield f"the tables leave out {counted(bursts, 'short burst')} (ramp-N), too brief to show a steady latency"
 
