@@ -9,7 +9,7 @@ CHART = ROOT / "charts/latbench-compare"
 
 def simulated(engine):
     """The shell leaves the engine's own arguments unused. Two requests run at once, and the rest queue."""
-    script = f"exec latbench simulate --host=0.0.0.0 --engine={engine} --step-ms=100 --max-num-seqs=2"
+    script = f"exec latbench simulate --host=0.0.0.0 --engine={engine} --step-ms=50 --max-num-seqs=2"
     requests = {"cpu": "100m", "memory": "128Mi", "ephemeral-storage": "10Mi"}
     container = {"name": engine, "command": ["sh", "-c", script, "--"], "resources": {"requests": requests}}
     return {"podTemplate": {"spec": {"containers": [container]}}}
