@@ -4,7 +4,7 @@ INSTALLED := .venv/.installed
 NUMBA := .cache/numba
 COMPILE := $(BIN)/uv pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate pyproject.toml
 
-.PHONY: help demo test browser lint e2e clouds chaos scale cluster cluster-down generate bench steady-state capacity-study conformance lock dist release-check
+.PHONY: help demo test browser lint e2e clouds chaos scale cluster cluster-down generate bench steady-state capacity-study what-if-study conformance lock dist release-check
 
 help:
 	@sed -n 's/^\([-a-z0-9]*\):.*## \(.*\)/\1|\2/p' Makefile | awk -F'|' '{printf "make %-15s %s\n", $$1, $$2}'
@@ -58,9 +58,14 @@ bench: $(INSTALLED) ## Measure latbench's own accuracy and speed, and its peers'
 steady-state: $(INSTALLED) ## Compare default stages with long runs of the simulator; ARGS=real uses real time
 	PYTHONPATH=tests $(BIN)/python -m bench.steady_study $(ARGS)
 
-capacity-study: $(INSTALLED) ## Run the capacity search on 210 simulated servers; ARGS=--misfits uses odd ones
-	test -d $(NUMBA)/numba || $(BIN)/python -m pip install --quiet --no-deps --target $(NUMBA) numba==0.68.1 llvmlite==0.50.0
+$(NUMBA)/numba: | $(INSTALLED)
+	$(BIN)/python -m pip install --quiet --no-deps --target $(NUMBA) numba==0.68.1 llvmlite==0.50.0
+
+capacity-study: $(INSTALLED) | $(NUMBA)/numba ## Run the capacity search on 210 simulated servers; ARGS=--misfits uses odd ones
 	OPENBLAS_NUM_THREADS=1 PYTHONPATH=tests:$(NUMBA) $(BIN)/python -m bench.capacity_study $(ARGS)
+
+what-if-study: $(INSTALLED) | $(NUMBA)/numba ## Check the predictions of latbench plan on simulated servers
+	OPENBLAS_NUM_THREADS=1 PYTHONPATH=tests:$(NUMBA) $(BIN)/python -m bench.what_if_study $(ARGS)
 
 conformance: $(INSTALLED) ## Tests against real vLLM and llama.cpp, on the CPU
 	$(BIN)/pytest tests/conformance $(ARGS)
