@@ -5,7 +5,8 @@ The compare chart's templates/_estimate.tpl repeats this for searches, with the 
 
 from collections.abc import Iterator
 
-from latbench.capacity.model_input import MAX_PERCENTILE, MODELLED_METRICS, why_not_covered
+from latbench.capacity.model_input import MAX_PERCENTILE, why_not_covered
+from latbench.performance.simulation import MODELLED_METRICS
 from latbench.plan.defaults import planned_length_s
 from latbench.plan.sizing import longest_s
 from latbench.spec.benchmark import BenchmarkSpec
@@ -65,10 +66,10 @@ def estimate_lines(spec: BenchmarkSpec, stages: list[Stage]) -> Iterator[str]:
         hours, max_hours = hours + expected, max_hours + most
         cost, max_cost = cost + price * expected, max_cost + price * most
     if max_hours:
-        yield _line("GPU hours", load_s and hours, max_hours, budget and budget.gpu_hours)
+        yield _line("GPU hours", load_s and hours, max_hours, budget.gpu_hours if budget else None)
     if max_cost:
         unit = f" {spec.currency}" if spec.currency else ""
-        yield _line("Cost of the GPUs", load_s and cost, max_cost, budget and budget.cost, unit)
+        yield _line("Cost of the GPUs", load_s and cost, max_cost, budget.cost if budget else None, unit)
     if copies := [t.name for t in spec.targets if t.managed and not (t.managed.model or t.managed.gpus)]:
         yield f"This counts one GPU a replica for {', '.join(copies)}. A copy has as many as its original."
     if charged := [target.name for target in spec.targets if charges_for_requests(target.price)]:

@@ -13,7 +13,8 @@ def heartbeat_changes(observation: Observation) -> tuple[list[Object], list[Obje
     if not observation.own_pods("server"):
         return [], []
     child_names, now = observation.child_names, observation.now
-    heartbeat = child_names.child("ConfigMap", "heartbeat") | {"data": {HEARTBEAT_KEY: now.isoformat()}}
+    heartbeat = child_names.child("ConfigMap", "heartbeat")
+    heartbeat["data"] = {HEARTBEAT_KEY: now.isoformat()}
     # The operator lists only the metadata of ConfigMaps.
     heartbeat["metadata"]["annotations"] = {HEARTBEAT: now.isoformat()}
     existing = child_names.own(observation.config_maps, "heartbeat")

@@ -19,6 +19,7 @@ from latbench.report.trend import trends
 from latbench.report.views import run_view
 from latbench.result.formatting import number
 from latbench.result.run import Result
+from latbench.verdict.budget import describe_spend
 from latbench.verdict.diagnosis import diagnose, time_split
 
 _HERE = Path(__file__).parent
@@ -70,6 +71,7 @@ def render(result: Result, history: History | None = None) -> str:
         charts=charts,
         model_charts=model_charts(run),
         describe_method=describe_method,
+        describe_spend=describe_spend,
         tables=tables,
         setup=setup,
         timelines=timelines(run),

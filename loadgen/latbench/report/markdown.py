@@ -20,6 +20,7 @@ from latbench.result.formatting import (
 from latbench.result.regression import Regression
 from latbench.result.run import Result, TargetResult
 from latbench.result.stage import StageResult
+from latbench.verdict.budget import describe_spend
 from latbench.verdict.diagnosis import explain
 
 MAX_FINDINGS = 100
@@ -123,6 +124,8 @@ def render_markdown(result: Result) -> str:
     ]
     if result.comparison:
         blocks += _comparison(result.comparison)
+    if result.spend:
+        blocks.append(_escaped(describe_spend(result.spend, result.currency)))
     if result.regression:
         blocks += _regression(result.regression)
     for target in result.targets:

@@ -7,7 +7,7 @@ from latbench.driver import Measurements
 from latbench.errors import BadInput, CannotMeasure
 from latbench.kube.api import Api, Object
 from latbench.kube.status import TargetStatus
-from latbench.kube.storage import pack_measurements, read_result
+from latbench.kube.storage import pack_measurements, read_stored_result
 from latbench.manifest.reader import parse_spec
 from latbench.result.formatting import listed
 from latbench.result.run import Result, TargetResult
@@ -36,7 +36,7 @@ def _earlier_benchmark(api: Api, benchmark: Object, keep_from: str | None) -> Ob
 def _earlier_result(api: Api, earlier: Object) -> Result | None:
     """Of the run in its status, which is not the one in its spec once spec.run has been raised."""
     try:
-        return read_result(api, earlier | {"spec": {"run": earlier["status"].get("run")}})
+        return read_stored_result(api, earlier | {"spec": {"run": earlier["status"].get("run")}})
     except CannotMeasure as error:
         raise BadInput(f"spec.rerun: {error}; remove rerun") from error
 

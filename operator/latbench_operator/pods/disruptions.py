@@ -61,7 +61,7 @@ def mark_server_exit(target: TargetResult, server: Object) -> None:
         return
     failure = pod_failure(server)
     if failure and failure.reason == Reason.SERVER_LEFT_IDLE:  # Its node lost the API server, or the load had died.
-        target.error = failure.fault()
+        target.error = target.error or failure.fault()
     if not failure or failure.reason not in _PROBLEM_OF_EXIT:
         return
     if target.stages:
