@@ -59,8 +59,9 @@ def observed(hardware, rate, count, replica_of=None, lengths=LENGTHS):
 def exact_model(hardware):
     """It is exact where a sequence costs as much as a prompt token, and otherwise nearly so."""
     per_token_ms = hardware.prefill_token_ms
+    step_ms = hardware.step_ms - 0.002  # The model adds a microsecond to each of its two curves.
     step_time = StepTime(
-        by_tokens=Curve(counts=[0, 1], ms=[hardware.step_ms, hardware.step_ms + per_token_ms]),
+        by_tokens=Curve(counts=[0, 1], ms=[step_ms, step_ms + per_token_ms]),
         by_sequences=Curve(counts=[0, 1], ms=[0, hardware.sequence_ms - per_token_ms]),
         prefill_ms=0,
         context_token_ms=0,
@@ -78,10 +79,8 @@ def test_the_model_schedules_each_request_as_the_simulator_does(seed):
     lengths = LENGTHS.model_copy(update={"prompt_tokens": [20, 700, 5000], "output_tokens": [1, 2, 40]})
     requests = draw(rng, poisson_arrivals_s(rng, 200, choose([1, 5, 50])), lengths)
     events_s, timings = serve(hardware, requests), simulate(exact_model(hardware), requests)
-    # The model adds a microsecond to a step, which can move an arrival to the next one.
     for modelled_s, place in ((timings.first_s, 0), (timings.last_s, -1)):
-        errors_s = abs(modelled_s - [times_s[place] for times_s in events_s])
-        assert np.median(errors_s) < 0.005 and errors_s.max() < 0.3
+        assert modelled_s == pytest.approx([times_s[place] for times_s in events_s], abs=1e-4)
 
 
 def test_a_full_cache_preempts_in_the_model_as_in_the_simulator():
@@ -211,8 +210,8 @@ def test_a_guided_search_finds_the_capacity_in_minutes_and_rests_on_a_probe_that
 def test_a_stored_model_answers_for_another_objective_and_other_lengths(searched):
     stored = Capacity.model_validate(searched[0].stored())
     doubled = LENGTHS.model_copy(update={"output_tokens": [2 * tokens for tokens in LENGTHS.output_tokens]})
-    predicted = predict_capacity(stored, Question([Objective(metric="e2e", percentile=95, max="3s")], None, 40))
-    truth = true_capacity(Goal("", "e2e", 95, 3000), doubled)
+    predicted = predict_capacity(stored, Question([Objective(metric="ttft", percentile=95, max="1s")], None, 40))
+    truth = true_capacity(Goal("", "ttft", 95, 1000), doubled)
     assert predicted.low < truth < predicted.high and predicted.rate == pytest.approx(truth, rel=0.05)
     load = replica_load(stored.model, 5, Question())
     assert load.running == pytest.approx(5 * 0.5, rel=0.15) and load.kv_share is None
@@ -232,7 +231,9 @@ def test_a_stored_model_refuses_what_its_probes_did_not_cover(searched, question
         predict_capacity(searched[0], Question(**question))
 
 
-def test_a_server_that_the_replay_cannot_match_is_measured_without_the_model():
+def test_a_server_that_the_replay_cannot_match_is_measured_without_the_model(monkeypatch):
+    monkeypatch.setattr("latbench.capacity.estimate.LONG_RUN_REQUESTS", 10_000)
+
     def serve_with_hidden_waits(requests):
         """Two replies in three are held back in any probe that is longer than the ramp's."""
         events_s = serve(HARDWARE, requests)
@@ -243,7 +244,7 @@ def test_a_server_that_the_replay_cannot_match_is_measured_without_the_model():
     assert (found.method, found.model) == ("Measurement", None)
     assert "replay" in found.why_no_model and found.why_no_model in found.message
     with pytest.raises(BadInput, match="holds no model"):
-        predict_capacity(found)
+        predict_capacity(found, Question())
 
 
 def test_no_guided_probe_exceeds_the_cap():

@@ -33,7 +33,7 @@ _CHECK_S, _CHECK_TOLERANCE = 150, 0.05
 """A probe's length at this tolerance."""
 _MIN_CHECKS, _LONG_CHECK_S = 2, 400
 """Two probes, or one long one, average out the slow changes in a server's speed."""
-_CHECK_GROWTH = 1.5
+_CHECK_GROWTH, _MAX_CHECK_GROWTH = 1.5, 4
 _NEAR = 0.2
 _SATURATING_FACTOR = 1.1
 _BELOW_IN_TOLERANCES, _ABOVE_IN_TOLERANCES = 0.4, 0.3
@@ -135,6 +135,9 @@ class GuidedSearch:
             return self._ramp_probe(2 * last.level, 2 * last.requests)
         self._estimate = rough_estimate(self._observations, self._workload, self._goals)
         rate, is_covered = self._estimate.prediction.rate, self._estimate.is_covered
+        failures = sum(not outcome.passed for outcome in ramp)
+        if not rate and failures < _MAX_FAILED_RAMP_PROBES / 2 and len(ramp) < MAX_RAMP_PROBES:
+            return self._ramp_probe(2 * last.level, 2 * last.requests)  # A fit to so few requests can be far off.
         if not rate:
             raise DoesNotFit("the model finds no load that meets the objectives")
         if last.level >= self._cap and rate >= self._cap:
@@ -142,7 +145,7 @@ class GuidedSearch:
         has_limit = bool(self._estimate.model.max_sequences or self._estimate.model.kv_tokens)
         is_strained = has_limit or not ramp[-1].passed or last.level >= self._cap
         # A server that has failed several ever longer bursts has shown every limit that matters below them.
-        is_covered |= sum(not outcome.passed for outcome in ramp) >= _MAX_FAILED_RAMP_PROBES
+        is_covered |= failures >= _MAX_FAILED_RAMP_PROBES
         if is_covered and is_strained and last.level >= min(_MIN_RAMP_OVERLOAD * rate, self._cap):
             return self._check(rate)
         if len(ramp) >= MAX_RAMP_PROBES:
@@ -167,7 +170,8 @@ class GuidedSearch:
         failures = sum(not outcome.passed for outcome in checks)
         level = rounded_level("Rate", rate / math.exp(self._tolerance * min(0.05 + 0.07 * failures, 0.3)))
         seconds = _CHECK_S * (_CHECK_TOLERANCE / self._search.tolerance) ** 2
-        seconds *= _CHECK_GROWTH ** max(0, len(checks) + 1 - _MIN_CHECKS) if self._needs_samples else 1
+        if self._needs_samples:
+            seconds *= min(_CHECK_GROWTH ** max(0, len(checks) + 1 - _MIN_CHECKS), _MAX_CHECK_GROWTH)
         seconds = min(seconds, self._search.time_limit.seconds / FULL_PROBES_IN_TIME_LIMIT)
         output_tokens = max(float(np.mean(each.output_tokens)) for each in classes)
         requests = min(level * seconds, MAX_CHECK_REQUESTS, MAX_CHECK_TOKENS / output_tokens)
@@ -217,7 +221,9 @@ class GuidedSearch:
             return "Server"
         if is_last:
             raise DoesNotFit(f"{MAX_CHECKS} probes at the model's capacity did not confirm it")
-        return self._check(rate)
+        # Where the correction changes with the load, full steps would swing from one side of the capacity to the other.
+        is_swinging = len(checks) > 1 and abs(math.log(rate / level)) > _NEAR / 2
+        return self._check(math.sqrt(rate * level) if is_swinging and estimate.prediction.binding else rate)
 
     def _confirming_probe(self, rate: float) -> ProbeOutcome | None:
         """The probe nearest to this rate that passed, if it is near enough."""
