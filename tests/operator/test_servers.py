@@ -116,3 +116,16 @@ def test_a_pool_that_never_appears_ends_the_target_with_the_schedulers_words(ns)
     ns.benchmark("empty", targets=[managed("a", schedulingTimeout="3s")])
     set_status(ns, new_pods(ns, "empty", "server")[0], conditions=NO_GPUS)
     assert "Insufficient nvidia.com/gpu" in ns.finished("empty")["message"]
+
+
+def test_an_sglang_target_is_started_measured_and_removed(ns):
+    ns.benchmark("engine", targets=[{"name": "a", "sglang": {"model": "m", "gpus": 2}}])
+    [pod] = new_pods(ns, "engine", "server")
+    [container] = pod["spec"]["containers"]
+    assert (container["name"], container["command"]) == ("sglang", ["sglang", "serve"])
+    assert container["args"][-1] == "--tp-size=2"
+    start(ns, pod)
+    coordinator = Coordinator(ns, "engine")
+    assert coordinator.run_config.managed
+    coordinator.finish()
+    until(lambda: not ns.children("engine", "server"))
