@@ -19,7 +19,7 @@ _COLOUR = re.compile(r"\x1b\[[\d;]*m")
 # As in `(EngineCore pid=71) ERROR 01-04 14:52:01 [core.py:1366] `, or PyTorch's `[rank0]: `.
 _PREFIX = re.compile(r"(\(\w+ pid=\d+\) |\[rank\d+\]: ?|ERROR [-\d]+ [:\d]+ \[[^\]]*\] ?)*")
 _ERROR = re.compile(r"[\w.]*(Error|Exception): \S|[\w .]+: error: |error: ")
-_NEW_ENTRY = re.compile(r"Traceback|DEBUG |INFO |WARNING |\[|\S+ \w*Warning: ")
+_NEW_ENTRY = re.compile(r"Traceback|Process \S+:|DEBUG |INFO |WARNING |\[|\S+ \w*Warning: ")
 
 
 def errors_in(log: str) -> list[str]:
