@@ -5,8 +5,8 @@ The compare chart's templates/_estimate.tpl repeats this for searches, with the 
 
 from collections.abc import Iterator
 
-from latbench.capacity.model_input import MAX_PERCENTILE, why_not_covered
-from latbench.performance.simulation import MODELLED_METRICS
+from latbench.capacity.model_input import why_not_covered
+from latbench.performance.simulation import MAX_PERCENTILE, MODELLED_METRICS
 from latbench.plan.defaults import planned_length_s
 from latbench.plan.sizing import longest_s
 from latbench.spec.benchmark import BenchmarkSpec
