@@ -1,5 +1,6 @@
 """What can be known beforehand stops a target before its server is created, and `latbench doctor -f` says the same."""
 
+import os
 import subprocess
 
 import pytest
@@ -8,7 +9,7 @@ import yaml
 from latbench.kube.api import API_VERSION
 from latbench.spec.benchmark import KIND
 from support.cluster import Namespace, until
-from support.control_plane import ROOT
+from support.control_plane import ROOT, program
 from support.runs import LATBENCH
 from support.stage_hand import new_pods, place, set_state, stop
 
@@ -58,7 +59,8 @@ def error_before_any_server(plane, ns, name):
 def doctor(plane, ns, tmp_path, *documents):
     (path := tmp_path / "file.yaml").write_text(yaml.safe_dump_all(documents))
     command = [*LATBENCH, "-n", ns.name, "doctor", "-f", path]
-    done = subprocess.run(command, env=plane.env, cwd=ROOT, capture_output=True, text=True)
+    env = plane.env | {"PATH": os.path.dirname(program("helm")) + os.pathsep + os.environ["PATH"]}
+    done = subprocess.run(command, env=env, cwd=ROOT, capture_output=True, text=True)
     print(done.stdout, done.stderr)
     assert "Traceback" not in done.stderr
     return " ".join((done.stdout + done.stderr).split())
