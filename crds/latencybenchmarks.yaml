@@ -741,7 +741,8 @@ spec:
                 properties:
                   promptTokens:
                     description: 'Prompt length as the server counts it, chat template included: a number or a distribution.
-                      Default: 800.'
+                      Default: 800. For Embeddings it is the length of each input, and for Rerank that of the query with one
+                      document. Default: 128.'
                     x-kubernetes-preserve-unknown-fields: true
                   outputTokens:
                     description: 'Reply length: a number or a distribution. Default: a dataset row''s own, or else 100.'
@@ -783,20 +784,52 @@ spec:
                       turnTokens:
                         description: 'New prompt tokens in each turn after the first. Default: 50.'
                         x-kubernetes-preserve-unknown-fields: true
+                  batchSize:
+                    description: 'For Embeddings and Rerank, the inputs or documents in each request: a number or a distribution.
+                      Default: 1.'
+                    x-kubernetes-preserve-unknown-fields: true
+                  queryTokens:
+                    description: 'For Rerank, the length of the query. It is part of promptTokens. Default: 16.'
+                    maximum: 2000000
+                    minimum: 1
+                    type: integer
+                  images:
+                    description: 'Images in each request, or in the first turn of a conversation. Default: none.'
+                    type: object
+                    properties:
+                      count:
+                        description: 'Images in each request, from 0 to 32: a number or a distribution. Default: 1.'
+                        x-kubernetes-preserve-unknown-fields: true
+                      width:
+                        description: 'The width in pixels, from 64 to 4096: a number or a distribution. Default: the height,
+                          or else 1024.'
+                        x-kubernetes-preserve-unknown-fields: true
+                      height:
+                        description: 'The height in pixels, likewise. Default: the image''s width.'
+                        x-kubernetes-preserve-unknown-fields: true
+                      distinct:
+                        description: 'How many different images a stage draws from, so that a cache can serve them. Default:
+                          every image is new.'
+                        maximum: 1000000
+                        minimum: 1
+                        type: integer
                   extraBody:
                     description: Fields added to each request, such as temperature, tools or response_format. A null removes
                       a field.
                     type: object
                     x-kubernetes-preserve-unknown-fields: true
                   api:
-                    description: 'The endpoint: /v1/chat/completions or /v1/completions. Default: Chat.'
+                    description: 'The endpoint: /v1/chat/completions, /v1/completions, /v1/embeddings or /v1/rerank. Default:
+                      Chat.'
                     enum:
                     - Chat
                     - Completions
+                    - Embeddings
+                    - Rerank
                     type: string
                   stream:
-                    description: 'Whether replies are streamed. Without streaming only E2E latency can be measured. Default:
-                      true.'
+                    description: 'Whether replies are streamed. Without streaming only E2E latency can be measured. Embeddings
+                      and Rerank never stream. Default: true.'
                     type: boolean
                   dataset:
                     description: Prompts from a file, in place of synthetic ones. A class or stage that sets promptTokens
@@ -868,7 +901,8 @@ spec:
                       properties:
                         promptTokens:
                           description: 'Prompt length as the server counts it, chat template included: a number or a distribution.
-                            Default: 800.'
+                            Default: 800. For Embeddings it is the length of each input, and for Rerank that of the query
+                            with one document. Default: 128.'
                           x-kubernetes-preserve-unknown-fields: true
                         outputTokens:
                           description: 'Reply length: a number or a distribution. Default: a dataset row''s own, or else 100.'
@@ -912,6 +946,35 @@ spec:
                             turnTokens:
                               description: 'New prompt tokens in each turn after the first. Default: 50.'
                               x-kubernetes-preserve-unknown-fields: true
+                        batchSize:
+                          description: 'For Embeddings and Rerank, the inputs or documents in each request: a number or a
+                            distribution. Default: 1.'
+                          x-kubernetes-preserve-unknown-fields: true
+                        queryTokens:
+                          description: 'For Rerank, the length of the query. It is part of promptTokens. Default: 16.'
+                          maximum: 2000000
+                          minimum: 1
+                          type: integer
+                        images:
+                          description: 'Images in each request, or in the first turn of a conversation. Default: none.'
+                          type: object
+                          properties:
+                            count:
+                              description: 'Images in each request, from 0 to 32: a number or a distribution. Default: 1.'
+                              x-kubernetes-preserve-unknown-fields: true
+                            width:
+                              description: 'The width in pixels, from 64 to 4096: a number or a distribution. Default: the
+                                height, or else 1024.'
+                              x-kubernetes-preserve-unknown-fields: true
+                            height:
+                              description: 'The height in pixels, likewise. Default: the image''s width.'
+                              x-kubernetes-preserve-unknown-fields: true
+                            distinct:
+                              description: 'How many different images a stage draws from, so that a cache can serve them.
+                                Default: every image is new.'
+                              maximum: 1000000
+                              minimum: 1
+                              type: integer
                         extraBody:
                           description: Fields added to each request, such as temperature, tools or response_format. A null
                             removes a field.
@@ -983,7 +1046,9 @@ spec:
                 - message: the limit is 40 stages, and each value of a sweep is one; use two benchmarks
                   rule: '!has(self.stages) || self.stages.map(s, has(s.sweep) ? (has(s.sweep.rate) ? size(s.sweep.rate) :
                     0) + (has(s.sweep.concurrency) ? size(s.sweep.concurrency) : 0) + (has(s.sweep.promptTokens) ? size(s.sweep.promptTokens)
-                    : 0) + (has(s.sweep.outputTokens) ? size(s.sweep.outputTokens) : 0) : 1).sum() <= 40'
+                    : 0) + (has(s.sweep.outputTokens) ? size(s.sweep.outputTokens) : 0) + (has(s.sweep.batchSize) ? size(s.sweep.batchSize)
+                    : 0) + (has(s.sweep.imageCount) ? size(s.sweep.imageCount) : 0) + (has(s.sweep.imageSize) ? size(s.sweep.imageSize)
+                    : 0) : 1).sum() <= 40'
                 - message: timeout must be longer than 0s
                   rule: '!has(self.timeout) || !self.timeout.matches(''^(([0-9]+(?:[.][0-9]+)?)(ms|s|m|h))+$'') || duration(self.timeout)
                     > duration(''0s'')'
@@ -1071,7 +1136,8 @@ spec:
                           properties:
                             promptTokens:
                               description: 'Prompt length as the server counts it, chat template included: a number or a distribution.
-                                Default: 800.'
+                                Default: 800. For Embeddings it is the length of each input, and for Rerank that of the query
+                                with one document. Default: 128.'
                               x-kubernetes-preserve-unknown-fields: true
                             outputTokens:
                               description: 'Reply length: a number or a distribution. Default: a dataset row''s own, or else
@@ -1116,18 +1182,50 @@ spec:
                                 turnTokens:
                                   description: 'New prompt tokens in each turn after the first. Default: 50.'
                                   x-kubernetes-preserve-unknown-fields: true
+                            batchSize:
+                              description: 'For Embeddings and Rerank, the inputs or documents in each request: a number or
+                                a distribution. Default: 1.'
+                              x-kubernetes-preserve-unknown-fields: true
+                            queryTokens:
+                              description: 'For Rerank, the length of the query. It is part of promptTokens. Default: 16.'
+                              maximum: 2000000
+                              minimum: 1
+                              type: integer
+                            images:
+                              description: 'Images in each request, or in the first turn of a conversation. Default: none.'
+                              type: object
+                              properties:
+                                count:
+                                  description: 'Images in each request, from 0 to 32: a number or a distribution. Default:
+                                    1.'
+                                  x-kubernetes-preserve-unknown-fields: true
+                                width:
+                                  description: 'The width in pixels, from 64 to 4096: a number or a distribution. Default:
+                                    the height, or else 1024.'
+                                  x-kubernetes-preserve-unknown-fields: true
+                                height:
+                                  description: 'The height in pixels, likewise. Default: the image''s width.'
+                                  x-kubernetes-preserve-unknown-fields: true
+                                distinct:
+                                  description: 'How many different images a stage draws from, so that a cache can serve them.
+                                    Default: every image is new.'
+                                  maximum: 1000000
+                                  minimum: 1
+                                  type: integer
                             extraBody:
                               description: Fields added to each request, such as temperature, tools or response_format. A
                                 null removes a field.
                               type: object
                               x-kubernetes-preserve-unknown-fields: true
                         sweep:
-                          description: Repeats the stage for several rates, concurrencies or lengths.
+                          description: Repeats the stage for several rates, concurrencies, lengths, batch sizes or images.
                           type: object
                           x-kubernetes-validations:
-                          - message: 'set exactly one of: rate, concurrency, promptTokens, outputTokens'
+                          - message: 'set exactly one of: rate, concurrency, promptTokens, outputTokens, batchSize, imageCount,
+                              imageSize'
                             rule: '(has(self.rate) ? 1 : 0) + (has(self.concurrency) ? 1 : 0) + (has(self.promptTokens) ?
-                              1 : 0) + (has(self.outputTokens) ? 1 : 0) == 1'
+                              1 : 0) + (has(self.outputTokens) ? 1 : 0) + (has(self.batchSize) ? 1 : 0) + (has(self.imageCount)
+                              ? 1 : 0) + (has(self.imageSize) ? 1 : 0) == 1'
                           properties:
                             rate:
                               description: Requests per second.
@@ -1165,6 +1263,33 @@ spec:
                               items:
                                 maximum: 2000000
                                 minimum: 1
+                                type: integer
+                            batchSize:
+                              description: Inputs or documents in each request, for Embeddings and Rerank.
+                              maxItems: 40
+                              minItems: 1
+                              type: array
+                              items:
+                                maximum: 2048
+                                minimum: 1
+                                type: integer
+                            imageCount:
+                              description: Images in each request.
+                              maxItems: 40
+                              minItems: 1
+                              type: array
+                              items:
+                                maximum: 32
+                                minimum: 0
+                                type: integer
+                            imageSize:
+                              description: Sides of square images, in pixels.
+                              maxItems: 40
+                              minItems: 1
+                              type: array
+                              items:
+                                maximum: 4096
+                                minimum: 64
                                 type: integer
                   search:
                     description: A search for the highest load that meets the objectives, in place of stages.

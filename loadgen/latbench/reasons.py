@@ -90,6 +90,11 @@ class FaultReason(Explained):
     PREFLIGHT_FAILED = "PreflightFailed", "A first, small request failed. The message quotes the server's reply."
     MODEL_NEEDED = "ModelNeeded", "The server lists several models, or none. Set the target's `model`."
     UNKNOWN_MODEL = "UnknownModel", "The server does not list the target's `model`. The message gives those it lists."
+    WRONG_API = "WrongApi", "The model is served through another API. Set `workload.api` to the one in the message."
+    IMAGES_REFUSED = (
+        "ImagesRefused",
+        "The model takes no images, or not so many or so large ones. Change or remove `workload.images`.",
+    )
     PROMPTS_CUT = "PromptsCut", "The server shortens the prompts. Raise its context length, or send shorter prompts."
     OTHER_TRAFFIC = (
         "OtherTraffic",

@@ -10,6 +10,8 @@ Basis = Literal["MonthlyCost", "CostAtCapacity", "Capacity"]
 class Cost(Data):
     per_million_output_tokens: Figure | None = None
     """The whole cost, prompts included, divided by the tokens generated."""
+    per_million_input_tokens: Figure | None = None
+    """For Embeddings and Rerank: the whole cost, divided by the tokens read."""
     per_thousand_requests: Figure | None = None
 
 

@@ -44,6 +44,13 @@ class Lengths(Data):
     """Tokens that were counted and billed but never streamed, such as hidden reasoning."""
 
 
+class Counts(Data):
+    """How many of something the requests that succeeded held: in all, and in the mean request."""
+
+    total: int
+    mean: Figure
+
+
 class Requests(Data):
     """sent = succeeded + failed. Fewer are sent than planned when a stage is stopped early."""
 
@@ -116,6 +123,12 @@ class Figures(Data):
     e2e_ms: Latency | None = None
     prompt_tokens: Lengths | None = None
     output_tokens: Lengths | None = None
+    inputs: Counts | None = None
+    """For Embeddings and Rerank: the inputs or documents. promptTokens is then the sum over a request's inputs."""
+    images: Counts | None = None
+    """The synthetic images."""
+    image_tokens: Lengths | None = None
+    """What a request's images added to its prompt. They are part of promptTokens."""
     planned_cache_hit_rate: Figure | None = None
     """The share of prompt tokens that the workload repeats on purpose."""
     cache_hit_rate: Figure | None = None
@@ -223,6 +236,10 @@ class StageResult(Figures):
     requests_per_second: Figure | None = None
     """Requests that succeeded."""
     output_tokens_per_second: Figure | None = None
+    inputs_per_second: Figure | None = None
+    """For Embeddings and Rerank: the inputs or documents of the requests that succeeded."""
+    input_tokens_per_second: Figure | None = None
+    """For Embeddings and Rerank: their tokens, if the server counts them."""
     goodput_per_second: Figure | None = None
     """Requests that succeeded within the limit of every objective, except those on ITL."""
     classes: list[Figures] | None = None

@@ -7,7 +7,7 @@ from pydantic.alias_generators import to_camel
 
 from latbench.spec.base import Duration, Model, Name, Rule, at_most_one, exactly_one, needs, positive, unique_names
 from latbench.spec.search import Search
-from latbench.spec.workload import Shape, Tokens, TraceFile
+from latbench.spec.workload import BatchSize, ImageCount, ImageSide, Shape, Tokens, TraceFile
 
 MAX_STAGES = 40
 MAX_REQUESTS = 5_000_000
@@ -16,7 +16,7 @@ MIN_DEFAULT_TIMEOUT_S = 120
 Rate = Annotated[float, Field(ge=0, le=50_000)]
 Concurrency = Annotated[int, Field(ge=1, le=100_000)]
 _SWEEP_LENGTH = Field(min_length=1, max_length=MAX_STAGES)
-_SWEEP_FIELDS = ("rate", "concurrency", "prompt_tokens", "output_tokens")
+_SWEEP_FIELDS = ("rate", "concurrency", "prompt_tokens", "output_tokens", "batch_size", "image_count", "image_size")
 
 
 class Sweep(Model):
@@ -31,6 +31,12 @@ class Sweep(Model):
     """Prompt lengths."""
     output_tokens: Annotated[list[Tokens], _SWEEP_LENGTH] | None = None
     """Reply lengths."""
+    batch_size: Annotated[list[BatchSize], _SWEEP_LENGTH] | None = None
+    """Inputs or documents in each request, for Embeddings and Rerank."""
+    image_count: Annotated[list[ImageCount], _SWEEP_LENGTH] | None = None
+    """Images in each request."""
+    image_size: Annotated[list[ImageSide], _SWEEP_LENGTH] | None = None
+    """Sides of square images, in pixels."""
 
 
 def _has_one_load(stage: "Stage") -> bool:
@@ -90,7 +96,7 @@ class Stage(Model):
     workload: Shape | None = None
     """Overrides of the workload for this stage."""
     sweep: Sweep | None = None
-    """Repeats the stage for several rates, concurrencies or lengths."""
+    """Repeats the stage for several rates, concurrencies, lengths, batch sizes or images."""
 
 
 class Replay(Model):

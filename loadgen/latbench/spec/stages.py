@@ -5,10 +5,11 @@ from collections.abc import Iterator
 
 from latbench.spec.base import MAX_DURATION_S
 from latbench.spec.load import MAX_REQUESTS, Load, Stage
-from latbench.spec.workload import Shape, Workload
+from latbench.spec.workload import Images, Shape, Workload
 
 _DEFAULT_CONCURRENCIES = (1, 4, 16)
 _DEFAULT_DURATION_S = 30.0
+_IMAGE_SWEEPS = {"image_count": ("count",), "image_size": ("width", "height")}
 
 
 def mean_rate(stage: Stage) -> float:
@@ -29,12 +30,16 @@ def _expand_sweep(stage: Stage) -> Iterator[Stage]:
         return
     [(field, values)] = stage.sweep.model_dump(by_alias=False, exclude_none=True).items()
     for value in values:
-        name = f"{field.removesuffix('_tokens')}-{value:.10g}"
+        name = f"{field.removesuffix('_tokens').replace('_', '-')}-{value:.10g}"
         if stage.name:
             name = f"{stage.name}-{name}"
         update = {field: value}
-        if field in Shape.model_fields:
-            update = {"workload": (stage.workload or Shape()).model_copy(update=update)}
+        shape = stage.workload or Shape()
+        if field in _IMAGE_SWEEPS:
+            images = (shape.images or Images()).model_copy(update=dict.fromkeys(_IMAGE_SWEEPS[field], value))
+            update = {"images": images}
+        if update.keys() <= Shape.model_fields.keys():
+            update = {"workload": shape.model_copy(update=update)}
         yield stage.model_copy(update={**update, "name": name, "sweep": None})
 
 

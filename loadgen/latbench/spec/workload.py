@@ -21,7 +21,17 @@ from latbench.spec.objective import Objectives
 
 MAX_TOKENS = 2_000_000
 DEFAULT_PROMPT_TOKENS = 800
+POOLING_APIS = ("Embeddings", "Rerank")
+"""The APIs that answer a batch of inputs with a vector or a score for each, and generate no tokens."""
+DEFAULT_INPUT_TOKENS = 128  # many pooling models take no more than 256 or 512
+DEFAULT_QUERY_TOKENS = 16
+MAX_BATCH_SIZE = 2048
+MAX_IMAGES = 32
+MIN_IMAGE_SIDE, DEFAULT_IMAGE_SIDE, MAX_IMAGE_SIDE = 64, 1024, 4096
 Tokens = Annotated[int, Field(ge=1, le=MAX_TOKENS, strict=True)]
+BatchSize = Annotated[int, Field(ge=1, le=MAX_BATCH_SIZE, strict=True)]
+ImageCount = Annotated[int, Field(ge=0, le=MAX_IMAGES, strict=True)]
+ImageSide = Annotated[int, Field(ge=MIN_IMAGE_SIDE, le=MAX_IMAGE_SIDE, strict=True)]
 Weight = Annotated[float, Field(gt=0, le=1e9)]
 ModelName = Annotated[str, Field(min_length=1, max_length=256)]
 TimeUnit = Literal["Seconds", "Milliseconds", "Microseconds", "Nanoseconds"]
@@ -50,7 +60,7 @@ class WeightedValue(Model):
     """One length and its share."""
 
     value: Tokens
-    """The length in tokens."""
+    """The length, or other number."""
     weight: Weight = 1
     """Its share, relative to the other weights."""
 
@@ -65,7 +75,7 @@ def _has_its_parameters(lengths: "Distribution") -> bool:
 
 
 class Distribution(Model):
-    """A distribution of lengths in tokens."""
+    """A distribution of whole numbers, such as lengths in tokens."""
 
     # A length is a number or a mapping, so the CRD gives it no type, and these rules hold in Python only.
     rules = (
@@ -97,6 +107,42 @@ def _length_form(value: Any) -> str:
 Length = Annotated[
     Annotated[Tokens, Tag("<number>")] | Annotated[Distribution, Tag("<distribution>")], Discriminator(_length_form)
 ]
+
+
+def _at_most(limit: int) -> AfterValidator:
+    def check(given: Distribution) -> Distribution:
+        if max(given.min, given.mean or 0, given.max or 0, *(each.value for each in given.values or [])) > limit:
+            raise ValueError(f"the limit is {limit:,}; lower the distribution's values")
+        return given
+
+    return AfterValidator(check)
+
+
+BatchSizes = Annotated[
+    Annotated[BatchSize, Tag("<number>")] | Annotated[Distribution, _at_most(MAX_BATCH_SIZE), Tag("<distribution>")],
+    Discriminator(_length_form),
+]
+ImageCounts = Annotated[
+    Annotated[ImageCount, Tag("<number>")] | Annotated[Distribution, _at_most(MAX_IMAGES), Tag("<distribution>")],
+    Discriminator(_length_form),
+]
+ImageSides = Annotated[
+    Annotated[ImageSide, Tag("<number>")] | Annotated[Distribution, _at_most(MAX_IMAGE_SIDE), Tag("<distribution>")],
+    Discriminator(_length_form),
+]
+
+
+class Images(Model):
+    """Synthetic JPEG images that follow the text of a prompt. Their tokens come on top of promptTokens."""
+
+    count: ImageCounts | None = None
+    """Images in each request, from 0 to 32: a number or a distribution. Default: 1."""
+    width: ImageSides | None = None
+    """The width in pixels, from 64 to 4096: a number or a distribution. Default: the height, or else 1024."""
+    height: ImageSides | None = None
+    """The height in pixels, likewise. Default: the image's width."""
+    distinct: Annotated[int, Field(ge=1, le=1_000_000)] | None = None
+    """How many different images a stage draws from, so that a cache can serve them. Default: every image is new."""
 
 
 class SharedPrefix(Model):
@@ -169,13 +215,22 @@ class Shape(Model):
     """What some of the requests contain. A field that is unset is inherited from the workload."""
 
     prompt_tokens: Length | None = None
-    """Prompt length as the server counts it, chat template included: a number or a distribution. Default: 800."""
+    """Prompt length as the server counts it, chat template included: a number or a distribution. Default: 800.
+
+    For Embeddings it is the length of each input, and for Rerank that of the query with one document. Default: 128.
+    """
     output_tokens: Length | None = None
     """Reply length: a number or a distribution. Default: a dataset row's own, or else 100."""
     shared_prefix: SharedPrefix | None = None
     """A prefix that prompts share. Default: none, so prompts differ from their first token on."""
     conversation: Conversation | None = None
     """Makes each request the first turn of a conversation."""
+    batch_size: BatchSizes | None = None
+    """For Embeddings and Rerank, the inputs or documents in each request: a number or a distribution. Default: 1."""
+    query_tokens: Tokens | None = None
+    """For Rerank, the length of the query. It is part of promptTokens. Default: 16."""
+    images: Images | None = None
+    """Images in each request, or in the first turn of a conversation. Default: none."""
     extra_body: ExtraBody | None = None
     """Fields added to each request, such as temperature, tools or response_format. A null removes a field."""
 
@@ -197,14 +252,25 @@ class Workload(Shape):
     """What the requests contain."""
 
     rules = (at_most_one("dataset", "prompt_tokens"), at_most_one("dataset", "shared_prefix"), unique_names("mix"))
-    api: Literal["Chat", "Completions"] = "Chat"
-    """The endpoint: /v1/chat/completions or /v1/completions."""
+    api: Literal["Chat", "Completions", "Embeddings", "Rerank"] = "Chat"
+    """The endpoint: /v1/chat/completions, /v1/completions, /v1/embeddings or /v1/rerank."""
     stream: bool = True
-    """Whether replies are streamed. Without streaming only E2E latency can be measured."""
+    """Whether replies are streamed. Without streaming only E2E latency can be measured.
+
+    Embeddings and Rerank never stream.
+    """
     dataset: Dataset | None = None
     """Prompts from a file, in place of synthetic ones. A class or stage that sets promptTokens stays synthetic."""
     mix: Annotated[list[RequestClass], Field(min_length=1, max_length=8)] | None = None
     """Several classes of request, which are sent mixed and reported one by one."""
+
+    @property
+    def is_pooling(self) -> bool:
+        return self.api in POOLING_APIS
+
+    @property
+    def is_streamed(self) -> bool:
+        return self.stream and not self.is_pooling
 
     def request_classes(self, stage_overrides: Shape | None) -> list[RequestClass]:
         """Each class with its inherited fields filled in. A stage overrides a class, and a class the workload.
@@ -212,11 +278,16 @@ class Workload(Shape):
         `prompt_tokens` stays unset only where a dataset gives the prompt.
         """
         resolved = []
+        default_tokens = DEFAULT_INPUT_TOKENS if self.is_pooling else DEFAULT_PROMPT_TOKENS
         for request_class in self.mix or [RequestClass(name="all")]:
-            fields: dict[str, Any] = {} if self.dataset else {"prompt_tokens": DEFAULT_PROMPT_TOKENS}
+            fields: dict[str, Any] = {} if self.dataset else {"prompt_tokens": default_tokens}
+            images: dict[str, Any] = {}
             extra_body: FreeForm = {}
             for layer in (self, request_class, stage_overrides or Shape()):
                 fields |= {name: getattr(layer, name) for name in Shape.model_fields if getattr(layer, name)}
                 extra_body |= layer.extra_body or {}
+                if layer.images:
+                    images |= {name: value for name, value in layer.images if value is not None}
+                    fields["images"] = layer.images.model_copy(update=images)
             resolved.append(request_class.model_copy(update=fields | {"extra_body": extra_body}))
         return resolved
