@@ -380,6 +380,32 @@ spec:
                           x-kubernetes-validations:
                           - message: write a duration with its unit, such as 300ms, 30s or 1m30s, of at most 24h
                             rule: self.matches('^(([0-9]+(?:[.][0-9]+)?)(ms|s|m|h))+$') && duration(self) <= duration('24h')
+                        tune:
+                          description: Searches for the settings with the lowest cost at the objectives. The other fields
+                            are the untuned baseline.
+                          type: object
+                          properties:
+                            args:
+                              description: 'A list of values for each flag, such as `--kv-cache-dtype: [auto, fp8]`. true
+                                gives the flag with no value, and false leaves it out. A list for a batch limit or for the
+                                tensor parallel size replaces the tuner''s own.'
+                              type: object
+                              x-kubernetes-preserve-unknown-fields: true
+                            env:
+                              description: A list of values for each environment variable.
+                              type: object
+                              x-kubernetes-preserve-unknown-fields: true
+                            models:
+                              description: Variants of the model, such as a quantized one. The server's own model is always
+                                tried.
+                              maxItems: 16
+                              minItems: 1
+                              type: array
+                              items:
+                                maxLength: 256
+                                minLength: 1
+                                pattern: ^[^-]
+                                type: string
                     sglang:
                       description: 'An SGLang server that the operator starts, measures and removes. In a cluster only. Image:
                         lmsysorg/sglang:v1.0.1.'
@@ -532,6 +558,32 @@ spec:
                           x-kubernetes-validations:
                           - message: write a duration with its unit, such as 300ms, 30s or 1m30s, of at most 24h
                             rule: self.matches('^(([0-9]+(?:[.][0-9]+)?)(ms|s|m|h))+$') && duration(self) <= duration('24h')
+                        tune:
+                          description: Searches for the settings with the lowest cost at the objectives. The other fields
+                            are the untuned baseline.
+                          type: object
+                          properties:
+                            args:
+                              description: 'A list of values for each flag, such as `--kv-cache-dtype: [auto, fp8]`. true
+                                gives the flag with no value, and false leaves it out. A list for a batch limit or for the
+                                tensor parallel size replaces the tuner''s own.'
+                              type: object
+                              x-kubernetes-preserve-unknown-fields: true
+                            env:
+                              description: A list of values for each environment variable.
+                              type: object
+                              x-kubernetes-preserve-unknown-fields: true
+                            models:
+                              description: Variants of the model, such as a quantized one. The server's own model is always
+                                tried.
+                              maxItems: 16
+                              minItems: 1
+                              type: array
+                              items:
+                                maxLength: 256
+                                minLength: 1
+                                pattern: ^[^-]
+                                type: string
                     podSelector:
                       description: Labels of the model's pods, where url or service is a gateway. Metrics and the GPU count
                         come from these.

@@ -13,6 +13,7 @@ from latbench.result.regression import Regression
 from latbench.result.server import Role, ServerFigures
 from latbench.result.spend import Spend
 from latbench.result.stage import Problem, StageResult
+from latbench.result.tuning import Tuning
 
 Phase = Literal["Passed", "Failed", "Error", "Cancelled"]
 MEASUREMENT_METHOD = 2
@@ -167,6 +168,7 @@ class TargetResult(Data):
     server: ServerFigures | None = None
     """The server's own metrics over the whole run."""
     capacity: Capacity | None = None
+    tuning: Tuning | None = None
     stages: list[StageResult] = []
 
     def stage(self, name: str | None) -> StageResult | None:

@@ -108,6 +108,13 @@ class BenchmarkSpec(Model):
         return self
 
     @model_validator(mode="after")
+    def _check_tuning_has_a_search(self) -> Self:
+        tuned = [target.name for target in self.targets if target.managed and target.managed.tune]
+        if tuned and not (self.load.search and self.load.search.by == "Rate"):
+            raise ValueError(f"tune compares the capacities of {tuned[0]}'s settings; set load.search, by Rate")
+        return self
+
+    @model_validator(mode="after")
     def _check_replay_has_no_dataset(self) -> Self:
         if self.load.replay and self.workload.dataset:
             raise ValueError("a replay sends synthetic text of the trace's lengths; remove workload.dataset")

@@ -1,11 +1,14 @@
 """The spec of a managed server, which is one that the operator starts, measures and removes."""
 
-from typing import Annotated, ClassVar, NamedTuple
+import math
+from typing import Annotated, ClassVar, NamedTuple, Self
 
-from pydantic import ConfigDict, Field
+from pydantic import ConfigDict, Field, model_validator
 
 from latbench.engines import SGLANG_LAUNCH, VLLM_LAUNCH, Launch
 from latbench.spec.base import Duration, FreeForm, KeyRef, Model, ObjectName, at_most_one, exactly_one, positive
+from latbench.spec.tune import MAX_CANDIDATES, Tune
+from latbench.spec.tune_grid import MAX_REPLICAS, Axis, axes_of
 from latbench.spec.workload import ModelName
 
 Argument = Annotated[str, Field(max_length=4096)]
@@ -70,7 +73,7 @@ class ManagedServer(Model):
     """GPUs for each replica. It also sets the tensor parallel size, unless args set a parallel size. Default: 1."""
     gpu_resource: Annotated[str, Field(max_length=253, pattern="^[-a-z0-9.]+/[-A-Za-z0-9_.]+$")] | None = None
     """The extended resource that gpus counts, such as amd.com/gpu or a MIG profile. Default: nvidia.com/gpu."""
-    replicas: Annotated[int, Field(ge=1, le=32)] = 1
+    replicas: Annotated[int, Field(ge=1, le=MAX_REPLICAS)] = 1
     """How many servers share the load."""
     args: Annotated[list[Argument], Field(max_length=64)] | None = None
     """More arguments for the engine's `serve` command, such as --quantization=fp8."""
@@ -90,6 +93,26 @@ class ManagedServer(Model):
     """How long to wait for a node, as when a pool scales up from zero. Waiting for another target does not count."""
     startup_timeout: Duration = Duration("30m")
     """How long pulling the image may take. Loading the model may then take as long again."""
+    tune: Tune | None = None
+    """Searches for the settings with the lowest cost at the objectives. The other fields are the untuned baseline."""
+
+    @property
+    def tune_axes(self) -> list[Axis]:
+        """The settings that `tune` varies."""
+        if not self.tune:
+            return []
+        return list(axes_of(self.tune, self.launch, self.model, self.gpus, self.replicas, self.args or []))
+
+    @model_validator(mode="after")
+    def _check_candidate_count(self) -> Self:
+        axes = self.tune_axes
+        if (count := math.prod(len(axis.values) for axis in axes)) > MAX_CANDIDATES:
+            factors = " x ".join(f"{len(axis.values)} for {axis.name}" for axis in axes if len(axis.values) > 1)
+            raise ValueError(
+                f"tune has {count:,} candidates ({factors}); the limit is {MAX_CANDIDATES}, so list fewer values."
+                " A list in tune.args replaces the tuner's own"
+            )
+        return self
 
     @property
     def original(self) -> Workload | None:

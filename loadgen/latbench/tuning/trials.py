@@ -1,0 +1,77 @@
+"""Turns a finished capacity search into a trial, and predicts other batch limits from its model."""
+
+from typing import NamedTuple
+
+from latbench.performance.prediction import LongRun
+from latbench.performance.what_if import Question, goals_of
+from latbench.result.base import clip
+from latbench.result.capacity import FittedModel, ServerModel
+from latbench.result.run import TargetResult
+from latbench.result.tuning import Predicted, Trial, TrialKind
+from latbench.spec.managed import ManagedServer
+from latbench.spec.search import Search
+from latbench.tuning.candidates import Settings, baseline_value, candidates_of
+
+_REQUESTS = 3000
+_MAX_FAILURE_CHARACTERS = 400
+
+
+class PlannedTrial(NamedTuple):
+    candidate: int
+    kind: TrialKind
+    search: Search
+
+
+def step_settings(server: ManagedServer, settings: Settings) -> Settings:
+    """Those that may change the time of a step. Candidates that have the same ones share a model."""
+    return tuple(value for axis, value in zip(server.tune_axes, settings, strict=True) if not axis.limit)
+
+
+def batch_limits(server: ManagedServer, settings: Settings) -> dict[str, int]:
+    """By their fields in a fitted model. A limit that is left to the engine is absent."""
+    limits = {}
+    for axis, chosen in zip(server.tune_axes, settings, strict=True):
+        value = chosen or baseline_value(server, axis) or ""
+        if axis.limit and value.isascii() and value.isdecimal() and int(value):
+            limits[str(axis.limit)] = int(value)
+    return limits
+
+
+def _predictions(server: ManagedServer, tried: int, model: FittedModel, rate: float, e2e_ms: float) -> list[Predicted]:
+    """Each is the trial's own figure times the change that the model shows, so the model's own error cancels."""
+    candidates, goals = candidates_of(server), goals_of(model, Question())
+
+    def capacity(server_model: ServerModel) -> float:
+        return LongRun(server_model, model.classes, _REQUESTS).capacity(goals, rate).rate
+
+    own = capacity(model.server)
+    return [
+        Predicted(
+            candidate=index,
+            rate=rate * capacity(model.server.model_copy(update=batch_limits(server, settings))) / own,
+            e2e_ms=e2e_ms,
+        )
+        for index, settings in enumerate(candidates)
+        if own and index != tried and step_settings(server, settings) == step_settings(server, candidates[tried])
+    ]
+
+
+def record_trial(server: ManagedServer, planned: PlannedTrial, target: TargetResult, seconds: float) -> Trial:
+    """May compute for half a minute. `server` is the target's own, with its `tune`."""
+    trial = Trial(candidate=planned.candidate, kind=planned.kind, seconds=seconds)
+    capacity, stage = target.capacity, target.capacity_stage
+    if target.error or not capacity:
+        failure = f"{target.error.reason}: {target.error.message}" if target.error else "it was not searched"
+        trial.failure = clip(failure, _MAX_FAILURE_CHARACTERS)
+    elif capacity.rate:
+        trial.rate = capacity.model.predicted_rate if capacity.model else capacity.rate
+        trial.tolerance = capacity.tolerance
+        trial.lower_bound = capacity.limited_by != "Server" or None
+        trial.e2e_ms = stage.e2e_ms.p50 if stage and stage.e2e_ms else None
+        if capacity.model:
+            trial.predicted = _predictions(server, planned.candidate, capacity.model, trial.rate, trial.e2e_ms or 0)
+    elif capacity.limited_by == "LowestLoad":
+        trial.rate = 0
+    else:
+        trial.failure = clip(capacity.message, _MAX_FAILURE_CHARACTERS)
+    return Trial.model_validate(trial.stored())
