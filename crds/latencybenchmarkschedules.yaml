@@ -801,6 +801,10 @@ spec:
                           turnTokens:
                             description: 'New prompt tokens in each turn after the first. Default: 50.'
                             x-kubernetes-preserve-unknown-fields: true
+                          previousResponseId:
+                            description: 'For the Responses API: whether the server stores the history, so that a turn sends
+                              only what is new. Default: each turn sends the whole history.'
+                            type: boolean
                       batchSize:
                         description: 'For Embeddings and Rerank, the inputs or documents in each request: a number or a distribution.
                           Default: 1.'
@@ -836,11 +840,13 @@ spec:
                         type: object
                         x-kubernetes-preserve-unknown-fields: true
                       api:
-                        description: 'The endpoint: /v1/chat/completions, /v1/completions, /v1/embeddings or /v1/rerank. Default:
-                          Chat.'
+                        description: 'The endpoint under /v1: chat/completions, completions, responses, messages, embeddings
+                          or rerank. Default: Chat.'
                         enum:
                         - Chat
                         - Completions
+                        - Responses
+                        - Messages
                         - Embeddings
                         - Rerank
                         type: string
@@ -964,6 +970,10 @@ spec:
                                 turnTokens:
                                   description: 'New prompt tokens in each turn after the first. Default: 50.'
                                   x-kubernetes-preserve-unknown-fields: true
+                                previousResponseId:
+                                  description: 'For the Responses API: whether the server stores the history, so that a turn
+                                    sends only what is new. Default: each turn sends the whole history.'
+                                  type: boolean
                             batchSize:
                               description: 'For Embeddings and Rerank, the inputs or documents in each request: a number or
                                 a distribution. Default: 1.'
@@ -1201,6 +1211,10 @@ spec:
                                     turnTokens:
                                       description: 'New prompt tokens in each turn after the first. Default: 50.'
                                       x-kubernetes-preserve-unknown-fields: true
+                                    previousResponseId:
+                                      description: 'For the Responses API: whether the server stores the history, so that
+                                        a turn sends only what is new. Default: each turn sends the whole history.'
+                                      type: boolean
                                 batchSize:
                                   description: 'For Embeddings and Rerank, the inputs or documents in each request: a number
                                     or a distribution. Default: 1.'

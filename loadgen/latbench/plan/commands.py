@@ -39,6 +39,8 @@ class RequestTemplate(Struct):
     turns: int = 1
     turn_tokens: Quantiles = []
     think_s: float = 0
+    stored_history: bool = False
+    """Whether a later turn names the response before it, and leaves out what the server has stored."""
 
 
 class TraceColumns(Struct):

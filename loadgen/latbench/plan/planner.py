@@ -10,12 +10,14 @@ from zlib import crc32
 import numpy as np
 
 from latbench.errors import BadInput
+from latbench.plan.api_fields import check_fields
 from latbench.plan.commands import Calibration, Period, RequestTemplate, StageGroup, TraceColumns
 from latbench.plan.defaults import is_unsized, planned_length_s, timeout_s
 from latbench.plan.input_data import FRAMING_TOKENS, InputData
 from latbench.plan.lengths import median_of, quantiles_of, weighted_quantiles
 from latbench.plan.request_classes import classes_in
 from latbench.plan.requests import DEFAULT_OUTPUT_TOKENS
+from latbench.protocol.apis import APIS
 from latbench.spec.benchmark import BenchmarkSpec
 from latbench.spec.load import Stage
 from latbench.spec.stages import expand_stages, limit_violations, mean_rate
@@ -157,8 +159,12 @@ class Planner:
             template.prefix_tokens, template.prefix_groups = prefix.tokens, prefix.groups
         if conversation := request_class.conversation:
             template.turns = conversation.turns
+            if conversation.previous_response_id:
+                template.stored_history = True
+                body.setdefault("store", True)
             template.think_s = conversation.think_time.seconds
             template.turn_tokens = quantiles_of(conversation.turn_tokens)
+        check_fields(APIS[self.spec.workload.api], template)
         median_prompt_tokens = 0
         if prompt and not self.input_data.trace_columns:
             median_prompt_tokens = median_of(prompt)

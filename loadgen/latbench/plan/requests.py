@@ -46,7 +46,7 @@ class Request:
     def __post_init__(self) -> None:
         chosen = {**self.row.body, **self.template.body} if self.row else self.template.body
         fields = {**self.template.calibration.fields, **chosen}
-        if "ignore_eos" not in chosen and not _STRUCTURED_OUTPUT_FIELDS.isdisjoint(chosen):
+        if "ignore_eos" not in chosen and _is_structured(chosen):
             fields.pop("ignore_eos", None)
         self.fields = {name: value for name, value in fields.items() if value is not None}
 
@@ -55,11 +55,24 @@ class Request:
         """Whether the workload lets the model choose the reply's length."""
         if self.fields.get("ignore_eos"):
             return False
-        return "ignore_eos" in self.template.body or not _STRUCTURED_OUTPUT_FIELDS.isdisjoint(self.fields)
+        return "ignore_eos" in self.template.body or _is_structured(self.fields)
 
     def body(self, api: Api) -> bytes:
         output_limit = {self.template.calibration.limit_field: self.output_tokens}
-        return msgspec.json.encode(self.fields | api.request_body(self.messages, output_limit))
+        messages, fields = self.messages, self.fields
+        if self.template.stored_history and api.continuation:
+            messages, previous = api.continuation(messages)
+            fields = fields | previous
+        return msgspec.json.encode(api.translate(fields | api.request_body(messages, output_limit)))
+
+
+def _is_structured(fields: dict[str, Any]) -> bool:
+    if not _STRUCTURED_OUTPUT_FIELDS.isdisjoint(fields):
+        return True
+    match fields.get("text") or fields.get("output_config"):  # where Responses and Messages have their formats
+        case {"format": {"type": kind}}:
+            return bool(kind != "text")
+    return False
 
 
 def _draws(seed: int, number: int, turn: int) -> tuple[int, ...]:

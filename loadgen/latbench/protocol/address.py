@@ -77,8 +77,7 @@ def generation_url(client_config: ClientConfig, url: str) -> str:
 
 def headers_of(client_config: ClientConfig) -> dict[str, str]:
     headers = {"user-agent": f"latbench/{__version__}", "accept": "*/*", "accept-encoding": "identity"}
-    if client_config.key_variable:
-        headers["authorization"] = f"Bearer {read_key(client_config.key_variable)}"
+    headers |= client_config.api.headers(read_key(client_config.key_variable) if client_config.key_variable else None)
     headers |= {name.lower(): value for name, value in client_config.headers.items()}
     return headers | {name.lower(): read_key(variable) for name, variable in client_config.header_variables.items()}
 

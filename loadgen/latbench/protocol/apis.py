@@ -1,14 +1,17 @@
 """The APIs that latbench can measure. A row holds everything in which one API differs from another."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
 
 from latbench.datasets.rows import Content, Message, plain_text
-from latbench.protocol.events import Delta, Event, assistant_message, decode_openai_event
+from latbench.protocol import messages_api, responses_api
+from latbench.protocol.chat_form import Fields as Fields
+from latbench.protocol.chat_form import chat_turn
+from latbench.protocol.events import Delta, Event, decode_openai_event, decode_reply_id
 
-Fields = dict[str, Any]
-"""Part of a request's JSON body."""
+
+def _bearer_headers(key: str | None) -> dict[str, str]:
+    return {"authorization": f"Bearer {key}"} if key else {}
 
 
 @dataclass(frozen=True)
@@ -38,6 +41,16 @@ class Api:
     """The messages that a conversation grows by. Takes the deltas of the last reply and the user's next text."""
     max_common_prefix_tokens: int
     """How many tokens all prompts may begin with alike, so that they hit the prefix cache without a shared prefix."""
+    translate: Callable[[Fields], Fields] = lambda body: body
+    """Rewrites a whole body from the form of the chat API, in which datasets give their tools and formats."""
+    headers: Callable[[str | None], dict[str, str]] = _bearer_headers
+    """The headers that each request needs. Takes the API key, if there is one."""
+    reply_id: Callable[[bytes], str] = lambda data: decode_reply_id(data).id
+    """Reads the server's id for the reply from the first event that has a choice."""
+    continuation: Callable[[list[Message]], tuple[list[Message], Fields]] | None = None
+    """Where the server can store a conversation: the messages that it lacks, and the field that names the rest."""
+    reserved_fields: tuple[str, ...] = ()
+    """What extraBody may not set with this API, beyond the fields that it may never set."""
 
 
 def _chat_prompt(messages: list[Message]) -> Fields:
@@ -60,17 +73,6 @@ def _openai_optional_fields(stream: bool, extra_stream_options: Fields) -> list[
     return [usage | length for usage in usage_choices for length in length_choices]
 
 
-def _openai_next_turn(deltas: list[Delta], user_content: Content) -> list[Message]:
-    """If the model called tools, the user's text stands in for the result of each call."""
-    answer = assistant_message(deltas)
-    tool_results = [
-        {"role": "tool", "tool_call_id": call["id"], "content": user_content} for call in answer.get("tool_calls", [])
-    ]
-    if tool_results:
-        return [answer, *tool_results]
-    return [answer, {"role": "user", "content": user_content}]
-
-
 CHAT = Api(
     name="Chat",
     path="chat/completions",
@@ -79,7 +81,7 @@ CHAT = Api(
     optional_fields=_openai_optional_fields,
     tokenize_body=_chat_prompt,
     decode_event=decode_openai_event,
-    next_turn=_openai_next_turn,
+    next_turn=chat_turn,
     max_common_prefix_tokens=96,  # a chat template with a default system prompt
 )
 COMPLETIONS = Api(
@@ -90,7 +92,32 @@ COMPLETIONS = Api(
     optional_fields=_openai_optional_fields,
     tokenize_body=_text_prompt,
     decode_event=decode_openai_event,
-    next_turn=_openai_next_turn,
+    next_turn=chat_turn,
     max_common_prefix_tokens=4,  # the start-of-sequence token, and first words that are equal by chance
 )
-APIS = {api.name: api for api in (CHAT, COMPLETIONS)}
+RESPONSES = replace(
+    CHAT,
+    name="Responses",
+    path="responses",
+    limit_fields=("max_output_tokens",),
+    optional_fields=responses_api.optional_fields,
+    decode_event=responses_api.decode_event,
+    next_turn=responses_api.next_turn,
+    translate=responses_api.translate,
+    reply_id=responses_api.reply_id,
+    continuation=responses_api.continuation,
+    reserved_fields=("input", "max_output_tokens", "previous_response_id", "conversation", "background"),
+)
+MESSAGES = replace(
+    CHAT,
+    name="Messages",
+    path="messages",
+    limit_fields=("max_tokens",),
+    optional_fields=messages_api.optional_fields,
+    decode_event=messages_api.decode_event,
+    next_turn=messages_api.next_turn,
+    translate=messages_api.translate,
+    headers=messages_api.headers,
+    reply_id=messages_api.reply_id,
+)
+APIS = {api.name: api for api in (CHAT, COMPLETIONS, RESPONSES, MESSAGES)}

@@ -160,7 +160,9 @@ def _last_event(delta: Delta, stop_reason: str | None, usage: _Usage | None) -> 
 
 def _delta_of(blocks: list[_Block], first_index: int) -> Delta:
     calls = [
-        ToolCall(index, block.id, Function(block.name, msgspec.json.encode(block.input).decode() if block.input else ""))
+        ToolCall(
+            index, block.id, Function(block.name, msgspec.json.encode(block.input).decode() if block.input else "")
+        )
         for index, block in enumerate(blocks, first_index)
         if block.type == "tool_use"
     ]

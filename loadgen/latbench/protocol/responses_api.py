@@ -206,6 +206,14 @@ def _items_to_send_back(output: Raw) -> list[Fields]:
     return [{key: value for key, value in item.items() if value is not None and key not in left_out} for item in items]
 
 
+def continuation(messages: list[Message]) -> tuple[list[Message], Fields]:
+    """What follows the latest response, and that response's id."""
+    for index in reversed(range(len(messages))):
+        if response_id := messages[index].get("response_id"):
+            return messages[index + 1 :], {"previous_response_id": response_id}
+    return messages, {}
+
+
 def _flat(nested: Any) -> Any:
     """Turns chat's {"type": T, T: {...}} into {"type": T, ...}. Anything else is left as it is."""
     match nested:

@@ -25,7 +25,6 @@ from latbench.protocol.events import (
     Delta,
     Event,
     Usage,
-    decode_reply_id,
     is_truncated,
 )
 from latbench.reasons import ErrorKind
@@ -171,7 +170,8 @@ class TokenTimer:
                 return
             data = line.removeprefix(b"data:")
             if data == line:
-                self._read_other_line(line)
+                if not line.startswith(b"event:"):  # some APIs name every event
+                    self._read_other_line(line)
                 continue
             self.events += 1
             try:
@@ -197,7 +197,7 @@ class TokenTimer:
                 self._read_event(event, data)
 
     def _read_other_line(self, line: bytes) -> None:
-        """A line that does not start with `data:`. Comments, event names and ids are ignored."""
+        """A line that does not start with `data:`. Comments and ids are ignored."""
         if line.startswith(b"error:"):
             self.fail(ErrorKind.ERROR_EVENT, error_message_in(line.removeprefix(b"error:")))
         elif line.startswith(BOM_UTF8 + b"data:"):
@@ -235,7 +235,7 @@ class TokenTimer:
         if self.id is None:
             self.id = ""
             with contextlib.suppress(*DECODE_ERRORS):
-                self.id = decode_reply_id(data).id[:256]
+                self.id = self.api.reply_id(data)[:256]
         choice = event.choices[0]
         delta = choice.delta or choice.message or Delta(content=choice.text)
         if self.parts is not None:

@@ -163,6 +163,11 @@ class Conversation(Model):
     """The pause between a reply and the next turn."""
     turn_tokens: Length = 50
     """New prompt tokens in each turn after the first."""
+    previous_response_id: bool | None = None
+    """For the Responses API: whether the server stores the history, so that a turn sends only what is new.
+
+    Default: each turn sends the whole history.
+    """
 
 
 class ClaimedFile(Model):
@@ -252,8 +257,8 @@ class Workload(Shape):
     """What the requests contain."""
 
     rules = (at_most_one("dataset", "prompt_tokens"), at_most_one("dataset", "shared_prefix"), unique_names("mix"))
-    api: Literal["Chat", "Completions", "Embeddings", "Rerank"] = "Chat"
-    """The endpoint: /v1/chat/completions, /v1/completions, /v1/embeddings or /v1/rerank."""
+    api: Literal["Chat", "Completions", "Responses", "Messages", "Embeddings", "Rerank"] = "Chat"
+    """The endpoint under /v1: chat/completions, completions, responses, messages, embeddings or rerank."""
     stream: bool = True
     """Whether replies are streamed. Without streaming only E2E latency can be measured.
 
