@@ -34,8 +34,6 @@ class Predicted(Data):
     candidate: int
     rate: Figure
     e2e_ms: Figure | None = None
-    same: bool | None = None
-    """True where neither its limits nor the trial's are ever reached, so that it is the same server."""
 
 
 class Trial(Data):

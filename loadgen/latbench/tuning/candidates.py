@@ -64,3 +64,9 @@ def with_settings(server: ManagedServer, settings: Settings) -> ManagedServer:
         else:
             env = [*(each for each in env if each.get("name") != axis.name), {"name": axis.name, "value": value}]
     return server.model_copy(update=changes | {"args": args or None, "env": env or None})
+
+
+def describe(server: ManagedServer, settings: Settings) -> str:
+    """How a candidate differs from the baseline, such as `gpus=2, --max-num-seqs=256`."""
+    changes = [f"{axis.name}={value}" for axis, value in zip(server.tune_axes, settings, strict=True) if value]
+    return ", ".join(changes) or "baseline"

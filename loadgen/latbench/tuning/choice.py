@@ -1,31 +1,120 @@
-"""Chooses the next trial from those before it."""
+"""Chooses the next trial from those before it.
 
-from collections.abc import Sequence
+The baseline is confirmed first. Then come looks, until no untried candidate is likely to lead. Then the leaders are
+confirmed, until no other is likely to beat the best of them.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
 
 from latbench.result.tuning import Trial
+from latbench.spec.base import Duration
 from latbench.spec.managed import ManagedServer
 from latbench.spec.search import Search
 from latbench.tuning.candidates import BASELINE, candidates_of
-from latbench.tuning.standing import standings
-from latbench.tuning.trials import PlannedTrial, step_settings
+from latbench.tuning.prospects import highest_likely_shares
+from latbench.tuning.standing import Standing, standings
+from latbench.tuning.trials import PlannedTrial, batch_limits, step_settings
 
 MAX_TRIALS = 40
 MAX_CONFIRMATIONS = 6
-_LOOK_TOLERANCE = 0.15
+MAX_FAILURES_AT_FIRST = 8
+"""If so many trials all fail, the cause is not among the settings."""
+LOOK_TOLERANCE = 0.15
+_LOOK_TIME_LIMIT_S = 1800
+_WORTH_A_LOOK = 1.05
+_WORTH_CONFIRMING = 1.025
+_BENEFIT_OF_DOUBT = 0.5
+"""The share of a look's error that counts in its favour."""
+_EQUALLY_GOOD = 0.995
+
+
+def _ruled_out(server: ManagedServer, known: Mapping[int, Standing]) -> set[int]:
+    """The candidates that would end as another with the same step settings did.
+
+    A server that failed is tried once more with the lowest batch limits, which need the least memory.
+    Where even lone requests miss the objectives, no batch limit helps.
+    """
+    candidates = candidates_of(server)
+    limits = [batch_limits(server, settings) for settings in candidates]
+    groups: dict[object, list[int]] = {}
+    for index, settings in enumerate(candidates):
+        groups.setdefault(step_settings(server, settings), []).append(index)
+    ruled_out: set[int] = set()
+    for members in groups.values():
+        tried = [index for index in members if index in known]
+        failed = [index for index in tried if known[index].evidence == "Failed"]
+        others = [index for index in members if index != BASELINE]
+        if tried and not any(known[index].rate for index in tried):
+            lowest = min(others, key=lambda index: math.prod(limits[index].values()), default=None)
+            ruled_out |= set(members) - ({lowest} if failed == tried else set())
+        for index in set(failed) - {BASELINE}:
+            ruled_out |= {
+                other for other in others if all(limits[other][name] >= limit for name, limit in limits[index].items())
+            }
+    return ruled_out
+
+
+def _next_look(server: ManagedServer, known: Mapping[int, Standing], ruled_out: set[int]) -> int | None:
+    candidates, shares = candidates_of(server), highest_likely_shares(server, known)
+    has_leader = any(own.rate for own in known.values())
+    untried = [
+        index
+        for index, share in enumerate(shares)
+        if index not in known and index not in ruled_out and (share > _WORTH_A_LOOK or not has_leader)
+    ]
+    highest = max((shares[index] for index in untried), default=0)
+    # A fit covers the batches that its probes reached, so a look is best made with room for large ones.
+    return max(
+        (index for index in untried if shares[index] >= _EQUALLY_GOOD * highest),
+        key=lambda index: (batch_limits(server, candidates[index]).get("max_sequences", 0), shares[index]),
+        default=None,
+    )
+
+
+def _next_confirmation(trials: Sequence[Trial], known: Mapping[int, Standing], ruled_out: set[int]) -> int | None:
+    confirmed = {index: own for index, own in known.items() if own.evidence == "Confirmed"}
+    best_rate = max((own.rate for own in confirmed.values()), default=0)
+    hopes = {
+        index: own.rate * (math.exp(_BENEFIT_OF_DOUBT * own.error) if own.is_from_a_look else 1)
+        for index, own in known.items()
+        if index not in confirmed and index not in ruled_out
+    }
+    highest = max(hopes.values(), default=0)
+    if highest > _WORTH_CONFIRMING * best_rate:
+        # Of equal candidates, the first has the lowest limits in the tuner's own lists, and so the shortest stalls.
+        return next(index for index, hope in hopes.items() if hope >= _EQUALLY_GOOD * highest)
+    baseline = confirmed.get(BASELINE)
+    if not (baseline and baseline.rate):
+        return None
+    leader = max(confirmed, key=lambda index: confirmed[index].rate)
+    noise = math.hypot(baseline.error, confirmed[leader].error)
+    if not _WORTH_CONFIRMING < best_rate / baseline.rate <= math.exp(noise):
+        return None
+    # A tie would give away a gain that matters, so each side is measured once more.
+    runs = [trial.candidate for trial in trials if trial.kind == "Confirmation"]
+    return next((index for index in (leader, BASELINE) if runs.count(index) < 2), None)
+
+
+def _look_search(search: Search, baseline: Trial) -> Search:
+    """A look may take as long as the baseline's whole search, since a slow server needs long probes."""
+    limit_s = min(max(_LOOK_TIME_LIMIT_S, baseline.seconds), search.time_limit.seconds)
+    changes = {"tolerance": max(search.tolerance, LOOK_TOLERANCE), "time_limit": Duration(f"{math.ceil(limit_s)}s")}
+    return search.model_copy(update=changes)
 
 
 def next_trial(server: ManagedServer, search: Search, trials: Sequence[Trial]) -> PlannedTrial | None:
     """None once the search is over."""
     if not trials:
         return PlannedTrial(BASELINE, "Confirmation", search)
-    candidates, known = candidates_of(server), standings(trials)
-    tried = {step_settings(server, candidates[index]) for index in known}
-    untried = [index for index, settings in enumerate(candidates) if step_settings(server, settings) not in tried]
-    if untried and len(trials) < MAX_TRIALS - MAX_CONFIRMATIONS:
-        look = search.model_copy(update={"tolerance": max(search.tolerance, _LOOK_TOLERANCE)})
-        return PlannedTrial(untried[-1], "Look", look)
-    best = max(known, key=lambda index: known[index].rate)
-    is_open = known[best].rate and known[best].evidence != "Confirmed"
-    if is_open and sum(trial.kind == "Confirmation" for trial in trials) < MAX_CONFIRMATIONS:
-        return PlannedTrial(best, "Confirmation", search)
+    if len(trials) >= MAX_FAILURES_AT_FIRST and all(trial.failure for trial in trials):
+        return None
+    known = standings(trials)
+    ruled_out = _ruled_out(server, known)
+    confirmations = sum(trial.kind == "Confirmation" for trial in trials)
+    may_look = len(trials) - confirmations < MAX_TRIALS - MAX_CONFIRMATIONS
+    if may_look and (candidate := _next_look(server, known, ruled_out)) is not None:
+        return PlannedTrial(candidate, "Look", _look_search(search, trials[0]))
+    if confirmations < MAX_CONFIRMATIONS and (candidate := _next_confirmation(trials, known, ruled_out)) is not None:
+        return PlannedTrial(candidate, "Confirmation", search)
     return None

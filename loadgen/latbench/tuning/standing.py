@@ -7,7 +7,6 @@ from typing import Literal, NamedTuple
 from latbench.result.tuning import Trial
 
 _UNSTATED_TOLERANCE = 0.25
-_PREDICTION_ERROR = 0.03
 
 
 class Standing(NamedTuple):
@@ -15,6 +14,7 @@ class Standing(NamedTuple):
     rate: float
     error: float
     e2e_ms: float | None
+    is_from_a_look: bool = False
 
 
 def error_of(trial: Trial) -> float:
@@ -28,16 +28,16 @@ def _measured(evidence: Literal["Confirmed", "Looked"], trials: Sequence[Trial])
     weighted = [(error_of(trial) ** -2, math.log(trial.rate)) for trial in trials if trial.rate]
     total = sum(weight for weight, _ in weighted)
     rate = math.exp(sum(weight * log_rate for weight, log_rate in weighted) / total)
-    return Standing(evidence, rate, total**-0.5, trials[-1].e2e_ms)
+    return Standing(evidence, rate, total**-0.5, trials[-1].e2e_ms, evidence == "Looked")
 
 
 def standings(trials: Sequence[Trial]) -> dict[int, Standing]:
     """By candidate. One that nothing is known of is absent."""
     found: dict[int, Standing] = {}
-    for trial in sorted(trials, key=error_of, reverse=True):
+    # A later prediction replaces an earlier one, unless it is a look's and the earlier one is a confirmation's.
+    for trial in sorted(trials, key=lambda trial: trial.kind == "Confirmation"):
         for each in trial.predicted or []:
-            error = math.hypot(error_of(trial), _PREDICTION_ERROR)
-            found[each.candidate] = Standing("Predicted", each.rate, error, each.e2e_ms)
+            found[each.candidate] = Standing("Predicted", each.rate, error_of(trial), each.e2e_ms, trial.kind == "Look")
     for candidate in {trial.candidate for trial in trials}:
         own = [trial for trial in trials if trial.candidate == candidate]
         if any(trial.failure for trial in own):

@@ -2,17 +2,19 @@
 
 from typing import NamedTuple
 
-from latbench.performance.prediction import LongRun
+from latbench.performance.prediction import Goal, LongRun
 from latbench.performance.what_if import Question, goals_of
 from latbench.result.base import clip
-from latbench.result.capacity import FittedModel, ServerModel
+from latbench.result.capacity import FittedModel
 from latbench.result.run import TargetResult
 from latbench.result.tuning import Predicted, Trial, TrialKind
 from latbench.spec.managed import ManagedServer
 from latbench.spec.search import Search
-from latbench.tuning.candidates import Settings, baseline_value, candidates_of
+from latbench.tuning.candidates import BASELINE, Settings, baseline_value, candidates_of
 
-_REQUESTS = 3000
+_REQUESTS_IN_ALL, _MIN_REQUESTS, _MAX_REQUESTS = 120_000, 2_000, 12_000
+"""The length of the model's runs, which bounds the time that the predictions take."""
+_MEDIAN_E2E = Goal("median", "e2e", 50, 0)
 _MAX_FAILURE_CHARACTERS = 400
 
 
@@ -37,23 +39,34 @@ def batch_limits(server: ManagedServer, settings: Settings) -> dict[str, int]:
     return limits
 
 
-def _predictions(server: ManagedServer, tried: int, model: FittedModel, rate: float, e2e_ms: float) -> list[Predicted]:
-    """Each is the trial's own figure times the change that the model shows, so the model's own error cancels."""
+def _predictions(server: ManagedServer, trial: Trial, model: FittedModel) -> list[Predicted]:
+    """Each is the trial's own figure times the change that the model shows, so most of the model's error cancels."""
     candidates, goals = candidates_of(server), goals_of(model, Question())
-
-    def capacity(server_model: ServerModel) -> float:
-        return LongRun(server_model, model.classes, _REQUESTS).capacity(goals, rate).rate
-
-    own = capacity(model.server)
-    return [
-        Predicted(
-            candidate=index,
-            rate=rate * capacity(model.server.model_copy(update=batch_limits(server, settings))) / own,
-            e2e_ms=e2e_ms,
-        )
+    tried = candidates[trial.candidate]
+    others = {
+        index: settings
         for index, settings in enumerate(candidates)
-        if own and index != tried and step_settings(server, settings) == step_settings(server, candidates[tried])
-    ]
+        if index not in (BASELINE, trial.candidate) and step_settings(server, settings) == step_settings(server, tried)
+    }
+    requests = min(max(_REQUESTS_IN_ALL // (len(others) + 1), _MIN_REQUESTS), _MAX_REQUESTS)
+
+    def figures(settings: Settings) -> tuple[float, float]:
+        run = LongRun(model.server.model_copy(update=batch_limits(server, settings)), model.classes, requests)
+        rate = run.capacity(goals, model.predicted_rate).rate
+        return rate, float(run.figures_ms(rate, [_MEDIAN_E2E])[0]) if rate else 0
+
+    own_rate, own_ms = figures(tried) if others else (0, 0)
+    predictions = []
+    for index, settings in others.items() if own_rate else []:
+        rate, e2e_ms = figures(settings)
+        predictions.append(
+            Predicted(
+                candidate=index,
+                rate=round(model.predicted_rate * rate / own_rate, 4),
+                e2e_ms=round((trial.e2e_ms or own_ms) * e2e_ms / own_ms, 1) or None,
+            )
+        )
+    return predictions
 
 
 def record_trial(server: ManagedServer, planned: PlannedTrial, target: TargetResult, seconds: float) -> Trial:
@@ -69,7 +82,7 @@ def record_trial(server: ManagedServer, planned: PlannedTrial, target: TargetRes
         trial.lower_bound = capacity.limited_by != "Server" or None
         trial.e2e_ms = stage.e2e_ms.p50 if stage and stage.e2e_ms else None
         if capacity.model:
-            trial.predicted = _predictions(server, planned.candidate, capacity.model, trial.rate, trial.e2e_ms or 0)
+            trial.predicted = _predictions(server, trial, capacity.model) or None
     elif capacity.limited_by == "LowestLoad":
         trial.rate = 0
     else:
