@@ -10,7 +10,7 @@ from latbench.analysis.percentiles import Sample, rank_of
 from latbench.analysis.records import Records
 from latbench.latency import LATENCIES, METRICS, Metric
 from latbench.reasons import ProblemKind
-from latbench.result.stage import Figures, Lengths, ObjectiveOutcome, Requests
+from latbench.result.stage import Counts, Figures, Lengths, ObjectiveOutcome, Requests
 from latbench.spec.objective import Objective, samples_needed
 
 UNMEASURED_WHEN_BUFFERED = [row.key for row in LATENCIES.values() if ProblemKind.STREAM_BUFFERED in row.unmeasured_by]
@@ -19,6 +19,11 @@ UNMEASURED_WHEN_BUFFERED = [row.key for row in LATENCIES.values() if ProblemKind
 def latencies_ms(records: Records, metric: Metric) -> NDArray[np.float64]:
     """One value a request, NaN where it has none. Not for a pooled metric."""
     return records[LATENCIES[metric].column].astype(np.float64)
+
+
+def planned_prompt_tokens(records: Records) -> NDArray[np.int32]:
+    """0 where it is unknown, as it is with images."""
+    return np.where(records["images"] > 0, 0, records["planned_prompt_tokens"])
 
 
 def _is_exempt(records: Records, metric: Metric) -> NDArray[np.bool_]:
@@ -63,6 +68,18 @@ def _lengths(counted: NDArray[Any], planned: NDArray[Any], hidden: NDArray[Any] 
     )
 
 
+def _counts(counts: NDArray[Any]) -> Counts | None:
+    return Counts(total=int(counts.sum(dtype=np.int64)), mean=counts.mean()) if counts.any() else None
+
+
+def _image_tokens(successes: Records) -> Lengths | None:
+    """What the server counted beyond the text, over the requests with images whose text has a known length."""
+    text_tokens = successes["planned_prompt_tokens"]
+    is_known = (successes["images"] > 0) & (text_tokens > 0)
+    added = (successes["prompt_tokens"] - text_tokens)[is_known].clip(min=0)
+    return _lengths(added, np.zeros_like(added))
+
+
 def _cache_hit_rate(cached: NDArray[Any], prompt: NDArray[Any]) -> float | None:
     if not prompt.any():
         return None
@@ -103,7 +120,10 @@ def summarise(
         requests=Requests(planned=planned, sent=sent, succeeded=succeeded, failed=sent - succeeded),
         objectives=[_objective_outcome(goal, samples[goal.metric], judged_count(goal.metric)) for goal in objectives],
         **{LATENCIES[metric].column: sample.summary(detailed) for metric, sample in samples.items()},
-        prompt_tokens=_lengths(prompt_tokens, successes["planned_prompt_tokens"]),
+        prompt_tokens=_lengths(prompt_tokens, planned_prompt_tokens(successes)),
+        inputs=_counts(successes["inputs"]),
+        images=_counts(successes["images"]),
+        image_tokens=_image_tokens(successes),
         output_tokens=_lengths(
             successes["output_tokens"], successes["planned_output_tokens"], successes["hidden_tokens"]
         ),

@@ -39,6 +39,8 @@ RECORD = np.dtype(
         ("planned_prompt_tokens", "i4"),
         ("planned_output_tokens", "i4"),
         ("reusable_tokens", "i4"),
+        ("inputs", "u2"),
+        ("images", "u1"),
         ("forced_length", "?"),  # sent with ignore_eos and no stop sequence
         ("sampled", "?"),  # see ITL_SAMPLE
         # What the reply held
@@ -171,7 +173,7 @@ def _record(sent: SentRequest, count: TokenCount) -> tuple[float, ...]:
     """The values of RECORD's columns, in their order."""
     request, reply, usage = sent.request, sent.reply, sent.reply.usage
     ok = reply.error is None
-    streamed = ok and bool(request.fields["stream"])
+    streamed = ok and bool(request.fields.get("stream"))
     cached_tokens = usage.cached_tokens if usage else None
     return (
         sent.start_s,
@@ -193,6 +195,8 @@ def _record(sent: SentRequest, count: TokenCount) -> tuple[float, ...]:
         request.prompt_tokens,
         0 if request.ends_by_itself else request.output_tokens,
         request.reusable_tokens,
+        request.inputs,
+        request.images,
         bool(request.fields.get("ignore_eos")) and request.fields.keys().isdisjoint(("stop", "stop_token_ids")),
         reply.sampled,
         # What the reply held
@@ -207,7 +211,7 @@ def _record(sent: SentRequest, count: TokenCount) -> tuple[float, ...]:
         _ending(reply),
         ok,
         reply.error is not None and reply.error[0] == ErrorKind.CUT_OFF,
-        bool(usage and (usage.completion_tokens or count.hidden)),
+        bool(usage and (usage.completion_tokens or count.hidden or request.inputs)),
         reply.empty_events > 0,
         reply.content.reasoned,
         reply.content.inline_thinking,

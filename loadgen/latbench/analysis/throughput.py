@@ -62,6 +62,11 @@ def throughput(group_run: GroupRun, number: int, start_s: float, end_s: float) -
         "goodput_per_second": shares[is_good].sum(),
         "output_tokens_per_second": tokens,
     }
+    if spec.workload.is_pooling:
+        del counts["output_tokens_per_second"]
+        counts["inputs_per_second"] = (shares * records["inputs"])[records["ok"]].sum()
+        if records["counted"][records["ok"]].all():
+            counts["input_tokens_per_second"] = (shares * records["prompt_tokens"])[records["ok"]].sum()
     return {name: float(count) / (end_s - start_s) for name, count in counts.items()}
 
 

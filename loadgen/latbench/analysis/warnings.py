@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from latbench.analysis.figures import planned_prompt_tokens
 from latbench.analysis.percentiles import Sample
 from latbench.analysis.records import Records
 from latbench.protocol.counting import AT_ONCE_NS, Mismatch
@@ -49,8 +50,11 @@ def _wrong_length(
 
 
 def _length_problems(successes: Records) -> Iterator[Problem]:
-    planned, counted = successes["planned_prompt_tokens"], successes["prompt_tokens"]
+    planned, counted = planned_prompt_tokens(successes), successes["prompt_tokens"]
     cause = "a prompt cannot be shorter than the chat template and any tools"
+    is_pooling = successes["inputs"].any()
+    if is_pooling:
+        cause = "the server may cut long inputs, or count a request's inputs in another way than one at a time"
     yield from _wrong_length(ProblemKind.PROMPT_LENGTH, "prompt", planned, counted, cause)
 
     with_usage = successes[successes["counted"]]
@@ -62,6 +66,8 @@ def _length_problems(successes: Records) -> Iterator[Problem]:
 
     if len(with_usage) < len(successes):
         message = "replies had no usage block, so each event counts as one token and prompt lengths are unverified"
+        if is_pooling:
+            message = "replies counted no tokens, so input lengths are unverified and there are no figures by the token"
         yield Problem.of(ProblemKind.NO_USAGE, message)
 
 

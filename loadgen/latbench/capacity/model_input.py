@@ -11,7 +11,7 @@ from latbench.latency import LATENCIES
 from latbench.performance.prediction import Goal
 from latbench.performance.simulation import MAX_PERCENTILE, MODELLED_METRICS, Requests
 from latbench.performance.steps import DoesNotFit, Observation, observe
-from latbench.plan.request_classes import has_conversations
+from latbench.plan.request_classes import has_conversations, has_images
 from latbench.reasons import ProblemKind
 from latbench.result.capacity import ClassLengths
 from latbench.result.formatting import percentile_name
@@ -41,8 +41,10 @@ def goals_of(spec: BenchmarkSpec) -> list[Goal]:
 
 
 def why_not_covered(spec: BenchmarkSpec) -> str | None:
-    if not spec.workload.stream:
+    if not spec.workload.is_streamed:
         return "replies that are not streamed have no token times to fit a model to"
+    if has_images(spec):
+        return "the model does not cover images"
     if has_conversations(spec):
         return "the model does not cover conversations"
     for goal in goals_of(spec):

@@ -24,6 +24,16 @@ class Calibration(Struct):
     tokens_per_word: float = 1
 
 
+class ImagePlan(Struct):
+    """The synthetic images of one class of requests."""
+
+    counts: Quantiles
+    widths: Quantiles
+    heights: Quantiles | None
+    """None makes each image square."""
+    distinct: int | None = None
+
+
 class RequestTemplate(Struct):
     """How the requests of one class are made."""
 
@@ -41,6 +51,10 @@ class RequestTemplate(Struct):
     think_s: float = 0
     stored_history: bool = False
     """Whether a later turn names the response before it, and leaves out what the server has stored."""
+    batch_sizes: Quantiles = []
+    """Set for Embeddings and Rerank alone. prompt_tokens is then the length of one input."""
+    query_tokens: int = 0
+    images: ImagePlan | None = None
 
 
 class TraceColumns(Struct):

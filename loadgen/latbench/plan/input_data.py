@@ -13,7 +13,7 @@ from latbench.errors import BadInput
 from latbench.plan.commands import RequestTemplate, TraceColumns
 from latbench.plan.lengths import median_of, output_quantiles, quantiles_of
 from latbench.plan.replay import trace_columns_of
-from latbench.plan.request_classes import all_classes, classes_in, has_conversations, turns_of
+from latbench.plan.request_classes import all_classes, classes_in, has_conversations, query_tokens_of, turns_of
 from latbench.plan.requests import DEFAULT_OUTPUT_TOKENS
 from latbench.reasons import ProblemKind
 from latbench.result.stage import Problem
@@ -122,8 +122,11 @@ def _take_rows(
     max_set_tokens = max((quantiles_of(each.output_tokens)[-1] for each in classes if each.output_tokens), default=0)
     uses_recorded_lengths = any(not request_class.output_tokens for request_class in classes)
     max_turns = max(map(turns_of, classes), default=1)
+    query_tokens = max((query_tokens_of(spec, each) for each in classes), default=0)
 
     def reply_tokens(recorded_tokens: int | None) -> int:
+        if spec.workload.is_pooling:
+            return query_tokens
         if uses_recorded_lengths:
             return max(max_set_tokens, recorded_tokens or DEFAULT_OUTPUT_TOKENS)
         return max_set_tokens
@@ -172,7 +175,8 @@ def _take_trace(input_data: InputData, spec: BenchmarkSpec, trace: Trace, contex
     """Adds the rows that fit to `input_data`, and returns a note if any were left out."""
     replay = spec.load.replay
     assert replay
-    fits = trace.prompt_tokens.astype(np.int64) + trace.output_tokens <= (context_tokens or np.inf)
+    reply_tokens = 0 if spec.workload.is_pooling else trace.output_tokens
+    fits = trace.prompt_tokens.astype(np.int64) + reply_tokens <= (context_tokens or np.inf)
     reason = _exceeds_context(context_tokens or 0)
     if not fits.any():
         raise BadInput(f"load.replay: no row can be sent, as {reason}")

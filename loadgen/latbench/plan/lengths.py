@@ -8,9 +8,19 @@ from statistics import NormalDist
 import numpy as np
 from numpy.typing import NDArray
 
-from latbench.plan.commands import QUANTILE_COUNT, Quantiles
+from latbench.plan.commands import QUANTILE_COUNT, ImagePlan, Quantiles
 from latbench.plan.requests import DEFAULT_OUTPUT_TOKENS
-from latbench.spec.workload import MAX_TOKENS, Distribution, RequestClass
+from latbench.spec.workload import (
+    DEFAULT_IMAGE_SIDE,
+    MAX_BATCH_SIZE,
+    MAX_IMAGE_SIDE,
+    MAX_IMAGES,
+    MAX_TOKENS,
+    MIN_IMAGE_SIDE,
+    Distribution,
+    Images,
+    RequestClass,
+)
 
 _SHARES = (np.arange(QUANTILE_COUNT) + 0.5) / QUANTILE_COUNT
 
@@ -49,6 +59,24 @@ def quantiles_of(length: int | Distribution) -> Quantiles:
 
 def output_quantiles(request_class: RequestClass) -> Quantiles:
     return quantiles_of(request_class.output_tokens or DEFAULT_OUTPUT_TOKENS)
+
+
+def _quantiles_within(given: int | Distribution, low: int, high: int) -> Quantiles:
+    return [min(max(value, low), high) for value in quantiles_of(given)]
+
+
+def batch_quantiles(request_class: RequestClass) -> Quantiles:
+    return _quantiles_within(request_class.batch_size or 1, 1, MAX_BATCH_SIZE)
+
+
+def image_plan(images: Images | None) -> ImagePlan | None:
+    if images is None or images.count == 0:
+        return None
+    widths = _quantiles_within(images.width or images.height or DEFAULT_IMAGE_SIDE, MIN_IMAGE_SIDE, MAX_IMAGE_SIDE)
+    heights = None
+    if images.width and images.height:
+        heights = _quantiles_within(images.height, MIN_IMAGE_SIDE, MAX_IMAGE_SIDE)
+    return ImagePlan(_quantiles_within(images.count or 1, 1, MAX_IMAGES), widths, heights, images.distinct)
 
 
 def median_of(quantiles: Quantiles) -> int:

@@ -14,8 +14,8 @@ from latbench.plan.api_fields import check_fields
 from latbench.plan.commands import Calibration, Period, RequestTemplate, StageGroup, TraceColumns
 from latbench.plan.defaults import is_unsized, planned_length_s, timeout_s
 from latbench.plan.input_data import FRAMING_TOKENS, InputData
-from latbench.plan.lengths import median_of, quantiles_of, weighted_quantiles
-from latbench.plan.request_classes import classes_in
+from latbench.plan.lengths import batch_quantiles, image_plan, median_of, quantiles_of, weighted_quantiles
+from latbench.plan.request_classes import classes_in, query_tokens_of
 from latbench.plan.requests import DEFAULT_OUTPUT_TOKENS
 from latbench.protocol.apis import APIS
 from latbench.spec.benchmark import BenchmarkSpec
@@ -67,7 +67,7 @@ class Planner:
                 window.block_s, window.block_count = window.end_s - window.start_s, window.count
                 window.doubling = True
         # Where replies are not streamed, a long wait may be a long reply.
-        can_detect_queue = self.spec.workload.stream and not first.concurrency
+        can_detect_queue = (self.spec.workload.stream or self.spec.workload.is_pooling) and not first.concurrency
         return StageGroup(
             periods,
             timeout_s=timeout_s(load, max(map(self._max_output_tokens, periods))),
@@ -148,13 +148,17 @@ class Planner:
         model = request_class.model or self.model
         body = {
             "model": model,
-            "stream": self.spec.workload.stream,
+            "stream": None if self.spec.workload.is_pooling else self.spec.workload.stream,
             **(request_class.extra_body or {}),
             **self.extra_body,
         }
         prompt = quantiles_of(request_class.prompt_tokens) if request_class.prompt_tokens else None
         output = quantiles_of(request_class.output_tokens) if request_class.output_tokens else None
         template = RequestTemplate(request_class.name, body, Calibration(), prompt, output)
+        template.images = image_plan(request_class.images)
+        if self.spec.workload.is_pooling:
+            template.output_tokens, template.batch_sizes = [0], batch_quantiles(request_class)
+            template.query_tokens = query_tokens_of(self.spec, request_class)
         if prefix := request_class.shared_prefix:
             template.prefix_tokens, template.prefix_groups = prefix.tokens, prefix.groups
         if conversation := request_class.conversation:
@@ -183,6 +187,13 @@ def _hold_rate(period: Period, rate: float) -> None:
 def _check_lengths(template: RequestTemplate, prompt: list[int], context_tokens: int | None) -> None:
     if template.prefix_tokens >= prompt[-1]:
         raise BadInput(f"sharedPrefix.tokens is part of promptTokens, so it must be less than {prompt[-1]}")
+    if template.query_tokens >= prompt[-1]:
+        raise BadInput(f"queryTokens is {template.query_tokens} and part of promptTokens, which must be larger")
+    if template.batch_sizes and context_tokens and prompt[-1] > context_tokens:
+        raise BadInput(
+            f"an input can reach {prompt[-1]:,} tokens, but the context of {template.body['model']} is"
+            f" {context_tokens:,}; lower promptTokens, or give the distribution a max"
+        )
     reply_tokens = max(template.output_tokens or [DEFAULT_OUTPUT_TOKENS])
     later_turn_tokens = max(template.turn_tokens, default=0) + FRAMING_TOKENS
     max_tokens = prompt[-1] + template.turns * reply_tokens + (template.turns - 1) * later_turn_tokens

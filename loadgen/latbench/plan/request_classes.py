@@ -3,7 +3,7 @@
 from latbench.spec.benchmark import BenchmarkSpec
 from latbench.spec.load import Stage
 from latbench.spec.stages import expand_stages
-from latbench.spec.workload import RequestClass
+from latbench.spec.workload import DEFAULT_QUERY_TOKENS, RequestClass
 
 
 def classes_in(spec: BenchmarkSpec, stage: Stage | None) -> list[RequestClass]:
@@ -21,6 +21,14 @@ def all_classes(spec: BenchmarkSpec) -> list[RequestClass]:
 
 def turns_of(request_class: RequestClass) -> int:
     return request_class.conversation.turns if request_class.conversation else 1
+
+
+def query_tokens_of(spec: BenchmarkSpec, request_class: RequestClass) -> int:
+    return request_class.query_tokens or DEFAULT_QUERY_TOKENS if spec.workload.api == "Rerank" else 0
+
+
+def has_images(spec: BenchmarkSpec) -> bool:
+    return any(each.images and each.images.count != 0 for each in all_classes(spec))
 
 
 def has_conversations(spec: BenchmarkSpec) -> bool:

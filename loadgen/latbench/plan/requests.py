@@ -8,7 +8,9 @@ from typing import Any
 import msgspec
 
 from latbench.datasets.rows import BYTES_PER_TOKEN, Message, Row, Turn, plain_text
+from latbench.plan.batches import batch_of
 from latbench.plan.commands import Period, Quantiles, RequestTemplate, StageGroup, TraceColumns, WorkerConfig
+from latbench.plan.images import drawn_images, with_images
 from latbench.plan.prompts import TAG_WORDS, passage, question, tag
 from latbench.protocol.apis import Api
 from latbench.protocol.events import Delta
@@ -40,6 +42,10 @@ class Request:
     turn: int = 0
     turns: int = 1
     row: Row | None = None
+    inputs: int = 0
+    """How many texts it has to be embedded or ranked. 0 where it asks for tokens."""
+    images: int = 0
+    """How many synthetic images it has. prompt_tokens leaves them out."""
     fields: dict[str, Any] = field(init=False)
     """The body, without the prompt and the output limit."""
 
@@ -152,6 +158,23 @@ def _request_from_row(request: Request, row: Row, output_draw: int, verbatim: bo
     )
 
 
+def _add_batch(request: Request, lengths: Quantiles | None, worker_config: WorkerConfig) -> Request:
+    template = request.template
+    request.messages, request.prompt_tokens = batch_of(template, lengths, request.seed, request.number, worker_config)
+    request.inputs, request.output_tokens = len(request.messages) - bool(template.query_tokens), 0
+    return request
+
+
+def _add_images(request: Request, shared_salt: int) -> Request:
+    plan, calibration = request.template.images, request.template.calibration
+    if plan and (urls := drawn_images(plan, request.seed, request.number, shared_salt)):
+        request.messages, request.images = with_images(request.messages, urls), len(urls)
+        if request.prompt_tokens:  # The images' tokens are found by subtracting this, so it is what the text came to.
+            words = _word_count(request.template, request.prompt_tokens - calibration.overhead_tokens)
+            request.prompt_tokens = round(calibration.overhead_tokens + words * calibration.tokens_per_word)
+    return request
+
+
 def first_request(stage_group: StageGroup, period: Period, index: int, worker_config: WorkerConfig) -> Request:
     class_draw, prompt_draw, output_draw, group_draw = _draws(period.seed, index, 0)
     class_index = _drawn_value(period.class_table, class_draw)
@@ -166,6 +189,9 @@ def first_request(stage_group: StageGroup, period: Period, index: int, worker_co
         seed=period.seed + index,
         turns=template.turns,
     )
+    if template.batch_sizes:
+        lengths = [_ints(trace_columns.prompt_tokens)[index]] if trace_columns else template.prompt_tokens
+        return _add_batch(request, lengths, worker_config)
     if trace_columns:
         request.prompt_tokens = _ints(trace_columns.prompt_tokens)[index]
         request.output_tokens = _ints(trace_columns.output_tokens)[index]
@@ -174,7 +200,9 @@ def first_request(stage_group: StageGroup, period: Period, index: int, worker_co
         request.output_tokens = _output_tokens(template, output_draw, None)
     else:
         row = worker_config.rows[request.seed % len(worker_config.rows)]
-        return _request_from_row(request, row, output_draw, worker_config.verbatim)
+        return _add_images(
+            _request_from_row(request, row, output_draw, worker_config.verbatim), stage_group.prefix_salt
+        )
     words = _word_count(template, request.prompt_tokens - template.calibration.overhead_tokens)
     if trace_columns and trace_columns.block_offsets:
         text = _trace_text(trace_columns, index, words, _word_count(template, trace_columns.block_tokens), period.salt)
@@ -184,7 +212,7 @@ def first_request(stage_group: StageGroup, period: Period, index: int, worker_co
         prefix_group = group_draw % template.prefix_groups * len(period.templates) + class_index
         text = _synthetic_text(request, words, prefix_group, stage_group.prefix_salt)
     request.messages = [{"role": "user", "content": text}]
-    return request
+    return _add_images(request, stage_group.prefix_salt)
 
 
 def next_request(request: Request, api: Api, deltas: list[Delta], tokens_so_far: int) -> Request:

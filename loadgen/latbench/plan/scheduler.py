@@ -13,6 +13,7 @@ from msgspec.structs import replace
 
 from latbench.plan.arrivals import shard
 from latbench.plan.commands import Period, StageGroup, WorkerConfig
+from latbench.plan.images import prepare_tiles
 from latbench.plan.requests import Request, first_request, next_request
 from latbench.protocol.reply import Reply
 from latbench.reasons import ErrorKind
@@ -91,6 +92,8 @@ class Scheduler:
             for period in (*stage_group.periods, stage_group.cooldown)
             if period is not None
         ]
+        if any(template.images for period in self._periods for template in period.templates):
+            prepare_tiles()
         self._ends_s = stage_group.ends_s
         self._is_open = True
         self._follow_ups: list[_FollowUp] = []

@@ -11,14 +11,14 @@ from latbench.plan.defaults import (
     is_unsized,
     timeout_s,
 )
-from latbench.plan.lengths import output_quantiles, quantiles_of
+from latbench.plan.lengths import batch_quantiles, image_plan, output_quantiles, quantiles_of
 from latbench.plan.request_classes import classes_in, turns_of
 from latbench.spec.base import MAX_DURATION_S
 from latbench.spec.benchmark import BenchmarkSpec
 from latbench.spec.load import MAX_STAGES, MAX_WORKERS, Stage
 from latbench.spec.stages import expand_stages, length_s
 from latbench.spec.target import Target
-from latbench.spec.workload import DEFAULT_PROMPT_TOKENS, MAX_TOKENS
+from latbench.spec.workload import DEFAULT_PROMPT_TOKENS, MAX_TOKENS, RequestClass
 
 # A worker is given under half a core's work, and has no limit. GKE's default node offers only 940m in all.
 WORKER_REQUESTS = {"cpu": "500m", "memory": "384Mi"}
@@ -28,6 +28,8 @@ _EVENTS_PER_S_PER_WORKER = 40_000
 # A worker's other work is counted as the number of stream events that cost as much.
 _EVENTS_PER_REQUEST = 20
 _PROMPT_TOKENS_PER_EVENT = 1000
+_EVENTS_PER_INPUT = 6
+_PIXELS_PER_EVENT = 15_000
 _EVENTS_PER_S_PER_STREAM = 100
 _EVENTS_PER_S_PER_GPU, _MAX_SIZED_GPUS = 20_000, 16
 _PREPARING_S = 1800
@@ -36,15 +38,25 @@ _MAX_RUN_S = 1000 * MAX_DURATION_S  # Ten times this fits a deadline in Kubernet
 _SEARCH_OVERRUN = 1.1  # A probe is stopped a tenth past the time that was left for it.
 
 
+def _payload_events(spec: BenchmarkSpec, request_class: RequestClass) -> float:
+    """What a request's inputs or images cost."""
+    if spec.workload.is_pooling:
+        return _EVENTS_PER_INPUT * fmean(batch_quantiles(request_class))
+    if images := image_plan(request_class.images):
+        return fmean(images.counts) * fmean(images.widths) * fmean(images.heights or images.widths) / _PIXELS_PER_EVENT
+    return 0
+
+
 def _events_per_s(spec: BenchmarkSpec, stage: Stage) -> float:
     if stage.concurrency:
         return stage.concurrency * _EVENTS_PER_S_PER_STREAM
     classes = classes_in(spec, stage)
     weighted_events = 0.0
     for request_class in classes:
-        stream_events = fmean(output_quantiles(request_class)) if spec.workload.stream else 0
+        stream_events = fmean(output_quantiles(request_class)) if spec.workload.is_streamed else 0
         prompt_tokens = fmean(quantiles_of(request_class.prompt_tokens or DEFAULT_PROMPT_TOKENS))
         events_per_turn = stream_events + prompt_tokens / _PROMPT_TOKENS_PER_EVENT + _EVENTS_PER_REQUEST
+        events_per_turn += _payload_events(spec, request_class)
         weighted_events += request_class.weight * turns_of(request_class) * events_per_turn
     max_rate = max(stage.rate or 0, stage.ramp_to or 0)
     return max_rate * weighted_events / sum(request_class.weight for request_class in classes)

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from latbench.datasets.rows import Content, Message, plain_text
-from latbench.protocol import messages_api, responses_api
+from latbench.protocol import messages_api, pooling, responses_api
 from latbench.protocol.chat_form import Fields as Fields
 from latbench.protocol.chat_form import chat_turn
 from latbench.protocol.events import Delta, Event, decode_openai_event, decode_reply_id
@@ -51,6 +51,12 @@ class Api:
     """Where the server can store a conversation: the messages that it lacks, and the field that names the rest."""
     reserved_fields: tuple[str, ...] = ()
     """What extraBody may not set with this API, beyond the fields that it may never set."""
+    check_outputs: Callable[[bytes, int, Fields], int] | None = None
+    """For an API that generates no tokens: checks a whole reply, and returns the tokens that it counts, or 0.
+
+    Also takes the number of inputs and the request's fields. Such an API has no output limit, so its `limit_fields`
+    are the names that servers have for the inputs.
+    """
 
 
 def _chat_prompt(messages: list[Message]) -> Fields:
@@ -120,4 +126,23 @@ MESSAGES = replace(
     headers=messages_api.headers,
     reply_id=messages_api.reply_id,
 )
-APIS = {api.name: api for api in (CHAT, COMPLETIONS, RESPONSES, MESSAGES)}
+EMBEDDINGS = replace(
+    COMPLETIONS,
+    name="Embeddings",
+    path="embeddings",
+    request_body=pooling.inputs_body,
+    limit_fields=("input",),
+    optional_fields=lambda stream, options: [{"encoding_format": "base64"}, {}],  # as OpenAI's client libraries ask
+    check_outputs=pooling.check_embeddings,
+)
+RERANK = replace(
+    COMPLETIONS,
+    name="Rerank",
+    path="rerank",
+    request_body=pooling.rerank_body,
+    limit_fields=("documents", "texts"),
+    optional_fields=lambda stream, options: [{}],
+    check_outputs=pooling.check_scores,
+    max_common_prefix_tokens=96,  # a template, and the query that a request's documents share
+)
+APIS = {api.name: api for api in (CHAT, COMPLETIONS, RESPONSES, MESSAGES, EMBEDDINGS, RERANK)}

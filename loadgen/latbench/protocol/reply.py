@@ -155,7 +155,7 @@ class Reply(TokenTimer):
             message = error_message_in(self._buffer) or "the reply has no body"
             self.error = http_error_kind(self.status), message
         elif self._buffer and self._is_one_piece:
-            self._read_lines([b"data:" + self._take_buffer()])
+            self._read_whole(self._take_buffer())
             if self._expects_stream and self.finish_reason:
                 self.error = (
                     ErrorKind.NOT_STREAMED,
@@ -165,6 +165,9 @@ class Reply(TokenTimer):
             self._read_lines([self._take_buffer()])
         self._finish(disconnected)
         self._free_memory()
+
+    def _read_whole(self, body: bytes) -> None:
+        self._read_lines([b"data:" + body])
 
     def _free_memory(self) -> None:
         self._parser = None  # it points back here, and a cycle would wait for the garbage collector

@@ -13,7 +13,7 @@ MIN_DEGREES_OF_FREEDOM = 8
 ASSUMED_SPREAD = 0.025
 EXTRA_MIN_CHANGE = 0.10
 MAX_DEVIATIONS = 6
-HIGHER_IS_BETTER = ("throughput", "goodput", "capacity")
+HIGHER_IS_BETTER = ("throughput", "inputRate", "goodput", "capacity")
 # These move in steps, so a history of equal values does not show that they have no noise.
 _DISCRETE_FIGURES = (*HIGHER_IS_BETTER, "errorRate")
 _MIN_LATENCY_CHANGE_MS = 0.2

@@ -5,13 +5,13 @@ from collections.abc import Iterator
 
 from latbench.regression.band import HIGHER_IS_BETTER, Band, band_of
 from latbench.regression.baseline import Baseline, baseline_of
-from latbench.regression.history import History, RunRecord, StageMetrics
+from latbench.regression.history import History, RunRecord, StageMetrics, metric_of
 from latbench.result.regression import Finding, FindingOutcome
 from latbench.spec.gate import Gate
 
 
 def is_gated(figure: str, settings: Gate) -> bool:
-    metric, _, percentile = figure.partition(".p")
+    metric, percentile = metric_of(figure), figure.partition(".p")[2]
     return metric in settings.metrics and (not percentile or percentile in map(str, settings.percentiles))
 
 

@@ -5,7 +5,13 @@ from latbench.result.formatting import number
 from latbench.result.regression import Change, Finding, Regression
 
 MAX_LISTED = 4
-_UNITS = {"throughput": " tokens/s", "goodput": " requests/s", "capacity": "", "errorRate": ""}
+_UNITS = {
+    "throughput": " tokens/s",
+    "inputRate": " inputs/s",
+    "goodput": " requests/s",
+    "capacity": "",
+    "errorRate": "",
+}
 _FIELDS = {
     "imageDigest": "image digest",
     "serverVersion": "server version",
@@ -22,7 +28,11 @@ def listed(items: list[str]) -> str:
 
 def label(figure: str) -> str:
     metric, _, percentile = figure.partition(".")
-    return f"{percentile} {metric.upper()}" if percentile else figure.replace("errorRate", "error rate")
+    return (
+        f"{percentile} {metric.upper()}"
+        if percentile
+        else figure.replace("errorRate", "error rate").replace("inputRate", "throughput")
+    )
 
 
 def amount(figure: str, value: float) -> str:

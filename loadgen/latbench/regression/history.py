@@ -26,7 +26,8 @@ _masked_flag = lru_cache(maxsize=1024)(masked_value)
 
 
 def metric_of(figure: str) -> str:
-    return figure.partition(".")[0]
+    """Embeddings and Rerank have inputRate as their throughput."""
+    return "throughput" if figure == "inputRate" else figure.partition(".")[0]
 
 
 def latency_of(figure: str) -> LatencyMetric | None:

@@ -86,13 +86,15 @@ def _stage_figures(stage: StageResult) -> Iterator[_Figure]:
     yield from _latency_figures(stage)
     yield _Figure("errorRate", 1 - succeeded / planned, 0.5 / math.sqrt(planned))
     rates = {"throughput": stage.output_tokens_per_second}
+    if stage.inputs_per_second is not None:
+        rates = {"inputRate": stage.inputs_per_second}
     if any(stage.goals()):
         rates["goodput"] = stage.goodput_per_second
     for figure, rate in rates.items():
         if rate is None and succeeded:
             continue
         rate = rate or 0.0
-        counted = succeeded if figure == "throughput" else min(rate * stage.window.seconds, planned)
+        counted = min(rate * stage.window.seconds, planned) if figure == "goodput" else succeeded
         # Binomial, with one request added for the window's edges.
         yield _Figure(figure, rate, math.sqrt((planned - counted + 1) / planned / max(counted, 1)))
 

@@ -19,7 +19,7 @@ from latbench.spec.gate import Gate
 
 MAX_STAGES = 12
 MAX_REGRESSED_FIGURES = 2
-_USUAL_FIGURES = ("capacity", *(f"{metric}.p95" for metric in HEADLINE_METRICS), "throughput", "errorRate")
+_USUAL_FIGURES = ("capacity", *(f"{metric}.p95" for metric in HEADLINE_METRICS), "throughput", "inputRate", "errorRate")
 
 
 class Trend(NamedTuple):

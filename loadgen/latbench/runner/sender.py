@@ -11,6 +11,7 @@ from latbench.analysis.records import ITL_SAMPLE, Batch, SentRequest, open_age_s
 from latbench.plan.commands import StageGroup, WorkerConfig
 from latbench.plan.scheduler import ScheduledRequest, Scheduler, shuffled_rounds
 from latbench.protocol.config import ClientConfig
+from latbench.protocol.pooling_reply import PoolingReply
 from latbench.protocol.reply import Reply
 from latbench.reasons import ErrorKind
 from latbench.runner.connection_pool import ConnectionPool
@@ -82,14 +83,17 @@ class Sender:
         request = due.request
         body = request.body(self._api)
         stage_group, has_next_turn = self._stage_group, request.turn + 1 < request.turns
-        reply = Reply(
-            request.fields["stream"],
-            request.output_tokens,
-            has_next_turn,
-            stage_group.keep_ids,
-            stage_group.timing_tolerance,
-            api=self._api,
-        )
+        if request.inputs:
+            reply: Reply = PoolingReply(self._api, request.inputs, request.fields)
+        else:
+            reply = Reply(
+                request.fields["stream"],
+                request.output_tokens,
+                has_next_turn,
+                stage_group.keep_ids,
+                stage_group.timing_tolerance,
+                api=self._api,
+            )
         reply.sampled = random() * ITL_SAMPLE < 1
         self._open_by_period[due.period] += 1
         pool = next(self._next_pools)

@@ -223,6 +223,9 @@ def _discarded_periods(attempt: _Attempt) -> Iterator[int]:
 def _max_served(records: Records) -> Tally:
     """The most that the server did for us. A reply that broke off or was not counted may have run to its limit."""
     served = tally(records)
+    if served.inputs:  # vLLM and SGLang count each input as a request.
+        unanswered = served.inputs - int(records["inputs"][records["ok"]].sum())
+        return Tally(requests=served.inputs, failed=unanswered, prompt_tokens=served.prompt_tokens)
     longest = np.maximum(records["output_tokens"], records["planned_output_tokens"])
     tokens = np.where(records["ok"] & records["counted"], records["output_tokens"], longest)
     served.output_tokens = int(tokens.sum(dtype=np.int64))

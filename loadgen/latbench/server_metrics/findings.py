@@ -30,7 +30,8 @@ def _problem(kind: ProblemKind, misleads: bool, message: str) -> Problem:
 def shared_with_others(stage: StageResult) -> bool:
     """Whether others sent enough requests to change the figures."""
     others = (stage.server and stage.server.other_requests) or 0
-    return others > max(MAX_OTHER_REQUESTS, MAX_OTHER_SHARE * (others + stage.requests.sent))
+    ours = stage.inputs.total if stage.inputs else stage.requests.sent
+    return others > max(MAX_OTHER_REQUESTS, MAX_OTHER_SHARE * (others + ours))
 
 
 def _other_traffic(stage: StageResult) -> Problem | None:
@@ -74,7 +75,8 @@ def _cache_hits(stage: StageResult, server: ServerFigures, target: TargetResult)
         return None
     planned = stage.planned_cache_hit_rate or 0
     shared_tokens = APIS.get(target.setup.api or "", CHAT).max_common_prefix_tokens
-    excess = observed - planned - shared_tokens / stage.prompt_tokens.mean
+    prompts = stage.inputs.mean if stage.inputs else 1
+    excess = observed - planned - prompts * shared_tokens / stage.prompt_tokens.mean
     if excess <= MIN_NOTED_HIT_RATE:
         return None
     # The server's rate also counts others' prompts and, in older releases, a preempted request's prompt twice.

@@ -5,6 +5,7 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, model_validator
 
 from latbench.latency import LATENCIES
+from latbench.spec.api_fields import api_misfits
 from latbench.spec.archive import Archive
 from latbench.spec.base import FreeForm, Model, Rule, unique_names
 from latbench.spec.budget import Budget
@@ -115,6 +116,12 @@ class BenchmarkSpec(Model):
         return self
 
     @model_validator(mode="after")
+    def _check_fields_suit_the_api(self) -> Self:
+        for misfit in api_misfits(self.workload, expand_stages(self.load)):
+            raise ValueError(misfit)
+        return self
+
+    @model_validator(mode="after")
     def _check_replay_has_no_dataset(self) -> Self:
         if self.load.replay and self.workload.dataset:
             raise ValueError("a replay sends synthetic text of the trace's lengths; remove workload.dataset")
@@ -125,8 +132,10 @@ class BenchmarkSpec(Model):
         objectives = list(self.objectives or [])
         for request_class in self.workload.mix or []:
             objectives += request_class.objectives or []
-        if not self.workload.stream and any(LATENCIES[objective.metric].needs_stream for objective in objectives):
+        if not self.workload.is_streamed and any(LATENCIES[objective.metric].needs_stream for objective in objectives):
             measurable = ", ".join(key for key, latency in LATENCIES.items() if not latency.needs_stream)
+            if self.workload.is_pooling:
+                raise ValueError(f"objectives: api: {self.workload.api} generates no tokens; use metric: {measurable}")
             raise ValueError(
                 f"objectives: without streaming only {measurable} can be measured; set workload.stream to true"
             )

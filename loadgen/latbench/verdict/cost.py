@@ -58,9 +58,12 @@ def _cost_at(
     per_token = None
     if tokens_per_s and stage.output_tokens and stage.output_tokens.mean:
         per_token = rent / tokens_per_s + per_request / stage.output_tokens.mean
+    cost_per_request = rent / requests_per_s + per_request
+    input_tokens = stage.prompt_tokens.mean if stage.inputs and stage.prompt_tokens else None
     return Cost(
+        per_million_input_tokens=1e6 * cost_per_request / input_tokens if input_tokens else None,
         per_million_output_tokens=None if per_token is None else 1e6 * per_token,
-        per_thousand_requests=1000 * (rent / requests_per_s + per_request),
+        per_thousand_requests=1000 * cost_per_request,
     )
 
 
@@ -72,7 +75,7 @@ def request_price(stage: StageResult, price: Price) -> float | None:
     token_cost = 0.0
     for per_million, lengths in (
         (price.per_million_input_tokens, stage.prompt_tokens),
-        (price.per_million_output_tokens, stage.output_tokens),
+        (None if stage.inputs else price.per_million_output_tokens, stage.output_tokens),
     ):
         if per_million:
             if not lengths:

@@ -25,6 +25,7 @@ _HELP = {
     "schedule_due_timestamp_seconds": "The first slot after the latest valid run.",
     "latency_seconds": "A latency percentile of the latest valid run, with failures ranked slowest.",
     "output_tokens_per_second": "The throughput of the latest valid run.",
+    "inputs_per_second": "The throughput of the latest valid run, for Embeddings and Rerank.",
     "goodput_per_second": "Requests per second within the objectives, in the latest valid run.",
     "error_ratio": "The share of the latest valid run's requests that failed.",
     "capacity": "The rate or concurrency that the latest valid search found.",
@@ -32,6 +33,7 @@ _HELP = {
 }
 _METRIC_OF_FIGURE = {
     "throughput": "output_tokens_per_second",
+    "inputRate": "inputs_per_second",
     "goodput": "goodput_per_second",
     "errorRate": "error_ratio",
     "capacity": "capacity",
