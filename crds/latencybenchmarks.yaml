@@ -2028,6 +2028,44 @@ spec:
                           type: array
                           items:
                             type: string
+                    trial:
+                      description: For a tuned target, the trial that the other fields are about. `spend` counts all its trials.
+                      required:
+                      - number
+                      - kind
+                      - candidate
+                      - settings
+                      - search
+                      type: object
+                      properties:
+                        number:
+                          description: It counts from 1.
+                          type: integer
+                        kind:
+                          description: 'Look: a short search with a wide tolerance. Confirmation: the search that load.search
+                            describes.'
+                          enum:
+                          - Look
+                          - Confirmation
+                          type: string
+                        candidate:
+                          description: An index into the result's candidates. 0 is the baseline.
+                          type: integer
+                        settings:
+                          description: How the candidate differs from the baseline.
+                          type: string
+                        search:
+                          description: What takes the place of load.search.
+                          type: object
+                          x-kubernetes-preserve-unknown-fields: true
+                        heldSeconds:
+                          description: 'How long the earlier trials held their GPUs. Default: 0.'
+                          type: number
+                        confirmations:
+                          description: The numbers of the earlier trials whose measurements are kept.
+                          type: array
+                          items:
+                            type: integer
                   x-kubernetes-preserve-unknown-fields: true
               verdict:
                 description: 'The result''s verdict: passed, valid, reasons and notes.'

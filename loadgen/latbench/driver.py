@@ -10,8 +10,22 @@ from latbench.result.base import Data, Text
 from latbench.result.run import TargetResult
 from latbench.result.server import Role
 from latbench.result.stage import Problem
+from latbench.result.tuning import Trial, TrialKind
 from latbench.spec.benchmark import BenchmarkSpec
 from latbench.spec.target import Price, Target
+
+Replies = dict[int, tuple[str, str]]
+"""By the line of a prompt, the digests of a server's greedy replies to it, in a small batch and in a large one."""
+
+
+class TrialConfig(Data):
+    """What a run is to the tuner."""
+
+    number: int
+    kind: TrialKind
+    candidate: int
+    target: Target
+    """As the user wrote it, with `tune`. The run's own spec has the candidate's settings."""
 
 
 class RunConfig(Data):
@@ -32,6 +46,7 @@ class RunConfig(Data):
     max_rate: Annotated[float | None, Field(alias="mostRate")] = None
     """The administrator's cap, for loads that the manifest does not spell out: a replay or a search."""
     max_concurrency: Annotated[int | None, Field(alias="mostConcurrency")] = None
+    trial: TrialConfig | None = None
 
     @property
     def target_spec(self) -> Target:
@@ -113,6 +128,9 @@ class Measurements(Data):
     """Whether these are the coordinator's last."""
     cancelled: bool = False
     """Whether it left stages out because it was told to stop."""
+    trial: Trial | None = None
+    """What a tuner's trial found, once its search has ended."""
+    replies: Replies | None = None
 
 
 class Driver(Protocol):

@@ -8,9 +8,13 @@ from latbench_operator.observation import Observation
 INTERVAL_S = 60
 
 
+def is_needed(observation: Observation) -> bool:
+    return bool(observation.own_pods("server") or observation.own_pods("keeper"))
+
+
 def heartbeat_changes(observation: Observation) -> tuple[list[Object], list[Object]]:
     """The ConfigMaps to create, and those to patch."""
-    if not observation.own_pods("server"):
+    if not is_needed(observation):
         return [], []
     child_names, now = observation.child_names, observation.now
     heartbeat = child_names.child("ConfigMap", "heartbeat")

@@ -11,6 +11,8 @@ from latbench.spec.benchmark import GROUP
 BENCHMARK = f"{GROUP}/benchmark"
 RUN = f"{GROUP}/run"
 TARGET = f"{GROUP}/target"
+TUNING_TRIAL = f"{GROUP}/tuning-trial"
+"""The number of the tuner's trial that a child belongs to."""
 COMPONENT = f"{GROUP}/component"
 SCHEDULE = f"{GROUP}/schedule"
 SERIES = f"{GROUP}/series"
@@ -21,9 +23,21 @@ HEARTBEAT = f"{GROUP}/heartbeat"
 """This annotation holds the time at which the operator last renewed a heartbeat."""
 
 Component = Literal[
-    "coordinator", "worker", "server", "trial", "heartbeat", "ticket", "link", "measurements", "result", "archiver"
+    "coordinator",
+    "worker",
+    "server",
+    "trial",
+    "heartbeat",
+    "ticket",
+    "link",
+    "measurements",
+    "result",
+    "archiver",
+    "tuning",
+    "keeper",
 ]
 """The values of the component label. A `ticket` is a lock, and a `link` is a control channel."""
+_OF_ALL_TRIALS = ("heartbeat", "keeper")
 
 
 def digest(*parts: object) -> str:
@@ -75,6 +89,8 @@ class ChildNames:
 
     benchmark: Object
     target: str = ""
+    trial: int = 0
+    """The number of the tuner's trial, or 0 if the target is not tuned."""
 
     @property
     def namespace(self) -> str:
@@ -86,7 +102,8 @@ class ChildNames:
 
     def name(self, part: str) -> str:
         """At most 63 characters, as a pod's name is also its host name."""
-        unique = digest(run_id(self.benchmark), self.target)
+        trial = [self.trial] if self.trial and not part.startswith(_OF_ALL_TRIALS) else []
+        unique = digest(run_id(self.benchmark), self.target, *trial)
         parts = [name_of(self.benchmark)[:20], self.target[:20], unique, part]
         return "-".join(filter(None, parts)).replace(".", "-")
 
@@ -94,6 +111,8 @@ class ChildNames:
         labels = {BENCHMARK: name_of(self.benchmark), RUN: run_id(self.benchmark), COMPONENT: component}
         if self.target:
             labels[TARGET] = self.target
+        if self.trial and component not in _OF_ALL_TRIALS:
+            labels[TUNING_TRIAL] = str(self.trial)
         return labels
 
     def child(self, kind: str, component: Component, part: str = "", owner: Object | None = None) -> Object:

@@ -34,6 +34,8 @@ class Observation:
     """The metadata of the ConfigMaps that the operator has created for the whole benchmark."""
     endpoint: Endpoint | Wait | Failure = field(default_factory=Endpoint)
     """Where the target's requests go, or why that is not known."""
+    tuned: Target | None = None
+    """A tuned target as the user wrote it. `spec` and `target` are then those of its current trial."""
 
     # While Queued or Preparing
     locks: list[Object] = field(default_factory=list)

@@ -9,12 +9,16 @@ from latbench_operator.pods.state import gpu_limits, is_live, is_placed, main_co
 
 
 def _since(observation: Observation) -> float | None:
-    if spend := observation.status.spend:
-        return spend.since
-    now = observation.now
+    status, now = observation.status, observation.now
+    held_before_s = status.trial.held_seconds if status.trial else 0
+    # A later trial goes on from what the earlier ones used. Its wait for GPUs does not count.
+    is_resuming = held_before_s and status.phase in ("Queued", "Preparing")
+    if status.spend and not is_resuming:
+        return status.spend.since
     if observation.target.managed:
         placed = filter(is_placed, observation.own_pods("server"))
-        return min(((true_since(pod, "PodScheduled") or now).timestamp() for pod in placed), default=None)
+        starts = [true_since(pod, "PodScheduled") or now for pod in placed]
+        return min(starts, default=now).timestamp() - held_before_s if starts or held_before_s else None
     return now.timestamp() if observation.status.phase == "Running" else None
 
 
@@ -26,6 +30,12 @@ def _until(observation: Observation) -> float:
     pods = observation.own_pods("server")
     ends = [now if is_live(pod) else parse_time(termination(pod).get("finishedAt")) or now for pod in pods]
     return max(ends, default=now).timestamp()
+
+
+def held_s(observation: Observation) -> float:
+    """How long the target has had its GPUs, over all its trials."""
+    since = _since(observation)
+    return _until(observation) - since if since else 0
 
 
 def allowance(observation: Observation) -> Allowance:

@@ -6,6 +6,7 @@ applies. No other module chooses a target's phase.
     Queued <-> Preparing -> Starting -> Running -> Collecting -> Done
 
 A cancel, a failure, a wait that times out or a missed deadline takes a target from any earlier phase to Collecting.
+A tuned target goes from Collecting back to Preparing for each further trial.
 """
 
 import math
@@ -13,11 +14,11 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from datetime import datetime, timedelta
 
-from latbench.driver import Eviction
+from latbench.driver import Eviction, TrialConfig
 from latbench.errors import BadInput
 from latbench.kube.api import Object
 from latbench.kube.channel import ControlChannel
-from latbench.kube.status import TargetPhase, TargetStatus
+from latbench.kube.status import TargetPhase, TargetStatus, TrialStatus
 from latbench.plan import sizing
 from latbench.result.run import Fault
 from latbench.result.spend import Spend
@@ -25,9 +26,9 @@ from latbench.spec.managed import ManagedServer
 from latbench.verdict.budget import time_left_s, why_exhausted
 from latbench_operator import heartbeat, locks, spending
 from latbench_operator.caps import over_other_cap
-from latbench_operator.manifests import groups, load_pods
+from latbench_operator.manifests import groups, keepers, load_pods
 from latbench_operator.manifests.servers import server_pods
-from latbench_operator.names import Component, name_of, owning_target, reference
+from latbench_operator.names import TUNING_TRIAL, Component, label, name_of, owning_target, reference
 from latbench_operator.observation import Observation
 from latbench_operator.pods.diagnosis import most_severe, pod_failure
 from latbench_operator.pods.endpoints import Endpoint, why_not_ready
@@ -40,6 +41,7 @@ from latbench_operator.waits import POD_REASONS, POD_START_S, STOP_LOAD_S, Failu
 _MAX_LATE_REPLICAS_S = 60
 _MAX_USUAL_CLAIM_S = 15
 _MAX_POD_STOP_S = 30
+_MAX_KEPT_NODE_WAIT_S = 60
 _MAX_PROMETHEUS_DELAY_S = 70
 _DEADLINE_SLACK_S = 15 * 60
 _MAX_POLL_INTERVAL_S = 15
@@ -89,7 +91,7 @@ def _targets_in(observation: Observation, *phases: TargetPhase) -> list[str]:
 def _queued_or_preparing(observation: Observation) -> Decision:
     """The two phases share their steps, as a target goes back to Queued whenever it needs a lock."""
     managed = observation.target.managed
-    if decision := _await_parallelism(observation):
+    if decision := _await_parallelism(observation) or _await_last_trial(observation):
         return decision
     if decision := _start_servers(observation, managed) if managed else _await_shared_server(observation):
         return decision
@@ -108,6 +110,25 @@ def _await_parallelism(observation: Observation) -> Decision | None:
         return None
     message = f"waiting for its turn, as parallelism is {parallelism}"
     return Decision("Queued", Wait(Reason.QUEUED, message, for_other_target=True))
+
+
+def _await_last_trial(observation: Observation) -> Decision | None:
+    """A server that found its GPUs still taken would have an autoscaler add a node."""
+    child_names = observation.child_names
+    for pod in observation.pods:
+        is_earlier = label(pod, TUNING_TRIAL) not in ("", str(child_names.trial))
+        if is_earlier and owning_target(pod) == child_names.owning_target and may_run(pod, observation.now):
+            message = f"waiting for pod {name_of(pod)} to stop"
+            return Decision("Preparing", Wait(Reason.STOPPING_CANDIDATE, message, polled=True))
+    return None
+
+
+def _leave_kept_nodes(observation: Observation) -> Decision | None:
+    """Where others have taken a kept node's GPUs, the pods that need its volume are made again for any node."""
+    if observation.status.reason != Reason.UNSCHEDULABLE or observation.age_s < _MAX_KEPT_NODE_WAIT_S:
+        return None
+    stuck = [pod for pod in observation.own_pods("server") if not is_placed(pod) and keepers.has_kept_weights(pod)]
+    return Decision("Preparing", delete=observation.own_pods("keeper") + stuck) if stuck else None
 
 
 def _acquire_lock(observation: Observation, resources: set[str], what_holder_does: str) -> Decision | None:
@@ -150,6 +171,8 @@ def _start_servers(observation: Observation, server: ManagedServer) -> Decision 
         return decision
     if len(pods) < count and (decision := create_servers(observation, server)):
         return decision
+    if decision := _leave_kept_nodes(observation):
+        return decision
     if unready := [pod for pod in pods if not is_ready(pod)]:
         obstacle = most_severe(unready, server.scheduling_timeout.seconds, server.startup_timeout.seconds)
         return replace(_wait_or_fail("Preparing", obstacle), delete=observation.own_locks if all_placed else [])
@@ -165,6 +188,7 @@ def create_servers(observation: Observation, server: ManagedServer) -> Decision 
         wanted = server_pods(child_names, observation.spec, server, original, observation.settings.is_ipv6)
     except BadInput as error:
         return _fail(Failure(Reason.INVALID_SPEC, str(error)))
+    wanted = keepers.on_kept_nodes(wanted, observation.own_pods("keeper"), server)
     missing = groups.creatable(wanted, observation.own_pods("server"))
     return Decision("Preparing", create=missing, planned_servers=wanted) if missing else None
 
@@ -178,6 +202,10 @@ def _starting(observation: Observation) -> Decision:
     child_names, settings = observation.child_names, observation.settings
     # The coordinator can write to the control channel, so no pod is built from the run config that is stored there.
     config = load_pods.run_config(observation.spec, observation.target, settings)
+    if observation.tuned and (trial := observation.status.trial):
+        config.trial = TrialConfig(
+            number=trial.number, kind=trial.kind, candidate=trial.candidate, target=observation.tuned
+        )
     if not observation.channel_config_map:
         channel = ControlChannel(benchmark=reference(child_names.benchmark), run_config=config)
         config_map = locks.with_resources(child_names.child("ConfigMap", "link"), _shared_resources(observation))
@@ -376,9 +404,11 @@ PHASES: dict[TargetPhase, PhaseRules] = {
     "Starting": PhaseRules(_starting, _max_starting_s),
     "Running": PhaseRules(_running, lambda observation: sizing.longest_s(observation.spec)),
     "Collecting": PhaseRules(
-        _collecting, lambda _: 0, children_kept={"ticket", "server", "heartbeat", "link", "measurements"}
+        _collecting,
+        lambda _: 0,
+        children_kept={"ticket", "server", "heartbeat", "link", "measurements", "tuning", "keeper"},
     ),
-    "Done": PhaseRules(_done, lambda _: 0, children_kept={"measurements", "archiver"}),
+    "Done": PhaseRules(_done, lambda _: 0, children_kept={"measurements", "tuning", "archiver"}),
 }
 
 
@@ -490,8 +520,13 @@ def _apply_budget(observation: Observation, decision: Decision) -> Decision:
 # A decision's effect on the status, and on the next pass
 
 
-def first_status(target: str, now: datetime) -> TargetStatus:
-    return TargetStatus(name=target, phase="Queued", since=now)
+def first_status(target: str, now: datetime, trial: TrialStatus | None = None) -> TargetStatus:
+    return TargetStatus(name=target, phase="Queued", since=now, trial=trial)
+
+
+def next_trial_status(ended: TargetStatus, trial: TrialStatus) -> TargetStatus:
+    """Takes the place of Done. The last trial's error, if it had one, is in the tuner's log."""
+    return TargetStatus(name=ended.name, phase="Preparing", since=ended.since, spend=ended.spend, trial=trial)
 
 
 def final_status(figures: Object) -> TargetStatus:
@@ -522,6 +557,7 @@ def status_after(observation: Observation, decision: Decision) -> TargetStatus:
         progress=progress or before.progress,
         spend=_spend_after(observation, decision),
         error=before.error or decision.fault,
+        trial=before.trial,
     )
 
 
@@ -534,7 +570,7 @@ def requeue_after_s(observation: Observation, decision: Decision) -> float:
         return 1
     waited_s = observation.age_s if wait.reason == observation.status.reason else 0
     interval_s = min(waited_s / 4, _MAX_POLL_INTERVAL_S) if wait.polled else _RESYNC_INTERVAL_S
-    if observation.own_pods("server"):
+    if heartbeat.is_needed(observation):
         budget_s = time_left_s(spending.allowance(observation), spending.spend(observation))
         interval_s = min(interval_s, heartbeat.INTERVAL_S, budget_s)
     return max(min(interval_s, wait.timeout_s - waited_s), 1)

@@ -43,6 +43,12 @@ class Reason(StrEnum):
         "Another benchmark uses the same server or waits for GPUs. A wait for `parallelism` has no limit.",
     )
     TAKING_TURNS = "TakingTurns", math.inf, None, "Another target's pods must start or end first."
+    STOPPING_CANDIDATE = (
+        "StoppingCandidate",
+        POD_START_S,
+        None,
+        "The pods of the tuner's last trial must stop before the next candidate can have their GPUs.",
+    )
     TARGET_NOT_FOUND = (
         "TargetNotFound",
         5,

@@ -30,9 +30,9 @@ _OPERATOR_TIMEOUT_S = 180
 
 def _describe_target(target: TargetStatus) -> ProgressLine:
     if target.phase == "Running" and target.progress and not target.message:
-        return describe_progress(target.name, target.progress)
+        return describe_progress(target.title, target.progress)
     detail = target.error.message if target.error else target.message or target.phase.lower()
-    return ProgressLine(f"{target.name}: {detail}", state=f"{target.name}: {target.reason or target.phase}")
+    return ProgressLine(f"{target.title}: {detail}", state=f"{target.title}: {target.reason or target.phase}")
 
 
 def describe_status(status: BenchmarkStatus) -> ProgressLine:

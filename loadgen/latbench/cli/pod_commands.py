@@ -60,7 +60,8 @@ def coordinator(namespace: str, channel: str, measurements: str) -> None:
             driver.save(Measurements(target=target, finished=True))
             return
         archive = config.spec.archive
-        on_group_run = partial(driver.keep_records, config.target) if archive and archive.records else None
+        name = f"{config.target}-trial-{config.trial.number}" if config.trial else config.target
+        on_group_run = partial(driver.keep_records, name) if archive and archive.records else None
         workers = WorkerPool(config.workers, "*", COORDINATOR_PORT)  # Every address, of IPv4 and IPv6.
         Coordinator(config, driver, workers, on_group_run).run()
     except CannotMeasure as error:

@@ -7,9 +7,10 @@ from pydantic import AfterValidator, ConfigDict, Field
 
 from latbench.driver import Progress
 from latbench.kube.api import Object
-from latbench.result.base import Data, clip
+from latbench.result.base import Data, Figure, clip
 from latbench.result.run import Fault, Phase
 from latbench.result.spend import Spend
+from latbench.result.tuning import TrialKind
 
 TargetPhase = Literal["Queued", "Preparing", "Starting", "Running", "Collecting", "Done"]
 Message = Annotated[str, AfterValidator(clip)]
@@ -35,6 +36,25 @@ Conditions = Annotated[
 ]
 
 
+class TrialStatus(Data):
+    """One start of a tuned target's server, with one candidate's settings, and one capacity search."""
+
+    number: int
+    """It counts from 1."""
+    kind: TrialKind
+    """Look: a short search with a wide tolerance. Confirmation: the search that load.search describes."""
+    candidate: int
+    """An index into the result's candidates. 0 is the baseline."""
+    settings: Message
+    """How the candidate differs from the baseline."""
+    search: dict[str, Any]
+    """What takes the place of load.search."""
+    held_seconds: Figure = 0
+    """How long the earlier trials held their GPUs."""
+    confirmations: list[int] = []
+    """The numbers of the earlier trials whose measurements are kept."""
+
+
 class TargetStatus(Data):
     """Once the benchmark has finished, this also holds passed, setup, capacity and stages as in the result."""
 
@@ -57,6 +77,15 @@ class TargetStatus(Data):
     """The GPU hours and money that it has used. While its server starts, only `since` is kept up to date."""
     error: Fault | None = None
     """Why it could not be measured to the end: a reason, a message and a server's last log lines."""
+    trial: TrialStatus | None = None
+    """For a tuned target, the trial that the other fields are about. `spend` counts all its trials."""
+
+    @property
+    def title(self) -> str:
+        """Its name in a message."""
+        if not self.trial:
+            return self.name
+        return f"{self.name}, trial {self.trial.number} ({self.trial.kind.lower()}: {clip(self.trial.settings, 200)})"
 
 
 class Summary(Data):

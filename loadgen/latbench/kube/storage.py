@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 from pydantic_core import to_json
 
-from latbench.driver import Measurements
+from latbench.driver import Measurements, Replies
 from latbench.errors import CannotMeasure
 from latbench.kube.api import Api, Object
 from latbench.kube.status import status_of
@@ -19,8 +19,9 @@ from latbench.latency import METRICS
 from latbench.manifest.reader import parse_spec
 from latbench.reasons import FaultReason, ProblemKind
 from latbench.result.base import Data, clip
-from latbench.result.run import MAX_RESULT_BYTES, Result
+from latbench.result.run import MAX_RESULT_BYTES, Fault, Result
 from latbench.result.stage import Problem
+from latbench.result.tuning import Trial
 from latbench.spec.benchmark import KIND
 from latbench.verdict.pricing import has_other_prices, reprice
 
@@ -31,9 +32,19 @@ _VALUES_PER_OBJECT = 6
 """An object takes about as much memory as this many other values."""
 _VALUE = re.compile(rb'(?:"[^"\\]*+":)?("(?:[^"\\]++|\\.)*+"?|[\[{]|[-+.\w]++)', re.DOTALL)
 _MEASUREMENTS = "measurements.json.gz"
+_TUNING_LOG = "tuning.json.gz"
 RESULT_KEY = "result.json.gz"
 _LATENCIES = {f"{metric}Ms" for metric in METRICS}
 D = TypeVar("D", bound=Data)
+
+
+class TuningLog(Data):
+    """What a tuned target's finished trials found."""
+
+    trials: list[Trial] = []
+    baseline_replies: Replies = {}
+    first_failure: Fault | None = None
+    """Why the first trial failed, if it did. It is the target's error unless another candidate wins."""
 
 
 def _content(key: str, packed: bytes) -> Object:
@@ -51,7 +62,7 @@ def _unpack(model: type[D], config_maps: list[Object], key: str, max_bytes: int)
     try:
         # Text past the limit is cut off, and so fails to parse.
         text = gzip.GzipFile(fileobj=io.BytesIO(packed)).read(max_bytes)
-        if model is Measurements and not _fits_measurements(text):
+        if model is not Result and not _fits_measurements(text):
             raise ValueError("too many values")
         return model.model_validate_json(text)
     except (OSError, EOFError, zlib.error, ValueError) as error:
@@ -128,6 +139,14 @@ def unpack_measurements(config_map: Object | None) -> Measurements | None:
     if not config_map or _MEASUREMENTS not in config_map.get("binaryData", {}):
         return None
     return _unpack(Measurements, [config_map], _MEASUREMENTS, MAX_MEASUREMENT_BYTES)
+
+
+def pack_tuning_log(log: TuningLog) -> Object:
+    return _content(_TUNING_LOG, gzip.compress(to_json(log.stored()), 6, mtime=0))
+
+
+def unpack_tuning_log(config_map: Object) -> TuningLog:
+    return _unpack(TuningLog, [config_map], _TUNING_LOG, MAX_MEASUREMENT_BYTES)
 
 
 def pack_result(result: Result) -> list[Object]:

@@ -9,13 +9,14 @@ from msgspec.structs import replace
 
 from latbench import __version__
 from latbench.analysis.group_run import GroupRun
-from latbench.driver import Driver, Measurements, RunConfig
+from latbench.driver import Driver, Measurements, Replies, RunConfig
 from latbench.errors import BadInput, CannotMeasure
 from latbench.estimate import expected_search_s, expected_stages_s
 from latbench.plan.commands import UpdateTarget, WorkerConfig
 from latbench.protocol.config import ClientConfig
 from latbench.reasons import FaultReason
 from latbench.result.run import MEASUREMENT_METHOD, Fault, Setup, TargetResult
+from latbench.result.tuning import Trial
 from latbench.runner.meter import update_meter
 from latbench.runner.preparation import check_workers, prepare_run
 from latbench.runner.saver import Saver
@@ -25,6 +26,7 @@ from latbench.runner.target_monitor import TargetMonitor
 from latbench.runner.worker_pool import WorkerPool
 from latbench.server_metrics.analysis import with_server_figures
 from latbench.spec.stages import first_stage_group
+from latbench.tuning.trials import PlannedTrial, record_trial
 
 _METER_S = 0.5
 
@@ -65,6 +67,8 @@ class Coordinator:
         """The Unix time at which the search or the latest stage group began."""
         self._stages_s: float | None = None
         """How long that stage group and the later ones should take."""
+        self._replies: Replies | None = None
+        self._trial: Trial | None = None
 
     def run(self) -> TargetResult:
         """Never raises for a fault in measuring: that is part of the result."""
@@ -84,7 +88,9 @@ class Coordinator:
         self._worker_pool.shutdown()
         self._saver.join()
         result = with_server_figures(self._result, self._monitor.scraper.series, "Scrape")
-        self._driver.save(Measurements(target=result, finished=True, cancelled=cancelled))
+        self._driver.save(
+            Measurements(target=result, finished=True, cancelled=cancelled, trial=self._trial, replies=self._replies)
+        )
         return result
 
     def _update_meter(self) -> Fault | None:
@@ -141,7 +147,7 @@ class Coordinator:
     def _measure(self) -> None:
         worker_pool, monitor = self._worker_pool, self._monitor
         client_config = self._client_config()
-        planner = prepare_run(self._run_config, client_config, monitor, self._result)
+        planner, self._replies = prepare_run(self._run_config, client_config, monitor, self._result)
         planner.keep_ids = self._on_group_run is not None
         self._saver.save()
         dataset = self._spec.workload.dataset
@@ -161,3 +167,7 @@ class Coordinator:
             runner.measure(first_stage_group(remaining), self._spec.load.warmup.seconds)
         self._result.ended = time.time()
         monitor.scrape()
+        if search and (trial := self._run_config.trial):
+            # Its predictions are made in a thread, so that heartbeats go on. The operator knows how long it took.
+            arguments = trial.target.managed, PlannedTrial(trial.candidate, trial.kind, search), self._result, 0
+            self._trial = gevent.get_hub().threadpool.apply(record_trial, arguments)

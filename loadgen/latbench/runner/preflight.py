@@ -187,8 +187,11 @@ class Preflight:
         message = {"role": "user", "content": question(secrets.randbits(48), words)}
         body = {name: value for name, value in body.items() if name != "min_tokens"}
         template = RequestTemplate("preflight", body, Calibration(form.fields, form.limit_field), None, None)
-        request = Request(template, [message], output_tokens=form.output_tokens)
-        reply = Reply(body["stream"], form.output_tokens, api=self._api)
+        return self.send(Request(template, [message], output_tokens=form.output_tokens))
+
+    def send(self, request: Request, keep_parts: bool = False) -> Reply:
+        """Sends one request on a connection of its own, and waits for the reply."""
+        reply = Reply(request.template.body["stream"], request.output_tokens, keep_parts, api=self._api)
         ended = Event()
         pool = ConnectionPool(self._client_config, self._client_config.urls[0], LoopMonitor(), lambda _: ended.set())
         try:

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from latbench.analysis.group_run import tally
 from latbench.analysis.records import RECORD, pack
-from latbench.driver import RunConfig, Step
+from latbench.driver import Replies, RunConfig, Step
 from latbench.errors import CannotMeasure
 from latbench.plan.commands import CheckConnectivity
 from latbench.plan.input_data import check_replay_rate, long_prompt_tokens, prepare, read_file, usual_output_tokens
@@ -19,6 +19,7 @@ from latbench.protocol.keys import redact
 from latbench.reasons import FaultReason
 from latbench.result.run import Setup, TargetResult, Totals
 from latbench.runner.connectivity import connectivity_fault
+from latbench.runner.greedy_replies import greedy_replies
 from latbench.runner.preflight import Preflight
 from latbench.runner.target_monitor import TargetMonitor
 from latbench.runner.worker_pool import WorkerPool
@@ -26,7 +27,8 @@ from latbench.runner.worker_pool import WorkerPool
 
 def prepare_run(
     run_config: RunConfig, client_config: ClientConfig, monitor: TargetMonitor, result: TargetResult
-) -> Planner:
+) -> tuple[Planner, Replies | None]:
+    """The replies are those that the tuner compares, where this run confirms a candidate."""
     spec, target, setup = run_config.spec, run_config.target_spec, result.setup
     monitor.progress.step = Step.PREFLIGHT
     file = read_file(spec, run_config.data_file)
@@ -59,12 +61,14 @@ def prepare_run(
         for stage in stages if stages else [None]:  # a search has no stages yet
             for template in planner.templates(stage):
                 preflight.check_long_prompt(template.body, long_prompt_tokens(template, input_data))
+        is_confirmation = run_config.trial and run_config.trial.kind == "Confirmation"
+        replies = greedy_replies(preflight, planner) if is_confirmation and not spec.workload.is_pooling else None
     finally:
         records = np.frombuffer(pack(preflight.sent_requests).records, RECORD)
         result.totals = Totals(preflight=tally(records))
     result.problems += preflight.problems()
     _record_preflight(setup, preflight)
-    return planner
+    return planner, replies
 
 
 def _connectivity_check(client_config: ClientConfig, monitor: TargetMonitor) -> CheckConnectivity:

@@ -5,14 +5,17 @@ import time
 
 from latbench.kube.api import Api, ApiError, Object
 from latbench.kube.status import TargetStatus
+from latbench.spec.benchmark import BenchmarkSpec
 from latbench_operator.benchmark.children import create_child, refusal
+from latbench_operator.benchmark.keeping import keep_nodes
 from latbench_operator.benchmark.measurements import seal_measurements
 from latbench_operator.benchmark.observe import observe
 from latbench_operator.benchmark.precheck import precheck
 from latbench_operator.benchmark.server_logs import add_server_logs
+from latbench_operator.benchmark.tuning import end_trial
 from latbench_operator.names import name_of
 from latbench_operator.observation import Observation
-from latbench_operator.state_machine import Decision, next_step, requeue_after_s, status_after
+from latbench_operator.state_machine import Decision, next_step, next_trial_status, requeue_after_s, status_after
 from latbench_operator.waits import Failure, Reason, Wait
 
 # After an outage, the pods that a target waits for need time to reach the API server too.
@@ -42,6 +45,8 @@ def _apply(api: Api, observation: Observation, decision: Decision) -> Wait | Fai
         api.patch("ConfigMap", child_names.namespace, child_names.name("link"), decision.channel_patch.content())
     if decision.seal_measurements:
         seal_measurements(api, observation)
+    if observation.tuned and (observation.status.phase, decision.phase) == ("Starting", "Running"):
+        keep_nodes(api, observation)
     return None
 
 
@@ -49,10 +54,12 @@ def _is_just_after_outage(api: Api) -> bool:
     return time.monotonic() - api.unreachable_at < _OUTAGE_RECOVERY_S
 
 
-def advance(api: Api, observation: Observation, listing_error: ApiError | None) -> tuple[TargetStatus, float]:
+def advance(
+    api: Api, spec: BenchmarkSpec, observation: Observation, listing_error: ApiError | None
+) -> tuple[TargetStatus, float]:
     """Returns the target's status, and the seconds until its next pass.
 
-    `listing_error` is set if the benchmark's pods and ConfigMaps could not be listed.
+    `spec` is as the user wrote it. `listing_error` is set if the benchmark's pods and ConfigMaps could not be listed.
     """
     try:
         if listing_error:
@@ -62,6 +69,9 @@ def advance(api: Api, observation: Observation, listing_error: ApiError | None) 
         observation.just_after_outage = _is_just_after_outage(api)
         decision = next_step(observation)
         observation.refused_creation = _apply(api, observation, decision)
+        has_ended_trial = observation.tuned and decision.phase == "Done" and not decision.fault
+        if has_ended_trial and (trial := end_trial(api, observation, spec)):
+            return next_trial_status(status_after(observation, decision), trial), 0
     except ApiError as error:
         if error.is_outage or error.status in (401, 404, 409):  # The work queue tries the whole pass again.
             raise

@@ -4,10 +4,10 @@ import re
 from datetime import datetime
 
 from latbench.kube.api import Api, ApiError, Object
-from latbench.kube.status import BenchmarkStatus
+from latbench.kube.status import BenchmarkStatus, TrialStatus
 from latbench.redaction import masked_log
 from latbench_operator.manifests.platforms import adapted, needs_account_pull_secret
-from latbench_operator.names import COMPONENT, RUN, TARGET, label, name_of, owning_target, run_id
+from latbench_operator.names import COMPONENT, RUN, TARGET, TUNING_TRIAL, label, name_of, owning_target, run_id
 from latbench_operator.pods.state import may_run
 from latbench_operator.state_machine import keeps_child
 from latbench_operator.waits import Failure, Reason, Wait
@@ -71,6 +71,13 @@ def _is_result_wanted(part: Object, benchmark: Object | None, status: BenchmarkS
     return not status.result_config_maps or name_of(part) in status.result_config_maps
 
 
+def _outlasts_its_trial(component: str, number: int, current: TrialStatus) -> bool:
+    """The tuner needs its latest log, and the measurements of each trial that may win."""
+    if component == "tuning":
+        return number == current.number - 1
+    return component == "measurements" and number in current.confirmations
+
+
 def _is_wanted(child: Object, benchmark: Object | None, status: BenchmarkStatus) -> bool:
     component = label(child, COMPONENT)
     if component == "result":
@@ -79,10 +86,13 @@ def _is_wanted(child: Object, benchmark: Object | None, status: BenchmarkStatus)
         return False
     if status.finished_at:
         # Where the result could not be stored, the measurements are all that is left of the run.
-        return component == "measurements" and not status.result_config_maps
-    phases = {target.name: target.phase for target in status.targets}
+        return component in ("measurements", "tuning") and not status.result_config_maps
+    target = next((target for target in status.targets if target.name == label(child, TARGET)), None)
+    number = label(child, TUNING_TRIAL)
+    if target and target.trial and number.isdecimal() and int(number) != target.trial.number:
+        return _outlasts_its_trial(component, int(number), target.trial)
     # The archiver belongs to no target, and runs when all are Done.
-    return keeps_child(phases.get(label(child, TARGET), "Done"), component)
+    return keeps_child(target.phase if target else "Done", component)
 
 
 def _is_lock(child: Object) -> bool:

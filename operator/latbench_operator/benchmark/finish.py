@@ -2,46 +2,34 @@
 
 from datetime import datetime
 
-from latbench.driver import Measurements
 from latbench.kube.api import Api, ApiError, Object
 from latbench.kube.status import BenchmarkStatus, TargetStatus
 from latbench.kube.storage import pack_result
-from latbench.result.run import Fault, Result, TargetResult
+from latbench.result.run import Result, TargetResult
 from latbench.spec.benchmark import BenchmarkSpec
+from latbench.spec.target import Target
 from latbench.verdict.build import build_result
 from latbench_operator.benchmark.archive import start_archiving
 from latbench_operator.benchmark.baseline import apply_gate
-from latbench_operator.benchmark.measurements import read_measurements
+from latbench_operator.benchmark.measurements import stored_measurements
 from latbench_operator.benchmark.rerun import rerun_advice
 from latbench_operator.benchmark.status import failed_status, finished_status, unfinished_status, with_figures
+from latbench_operator.benchmark.tuning import tuned_result
 from latbench_operator.names import ChildNames, digest, name_of
 from latbench_operator.waits import Failure, Reason
 
 _RETRY_S = 5
-_LOST = Failure(Reason.MEASUREMENTS_LOST, "the ConfigMap with its measurements was deleted or emptied")
-_INTERRUPTED = Failure(
-    Reason.INTERRUPTED, "the load stopped early, on a cancel that was taken back or with no API server"
-)
 
 
-def _target_error(saved: Measurements, is_sealed: bool, status: TargetStatus, cancelled: bool) -> Fault | None:
-    """A target that was measured to its end and sealed has no error, whatever became of its pods afterwards."""
-    if saved.finished and is_sealed and not saved.cancelled and not saved.target.error:
-        return None
-    if error := status.error or saved.target.error:
-        return error
-    if cancelled:
-        return None
-    return _INTERRUPTED.fault() if saved.cancelled else _LOST.fault()
-
-
-def _target_result(api: Api, benchmark: Object, status: TargetStatus, cancelled: bool) -> TargetResult:
-    child_names = ChildNames(benchmark, status.name)
-    config_map = api.get("ConfigMap", child_names.namespace, child_names.name("measurements")) or {}
-    saved = read_measurements(config_map, status.name) or Measurements(target=TargetResult(name=status.name))
-    error = _target_error(saved, config_map.get("immutable", False), status, cancelled)
-    spend = status.spend or saved.target.spend  # The operator's count goes on until a managed server is removed.
-    return saved.target.model_copy(update={"name": status.name, "error": error, "spend": spend})
+def _target_result(
+    api: Api, benchmark: Object, spec: BenchmarkSpec, target: Target, status: TargetStatus
+) -> TargetResult:
+    if status.trial:
+        result = tuned_result(api, benchmark, spec, target, status)
+    else:
+        result = stored_measurements(api, ChildNames(benchmark, status.name), status.error, spec.cancel).target
+    # The operator's count goes on until a managed server is removed.
+    return result.model_copy(update={"spend": status.spend or result.spend})
 
 
 def store_result(api: Api, benchmark: Object, result: Result) -> list[str]:
@@ -78,7 +66,9 @@ def finish(
     """Returns the status, and the seconds until the next pass."""
     result = None
     try:
-        targets = [_target_result(api, benchmark, target, spec.cancel) for target in status.targets]
+        targets = [
+            _target_result(api, benchmark, spec, *pair) for pair in zip(spec.targets, status.targets, strict=True)
+        ]
         result = build_result(name_of(benchmark), spec, targets, cancelled=spec.cancel)
         # With a time that is already recorded, a second try or a second operator makes the same ConfigMaps.
         result.finished_at = max(target.since or now for target in status.targets)

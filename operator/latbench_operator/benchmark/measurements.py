@@ -11,10 +11,16 @@ from latbench.result.run import Fault, Setup, TargetResult
 from latbench.result.stage import Problem
 from latbench.server_metrics.prometheus import with_prometheus_figures
 from latbench_operator.benchmark.hosts import name_mesh, note_small_node
-from latbench_operator.names import name_of
+from latbench_operator.names import ChildNames, name_of
 from latbench_operator.observation import Observation
 from latbench_operator.pods.disruptions import mark_crash, mark_eviction, mark_server_exit
 from latbench_operator.pods.replicas import with_crashes
+from latbench_operator.waits import Failure, Reason
+
+_LOST = Failure(Reason.MEASUREMENTS_LOST, "the ConfigMap with its measurements was deleted or emptied")
+_INTERRUPTED = Failure(
+    Reason.INTERRUPTED, "the load stopped early, on a cancel that was taken back or with no API server"
+)
 
 
 def read_measurements(config_map: Object | None, target: str) -> Measurements | None:
@@ -23,6 +29,27 @@ def read_measurements(config_map: Object | None, target: str) -> Measurements | 
         return unpack_measurements(config_map)
     except CannotMeasure as error:
         return Measurements(target=TargetResult(name=target, error=Fault(reason=error.reason, message=str(error))))
+
+
+def _target_error(saved: Measurements, is_sealed: bool, known: Fault | None, cancelled: bool) -> Fault | None:
+    """A target that was measured to its end and sealed has no error, whatever became of its pods afterwards."""
+    if saved.finished and is_sealed and not saved.cancelled and not saved.target.error:
+        return None
+    if error := known or saved.target.error:
+        return error
+    if cancelled:
+        return None
+    return _INTERRUPTED.fault() if saved.cancelled else _LOST.fault()
+
+
+def stored_measurements(api: Api, child_names: ChildNames, error: Fault | None, cancelled: bool) -> Measurements:
+    """What a target that is Done has left, with its final error. `error` is the one in its status."""
+    name = child_names.target
+    config_map = api.get("ConfigMap", child_names.namespace, child_names.name("measurements")) or {}
+    saved = read_measurements(config_map, name) or Measurements(target=TargetResult(name=name))
+    error = _target_error(saved, config_map.get("immutable", False), error, cancelled)
+    saved.target = saved.target.model_copy(update={"name": name, "error": error})
+    return saved
 
 
 def _notes_on_unknowns(observation: Observation) -> Iterator[Problem]:

@@ -18,6 +18,7 @@ from latbench_operator.benchmark.finish import finish
 from latbench_operator.benchmark.pricing import with_current_prices
 from latbench_operator.benchmark.rerun import first_statuses
 from latbench_operator.benchmark.status import failed_status, unfinished_status
+from latbench_operator.benchmark.tuning import as_trial
 from latbench_operator.events import emit_event
 from latbench_operator.names import BENCHMARK, RELEASE, RUN, SERIES, ChildNames, annotation, created_at, label, name_of
 from latbench_operator.observation import Observation
@@ -107,9 +108,12 @@ def _next_status(
     for index, target in enumerate(spec.targets):
         before = status.targets[index]
         if before.phase != "Done":
-            names = ChildNames(benchmark, target.name)
+            names = ChildNames(benchmark, target.name, before.trial.number if before.trial else 0)
             observation = Observation(names, spec, target, settings, now, before, status.targets, pods, config_maps)
-            status.targets[index], target_requeue_s = advance(api, observation, listing_error)
+            if before.trial:
+                observation.tuned = target
+                observation.spec, observation.target = as_trial(spec, target, before.trial)
+            status.targets[index], target_requeue_s = advance(api, spec, observation, listing_error)
             requeue_s = min(requeue_s, target_requeue_s)
     return unfinished_status(benchmark, status, now), requeue_s
 
@@ -132,11 +136,11 @@ def _write_status(api: Api, benchmark: Object, status: BenchmarkStatus, now: dat
 
 def _emit_target_event(api: Api, benchmark: Object, old: TargetStatus, new: TargetStatus, now: datetime) -> None:
     if new.error and not old.error:
-        emit_event(api, benchmark, new.error.reason, f"{new.name}: {new.error.message}", now, warning=True)
+        emit_event(api, benchmark, new.error.reason, f"{new.title}: {new.error.message}", now, warning=True)
     elif new.reason and new.reason != old.reason and (event_type := _EVENT_TYPES[new.reason]):
-        emit_event(api, benchmark, new.reason, f"{new.name}: {new.message}", now, warning=event_type == "Warning")
+        emit_event(api, benchmark, new.reason, f"{new.title}: {new.message}", now, warning=event_type == "Warning")
     elif new.phase == "Running" and old.phase != "Running":
-        emit_event(api, benchmark, EventReason.STARTED, f"{new.name}: the load pods are ready", now)
+        emit_event(api, benchmark, EventReason.STARTED, f"{new.title}: the load pods are ready", now)
 
 
 def _emit_events(api: Api, benchmark: Object, status: BenchmarkStatus, now: datetime) -> None:

@@ -7,11 +7,12 @@ from latbench.driver import Measurements
 from latbench.errors import BadInput, CannotMeasure
 from latbench.kube.api import Api, Object
 from latbench.kube.status import TargetStatus
-from latbench.kube.storage import pack_measurements, read_stored_result
+from latbench.kube.storage import TuningLog, pack_measurements, read_stored_result
 from latbench.manifest.reader import parse_spec
 from latbench.result.formatting import listed
 from latbench.result.run import Result, TargetResult
 from latbench.spec.benchmark import KIND, BenchmarkSpec
+from latbench_operator.benchmark.tuning import plan_trial
 from latbench_operator.names import RELEASE, SCHEDULE, SERIES, ChildNames, annotation, created_at, label, name_of
 from latbench_operator.state_machine import first_status
 
@@ -73,11 +74,13 @@ def _kept_targets(api: Api, benchmark: Object, spec: BenchmarkSpec) -> list[Targ
 
 def first_statuses(api: Api, benchmark: Object, spec: BenchmarkSpec, now: datetime) -> list[TargetStatus]:
     """A kept target is Done from the start, with sealed measurements. Raises BadInput if they cannot be kept."""
-    statuses = {target.name: first_status(target.name, now) for target in spec.targets}
+    statuses = {
+        target.name: first_status(target.name, now, plan_trial(spec, target, TuningLog())) for target in spec.targets
+    }
     for target in _kept_targets(api, benchmark, spec):
         config_map = ChildNames(benchmark, target.name).child("ConfigMap", "measurements")
         api.create(config_map | pack_measurements(Measurements(target=target, finished=True)) | {"immutable": True})
-        statuses[target.name].phase = "Done"
+        statuses[target.name].phase, statuses[target.name].trial = "Done", None
     return list(statuses.values())
 
 

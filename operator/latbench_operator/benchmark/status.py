@@ -73,6 +73,8 @@ def _target_figures(target: TargetResult, detail: _Detail) -> Object:
         target = target.model_copy(update={"stages": [stage] if stage else []})
     figures: Object = pruned(target.stored(), drop=_BULKY_KEYS)
     figures.get("capacity", {}).pop("model", None)
+    if "tuning" in figures:
+        figures["tuning"] = pruned(figures["tuning"], drop={"settings", "candidates", "trials"})
     if not detail.all_figures:
         figures["stages"] = pruned(figures["stages"], keep=_HEADLINE_KEYS)
     if detail.max_target_items:
@@ -174,11 +176,14 @@ def _outlook(status: BenchmarkStatus) -> Iterator[str]:
     reports = [target.progress for target in unfinished if target.progress]
     yield from (f"~{report.capacity_estimate:g}/s" for report in reports if report.capacity_estimate)
     if times_s := [report.seconds_left for report in reports if report.seconds_left is not None]:
-        yield time_left(max(times_s)).replace(" ", " " if len(times_s) == len(unfinished) else "+ ")
+        is_whole = len(times_s) == len(unfinished) and not any(target.trial for target in unfinished)
+        yield time_left(max(times_s)).replace(" ", " " if is_whole else "+ ")
 
 
 def _progress(benchmark: Object, status: BenchmarkStatus) -> str:
     reports = [target.progress for target in status.targets if target.progress]
+    if trials := [target.trial.number for target in status.targets if target.trial]:
+        return f"trial {'+'.join(map(str, trials))}"
     if "search" in benchmark["spec"].get("load", {}):  # A search does not know how many probes it will need.
         return f"{sum(report.stages_done for report in reports)} probes"
     return f"{sum(min(report.percent, 100) for report in reports) // len(status.targets)}%"
@@ -199,7 +204,7 @@ def unfinished_status(
 ) -> BenchmarkStatus:
     """The status of a run that has not finished. `final_activity` is its message once all targets are Done."""
     phase = _benchmark_phase(status)
-    activities = [f"{target.name}: {_activity(target)}" for target in status.targets if target.phase != "Done"]
+    activities = [f"{target.title}: {_activity(target)}" for target in status.targets if target.phase != "Done"]
     message = "; ".join(activities) or final_activity
     states = {"Finished": False, "Valid": None, "Passed": None, "Reconciling": True, "Stalled": False}
     changes = {

@@ -18,11 +18,21 @@ _CACHE_VARIABLES = ("HF_HOME", "HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE", "XDG_CAC
 _OFFLINE_VARIABLES = ("HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE")
 
 
-def _is_download_cache(template: Object, volume: Object) -> bool:
+def is_offline(container: Object) -> bool:
+    values = literal_values(container)
+    return any(values.get(name, "").lower() in ("1", "true") for name in _OFFLINE_VARIABLES)
+
+
+def makes_and_deletes_volumes(storage_class: Object) -> bool:
+    is_dynamic = storage_class.get("provisioner") != "kubernetes.io/no-provisioner"
+    return is_dynamic and storage_class.get("reclaimPolicy") == "Delete"
+
+
+def is_download_cache(template: Object, volume: Object) -> bool:
     """Whether the server fills the volume by itself, so that an empty one will do."""
     container = main_container(template)
     values, command = literal_values(container), " ".join(command_words(container))
-    if any(values.get(name, "").lower() in ("1", "true") for name in _OFFLINE_VARIABLES):
+    if is_offline(container):
         return False
     caches = [PurePosixPath(values[name]) for name in _CACHE_VARIABLES if name in values]
     mounts = [mount for mount in container.get("volumeMounts", []) if mount["name"] == volume["name"]]
@@ -39,11 +49,10 @@ def _own_volume(original: Original, claim_name: str, with_content: bool) -> Obje
     """A volume like the claim, which is deleted with the pod. None unless its class makes and removes such volumes."""
     claim = original.claims[claim_name]
     storage_class = original.storage_classes.get(claim["spec"].get("storageClassName", ""), {})
-    provisioner = storage_class.get("provisioner", "")
-    if storage_class.get("reclaimPolicy") != "Delete" or provisioner == "kubernetes.io/no-provisioner":
+    if not makes_and_deletes_volumes(storage_class):
         return None
     # Only CSI drivers copy a volume, and their names have no slash. Other provisioners would make an empty one.
-    if with_content and "/" in provisioner:
+    if with_content and "/" in storage_class.get("provisioner", ""):
         return None
     spec = {key: claim["spec"][key] for key in ("accessModes", "storageClassName", "volumeMode")}
     size = claim.get("status", {}).get("capacity") or claim["spec"]["resources"]["requests"]
@@ -84,7 +93,7 @@ def volume_changes(server: ManagedServer, original: Original, template: Object) 
         claim_name = claim_of(volume)
         if not claim_name or volume["name"] in replaced or not is_exclusive(claim_name):
             continue
-        is_cache = _is_download_cache(template, volume)
+        is_cache = is_download_cache(template, volume)
         source = _own_volume(original, claim_name, with_content=not is_cache)
         if source or is_cache:
             changes.append({"spec": {"volumes": [{"name": volume["name"], **(source or {"emptyDir": {}})}]}})

@@ -94,7 +94,7 @@ def _for_role(template: Object | None, role: Component) -> Object | None:
     return template | {"spec": template["spec"] | {"containers": shared + own}}
 
 
-def _latbench_pod(
+def latbench_pod(
     child: Object, role: Component, spec: BenchmarkSpec, settings: Settings, deadline_s: float, *templates: Object
 ) -> Object:
     """A pod of latbench's image. The administrator's podTemplate overrides `templates`, and the benchmark's that."""
@@ -116,7 +116,7 @@ def _load_pod(
     # The pods may have to wait through every other target's run before their own.
     deadline_s = len(config.spec.targets) * (sizing.longest_s(config.spec) + 3600)
     own: list[Object] = [{"spec": {"containers": [container]}}, ca_mount(config.target_spec).template, *templates]
-    return _latbench_pod(child, role, config.spec, settings, deadline_s, *own)
+    return latbench_pod(child, role, config.spec, settings, deadline_s, *own)
 
 
 def _records_template(benchmark: Object, spec: BenchmarkSpec) -> Object:
@@ -163,6 +163,6 @@ def archiver(child_names: ChildNames, spec: BenchmarkSpec, settings: Settings, r
     volume = {"name": "result", "projected": {"sources": parts}}
     template = {"spec": {"automountServiceAccountToken": False, "containers": [container], "volumes": [volume]}}
     access = archive_template(child_names.benchmark, spec.archive)
-    return _latbench_pod(
+    return latbench_pod(
         child_names.child("Pod", "archiver"), "archiver", spec, settings, MAX_ARCHIVING_S, template, access
     )
