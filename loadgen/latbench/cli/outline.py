@@ -15,6 +15,7 @@ from latbench.estimate import estimate_lines
 from latbench.plan.commands import Calibration, Period, StageGroup, WorkerConfig
 from latbench.plan.input_data import prepare, read_file
 from latbench.plan.planner import Planner
+from latbench.plan.request_classes import has_images
 from latbench.plan.requests import first_request
 from latbench.plan.sizing import workers_for
 from latbench.spec.benchmark import BenchmarkSpec
@@ -44,8 +45,11 @@ def _length_cells(stage_group: StageGroup, period: Period, worker_config: Worker
         ]
     # Only the lengths are wanted, so the requests get no other fields, and one word for a synthetic prompt.
     bare = [
-        replace(template, body={}, calibration=Calibration(tokens_per_word=math.inf)) for template in period.templates
+        replace(template, body={}, calibration=Calibration(tokens_per_word=math.inf), images=None)
+        for template in period.templates
     ]
+    for template in bare:
+        template.batch_sizes = [1] if template.batch_sizes else []
     period = replace(period, templates=bare)
     prompt_tokens = []
     output_tokens = []
@@ -119,6 +123,10 @@ def _timetable(planner: Planner) -> Iterator[str]:
             rows.append([stage.name or "", _load_cell(stage), *_size_cells(period), *lengths])
     yield from aligned_columns(rows)
     yield "Prompt and output lengths are in tokens."
+    if planner.spec.workload.is_pooling:
+        yield "A prompt is one input of a batch."
+    if has_images(planner.spec):
+        yield "Images add to a prompt's tokens, by as many as the model makes of them."
     total_s = sum(filter(math.isfinite, durations_s))
     yield f"Each target takes {_clock(total_s)} with warm-up, plus the last replies of each stage."
     if not all(map(math.isfinite, durations_s)):

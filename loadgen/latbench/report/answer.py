@@ -16,6 +16,8 @@ from latbench.result.formatting import (
     number,
     objective_views,
     percentile_name,
+    priced_tokens,
+    work_rates,
 )
 from latbench.result.run import TargetResult
 from latbench.result.stage import StageResult
@@ -193,8 +195,9 @@ def tiles(run: RunView) -> Iterator[Tile]:
         bound = "≥ " if standing.lower_bound else ""
         yield Tile("Capacity", bound + number(standing.capacity_per_second), "requests/s", "within the objectives")
     elif stage.requests_per_second:
-        tokens = f"{number(stage.output_tokens_per_second or 0)} output tokens/s"
-        yield Tile("Throughput", number(stage.requests_per_second), "requests/s", tokens)
+        rates = work_rates(stage, run.spec.workload.is_pooling)
+        work = ", ".join(f"{rate} {unit.lower()}" for unit, rate in rates.items() if rate)
+        yield Tile("Throughput", number(stage.requests_per_second), "requests/s", work)
     missed_first = sorted(objective_views(stage), key=lambda view: view.state != "missed")
     for view in missed_first[:MAX_OBJECTIVE_TILES]:
         yield _objective_tile(stage, view)
@@ -221,10 +224,10 @@ def _cost_tile(run: RunView, target_view: TargetView) -> Iterator[Tile]:
             yield Tile("Cost a month", f"≤ {cost}", currency, f"at most {replicas}")
         else:
             yield Tile("Cost a month", cost, currency, replicas)
-    elif standing and standing.cost and standing.cost.per_million_output_tokens is not None:
+    elif standing and standing.cost and standing.cost.per_million_tokens is not None:
         bound = "≤ " if run.cost_is_upper_bound(target_view) else ""
-        cost = number(standing.cost.per_million_output_tokens)
-        yield Tile("Cost at capacity", bound + cost, currency, "per million output tokens")
+        cost = number(standing.cost.per_million_tokens)
+        yield Tile("Cost at capacity", bound + cost, currency, priced_tokens(run.spec.workload.is_pooling))
 
 
 def _objective_tile(stage: StageResult, view: ObjectiveView) -> Tile:

@@ -5,7 +5,13 @@ from typing import Literal, NotRequired, TypedDict
 
 from latbench.latency import LATENCIES, Metric
 from latbench.report.views import RunView, TargetStage, TargetView
-from latbench.result.formatting import cost_heading, describe_load, objective_views, outcome, percentile_name
+from latbench.result.formatting import (
+    describe_load,
+    objective_views,
+    outcome,
+    percentile_name,
+    token_cost_heading,
+)
 from latbench.result.stage import Latency, StageResult
 from latbench.spec.stages import expand_stages
 from latbench.verdict.headline import mean_in_flight
@@ -126,7 +132,7 @@ def load_charts(run: RunView) -> list[Chart]:
     """Latency against throughput, and against cost. A chart with only one dot is left out."""
 
     def cost(stage: StageResult) -> float | None:
-        return stage.cost.per_million_output_tokens if stage.cost else None
+        return stage.cost.per_million_tokens if stage.cost else None
 
     percentiles = charted_percentiles(run)
     charts = [
@@ -135,7 +141,7 @@ def load_charts(run: RunView) -> list[Chart]:
     ]
     if percentiles:
         metric, percentile = percentiles[0]
-        x_label = cost_heading("Cost per million output tokens", run.spec.currency)
+        x_label = token_cost_heading(run.spec.workload.is_pooling, run.spec.currency)
         cost_chart = _latency_chart(run, metric, percentile, x_label, cost)
         cost_chart["title"] = "Cost against latency"
         cost_chart["limitLabelSide"] = "right"  # Latency is highest where cost is lowest, on the left.

@@ -47,6 +47,13 @@ def _token_remarks(stage: StageResult) -> Iterator[str]:
             f"{number(output.hidden_mean)} of a reply's {number(output.mean)} output tokens were not streamed, as with"
             " hidden reasoning; they count in cost, and not in TPOT"
         )
+    if stage.image_tokens and stage.prompt_tokens:
+        yield (
+            f"images added {number(stage.image_tokens.mean)} tokens to a prompt, and made up"
+            f" {stage.image_tokens.total / stage.prompt_tokens.total:.0%} of all prompt tokens"
+        )
+    elif stage.images:
+        yield "the images' tokens are unknown: that takes synthetic text, and a server that counts prompt tokens"
     if stage.planned_cache_hit_rate:
         observed = "unknown" if stage.observed_cache_hit_rate is None else f"{stage.observed_cache_hit_rate:.0%}"
         yield f"prefix-cache hits planned {stage.planned_cache_hit_rate:.0%}, observed {observed}"

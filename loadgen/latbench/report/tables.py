@@ -17,6 +17,8 @@ from latbench.result.formatting import (
     objective_name,
     objective_views,
     percentile_name,
+    token_cost_heading,
+    work_rates,
 )
 from latbench.result.regression import Regression
 from latbench.result.run import TargetResult
@@ -81,8 +83,8 @@ def ranking(run: RunView) -> Iterator[Row]:
             ),
             "Replicas needed": _bounded(fleet_bound, standing.replicas),
             "Capacity, requests/s": _bounded(capacity_bound, standing.capacity_per_second),
-            cost_heading("Cost per million output tokens", currency): _bounded(
-                cost_bound, cost.per_million_output_tokens if cost else None
+            token_cost_heading(run.spec.workload.is_pooling, currency): _bounded(
+                cost_bound, cost.per_million_tokens if cost else None
             ),
             cost_heading("Cost per 1,000 requests", currency): _bounded(
                 cost_bound, cost.per_thousand_requests if cost else None
@@ -127,10 +129,10 @@ def stages(run: RunView, target_stages: list[TargetStage], with_target: bool) ->
         yield row | {
             "Requests/s": number(stage.requests_per_second),
             "Goodput/s": number(stage.goodput_per_second) if any(stage.goals()) else "",
-            "Output tokens/s": number(stage.output_tokens_per_second),
+            **work_rates(stage, run.spec.workload.is_pooling),
             "Succeeded": Cell(f"{requests.succeeded:,}", total, "bad miss" if too_many_failed else ""),
-            cost_heading("Cost per million output tokens", run.spec.currency): number(
-                stage.cost.per_million_output_tokens if stage.cost else None
+            token_cost_heading(run.spec.workload.is_pooling, run.spec.currency): number(
+                stage.cost.per_million_tokens if stage.cost else None
             ),
         }
 
@@ -178,6 +180,9 @@ def conditions(target: TargetResult) -> Iterator[Row]:
             "Stage": Cell(stage.name, stage.load.arrivals or "", "name"),
             "Window, s": Cell(number(window.seconds), unmeasured),
             "Prompt tokens": number(stage.prompt_tokens.mean if stage.prompt_tokens else None),
+            "Inputs": number(stage.inputs.mean if stage.inputs else None),
+            "Images": number(stage.images.mean if stage.images else None),
+            "Image tokens": number(stage.image_tokens.mean if stage.image_tokens else None),
             "Output tokens": number(stage.output_tokens.mean if stage.output_tokens else None),
             "Output tokens not streamed": number(stage.output_tokens.hidden_mean if stage.output_tokens else None),
             "Prefix-cache hits": percent(stage.observed_cache_hit_rate),

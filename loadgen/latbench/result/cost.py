@@ -14,6 +14,13 @@ class Cost(Data):
     """For Embeddings and Rerank: the whole cost, divided by the tokens read."""
     per_thousand_requests: Figure | None = None
 
+    @property
+    def per_million_tokens(self) -> float | None:
+        """Of the one kind that the workload is priced by."""
+        return (
+            self.per_million_output_tokens if self.per_million_input_tokens is None else self.per_million_input_tokens
+        )
+
 
 class Standing(Data):
     """One target's place in a comparison."""

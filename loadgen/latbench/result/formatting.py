@@ -32,6 +32,21 @@ def cost_heading(heading: str, currency: str | None) -> str:
     return f"{heading}, {currency}" if currency else heading
 
 
+def priced_tokens(is_pooling: bool) -> str:
+    return f"per million {'input' if is_pooling else 'output'} tokens"
+
+
+def token_cost_heading(is_pooling: bool, currency: str | None) -> str:
+    return cost_heading(f"Cost {priced_tokens(is_pooling)}", currency)
+
+
+def work_rates(stage: StageResult, is_pooling: bool) -> dict[str, str]:
+    """What the stage got done each second, by heading."""
+    if is_pooling:
+        return {"Inputs/s": number(stage.inputs_per_second), "Input tokens/s": number(stage.input_tokens_per_second)}
+    return {"Output tokens/s": number(stage.output_tokens_per_second)}
+
+
 def time_left(seconds: int) -> str:
     """Such as: 40s left, 12m left or 2h05m left."""
     hours, minutes = divmod(round(seconds / 60), 60)
