@@ -4,13 +4,13 @@ set -euo pipefail
 
 die() { echo "servers.sh: $*" >&2; exit 2; }
 usage() {
-  die "usage: servers.sh vllm|sglang|llama PORT [flags] | install [vllm|sglang|llama] | path vllm|vllm-rs|sglang|model|uv"
+  die "usage: servers.sh vllm|sglang|llama|embed|rerank PORT [flags] | install [vllm|sglang|llama] | path vllm|vllm-rs|sglang|model|uv"
 }
 
 case "${1:-} ${2:-}" in
   "install " | "install vllm" | "install llama" | "path vllm" | "path vllm-rs" | "path model" | "path uv") ;;
   "install sglang" | "path sglang") ;;
-  *) [[ "${1:-} ${2:-}" =~ ^(vllm|sglang|llama)\ [0-9]+$ ]] || usage ;;
+  *) [[ "${1:-} ${2:-}" =~ ^(vllm|sglang|llama|embed|rerank)\ [0-9]+$ ]] || usage ;;
 esac
 here=$(dirname "$(realpath "${BASH_SOURCE[0]}")")
 dir=$(realpath -m "${SERVERS_DIR:-$here/../../.cache/servers}")
@@ -62,6 +62,17 @@ install_llama() {
   command -v "$mamba" >/dev/null || die "installing llama.cpp needs micromamba: put it on PATH or set MAMBA_EXE"
   MAMBA_ROOT_PREFIX=$dir/cache/mamba "$mamba" create -q -y -p "$dir/llama" --override-channels -c conda-forge 'llama.cpp=*=cpu*'
   "$dir/tools/bin/python" "$here/to_gguf.py" "$dir/model" "$dir/llama/smol.gguf"
+}
+
+install_bert() {
+  local pair name
+  for pair in embed=sentence-transformers/all-MiniLM-L6-v2 rerank=cross-encoder/ms-marco-MiniLM-L6-v2; do
+    name=$dir/bert/${pair%=*}
+    "$dir/tools/bin/python" -c 'import sys, huggingface_hub as hub
+hub.snapshot_download(sys.argv[1], local_dir=sys.argv[2],
+                      allow_patterns=["config.json", "model.safetensors", "vocab.txt"])' "${pair#*=}" "$name"
+    "$dir/tools/bin/python" "$here/bert_to_gguf.py" "$name" "$name.gguf"
+  done
 }
 
 # need PART [FILE...]: install $dir/PART unless its stamp matches its recipe and those files.
@@ -117,5 +128,12 @@ case $1 in
     need_llama
     exec "$dir/llama/bin/llama-server" -m "$dir/llama/smol.gguf" --alias smol \
       --host 127.0.0.1 --port "$2" -c 16384 -np 8 -t 1 --metrics "${@:3}"
+    ;;
+  embed | rerank)
+    need_llama
+    need bert "$here/bert_to_gguf.py"
+    [[ $1 == embed ]] && task=--embeddings || task=--reranking
+    exec "$dir/llama/bin/llama-server" -m "$dir/bert/$1.gguf" --alias minilm "$task" \
+      --host 127.0.0.1 --port "$2" -c 2048 -np 4 -t 1 --metrics "${@:3}"
     ;;
 esac
