@@ -8,7 +8,7 @@ from latbench.errors import CannotMeasure
 from latbench.kube.api import Api, Object
 from latbench.kube.history import ACCEPT, HISTORY_THREAD, change_history, history_version
 from latbench.kube.status import status_of
-from latbench.kube.storage import read_result
+from latbench.kube.storage import read_stored_result
 from latbench.reasons import FaultReason, ScheduleReason, VerdictReason
 from latbench.regression.history import MAX_RUNS, History, RunRecord
 from latbench.regression.record import run_record_of, unresolved
@@ -67,7 +67,7 @@ def _run_record(api: Api, run: Object) -> RunRecord:
     """A run whose result cannot be read is recorded as an error."""
     status = status_of(run)
     try:
-        if result := read_result(api, run):
+        if result := read_stored_result(api, run):
             return run_record_of(result)
         reasons = {condition.type: condition.reason for condition in status.conditions}
         reason, summary = reasons.get("Passed", FaultReason.NO_RESULT), status.message or ""
