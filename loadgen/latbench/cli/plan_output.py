@@ -91,8 +91,10 @@ def show_keda(
     if not (name := target or found.comparison.winner):
         raise BadInput("the ranking has no winner; name the target to scale with --target")
     written = next(each for each in spec.targets if each.name == name)
-    measured = written.deployment.name if written.deployment else written.managed and written.managed.from_deployment
-    deployment = deployment or measured
+    if written.deployment:
+        deployment = deployment or written.deployment.name
+    elif written.managed:
+        deployment = deployment or written.managed.from_deployment
     if not (namespace and deployment and prometheus):
         given = {"--namespace": namespace, "--deployment": deployment, "--prometheus": prometheus}
         raise BadInput(f"--format keda also needs {', '.join(option for option in given if not given[option])}")
