@@ -195,7 +195,7 @@ def test_a_probe_is_abandoned_only_when_no_later_request_could_save_it():
     assert should_abandon(PROBE, 1000, slow(110), None)
 
 
-@pytest.mark.parametrize(("overload", "abandoned"), [(0.1, False), (0.5, True)])
+@pytest.mark.parametrize(("overload", "abandoned"), [(0.1, False), (1.5, True)])
 def test_a_probe_that_the_model_will_replay_is_abandoned_only_under_heavy_overload(overload, abandoned):
     queue = Margin(overload, 0.01, failed=True)
     assert should_abandon(PROBE._replace(purpose="Check"), 1000, [], queue) == abandoned

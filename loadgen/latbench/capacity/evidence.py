@@ -19,7 +19,7 @@ _BATCHES = 8
 # An overloaded queue's trend has a standard error of this over the root of the request count: 0.5 from Poisson
 # arrivals with a fixed total, and the rest from uneven requests.
 _TREND_NOISE = 0.7
-_MAX_CHECK_OVERLOAD = 0.3
+_MAX_CHECK_OVERLOAD = 1.0
 """The share by which a probe at the model's capacity may overload the server before it is abandoned."""
 
 

@@ -34,6 +34,7 @@ _CHECK_S, _CHECK_TOLERANCE = 150, 0.05
 _MIN_CHECKS, _LONG_CHECK_S = 2, 400
 """Two probes, or one long one, average out the slow changes in a server's speed."""
 _CHECK_GROWTH, _MAX_CHECK_GROWTH = 1.5, 4
+_MAX_LATENCY_GROWTH = 4
 _NEAR = 0.2
 _SATURATING_FACTOR = 1.1
 _BELOW_IN_TOLERANCES, _ABOVE_IN_TOLERANCES = 0.4, 0.3
@@ -179,13 +180,18 @@ class GuidedSearch:
             total_weight = sum(each.weight for each in classes)
             share = 1 if goal.class_index is None else 0.8 * classes[goal.class_index].weight / total_weight
             requests = max(requests, samples_needed(goal.percentile) / share + 1)
-        # A probe that overloaded the server does not show how long a reply takes.
-        passed = [each for each in reversed(self.history) if each.passed]
-        nearest = min(passed, key=lambda each: (each.probe.by != "Rate", abs(math.log(each.probe.level / level))))
-        probe = sized_probe("Rate", (level, requests), nearest.latency_s, math.inf, self.left_s)
+        probe = sized_probe("Rate", (level, requests), self._latency_s(level), math.inf, self.left_s)
         if not isinstance(probe, Probe):
             raise DoesNotFit("load.search.timeLimit leaves no time to confirm a model")
         return probe._replace(purpose="Check")
+
+    def _latency_s(self, level: float) -> float:
+        """How long a reply takes at this rate. A probe that failed overstates it by its queue, so that is capped."""
+        nearest_first = sorted(
+            reversed(self.history), key=lambda each: (each.probe.by != "Rate", abs(math.log(each.probe.level / level)))
+        )
+        passed = next(each for each in nearest_first if each.passed)
+        return min(nearest_first[0].latency_s, _MAX_LATENCY_GROWTH * passed.latency_s)
 
     def _after_check(self) -> Probe | Limit:
         level = self.history[-1].probe.level

@@ -15,6 +15,7 @@ _MIN_RATE_SHARE = 1e-3
 """Of the saturation rate. Below it, requests have the server to themselves."""
 MAX_RATE_SHARE = 0.99
 """Of the saturation rate. Nearer to it, a queue takes too long to settle."""
+_SLIGHT_OVERLOAD = 1.08
 _FIRST_STRIDE, _MAX_BRACKET = 0.04, 0.07
 _MIN_SLOPE, _MAX_SLOPE = 0.05, 20.0
 
@@ -84,11 +85,18 @@ class LongRun:
         requests = self._requests._replace(sent_s=self._requests.sent_s / rate)
         return requests, simulate(self._model, requests)
 
-    def saturation_rate(self) -> float:
-        """How many requests a second the model starts when its queue is never empty."""
-        first_s = np.sort(self._run(math.inf)[1].first_s)
+    def _served_rate(self, rate: float) -> float:
+        first_s = np.sort(self._run(rate)[1].first_s)
         middle_s = first_s[len(first_s) // 5 : -len(first_s) // 10]
         return float(len(middle_s) / max(np.ptp(middle_s), 1e-9))
+
+    def saturation_rate(self) -> float:
+        """The most requests a second that the model keeps up with."""
+        rate = self._served_rate(math.inf)
+        # A flood can drive the batch so far past the probes' that the model is slower than under a slight overload.
+        while (served := self._served_rate(_SLIGHT_OVERLOAD * rate)) > math.sqrt(_SLIGHT_OVERLOAD) * rate:
+            rate = served
+        return rate
 
     def figures_ms(self, rate: float, goals: Sequence[Goal]) -> Floats:
         """Each goal's percentile, corrected. 0 for a goal that no request counts towards."""

@@ -18,6 +18,9 @@ _BAND_SHARE = 0.7
 _FIRST_STRIDE, _PRECISION, _MAX_SLOWDOWN = 0.004, 0.001, 0.3
 """All are logarithms."""
 _BETTER_REPLAY_SHARE = 0.85
+_BUSY_FRONT_END_SHARE = 0.3
+_FRONT_END_SHARES = (0.85, 0.88, 0.91, 0.94, 0.97, 1, 1.03, 1.06)
+"""Of what a request to an idle server takes besides its prefill."""
 
 
 class Correction(NamedTuple):
@@ -66,6 +69,9 @@ def with_best_limits(model: ServerModel, observations: Sequence[Observation]) ->
                 errors.append(abs(measured_ms - replayed_ms) / (measured_ms + replayed_ms))
         return float(np.nanmean(np.concatenate(errors)))
 
+    def best(fitted: ServerModel, others: list[ServerModel]) -> ServerModel:
+        return min([fitted, *others], key=lambda each: error(each) * (_BETTER_REPLAY_SHARE if each is fitted else 1))
+
     replicas = [steps for observation in observations for steps in observation.timelines]
     candidates = []
     if not model.kv_tokens:
@@ -73,7 +79,16 @@ def with_best_limits(model: ServerModel, observations: Sequence[Observation]) ->
     if not model.max_sequences:
         largest_batch = max(round((steps.decoding + steps.prompts).max()) for steps in replicas)
         candidates.append(model.model_copy(update={"max_sequences": largest_batch}))
-    return min([model, *candidates], key=lambda each: error(each) * (_BETTER_REPLAY_SHARE if each is model else 1))
+    model = best(model, candidates)
+    # Where a front end's time varies, its quickest turns put the fit's bound on it too low.
+    sent_s, overhead_ms = observations[-1].requests.sent_s, model.front_end_ms + model.delay_ms
+    if len(sent_s) * model.front_end_ms / 1e3 < _BUSY_FRONT_END_SHARE * np.ptp(sent_s):
+        return model
+    splits = [
+        {"front_end_ms": share * overhead_ms, "delay_ms": max(0, 1 - share) * overhead_ms}
+        for share in _FRONT_END_SHARES
+    ]
+    return best(model, [model.model_copy(update=split) for split in splits])
 
 
 def calibrated(model: ServerModel, observations: Sequence[Observation]) -> tuple[ServerModel, list[Replay]]:
