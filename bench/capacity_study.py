@@ -151,7 +151,7 @@ def show(name, scores):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--first-seed", type=int, default=40_000, help="The search was tuned on lower seeds.")
+    parser.add_argument("--first-seed", type=int, default=40_040, help="The search was tuned on lower seeds.")
     parser.add_argument("--servers", type=int, default=210)
     parser.add_argument("--processes", type=int, default=1)
     parser.add_argument("--misfits", action="store_true", help="Use servers that the model does not describe.")

@@ -15,6 +15,7 @@ Floats = NDArray[np.float64]
 ERRORS, QUEUE = "error rate", "growing queue"
 SIGMAS = 2.5
 """How many standard errors put a figure beyond chance."""
+_ABANDON_SIGMAS = 5
 _BATCHES = 8
 # An overloaded queue's trend has a standard error of this over the root of the request count: 0.5 from Poisson
 # arrivals with a fixed total, and the rest from uneven requests.
@@ -113,9 +114,9 @@ def queue_margin(sent_s: Floats, took_s: Floats) -> Margin:
 
 def should_abandon(probe: Probe, planned: int, objectives: Iterable[ObjectiveSamples], queue: Margin | None) -> bool:
     """Whether a probe of `planned` requests is not worth finishing, given those that have ended."""
-    # A model needs the whole of a probe to replay it, also of one that fails.
-    if probe.purpose == "Check" and not (queue and queue.excess > _MAX_CHECK_OVERLOAD):
-        return False
-    return (queue is not None and queue.excess > 5 * queue.standard_error) or any(
+    sure_overload = queue.excess - _ABANDON_SIGMAS * queue.standard_error if queue else 0
+    if probe.purpose == "Check":  # A model needs the whole of a probe to replay it, also of one that fails.
+        return sure_overload > _MAX_CHECK_OVERLOAD
+    return sure_overload > 0 or any(
         np.count_nonzero(each.values_ms > each.max_ms) > 2 + 2 * planned * each.tail for each in objectives
     )

@@ -187,8 +187,9 @@ class GuidedSearch:
 
     def _latency_s(self, level: float) -> float:
         """How long a reply takes at this rate. A probe that failed overstates it by its queue, so that is capped."""
+        newest_first = self.history[::-1]
         nearest_first = sorted(
-            reversed(self.history), key=lambda each: (each.probe.by != "Rate", abs(math.log(each.probe.level / level)))
+            newest_first, key=lambda each: (each.probe.by != "Rate", abs(math.log(each.probe.level / level)))
         )
         passed = next(each for each in nearest_first if each.passed)
         return min(nearest_first[0].latency_s, _MAX_LATENCY_GROWTH * passed.latency_s)
