@@ -6,6 +6,7 @@ tests/captures.
 
 import json
 from dataclasses import dataclass
+from itertools import groupby
 
 from latbench.analysis.group_run import GroupRun
 from latbench.analysis.record_store import RecordStore
@@ -16,6 +17,7 @@ from latbench.plan.commands import WorkerConfig
 from latbench.plan.input_data import InputData
 from latbench.plan.planner import Planner
 from latbench.plan.requests import first_request
+from latbench.protocol.apis import CHAT, MESSAGES, RESPONSES
 from latbench.protocol.reply import Reply
 
 START_NS = 10**18
@@ -180,9 +182,73 @@ def no_finish_reason(tokens):
     return stream(tokens, finish=None)
 
 
+def blocks(tokens):
+    for index, (kind, block) in enumerate(groupby(tokens, lambda token: token.kind)):
+        yield index, kind, list(block)
+
+
+def responses(tokens, counts=None, reasoning_event="reasoning_text"):
+    """Each item opens before its first token, but a call's first token is the event that names it."""
+    names = {"reasoning": reasoning_event, "answer": "output_text", "tool": "function_call_arguments"}
+    opened = {"id": "resp_1", "status": "in_progress", "output": [], "usage": None, "error": None}
+    events = [(2, {"type": f"response.{name}", "response": opened}) for name in ("created", "in_progress")]
+    for index, kind, block in blocks(tokens):
+        item = {"type": "message" if kind == "answer" else "reasoning", "content": []}
+        opened_ms = events[-1][0]
+        if kind == "tool":
+            item = {"type": "function_call", "call_id": "call_1", "name": "f", "arguments": ""}
+            opened_ms = block.pop(0).at_ms
+        about = {"output_index": index, "item_id": "item_1"}
+        events.append((opened_ms, {"type": "response.output_item.added", "item": item, **about}))
+        events += [
+            (each.at_ms, {"type": f"response.{names[kind]}.delta", "delta": each.text, **about}) for each in block
+        ]
+        done = {"type": f"response.{names[kind]}.done", "text": "".join(token.text for token in block), **about}
+        events += [(events[-1][0], done), (events[-1][0], {"type": "response.output_item.done", "item": item, **about})]
+    output, reasoning = counts or (len(tokens), reasoning_in(tokens))
+    stated = {"input_tokens": PROMPT_TOKENS, "output_tokens": output, "total_tokens": PROMPT_TOKENS + output}
+    stated |= {"input_tokens_details": {"cached_tokens": 512}, "output_tokens_details": {"reasoning_tokens": reasoning}}
+    ended = {"status": "incomplete", "incomplete_details": {"reason": "max_output_tokens"}, "usage": stated}
+    return [*events, (events[-1][0] + 40, {"type": "response.incomplete", "response": opened | ended})]
+
+
+def anthropic(tokens, prompt_tokens=PROMPT_TOKENS, counts=None):
+    """The prompt's count comes in three parts at the start, and only the uncached part is repeated at the end."""
+    read_tokens, written = prompt_tokens // 2, prompt_tokens // 4
+    fresh = {"input_tokens": prompt_tokens - read_tokens - written}
+    stated = fresh | {
+        "cache_read_input_tokens": read_tokens,
+        "cache_creation_input_tokens": written,
+        "output_tokens": 1,
+    }
+    events = [(2, {"type": "message_start", "message": {"id": "msg_1", "content": [], "usage": stated}})]
+    for index, kind, block in blocks(tokens):
+        key = {"reasoning": "thinking", "answer": "text", "tool": "partial_json"}[kind]
+        opened, opened_ms = {"type": key, key: ""}, events[-1][0]
+        if kind == "tool":
+            opened = {"type": "tool_use", "id": "toolu_1", "name": "f", "input": {}}
+            opened_ms, block[0] = block[0].at_ms, Token(block[0].at_ms, "")
+        events.append((opened_ms, {"type": "content_block_start", "index": index, "content_block": opened}))
+        name = "input_json" if kind == "tool" else key
+        deltas = [(token.at_ms, {"type": f"{name}_delta", key: token.text}) for token in block]
+        if kind == "reasoning":
+            deltas.append((block[-1].at_ms, {"type": "signature_delta", "signature": "signed"}))
+        events += [(at_ms, {"type": "content_block_delta", "index": index, "delta": delta}) for at_ms, delta in deltas]
+        events.append((events[-1][0], {"type": "content_block_stop", "index": index}))
+    output, thinking = counts or (len(tokens), reasoning_in(tokens))
+    stated = fresh | {"output_tokens": output, "output_tokens_details": {"thinking_tokens": thinking}}
+    last = {"type": "message_delta", "delta": {"stop_reason": "max_tokens"}, "usage": stated}
+    return [*events, (events[-1][0] + 40, last), (events[-1][0] + 40, {"type": "message_stop"})]
+
+
+def api_of(events):
+    types = {event.get("type") for _, event in events}
+    return RESPONSES if "response.created" in types else MESSAGES if "message_start" in types else CHAT
+
+
 DIALECTS = [
     *(stream, vllm, sglang, tgi, ollama, llama_cpp, litellm, azure, openrouter, mistral, groq, xai),
-    *(anthropic_gateway, legacy_functions, custom_tools, no_finish_reason),
+    *(anthropic_gateway, legacy_functions, custom_tools, no_finish_reason, responses, anthropic),
 ]
 
 
@@ -190,11 +256,12 @@ def with_keep_alives(events, rng):
     """Empty events while the prompt is read, and one after the end."""
     blank_call = {"tool_calls": [{"index": 0, "function": {"arguments": ""}}]}
     empty = rng.choice([{}, {"content": ""}, {"content": None}, {"content": []}, blank_call])
-    added = [(at_ms, chunk(empty)) for at_ms in rng.sample(range(150), rng.randint(1, 4))]
-    return sorted([*events, *added, (events[-1][0] + 5, chunk(empty))], key=lambda timed: timed[0])
+    keep_alive = chunk(empty) if api_of(events) is CHAT else {"type": "ping"}
+    added = [(at_ms, keep_alive) for at_ms in rng.sample(range(150), rng.randint(1, 4))]
+    return sorted([*events, *added, (events[-1][0] + 5, keep_alive)], key=lambda timed: timed[0])
 
 
-def read(events, asked, rng=None):
+def read(events, asked, rng=None, **options):
     """With `rng`, the framing is any that the standard for server-sent events allows, under any label."""
     ending, field, label, indent, between, opening = "\n", "data: ", "text/event-stream", None, "", ""
     if rng:
@@ -202,7 +269,7 @@ def read(events, asked, rng=None):
         label, indent = rng.choice([label, "application/json", "text/plain"]), rng.choice([None, None, None, 1])
         between = rng.choice(["", ": keep-alive\n\n", "event: message\nid: 7\n", "retry: 9\ndata:\n\n"])
         opening = rng.choice(["", "", "\ufeff", "\n"])
-    reply = Reply(True, asked)
+    reply = Reply(True, asked, api=api_of(events), **options)
     reply.start_ns = START_NS
     reply.feed(f"HTTP/1.1 200 OK\r\ncontent-type: {label}\r\ntransfer-encoding: chunked\r\n\r\n".encode(), START_NS)
     for at_ms, event in [*events, (events[-1][0], None)]:

@@ -85,7 +85,7 @@ class _BlockReply(Reply, ABC):
 
 
 class ResponsesReply(_BlockReply):
-    _EVENT_NAMES = {"reasoning": "reasoning_text", "text": "output_text", "tool": "function_call_arguments"}  # noqa: RUF012
+    _EVENT_NAMES = {"reasoning": "reasoning_text", "text": "output_text", "tool": "function_call_arguments"}
 
     @property
     def response_id(self) -> str:
@@ -126,7 +126,12 @@ class ResponsesReply(_BlockReply):
     def _item(self, block: _Block, text: str) -> Json:
         item = {"id": f"{block.kind}_{self.key}", "status": "completed" if text else "in_progress"}
         if block.kind == "tool":
-            return item | {"type": "function_call", "call_id": f"call_{self.key}", "name": self._tool, "arguments": text}
+            return item | {
+                "type": "function_call",
+                "call_id": f"call_{self.key}",
+                "name": self._tool,
+                "arguments": text,
+            }
         content = [self._part(block, text)] if text else []
         if block.kind == "reasoning":
             return item | {"type": "reasoning", "summary": [], "content": content}

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from http import HTTPStatus
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import msgspec
 from aiohttp import web
@@ -17,10 +17,12 @@ from aiohttp.typedefs import Handler
 from prometheus_client import generate_latest
 
 from latbench import __version__, engines
+from latbench.simulator.api_prompts import MessagesBody, ResponsesBody, chat_message
+from latbench.simulator.api_replies import MessagesReply, ResponsesReply, messages_error
 from latbench.simulator.batching import Engine, Hardware, Request
 from latbench.simulator.metrics import GpuMetrics, VllmMetrics
 from latbench.simulator.prompts import Body
-from latbench.simulator.replies import Reply
+from latbench.simulator.replies import Json, Reply
 from latbench.simulator.settings import Settings
 from latbench.simulator.sglang_metrics import SglangMetrics
 
@@ -38,6 +40,10 @@ _IMITATIONS = {
 MAX_BODY_BYTES = 16 << 20
 KEEP_ALIVE_S = 5  # vLLM's
 VOCABULARY = 50_000
+MAX_STORED_RESPONSES = 20_000
+_MESSAGES_PATH = "/v1/messages"
+_AnyBody = TypeVar("_AnyBody", Body, ResponsesBody, MessagesBody)
+_AnyReply = TypeVar("_AnyReply", bound=Reply)
 
 
 class Refusal(Exception):
@@ -45,6 +51,7 @@ class Refusal(Exception):
         kind = HTTPStatus(status).phrase.replace(" ", "").removesuffix("Error") + "Error"
         error = {"message": message, "type": kind, "param": param, "code": status}
         self.response = web.json_response({"error": error}, status=status)
+        self.messages_response = web.json_response(messages_error(status, message), status=status)
 
 
 @dataclass(slots=True)
@@ -66,6 +73,8 @@ class Server:
         self._clients: dict[Request, Client] = {}
         self._arrival = asyncio.Event()
         self._requests = 0
+        self._histories: dict[str, list[Json]] = {}
+        """The conversation up to each stored response, the oldest first."""
 
     def application(self) -> web.Application:
         app = web.Application(middlewares=[self._guard], client_max_size=MAX_BODY_BYTES)
@@ -84,6 +93,8 @@ class Server:
 
         app.add_routes(web.get(path, page) for path in pages)
         app.add_routes(web.post(path, self._complete) for path in ("/v1/chat/completions", "/v1/completions"))
+        app.router.add_post("/v1/responses", self._respond)
+        app.router.add_post(_MESSAGES_PATH, self._create_message)
         app.router.add_post("/tokenize", self._tokenize)
         return app
 
@@ -110,12 +121,16 @@ class Server:
     @web.middleware
     async def _guard(self, request: web.Request, handler: Handler) -> web.StreamResponse:
         key = self._settings.api_key
+        is_messages = request.path == _MESSAGES_PATH
         if key and request.path.startswith("/v1") and request.headers.get("Authorization") != f"Bearer {key}":
-            return web.json_response({"error": "Unauthorized"}, status=401)
+            if not is_messages:
+                return web.json_response({"error": "Unauthorized"}, status=401)
+            if request.headers.get("x-api-key") != key:
+                return Refusal(401, "invalid x-api-key").messages_response
         try:
             return await handler(request)
         except Refusal as refusal:
-            return refusal.response
+            return refusal.messages_response if is_messages else refusal.response
         except web.HTTPNotFound:
             return web.json_response({"detail": "Not Found"}, status=404)
 
@@ -129,9 +144,9 @@ class Server:
         }
         return web.json_response({"object": "list", "data": [{"id": name, **card} for name in models]})
 
-    async def _read(self, http: web.Request) -> Body:
+    async def _read(self, http: web.Request, kind: type[_AnyBody]) -> _AnyBody:
         try:
-            body = msgspec.json.decode(await http.read(), type=Body)
+            body = msgspec.json.decode(await http.read(), type=kind)
         except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
             raise Refusal(400, str(error)) from None
         if body.model and body.model not in self._settings.models:
@@ -140,7 +155,7 @@ class Server:
         return body
 
     async def _tokenize(self, http: web.Request) -> web.Response:
-        body = await self._read(http)
+        body = await self._read(http, Body)
         tokens = [zlib.crc32(token.encode()) % VOCABULARY for token in body.tokens(chat=body.messages is not None)]
         return web.json_response(
             {"count": len(tokens), "max_model_len": self._settings.max_model_len, "tokens": tokens}
@@ -163,10 +178,32 @@ class Server:
             raise Refusal(500, "A simulated failure, as --error-rate asked.")
 
     async def _complete(self, http: web.Request) -> web.StreamResponse:
-        body, chat = await self._read(http), "chat" in http.path
+        body, chat = await self._read(http, Body), "chat" in http.path
+        return await self._answer(http, body, self._reply(Reply, body, chat))
+
+    async def _create_message(self, http: web.Request) -> web.StreamResponse:
+        body = (await self._read(http, MessagesBody)).as_chat()
+        return await self._answer(http, body, self._reply(MessagesReply, body))
+
+    async def _respond(self, http: web.Request) -> web.StreamResponse:
+        asked = await self._read(http, ResponsesBody)
+        if asked.previous_response_id and asked.previous_response_id not in self._histories:
+            raise Refusal(404, f"Response with id '{asked.previous_response_id}' not found.", "response_id")
+        messages = [*self._histories.get(asked.previous_response_id or "", ()), *asked.new_messages()]
+        body = asked.as_chat(messages)
+        reply = self._reply(ResponsesReply, body)
+        if asked.store:
+            self._histories[reply.response_id] = [*messages, chat_message("assistant", reply.answer)]
+            if len(self._histories) > MAX_STORED_RESPONSES:
+                del self._histories[next(iter(self._histories))]
+        return await self._answer(http, body, reply)
+
+    def _reply(self, kind: type[_AnyReply], body: Body, chat: bool = True) -> _AnyReply:
         arrived_s, prompt = time.monotonic(), body.tokens(chat)
         self._check(body, len(prompt))
-        reply = Reply(body, prompt, chat, self._settings, arrived_s)
+        return kind(body, prompt, chat, self._settings, arrived_s)
+
+    async def _answer(self, http: web.Request, body: Body, reply: Reply) -> web.StreamResponse:
         if not body.stream:
             await self._generate(Client(reply, None))
             return web.json_response(reply.whole())

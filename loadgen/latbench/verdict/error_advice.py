@@ -25,7 +25,10 @@ _ADVICE_BY_ERROR: dict[str, str] = {
     http_error_kind(403): (
         "the server denies access; check the target's apiKey and headers, and any firewall's rate limit"
     ),
-    http_error_kind(404): "the server knows no such model or path; check the target's model and url",
+    http_error_kind(404): (
+        "the server knows no such model, path or stored response; check the target's model and url, and with"
+        " previousResponseId that its replicas share their store"
+    ),
     http_error_kind(408): _GATEWAY_ERROR,
     http_error_kind(413): (
         "the requests are too large; lower workload.promptTokens, or raise the gateway's limit on a body"
@@ -39,6 +42,7 @@ _ADVICE_BY_ERROR: dict[str, str] = {
         "the server is overloaded or not ready; add replicas, or lower the stage's rate or concurrency"
     ),
     http_error_kind(504): _GATEWAY_ERROR,
+    http_error_kind(529): "the provider is overloaded, whatever this run sends; try again later",
     ErrorKind.TIMEOUT: (
         "raise load.timeout if replies may take this long; if not, lower the load and read the server's log"
     ),
@@ -54,7 +58,7 @@ _ADVICE_BY_ERROR: dict[str, str] = {
         "replies showed no token; raise workload.outputTokens, or lower the reasoning effort in extraBody"
     ),
     ErrorKind.EMPTY_REPLY: "replies held no token; raise workload.outputTokens, and check the target's extraBody",
-    ErrorKind.BAD_REPLY: "replies were not those of an OpenAI-compatible API; check the target's url and any proxy",
+    ErrorKind.BAD_REPLY: "replies were not those of workload.api; check the target's url and any proxy",
 }
 
 

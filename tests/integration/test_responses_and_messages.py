@@ -1,0 +1,69 @@
+"""The Responses and Messages APIs through `latbench run`, against the simulator and a strict hosted API."""
+
+import json
+import os
+
+import pytest
+
+from support.dialects import Token, anthropic
+from support.runs import run
+from support.scripted import scripted
+from support.simulator import scrape, simulator
+
+TOOLS = {"tools": [{"type": "function", "function": {"name": "look_up"}}], "tool_choice": "required"}
+KEY = {"target": {"apiKey": {"env": "KEY"}}, "env": {**os.environ, "KEY": "right"}}
+
+
+@pytest.fixture(scope="module")
+def url():
+    with simulator("--slowdown", 0.3, "--reasoning-tokens", 4, "--api-key", "right") as url:
+        yield url
+
+
+@pytest.mark.parametrize(
+    ("api", "stream"), [("Responses", True), ("Responses", False), ("Messages", True), ("Messages", False)]
+)
+def test_conversations_with_reasoning_and_tools_equal_the_server_s_counters(tmp_path, url, api, stream):
+    talk = {"turns": 3, "turnTokens": 100}
+    mix = [{"name": "talk", "conversation": talk}, {"name": "agent", "conversation": talk, "extraBody": TOOLS}]
+    if api == "Responses":
+        mix.append({"name": "stored", "conversation": talk | {"previousResponseId": True}})
+    workload = {"api": api, "stream": stream, "promptTokens": 600, "outputTokens": 20, "mix": mix}
+    before = scrape(url)
+    found = run(tmp_path, url, stages=[{"concurrency": 4, "requests": 12}], workload=workload, **KEY)
+    counted = {name: value - before.get(name, 0) for name, value in scrape(url).items()}
+
+    totals, stage = found.target["totals"].values(), found.stage
+    ours = [sum(part[name] for part in totals) for name in ("requests", "promptTokens", "outputTokens")]
+    assert ours == [counted[f"{name}_total"] for name in ("request_success", "prompt_tokens", "generation_tokens")]
+    assert stage["requests"] == {"planned": 36, "sent": 36, "succeeded": 36, "failed": 0}
+    assert stage["cacheHitRate"] * stage["promptTokens"]["total"] == pytest.approx(
+        counted["prefix_cache_hits_total"], rel=0.01
+    )
+    for request_class in mix:
+        rows = [row for row in found.records if row["class"] == request_class["name"]]
+        lengths = sorted({int(row["prompt_tokens"]) for row in rows})
+        assert lengths == pytest.approx([600, 722, 844], abs=4)
+    assert all(row["id"].startswith(("resp_", "msg_")) for row in found.records)
+    assert not stream or stage["ttfoMs"]["p50"] > stage["ttftMs"]["p50"]
+
+
+def strict_messages(handler, body):
+    """Anthropic's own rules: its two headers, and no field that it does not know."""
+
+    def refuse(status, kind, message):
+        handler.answer(status, {"type": "error", "error": {"type": kind, "message": message}})
+
+    if handler.headers["x-api-key"] != "right" or not handler.headers["anthropic-version"]:
+        return refuse(401, "authentication_error", "invalid x-api-key")
+    if unknown := body.keys() - {"model", "messages", "max_tokens", "stream", "system"}:
+        return refuse(400, "invalid_request_error", f"{unknown.pop()}: Extra inputs are not permitted")
+    events = anthropic([Token(0, " x")] * body["max_tokens"], len(body["messages"][0]["content"].split()))
+    return handler.stream([f"event: {event['type']}\ndata: {json.dumps(event)}\n\n".encode() for _, event in events], 0)
+
+
+def test_a_strict_messages_api_gets_its_headers_and_only_its_own_fields(tmp_path):
+    with scripted(strict_messages) as server:
+        found = run(tmp_path, server.url, workload={"api": "Messages", "outputTokens": 4}, **KEY)
+    assert (found.stage["requests"]["succeeded"], found.stage["promptTokens"]["mean"]) == (6, 800)
+    assert found.target["setup"]["requestFields"] == ["max_tokens"]
