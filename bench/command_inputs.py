@@ -38,6 +38,15 @@ def azure(path, rows):
     path.write_text("TIMESTAMP,ContextTokens,GeneratedTokens\n" + "".join(lines))
 
 
+def weka(path, sessions):
+    """Each session has 50 requests, and its prompt grows to 16,000 tokens."""
+    requests = [
+        {"t": 2 * turn, "in": 320 * turn, "out": 8, "hash_ids": list(range(5 * turn)), "api_time": 1}
+        for turn in range(1, 51)
+    ]
+    path.write_text((json.dumps({"block_size": 64, "requests": requests}) + "\n") * sessions)
+
+
 def mooncake(path, rows):
     """Each prompt starts with one of 50 shared blocks."""
     with path.open("w") as file:

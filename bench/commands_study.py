@@ -36,6 +36,7 @@ print(os.waitstatus_to_exitcode(status), time.monotonic() - began, used.ru_utime
 """
 FEW = {"concurrency": 2, "requests": 10}
 SHORT = {"promptTokens": 100, "outputTokens": 8}
+COMPACTED = {"turnTokens": 500, "compaction": {"atTokens": 16_000, "toTokens": 4000}}
 
 
 class Study(ExitStack):
@@ -80,6 +81,10 @@ class Study(ExitStack):
 
     def with_dataset(self, name, rows, write):
         return self.run(workload={"dataset": {"path": self.file(name, rows, write)}, "outputTokens": 8})
+
+    def with_sessions(self, sessions):
+        file = self.file("sessions.jsonl", sessions, command_inputs.weka)
+        return self.run(workload={"sessions": {"path": file, "maxPause": "0s"}})
 
     def with_trace(self, name, rows, write):
         return self.run(replay={"trace": {"path": self.file(name, rows, write)}, "duration": "1s"})
@@ -148,6 +153,13 @@ class Study(ExitStack):
         yield "`run`", "stages", 4, lambda n: self.run(stages=[FEW] * n)
         yield "`run`", "targets", 1, lambda n: self.run(targets=n)
         yield "`run`", "turns", 5, lambda n: self.run(workload=SHORT | {"conversation": {"turns": n}})
+        yield (
+            "`run`",
+            "turns of an agent",
+            100,
+            lambda n: self.run(workload=SHORT | {"conversation": COMPACTED | {"turns": n}}),
+        )
+        yield "`run`", "recorded sessions", 40, self.with_sessions
         yield "`run`", "ShareGPT rows", 2000, lambda n: self.with_dataset("chats.json", n, inputs.sharegpt)
         yield "`run`", "CSV prompts", 20_000, lambda n: self.with_dataset("prompts.csv", n, inputs.prompts_csv)
         yield "`run`", "Azure rows", 50_000, lambda n: self.with_trace("azure.csv", n, inputs.azure)

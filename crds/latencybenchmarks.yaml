@@ -817,29 +817,69 @@ spec:
                         type: integer
                   conversation:
                     description: Makes each request the first turn of a conversation.
-                    required:
-                    - turns
                     type: object
                     properties:
                       turns:
-                        description: Requests per conversation. With a dataset, at most the row's user turns.
-                        maximum: 50
-                        minimum: 1
-                        type: integer
+                        description: 'Requests per conversation, up to 1,000: a number or a distribution. Required, except
+                          with recorded sessions. With a dataset or recorded sessions, it is an upper limit.'
+                        x-kubernetes-preserve-unknown-fields: true
                       thinkTime:
-                        description: 'The pause between a reply and the next turn. Default: 0s.'
-                        maxLength: 24
-                        type: string
-                        x-kubernetes-validations:
-                        - message: write a duration with its unit, such as 300ms, 30s or 1m30s, of at most 24h
-                          rule: self.matches('^(([0-9]+(?:[.][0-9]+)?)(ms|s|m|h))+$') && duration(self) <= duration('24h')
+                        description: 'The pause between a reply and the next turn, as for a tool to run: a time or a distribution.
+                          Default: 0s.'
+                        x-kubernetes-preserve-unknown-fields: true
                       turnTokens:
                         description: 'New prompt tokens in each turn after the first. Default: 50.'
                         x-kubernetes-preserve-unknown-fields: true
+                      compaction:
+                        description: 'Cuts the context back at a limit. Default: it grows with every turn.'
+                        required:
+                        - atTokens
+                        - toTokens
+                        type: object
+                        x-kubernetes-validations:
+                        - message: toTokens must be less than atTokens
+                          rule: self.toTokens < self.atTokens
+                        properties:
+                          atTokens:
+                            description: The prompt length past which the context is cut back.
+                            maximum: 2000000
+                            minimum: 1
+                            type: integer
+                          toTokens:
+                            description: The prompt length after the cut. It includes the first prompt and the new turn.
+                            maximum: 2000000
+                            minimum: 1
+                            type: integer
+                      sessionHeader:
+                        description: A header that carries the conversation's own id in each of its requests, for a router,
+                          such as x-session-id.
+                        maxLength: 128
+                        pattern: ^[-A-Za-z0-9_.]+$
+                        type: string
+                      cookies:
+                        description: 'Whether the cookies that replies set are sent back in the same conversation''s later
+                          requests. Default: true.'
+                        type: boolean
                       previousResponseId:
                         description: 'For the Responses API: whether the server stores the history, so that a turn sends only
                           what is new. Default: each turn sends the whole history.'
                         type: boolean
+                  giveUp:
+                    description: 'Clients that disconnect before their reply is complete. Default: none.'
+                    required:
+                    - share
+                    - after
+                    type: object
+                    properties:
+                      share:
+                        description: The share of requests, or of conversations, whose client is impatient, such as 0.1.
+                        maximum: 0.9
+                        type: number
+                        minimum: 0
+                        exclusiveMinimum: true
+                      after:
+                        description: 'How long such a client waits for a whole reply: a time or a distribution.'
+                        x-kubernetes-preserve-unknown-fields: true
                   batchSize:
                     description: 'For Embeddings and Rerank, the inputs or documents in each request: a number or a distribution.
                       Default: 1.'
@@ -946,6 +986,67 @@ spec:
                         description: 'Whether prompts are sent unchanged. Otherwise each gets six unique words in front, so
                           that a row that is used again misses the prefix cache. Default: false.'
                         type: boolean
+                  sessions:
+                    description: Recorded sessions, whose lengths, pauses and parallel requests are replayed. A stage's load
+                      counts sessions.
+                    type: object
+                    x-kubernetes-validations:
+                    - message: 'set exactly one of: path, configMap, persistentVolumeClaim, url'
+                      rule: '(has(self.path) ? 1 : 0) + (has(self.configMap) ? 1 : 0) + (has(self.persistentVolumeClaim) ?
+                        1 : 0) + (has(self.url) ? 1 : 0) == 1'
+                    properties:
+                      path:
+                        description: A local file, relative to the manifest. For `latbench run` only.
+                        maxLength: 4096
+                        minLength: 1
+                        type: string
+                      configMap:
+                        description: A key of a ConfigMap. In a cluster only.
+                        required:
+                        - name
+                        - key
+                        type: object
+                        properties:
+                          name:
+                            description: The object's name.
+                            maxLength: 253
+                            pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
+                            type: string
+                          key:
+                            description: The key within the object.
+                            maxLength: 253
+                            pattern: ^[-._a-zA-Z0-9]+$
+                            type: string
+                      persistentVolumeClaim:
+                        description: A file on a volume. In a cluster only.
+                        required:
+                        - claimName
+                        - path
+                        type: object
+                        properties:
+                          claimName:
+                            description: The claim's name.
+                            maxLength: 253
+                            pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
+                            type: string
+                          path:
+                            description: The path within the volume.
+                            maxLength: 1024
+                            minLength: 1
+                            type: string
+                      url:
+                        description: An http, https, s3 or gs URL.
+                        maxLength: 2048
+                        pattern: ^(https?|s3|gs|gcs)://[!-~]+$
+                        type: string
+                      maxPause:
+                        description: 'The longest pause between a reply and the next request. Longer ones, as when a person
+                          was away, are cut to it. Default: 1m.'
+                        maxLength: 24
+                        type: string
+                        x-kubernetes-validations:
+                        - message: write a duration with its unit, such as 300ms, 30s or 1m30s, of at most 24h
+                          rule: self.matches('^(([0-9]+(?:[.][0-9]+)?)(ms|s|m|h))+$') && duration(self) <= duration('24h')
                   mix:
                     description: Several classes of request, which are sent mixed and reported one by one.
                     maxItems: 8
@@ -985,29 +1086,70 @@ spec:
                               type: integer
                         conversation:
                           description: Makes each request the first turn of a conversation.
-                          required:
-                          - turns
                           type: object
                           properties:
                             turns:
-                              description: Requests per conversation. With a dataset, at most the row's user turns.
-                              maximum: 50
-                              minimum: 1
-                              type: integer
+                              description: 'Requests per conversation, up to 1,000: a number or a distribution. Required,
+                                except with recorded sessions. With a dataset or recorded sessions, it is an upper limit.'
+                              x-kubernetes-preserve-unknown-fields: true
                             thinkTime:
-                              description: 'The pause between a reply and the next turn. Default: 0s.'
-                              maxLength: 24
-                              type: string
-                              x-kubernetes-validations:
-                              - message: write a duration with its unit, such as 300ms, 30s or 1m30s, of at most 24h
-                                rule: self.matches('^(([0-9]+(?:[.][0-9]+)?)(ms|s|m|h))+$') && duration(self) <= duration('24h')
+                              description: 'The pause between a reply and the next turn, as for a tool to run: a time or a
+                                distribution. Default: 0s.'
+                              x-kubernetes-preserve-unknown-fields: true
                             turnTokens:
                               description: 'New prompt tokens in each turn after the first. Default: 50.'
                               x-kubernetes-preserve-unknown-fields: true
+                            compaction:
+                              description: 'Cuts the context back at a limit. Default: it grows with every turn.'
+                              required:
+                              - atTokens
+                              - toTokens
+                              type: object
+                              x-kubernetes-validations:
+                              - message: toTokens must be less than atTokens
+                                rule: self.toTokens < self.atTokens
+                              properties:
+                                atTokens:
+                                  description: The prompt length past which the context is cut back.
+                                  maximum: 2000000
+                                  minimum: 1
+                                  type: integer
+                                toTokens:
+                                  description: The prompt length after the cut. It includes the first prompt and the new turn.
+                                  maximum: 2000000
+                                  minimum: 1
+                                  type: integer
+                            sessionHeader:
+                              description: A header that carries the conversation's own id in each of its requests, for a
+                                router, such as x-session-id.
+                              maxLength: 128
+                              pattern: ^[-A-Za-z0-9_.]+$
+                              type: string
+                            cookies:
+                              description: 'Whether the cookies that replies set are sent back in the same conversation''s
+                                later requests. Default: true.'
+                              type: boolean
                             previousResponseId:
                               description: 'For the Responses API: whether the server stores the history, so that a turn sends
                                 only what is new. Default: each turn sends the whole history.'
                               type: boolean
+                        giveUp:
+                          description: 'Clients that disconnect before their reply is complete. Default: none.'
+                          required:
+                          - share
+                          - after
+                          type: object
+                          properties:
+                            share:
+                              description: The share of requests, or of conversations, whose client is impatient, such as
+                                0.1.
+                              maximum: 0.9
+                              type: number
+                              minimum: 0
+                              exclusiveMinimum: true
+                            after:
+                              description: 'How long such a client waits for a whole reply: a time or a distribution.'
+                              x-kubernetes-preserve-unknown-fields: true
                         batchSize:
                           description: 'For Embeddings and Rerank, the inputs or documents in each request: a number or a
                             distribution. Default: 1.'
@@ -1074,13 +1216,17 @@ spec:
                                   or a tool call. `ttfo`: From the start of the request to the first token of the answer,
                                   after any reasoning. `tpot`: The mean time that a reply took for each token after its first.
                                   `itl`: Every gap between two token events, pooled over all replies. `e2e`: From the start
-                                  of the request to its last token.'
+                                  of the request to its last token. `session`: From the start of a conversation''s first request
+                                  to the end of its last reply, pauses included. `wait`: The part of a conversation''s time
+                                  in which at least one of its requests was in flight.'
                                 enum:
                                 - ttft
                                 - ttfo
                                 - tpot
                                 - itl
                                 - e2e
+                                - session
+                                - wait
                                 type: string
                               percentile:
                                 description: 'The percentage of requests that must be within max, such as 95 or 99.9. Default:
@@ -1225,29 +1371,71 @@ spec:
                                   type: integer
                             conversation:
                               description: Makes each request the first turn of a conversation.
-                              required:
-                              - turns
                               type: object
                               properties:
                                 turns:
-                                  description: Requests per conversation. With a dataset, at most the row's user turns.
-                                  maximum: 50
-                                  minimum: 1
-                                  type: integer
+                                  description: 'Requests per conversation, up to 1,000: a number or a distribution. Required,
+                                    except with recorded sessions. With a dataset or recorded sessions, it is an upper limit.'
+                                  x-kubernetes-preserve-unknown-fields: true
                                 thinkTime:
-                                  description: 'The pause between a reply and the next turn. Default: 0s.'
-                                  maxLength: 24
-                                  type: string
-                                  x-kubernetes-validations:
-                                  - message: write a duration with its unit, such as 300ms, 30s or 1m30s, of at most 24h
-                                    rule: self.matches('^(([0-9]+(?:[.][0-9]+)?)(ms|s|m|h))+$') && duration(self) <= duration('24h')
+                                  description: 'The pause between a reply and the next turn, as for a tool to run: a time
+                                    or a distribution. Default: 0s.'
+                                  x-kubernetes-preserve-unknown-fields: true
                                 turnTokens:
                                   description: 'New prompt tokens in each turn after the first. Default: 50.'
                                   x-kubernetes-preserve-unknown-fields: true
+                                compaction:
+                                  description: 'Cuts the context back at a limit. Default: it grows with every turn.'
+                                  required:
+                                  - atTokens
+                                  - toTokens
+                                  type: object
+                                  x-kubernetes-validations:
+                                  - message: toTokens must be less than atTokens
+                                    rule: self.toTokens < self.atTokens
+                                  properties:
+                                    atTokens:
+                                      description: The prompt length past which the context is cut back.
+                                      maximum: 2000000
+                                      minimum: 1
+                                      type: integer
+                                    toTokens:
+                                      description: The prompt length after the cut. It includes the first prompt and the new
+                                        turn.
+                                      maximum: 2000000
+                                      minimum: 1
+                                      type: integer
+                                sessionHeader:
+                                  description: A header that carries the conversation's own id in each of its requests, for
+                                    a router, such as x-session-id.
+                                  maxLength: 128
+                                  pattern: ^[-A-Za-z0-9_.]+$
+                                  type: string
+                                cookies:
+                                  description: 'Whether the cookies that replies set are sent back in the same conversation''s
+                                    later requests. Default: true.'
+                                  type: boolean
                                 previousResponseId:
                                   description: 'For the Responses API: whether the server stores the history, so that a turn
                                     sends only what is new. Default: each turn sends the whole history.'
                                   type: boolean
+                            giveUp:
+                              description: 'Clients that disconnect before their reply is complete. Default: none.'
+                              required:
+                              - share
+                              - after
+                              type: object
+                              properties:
+                                share:
+                                  description: The share of requests, or of conversations, whose client is impatient, such
+                                    as 0.1.
+                                  maximum: 0.9
+                                  type: number
+                                  minimum: 0
+                                  exclusiveMinimum: true
+                                after:
+                                  description: 'How long such a client waits for a whole reply: a time or a distribution.'
+                                  x-kubernetes-preserve-unknown-fields: true
                             batchSize:
                               description: 'For Embeddings and Rerank, the inputs or documents in each request: a number or
                                 a distribution. Default: 1.'
@@ -1586,13 +1774,17 @@ spec:
                       description: '`ttft`: From the start of the request to its first token, be that text, reasoning or a
                         tool call. `ttfo`: From the start of the request to the first token of the answer, after any reasoning.
                         `tpot`: The mean time that a reply took for each token after its first. `itl`: Every gap between two
-                        token events, pooled over all replies. `e2e`: From the start of the request to its last token.'
+                        token events, pooled over all replies. `e2e`: From the start of the request to its last token. `session`:
+                        From the start of a conversation''s first request to the end of its last reply, pauses included. `wait`:
+                        The part of a conversation''s time in which at least one of its requests was in flight.'
                       enum:
                       - ttft
                       - ttfo
                       - tpot
                       - itl
                       - e2e
+                      - session
+                      - wait
                       type: string
                     percentile:
                       description: 'The percentage of requests that must be within max, such as 95 or 99.9. Default: 95.'
@@ -1649,7 +1841,7 @@ spec:
                   metrics:
                     description: 'The figures that are compared. With fewer figures, smaller changes are detected. Default:
                       all.'
-                    maxItems: 9
+                    maxItems: 11
                     minItems: 1
                     type: array
                     items:
@@ -1659,6 +1851,8 @@ spec:
                       - tpot
                       - itl
                       - e2e
+                      - session
+                      - wait
                       - throughput
                       - goodput
                       - errorRate

@@ -9,7 +9,7 @@ from typing import Literal
 
 from latbench.reasons import ProblemKind
 
-Metric = Literal["ttft", "ttfo", "tpot", "itl", "e2e"]
+Metric = Literal["ttft", "ttfo", "tpot", "itl", "e2e", "session", "wait"]
 
 
 @dataclass(frozen=True)
@@ -25,6 +25,8 @@ class LatencyMetric:
     """Whether it runs from the start of the request. The others measure only the pace of decoding."""
     is_pooled: bool = False
     """Whether its samples are the gaps of all replies together. Then a request has no value and no record column."""
+    is_per_session: bool = False
+    """Whether a whole conversation has one value. It is in the record of the request that ended last."""
     needs_stream: bool = True
     exempts_one_token_replies: bool = False
     """Whether a reply of one token, which has no value, is left out of an objective instead of counting as slow."""
@@ -95,11 +97,30 @@ _ROWS = (
         includes_prefill=True,
         needs_stream=False,
     ),
+    LatencyMetric(
+        "session",
+        title="Total time of a session",
+        definition="From the start of a conversation's first request to the end of its last reply, pauses included.",
+        other_names=("session_time", "session_latency", "session_duration"),
+        includes_prefill=True,
+        is_per_session=True,
+        needs_stream=False,
+    ),
+    LatencyMetric(
+        "wait",
+        title="A session's wait for the model",
+        definition="The part of a conversation's time in which at least one of its requests was in flight.",
+        other_names=("model_wait", "model_time"),
+        includes_prefill=True,
+        is_per_session=True,
+        needs_stream=False,
+    ),
 )
 LATENCIES: dict[Metric, LatencyMetric] = {row.key: row for row in _ROWS}
 METRICS: tuple[Metric, ...] = tuple(LATENCIES)
 HEADLINE_METRICS: tuple[Metric, ...] = tuple(row.key for row in _ROWS if row.is_headline)
 PER_REQUEST_METRICS: tuple[Metric, ...] = tuple(row.key for row in _ROWS if not row.is_pooled)
+SESSION_METRICS: tuple[Metric, ...] = tuple(row.key for row in _ROWS if row.is_per_session)
 
 
 def is_repeat(metric: Metric, latency_of: Callable[[Metric], object]) -> bool:

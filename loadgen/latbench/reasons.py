@@ -351,6 +351,18 @@ class ProblemKind(StrEnum):
     )
     WARMUP_ERRORS = "WarmupErrors", "Note", "Requests failed during the warm-up. They are not in the stage's figures."
     STAGE_LIMIT = "StageLimit", "Note", "The stage was stopped at latbench's limit on a stage's requests or duration."
+    CONTEXT_NOT_CACHED = (
+        "ContextNotCached",
+        "Note",
+        "Later turns found much less of their conversation in the prefix cache than they repeat. Keep each on one"
+        " replica with a router and `conversation.sessionHeader`, or give the server more cache memory.",
+    )
+    NOT_FREED = (
+        "NotFreed",
+        "Note",
+        "The server went on generating for clients that had given up. Have each proxy in front of it close its"
+        " upstream connection when a client leaves.",
+    )
     PREEMPTIONS = (
         "Preemptions",
         "Note",
@@ -446,6 +458,7 @@ class ErrorKind(Explained):
     )
     CLIENT_LIMIT = "ClientLimit", "The worker had no socket for the request. This makes the stage invalid."
     CUT_OFF = "CutOff", "latbench closed the request when it stopped the stage early. It does not count as failed."
+    GAVE_UP = "GaveUp", "latbench closed the request, as `workload.giveUp` asks. It does not count as failed."
     OTHER = "Other", "The rarest kinds of error together, where a stage has too many kinds to list."
 
 

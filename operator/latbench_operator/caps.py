@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from latbench.plan.request_classes import classes_in
+from latbench.plan.request_classes import classes_in, mean_turns_of
 from latbench.spec.benchmark import BenchmarkSpec
 from latbench.spec.load import Stage
 from latbench.spec.stages import expand_stages
@@ -14,8 +14,7 @@ from latbench_operator.waits import Reason, Wait
 def _mean_turns(spec: BenchmarkSpec, stage: Stage) -> float:
     turns = weights = 0.0
     for request_class in classes_in(spec, stage):
-        conversation = request_class.conversation
-        turns += request_class.weight * (conversation.turns if conversation else 1)
+        turns += request_class.weight * mean_turns_of(request_class)
         weights += request_class.weight
     return turns / weights
 

@@ -5,6 +5,7 @@ from types import NoneType, UnionType
 from typing import Annotated, Literal, Union, get_args, get_origin
 
 from latbench.analysis.percentiles import CURVE
+from latbench.analysis.turn_groups import MAX_SINGLE_TURNS
 from latbench.capacity.estimate import _CURVE_RATE_SHARES, _STORED_LENGTHS
 from latbench.capacity.guided import MAX_CHECKS, MAX_RAMP_PROBES
 from latbench.manifest.reader import parse_spec
@@ -20,7 +21,13 @@ CLASSES = STATED["Classes in a mix"]
 TURNS = STATED["Turns of a conversation"]
 OBJECTIVES = STATED["Objectives, of the benchmark or of a class"]
 PODS = STATED["Pods that are scraped"]
-_ITEMS = {"stages": STAGES, "classes": CLASSES, "turns": TURNS, "objectives": OBJECTIVES, "curve": len(CURVE)}
+_ITEMS = {
+    "stages": STAGES,
+    "classes": CLASSES,
+    "turns": MAX_SINGLE_TURNS,
+    "objectives": OBJECTIVES,
+    "curve": len(CURVE),
+}
 _ITEMS |= {"errors": STATED["Kinds of error in a stage"] + 1, "timeline": 60, "replicas": PODS, "nodes": PODS}
 _ITEMS |= {"args": 128, "log": 20, "problems": 12, "roles": 2}
 # Four bytes in UTF-8 or twelve when escaped, and six at the API server. Drawn at random, they hardly compress.

@@ -34,7 +34,7 @@ class VirtualStageGroup:
             self.spec, stages, planner.stage_group(stages, self.spec.load.warmup.seconds), RecordStore(1)
         )
         self.stage_group, self.record_store = self.group_run.stage_group, self.group_run.record_store
-        self.scheduler = Scheduler(self.stage_group, WorkerConfig(0, 1, [], False))
+        self.scheduler = Scheduler(self.stage_group, WorkerConfig(0, 1, [], False, planner.input_data.recording))
         self.pacer = Pacer(self.group_run)
         self.abort_monitor = AbortMonitor(self.spec.load.abort_when, self.record_store)
         self.gauge, self.engine = QueueGauge(self.stage_group.queue_timeout_s), Engine(hardware)
@@ -80,7 +80,7 @@ class VirtualStageGroup:
                 sent_request.took_s = now_s - sent_request.start_s
                 self.ended.append(self.sent_requests.pop(request))
                 self.open[sent_request.period] -= 1
-                self.scheduler.follow(sent_request.request, reply, sent_request.period, now_s)
+                self.scheduler.follow(sent_request.request, reply, sent_request.period, now_s, sent_request.took_s)
 
     def _check(self, now_s):
         batch, sent_requests = pack(self.ended), self.sent_requests.values()

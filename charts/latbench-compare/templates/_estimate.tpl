@@ -65,7 +65,7 @@ The prices of requests and tokens are not estimated: {{ join ", " . }}.
 {{- if or (eq (.spec.load.search.by | default "Rate") "Concurrency") (eq (toString $workload.stream) "false") }}x{{ end }}
 {{- if has ($workload.api | default "") (list "Embeddings" "Rerank") }}x{{ end }}
 {{- range concat (list .spec $workload) ($workload.mix | default list) }}
-{{- if or .conversation (hasKey . "images") }}x{{ end }}
+{{- if or .conversation .sessions .giveUp (hasKey . "images") }}x{{ end }}
 {{- range .objectives }}
 {{- if or (not (has .metric $constants.modelledMetrics)) (gt (float64 (.percentile | default 0)) $constants.maxPercentile) }}x{{ end }}
 {{- end }}

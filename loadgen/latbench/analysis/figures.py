@@ -32,11 +32,20 @@ def _is_exempt(records: Records, metric: Metric) -> NDArray[np.bool_]:
     return np.asarray(records["ok"] & has_one_token & LATENCIES[metric].exempts_one_token_replies)
 
 
+def is_sampled(records: Records, metric: Metric) -> NDArray[np.bool_]:
+    """Which requests give a value, or count as slow for lack of one.
+
+    Impatient clients see only the quick replies to their end, so none of theirs counts.
+    """
+    counts = ~records["impatient"] & ~_is_exempt(records, metric)
+    return np.asarray(counts & records["ends_session"] if LATENCIES[metric].is_per_session else counts)
+
+
 def is_within_objectives(records: Records, objectives: Sequence[Objective]) -> NDArray[np.bool_]:
     """Which requests succeeded within every objective's limit."""
     is_good = records["ok"].copy()
     for goal in objectives:
-        if not LATENCIES[goal.metric].is_pooled:
+        if not (LATENCIES[goal.metric].is_pooled or LATENCIES[goal.metric].is_per_session):
             is_good &= (latencies_ms(records, goal.metric) <= goal.max.ms) | _is_exempt(records, goal.metric)
     return is_good
 
@@ -91,7 +100,7 @@ def _sample(successes: Records, gaps_ms: Sample | None, metric: Metric) -> Sampl
         return Sample(np.zeros(0))
     if gaps_ms is not None and LATENCIES[metric].is_pooled:
         return gaps_ms
-    return Sample(latencies_ms(successes, metric))
+    return Sample(latencies_ms(successes, metric)[~successes["impatient"]])
 
 
 def summarise(
@@ -111,7 +120,7 @@ def summarise(
     def judged_count(metric: Metric) -> int:
         if LATENCIES[metric].is_pooled:
             return samples[metric].count
-        return planned - int(_is_exempt(records, metric).sum())
+        return unsent + int(is_sampled(records, metric).sum())
 
     prompt_tokens, cached_tokens = successes["prompt_tokens"], successes["cached_tokens"]
     reports_cache_hits = (cached_tokens >= 0).any()
@@ -120,6 +129,7 @@ def summarise(
         requests=Requests(planned=planned, sent=sent, succeeded=succeeded, failed=sent - succeeded),
         objectives=[_objective_outcome(goal, samples[goal.metric], judged_count(goal.metric)) for goal in objectives],
         **{LATENCIES[metric].column: sample.summary(detailed) for metric, sample in samples.items()},
+        sessions=int(is_sampled(records, "session").sum()) or None,
         prompt_tokens=_lengths(prompt_tokens, planned_prompt_tokens(successes)),
         inputs=_counts(successes["inputs"]),
         images=_counts(successes["images"]),

@@ -227,10 +227,14 @@ class Pacer:
         return self._store.records_of(len(self._periods) - 1)
 
     def _objectives_have_samples(self) -> bool:
-        needed, needed_by_class = requests_needed(self._group_run.spec, self._group_run.stages[-1])
+        return self._has_samples(per_session=False) and self._has_samples(per_session=True)
+
+    def _has_samples(self, per_session: bool) -> bool:
+        needed, needed_by_class = requests_needed(self._group_run.spec, self._group_run.stages[-1], per_session)
         records = self._store.records
-        # One column only, as this runs four times a second.
-        classes = records["class_index"][records["period"] == len(self._periods) - 1]
+        # A few columns only, as this runs four times a second.
+        is_sample = (records["period"] == len(self._periods) - 1) & ~records["impatient"]
+        classes = records["class_index"][is_sample & records["ends_session"] if per_session else is_sample]
         ended_by_class = np.bincount(classes, minlength=len(needed_by_class))
         each_class_has = all(ended_by_class[index] >= needed_by_class[index] for index in set(self._window.class_table))
         return len(classes) >= needed and each_class_has

@@ -7,7 +7,16 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from latbench.analysis.percentiles import Sample
-from latbench.analysis.records import GAP_STEP, RECORD, SLICE_S, Batch, GapKey, Records, WorkerHealth
+from latbench.analysis.records import (
+    CLOSED_BY_LATBENCH,
+    GAP_STEP,
+    RECORD,
+    SLICE_S,
+    Batch,
+    GapKey,
+    Records,
+    WorkerHealth,
+)
 from latbench.reasons import ErrorKind
 
 MAX_UNTIMED_GAP_SHARE = 0.05
@@ -29,12 +38,12 @@ class PooledGaps:
     sampled: bool
     """Whether they are only those of the sample of streams that is always read promptly."""
 
-    def sample_ms(self, class_index: int | None = None, turn: int | None = None) -> Sample:
-        """The gaps of one class or turn, or of all."""
+    def sample_ms(self, class_index: int | None = None, turns: range | None = None) -> Sample:
+        """The gaps of one class or range of turns, or of all."""
         chosen = [
             counts
             for key, counts in self.histograms
-            if class_index in (None, key.class_index) and turn in (None, key.turn)
+            if class_index in (None, key.class_index) and (turns is None or key.turn in turns)
         ]
         total = np.zeros(max(map(len, chosen), default=0))
         for counts in chosen:
@@ -79,7 +88,7 @@ class RecordStore:
         self._add_token_times(batch.token_times)
 
     def add_errors(self, period: int, kind: str, count: int, example: str) -> None:
-        if kind == ErrorKind.CUT_OFF:
+        if kind in CLOSED_BY_LATBENCH:
             self.cut_off += count
             return
         earlier_count, first_example = self.errors[period].get(kind, (0, example))

@@ -12,6 +12,7 @@ import numpy as np
 from msgspec import Struct, field
 from numpy.typing import NDArray
 
+from latbench.analysis.turn_groups import pooled_turn
 from latbench.latency import LATENCIES, PER_REQUEST_METRICS
 from latbench.plan.requests import Request
 from latbench.protocol.counting import AT_ONCE_NS, TokenCount
@@ -21,6 +22,8 @@ from latbench.reasons import ErrorKind
 
 TIMED_FROM_START = tuple(metric for metric in PER_REQUEST_METRICS if LATENCIES[metric].includes_prefill)
 """The latencies that have a column of their own for their uncertainty."""
+CLOSED_BY_LATBENCH = (ErrorKind.CUT_OFF, ErrorKind.GAVE_UP)
+"""The kinds of error that are no failure."""
 
 RECORD = np.dtype(
     [
@@ -34,7 +37,9 @@ RECORD = np.dtype(
         # What the request was
         ("period", "u1"),
         (("class_index", "kind"), "u1"),
-        ("turn", "u1"),
+        ("turn", "u2"),
+        ("ends_session", "?"),  # the last of its conversation to end
+        ("impatient", "?"),  # its client would have given up, whether or not it came to that
         ("prefix_group", "i4"),  # -1 with no shared prefix
         ("planned_prompt_tokens", "i4"),
         ("planned_output_tokens", "i4"),
@@ -54,7 +59,8 @@ RECORD = np.dtype(
         ("mismatch", "u1"),
         ("ending", "u1"),
         ("ok", "?"),
-        ("cut_off", "?"),
+        ("cut_off", "?"),  # closed by latbench, also where the client gave up
+        ("gave_up", "?"),
         ("counted", "?"),  # whether the server counted the output tokens
         ("had_empty_events", "?"),
         ("reasoned", "?"),
@@ -175,6 +181,9 @@ def _record(sent: SentRequest, count: TokenCount) -> tuple[float, ...]:
     ok = reply.error is None
     streamed = ok and bool(request.fields.get("stream"))
     cached_tokens = usage.cached_tokens if usage else None
+    session = request.session if request.ends_session else None
+    session_s, wait_s = session.times_s() if session else (math.nan, math.nan)
+    session_uncertainty_ms = session.uncertainty_ns / 1e6 if session else 0
     return (
         sent.start_s,
         sent.lag_s * 1e3,
@@ -184,13 +193,19 @@ def _record(sent: SentRequest, count: TokenCount) -> tuple[float, ...]:
         (reply.answer_ns - reply.start_ns) / 1e6 if streamed and reply.answer_ns else math.nan,
         _tpot_ms(reply, count) if streamed else math.nan,
         (reply.times[-1] - reply.start_ns) / 1e6 if ok else math.nan,
+        session_s * 1e3,
+        wait_s * 1e3,
         (reply.setup_uncertainty_ns + reply.first_uncertainty_ns) / 1e6,
         (reply.setup_uncertainty_ns + reply.answer_uncertainty_ns) / 1e6,
         (reply.setup_uncertainty_ns + reply.last_uncertainty_ns) / 1e6,
+        session_uncertainty_ms,
+        session_uncertainty_ms,
         # What the request was
         sent.period,
         request.class_index,
         request.turn,
+        request.ends_session,
+        request.give_up_s > 0,
         request.prefix_group,
         request.prompt_tokens,
         0 if request.ends_by_itself else request.output_tokens,
@@ -210,7 +225,8 @@ def _record(sent: SentRequest, count: TokenCount) -> tuple[float, ...]:
         count.mismatch if streamed else 0,
         _ending(reply),
         ok,
-        reply.error is not None and reply.error[0] == ErrorKind.CUT_OFF,
+        reply.error_kind in CLOSED_BY_LATBENCH,
+        reply.error_kind == ErrorKind.GAVE_UP,
         bool(usage and (usage.completion_tokens or count.hidden or request.inputs)),
         reply.empty_events > 0,
         reply.content.reasoned,
@@ -277,7 +293,7 @@ def pack(sent_requests: list[SentRequest], keep_ids: bool = False) -> Batch:
             error_kind, message = reply.error
             error_messages[sent.period, error_kind].append(message)
         elif len(reply.times) > 1:
-            key = GapKey(sent.period, sent.request.class_index, sent.request.turn, reply.sampled)
+            key = GapKey(sent.period, sent.request.class_index, pooled_turn(sent.request.turn), reply.sampled)
             streams[key].append((reply, count))
         if keep_ids:
             labels.append((reply.id or "", error_kind))

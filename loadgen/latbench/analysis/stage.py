@@ -14,9 +14,10 @@ from latbench.analysis.record_store import PooledGaps, RecordStore
 from latbench.analysis.records import ITL_SAMPLE, Records
 from latbench.analysis.steadiness import MAX_SAMPLING_ERROR
 from latbench.analysis.throughput import throughput, timeline
+from latbench.analysis.turn_groups import turn_groups
 from latbench.analysis.validity import client_figures, instrument_problems
 from latbench.analysis.warnings import is_buffered, reply_problems
-from latbench.latency import LATENCIES
+from latbench.latency import LATENCIES, SESSION_METRICS
 from latbench.reasons import ErrorKind, ProblemKind
 from latbench.result.stage import Failure, Figures, Problem, StageLoad, StageResult, Window
 from latbench.spec.load import Stage
@@ -61,8 +62,10 @@ def _figures(
     ended = records[~records["cut_off"]]
     slow_unsent = unsent.requests if unsent.count_as_slow else 0
     figures = summarise(name, ended, gaps_ms, slow_unsent, objectives, detailed)
-    figures.requests.planned = len(records) + unsent.requests
-    figures.requests.cut_off = len(records) - len(ended) or None
+    gave_up = int(records["gave_up"].sum())
+    figures.requests.planned = len(records) - gave_up + unsent.requests
+    figures.requests.cut_off = len(records) - gave_up - len(ended) or None
+    figures.requests.gave_up = gave_up or None
     return figures
 
 
@@ -84,10 +87,18 @@ def _turn_figures(records: Records, gaps: PooledGaps | None) -> list[Figures] | 
     if not records["turn"].any():
         return None
     turns = []
-    for turn in np.unique(records["turn"]).tolist():
-        gaps_ms = gaps.sample_ms(turn=turn) if gaps else None
-        turns.append(_figures(f"turn-{turn + 1}", records[records["turn"] == turn], gaps_ms, _Unsent(0, False)))
+    for name, group in turn_groups(int(records["turn"].max())).items():
+        own = records[(records["turn"] >= group.start) & (records["turn"] < group.stop)]
+        if len(own):
+            _erase_sessions(own)
+            turns.append(_figures(name, own, gaps.sample_ms(turns=group) if gaps else None, _Unsent(0, False)))
     return turns
+
+
+def _erase_sessions(records: Records) -> None:
+    records["ends_session"] = False
+    for metric in SESSION_METRICS:
+        records[LATENCIES[metric].column] = np.nan
 
 
 def _load(stage: Stage, is_replay: bool) -> StageLoad:
@@ -185,6 +196,8 @@ def analyse(group_run: GroupRun, number: int, problems: list[Problem]) -> StageR
     correct_records(store)
     period, stage = group_run.stage_group.periods[number], group_run.stages[number - 1]
     records = _stage_records(group_run, number)
+    if not (group_run.stage_group.cooldown or group_run.stage_group.periods[-1].finish_conversations):
+        _erase_sessions(records)  # Only the shorter ones had the time to end.
     start_s, end_s = _window_bounds_s(group_run, number)
     seconds = end_s - start_s
     sent_in_window = ((store.records["start_s"] >= start_s) & (store.records["start_s"] < end_s)).sum()

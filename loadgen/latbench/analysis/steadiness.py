@@ -35,8 +35,8 @@ def time_per_token_ms(records: Records) -> NDArray[np.float64]:
 
 
 def conversation_s(period: Period, reply_s: float) -> float:
-    """How long the longest conversation takes. Without conversations, that is one reply."""
-    return max(template.turns * reply_s + (template.turns - 1) * template.think_s for template in period.templates)
+    """How long a long conversation takes. Without conversations, that is one reply."""
+    return max(each.long_turns * reply_s + (each.long_turns - 1) * each.think_s for each in period.templates)
 
 
 def _waits_s(records: Records) -> NDArray[np.float64]:

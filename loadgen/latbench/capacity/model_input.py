@@ -11,7 +11,7 @@ from latbench.latency import LATENCIES
 from latbench.performance.prediction import Goal
 from latbench.performance.simulation import MAX_PERCENTILE, MODELLED_METRICS, Requests
 from latbench.performance.steps import DoesNotFit, Observation, observe
-from latbench.plan.request_classes import has_conversations, has_images
+from latbench.plan.request_classes import all_classes, has_conversations, has_images
 from latbench.reasons import ProblemKind
 from latbench.result.capacity import ClassLengths
 from latbench.result.formatting import percentile_name
@@ -47,6 +47,8 @@ def why_not_covered(spec: BenchmarkSpec) -> str | None:
         return "the model does not cover images"
     if has_conversations(spec):
         return "the model does not cover conversations"
+    if any(request_class.give_up for request_class in all_classes(spec)):
+        return "the model does not cover clients that give up"
     for goal in goals_of(spec):
         if goal.metric not in MODELLED_METRICS:
             return f"the model does not predict {LATENCIES[goal.metric].label}"

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from latbench.analysis.attempts import faults_of
-from latbench.analysis.figures import is_within_objectives, latencies_ms
+from latbench.analysis.figures import is_sampled, latencies_ms
 from latbench.analysis.group_run import GroupRun, ends_s
 from latbench.analysis.records import Records
 from latbench.capacity.evidence import (
@@ -37,7 +37,7 @@ from latbench.capacity.search import MAX_LEVEL
 from latbench.driver import RunConfig
 from latbench.latency import LATENCIES
 from latbench.performance.steps import DoesNotFit
-from latbench.plan.request_classes import all_classes, has_conversations
+from latbench.plan.request_classes import all_classes, has_conversations, mean_turns_of
 from latbench.reasons import ProblemKind, VerdictReason
 from latbench.result.capacity import Capacity
 from latbench.result.stage import Problem, StageResult
@@ -104,7 +104,7 @@ def _allowed_level(search: Search, run_config: RunConfig) -> float:
         return run_config.max_concurrency or MAX_LEVEL
     if not run_config.max_rate:
         return MAX_LEVEL
-    turns = max(shape.conversation.turns if shape.conversation else 1 for shape in all_classes(run_config.spec))
+    turns = max(map(mean_turns_of, all_classes(run_config.spec)))
     return run_config.max_rate / turns
 
 
@@ -129,7 +129,7 @@ class _ProbeEarlyStop:
             return None
         self._seen, records = group_run.record_store.count, _ended(group_run)
         objectives = [samples for _, samples in _samples(group_run, records)]
-        planned = _turns(group_run) * (group_run.stages[0].requests or 0)
+        planned = round(_turns(group_run) * (group_run.stages[0].requests or 0))
         # Over the first few requests, a burst of arrivals looks like an overload.
         queue = _queue(group_run, records) if len(records) > planned / 10 else None
         if should_abandon(self._probe, planned, objectives, queue):
@@ -138,8 +138,8 @@ class _ProbeEarlyStop:
         return None
 
 
-def _turns(group_run: GroupRun) -> int:
-    return max(template.turns for template in group_run.stage_group.periods[1].templates)
+def _turns(group_run: GroupRun) -> float:
+    return max(template.mean_turns for template in group_run.stage_group.periods[1].templates)
 
 
 def _ended(group_run: GroupRun) -> Records:
@@ -153,10 +153,13 @@ def _samples(group_run: GroupRun, records: Records) -> Iterator[tuple[str, Objec
     for name, goal, class_index in named_objectives(group_run.spec):
         if not LATENCIES[goal.metric].is_pooled:
             own = records if class_index is None else records[records["class_index"] == class_index]
-            values_ms = latencies_ms(own, goal.metric)
-            exempt = np.isnan(values_ms) & is_within_objectives(own, [goal])
-            if len(values_ms := np.nan_to_num(values_ms[~exempt], nan=math.inf)):
-                yield name, ObjectiveSamples(goal.percentile, goal.max.ms, values_ms, len(own) / len(records))
+            values_ms = np.nan_to_num(latencies_ms(own, goal.metric)[is_sampled(own, goal.metric)], nan=math.inf)
+            if LATENCIES[goal.metric].is_per_session:
+                share = len(values_ms) / max(int(records["ends_session"].sum()), 1)
+            else:
+                share = len(own) / max(len(records), 1)
+            if len(values_ms):
+                yield name, ObjectiveSamples(goal.percentile, goal.max.ms, values_ms, share)
 
 
 def _queue(group_run: GroupRun, records: Records) -> Margin | None:
@@ -203,7 +206,7 @@ def has_failed(group_run: GroupRun, result: StageResult) -> bool:
 def _outcome(probe: Probe, group_run: GroupRun, result: StageResult, load_s: float) -> ProbeOutcome:
     records = _ended(group_run)
     busy_s = float(records["took_ms"].sum(dtype=np.float64)) / 1e3 / max(1, int((records["turn"] == 0).sum()))
-    thinking_s = max((template.turns - 1) * template.think_s for template in group_run.stage_group.periods[1].templates)
+    thinking_s = max((each.mean_turns - 1) * each.think_s for each in group_run.stage_group.periods[1].templates)
     return ProbeOutcome(
         probe,
         _margins(group_run, result),

@@ -77,7 +77,11 @@ def _size_cells(period: Period) -> list[str]:
     turns = max(template.turns for template in period.templates)
     count = f"{period.count:,}{at_least}" if period.count else "-"
     if period.count and turns > 1:
-        count += f" x {turns} turns"
+        count += (
+            f" x {turns} turns"
+            if all(len(each.turn_counts) < 2 and not each.is_recorded for each in period.templates)
+            else f" x up to {turns} turns"
+        )
     seconds = period.end_s - period.start_s
     return [count, _clock(seconds) + at_least if math.isfinite(seconds) else "-"]
 

@@ -33,6 +33,8 @@ _OTHER_NAMES = {
     "sharedPrefix.groups": "prefix_count num_prefixes num_prefix_prompts prefix_prompt_pool_size",
     "conversation.turns": "num_turns conversation_turn_mean session_turns_mean",
     "conversation.thinkTime": "turn_delay conversation_turn_delay_mean",
+    "conversation.sessionHeader": "session_id_header affinity",
+    "giveUp": "request_cancellation_rate request_cancellation_delay",
     "dataset": "data dataset_name prompts public_dataset custom_dataset_type",
     "dataset.path": "dataset_path input_file file",
     "api": "backend endpoint_type request_type request_format",

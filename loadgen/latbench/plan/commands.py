@@ -6,6 +6,7 @@ from typing import Any
 from msgspec import Struct
 
 from latbench.datasets.rows import Row
+from latbench.datasets.steps import Recording
 from latbench.protocol.config import ClientConfig
 
 QUANTILE_COUNT = 4096
@@ -47,8 +48,24 @@ class RequestTemplate(Struct):
     prefix_tokens: int = 0
     prefix_groups: int = 1
     turns: int = 1
+    """The most turns that a conversation has."""
+    mean_turns: float = 1
+    long_turns: int = 1
+    """The turns of a long conversation: their 95th percentile."""
+    turn_counts: Quantiles = []
+    """Empty where requests are not conversations."""
     turn_tokens: Quantiles = []
     think_s: float = 0
+    """The mean of think_ms."""
+    think_ms: Quantiles = []
+    compact_at_tokens: int = 0
+    compact_to_tokens: int = 0
+    is_recorded: bool = False
+    """Whether the lengths and pauses are those of the worker's recording."""
+    session_header: str = ""
+    keeps_cookies: bool = False
+    give_up_share: float = 0
+    give_up_ms: Quantiles = []
     stored_history: bool = False
     """Whether a later turn names the response before it, and leaves out what the server has stored."""
     batch_sizes: Quantiles = []
@@ -146,6 +163,7 @@ class WorkerConfig(Struct, tag=True):
     rows: list[Row]
     verbatim: bool
     """Whether rows are sent unchanged, without the unique words that keep them out of the prefix cache."""
+    recording: Recording | None = None
 
 
 class CheckConnectivity(Struct, tag=True):

@@ -3,8 +3,8 @@
 import math
 
 from latbench.latency import LATENCIES
-from latbench.plan.lengths import output_quantiles
-from latbench.plan.request_classes import classes_in, turns_of
+from latbench.plan.lengths import output_quantiles, turn_quantiles
+from latbench.plan.request_classes import classes_in
 from latbench.spec.benchmark import BenchmarkSpec
 from latbench.spec.load import MAX_REQUESTS, Load, Stage
 from latbench.spec.objective import Objective, samples_needed
@@ -36,39 +36,48 @@ def timeout_s(load: Load, max_output_tokens: int) -> float:
     return min(max(load.min_timeout_s, allowance_s), MAX_DEFAULT_TIMEOUT_S)
 
 
-def _requests_needed(objectives: list[Objective] | None, classes: list[RequestClass]) -> int:
+def _requests_needed(objectives: list[Objective] | None, classes: list[RequestClass], per_session: bool) -> int:
     min_output_tokens = min(output_quantiles(request_class)[0] for request_class in classes)
     gaps_per_reply = max(1, min_output_tokens - 1)
     needed = 0.0
     for objective in objectives or []:
+        if LATENCIES[objective.metric].is_per_session != per_session:
+            continue
         samples_per_reply = gaps_per_reply if LATENCIES[objective.metric].is_pooled else 1
         needed = max(needed, samples_needed(objective.percentile) / samples_per_reply)
     return math.ceil(needed)
 
 
-def requests_needed(spec: BenchmarkSpec, stage: Stage) -> tuple[int, list[int]]:
-    """How many requests the stage's objectives need: in all, and of each class."""
+def requests_needed(spec: BenchmarkSpec, stage: Stage, per_session: bool = False) -> tuple[int, list[int]]:
+    """How many requests, or sessions, the stage's objectives need: in all, and of each class."""
     classes = classes_in(spec, stage)
     if not stage.judge:
         return 0, [0] * len(classes)
-    by_class = [_requests_needed(request_class.objectives, [request_class]) for request_class in classes]
-    return _requests_needed(spec.objectives, classes), by_class
+    by_class = [_requests_needed(each.objectives, [each], per_session) for each in classes]
+    return _requests_needed(spec.objectives, classes, per_session), by_class
 
 
-def _arrivals_needed(spec: BenchmarkSpec, stage: Stage) -> int:
+def _arrivals_for(samples: float, share: float) -> float:
+    """Which arrivals give a sample is drawn at random, so the count has a margin of four standard deviations."""
+    return (samples + 4 * math.sqrt(samples * (1 - share))) / share
+
+
+def _arrivals_needed(spec: BenchmarkSpec, stage: Stage, per_session: bool) -> int:
     classes = classes_in(spec, stage)
-    in_all, by_class = requests_needed(spec, stage)
+    in_all, by_class = requests_needed(spec, stage, per_session)
     # Each turn is a sample, but a dataset's conversations may be short, and some stages end conversations unfinished.
     counts_turns = bool(spec.load.warmup.seconds) and stage.ramp_to is None and not spec.workload.dataset
-    turns_by_class = [turns_of(request_class) if counts_turns else 1 for request_class in classes]
+    counts_turns &= not (per_session or spec.workload.sessions)
+    turns_by_class = [turn_quantiles(request_class)[0] if counts_turns else 1 for request_class in classes]
     total_weight = sum(request_class.weight for request_class in classes)
-    needed = in_all / min(turns_by_class)
+    needed = sampled_weight = 0.0
     for request_class, requests, turns in zip(classes, by_class, turns_by_class, strict=True):
-        share = request_class.weight / total_weight
-        arrivals = requests / turns
-        # Each request's class is drawn at random, so the count has a margin of four standard deviations.
-        margin = 4 * math.sqrt(arrivals * (1 - share))
-        needed = max(needed, (arrivals + margin) / share)
+        patient_weight = request_class.weight * (1 - (request_class.give_up.share if request_class.give_up else 0))
+        needed = max(needed, _arrivals_for(requests / turns, patient_weight / total_weight))
+        if request_class.conversation or spec.workload.sessions or not per_session:
+            sampled_weight += patient_weight
+    if in_all:
+        needed = max(needed, _arrivals_for(in_all / min(turns_by_class), min(sampled_weight / total_weight, 1)))
     return math.ceil(needed)
 
 
@@ -78,7 +87,8 @@ def planned_length_s(spec: BenchmarkSpec, stage: Stage) -> float | None:
     if seconds is None or stage.concurrency or not is_unsized(stage):
         return seconds
     rate = mean_rate(stage)
-    needed = min(_arrivals_needed(spec, stage), math.floor(rate * MAX_WINDOW_S), MAX_REQUESTS // 10)
+    arrivals = max(_arrivals_needed(spec, stage, per_session) for per_session in (False, True))
+    needed = min(arrivals, math.floor(rate * MAX_WINDOW_S), MAX_REQUESTS // 10)
     count = round(rate * seconds)
     if count >= needed and abs(count - rate * seconds) <= _MAX_RATE_ROUNDING * count:
         return seconds

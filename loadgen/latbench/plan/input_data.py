@@ -8,19 +8,21 @@ from msgspec.structs import replace
 
 from latbench.datasets.prompts import read_prompts
 from latbench.datasets.rows import Message, Prompts, Row, Skipped, Turn, plain_text
+from latbench.datasets.sessions import read_sessions
+from latbench.datasets.steps import Recording
 from latbench.datasets.traces import Trace, read_trace
 from latbench.errors import BadInput
 from latbench.plan.commands import RequestTemplate, TraceColumns
 from latbench.plan.lengths import median_of, output_quantiles, quantiles_of
+from latbench.plan.recorded import fit_recording
 from latbench.plan.replay import trace_columns_of
 from latbench.plan.request_classes import all_classes, classes_in, has_conversations, query_tokens_of, turns_of
-from latbench.plan.requests import DEFAULT_OUTPUT_TOKENS
+from latbench.plan.requests import DEFAULT_OUTPUT_TOKENS, FRAMING_TOKENS
 from latbench.reasons import ProblemKind
 from latbench.result.stage import Problem
 from latbench.spec.benchmark import BenchmarkSpec
 from latbench.spec.load import Stage
 
-FRAMING_TOKENS = 16  # the unique words that begin a prompt, and a turn's part of the chat template
 _TEMPLATE_TOKENS = 4 * FRAMING_TOKENS  # an allowance for the rest of the chat template
 _MIN_BYTES_PER_TOKEN = 3
 _MAX_BYTES_PER_TOKEN = 16
@@ -33,24 +35,27 @@ TokenCounter = Callable[[list[Message]], int | None]
 class InputData:
     rows: list[Row] = field(default_factory=list)
     trace_columns: TraceColumns | None = None
+    recording: Recording | None = None
     seconds: float = 0
     """How long the replay lasts."""
     digest: str | None = None
     problems: list[Problem] = field(default_factory=list)
 
 
-def read_file(spec: BenchmarkSpec, location: str | None) -> Prompts | Trace | None:
+def read_file(spec: BenchmarkSpec, location: str | None) -> Prompts | Trace | Recording | None:
     if location is None:
         return None
     if replay := spec.load.replay:
         duration_s = replay.duration.seconds if replay.duration else None
         return read_trace(location, replay.start_seconds, duration_s, replay.trace.time_unit)
+    if sessions := spec.workload.sessions:
+        return read_sessions(location, sessions.max_pause.seconds)
     return read_prompts(location, spec.load.seed, conversations=has_conversations(spec))
 
 
 def prepare(
     spec: BenchmarkSpec,
-    file: Prompts | Trace | None,
+    file: Prompts | Trace | Recording | None,
     context_tokens: int | None = None,
     count_tokens: TokenCounter = lambda _: None,
 ) -> InputData:
@@ -61,6 +66,9 @@ def prepare(
     left_out = [str(skipped) for skipped in file.skipped]
     if isinstance(file, Trace):
         left_out += _take_trace(input_data, spec, file, context_tokens)
+    elif isinstance(file, Recording):
+        input_data.recording, notes = fit_recording(file, context_tokens, spec.load.seed)
+        left_out += notes
     else:
         left_out += _take_rows(input_data, spec, file.rows, context_tokens, count_tokens)
     input_data.problems = [Problem.of(ProblemKind.ROWS_SKIPPED, message) for message in left_out]
@@ -92,8 +100,11 @@ def long_prompt_tokens(template: RequestTemplate, input_data: InputData) -> int:
         first_turn = np.percentile(template.prompt_tokens, 99)
     else:
         return max(_last_prompt_tokens(row, template) for row in input_data.rows)
+    if template.is_recorded:
+        return round(first_turn)
     later_turn = np.median(template.output_tokens or [DEFAULT_OUTPUT_TOKENS]) + np.median(template.turn_tokens or [0])
-    return round(first_turn + (template.turns - 1) * later_turn)
+    last_turn = first_turn + (template.long_turns - 1) * later_turn
+    return round(min(last_turn, template.compact_at_tokens or last_turn))
 
 
 def _last_prompt_tokens(row: Row, template: RequestTemplate) -> int:

@@ -10,16 +10,20 @@ from numpy.typing import NDArray
 
 from latbench.plan.commands import QUANTILE_COUNT, ImagePlan, Quantiles
 from latbench.plan.requests import DEFAULT_OUTPUT_TOKENS
+from latbench.spec.base import MAX_DURATION_S
+from latbench.spec.pauses import Pause, PauseDistribution
 from latbench.spec.workload import (
     DEFAULT_IMAGE_SIDE,
     MAX_BATCH_SIZE,
     MAX_IMAGE_SIDE,
     MAX_IMAGES,
     MAX_TOKENS,
+    MAX_TURNS,
     MIN_IMAGE_SIDE,
     Distribution,
     Images,
     RequestClass,
+    WeightedValue,
 )
 
 _SHARES = (np.arange(QUANTILE_COUNT) + 0.5) / QUANTILE_COUNT
@@ -55,6 +59,30 @@ def quantiles_of(length: int | Distribution) -> Quantiles:
         variance = math.log1p((stddev / mean) ** 2)
         drawn = mean * np.exp(math.sqrt(variance) * _normal_quantiles() - variance / 2)
     return sorted(np.rint(drawn).clip(length.min, max_tokens).astype(int).tolist())
+
+
+def pause_quantiles_ms(pause: Pause) -> Quantiles:
+    if not isinstance(pause, PauseDistribution):
+        return [round(pause.ms)]
+    values = [
+        WeightedValue.model_construct(value=round(each.value.ms), weight=each.weight) for each in pause.values or []
+    ]
+    max_ms = round(pause.max.ms) if pause.max else MAX_DURATION_S * 1000
+    in_ms = Distribution.model_construct(
+        distribution=pause.distribution,
+        mean=pause.mean.ms if pause.mean else None,
+        stddev=pause.stddev.ms if pause.stddev else None,
+        min=round(pause.min.ms),
+        max=max_ms,
+        values=values,
+    )
+    return quantiles_of(in_ms) if max_ms else [0]
+
+
+def turn_quantiles(request_class: RequestClass) -> Quantiles:
+    """One turn where the spec gives no number, as for recorded sessions."""
+    turns = request_class.conversation.turns if request_class.conversation else None
+    return _quantiles_within(turns or 1, 1, MAX_TURNS)
 
 
 def output_quantiles(request_class: RequestClass) -> Quantiles:

@@ -4,24 +4,35 @@ import math
 import secrets
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from statistics import fmean
 from typing import Any
 from zlib import crc32
 
 import numpy as np
 
 from latbench.errors import BadInput
+from latbench.latency import SESSION_METRICS
 from latbench.plan.api_fields import check_fields
 from latbench.plan.commands import Calibration, Period, RequestTemplate, StageGroup, TraceColumns
 from latbench.plan.defaults import is_unsized, planned_length_s, timeout_s
-from latbench.plan.input_data import FRAMING_TOKENS, InputData
-from latbench.plan.lengths import batch_quantiles, image_plan, median_of, quantiles_of, weighted_quantiles
+from latbench.plan.input_data import InputData
+from latbench.plan.lengths import (
+    batch_quantiles,
+    image_plan,
+    median_of,
+    pause_quantiles_ms,
+    quantiles_of,
+    turn_quantiles,
+    weighted_quantiles,
+)
+from latbench.plan.recorded import describe_in
 from latbench.plan.request_classes import classes_in, query_tokens_of
-from latbench.plan.requests import DEFAULT_OUTPUT_TOKENS
+from latbench.plan.requests import DEFAULT_OUTPUT_TOKENS, FRAMING_TOKENS
 from latbench.protocol.apis import APIS
 from latbench.spec.benchmark import BenchmarkSpec
 from latbench.spec.load import Stage
 from latbench.spec.stages import expand_stages, limit_violations, mean_rate
-from latbench.spec.workload import RequestClass
+from latbench.spec.workload import MAX_TURNS, Conversation, RequestClass
 
 _GAMMA_SHAPES = {None: 1.0, "Poisson": 1.0, "Gamma": 0.5, "Constant": math.inf}
 _UNMEASURED_BLOCK_S = 10
@@ -86,7 +97,10 @@ class Planner:
             period.count = stage.requests
         elif not stage.concurrency:
             period.count = max(1, round(mean_rate(stage) * seconds))
-        period.finish_conversations = bool(stage.requests)
+        # Otherwise the conversations that end in time are the shorter ones.
+        objectives = [self.spec.objectives, *(each.objectives for each in self.spec.workload.mix or [])]
+        judges_sessions = any(goal.metric in SESSION_METRICS for goals in objectives for goal in goals or [])
+        period.finish_conversations = bool(stage.requests) or judges_sessions
         period.trace_columns = self.input_data.trace_columns
         return period
 
@@ -161,20 +175,36 @@ class Planner:
             template.query_tokens = query_tokens_of(self.spec, request_class)
         if prefix := request_class.shared_prefix:
             template.prefix_tokens, template.prefix_groups = prefix.tokens, prefix.groups
-        if conversation := request_class.conversation:
-            template.turns = conversation.turns
-            if conversation.previous_response_id:
-                template.stored_history = True
-                body.setdefault("store", True)
-            template.think_s = conversation.think_time.seconds
-            template.turn_tokens = quantiles_of(conversation.turn_tokens)
+        if give_up := request_class.give_up:
+            template.give_up_share, template.give_up_ms = give_up.share, pause_quantiles_ms(give_up.after)
+        if request_class.conversation or self.input_data.recording:
+            _add_conversation(template, request_class)
         check_fields(APIS[self.spec.workload.api], template)
         median_prompt_tokens = 0
-        if prompt and not self.input_data.trace_columns:
+        if self.input_data.recording:
+            describe_in(template, self.input_data.recording)
+            median_prompt_tokens = median_of(template.prompt_tokens or [0])
+        elif prompt and not self.input_data.trace_columns:
             median_prompt_tokens = median_of(prompt)
             _check_lengths(template, prompt, self.context_tokens(model))
         template.calibration = self.calibration(body, median_prompt_tokens)
         return template
+
+
+def _add_conversation(template: RequestTemplate, request_class: RequestClass) -> None:
+    conversation = request_class.conversation or Conversation()
+    counts = turn_quantiles(request_class) if conversation.turns else [MAX_TURNS]
+    template.turn_counts, template.turns, template.mean_turns = counts, counts[-1], fmean(counts)
+    template.long_turns = int(np.percentile(counts, 95))
+    template.think_ms = pause_quantiles_ms(conversation.think_time)
+    template.think_s = fmean(template.think_ms) / 1e3
+    template.turn_tokens = quantiles_of(conversation.turn_tokens)
+    template.session_header, template.keeps_cookies = conversation.session_header or "", conversation.cookies
+    if conversation.previous_response_id:
+        template.stored_history = True
+        template.body.setdefault("store", True)
+    if compaction := conversation.compaction:
+        template.compact_at_tokens, template.compact_to_tokens = compaction.at_tokens, compaction.to_tokens
 
 
 def _hold_rate(period: Period, rate: float) -> None:
@@ -197,10 +227,20 @@ def _check_lengths(template: RequestTemplate, prompt: list[int], context_tokens:
     reply_tokens = max(template.output_tokens or [DEFAULT_OUTPUT_TOKENS])
     later_turn_tokens = max(template.turn_tokens, default=0) + FRAMING_TOKENS
     max_tokens = prompt[-1] + template.turns * reply_tokens + (template.turns - 1) * later_turn_tokens
+    cure = "lower promptTokens, outputTokens or turns, or give the distribution a max"
+    if template.compact_at_tokens:
+        if template.compact_to_tokens <= prompt[-1]:
+            raise BadInput(
+                f"compaction keeps the first prompt, so toTokens must be more than its {prompt[-1]:,} tokens"
+            )
+        longest_prompt = max(template.compact_at_tokens, prompt[-1] + later_turn_tokens) + FRAMING_TOKENS
+        max_tokens = min(max_tokens, longest_prompt + reply_tokens)
+        cure = "lower compaction.atTokens, outputTokens or turnTokens, or give the distribution a max"
+    elif template.turns > 1:
+        cure += ", or set conversation.compaction"
     # vLLM would shorten the reply and report no error.
     if context_tokens and max_tokens > context_tokens:
         raise BadInput(
             f"prompt and reply can reach {max_tokens:,} tokens,"
-            f" but the context of {template.body['model']} is {context_tokens:,};"
-            " lower promptTokens, outputTokens or turns, or give the distribution a max"
+            f" but the context of {template.body['model']} is {context_tokens:,}; {cure}"
         )

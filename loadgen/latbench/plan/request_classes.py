@@ -1,5 +1,8 @@
 """Lists the classes of request that a stage or a whole run sends."""
 
+from statistics import fmean
+
+from latbench.plan.lengths import turn_quantiles
 from latbench.spec.benchmark import BenchmarkSpec
 from latbench.spec.load import Stage
 from latbench.spec.stages import expand_stages
@@ -20,7 +23,12 @@ def all_classes(spec: BenchmarkSpec) -> list[RequestClass]:
 
 
 def turns_of(request_class: RequestClass) -> int:
-    return request_class.conversation.turns if request_class.conversation else 1
+    """The most turns that one of its conversations has."""
+    return turn_quantiles(request_class)[-1]
+
+
+def mean_turns_of(request_class: RequestClass) -> float:
+    return fmean(turn_quantiles(request_class))
 
 
 def query_tokens_of(spec: BenchmarkSpec, request_class: RequestClass) -> int:
@@ -33,4 +41,4 @@ def has_images(spec: BenchmarkSpec) -> bool:
 
 def has_conversations(spec: BenchmarkSpec) -> bool:
     layers = [spec.workload, *(spec.workload.mix or []), *(stage.workload for stage in spec.load.stages or [])]
-    return any(layer and layer.conversation for layer in layers)
+    return spec.workload.sessions is not None or any(layer and layer.conversation for layer in layers)

@@ -12,10 +12,12 @@ from latbench.plan.batches import batch_of
 from latbench.plan.commands import Period, Quantiles, RequestTemplate, StageGroup, TraceColumns, WorkerConfig
 from latbench.plan.images import drawn_images, with_images
 from latbench.plan.prompts import TAG_WORDS, passage, question, tag
+from latbench.plan.session import Session
 from latbench.protocol.apis import Api
 from latbench.protocol.events import Delta
 
 DEFAULT_OUTPUT_TOKENS = 100
+FRAMING_TOKENS = 16  # the unique words that begin a prompt, and a turn's part of the chat template
 # Forcing such a reply to a length would run it past its closing bracket.
 _STRUCTURED_OUTPUT_FIELDS = frozenset({"tools", "functions", "response_format", "structured_outputs", "guided_json"})
 _UNSHARED_TEXT_OFFSET = 1 << 40  # above every block id
@@ -42,6 +44,16 @@ class Request:
     turn: int = 0
     turns: int = 1
     row: Row | None = None
+    session: Session | None = None
+    offset_s: float = 0
+    """When it starts, on its session's clock."""
+    ends_session: bool = False
+    added_tokens: int = 0
+    """The new text of a later turn."""
+    context_tokens: int = 0
+    """An estimate of the prompt of a conversation's turn."""
+    give_up_s: float = 0
+    """How long its client waits for the reply. 0 is for as long as load.timeout."""
     inputs: int = 0
     """How many texts it has to be embedded or ranked. 0 where it asks for tokens."""
     images: int = 0
@@ -215,12 +227,15 @@ def first_request(stage_group: StageGroup, period: Period, index: int, worker_co
     return _add_images(request, stage_group.prefix_salt)
 
 
-def next_request(request: Request, api: Api, deltas: list[Delta], tokens_so_far: int) -> Request:
+def next_request(
+    request: Request, api: Api, deltas: list[Delta], tokens_so_far: int, added_tokens: int | None = None
+) -> Request:
     """The turn after `request`, carrying the server's real answer."""
     turn = request.turn + 1
     _, length_draw, output_draw, _ = _draws(request.seed, 0, turn)
     recorded = request.row.follow_ups[request.turn] if request.row else None
-    words = _word_count(request.template, _drawn_value(request.template.turn_tokens, length_draw))
+    added_tokens = added_tokens or _drawn_value(request.template.turn_tokens, length_draw)
+    words = _word_count(request.template, added_tokens)
     content = recorded.content if recorded else question(request.number + (turn << 32), words)
     return replace(
         request,
@@ -230,4 +245,5 @@ def next_request(request: Request, api: Api, deltas: list[Delta], tokens_so_far:
         reusable_tokens=tokens_so_far,
         prefix_group=-1,
         turn=turn,
+        added_tokens=added_tokens,
     )

@@ -14,7 +14,8 @@ from msgspec.structs import replace
 from latbench.plan.arrivals import shard
 from latbench.plan.commands import Period, StageGroup, WorkerConfig
 from latbench.plan.images import prepare_tiles
-from latbench.plan.requests import Request, first_request, next_request
+from latbench.plan.requests import Request, first_request
+from latbench.plan.turns import Turn, TurnMaker
 from latbench.protocol.reply import Reply
 from latbench.reasons import ErrorKind
 
@@ -57,7 +58,7 @@ def _is_refusal(reply: Reply) -> bool:
         return False
     if not reply.status:
         kind, _ = reply.error
-        return kind != ErrorKind.TIMEOUT
+        return kind not in (ErrorKind.TIMEOUT, ErrorKind.GAVE_UP)
     return reply.retry_after_s is not None or (reply.status > 200 and reply.status not in _REQUEST_FAULTS)
 
 
@@ -84,6 +85,7 @@ class Scheduler:
 
     def __init__(self, stage_group: StageGroup, worker_config: WorkerConfig) -> None:
         self._stage_group, self._worker_config = stage_group, worker_config
+        self._turn_maker = TurnMaker(worker_config.recording, stage_group.prefix_salt)
         self._last_stage = len(stage_group.periods) - 1
         trace_columns = stage_group.periods[-1].trace_columns
         # A trace is sent to the workers once, with its stage.
@@ -160,22 +162,21 @@ class Scheduler:
         self._next_arrivals[number] = next(self._schedules[number], None)
         self._find_arrival(number)
         _, index = arrival
-        return ScheduledRequest(at_s, number, self._first_request(number, index), scheduled=True)
+        return ScheduledRequest(at_s, number, self._first_request(number, index, at_s), scheduled=True)
 
-    def follow(self, request: Request, reply: Reply, period: int, ended_s: float) -> None:
+    def follow(self, request: Request, reply: Reply, period: int, ended_s: float, took_s: float) -> None:
         """Plans what comes after a request of `period`: its conversation's next turn, or its user's next request."""
         pause_s = self._backoff.pause_s(reply) if self._users else 0
-        if reply.parts is not None and not reply.error:
-            cacheable_tokens = 0
-            if reply.usage:  # The last output token never went through the model, so it is not in the cache.
-                cacheable_tokens = (reply.usage.prompt_tokens or 0) + reply.output_tokens - 1
-            turn = next_request(request, reply.api, reply.parts, cacheable_tokens)
-            fixed_period = period if self._stage_group.whole_conversations else None
-            self._push(ended_s + request.template.think_s, turn, fixed_period)
-        elif self._users:
+        if request.session:
+            self._push_turns(self._turn_maker.follow(request, request.session, reply, took_s), period, ended_s)
+        if self._users and (request.ends_session or not request.session):
             if not reply.error:
                 pause_s = self._spreading_pause_s(ended_s)
             self._push(ended_s + pause_s)
+
+    def _push_turns(self, turns: list[Turn], period: int, from_s: float) -> None:
+        for pause_s, request in turns:
+            self._push(from_s + pause_s, request, period if self._stage_group.whole_conversations else None)
 
     def _own_indices(self, period: Period) -> range:
         """The indices of the closed-loop requests that this worker may start."""
@@ -206,14 +207,19 @@ class Scheduler:
                     return
         self._arrival_s, self._arrival_period = math.inf, len(self._periods)
 
-    def _first_request(self, number: int, index: int) -> Request:
+    def _first_request(self, number: int, index: int, at_s: float) -> Request:
         period = self._periods[number]
         if period.trace_columns and period.block_s:
             repeat, row = divmod(index, period.block_count)
             # Other text each time round, or the prefix cache would answer the repeats.
             period = replace(period, salt=period.salt + repeat * _SALT_PER_REPEAT)
             index = period.first_row + row
-        return first_request(self._stage_group, period, index, self._worker_config)
+        request = first_request(self._stage_group, period, index, self._worker_config)
+        if not (request.template.turn_counts or request.template.give_up_share):
+            return request
+        first, *parallel = self._turn_maker.start(request)
+        self._push_turns(parallel, number, at_s)
+        return first.request
 
     def _pop_follow_up(self) -> ScheduledRequest | None:
         at_s, _, request, fixed_period = heapq.heappop(self._follow_ups)
@@ -227,7 +233,7 @@ class Scheduler:
             number = self._last_stage + 1
         index = self._unused_indices[number][0]
         self._unused_indices[number] = self._unused_indices[number][1:]
-        return ScheduledRequest(at_s, number, self._first_request(number, index))
+        return ScheduledRequest(at_s, number, self._first_request(number, index, at_s))
 
     def _is_in_time(self, at_s: float, request: Request | None) -> bool:
         must_finish = request is not None and self._stage_group.periods[-1].finish_conversations

@@ -11,8 +11,8 @@ from latbench.plan.defaults import (
     is_unsized,
     timeout_s,
 )
-from latbench.plan.lengths import batch_quantiles, image_plan, output_quantiles, quantiles_of
-from latbench.plan.request_classes import classes_in, turns_of
+from latbench.plan.lengths import batch_quantiles, image_plan, output_quantiles, pause_quantiles_ms, quantiles_of
+from latbench.plan.request_classes import classes_in, mean_turns_of, turns_of
 from latbench.spec.base import MAX_DURATION_S
 from latbench.spec.benchmark import BenchmarkSpec
 from latbench.spec.load import MAX_STAGES, MAX_WORKERS, Stage
@@ -57,7 +57,7 @@ def _events_per_s(spec: BenchmarkSpec, stage: Stage) -> float:
         prompt_tokens = fmean(quantiles_of(request_class.prompt_tokens or DEFAULT_PROMPT_TOKENS))
         events_per_turn = stream_events + prompt_tokens / _PROMPT_TOKENS_PER_EVENT + _EVENTS_PER_REQUEST
         events_per_turn += _payload_events(spec, request_class)
-        weighted_events += request_class.weight * turns_of(request_class) * events_per_turn
+        weighted_events += request_class.weight * mean_turns_of(request_class) * events_per_turn
     max_rate = max(stage.rate or 0, stage.ramp_to or 0)
     return max_rate * weighted_events / sum(request_class.weight for request_class in classes)
 
@@ -84,14 +84,19 @@ def workers_for(spec: BenchmarkSpec) -> int:
 
 def _max_reply_s(spec: BenchmarkSpec, stage: Stage | None) -> float:
     """The longest that a reply can take, or a whole conversation where there is one."""
+    if spec.workload.sessions:
+        return MAX_DURATION_S  # the file has not been read
     classes = classes_in(spec, stage)
     max_output_tokens = max(output_quantiles(request_class)[-1] for request_class in classes)
     has_unset_length = not all(request_class.output_tokens for request_class in classes)
     if spec.load.replay or (spec.data_file and has_unset_length):
         max_output_tokens = MAX_TOKENS  # the file sets the length, and has not been read
     reply_s = timeout_s(spec.load, max_output_tokens)
-    conversations = [request_class.conversation for request_class in classes if request_class.conversation]
-    conversations_s = [each.turns * (reply_s + each.think_time.seconds) for each in conversations]
+    conversations_s = [
+        turns_of(each) * (reply_s + pause_quantiles_ms(each.conversation.think_time)[-1] / 1e3)
+        for each in classes
+        if each.conversation
+    ]
     return min(max(conversations_s, default=reply_s), MAX_DURATION_S)
 
 

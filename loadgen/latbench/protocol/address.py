@@ -95,8 +95,8 @@ class Address:
     tls: ssl.SSLContext | None
     server_name: str
 
-    def request(self, body: bytes) -> bytes:
-        return b"%b%d\r\n\r\n%b" % (self.head, len(body), body)
+    def request(self, body: bytes, header_lines: bytes = b"") -> bytes:
+        return b"%b%d\r\n%b\r\n%b" % (self.head, len(body), header_lines, body)
 
 
 def _request_head(first_line: str, headers: dict[str, str]) -> bytes:

@@ -21,7 +21,8 @@ class Reply(TokenTimer):
 
     __slots__ = (
         "_buffer _bytes_left _chunks _expects_stream _is_one_piece _may_be_stream _min_bytes_left _parser"
-        " _retry_headers connect_ns keep_alive on_body round_trip_us setup_uncertainty_ns start_ns status tls_ns"
+        " _retry_headers connect_ns cookies keep_alive on_body round_trip_us setup_uncertainty_ns start_ns status"
+        " tls_ns"
     ).split()
 
     _all_buffered_bytes: ClassVar[int] = 0
@@ -47,6 +48,8 @@ class Reply(TokenTimer):
         self._is_one_piece = True  # until the body proves to be a stream
         self._buffer = bytearray()
         self._retry_headers: dict[bytes, bytes] = {}
+        self.cookies: list[bytes] = []
+        """The values of its Set-Cookie headers."""
         self.status, self.keep_alive = 0, False
         self.start_ns = self.connect_ns = self.tls_ns = self.setup_uncertainty_ns = self.round_trip_us = 0
         """The connection fills these in. The uncertainty is how much of its set-up may be the worker's own delay."""
@@ -89,6 +92,8 @@ class Reply(TokenTimer):
             self.fail(ErrorKind.BAD_REPLY, "the reply is compressed, though that was not asked for")
         elif name in RETRY_HEADERS:
             self._retry_headers[name] = value
+        elif name == b"set-cookie":
+            self.cookies.append(value)
 
     def on_headers_complete(self) -> None:
         if self._parser:

@@ -49,6 +49,8 @@ def stage_settings(spec: BenchmarkSpec, target_name: str, stage_name: str) -> St
     load = spec.load.model_dump(mode="json", exclude_defaults=True)
     # A file is known by its content, wherever it lies.
     workload["dataset"] = workload.get("dataset", {}).get("verbatim")
+    if "sessions" in workload:
+        workload["sessions"] = True
     load.get("replay", {}).pop("trace", None)
     load.get("search", {}).pop("recoveryTimeout", None)
     load = {

@@ -7,6 +7,7 @@ size for 30 s, and timed some events that are not tokens.
 import math
 
 from latbench.latency import METRICS
+from latbench.plan.lengths import pause_quantiles_ms
 from latbench.reasons import ErrorKind, ProblemKind
 from latbench.regression.changes import method_of
 from latbench.regression.conditions import stage_named
@@ -61,7 +62,10 @@ def _arrival_lifetime_s(spec: BenchmarkSpec, stage_spec: Stage | None, stage: St
     reply_ms = max(replies_ms, default=stage.e2e_ms.p95 if stage.e2e_ms else 0)
     workloads = [spec.workload, *(spec.workload.mix or []), stage_spec.workload if stage_spec else None]
     conversations = [workload.conversation for workload in workloads if workload and workload.conversation]
-    lifetimes_s = [each.turns * reply_ms / 1e3 + (each.turns - 1) * each.think_time.seconds for each in conversations]
+    lifetimes_s = [
+        (each.usual_turns * reply_ms + (each.usual_turns - 1) * max(pause_quantiles_ms(each.think_time))) / 1e3
+        for each in conversations
+    ]
     return max(lifetimes_s, default=reply_ms / 1e3)
 
 

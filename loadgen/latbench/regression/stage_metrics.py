@@ -75,7 +75,10 @@ def _latency_figures(stage: StageResult) -> Iterator[_Figure]:
         latency = stage.latency(metric)
         if stage.is_repeat(metric):
             continue
-        if LATENCIES[metric].needs_answer and (latency or stage.has_problem(ProblemKind.NO_ANSWER)):
+        if LATENCIES[metric].is_per_session:
+            if stage.sessions:
+                yield from _percentiles(metric, latency, stage.sessions, latency.count if latency else 0)
+        elif LATENCIES[metric].needs_answer and (latency or stage.has_problem(ProblemKind.NO_ANSWER)):
             yield from _percentiles(metric, latency, planned, latency.count if latency else 0)
         elif latency or not succeeded:
             yield from _percentiles(metric, latency, planned, succeeded)

@@ -174,7 +174,8 @@ def describe_unmeasured(requests: Requests) -> str:
 def describe_successes(requests: Requests) -> str:
     """Such as: 6 of 8 (4 cut off, 24 not sent)."""
     successes = f"{requests.succeeded:,} of {requests.sent:,}"
-    unmeasured = describe_unmeasured(requests)
+    gave_up = f"{requests.gave_up:,} more gave up" if requests.gave_up else ""
+    unmeasured = ", ".join(filter(None, [describe_unmeasured(requests), gave_up]))
     return f"{successes} ({unmeasured})" if unmeasured else successes
 
 

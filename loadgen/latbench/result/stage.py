@@ -60,6 +60,8 @@ class Requests(Data):
     failed: int
     cut_off: int | None = None
     """Requests that latbench closed when it stopped the stage early. They count neither as sent nor as failed."""
+    gave_up: int | None = None
+    """Requests whose client gave up, as workload.giveUp asks. They count neither as planned, sent nor failed."""
 
     def too_many_failed(self, max_error_rate: float) -> bool:
         # Multiplying the rate instead would go wrong, since 0.29 * 100 is a little under 29.
@@ -121,6 +123,10 @@ class Figures(Data):
     tpot_ms: Latency | None = None
     itl_ms: Latency | None = None
     e2e_ms: Latency | None = None
+    session_ms: Latency | None = None
+    wait_ms: Latency | None = None
+    sessions: int | None = None
+    """The conversations that ended, failed ones included. Those that succeeded give sessionMs and waitMs."""
     prompt_tokens: Lengths | None = None
     output_tokens: Lengths | None = None
     inputs: Counts | None = None
@@ -215,6 +221,20 @@ class DiscardedAttempt(Data):
     problems: list[Problem]
 
 
+class GiveUps(Data):
+    """What the server did with the requests whose clients gave up, those of the warm-up and cool-down included."""
+
+    requests: int
+    unread_tokens: int
+    """The tokens that they had asked for and not yet received."""
+    wasted_tokens: int | None = None
+    """How many of those the server generated all the same, by its own count."""
+    freed: bool | None = None
+    """Whether the server stopped working on them."""
+    unknown: Text | None = None
+    """Why that could not be told."""
+
+
 class StageResult(Figures):
     valid: bool
     """False when latbench or its environment was at fault. The problems say how."""
@@ -241,11 +261,12 @@ class StageResult(Figures):
     input_tokens_per_second: Figure | None = None
     """For Embeddings and Rerank: their tokens, if the server counts them."""
     goodput_per_second: Figure | None = None
-    """Requests that succeeded within the limit of every objective, except those on ITL."""
+    """Requests that succeeded within the limit of every objective, except those on ITL and on sessions."""
     classes: list[Figures] | None = None
     """The figures of each class of a mix."""
     turns: list[Figures] | None = None
-    """The figures of each turn of a conversation."""
+    """The figures of each turn of a conversation, or of ranges of turns where there are more than 50."""
+    give_ups: GiveUps | None = None
     client: ClientFigures
     server: ServerFigures | None = None
     gpu: GpuFigures | None = None

@@ -49,9 +49,9 @@ class ConnectionPool:
         self._opening: set[Connection] = set()
         self._busy: dict[Reply, Connection] = {}
 
-    def send(self, body: bytes, reply: Reply) -> None:
+    def send(self, body: bytes, reply: Reply, header_lines: bytes = b"") -> None:
         self._busy[reply] = connection = self._take_connection()
-        connection.send(self._address.request(body), reply)
+        connection.send(self._address.request(body, header_lines), reply)
         spares = min(len(self._busy) // _BUSY_PER_SPARE, _MAX_SPARES)
         if self._reuse and len(self._idle) + len(self._opening) < spares:
             self._open_spare()

@@ -152,7 +152,8 @@ class Coordinator:
         self._saver.save()
         dataset = self._spec.workload.dataset
         verbatim = bool(dataset and dataset.verbatim)
-        worker_pool.wait_for_workers(WorkerConfig(0, worker_pool.size, planner.input_data.rows, verbatim))
+        input_data = planner.input_data
+        worker_pool.wait_for_workers(WorkerConfig(0, worker_pool.size, input_data.rows, verbatim, input_data.recording))
         check_workers(worker_pool, client_config, monitor)
         monitor.on_target_change = lambda: self._update_workers_target(client_config)
         monitor.on_target_change()

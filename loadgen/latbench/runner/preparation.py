@@ -12,6 +12,7 @@ from latbench.errors import CannotMeasure
 from latbench.plan.commands import CheckConnectivity
 from latbench.plan.input_data import check_replay_rate, long_prompt_tokens, prepare, read_file, usual_output_tokens
 from latbench.plan.planner import Planner
+from latbench.plan.recorded import check_caps
 from latbench.plan.request_classes import classes_in
 from latbench.protocol.config import ClientConfig
 from latbench.protocol.discovery import Discovery
@@ -52,6 +53,8 @@ def prepare_run(
     stages = planner.stages()
     if run_config.max_rate and spec.load.replay:
         check_replay_rate(spec, stages[0], run_config.max_rate)
+    if input_data.recording:
+        check_caps(spec, input_data.recording, run_config.max_rate, run_config.max_concurrency)
 
     monitor.scrape()
     cache_config = {label: redact(client_config, text) for label, text in monitor.scraper.cache_config.items()}

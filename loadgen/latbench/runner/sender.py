@@ -1,5 +1,6 @@
 """Runs one worker's part of a stage group: sends what is due, ends what is late, and reports in batches."""
 
+import heapq
 from collections import Counter
 from collections.abc import Callable
 from itertools import takewhile
@@ -19,6 +20,7 @@ from latbench.runner.health import HealthRecorder
 from latbench.runner.loop_monitor import LoopMonitor
 
 _CUT_OFF = ErrorKind.CUT_OFF, "latbench ended the stage early and closed the request; the server was not at fault"
+_GAVE_UP = ErrorKind.GAVE_UP, "the client gave up, as workload.giveUp asks"
 
 
 class Sender:
@@ -34,6 +36,8 @@ class Sender:
         self._scheduler = Scheduler(stage_group, worker_config)
         self._in_flight: dict[Reply, SentRequest] = {}
         self._pool_of: dict[Reply, ConnectionPool] = {}
+        self._give_ups: list[tuple[float, int, Reply]] = []
+        """A heap of when each impatient client gives up. The number keeps equal times from comparing replies."""
         self._queue_gauge = QueueGauge(stage_group.queue_timeout_s)
         self._open_by_period: Counter[int] = Counter()
         self._pools: list[ConnectionPool] = []
@@ -72,6 +76,10 @@ class Sender:
 
     def _send_due(self, limit: int) -> bool:
         """Sends at most `limit` requests, and returns whether more may be due."""
+        while self._give_ups and self._give_ups[0][0] <= self._now_s():
+            *_, reply = heapq.heappop(self._give_ups)
+            if pool := self._pool_of.get(reply):
+                pool.cut(reply, *_GAVE_UP)
         for _ in range(limit):
             if self._scheduler.next_s > self._now_s():
                 return False
@@ -104,7 +112,9 @@ class Sender:
         self._pool_of[reply] = pool
         if reply.parts is None:
             request.messages = []  # thousands of open streams would otherwise each hold their prompt
-        pool.send(body, reply)
+        if request.give_up_s:
+            heapq.heappush(self._give_ups, (now_s + request.give_up_s, id(reply), reply))
+        pool.send(body, reply, request.session.header_lines if request.session else b"")
 
     def _end(self, reply: Reply) -> None:
         sent = self._in_flight.pop(reply)
@@ -117,7 +127,7 @@ class Sender:
         if sent.took_s > self._stage_group.timeout_s and not reply.error:
             reply.error = self._timeout_error
         self._health_recorder.note_round_trip(reply.round_trip_us)
-        self._scheduler.follow(sent.request, reply, sent.period, sent.start_s + sent.took_s)
+        self._scheduler.follow(sent.request, reply, sent.period, sent.start_s + sent.took_s, sent.took_s)
         self._on_end(sent)
 
     @property

@@ -10,6 +10,7 @@ import numpy as np
 
 from latbench.analysis.attempts import faults_of, is_worth_repeating
 from latbench.analysis.coverage import drain_problem
+from latbench.analysis.give_ups import give_ups, not_freed_problem
 from latbench.analysis.group_run import WARMUP, GroupRun, tally
 from latbench.analysis.record_store import RecordStore
 from latbench.analysis.records import Records
@@ -22,7 +23,7 @@ from latbench.runner.group_runner import EarlyStop, GroupRunner
 from latbench.runner.saver import Saver
 from latbench.runner.target_monitor import TargetMonitor
 from latbench.runner.worker_pool import WorkerPool
-from latbench.server_metrics.traffic import OtherRequests, Snapshot, other_requests
+from latbench.server_metrics.traffic import OtherRequests, Snapshot, generated_tokens, other_requests
 from latbench.spec.load import Stage
 
 _PAUSE_S = 1
@@ -106,6 +107,7 @@ class StageRunner:
         group_run = self._plan([Stage(name="server-check", concurrency=1, requests=count)], warmup_s=0)
         for template in group_run.stage_group.periods[1].templates:
             template.output_tokens, template.turns = [1], 1
+            template.is_recorded, template.give_up_share = False, 0
         group_run.discarded_periods = {WARMUP, 1}
 
         def stop_early(group_run: GroupRun, _: float) -> Problem | None:
@@ -149,6 +151,7 @@ class StageRunner:
                 self._keep(attempt, stage)  # at once, so that it outlasts a fault later in the stage group
         self._raise_if_disturbed()
         self._count_other_traffic(attempt, before)
+        self._note_give_ups(attempt, before)
         self._drain_problem = drain_problem(attempt.group_run.record_store, self._monitor.left_in_flight)
 
     def _raise_if_disturbed(self) -> None:
@@ -170,6 +173,15 @@ class StageRunner:
             if others.uncertainty and stage.server.source:
                 message = f"other clients' requests could not all be counted: {others.uncertainty}"
                 stage.problems.append(Problem.of(ProblemKind.OTHER_TRAFFIC_UNKNOWN, message))
+
+    def _note_give_ups(self, attempt: _Attempt, before: Snapshot) -> None:
+        is_alone = not (self.others.at_least or self.others.has_unseen_pods)
+        generated = generated_tokens(before, self._monitor.scraper.latest) if is_alone else None
+        found = give_ups(attempt.group_run.record_store.records, generated, self._spec.workload.stream)
+        for stage in attempt.stages:
+            stage.give_ups = found
+            if problem := not_freed_problem(found):
+                stage.problems.append(problem)
 
     def _keep(self, attempt: _Attempt, stage: StageResult) -> None:
         stage.discarded_attempts = self._discarded.pop(stage.name, None)

@@ -14,12 +14,16 @@ MAX_OTHER_REQUESTS = 2
 MAX_OTHER_SHARE = 0.05
 MAX_UNPLANNED_HIT_RATE = 0.1
 MIN_NOTED_HIT_RATE = 0.02
+MIN_CACHED_SHARE_OF_PLAN = 0.75
+MIN_LOST_TOKENS = 64
+"""A cache holds whole blocks only, so each prompt loses a few tokens."""
 
 
 def server_problems(stage: StageResult, target: TargetResult) -> list[Problem]:
     server = stage.server or ServerFigures()
     uneven = _uneven_replicas(server, role=None) or _uneven_replicas(server, role="Prefill")
     problems = [_other_traffic(stage), uneven, _cache_hits(stage, server, target), _preemptions(server, target)]
+    problems.append(_context_not_cached(stage, server))
     return [problem for problem in problems if problem]
 
 
@@ -86,6 +90,23 @@ def _cache_hits(stage: StageResult, server: ServerFigures, target: TargetResult)
         certain and excess > MAX_UNPLANNED_HIT_RATE,
         f"{observed:.0%} of prompt tokens came from the prefix cache where the workload plans {planned:.0%}, which "
         "shortens TTFT; look for repeated prompts, or for a long system prompt that a template or gateway adds",
+    )
+
+
+def _context_not_cached(stage: StageResult, server: ServerFigures) -> Problem | None:
+    observed, planned = stage.observed_cache_hit_rate, stage.planned_cache_hit_rate
+    if not (stage.turns and stage.prompt_tokens and planned) or observed is None:
+        return None
+    lost_tokens = (planned - observed) * stage.prompt_tokens.mean
+    if observed >= MIN_CACHED_SHARE_OF_PLAN * planned or lost_tokens < MIN_LOST_TOKENS:
+        return None
+    cure = "give the server more cache memory, and see that its prefix cache is on"
+    if len(server.replicas or []) != 1 or server.incomplete:
+        cure = f"keep each on one replica with a router and conversation.sessionHeader, or else {cure}"
+    return Problem.of(
+        ProblemKind.CONTEXT_NOT_CACHED,
+        f"{observed:.0%} of prompt tokens came from the prefix cache where conversations repeat {planned:.0%}, so the "
+        f"server read {lost_tokens:,.0f} tokens of the mean prompt again; {cure}",
     )
 
 

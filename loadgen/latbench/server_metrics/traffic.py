@@ -81,6 +81,14 @@ def other_requests(before: Snapshot, after: Snapshot, ours: Tally) -> OtherReque
     return OtherRequests(0, uncertainty or "/metrics counts neither requests nor tokens")
 
 
+def generated_tokens(before: Snapshot, after: Snapshot) -> int | None:
+    """The tokens that the pods made between two scrapes. None unless all of them were counted."""
+    pods = _finishing_pod_increases(before, after)
+    if _why_incomplete(before, after) or not pods or not all("output_tokens" in pod for pod in pods):
+        return None
+    return round(sum(pod["output_tokens"] for pod in pods))
+
+
 def traffic_between(before: Snapshot, after: Snapshot) -> Traffic:
     """Whether the server was in use while latbench sent nothing. One short request is taken for a health check.
 

@@ -8,7 +8,7 @@ from latbench.spec.load import Stage
 from latbench.spec.workload import POOLING_APIS, Shape, Workload
 
 _POOLING_ONLY = {"batch_size": POOLING_APIS, "query_tokens": ("Rerank",)}
-_GENERATING_ONLY = ("output_tokens", "shared_prefix", "conversation", "images")
+_GENERATING_ONLY = ("output_tokens", "shared_prefix", "conversation", "give_up", "images")
 _INPUT_FIELDS = ("input", "query", "documents", "texts")
 
 

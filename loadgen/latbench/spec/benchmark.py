@@ -14,6 +14,7 @@ from latbench.spec.load import Load
 from latbench.spec.objective import Objectives
 from latbench.spec.pricing import with_pricing
 from latbench.spec.rerun import Rerun
+from latbench.spec.session_checks import session_violations
 from latbench.spec.size import json_bytes
 from latbench.spec.stages import expand_stages, limit_violations
 from latbench.spec.target import Target
@@ -94,8 +95,14 @@ class BenchmarkSpec(Model):
 
     @property
     def data_file(self) -> File | None:
-        """The trace, or else the dataset."""
-        return self.load.replay.trace if self.load.replay else self.workload.dataset
+        """The trace, the recorded sessions or the dataset."""
+        return self.load.replay.trace if self.load.replay else self.workload.sessions or self.workload.dataset
+
+    @model_validator(mode="after")
+    def _check_sessions(self) -> Self:
+        for violation in session_violations(self.workload, self.load, self.objectives):
+            raise ValueError(violation)
+        return self
 
     @model_validator(mode="after")
     def _check_limits(self) -> Self:
@@ -133,7 +140,9 @@ class BenchmarkSpec(Model):
         for request_class in self.workload.mix or []:
             objectives += request_class.objectives or []
         if not self.workload.is_streamed and any(LATENCIES[objective.metric].needs_stream for objective in objectives):
-            measurable = ", ".join(key for key, latency in LATENCIES.items() if not latency.needs_stream)
+            measurable = ", ".join(
+                key for key, row in LATENCIES.items() if not (row.needs_stream or row.is_per_session)
+            )
             if self.workload.is_pooling:
                 raise ValueError(f"objectives: api: {self.workload.api} generates no tokens; use metric: {measurable}")
             raise ValueError(

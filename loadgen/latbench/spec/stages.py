@@ -83,15 +83,15 @@ def first_stage_group(stages: list[Stage]) -> list[Stage]:
     return stages[:size]
 
 
-def _max_turns(workload: Workload, stage: Stage) -> int:
+def _usual_turns(workload: Workload, stage: Stage) -> int:
     conversations = [request_class.conversation for request_class in workload.request_classes(stage.workload)]
-    return max(conversation.turns if conversation else 1 for conversation in conversations)
+    return max(conversation.usual_turns if conversation else 1 for conversation in conversations)
 
 
 def _planned_requests(workload: Workload, stage: Stage) -> int:
     """0 for a concurrency stage with a duration, where the server's speed decides the number."""
     arrivals = stage.requests or round(mean_rate(stage) * (length_s(stage) or 0))
-    return arrivals * _max_turns(workload, stage)
+    return arrivals * _usual_turns(workload, stage)
 
 
 def limit_violations(stages: list[Stage], warmup_s: float, workload: Workload) -> Iterator[str]:
@@ -111,7 +111,7 @@ def limit_violations(stages: list[Stage], warmup_s: float, workload: Workload) -
         if measured > MAX_REQUESTS:
             joined = ", with the stages that a ramp joins to it," if len(stage_group) > 1 else ""
             yield f"stage {first.name}{joined} would send {measured:,} requests; {limit}, so shorten it"
-        warmup = round((first.rate or 0) * warmup_s) * _max_turns(workload, first)
+        warmup = round((first.rate or 0) * warmup_s) * _usual_turns(workload, first)
         if warmup > MAX_REQUESTS:
             yield f"the warm-up of stage {first.name} would send {warmup:,} requests; {limit}, so shorten load.warmup"
         stages = stages[len(stage_group) :]

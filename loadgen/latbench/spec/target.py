@@ -9,13 +9,12 @@ from latbench.engines import LAUNCHES
 from latbench.redaction import masked_prose, masked_value
 from latbench.spec.base import KeyRef, Model, Name, ObjectName, exactly_one, is_new, needs
 from latbench.spec.managed import ManagedServer, Sglang, Vllm, description_of
-from latbench.spec.workload import ExtraBody, ModelName
+from latbench.spec.workload import RESERVED_HEADERS, ExtraBody, ModelName
 
 Port = Annotated[int, Field(ge=1, le=65535)]
 Variable = Annotated[str, Field(max_length=128, pattern="^[A-Za-z_][A-Za-z0-9_]*$")]
 Money = Annotated[float, Field(ge=0, le=1e6)]
 Labels = Annotated[dict[str, str], Field(min_length=1, max_length=16)]
-_RESERVED_HEADERS = {"content-length", "transfer-encoding", "accept-encoding", "connection", "upgrade"}
 
 
 class InCluster(Model):
@@ -53,7 +52,7 @@ class Header(Model):
     @field_validator("name")
     @classmethod
     def _refuse_reserved_name(cls, name: str) -> str:
-        if name.lower() in _RESERVED_HEADERS:
+        if name.lower() in RESERVED_HEADERS:
             raise ValueError(f"latbench sets the header {name} itself; remove it")
         return name
 

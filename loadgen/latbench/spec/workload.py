@@ -18,8 +18,12 @@ from latbench.spec.base import (
     unique_names,
 )
 from latbench.spec.objective import Objectives
+from latbench.spec.pauses import PARAMETERS_RULE, GiveUp, Pause
 
 MAX_TOKENS = 2_000_000
+MAX_TURNS = 1000
+RESERVED_HEADERS = {"content-length", "transfer-encoding", "accept-encoding", "connection", "upgrade"}
+_NOT_SESSION_HEADERS = RESERVED_HEADERS | {"host", "content-type", "authorization", "cookie"}
 DEFAULT_PROMPT_TOKENS = 800
 POOLING_APIS = ("Embeddings", "Rerank")
 """The APIs that answer a batch of inputs with a vector or a score for each, and generate no tokens."""
@@ -65,25 +69,12 @@ class WeightedValue(Model):
     """Its share, relative to the other weights."""
 
 
-def _has_its_parameters(lengths: "Distribution") -> bool:
-    given = {field for field in ("mean", "stddev", "values") if getattr(lengths, field) is not None}
-    if lengths.distribution == "Uniform":
-        return not given and lengths.max is not None
-    if lengths.distribution == "Weighted":
-        return given == {"values"}
-    return given == {"mean", "stddev"}
-
-
 class Distribution(Model):
     """A distribution of whole numbers, such as lengths in tokens."""
 
     # A length is a number or a mapping, so the CRD gives it no type, and these rules hold in Python only.
     rules = (
-        Rule(
-            "Uniform takes min and max, Normal and LogNormal take mean and stddev, and Weighted takes values",
-            cel="true",
-            holds=_has_its_parameters,
-        ),
+        PARAMETERS_RULE,
         Rule("min must not exceed max", cel="true", holds=lambda lengths: lengths.min <= (lengths.max or MAX_TOKENS)),
     )
     distribution: Literal["Uniform", "Normal", "LogNormal", "Weighted"]
@@ -154,15 +145,67 @@ class SharedPrefix(Model):
     """How many different prefixes there are. Each request gets one at random."""
 
 
+class Compaction(Model):
+    """Cuts a growing context back, as agents do: the first prompt stays, and a summary replaces the turns since."""
+
+    rules = (
+        Rule(
+            "toTokens must be less than atTokens",
+            "self.toTokens < self.atTokens",
+            lambda cut: cut.to_tokens < cut.at_tokens,
+        ),
+    )
+    at_tokens: Tokens
+    """The prompt length past which the context is cut back."""
+    to_tokens: Tokens
+    """The prompt length after the cut. It includes the first prompt and the new turn."""
+
+
+def _refuse_reserved_header(name: str) -> str:
+    if name.lower() in _NOT_SESSION_HEADERS:
+        raise ValueError(f"the header {name} has another use; name the one that your router reads")
+    return name
+
+
+SessionHeader = Annotated[
+    str, Field(max_length=128, pattern="^[-A-Za-z0-9_.]+$"), AfterValidator(_refuse_reserved_header)
+]
+TurnCounts = Annotated[
+    Annotated[int, Field(ge=1, le=MAX_TURNS), Tag("<number>")]
+    | Annotated[Distribution, _at_most(MAX_TURNS), Tag("<distribution>")],
+    Discriminator(_length_form),
+]
+
+
 class Conversation(Model):
     """Several requests in turn, each containing the earlier replies. A stage's load then counts conversations."""
 
-    turns: Annotated[int, Field(ge=1, le=50)]
-    """Requests per conversation. With a dataset, at most the row's user turns."""
-    think_time: Duration = Duration("0s")
-    """The pause between a reply and the next turn."""
+    turns: TurnCounts | None = None
+    """Requests per conversation, up to 1,000: a number or a distribution. Required, except with recorded sessions.
+
+    With a dataset or recorded sessions, it is an upper limit.
+    """
+    think_time: Pause = Duration("0s")
+    """The pause between a reply and the next turn, as for a tool to run: a time or a distribution."""
     turn_tokens: Length = 50
     """New prompt tokens in each turn after the first."""
+    compaction: Compaction | None = None
+    """Cuts the context back at a limit. Default: it grows with every turn."""
+    session_header: SessionHeader | None = None
+    """A header that carries the conversation's own id in each of its requests, for a router, such as x-session-id."""
+    cookies: bool = True
+    """Whether the cookies that replies set are sent back in the same conversation's later requests."""
+
+    @property
+    def usual_turns(self) -> int:
+        """Roughly the mean."""
+        turns = self.turns or 1
+        if isinstance(turns, int):
+            return turns
+        if values := turns.values:
+            return round(sum(each.value * each.weight for each in values) / sum(each.weight for each in values))
+        return round(turns.mean or (turns.min + (turns.max or MAX_TURNS)) / 2)
+
     previous_response_id: bool | None = None
     """For the Responses API: whether the server stores the history, so that a turn sends only what is new.
 
@@ -216,6 +259,13 @@ class TraceFile(File):
     """The unit of numeric times. Default: that of the trace's format. It must be set where the unit is unclear."""
 
 
+class SessionFile(File):
+    """Recorded sessions, in the layout of Weka's agent traces or of Mooncake's traces with a session_id."""
+
+    max_pause: Duration = Duration("1m")
+    """The longest pause between a reply and the next request. Longer ones, as when a person was away, are cut to it."""
+
+
 class Shape(Model):
     """What some of the requests contain. A field that is unset is inherited from the workload."""
 
@@ -230,6 +280,8 @@ class Shape(Model):
     """A prefix that prompts share. Default: none, so prompts differ from their first token on."""
     conversation: Conversation | None = None
     """Makes each request the first turn of a conversation."""
+    give_up: GiveUp | None = None
+    """Clients that disconnect before their reply is complete. Default: none."""
     batch_size: BatchSizes | None = None
     """For Embeddings and Rerank, the inputs or documents in each request: a number or a distribution. Default: 1."""
     query_tokens: Tokens | None = None
@@ -266,6 +318,8 @@ class Workload(Shape):
     """
     dataset: Dataset | None = None
     """Prompts from a file, in place of synthetic ones. A class or stage that sets promptTokens stays synthetic."""
+    sessions: SessionFile | None = None
+    """Recorded sessions, whose lengths, pauses and parallel requests are replayed. A stage's load counts sessions."""
     mix: Annotated[list[RequestClass], Field(min_length=1, max_length=8)] | None = None
     """Several classes of request, which are sent mixed and reported one by one."""
 

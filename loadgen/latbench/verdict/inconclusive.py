@@ -46,7 +46,7 @@ def _load_factor(stage: StageResult) -> float:
         per_second = stage.client.offered_per_second or 0
     else:
         end_rate = stage.load.rate if stage.load.ramp_to is None else stage.load.ramp_to
-        requests_per_arrival = len(stage.turns) if stage.turns else 1
+        requests_per_arrival = stage.requests.sent / max(stage.turns[0].requests.sent, 1) if stage.turns else 1
         per_second = (stage.load.rate + end_rate) / 2 * requests_per_arrival
     in_flight = fmean(moment.in_flight for moment in stage.timeline) if stage.timeline else 0
     return per_second * reply_s / max(in_flight, 1)

@@ -35,6 +35,8 @@ def _describe_miss(stage: StageResult, view: ObjectiveView) -> str:
         return f"{view.name} is unmeasured, as no request was of that class; raise the stage's duration or requests"
     if problem := why_unmeasured(stage, goal):
         return f"{view.name} is unmeasured, so set the objective on e2e or remove the cause: {problem.message}"
+    if not goal.samples and LATENCIES[goal.metric].is_per_session:
+        return f"{view.name} is unmeasured, as no conversation ended; raise the stage's duration or requests"
     if not goal.samples:
         return f"{view.name} is unmeasured, as no reply had two tokens; raise workload.outputTokens"
     if LATENCIES[goal.metric].needs_answer and stage.has_problem(ProblemKind.NO_ANSWER):

@@ -22,6 +22,8 @@ def _local_only_fields(spec: BenchmarkSpec) -> Iterator[str]:
             yield f"spec.targets[{index}].ca: path is for `latbench run`; in a cluster use configMapKeyRef"
     if (file := spec.data_file) and file.path:
         field = "load.replay.trace" if spec.load.replay else "workload.dataset"
+        if spec.workload.sessions:
+            field = "workload.sessions"
         yield f"spec.{field}: path is for `latbench run`; in a cluster use configMap, persistentVolumeClaim or url"
 
 
