@@ -22,6 +22,7 @@ from latbench.report.remarks import (
     target_remarks,
     unranked_remarks,
 )
+from latbench.report.tuning import TuningView, tuning_views
 from latbench.result.base import clip
 from latbench.result.cost import Comparison
 from latbench.result.formatting import gated_outcome, number, objective_views, percentiles, time_left
@@ -265,6 +266,14 @@ def _show_target(console: Console, result: Result, target: TargetResult, defined
         console.print()
 
 
+def _show_tuning(console: Console, tuned: TuningView) -> None:
+    console.print(Text.assemble((tuned.target.name, "bold"), "  tuning"))
+    _print_indented(console, [clip(line) for line in tuned.lines()])
+    for place, text in tuned.settings_to_paste().items():
+        console.print(f"\n# {place}:\n{text}", soft_wrap=True)
+    console.print()
+
+
 def show_paragraph(text: str) -> None:
     _print_wrapped(_console(), text)
 
@@ -289,8 +298,11 @@ def _show_regression(console: Console, regression: Regression, verdict: Verdict)
 def show_result(result: Result) -> None:
     console = _console()
     defined: set[LatencyMetric] = set()
+    tunings = tuning_views(result)
     for target in result.targets:
         _show_target(console, result, target, defined)
+        if target.name in tunings:
+            _show_tuning(console, tunings[target.name])
     if result.comparison:
         show_comparison(result.comparison)
     if result.regression:

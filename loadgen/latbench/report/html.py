@@ -16,6 +16,7 @@ from latbench.report.model_charts import model_charts
 from latbench.report.remarks import describe_method, remark_lines, target_remarks
 from latbench.report.timeline import timelines
 from latbench.report.trend import trends
+from latbench.report.tuning import tuning_views
 from latbench.report.views import run_view
 from latbench.result.formatting import number
 from latbench.result.run import Result
@@ -70,6 +71,7 @@ def render(result: Result, history: History | None = None) -> str:
         has_time_section=any(time_split(stage) or (stage.e2e_ms and diagnose(stage)) for stage in run.stages),
         charts=charts,
         model_charts=model_charts(run),
+        tunings=tuning_views(result),
         describe_method=describe_method,
         describe_spend=describe_spend,
         tables=tables,

@@ -3,10 +3,12 @@
 import re
 from collections.abc import Iterable, Iterator
 from html import escape
+from textwrap import indent
 
 from latbench.latency import HEADLINE_METRICS, LATENCIES
 from latbench.regression.formatting import describe_outcome, finding_cells, label
 from latbench.report.remarks import comparison_remarks, remark_lines, spelled_out, target_remarks, unranked_remarks
+from latbench.report.tuning import TuningView, tuning_views
 from latbench.result.cost import Comparison
 from latbench.result.formatting import (
     cost_heading,
@@ -93,6 +95,14 @@ def _target(result: Result, target: TargetResult) -> Iterator[str]:
     yield _list([*explain(target), *remark_lines(target, target_remarks(target))])
 
 
+def _tuning(tuned: TuningView) -> Iterator[str]:
+    yield "### Tuning"
+    yield _list(tuned.lines())
+    for place, text in tuned.settings_to_paste().items():
+        yield f"{_escaped(place)}:"
+        yield indent(text, "    ")  # Unlike a fence, no text can end an indented block.
+
+
 def _comparison(comparison: Comparison) -> Iterator[str]:
     yield "## Recommendation"
     yield _escaped(comparison.recommendation)
@@ -128,7 +138,10 @@ def render_markdown(result: Result) -> str:
         blocks.append(_escaped(describe_spend(result.spend, result.currency)))
     if result.regression:
         blocks += _regression(result.regression)
+    tunings = tuning_views(result)
     for target in result.targets:
         blocks += _target(result, target)
+        if target.name in tunings:
+            blocks += _tuning(tunings[target.name])
     blocks.append(_escaped(spelled_out(HEADLINE_METRICS)))
     return "\n\n".join(filter(None, blocks)) + "\n"

@@ -26,6 +26,12 @@ def flag_name(argument: str) -> str:
     return argument.strip().partition("=")[0].partition(" ")[0].replace("_", "-")
 
 
+def sets_parallel_sizes(launch: Launch, args: Iterable[str]) -> bool:
+    """A configuration file may set them too."""
+    flags = {launch.config_flag, *(flag for spellings in launch.parallel_flags.values() for flag in spellings)}
+    return any(flag_name(argument) in flags for argument in args)
+
+
 def _distinct(values: Iterable[str]) -> tuple[str, ...]:
     return tuple(dict.fromkeys(values))
 
@@ -51,8 +57,7 @@ def axes_of(
     flags = next(engine.flags for engine in ENGINES if engine.launch is launch)
     listed = {flag_name(flag): values for flag, values in (tune.args or {}).items()}
     sizes = [value for flag in launch.parallel_flags["tensor"] for value in listed.pop(flag, [])]
-    parallel_flags = {launch.config_flag, *(flag for each in launch.parallel_flags.values() for flag in each)}
-    is_free = not parallel_flags & {*map(flag_name, args), *listed}
+    is_free = not sets_parallel_sizes(launch, [*args, *listed])
     if (values := _gpu_sizes(sizes, gpus, replicas, is_free)) not in ((), (str(gpus),)):
         yield Axis("Gpus", "gpus", values)
     if tune.models:

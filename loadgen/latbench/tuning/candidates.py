@@ -4,12 +4,15 @@ from collections.abc import Sequence
 from itertools import product
 from typing import Any
 
+from latbench.result.tuning import Setting
 from latbench.spec.managed import ManagedServer
 from latbench.spec.tune_grid import Axis, flag_name
 
 BASELINE = 0
 Settings = tuple[str | None, ...]
 """A value for each of the server's `tune_axes`. None is the baseline's own."""
+Changes = Sequence[tuple[Axis | Setting, str]]
+"""The settings in which a candidate differs from the baseline, with their values."""
 
 
 def _split_at(flag: str, args: Sequence[str]) -> tuple[list[str], list[str]]:
@@ -44,29 +47,40 @@ def candidates_of(server: ManagedServer) -> list[Settings]:
     return list(dict.fromkeys([(None,) * len(axes), *product(*options)]))
 
 
-def flag_arguments(flag: str, value: str) -> list[str]:
+def _flag_arguments(flag: str, value: str) -> list[str]:
     return {"false": [], "true": [flag]}.get(value, [f"{flag}={value}"])
 
 
-def with_settings(server: ManagedServer, settings: Settings) -> ManagedServer:
-    """The server to start for a candidate. It has as many GPUs in all as the baseline."""
-    changes: dict[str, Any] = {"tune": None}
+def with_changes(server: ManagedServer, changes: Changes) -> ManagedServer:
+    """It has as many GPUs in all as the baseline."""
+    fields: dict[str, Any] = {"tune": None}
     args, env = server.args or [], server.env or []
-    for axis, value in zip(server.tune_axes, settings, strict=True):
-        if value is None:
-            continue
-        if axis.kind == "Gpus":
-            changes |= {"gpus": int(value), "replicas": server.replicas * (server.gpus or 1) // int(value)}
-        elif axis.kind == "Model":
-            changes["model"] = value
-        elif axis.kind == "Flag":
-            args = _split_at(axis.name, args)[1] + flag_arguments(axis.name, value)
+    for setting, value in changes:
+        if setting.kind == "Gpus":
+            fields |= {"gpus": int(value), "replicas": server.replicas * (server.gpus or 1) // int(value)}
+        elif setting.kind == "Model":
+            fields["model"] = value
+        elif setting.kind == "Flag":
+            args = _split_at(setting.name, args)[1] + _flag_arguments(setting.name, value)
         else:
-            env = [*(each for each in env if each.get("name") != axis.name), {"name": axis.name, "value": value}]
-    return server.model_copy(update=changes | {"args": args or None, "env": env or None})
+            env = [*(each for each in env if each.get("name") != setting.name), {"name": setting.name, "value": value}]
+    return server.model_copy(update=fields | {"args": args or None, "env": env or None})
+
+
+def describe_changes(changes: Changes) -> str:
+    """Such as `gpus=2, --max-num-seqs=256`."""
+    return ", ".join(f"{setting.name}={value}" for setting, value in changes) or "baseline"
+
+
+def _changes(server: ManagedServer, settings: Settings) -> Changes:
+    return [(axis, value) for axis, value in zip(server.tune_axes, settings, strict=True) if value]
+
+
+def with_settings(server: ManagedServer, settings: Settings) -> ManagedServer:
+    """The server to start for a candidate."""
+    return with_changes(server, _changes(server, settings))
 
 
 def describe(server: ManagedServer, settings: Settings) -> str:
-    """How a candidate differs from the baseline, such as `gpus=2, --max-num-seqs=256`."""
-    changes = [f"{axis.name}={value}" for axis, value in zip(server.tune_axes, settings, strict=True) if value]
-    return ", ".join(changes) or "baseline"
+    """How a candidate differs from the baseline."""
+    return describe_changes(_changes(server, settings))

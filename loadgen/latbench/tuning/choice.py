@@ -11,7 +11,7 @@ from latbench.result.tuning import Trial
 from latbench.spec.base import Duration
 from latbench.spec.managed import ManagedServer
 from latbench.spec.search import Search
-from latbench.tuning.candidates import BASELINE, candidates_of
+from latbench.tuning.candidates import BASELINE, Settings, candidates_of
 from latbench.tuning.prospects import highest_likely_shares
 from latbench.tuning.standing import Standing, standings
 from latbench.tuning.trials import PlannedTrial, batch_limits, step_settings
@@ -20,39 +20,48 @@ MAX_TRIALS = 40
 MAX_CONFIRMATIONS = 6
 MAX_FAILURES_AT_FIRST = 8
 """If so many trials all fail, the cause is not among the settings."""
-LOOK_TOLERANCE = 0.15
+LOOK_TOLERANCE = 0.2
 _LOOK_TIME_LIMIT_S = 1800
 _WORTH_A_LOOK = 1.05
 _WORTH_CONFIRMING = 1.025
-_BENEFIT_OF_DOUBT = 0.5
+_BENEFIT_OF_DOUBT = 0.1
 """The share of a look's error that counts in its favour."""
 _EQUALLY_GOOD = 0.995
 
 
-def _ruled_out(server: ManagedServer, known: Mapping[int, Standing]) -> set[int]:
-    """The candidates that would end as another with the same step settings did.
+def _groups(server: ManagedServer) -> list[list[int]]:
+    """The candidates that have the same step settings."""
+    groups: dict[Settings, list[int]] = {}
+    for index, settings in enumerate(candidates_of(server)):
+        groups.setdefault(step_settings(server, settings), []).append(index)
+    return list(groups.values())
+
+
+def _after_setbacks(server: ManagedServer, known: Mapping[int, Standing]) -> tuple[set[int], list[int]]:
+    """The candidates that would end as another with the same step settings did, and those worth a second try.
 
     A server that failed is tried once more with the lowest batch limits, which need the least memory.
     Where even lone requests miss the objectives, no batch limit helps.
     """
-    candidates = candidates_of(server)
-    limits = [batch_limits(server, settings) for settings in candidates]
-    groups: dict[object, list[int]] = {}
-    for index, settings in enumerate(candidates):
-        groups.setdefault(step_settings(server, settings), []).append(index)
+    limits = [batch_limits(server, settings) for settings in candidates_of(server)]
     ruled_out: set[int] = set()
-    for members in groups.values():
+    second_tries = []
+    for members in _groups(server):
         tried = [index for index in members if index in known]
         failed = [index for index in tried if known[index].evidence == "Failed"]
         others = [index for index in members if index != BASELINE]
-        if tried and not any(known[index].rate for index in tried):
-            lowest = min(others, key=lambda index: math.prod(limits[index].values()), default=None)
-            ruled_out |= set(members) - ({lowest} if failed == tried else set())
         for index in set(failed) - {BASELINE}:
             ruled_out |= {
-                other for other in others if all(limits[other][name] >= limit for name, limit in limits[index].items())
+                other
+                for other in others
+                if all(limits[other].get(name, 0) >= limit for name, limit in limits[index].items())
             }
-    return ruled_out
+        if tried and not any(known[index].rate for index in tried):
+            ruled_out |= set(members)
+            lowest = min(others, key=lambda index: math.prod(limits[index].values()), default=BASELINE)
+            if failed == tried and lowest not in known:
+                second_tries.append(lowest)
+    return ruled_out, second_tries
 
 
 def _next_look(server: ManagedServer, known: Mapping[int, Standing], ruled_out: set[int]) -> int | None:
@@ -110,10 +119,11 @@ def next_trial(server: ManagedServer, search: Search, trials: Sequence[Trial]) -
     if len(trials) >= MAX_FAILURES_AT_FIRST and all(trial.failure for trial in trials):
         return None
     known = standings(trials)
-    ruled_out = _ruled_out(server, known)
+    ruled_out, second_tries = _after_setbacks(server, known)
     confirmations = sum(trial.kind == "Confirmation" for trial in trials)
     may_look = len(trials) - confirmations < MAX_TRIALS - MAX_CONFIRMATIONS
-    if may_look and (candidate := _next_look(server, known, ruled_out)) is not None:
+    candidate = second_tries[0] if second_tries else _next_look(server, known, ruled_out)
+    if may_look and candidate is not None:
         return PlannedTrial(candidate, "Look", _look_search(search, trials[0]))
     if confirmations < MAX_CONFIRMATIONS and (candidate := _next_confirmation(trials, known, ruled_out)) is not None:
         return PlannedTrial(candidate, "Confirmation", search)

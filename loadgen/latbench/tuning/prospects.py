@@ -15,7 +15,7 @@ from latbench.tuning.standing import Standing
 
 _MEAN = 0.5
 _STEP_EFFECT, _BATCH_EFFECT = 0.3, 0.08
-_STEP_COMBINATION, _ANY_COMBINATION = 0.12, 0.03
+_STEP_COMBINATION, _ANY_COMBINATION = 0.08, 0.03
 _WORST, _WORST_ERROR = -0.7, 0.4
 """What a candidate counts as that failed or is far behind. That says little of its settings in other combinations."""
 _DEVIATIONS = 1.5

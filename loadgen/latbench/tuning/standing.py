@@ -4,9 +4,10 @@ import math
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
-from latbench.result.tuning import Trial
+from latbench.result.tuning import Trial, TrialKind
 
 _UNSTATED_TOLERANCE = 0.25
+_EVIDENCE: dict[TrialKind, Literal["Confirmed", "Looked"]] = {"Look": "Looked", "Confirmation": "Confirmed"}
 
 
 class Standing(NamedTuple):
@@ -32,18 +33,17 @@ def _measured(evidence: Literal["Confirmed", "Looked"], trials: Sequence[Trial])
 
 
 def standings(trials: Sequence[Trial]) -> dict[int, Standing]:
-    """By candidate. One that nothing is known of is absent."""
+    """By candidate. One that nothing is known of is absent.
+
+    What a confirmation shows replaces what a look did. Within each kind, a measurement replaces a prediction.
+    """
     found: dict[int, Standing] = {}
-    # A later prediction replaces an earlier one, unless it is a look's and the earlier one is a confirmation's.
-    for trial in sorted(trials, key=lambda trial: trial.kind == "Confirmation"):
-        for each in trial.predicted or []:
-            found[each.candidate] = Standing("Predicted", each.rate, error_of(trial), each.e2e_ms, trial.kind == "Look")
-    for candidate in {trial.candidate for trial in trials}:
-        own = [trial for trial in trials if trial.candidate == candidate]
-        if any(trial.failure for trial in own):
-            found[candidate] = Standing("Failed", 0, 0, None)
-        elif confirmations := [trial for trial in own if trial.kind == "Confirmation"]:
-            found[candidate] = _measured("Confirmed", confirmations)
-        else:
-            found[candidate] = _measured("Looked", own)
+    for kind, evidence in _EVIDENCE.items():
+        of_kind = [trial for trial in trials if trial.kind == kind]
+        for trial in of_kind:
+            for each in trial.predicted or []:
+                found[each.candidate] = Standing("Predicted", each.rate, error_of(trial), each.e2e_ms, kind == "Look")
+        for candidate in {trial.candidate for trial in of_kind}:
+            found[candidate] = _measured(evidence, [trial for trial in of_kind if trial.candidate == candidate])
+    found |= {trial.candidate: Standing("Failed", 0, 0, None) for trial in trials if trial.failure}
     return dict(sorted(found.items()))

@@ -8,6 +8,7 @@ from latbench.reasons import ProblemKind, VerdictReason
 from latbench.result.formatting import ObjectiveView, objective_views
 from latbench.result.run import Phase, TargetResult, Verdict
 from latbench.result.stage import StageResult
+from latbench.result.tuning import Tuning
 from latbench.spec.benchmark import BenchmarkSpec
 from latbench.spec.load import TimingTolerance
 from latbench.spec.objective import samples_needed
@@ -156,6 +157,15 @@ def _stage_notes(stage: StageResult) -> Iterator[str]:
             yield "the objectives were met, but the server counted no tokens, so lengths may be shorter than asked for"
 
 
+def _tuning_notes(tuning: Tuning) -> Iterator[str]:
+    if tuning.winner:
+        yield "its figures need the tuned settings, which `latbench show` and the report give"
+    if tuning.winner and tuning.agreement and tuning.agreement.differs:
+        yield "with the tuned settings its answers differ from the untuned server's; check their quality"
+    if not tuning.finished:
+        yield "the tuner did not finish, so other settings may rank it higher"
+
+
 def _notes(spec: BenchmarkSpec, targets: list[TargetResult]) -> Iterator[str]:
     if any(target.setup.simulated for target in targets):
         yield SIMULATED
@@ -166,6 +176,8 @@ def _notes(spec: BenchmarkSpec, targets: list[TargetResult]) -> Iterator[str]:
     for target in targets:
         if target.kept_from:
             yield f"{target.name} was not measured in this run; its figures are from {target.kept_from}"
+        if target.tuning:
+            yield from (f"{target.name}: {note}" for note in _tuning_notes(target.tuning))
         if target.stages and not any(stage.judged for stage in target.stages):
             yield f"{target.name}: every stage has judge: false, so nothing was judged"
         for stage in deciding_stages(target):
