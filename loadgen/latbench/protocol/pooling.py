@@ -15,6 +15,7 @@ from latbench.protocol.events import Count
 
 QUERY_ROLE = "query"
 """The role of the message that holds a rerank request's query. Every other message is one input."""
+_NO_VALUES = "a vector is empty or all zeros"  # as from llama.cpp with a reranking model
 
 
 class BadOutputs(Exception):
@@ -94,12 +95,15 @@ def _dimensions(vector: bytes, is_float32: bool) -> int:
                 raise BadOutputs("a vector holds NaN or infinity")
         except ValueError as error:
             raise BadOutputs(f"a vector is not float32 numbers in base64: {error}") from None
+        if not packed.lstrip(b"\x00\x80"):
+            raise BadOutputs(_NO_VALUES)
         return len(packed) // 4
     # Each JSON value that is no number has one of these characters. Servers write NaN as null.
     if not vector.startswith(b"[") or any(vector.find(character, 1) > 0 for character in b'[{"lt'):
         raise BadOutputs(f"a vector is not a flat list of numbers: {vector[:80].decode(errors='replace')}")
-    commas = np.count_nonzero(np.frombuffer(vector, np.uint8) == ord(","))
-    return int(commas) + 1 if commas or vector[1:-1].strip() else 0
+    if not vector.lstrip(b"[]-0., \t\r\n"):
+        raise BadOutputs(_NO_VALUES)
+    return int(np.count_nonzero(np.frombuffer(vector, np.uint8) == ord(","))) + 1
 
 
 def _check_indices(indices: list[int], wanted: int, inputs: int, what: str) -> None:
@@ -116,8 +120,8 @@ def check_embeddings(body: bytes, inputs: int, fields: dict[str, Any]) -> int:
     # vLLM and Voyage can be asked to pack other numbers than float32.
     is_float32 = fields.keys().isdisjoint(("embed_dtype", "endianness", "output_dtype"))
     sizes = {_dimensions(bytes(each.embedding), is_float32) for each in reply.data}
-    if len(sizes) > 1 or not all(sizes):
-        raise BadOutputs(f"the vectors are empty or differ in size: {sorted(sizes)[:20]}")
+    if len(sizes) > 1:
+        raise BadOutputs(f"the vectors differ in size: {sorted(sizes)[:20]}")
     if is_float32 and (asked := fields.get("dimensions")) and asked != min(sizes):
         raise BadOutputs(f"the vectors have {min(sizes)} dimensions, not the {asked} that extraBody asks for")
     return reply.usage.tokens if reply.usage else 0

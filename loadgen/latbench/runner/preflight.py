@@ -2,12 +2,13 @@
 
 import json
 import secrets
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 from urllib.parse import urlsplit
 
 import gevent
 from gevent.event import Event
+from msgspec.structs import replace
 
 from latbench.analysis.records import SentRequest
 from latbench.engines import UNIDENTIFIED
@@ -16,10 +17,12 @@ from latbench.plan.commands import Calibration, RequestTemplate
 from latbench.plan.prompts import question
 from latbench.plan.requests import Request
 from latbench.protocol.address import generation_url, version_choices
+from latbench.protocol.apis import CHAT, EMBEDDINGS, RERANK, Api
 from latbench.protocol.calibration import FIRST_PROBE_WORDS, LONG_PROMPT_TOKENS, LengthCalibrator, PromptsCut
 from latbench.protocol.config import ClientConfig
 from latbench.protocol.discovery import WRONG_PATH_ERRORS, Discovery
 from latbench.protocol.negotiation import REJECTIONS, RequestForm, error_of, negotiate, request_forms
+from latbench.protocol.pooling_reply import PoolingReply
 from latbench.protocol.reply import Reply
 from latbench.reasons import ErrorKind, FaultReason, ProblemKind, http_error_kind
 from latbench.result.stage import Problem
@@ -36,6 +39,8 @@ _MAX_RETRY_AFTER_S = 60
 _BUSY_ERRORS = frozenset(map(http_error_kind, (408, 429, 502, 503, 504, 529)))
 # These may mean that the server is busy, or that it rejects a field.
 _UNCLEAR_ERRORS = frozenset({http_error_kind(500), ErrorKind.ERROR_EVENT})
+# How servers answer an API that their model does not have. TEI sends 424.
+_WRONG_API_ERRORS = REJECTIONS | {*map(http_error_kind, (404, 405, 424, 501)), ErrorKind.BAD_REPLY}
 _NOT_READY = (
     FaultReason.PREFLIGHT_FAILED,
     "the server, or a gateway before it, is not ready; check that the model is loaded",
@@ -99,7 +104,8 @@ class Preflight:
     def check_long_prompt(self, body: dict[str, Any], prompt_tokens: int) -> None:
         """Most prompts of the workload fit by now, so trouble with its longest ones does not stop the run."""
         model = body["model"]
-        if prompt_tokens <= LONG_PROMPT_TOKENS or self._discovery.context_tokens.get(model):
+        is_short = prompt_tokens <= LONG_PROMPT_TOKENS and not self._api.check_outputs
+        if is_short or self._discovery.context_tokens.get(model):
             return
         if model in self._long_prompt_problems:
             return
@@ -121,7 +127,7 @@ class Preflight:
 
     def missing_model_error(self) -> CannotMeasure:
         """Why no model is known. A request without one tells a wrong address or a refused key from a missing list."""
-        reply = self._send_to_any_path({"stream": False}, RequestForm({}, self._api.limit_fields[0], 1))
+        reply = self._send_to_any_path(_plain_body(self._api), RequestForm({}, self._api.limit_fields[0], 1))
         kind, message = reply.error or ("", "")
         lacks_model = kind == http_error_kind(404) and "model" in message.lower().replace(self._path().lower(), "")
         if kind in _ADVICE and not lacks_model:
@@ -130,19 +136,46 @@ class Preflight:
 
     def _negotiate(self, body: dict[str, Any]) -> tuple[RequestForm, LengthCalibrator]:
         if _body_key(body) not in self._negotiated:
-            stream_options = dict((self._discovery.engine or UNIDENTIFIED).stream_options)
-            forms = request_forms(self._api, body["stream"], stream_options, self._usual_output_tokens)
-            form, reply = negotiate(forms, lambda form: self._send_to_any_path(body, form))
+            form, reply = self._find_form(body)
             if error_of(reply):
-                raise self._error(reply)
+                raise self._wrong_api_error(body["model"], reply) or self._error(reply)
             calibrator = LengthCalibrator(
                 lambda words: self._count_prompt_tokens(body, form, words), _prompt_tokens(reply)
             )
             self._negotiated[_body_key(body)] = form, calibrator
         return self._negotiated[_body_key(body)]
 
+    def _find_form(self, body: dict[str, Any]) -> tuple[RequestForm, Reply]:
+        stream_options = dict((self._discovery.engine or UNIDENTIFIED).stream_options)
+        forms = request_forms(self._api, body["stream"], stream_options, self._usual_output_tokens)
+        return negotiate(forms, lambda form: self._send_to_any_path(body, form))
+
+    def _answers(self, api: Api, model: str) -> bool:
+        """Whether a request with no field of the user's succeeds."""
+        client_config = replace(self._client_config, api_name=api.name, add_version=None)
+        other = Preflight(client_config, self._discovery, self._timeout_s, self._usual_output_tokens)
+        other._unclear_error_waits_s = iter(())
+        _, reply = other._find_form(_plain_body(api) | {"model": model})
+        return not error_of(reply)
+
+    def _wrong_api_error(self, model: str, reply: Reply) -> CannotMeasure | None:
+        """Tries the APIs of the other kinds of model."""
+        if reply.error_kind not in _WRONG_API_ERRORS:
+            return None
+        others = [api for api in (CHAT, EMBEDDINGS, RERANK) if api.check_outputs is not self._api.check_outputs]
+        answering = [api.name for api in others if self._answers(api, model)]
+        if not answering or self._answers(self._api, model):
+            return None
+        advice = f"{model} does not answer api: {self._api.name}; set workload.api to {' or '.join(answering)}"
+        return self._quoting(reply, advice, FaultReason.WRONG_API)
+
+    def probe(self, body: dict[str, Any]) -> Request:
+        """A short request in the form that the server takes."""
+        form, _ = self._negotiate(body)
+        return self._request(body, form, FIRST_PROBE_WORDS)
+
     def _count_prompt_tokens(self, body: dict[str, Any], form: RequestForm, words: int) -> int:
-        reply = self._send_until_not_busy(body, form, words)
+        reply = self._send_words(body, form, words)
         if not error_of(reply):
             return _prompt_tokens(reply)
         if reply.error_kind in REJECTIONS or reply.error_kind == http_error_kind(413):
@@ -153,11 +186,11 @@ class Preflight:
     def _send_to_any_path(self, body: dict[str, Any], form: RequestForm) -> Reply:
         """The first call decides the path. If none answers, the one with the most useful error is kept."""
         if self._client_config.add_version is not None:
-            return self._send_until_not_busy(body, form, FIRST_PROBE_WORDS)
+            return self._send_words(body, form, FIRST_PROBE_WORDS)
         replies, paths = {}, {}
         for add_version in version_choices(self._client_config.urls[0]):
             self._client_config.add_version = add_version
-            reply = self._send_until_not_busy(body, form, FIRST_PROBE_WORDS)
+            reply = self._send_words(body, form, FIRST_PROBE_WORDS)
             replies[add_version] = reply
             paths[add_version] = self._path()
             if reply.error_kind not in WRONG_PATH_ERRORS:
@@ -168,10 +201,13 @@ class Preflight:
         self._wrong_paths = [path for choice, path in paths.items() if choice != chosen]
         return replies[chosen]
 
-    def _send_until_not_busy(self, body: dict[str, Any], form: RequestForm, words: int) -> Reply:
+    def _send_words(self, body: dict[str, Any], form: RequestForm, words: int) -> Reply:
+        return self.send_until_not_busy(lambda: self._request(body, form, words))
+
+    def send_until_not_busy(self, new_request: Callable[[], Request]) -> Reply:
         busy_waits_s = iter(_RETRY_WAITS_S)
         while True:
-            reply = self._send(body, form, words)
+            reply = self.send(new_request())
             if reply.error_kind in _BUSY_ERRORS:
                 wait_s = next(busy_waits_s, None)
             elif reply.error_kind in _UNCLEAR_ERRORS:
@@ -183,15 +219,20 @@ class Preflight:
                 return reply
             gevent.sleep(max(wait_s, asked_s))
 
-    def _send(self, body: dict[str, Any], form: RequestForm, words: int) -> Reply:
+    def _request(self, body: dict[str, Any], form: RequestForm, words: int) -> Request:
         message = {"role": "user", "content": question(secrets.randbits(48), words)}
         body = {name: value for name, value in body.items() if name != "min_tokens"}
         template = RequestTemplate("preflight", body, Calibration(form.fields, form.limit_field), None, None)
-        return self.send(Request(template, [message], output_tokens=form.output_tokens))
+        if self._api.check_outputs:
+            return Request(template, [message], output_tokens=0, inputs=1)
+        return Request(template, [message], output_tokens=form.output_tokens)
 
     def send(self, request: Request, keep_parts: bool = False) -> Reply:
         """Sends one request on a connection of its own, and waits for the reply."""
-        reply = Reply(request.template.body["stream"], request.output_tokens, keep_parts, api=self._api)
+        if request.inputs:
+            reply: Reply = PoolingReply(self._api, request.inputs, request.fields)
+        else:
+            reply = Reply(request.template.body["stream"], request.output_tokens, keep_parts, api=self._api)
         ended = Event()
         pool = ConnectionPool(self._client_config, self._client_config.urls[0], LoopMonitor(), lambda _: ended.set())
         try:
@@ -213,10 +254,24 @@ class Preflight:
         return urlsplit(generation_url(self._client_config, self._client_config.urls[0])).path
 
     def _error(self, reply: Reply, other_advice: str = "a first, small request failed") -> CannotMeasure:
-        kind, message = reply.error or ("", "")
+        kind, _ = reply.error or ("", "")
         reason, advice = _ADVICE.get(kind, (FaultReason.PREFLIGHT_FAILED, other_advice))
+        return self._quoting(reply, advice, reason)
+
+    def refusal(self, reply: Reply, advice: str, reason: FaultReason) -> CannotMeasure:
+        """The error for a request that asked for more than an earlier one, unless it failed for another cause."""
+        if reply.error_kind in _ADVICE:
+            return self._error(reply)
+        return self._quoting(reply, advice, reason)
+
+    def _quoting(self, reply: Reply, advice: str, reason: FaultReason) -> CannotMeasure:
+        kind, message = reply.error or ("", "")
         also_tried = "".join(f"; {path} was tried too" for path in self._wrong_paths)
         return CannotMeasure(reason, f"{advice} (POST {self._path()}: {kind}: {message[:500]}){also_tried}")
+
+
+def _plain_body(api: Api) -> dict[str, Any]:
+    return {"stream": None if api.check_outputs else False}
 
 
 def _body_key(body: dict[str, Any]) -> str:
