@@ -17,6 +17,7 @@ from latbench.reasons import FaultReason
 from latbench.runner.preflight import Preflight
 
 _MAX_TEXT_ERROR_TOKENS = 2
+_NO_IMAGES_ADVICE = "remove workload.images, or measure a model that takes them"
 
 
 class PayloadChecks:
@@ -57,7 +58,7 @@ class PayloadChecks:
     def _check_images(self, template: RequestTemplate, plan: ImagePlan) -> None:
         model, heights = template.body["model"], plan.heights or plan.widths
         smallest, largest = (1, min(plan.widths), min(heights)), (max(plan.counts), max(plan.widths), max(heights))
-        advice = f"{model} took text and refused an image; remove workload.images, or measure a model that takes them"
+        advice = f"{model} took text and refused an image; {_NO_IMAGES_ADVICE}"
         tokens = self._image_tokens(template, *smallest, advice)
         described = "{} images of {}x{} pixels".format(*largest)
         if largest != smallest:
@@ -96,6 +97,6 @@ class PayloadChecks:
             raise CannotMeasure(
                 FaultReason.IMAGES_REFUSED,
                 f"{template.body['model']} ignores images: it counted {reply.usage.prompt_tokens} tokens for a prompt"
-                f" with them, and {text_tokens:.0f} without; remove workload.images, or measure a model that takes them",
+                f" with them, and {text_tokens:.0f} without; {_NO_IMAGES_ADVICE}",
             )
         return added

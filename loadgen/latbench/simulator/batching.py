@@ -41,6 +41,8 @@ class Request:
     scheduled_s: float = float("nan")
     first_token_s: float = float("nan")
     last_token_s: float = float("nan")
+    is_pooled: bool = False
+    """Whether its one output is a vector or a score, and no token."""
 
     @property
     def known_tokens(self) -> int:
@@ -165,7 +167,7 @@ class Engine:
             totals.accepted_tokens += accepted
         request.computed_tokens += accepted
         request.generated_tokens += 1 + accepted
-        totals.generated_tokens += 1 + accepted
+        totals.generated_tokens += 0 if request.is_pooled else 1 + accepted
         request.last_token_s = self.now_s
 
 

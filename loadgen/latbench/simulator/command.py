@@ -9,7 +9,7 @@ from typing import Annotated
 from typer import BadParameter, Option
 
 from latbench.simulator.batching import Hardware
-from latbench.simulator.settings import Imitated, Settings
+from latbench.simulator.settings import Imitated, Settings, Task
 
 
 def simulate(
@@ -17,6 +17,9 @@ def simulate(
     port: Annotated[int, Option(min=0, max=65535, help="0 picks a free port. The URL is printed.")] = 8000,
     model: Annotated[list[str] | None, Option(help="Served name; repeat for more.", show_default="simulated")] = None,
     engine: Annotated[Imitated, Option(help="Whose metrics and streams to imitate.")] = Settings.engine,
+    task: Annotated[Task, Option(help="The kind of model, which decides the APIs that it has.")] = Settings.task,
+    dimensions: Annotated[int, Option(min=1, max=16_384, help="Size of an embedding.")] = Settings.dimensions,
+    max_images: Annotated[int, Option(min=0, help="Most images in a prompt; 0 is text-only.")] = Settings.max_images,
     step_ms: Annotated[float, Option(min=0, help="Fixed time of an engine step.")] = Hardware.step_ms,
     sequence_ms: Annotated[float, Option(min=0, help="Added to a step for each sequence.")] = Hardware.sequence_ms,
     prefill_token_ms: Annotated[
@@ -74,6 +77,9 @@ def simulate(
     )
     settings = Settings(
         engine=engine,
+        task=task,
+        dimensions=dimensions,
+        max_images=max_images,
         models=tuple(model or Settings.models),
         max_model_len=min(max_model_len, kv_tokens),
         prefix_caching=prefix_caching,

@@ -9,6 +9,7 @@ import numpy as np
 from msgspec import Meta, Raw, Struct
 from msgspec.json import encode
 
+from latbench.simulator.batching import Request
 from latbench.simulator.settings import Settings
 
 Texts = Annotated[list[str], Meta(min_length=1)]
@@ -20,6 +21,18 @@ def _vector(seed: int, dimensions: int, encoding_format: str) -> Raw:
     values = np.random.default_rng(seed).standard_normal(dimensions).astype("<f4")
     values /= np.linalg.norm(values)
     return Raw(encode(b64encode(values.tobytes()).decode() if encoding_format == "base64" else values.tolist()))
+
+
+class PooledInput:
+    """One input of a batch. As in vLLM, it is a request of its own to the engine and in the metrics."""
+
+    stop_reason = "stop"
+
+    def __init__(self, tokens: int, arrived_s: float) -> None:
+        self.request = Request(arrived_s, tokens, 1, is_pooled=True)
+
+    def events(self) -> list[bytes]:
+        return []
 
 
 class EmbeddingsBody(Struct):

@@ -1,8 +1,11 @@
 """Request bodies and their tokens: one a word, plus a chat template."""
 
+from itertools import chain
 from typing import Annotated, Any
 
 from msgspec import Meta, Struct
+
+from latbench.simulator.images import image_tokens
 
 Positive = Annotated[int, Meta(ge=1)]
 
@@ -16,8 +19,16 @@ class Tool(Struct):
     function: Function
 
 
+class ImageUrl(Struct):
+    url: str
+
+
 class Part(Struct):
     text: str = ""
+    image_url: ImageUrl | None = None
+
+    def tokens(self) -> list[str]:
+        return image_tokens(self.image_url.url) if self.image_url else self.text.split()
 
 
 class Message(Struct):
@@ -25,10 +36,13 @@ class Message(Struct):
     content: str | list[Part] | None = None
     tool_calls: list[Tool] | None = None
 
+    @property
+    def parts(self) -> list[Part]:
+        return [Part(self.content)] if isinstance(self.content, str) else self.content or []
+
     def tokens(self) -> list[str]:
-        texts = [self.content] if isinstance(self.content, str) else [part.text for part in self.content or ()]
-        texts += [call.function.arguments for call in self.tool_calls or ()]
-        return ["<|start|>", self.role, *" ".join(texts).split(), "<|end|>"]
+        parts = [*self.parts, *(Part(call.function.arguments) for call in self.tool_calls or ())]
+        return ["<|start|>", self.role, *chain.from_iterable(part.tokens() for part in parts), "<|end|>"]
 
 
 class StreamOptions(Struct):
@@ -49,6 +63,10 @@ class Body(Struct):
     stream: bool | None = False
     stream_options: StreamOptions | None = None
     cache_salt: str | None = None
+
+    @property
+    def image_count(self) -> int:
+        return sum(part.image_url is not None for message in self.messages or () for part in message.parts)
 
     def tokens(self, chat: bool) -> list[str]:
         if not chat:

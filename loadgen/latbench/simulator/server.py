@@ -20,7 +20,9 @@ from latbench import __version__, engines
 from latbench.simulator.api_prompts import MessagesBody, ResponsesBody, chat_message
 from latbench.simulator.api_replies import MessagesReply, ResponsesReply, messages_error
 from latbench.simulator.batching import Engine, Hardware, Request
+from latbench.simulator.images import BadImage
 from latbench.simulator.metrics import GpuMetrics, VllmMetrics
+from latbench.simulator.pooling import EmbeddingsBody, PooledInput, RerankBody
 from latbench.simulator.prompts import Body
 from latbench.simulator.replies import Json, Reply
 from latbench.simulator.settings import Settings
@@ -42,7 +44,7 @@ KEEP_ALIVE_S = 5  # vLLM's
 VOCABULARY = 50_000
 MAX_STORED_RESPONSES = 20_000
 _MESSAGES_PATH = "/v1/messages"
-_AnyBody = TypeVar("_AnyBody", Body, ResponsesBody, MessagesBody)
+_AnyBody = TypeVar("_AnyBody", Body, ResponsesBody, MessagesBody, EmbeddingsBody, RerankBody)
 _AnyReply = TypeVar("_AnyReply", bound=Reply)
 
 
@@ -56,7 +58,7 @@ class Refusal(Exception):
 
 @dataclass(slots=True)
 class Client:
-    reply: Reply
+    reply: Reply | PooledInput
     stream: asyncio.Transport | None
     heard_s: float | None = None
     done: asyncio.Event = field(default_factory=asyncio.Event)
@@ -92,9 +94,19 @@ class Server:
             return pages[http.path]()
 
         app.add_routes(web.get(path, page) for path in pages)
-        app.add_routes(web.post(path, self._complete) for path in ("/v1/chat/completions", "/v1/completions"))
-        app.router.add_post("/v1/responses", self._respond)
-        app.router.add_post(_MESSAGES_PATH, self._create_message)
+        handlers_by_task: dict[str, dict[str, Handler]] = {
+            "generate": {
+                "/v1/chat/completions": self._complete,
+                "/v1/completions": self._complete,
+                "/v1/responses": self._respond,
+                _MESSAGES_PATH: self._create_message,
+            },
+            "embed": {"/v1/embeddings": self._embed},
+            "rerank": {"/v1/rerank": self._rerank},
+        }
+        for task, handlers in handlers_by_task.items():
+            if self._settings.task in (task, "all"):
+                app.add_routes(web.post(path, handler) for path, handler in handlers.items())
         app.router.add_post("/tokenize", self._tokenize)
         return app
 
@@ -131,6 +143,8 @@ class Server:
             return await handler(request)
         except Refusal as refusal:
             return refusal.messages_response if is_messages else refusal.response
+        except BadImage as error:
+            return Refusal(400, str(error)).response
         except web.HTTPNotFound:
             return web.json_response({"detail": "Not Found"}, status=404)
 
@@ -162,7 +176,9 @@ class Server:
         )
 
     def _check(self, body: Body, prompt_tokens: int) -> None:
-        limit, error_rate = self._settings.max_model_len, self._settings.error_rate
+        limit, max_images = self._settings.max_model_len, self._settings.max_images
+        if body.image_count > max_images:
+            raise Refusal(400, f"At most {max_images} image(s) may be provided in one prompt.", "image")
         if body.stream_options and not body.stream:
             raise Refusal(400, "Stream options can only be defined when `stream=True`.", "stream_options")
         if not prompt_tokens:
@@ -173,6 +189,10 @@ class Server:
                 f"{prompt_tokens} input tokens, which leaves no room for output. Please reduce its length."
             )
             raise Refusal(400, message, "input_tokens")
+        self._fail_if_due()
+
+    def _fail_if_due(self) -> None:
+        error_rate = self._settings.error_rate
         self._requests += 1
         if int(self._requests * error_rate) > int((self._requests - 1) * error_rate):
             raise Refusal(500, "A simulated failure, as --error-rate asked.")
@@ -197,6 +217,24 @@ class Server:
             if len(self._histories) > MAX_STORED_RESPONSES:
                 del self._histories[next(iter(self._histories))]
         return await self._answer(http, body, reply)
+
+    async def _embed(self, http: web.Request) -> web.Response:
+        return await self._pool(await self._read(http, EmbeddingsBody))
+
+    async def _rerank(self, http: web.Request) -> web.Response:
+        return await self._pool(await self._read(http, RerankBody))
+
+    async def _pool(self, body: EmbeddingsBody | RerankBody) -> web.Response:
+        arrived_s, counts, limit = time.monotonic(), body.token_counts(), self._settings.max_model_len
+        # The engine sets aside a token for each output.
+        if max(counts) > min(limit, self._engine.hardware.kv_tokens - 1):
+            message = f"This model's maximum context length is {limit} tokens. An input has {max(counts)} tokens."
+            raise Refusal(400, message, "input_tokens")
+        self._fail_if_due()
+        await asyncio.gather(*(self._generate(Client(PooledInput(count, arrived_s), None)) for count in counts))
+        usage = {"prompt_tokens": sum(counts), "total_tokens": sum(counts)}
+        reply = {"model": body.model or self._settings.models[0], "usage": usage} | body.outputs(self._settings)
+        return web.Response(body=msgspec.json.encode(reply), content_type="application/json")
 
     def _reply(self, kind: type[_AnyReply], body: Body, chat: bool = True) -> _AnyReply:
         arrived_s, prompt = time.monotonic(), body.tokens(chat)

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 Imitated = Literal["vllm", "sglang"]
+Task = Literal["all", "generate", "embed", "rerank"]
 
 
 @dataclass(frozen=True)
@@ -16,3 +17,6 @@ class Settings:
     error_rate: float = 0.0
     api_key: str | None = None
     old_metric_names: bool = False
+    task: Task = "all"
+    dimensions: int = 1024
+    max_images: int = 64
