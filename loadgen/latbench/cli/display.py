@@ -25,10 +25,11 @@ from latbench.report.remarks import (
 from latbench.report.tuning import TuningView, tuning_views
 from latbench.result.base import clip
 from latbench.result.cost import Comparison
-from latbench.result.formatting import gated_outcome, number, objective_views, percentiles, time_left
+from latbench.result.formatting import gated_outcome, number, objective_views, percentiles, time_left, work_rates
 from latbench.result.regression import Regression
 from latbench.result.run import Result, TargetResult, Verdict
 from latbench.result.stage import Figures
+from latbench.spec.workload import POOLING_APIS
 from latbench.verdict.budget import describe_spend
 from latbench.verdict.diagnosis import explain
 from latbench.verdict.rules import deciding_stages
@@ -166,9 +167,10 @@ def _rows(result: Result, target: TargetResult, metrics: list[LatencyMetric]) ->
     """A row for each stage, followed by rows for its classes and turns."""
     for stage in target.steady_stages:
         outcome = gated_outcome(result, target, stage)
+        rates = work_rates(stage, target.setup.api in POOLING_APIS)
         yield _figure_cells(stage.name, stage, metrics) | {
             "requests\nper s": Text(number(stage.requests_per_second) or "-"),
-            "output\ntokens/s": Text(number(stage.output_tokens_per_second) or "-"),
+            **{unit.lower().replace(" ", "\n"): Text(rate or "-") for unit, rate in rates.items()},
             "outcome": Text(outcome, _COLOURS[outcome]),
         }
         for part in stage.parts:

@@ -11,17 +11,19 @@ from latbench.report.remarks import comparison_remarks, remark_lines, spelled_ou
 from latbench.report.tuning import TuningView, tuning_views
 from latbench.result.cost import Comparison
 from latbench.result.formatting import (
-    cost_heading,
     describe_successes,
     gated_outcome,
     number,
     objective_name,
     objective_views,
     percentiles,
+    token_cost_heading,
+    work_rates,
 )
 from latbench.result.regression import Regression
 from latbench.result.run import Result, TargetResult
 from latbench.result.stage import StageResult
+from latbench.spec.workload import POOLING_APIS
 from latbench.verdict.budget import describe_spend
 from latbench.verdict.diagnosis import explain
 
@@ -50,7 +52,7 @@ def _list(items: Iterable[str]) -> str:
     return "\n".join(f"- {_escaped(item)}" for item in items)
 
 
-def _stage_cells(stage: StageResult, outcome: str, currency: str | None) -> dict[str, str]:
+def _stage_cells(stage: StageResult, outcome: str, currency: str | None, is_pooling: bool) -> dict[str, str]:
     latencies = {}
     for metric in HEADLINE_METRICS:
         latencies[f"{LATENCIES[metric].label} p50 / p95 / p99 ms"] = percentiles(stage.latency(metric), " / ")
@@ -60,11 +62,9 @@ def _stage_cells(stage: StageResult, outcome: str, currency: str | None) -> dict
         "Succeeded": describe_successes(stage.requests),
         **latencies,
         "Requests/s": number(stage.requests_per_second),
-        "Output tokens/s": number(stage.output_tokens_per_second),
+        **work_rates(stage, is_pooling),
         "Goodput/s": number(stage.goodput_per_second),
-        cost_heading("Cost per million output tokens", currency): number(
-            stage.cost.per_million_output_tokens if stage.cost else None
-        ),
+        token_cost_heading(is_pooling, currency): number(stage.cost.per_million_tokens if stage.cost else None),
     }
 
 
@@ -77,7 +77,10 @@ def _target(result: Result, target: TargetResult) -> Iterator[str]:
         about.append("a simulation that describes no GPU")
     yield _escaped(", ".join(filter(None, about)))
     yield _table(
-        [_stage_cells(stage, gated_outcome(result, target, stage), result.currency) for stage in target.steady_stages]
+        [
+            _stage_cells(stage, gated_outcome(result, target, stage), result.currency, setup.api in POOLING_APIS)
+            for stage in target.steady_stages
+        ]
     )
     yield _table(
         [

@@ -54,7 +54,7 @@ class Coordinator:
             latbench_version=__version__,
             measurement_method=MEASUREMENT_METHOD,
             api=spec.workload.api,
-            stream=spec.workload.stream,
+            stream=spec.workload.is_streamed,
             workers=worker_pool.size,
             seed=spec.load.seed,
             timing_tolerance_ms=spec.load.timing_tolerance.absolute.ms,

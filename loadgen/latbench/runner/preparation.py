@@ -21,6 +21,7 @@ from latbench.reasons import FaultReason
 from latbench.result.run import Setup, TargetResult, Totals
 from latbench.runner.connectivity import connectivity_fault
 from latbench.runner.greedy_replies import greedy_replies
+from latbench.runner.payload_checks import PayloadChecks
 from latbench.runner.preflight import Preflight
 from latbench.runner.target_monitor import TargetMonitor
 from latbench.runner.worker_pool import WorkerPool
@@ -60,10 +61,12 @@ def prepare_run(
     cache_config = {label: redact(client_config, text) for label, text in monitor.scraper.cache_config.items()}
     setup.cache_config = cache_config or None
     result.started = time.time()
+    payload_checks = PayloadChecks(preflight, input_data, discovery.context_tokens)
     try:
         for stage in stages if stages else [None]:  # a search has no stages yet
             for template in planner.templates(stage):
                 preflight.check_long_prompt(template.body, long_prompt_tokens(template, input_data))
+                payload_checks.check(template)
         is_confirmation = run_config.trial and run_config.trial.kind == "Confirmation"
         replies = greedy_replies(preflight, planner) if is_confirmation and not spec.workload.is_pooling else None
     finally:

@@ -107,6 +107,7 @@ class StageRunner:
         group_run = self._plan([Stage(name="server-check", concurrency=1, requests=count)], warmup_s=0)
         for template in group_run.stage_group.periods[1].templates:
             template.output_tokens, template.turns = [1], 1
+            template.images, template.batch_sizes = None, [1] if template.batch_sizes else []
             template.is_recorded, template.give_up_share = False, 0
         group_run.discarded_periods = {WARMUP, 1}
 
@@ -237,7 +238,7 @@ def _max_served(records: Records) -> Tally:
     served = tally(records)
     if served.inputs:  # vLLM and SGLang count each input as a request.
         unanswered = served.inputs - int(records["inputs"][records["ok"]].sum())
-        return Tally(requests=served.inputs, failed=unanswered, prompt_tokens=served.prompt_tokens)
+        return Tally(requests=served.inputs, failed=unanswered, inputs=served.inputs)
     longest = np.maximum(records["output_tokens"], records["planned_output_tokens"])
     tokens = np.where(records["ok"] & records["counted"], records["output_tokens"], longest)
     served.output_tokens = int(tokens.sum(dtype=np.int64))

@@ -73,6 +73,8 @@ def other_requests(before: Snapshot, after: Snapshot, ours: Tally) -> OtherReque
             uncertainty = f"the pods read finished only {finished} of our {ours.answered} answered requests"
             return OtherRequests(0, uncertainty, has_unseen_pods=True)
         return OtherRequests(max(0, finished - ours.requests), uncertainty)
+    if ours.inputs:
+        return OtherRequests(0, uncertainty or "/metrics does not count inputs")
     if any("output_tokens" in pod for pod in pods):
         # This engine counts no requests, so others' replies are taken to be as long as ours.
         generated = sum(pod.get("output_tokens", 0) for pod in pods)
