@@ -4,7 +4,7 @@ INSTALLED := .venv/.installed
 NUMBA := .cache/numba
 COMPILE := $(BIN)/uv pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate pyproject.toml
 
-.PHONY: help demo test browser lint e2e clouds chaos scale cluster cluster-down generate bench steady-state capacity-study what-if-study gpu-data real-search conformance lock dist release-check
+.PHONY: help demo test browser lint e2e clouds chaos scale cluster cluster-down generate bench steady-state capacity-study what-if-study tuning-study gpu-data real-search conformance lock dist release-check
 
 help:
 	@sed -n 's/^\([-a-z0-9]*\):.*## \(.*\)/\1|\2/p' Makefile | awk -F'|' '{printf "make %-15s %s\n", $$1, $$2}'
@@ -66,6 +66,9 @@ capacity-study: $(INSTALLED) | $(NUMBA)/numba ## Run the capacity search on 210 
 
 what-if-study: $(INSTALLED) | $(NUMBA)/numba ## Check the predictions of latbench plan on simulated servers
 	OPENBLAS_NUM_THREADS=1 PYTHONPATH=tests:$(NUMBA) $(BIN)/python -m bench.what_if_study $(ARGS)
+
+tuning-study: $(INSTALLED) | $(NUMBA)/numba ## Check the tuner's picks on simulated pools
+	OPENBLAS_NUM_THREADS=1 PYTHONPATH=tests:$(NUMBA) $(BIN)/python -m bench.tuning_study $(ARGS)
 
 gpu-data: $(INSTALLED) ## Check the server model on public GPU measurements, which are in DATA=FOLDER
 	$(BIN)/python -m bench.gpu_data_study $(DATA)

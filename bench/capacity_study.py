@@ -106,9 +106,10 @@ def run_probe(case, probe, rng, started_s, with_events):
     return outcome, None if abandoned_s else (requests, is_measured, streams)
 
 
-def find_capacity(case, why_no_model=None):
-    rng = np.random.default_rng([2, case.seed])
-    search = GuidedSearch(Search(), [case.goal] if case.goal else [], why_no_model)
+def find_capacity(case, why_no_model=None, spec=None, rng=None, stated_kv_tokens=None):
+    rng = rng or np.random.default_rng([2, case.seed])
+    goals = [case.goal] if case.goal else []
+    search = GuidedSearch(spec or Search(), goals, why_no_model, stated_kv_tokens=stated_kv_tokens)
     while isinstance(probe := search.next_probe(), Probe):
         started_s = sum(outcome.load_s for outcome in search.history)
         outcome, seen = run_probe(case, probe, rng, started_s, search.uses_model)

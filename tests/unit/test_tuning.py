@@ -131,6 +131,12 @@ def test_the_tuner_gives_up_on_a_server_that_never_starts():
     assert (tuning.outcome, winner, len(tuning.trials)) == ("NoCapacity", None, MAX_FAILURES_AT_FIRST)
 
 
+def test_nothing_is_compared_with_a_baseline_whose_limit_was_not_found():
+    capped = Trial(candidate=0, kind="Confirmation", seconds=60, rate=10, lower_bound=True)
+    tuning = conclude(server_with({}, gpus=2), Search(max=10), [capped])
+    assert (tuning.outcome, tuning.finished, tuning.winner) == ("LimitNotFound", True, 0)
+
+
 def test_without_a_model_the_batch_limits_are_found_by_looks():
     def rate_of(server):
         return {"1024": 20, "2048": 14}.get(flags_of(server).get("--max-num-batched-tokens"), 10)

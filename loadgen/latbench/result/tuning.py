@@ -77,13 +77,18 @@ class Gain(Data):
     share: Figure
     low: Figure
     high: Figure
+    lower_bound: bool | None = None
+    """True when the candidate's limit was not found, so that the gain may be higher."""
 
 
 class Tuning(Data):
     """The search for a target's best settings. The target's other figures are the winner's."""
 
-    outcome: Literal["Improved", "Tie", "BaselineBest", "BaselineFailed", "NoCapacity"]
-    """Tie: the gain is inside the noise, so the baseline wins. BaselineFailed: only other settings have a capacity."""
+    outcome: Literal["Improved", "Tie", "BaselineBest", "BaselineFailed", "LimitNotFound", "NoCapacity"]
+    """Tie: the gain is inside the noise, so the baseline wins. BaselineFailed: only other settings have a capacity.
+
+    LimitNotFound: the baseline's capacity is a lower bound, so nothing can be compared with it.
+    """
     finished: bool
     """False after a cancel or the budget's end. A candidate that was not confirmed may then be better."""
     message: Text

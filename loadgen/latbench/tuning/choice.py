@@ -26,6 +26,7 @@ _WORTH_A_LOOK = 1.05
 _WORTH_CONFIRMING = 1.025
 _BENEFIT_OF_DOUBT = 0.1
 """The share of a look's error that counts in its favour."""
+_MAX_LOOK_ERROR = 0.25
 _EQUALLY_GOOD = 0.995
 
 
@@ -81,14 +82,20 @@ def _next_look(server: ManagedServer, known: Mapping[int, Standing], ruled_out: 
     )
 
 
-def _next_confirmation(trials: Sequence[Trial], known: Mapping[int, Standing], ruled_out: set[int]) -> int | None:
+def _hope(own: Standing, search: Search) -> float:
+    """The rate for which a candidate is worth confirming. A look that was cut short gets the whole of its error."""
+    if not own.is_from_a_look:
+        return own.rate
+    is_cut_short = own.is_lower_bound or own.error > _MAX_LOOK_ERROR
+    return min(own.rate * math.exp(own.error * (1 if is_cut_short else _BENEFIT_OF_DOUBT)), search.max or math.inf)
+
+
+def _next_confirmation(
+    search: Search, trials: Sequence[Trial], known: Mapping[int, Standing], ruled_out: set[int]
+) -> int | None:
     confirmed = {index: own for index, own in known.items() if own.evidence == "Confirmed"}
     best_rate = max((own.rate for own in confirmed.values()), default=0)
-    hopes = {
-        index: own.rate * (math.exp(_BENEFIT_OF_DOUBT * own.error) if own.is_from_a_look else 1)
-        for index, own in known.items()
-        if index not in confirmed and index not in ruled_out
-    }
+    hopes = {index: _hope(own, search) for index, own in known.items() if index not in {*confirmed, *ruled_out}}
     highest = max(hopes.values(), default=0)
     if highest > _WORTH_CONFIRMING * best_rate:
         # Of equal candidates, the first has the lowest limits in the tuner's own lists, and so the shortest stalls.
@@ -118,6 +125,8 @@ def next_trial(server: ManagedServer, search: Search, trials: Sequence[Trial]) -
         return PlannedTrial(BASELINE, "Confirmation", search)
     if len(trials) >= MAX_FAILURES_AT_FIRST and all(trial.failure for trial in trials):
         return None
+    if trials[0].lower_bound:
+        return None  # No candidate can be shown to beat a baseline whose limit is unknown.
     known = standings(trials)
     ruled_out, second_tries = _after_setbacks(server, known)
     confirmations = sum(trial.kind == "Confirmation" for trial in trials)
@@ -125,6 +134,7 @@ def next_trial(server: ManagedServer, search: Search, trials: Sequence[Trial]) -
     candidate = second_tries[0] if second_tries else _next_look(server, known, ruled_out)
     if may_look and candidate is not None:
         return PlannedTrial(candidate, "Look", _look_search(search, trials[0]))
-    if confirmations < MAX_CONFIRMATIONS and (candidate := _next_confirmation(trials, known, ruled_out)) is not None:
+    candidate = _next_confirmation(search, trials, known, ruled_out)
+    if confirmations < MAX_CONFIRMATIONS and candidate is not None:
         return PlannedTrial(candidate, "Confirmation", search)
     return None

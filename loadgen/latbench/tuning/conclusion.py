@@ -13,7 +13,13 @@ from latbench.tuning.standing import Standing, standings
 
 def _gain(candidate: int, own: Standing, baseline: Standing) -> Gain:
     ratio, factor = own.rate / baseline.rate, math.exp(math.hypot(own.error, baseline.error))
-    return Gain(candidate=candidate, share=ratio - 1, low=ratio / factor - 1, high=ratio * factor - 1)
+    return Gain(
+        candidate=candidate,
+        share=ratio - 1,
+        low=ratio / factor - 1,
+        high=ratio * factor - 1,
+        lower_bound=own.is_lower_bound or None,
+    )
 
 
 def _candidate_results(server: ManagedServer, known: dict[int, Standing]) -> list[CandidateResult]:
@@ -35,11 +41,14 @@ def _last_confirmation(trials: Sequence[Trial], candidate: int) -> int:
 def _message(tuning: Tuning) -> str:
     gain = tuning.gain
     amount = f"{gain.share:+.1%} capacity ({gain.low:+.1%} to {gain.high:+.1%})" if gain else ""
+    if gain and gain.lower_bound:
+        amount = f"at least {gain.share:+.1%} capacity (their limit was not found)"
     message = {
         "Improved": f"the best settings give {amount} over the baseline",
         "Tie": f"a tie, which the baseline wins: the best other settings give {amount}",
         "BaselineBest": "no settings were confirmed to beat the baseline",
         "BaselineFailed": "the baseline has no capacity, and other settings have",
+        "LimitNotFound": "nothing was tuned, as the baseline's limit was not found; its search says why",
         "NoCapacity": "no settings were confirmed to meet the objectives",
     }[tuning.outcome]
     return message if tuning.finished else f"{message}; the tuner did not finish, so better settings may exist"
@@ -60,7 +69,9 @@ def conclude(server: ManagedServer, search: Search, trials: Sequence[Trial]) -> 
         candidates=_candidate_results(server, known),
         trials=list(trials),
     )
-    if rival is not None:
+    if baseline and baseline.is_lower_bound:
+        tuning.outcome = "LimitNotFound"
+    elif rival is not None:
         tuning.agreement = trials[_last_confirmation(trials, rival)].agreement
         tuning.gain = gain = _gain(rival, confirmed[rival], baseline) if baseline else None
         if not gain or gain.low > 0:

@@ -16,6 +16,7 @@ class Standing(NamedTuple):
     error: float
     e2e_ms: float | None
     is_from_a_look: bool = False
+    is_lower_bound: bool = False
 
 
 def error_of(trial: Trial) -> float:
@@ -29,7 +30,7 @@ def _measured(evidence: Literal["Confirmed", "Looked"], trials: Sequence[Trial])
     weighted = [(error_of(trial) ** -2, math.log(trial.rate)) for trial in trials if trial.rate]
     total = sum(weight for weight, _ in weighted)
     rate = math.exp(sum(weight * log_rate for weight, log_rate in weighted) / total)
-    return Standing(evidence, rate, total**-0.5, trials[-1].e2e_ms, evidence == "Looked")
+    return Standing(evidence, rate, total**-0.5, trials[-1].e2e_ms, evidence == "Looked", bool(trials[-1].lower_bound))
 
 
 def standings(trials: Sequence[Trial]) -> dict[int, Standing]:

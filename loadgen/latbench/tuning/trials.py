@@ -79,7 +79,7 @@ def record_trial(server: ManagedServer, planned: PlannedTrial, target: TargetRes
     elif capacity.rate:
         trial.rate = capacity.model.predicted_rate if capacity.model else capacity.rate
         trial.tolerance = capacity.tolerance
-        trial.lower_bound = capacity.limited_by != "Server" or None
+        trial.lower_bound = (capacity.limited_by != "Server" and not capacity.first_failing) or None
         trial.e2e_ms = stage.e2e_ms.p50 if stage and stage.e2e_ms else None
         if capacity.model:
             trial.predicted = _predictions(server, trial, capacity.model) or None
