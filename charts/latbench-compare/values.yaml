@@ -16,6 +16,7 @@ pools: {}
 #  h100:
 #    nodeSelector: {nvidia.com/gpu.product: NVIDIA-H100-80GB-HBM3}
 #    price: {perGpuHour: YOUR_PRICE}
+#    tune: {} # Compares the pool at its best settings, and not at the server's defaults.
 
 # More targets, written as in a LatencyBenchmark, such as a hosted API with its price per token.
 targets: []

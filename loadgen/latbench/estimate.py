@@ -3,9 +3,11 @@
 The compare chart's templates/_estimate.tpl repeats this for searches, with the constants that `chart_constants` gives.
 """
 
+import math
 from collections.abc import Iterator
 
 from latbench.capacity.model_input import why_not_covered
+from latbench.engines import ENGINES
 from latbench.performance.simulation import MAX_PERCENTILE, MODELLED_METRICS
 from latbench.plan.defaults import planned_length_s
 from latbench.plan.sizing import longest_s
@@ -14,6 +16,8 @@ from latbench.spec.load import Stage
 from latbench.spec.managed import ManagedServer
 from latbench.spec.search import Search
 from latbench.spec.stages import first_stage_group
+from latbench.spec.tune_grid import MAX_REPLICAS
+from latbench.tuning.choice import LOOK_TOLERANCE, MAX_CONFIRMATIONS, MAX_TRIALS
 from latbench.verdict.budget import charges_for_requests, gpus_of
 
 STARTUP_S = 5 * 60
@@ -23,6 +27,9 @@ MEASURED_SEARCH_S = 3 * 3600
 """Both are for the default tolerance."""
 MIN_SEARCH_SHARE = 0.25
 """However wide its tolerance, a search takes this share of the default's time."""
+RESTART_S = 90
+"""Assumed for each further trial of a tuned server, which has its node, its image and its weights."""
+USUAL_CONFIRMATIONS = 3
 
 
 def expected_search_s(spec: BenchmarkSpec, search: Search, gave_up_model: bool = False) -> float:
@@ -44,6 +51,19 @@ def expected_stages_s(spec: BenchmarkSpec, stages: list[Stage]) -> float | None:
     return total_s or None
 
 
+def _expected_looks(server: ManagedServer) -> int:
+    """One for each other combination of the settings that change a step's time. The tuner may skip some."""
+    combinations = math.prod(len(axis.values) for axis in server.tune_axes if not axis.limit)
+    return min(combinations - 1, MAX_TRIALS - MAX_CONFIRMATIONS)
+
+
+def _further_trials_s(spec: BenchmarkSpec, search: Search, looks: int) -> float:
+    """What tuning adds to one search."""
+    look = search.model_copy(update={"tolerance": max(search.tolerance, LOOK_TOLERANCE)})
+    confirmations_s = (USUAL_CONFIRMATIONS - 1) * (RESTART_S + expected_search_s(spec, search))
+    return confirmations_s + looks * (RESTART_S + expected_search_s(spec, look))
+
+
 def _line(title: str, expected: float | None, most: float, budget: float | None, unit: str = "") -> str:
     about = "" if expected is None else f"about {expected:.2f}{unit}, and "
     if budget and budget < most:
@@ -58,11 +78,17 @@ def estimate_lines(spec: BenchmarkSpec, stages: list[Stage]) -> Iterator[str]:
     load_s = expected_search_s(spec, search) if search else expected_stages_s(spec, stages)
     max_load_s = search.time_limit.seconds if search else longest_s(spec)
     hours = max_hours = cost = max_cost = 0.0
+    tuned = []
     for target in spec.targets:
         max_startup_s = 2 * target.managed.startup_timeout.seconds if target.managed else 0
         gpus, price = gpus_of(spec, target), target.price.per_gpu_hour or 0 if target.price else 0
-        expected = gpus * (min(STARTUP_S, max_startup_s) + (load_s or 0)) / 3600
-        most = gpus * (max_startup_s + max_load_s) / 3600
+        expected_s, most_s = min(STARTUP_S, max_startup_s) + (load_s or 0), max_startup_s + max_load_s
+        if search and target.managed and target.managed.tune:
+            looks = _expected_looks(target.managed)
+            expected_s, most_s = expected_s + _further_trials_s(spec, search, looks), MAX_TRIALS * most_s
+            trials = looks + USUAL_CONFIRMATIONS
+            tuned.append(f"Tuning {target.name}: about {trials} trials in {math.ceil(expected_s / 60)} minutes.")
+        expected, most = gpus * expected_s / 3600, gpus * most_s / 3600
         hours, max_hours = hours + expected, max_hours + most
         cost, max_cost = cost + price * expected, max_cost + price * most
     if max_hours:
@@ -70,6 +96,7 @@ def estimate_lines(spec: BenchmarkSpec, stages: list[Stage]) -> Iterator[str]:
     if max_cost:
         unit = f" {spec.currency}" if spec.currency else ""
         yield _line("Cost of the GPUs", load_s and cost, max_cost, budget.cost if budget else None, unit)
+    yield from tuned
     if copies := [t.name for t in spec.targets if t.managed and not (t.managed.model or t.managed.gpus)]:
         yield f"This counts one GPU a replica for {', '.join(copies)}. A copy has as many as its original."
     if charged := [target.name for target in spec.targets if charges_for_requests(target.price)]:
@@ -88,4 +115,18 @@ def chart_constants() -> dict[str, object]:
         "tolerance": search.tolerance,
         "timeLimit": search.time_limit,
         "startupTimeout": ManagedServer.model_fields["startup_timeout"].default,
+        "restartSeconds": RESTART_S,
+        "usualConfirmations": USUAL_CONFIRMATIONS,
+        "lookTolerance": LOOK_TOLERANCE,
+        "maxLooks": MAX_TRIALS - MAX_CONFIRMATIONS,
+        "maxTrials": MAX_TRIALS,
+        "maxReplicas": MAX_REPLICAS,
+        "flags": {
+            launch.name: {
+                "batch": [engine.flags.batch_size, engine.flags.batch_tokens],
+                "parallel": [launch.config_flag, *(flag for each in launch.parallel_flags.values() for flag in each)],
+            }
+            for engine in ENGINES
+            if (launch := engine.launch)
+        },
     }

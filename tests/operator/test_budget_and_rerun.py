@@ -93,6 +93,12 @@ def test_helm_measures_one_mended_pool_again_and_keeps_the_rest(plane, ns):
 
 
 PRICED = {"a": {"gpus": 2, "replicas": 3, "price": {"perGpuHour": 2.5}}, "b": {"startupTimeout": "1m30s"}}
+TUNED = {
+    "a": {"gpus": 4, "tune": {}},
+    "b": {"gpus": 2, "tune": {"args": {"--kv-cache-dtype": ["auto", "fp8"], "--max-num-seqs": [8]}, "models": ["m"]}},
+    "c": {"engine": "sglang", "gpus": 8, "tune": {"args": {"--tp-size": [2, 8]}, "env": {"FAST": [0, 1]}}},
+    "d": {"gpus": 4, "args": ["--data-parallel-size=2"], "tune": {}},
+}
 HOSTED = {"name": "api", "url": "https://llm.example.com", "price": {"perRequest": 0.01}}
 
 
@@ -100,6 +106,8 @@ HOSTED = {"name": "api", "url": "https://llm.example.com", "price": {"perRequest
     "values",
     [
         {"pools": PRICED, "currency": "EUR"},
+        {"pools": TUNED, "load": {"search": {"tolerance": 0.07}}},
+        {"pools": PRICED, "server": {"tune": {}}},
         {"pools": PRICED, "load": {"search": {"tolerance": 0.02, "timeLimit": "1h"}}, "budget": {"gpuHours": 2}},
         {"pools": {"a": PRICED["a"]}, "targets": [HOSTED], "budget": {"cost": 90}},
         {"pools": {"a": {"fromDeployment": "llm"}}, "workload": {"conversation": {"turns": 2}}},
@@ -116,4 +124,7 @@ def test_the_charts_notes_estimate_what_validate_does(plane, values):
     release = json.loads(run("helm", *args, text=json.dumps(values), env=plane.env))
     [benchmark] = [body for body in yaml.safe_load_all(release["manifest"]) if body["kind"] == KIND]
     expected = "\n".join(estimate_lines(parse_spec(benchmark["spec"]), []))
+    assert expected.count("Tuning") == sum(
+        "tune" in values.get("server", pool) for pool in values.get("pools", {}).values()
+    )
     assert expected and release["info"]["notes"].startswith(f"{expected}\n\nThe comparison is")

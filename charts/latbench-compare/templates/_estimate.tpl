@@ -12,8 +12,10 @@ For the GPU time and cost of these stages: helm get manifest {{ .Release.Name }}
 {{- $ratio := divf $constants.tolerance ($search.tolerance | default $constants.tolerance) }}
 {{- $usual := ternary $constants.modelledSearchSeconds $constants.measuredSearchSeconds $isModelled }}
 {{- $load := minf $limit (mulf $usual (maxf (mulf $ratio $ratio) $constants.minSearchShare)) }}
+{{- $lookRatio := minf $ratio (divf $constants.tolerance $constants.lookTolerance) }}
+{{- $look := minf $limit (mulf $usual (maxf (mulf $lookRatio $lookRatio) $constants.minSearchShare)) }}
 {{- $hours := 0.0 }}{{ $maxHours := 0.0 }}{{ $cost := 0.0 }}{{ $maxCost := 0.0 }}
-{{- $copies := list }}{{ $charged := list }}
+{{- $copies := list }}{{ $charged := list }}{{ $tuned := list }}
 {{- range $spec.targets }}
 {{- $server := .vllm | default .sglang | default dict }}
 {{- $price := .price | default dict }}
@@ -28,8 +30,19 @@ For the GPU time and cost of these stages: helm get manifest {{ .Release.Name }}
 {{- end }}
 {{- $gpus = $price.gpus | default $gpus }}
 {{- if $isCharged }}{{ $charged = append $charged .name }}{{ end }}
-{{- $expected := divf (mulf $gpus (addf (minf $constants.startupSeconds $maxStartup) $load)) 3600 }}
-{{- $most := divf (mulf $gpus (addf $maxStartup $limit)) 3600 }}
+{{- $seconds := addf (minf $constants.startupSeconds $maxStartup) $load }}
+{{- $maxSeconds := addf $maxStartup $limit }}
+{{- if hasKey $server "tune" }}
+{{- $flags := get $constants.flags (ternary "vllm" "sglang" (hasKey . "vllm")) }}
+{{- $looks := include "compare.looks" (dict "server" $server "flags" $flags "constants" $constants) | int }}
+{{- $confirmations := mulf (sub $constants.usualConfirmations 1) (addf $constants.restartSeconds $load) }}
+{{- $seconds = addf $seconds $confirmations (mulf $looks (addf $constants.restartSeconds $look)) }}
+{{- $maxSeconds = mulf $constants.maxTrials $maxSeconds }}
+{{- $minutes := divf $seconds 60 | ceil | int }}
+{{- $tuned = append $tuned (printf "Tuning %s: about %d trials in %d minutes." .name (add $looks $constants.usualConfirmations) $minutes) }}
+{{- end }}
+{{- $expected := divf (mulf $gpus $seconds) 3600 }}
+{{- $most := divf (mulf $gpus $maxSeconds) 3600 }}
 {{- $hours = addf $hours $expected }}
 {{- $maxHours = addf $maxHours $most }}
 {{- $cost = addf $cost (mulf $expected ($price.perGpuHour | default 0)) }}
@@ -37,6 +50,9 @@ For the GPU time and cost of these stages: helm get manifest {{ .Release.Name }}
 {{- end }}
 {{- include "compare.estimateLine" (dict "title" "GPU hours" "expected" $hours "most" $maxHours "budget" $budget.gpuHours) }}
 {{- include "compare.estimateLine" (dict "title" "Cost of the GPUs" "expected" $cost "most" $maxCost "budget" $budget.cost "unit" $spec.currency) }}
+{{- range $tuned -}}
+{{ . }}
+{{ end }}
 {{- with $copies -}}
 This counts one GPU a replica for {{ join ", " . }}. A copy has as many as its original.
 {{ end }}
@@ -44,6 +60,27 @@ This counts one GPU a replica for {{ join ", " . }}. A copy has as many as its o
 The prices of requests and tokens are not estimated: {{ join ", " . }}.
 {{ end }}
 {{- end }}
+{{- end }}
+
+{{/* One for each other combination of a tuned server's settings, but for the batch limits. */}}
+{{- define "compare.looks" -}}
+{{- $server := .server }}{{ $tune := $server.tune | default dict }}
+{{- $combinations := 1 }}
+{{- with $tune.models }}{{ $combinations = append . $server.model | uniq | len }}{{ end }}
+{{- range $tune.env }}{{ $combinations = mul $combinations (uniq . | len) }}{{ end }}
+{{- range $flag, $values := $tune.args }}
+{{- if not (has (replace "_" "-" $flag) $.flags.batch) }}{{ $combinations = mul $combinations (uniq $values | len) }}{{ end }}
+{{- end }}
+{{- $gpus := int $server.gpus }}
+{{- range concat ($server.args | default list) ($tune.args | default dict | keys) }}
+{{- if has (regexFind "[^= ]+" . | replace "_" "-") $.flags.parallel }}{{ $gpus = 0 }}{{ end }}
+{{- end }}
+{{- $splits := 1 }}
+{{- range list 1 2 4 8 16 32 }}
+{{- $replicas := div (mul $gpus ($server.replicas | default 1)) . }}
+{{- if and (lt . $gpus) (not (mod $gpus .)) (le $replicas (int $.constants.maxReplicas)) }}{{ $splits = add1 $splits }}{{ end }}
+{{- end }}
+{{- min (sub (mul $combinations $splits) 1) .constants.maxLooks }}
 {{- end }}
 
 {{- define "compare.estimateLine" -}}
