@@ -30,6 +30,7 @@ _ITEMS = {
 }
 _ITEMS |= {"errors": STATED["Kinds of error in a stage"] + 1, "timeline": 60, "replicas": PODS, "nodes": PODS}
 _ITEMS |= {"args": 128, "log": 20, "problems": 12, "roles": 2}
+_NOT_IN_A_TURN = {"objectives": [], "session_ms": None, "wait_ms": None, "sessions": None}
 # Four bytes in UTF-8 or twelve when escaped, and six at the API server. Drawn at random, they hardly compress.
 COSTLY = [*map(chr, range(0x20000, 0x20200)), *'<>&"\\' * 100]
 
@@ -67,10 +68,10 @@ def _filled(kind, field, draw, top):
     if origin is Literal:
         return draw.choice(parts)
     if origin is list:
-        # Only a stage's own latencies have curves, and a turn has no objectives.
+        # Only a stage's own latencies have curves, and a turn has no objectives and no figures of sessions.
         count = 0 if field == "curve" and not top else _ITEMS.get(field, 5)
         items = [_filled(parts[0], field, draw, top and field not in ("classes", "turns")) for _ in range(count)]
-        return [item | {"objectives": []} for item in items] if field == "turns" else items
+        return [item | _NOT_IN_A_TURN for item in items] if field == "turns" else items
     if origin is dict and get_origin(parts[0]) is Literal:
         return {key: _filled(parts[1], field, draw, top) for key in get_args(parts[0])}
     if origin is dict:
@@ -78,6 +79,7 @@ def _filled(kind, field, draw, top):
     if issubclass(kind, Data):
         # The largest spec has stages and no search, so its result has no capacity.
         fields = {name: one for name, one in kind.model_fields.items() if name != "capacity"}
+        top = top and field != "client"
         return {name: _filled(one.annotation, name, draw, top) for name, one in fields.items()}
     if kind is str and field in ("name", "kind", "error_kind", "nodes", "reason"):
         return draw.randbytes(3).hex().rjust(63, "n")

@@ -49,7 +49,7 @@ def test_the_fullest_measurements_fit_a_config_map_with_all_that_a_verdict_rests
     [packed] = stored["binaryData"].values()
     assert len(base64.b64decode(packed)) <= STATED["A target's measurements in a cluster, gzipped"]
     target = unpack_measurements(stored).target
-    assert sum(problem.kind == "DetailDropped" for problem in target.problems) == 6
+    assert sum(problem.kind == "DetailDropped" for problem in target.problems) == 7
     for kept, whole in zip(target.stages, fullest.stages, strict=True):
         assert [part.objectives for part in kept.classes] == [part.objectives for part in whole.classes]
         assert [error.count for error in kept.errors] == [error.count for error in whole.errors]

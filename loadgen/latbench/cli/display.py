@@ -141,11 +141,11 @@ def _print_indented(console: Console, lines: list[str]) -> None:
 
 
 def _shown_metrics(target: TargetResult) -> list[LatencyMetric]:
-    """The headline metrics, and any that usually repeats another but differs from it here."""
+    """The headline metrics, those of sessions, and any that usually repeats another but differs from it here."""
     shown = []
     for metric in LATENCIES.values():
         differs = any(stage.latency(metric.key) and not stage.is_repeat(metric.key) for stage in target.stages)
-        is_wanted = metric.is_headline or (metric.repeats and differs)
+        is_wanted = metric.is_headline or ((metric.repeats or metric.is_per_session) and differs)
         is_measurable = target.setup.stream is not False or not metric.needs_stream
         if is_wanted and is_measurable:
             shown.append(metric)

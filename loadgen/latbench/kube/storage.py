@@ -35,6 +35,7 @@ _MEASUREMENTS = "measurements.json.gz"
 _TUNING_LOG = "tuning.json.gz"
 RESULT_KEY = "result.json.gz"
 _LATENCIES = {f"{metric}Ms" for metric in METRICS}
+_LENGTHS = {"promptTokens", "outputTokens", "inputs", "images", "imageTokens"}
 D = TypeVar("D", bound=Data)
 
 
@@ -92,10 +93,10 @@ def pruned(
     return prune(value)
 
 
-def _without_class_latencies(stage: Object) -> Object:
+def _without_class_figures(stage: Object) -> Object:
     if "classes" not in stage:
         return stage
-    return stage | {"classes": pruned(stage["classes"], drop=_LATENCIES)}
+    return stage | {"classes": pruned(stage["classes"], drop=_LATENCIES | _LENGTHS)}
 
 
 def _without_discarded_problems(stage: Object) -> Object:
@@ -111,8 +112,9 @@ _REDUCTIONS: dict[str, Callable[[Object], Object]] = {
     "the reasons for discarded attempts": _without_discarded_problems,
     "the figures for each turn": lambda stage: pruned(stage, drop={"turns"}),
     "the timelines": lambda stage: pruned(stage, drop={"timeline"}),
-    "the latencies of each class": _without_class_latencies,
+    "the latencies and lengths of each class": _without_class_figures,
     "the ends of long messages": lambda stage: pruned(stage, max_characters=100),
+    "more of long messages": lambda stage: pruned(stage, max_characters=64),
 }
 
 
