@@ -56,7 +56,8 @@ def test_lengths_and_cached_tokens_are_those_that_vllm_counted(tmp_path, vllm, a
     shape = {"promptTokens": 512, "outputTokens": 16, "sharedPrefix": {"tokens": 256}}
     found, counted = measure_vllm(tmp_path, vllm, api=api, stream=stream, **shape)
     assert (found.stage["promptTokens"]["mean"], found.stage["outputTokens"]["mean"]) == (pytest.approx(512, abs=2), 16)
-    assert sum(int(row["cached_tokens"]) for row in found.records) == counted["prefix_cache_hits_total"] > 0
+    cached = found.stage["cacheHitRate"] * found.stage["promptTokens"]["total"]
+    assert round(cached) == counted["prefix_cache_hits_total"] > 0
     assert not stream or found.stage["itlMs"]["count"] > 0
 
 
