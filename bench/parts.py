@@ -131,6 +131,12 @@ def shapes(run_store):
         "Not streamed, 750/s": replace(base, rate=750, stream=False),
         "Closed loop, 256 streams": replace(base, rate=None, concurrency=256),
     }
+    for api in ("Responses", "Messages"):
+        loads[f"{api}, 222/s"] = replace(base, api=api)
+        loads[f"{api}, 750/s"] = replace(base, rate=750, api=api)
+        loads[f"{api}, 32,000 tokens in and 4,000 out, ITL 2 ms, 10/s"] = Load(
+            rate=10, warmup_s=10, prompt_tokens=32_000, output_tokens=4000, api=api, server={"itl_ms": 2}
+        )
     return _own_table(run_store, loads, repeats=1)
 
 

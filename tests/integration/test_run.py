@@ -50,11 +50,11 @@ def test_totals_equal_the_server_s_counters(tmp_path, api, stream):
     assert found.target["setup"]["simulated"] and "SIMULATED" in found.output
 
 
-@pytest.mark.parametrize("tls", [False, True])
-def test_each_request_is_timed_as_the_referee_timed_it(tmp_path, tls):
+@pytest.mark.parametrize(("api", "tls"), [("Chat", False), ("Chat", True), ("Responses", False), ("Messages", False)])
+def test_each_request_is_timed_as_the_referee_timed_it(tmp_path, api, tls):
     with referee(ttft_ms=100, itl_ms=20, jitter=0.3, tls=tls) as server:
         target = {"ca": {"path": str(server.ca_file)}} if tls else {}
-        stages, workload = [{"rate": 100, "duration": "2s"}], {"outputTokens": 10}
+        stages, workload = [{"rate": 100, "duration": "2s"}], {"api": api, "outputTokens": 10}
         found = run(tmp_path, server.url, stages=stages, target=target, workload=workload, load={"workers": 2})
     assert len(found.records) == 200 and found.stage["client"]["timestamps"] == "Kernel"
     for figure in ("ttft_ms", "e2e_ms"):

@@ -45,10 +45,12 @@ static const char usage[] =
     "  --lockstep             all streams get their tokens on the same tick, one every ITL\n"
     "  --tls FILE             PEM file with the private key and the certificate chain\n";
 
+typedef enum { OPENAI, RESPONSES, MESSAGES } Api;  // the first is chat or completions
 typedef struct {
     char *in;
     size_t len, cap;
     SSL *tls;
+    Api api;
     int chat, stream, usage, total, sent, prompt_tokens;
     uint64_t id;  // 0 while no reply is under way
     int64_t arrived, first;
@@ -141,14 +143,21 @@ static void set_opening(Conn *c) {
              c->chat ? "chatcmpl" : "cmpl", c->id, object, c->arrived / 1000000000);
 }
 
-static char *add_choice(char *out, Conn *c, int tokens) {
+// Adds `count` words, starting after the reply's first `before`.
+static char *add_words(char *out, const Conn *c, int before, int count) {
     static const char *words[] = {" the", " of", " and", " to", " in", " is", " that", " for"};
+    while (count--) out = stpcpy(out, words[(c->id + ++before) % 8]);
+    return out;
+}
+
+static char *add_choice(char *out, Conn *c, int tokens) {
     out = stpcpy(out, "\"choices\":[{\"index\":0,");
     out = stpcpy(out, !c->chat     ? "\"text\":\""
                       : !c->stream ? "\"message\":{\"role\":\"assistant\",\"content\":\""
                       : tokens     ? "\"delta\":{\"content\":\""
                                    : "\"delta\":{\"role\":\"assistant\",\"content\":\"");
-    while (tokens--) out = stpcpy(out, words[(c->id + ++c->sent) % 8]);
+    out = add_words(out, c, c->sent, tokens);
+    c->sent += tokens;
     out = stpcpy(stpcpy(out, c->chat ? "\"}" : "\""), ",\"logprobs\":null,\"finish_reason\":");
     return stpcpy(out, c->sent == c->total ? "\"length\"}]" : "null}]");
 }
@@ -158,20 +167,87 @@ static char *add_usage(char *out, const Conn *c) {
                          c->prompt_tokens, c->prompt_tokens + c->total, c->total);
 }
 
-static char *add_event(char *out, const char *payload) {
-    size_t size = strlen(payload) + strlen("data: \n\n");
+// One chunk, which holds the pieces up to a NULL.
+static char *add_chunk(char *out, const char *const pieces[]) {
+    size_t size = 0;
+    for (int i = 0; pieces[i]; i++) size += strlen(pieces[i]);
     for (int shift = (63 - __builtin_clzl(size)) & ~3; shift >= 0; shift -= 4)
         *out++ = "0123456789abcdef"[size >> shift & 15];
-    return stpcpy(stpcpy(stpcpy(out, "\r\ndata: "), payload), "\n\n\r\n");
+    out = stpcpy(out, "\r\n");
+    for (int i = 0; pieces[i]; i++) out = stpcpy(out, pieces[i]);
+    return stpcpy(out, "\r\n");
+}
+
+static char *add_event(char *out, const char *payload) {
+    return add_chunk(out, (const char *[]){"data: ", payload, "\n\n", NULL});
+}
+
+// An event of the Responses or Messages API. Its other fields are the three pieces, joined.
+static char *add_typed(char *out, const char *type, const char *before, const char *text, const char *after) {
+    return add_chunk(out, (const char *[]){"event: ", type, "\ndata: {\"type\":\"", type, "\"", before, text, after,
+                                           "}\n\n", NULL});
 }
 
 static int next_event_tokens(const Conn *c) {
     return !c->sent ? 1 : c->total - c->sent < tokens_per_event ? c->total - c->sent : tokens_per_event;
 }
 
+// The whole response or message, with the tokens sent so far.
+static char *reply_object(char *json, const Conn *c) {
+    static char text[MAX_TEXT];
+    *add_words(text, c, 0, c->sent) = 0;
+    if (c->api == MESSAGES)
+        sprintf(json, "{\"id\":\"msg-%lx\",\"type\":\"message\",\"content\":[{\"type\":\"text\",\"text\":\"%s\"}],"
+                      "\"stop_reason\":%s,\"usage\":{\"input_tokens\":%d,\"output_tokens\":%d}}",
+                c->id, text, c->sent ? "\"max_tokens\"" : "null", c->prompt_tokens, c->sent);
+    else
+        sprintf(json, "{\"id\":\"resp-%lx\",\"status\":\"%s\",\"output\":[{\"type\":\"message\",\"content\":"
+                      "[{\"type\":\"output_text\",\"text\":\"%s\"}]}],\"usage\":{\"input_tokens\":%d,\"output_tokens\":%d}}",
+                c->id, c->sent ? "incomplete" : "in_progress", text, c->prompt_tokens, c->sent);
+    return json;
+}
+
+static char *add_responses_events(char *out, Conn *c, const char *text, int tokens, char *json) {
+    static const char place[] = ",\"item_id\":\"msg_0123456789abcdef\",\"output_index\":0,\"content_index\":0,"
+                                "\"logprobs\":[],\"sequence_number\":10,\"delta\":\"";
+    if (!c->sent) out = add_typed(out, "response.created", ",\"response\":", reply_object(json, c), "");
+    out = add_typed(out, "response.output_text.delta", place, text, "\"");
+    if ((c->sent += tokens) < c->total) return out;
+    *add_words(json, c, 0, c->total) = 0;
+    out = add_typed(out, "response.output_text.done", ",\"text\":\"", json, "\"");
+    out = add_typed(out, "response.content_part.done", ",\"part\":{\"text\":\"", json, "\"}");
+    out = add_typed(out, "response.output_item.done", ",\"item\":{\"content\":[{\"text\":\"", json, "\"}]}");
+    return add_typed(out, "response.incomplete", ",\"response\":", reply_object(json, c), "");
+}
+
+static char *add_messages_events(char *out, Conn *c, const char *text, int tokens, char *json) {
+    if (!c->sent) {
+        out = add_typed(out, "message_start", ",\"message\":", reply_object(json, c), "");
+        out = add_typed(out, "content_block_start", ",\"index\":0,\"content_block\":{\"type\":\"text\",\"text\":\"", "", "\"}");
+    }
+    out = add_typed(out, "content_block_delta", ",\"index\":0,\"delta\":{\"type\":\"text_delta\",\"text\":\"", text, "\"}");
+    if ((c->sent += tokens) < c->total) return out;
+    sprintf(json, "%d", c->total);
+    out = add_typed(out, "content_block_stop", ",\"index\":0", "", "");
+    out = add_typed(out, "message_delta", ",\"delta\":{\"stop_reason\":\"max_tokens\"},\"usage\":{\"output_tokens\":", json, "}");
+    return add_typed(out, "message_stop", "", "", "");
+}
+
+static int64_t write_typed_tokens(int fd) {
+    static char text[MAX_TEXT], json[MAX_TEXT + 1024], out[5 * MAX_TEXT + 4096];
+    Conn *c = &conns[fd];
+    if (!c->stream) return c->sent = c->total, reply(fd, "200 OK", reply_object(json, c));
+    int tokens = next_event_tokens(c);
+    *add_words(text, c, c->sent, tokens) = 0;
+    char *end = (c->api == MESSAGES ? add_messages_events : add_responses_events)(out, c, text, tokens, json);
+    if (c->sent == c->total) end = stpcpy(end, "0\r\n\r\n");
+    return put(fd, out, end - out);
+}
+
 static int64_t write_tokens(int fd) {
     static char json[MAX_TEXT + 1024], out[MAX_TEXT + 4096];
     Conn *c = &conns[fd];
+    if (c->api != OPENAI) return write_typed_tokens(fd);
     char *rest = stpcpy(json, c->opening), *end = out;
     if (!c->stream) return strcpy(add_usage(add_choice(rest, c, c->total), c), "}"), reply(fd, "200 OK", json);
     if (c->chat && !c->sent) strcpy(add_choice(rest, c, 0), "}"), end = add_event(end, json);
@@ -210,7 +286,9 @@ static void start_reply(int fd, const char *body) {
     static const char head[] = "HTTP/1.1 200 OK\r\ncontent-type: text/event-stream; charset=utf-8\r\n"
                                "transfer-encoding: chunked\r\n\r\n";
     Conn *c = &conns[fd];
-    c->total = atoi(field(body, "\"max_completion_tokens\"")) ?: atoi(field(body, "\"max_tokens\"")) ?: 16;
+    c->api = !strncmp(c->in, "POST /v1/responses", 18) ? RESPONSES : !strncmp(c->in, "POST /v1/messages", 17) ? MESSAGES : OPENAI;
+    const char *limit = c->api == RESPONSES ? "\"max_output_tokens\"" : "\"max_completion_tokens\"";
+    c->total = atoi(field(body, limit)) ?: atoi(field(body, "\"max_tokens\"")) ?: 16;
     if (c->total < 0 || c->total > MAX_TOKENS)
         return (void)reply(fd, "400 Bad Request", "{\"error\":{\"message\":\"max_tokens must be 1 to 65536\"}}");
     c->chat = !strncmp(c->in, "POST /v1/chat", 13);
@@ -263,7 +341,8 @@ static void on_readable(int fd) {
     c->len = 0;
     c->arrived = arrived;
 
-    if (!strncmp(c->in, "POST /v1/chat/completions", 25) || !strncmp(c->in, "POST /v1/completions", 20))
+    if (!strncmp(c->in, "POST /v1/chat/completions", 25) || !strncmp(c->in, "POST /v1/completions", 20) ||
+        !strncmp(c->in, "POST /v1/responses", 18) || !strncmp(c->in, "POST /v1/messages", 17))
         start_reply(fd, body);
     else if (!strncmp(c->in, "GET /v1/models", 14))
         reply(fd, "200 OK", "{\"object\":\"list\",\"data\":[{\"id\":\"referee\",\"object\":\"model\",\"max_model_len\":131072}]}");
