@@ -11,7 +11,16 @@ from support.simulator import simulator
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 MODELS = {"router-mix": ["small", "large"], "self-hosted-or-api": ["small-fast"]}
-NAMES = ["voice-assistant", "classifier-ramp", "saturation", "long-context-rag", *MODELS]
+NAMES = [
+    "voice-assistant",
+    "classifier-ramp",
+    "saturation",
+    "long-context-rag",
+    "embeddings",
+    "rerank",
+    "images",
+    *MODELS,
+]
 
 
 @pytest.mark.parametrize("name", NAMES)

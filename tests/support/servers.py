@@ -23,8 +23,8 @@ def server_path(name):
 
 @contextmanager
 def real_server(kind, log, *flags, env=None):
-    """Yield the base URL of a ready server. The kind is vllm, sglang or llama; each calls its model smol."""
-    subprocess.run([SCRIPT, "install", kind], check=True)
+    """Yield the base URL of a ready server. The kind is one that servers.sh starts."""
+    subprocess.run([SCRIPT, "install", kind if kind in ("vllm", "sglang") else "llama"], check=True)
     with socket.create_server(("127.0.0.1", 0)) as listener:
         port = listener.getsockname()[1]
     url, command = f"http://127.0.0.1:{port}", [SCRIPT, kind, str(port), *flags]

@@ -51,8 +51,8 @@ class Api:
     """Where the server can store a conversation: the messages that it lacks, and the field that names the rest."""
     reserved_fields: tuple[str, ...] = ()
     """What extraBody may not set with this API, beyond the fields that it may never set."""
-    check_outputs: Callable[[bytes, int, Fields], int] | None = None
-    """For an API that generates no tokens: checks a whole reply, and returns the tokens that it counts, or 0.
+    check_outputs: Callable[[bytes, int, Fields], pooling.Checked] | None = None
+    """For an API that generates no tokens: checks a whole reply.
 
     Also takes the number of inputs and the request's fields. Such an API has no output limit, so its `limit_fields`
     are the names that servers have for the inputs.

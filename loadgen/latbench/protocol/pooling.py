@@ -4,7 +4,7 @@ A reply is checked for its shape and its count. No vector is turned into Python 
 """
 
 import binascii
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
@@ -20,6 +20,12 @@ _NO_VALUES = "a vector is empty or all zeros"  # as from llama.cpp with a rerank
 
 class BadOutputs(Exception):
     """The reply does not have one usable vector or score for each input."""
+
+
+class Checked(NamedTuple):
+    tokens: int
+    """As the server counts the inputs, or 0."""
+    id: str | None = None
 
 
 class _Usage(Struct, gc=False):
@@ -38,6 +44,7 @@ class _Embedding(Struct, gc=False):
 
 class _Embeddings(Struct, gc=False):
     data: list[_Embedding]
+    id: str | None = None
     usage: _Usage | None = None
 
 
@@ -64,6 +71,7 @@ class _Scores(Struct, gc=False):
     """As Voyage names them."""
     usage: _Usage | None = None
     meta: _CohereMeta | None = None
+    id: str | None = None
 
 
 _decode_embeddings = msgspec.json.Decoder(_Embeddings).decode
@@ -113,7 +121,7 @@ def _check_indices(indices: list[int], wanted: int, inputs: int, what: str) -> N
         raise BadOutputs(f"the indices of the {what} are not those of different inputs: {indices[:20]}")
 
 
-def check_embeddings(body: bytes, inputs: int, fields: dict[str, Any]) -> int:
+def check_embeddings(body: bytes, inputs: int, fields: dict[str, Any]) -> Checked:
     reply = _decode_embeddings(body)
     indices = [position if each.index is None else each.index for position, each in enumerate(reply.data)]
     _check_indices(indices, inputs, inputs, "vectors")
@@ -124,10 +132,10 @@ def check_embeddings(body: bytes, inputs: int, fields: dict[str, Any]) -> int:
         raise BadOutputs(f"the vectors differ in size: {sorted(sizes)[:20]}")
     if is_float32 and (asked := fields.get("dimensions")) and asked != min(sizes):
         raise BadOutputs(f"the vectors have {min(sizes)} dimensions, not the {asked} that extraBody asks for")
-    return reply.usage.tokens if reply.usage else 0
+    return Checked(reply.usage.tokens if reply.usage else 0, reply.id)
 
 
-def check_scores(body: bytes, inputs: int, fields: dict[str, Any]) -> int:
+def check_scores(body: bytes, inputs: int, fields: dict[str, Any]) -> Checked:
     reply = _decode_scores(body)
     scores = reply if isinstance(reply, list) else reply.results or reply.data or []
     top = fields.get("top_n") or fields.get("top_k")
@@ -136,7 +144,7 @@ def check_scores(body: bytes, inputs: int, fields: dict[str, Any]) -> int:
     if any(each.relevance_score is None and each.score is None for each in scores):
         raise BadOutputs("a document has no score")
     if isinstance(reply, list):
-        return sum(each.meta_info.tokens for each in scores if each.meta_info) if wanted == inputs else 0
+        return Checked(sum(each.meta_info.tokens for each in scores if each.meta_info) if wanted == inputs else 0)
     if reply.usage:
-        return reply.usage.tokens
-    return round(reply.meta.tokens.input_tokens or 0) if reply.meta and reply.meta.tokens else 0
+        return Checked(reply.usage.tokens, reply.id)
+    return Checked(round(reply.meta.tokens.input_tokens or 0) if reply.meta and reply.meta.tokens else 0, reply.id)

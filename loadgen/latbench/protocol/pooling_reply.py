@@ -12,7 +12,7 @@ from latbench.reasons import ErrorKind
 _TOKENS_PER_INPUT = 32
 """An input may add as many bytes to the reply as this many tokens may. That is room for 8,192 dimensions as text."""
 _LARGE_READ_BYTES = 32 << 10
-_QUOTED_BYTES = 300
+_QUOTED_BYTES = 160
 
 
 class PoolingReply(Reply):
@@ -44,12 +44,13 @@ class PoolingReply(Reply):
     def _read_whole(self, body: bytes) -> None:
         assert self.api.check_outputs
         try:
-            tokens = self.api.check_outputs(body, self._inputs, self._fields)
+            tokens, reply_id = self.api.check_outputs(body, self._inputs, self._fields)
         except (BadOutputs, *DECODE_ERRORS) as error:
             quoted = body[:_QUOTED_BYTES].decode(errors="replace")
             self.error = ErrorKind.BAD_REPLY, f"{error}; the reply begins {quoted}"
             return
         self.usage = Usage(prompt_tokens=min(tokens, MAX_COUNT)) if tokens > 0 else None
+        self.id = (reply_id or "")[:256]
         self.times.append(self.now_ns)
         self.finish_reason = "complete"
 

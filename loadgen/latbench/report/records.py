@@ -15,7 +15,7 @@ from latbench.report.csv import as_text
 _REQUEST_METRICS = [metric for metric in PER_REQUEST_METRICS if metric not in SESSION_METRICS]
 _TIMES = ("lag_ms", "connect_ms", *(LATENCIES[metric].column for metric in _REQUEST_METRICS))
 _SESSION_TIMES = [LATENCIES[metric].column for metric in SESSION_METRICS]
-_COUNTS = ("prompt_tokens", "output_tokens", "events")
+_COUNTS = ("prompt_tokens", "output_tokens", "events", "inputs", "images")
 _ROWS_AT_ONCE = 20_000
 
 
