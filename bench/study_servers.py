@@ -72,7 +72,7 @@ class Server(NamedTuple):
 
 
 @cache
-def _cache_folder():
+def cache_folder():
     """Its name changes with the code that defines the servers."""
     digest = hashlib.sha256(Path(__file__).read_bytes() + ENGINE_SOURCE.read_bytes()).hexdigest()[:12]
     folder = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache"), "latbench", "capacity-study", digest)
@@ -82,7 +82,7 @@ def _cache_folder():
 
 @cache
 def engine():
-    library = _cache_folder() / "engine.so"
+    library = cache_folder() / "engine.so"
     if not library.exists():
         subprocess.run(["cc", "-O2", "-shared", "-fPIC", "-o", library, ENGINE_SOURCE, "-lm"], check=True)
     return ctypes.CDLL(library).serve
@@ -147,7 +147,7 @@ def _table(mean, spread, least):
     return quantiles_of(shape)
 
 
-def _draw_server(rng, seed, kind):
+def draw_server(rng, seed, kind):
     floor_ms, token_ms, sequence_ms, context_ms = list(GPUS.values())[rng.integers(len(GPUS))]
     prompt, output = int(rng.choice([64, 200, 800, 800, 3000, 6000])), int(rng.choice([20, 50, 100, 100, 300, 600]))
     spread = float(rng.choice([0, 0.4, 0.8]))
@@ -202,7 +202,7 @@ def _draw_server(rng, seed, kind):
 def draw_case(seed, kinds=KINDS):
     """Finding a server's true capacity takes seconds, so each case is kept on disk."""
     kind = kinds[seed % len(kinds)]
-    path = _cache_folder() / f"{kind} {seed}.pickle"
+    path = cache_folder() / f"{kind} {seed}.pickle"
     if not path.exists():
         path.write_bytes(pickle.dumps(_case_with_capacity(seed, kind)))
     return pickle.loads(path.read_bytes())
@@ -214,7 +214,7 @@ def _case_with_capacity(seed, kind):
     metric = ["ttft", "ttft", "e2e", "tpot", None][seed % 5]
     lowest, highest = RATE_BANDS[rng.integers(len(RATE_BANDS))]
     while True:
-        case = _draw_server(rng, seed, kind)
+        case = draw_server(rng, seed, kind)
         rate = case.saturation_rate(3000) * (rng.uniform(0.5, 0.92) if metric else 1)
         if not lowest <= rate <= highest:
             continue

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bench.study_servers import Case, _draw_server
+from bench.study_servers import Case, draw_server
 from latbench.performance.prediction import Goal
 from latbench.spec.managed import Vllm
 from latbench.tuning.candidates import candidates_of, with_settings
@@ -31,6 +31,7 @@ SHAPES = {
 }
 KINDS = ("Plain", "Shared prefixes", "Drift")
 MIN_RATE, MAX_RATE = 2, 60
+MAX_LIMITS_MS = {"ttft": 5000, "tpot": 100, "e2e": 60_000}
 TRUTH_REQUESTS, SCREENING_REQUESTS = 60_000, 12_000
 _PRECISION = 1.004
 
@@ -84,16 +85,16 @@ def draw_pool(seed):
     server = Vllm.model_validate({"model": "bf16", "gpus": gpus, "tune": tune})
     metric = ["ttft", "tpot", "e2e", "ttft", "tpot"][seed % 5]
     while True:
-        cases = list(_cases(rng, _draw_server(rng, seed, KINDS[seed % len(KINDS)]), server))
+        cases = list(_cases(rng, draw_server(rng, seed, KINDS[seed % len(KINDS)]), server))
         baseline = cases[0]
         if not baseline:
             continue
-        rate, percentile = baseline.saturation_rate(2000) * rng.uniform(0.5, 0.92), int(rng.choice([90, 95, 95, 99]))
+        rate, percentile = baseline.saturation_rate(8000) * rng.uniform(0.5, 0.92), int(rng.choice([90, 95, 95, 99]))
         if not MIN_RATE <= rate <= MAX_RATE:
             continue
         # As in the capacity study, a figure that hardly moves with the load defines no capacity.
         below_ms, above_ms = (baseline.long_run_ms(metric, percentile, share * rate, 6000) for share in (0.95, 1.05))
-        if math.log(above_ms / below_ms) >= 0.05:
+        if math.log(above_ms / below_ms) >= 0.05 and above_ms <= MAX_LIMITS_MS[metric]:
             goal = Goal(f"p{percentile} {metric}", metric, percentile, math.sqrt(below_ms * above_ms))
             return Pool(shape, server, [case and case._replace(goal=goal) for case in cases])
 

@@ -15,7 +15,7 @@ from typing import NamedTuple
 import numpy as np
 
 from bench.capacity_study import compile_scheduler, find_capacity
-from bench.study_servers import _cache_folder, engine
+from bench.study_servers import cache_folder, engine
 from bench.tuning_pools import SHAPES, best_capacity, draw_pool, true_capacity
 from latbench.result.run import Fault, TargetResult
 from latbench.spec.search import Search
@@ -68,7 +68,7 @@ def grid_seconds(pool, seed):
 def kept(name, compute):
     """True capacities do not depend on the tuner, so they are kept on disk until the pools' code changes."""
     source = Path(__file__).with_name("tuning_pools.py").read_bytes()
-    path = _cache_folder() / f"tuning {hashlib.sha256(source).hexdigest()[:12]} {name}.pickle"
+    path = cache_folder() / f"tuning {hashlib.sha256(source).hexdigest()[:12]} {name}.pickle"
     if not path.exists():
         path.write_bytes(pickle.dumps(compute()))
     return pickle.loads(path.read_bytes())
