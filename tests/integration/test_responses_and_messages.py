@@ -67,3 +67,26 @@ def test_a_strict_messages_api_gets_its_headers_and_only_its_own_fields(tmp_path
         found = run(tmp_path, server.url, workload={"api": "Messages", "outputTokens": 4}, **KEY)
     assert (found.stage["requests"]["succeeded"], found.stage["promptTokens"]["mean"]) == (6, 800)
     assert found.target["setup"]["requestFields"] == ["max_tokens"]
+
+
+def forgetful_responses(is_silent):
+    """Stores nothing, as vLLM by default. It says so, or it answers as if the turn were the first."""
+
+    def script(handler, body):
+        if "previous_response_id" in body and not is_silent:
+            return handler.answer(404, {"error": {"message": "Response with id 'resp_1' not found."}})
+        counts = {"input_tokens": len(body["input"][0]["content"].split()), "output_tokens": 1}
+        output = [{"type": "message", "content": [{"type": "output_text", "text": "x"}]}]
+        return handler.answer(200, {"id": "resp_1", "status": "completed", "output": output, "usage": counts})
+
+    return script
+
+
+@pytest.mark.parametrize(("is_silent", "words"), [(False, "did not find"), (True, "ignores previous_response_id")])
+def test_a_server_that_stores_no_response_is_refused_before_any_load(tmp_path, is_silent, words):
+    talk = {"turns": 2, "previousResponseId": True, "sessionHeader": "x-session"}
+    with scripted(forgetful_responses(is_silent)) as server:
+        found = run(tmp_path, server.url, workload={"api": "Responses", "stream": False, "conversation": talk})
+    assert words in found.target["error"]["message"] and not found.target.get("stages")
+    first, second = (headers["x-session"] for _, headers, _ in server.seen[-2:])
+    assert first == second is not None

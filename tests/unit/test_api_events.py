@@ -264,7 +264,7 @@ SOME_SHORT = {"distribution": "Uniform", "min": 500, "max": 3000}
         ({"api": "Responses", "extraBody": {"max_output_tokens": 5}}, "set outputTokens"),
         ({"api": "Responses", "extraBody": {"background": True}}, "cannot be timed"),
         ({"api": "Responses", "extraBody": {"store": False}, "conversation": STORED}, "remove store"),
-        ({"api": "Messages", "conversation": STORED}, "needs workload.api Responses"),
+        ({"api": "Messages", "conversation": STORED}, "only with api: Responses"),
         (
             {"api": "Messages", "extraBody": {"thinking": {"budget_tokens": 1024}}, "outputTokens": SOME_SHORT},
             "higher min",

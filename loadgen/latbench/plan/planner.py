@@ -12,7 +12,6 @@ import numpy as np
 
 from latbench.errors import BadInput
 from latbench.latency import SESSION_METRICS
-from latbench.plan.api_fields import check_fields
 from latbench.plan.commands import Calibration, Period, RequestTemplate, StageGroup, TraceColumns
 from latbench.plan.defaults import is_unsized, planned_length_s, timeout_s
 from latbench.plan.input_data import InputData
@@ -28,7 +27,6 @@ from latbench.plan.lengths import (
 from latbench.plan.recorded import describe_in
 from latbench.plan.request_classes import classes_in, query_tokens_of
 from latbench.plan.requests import DEFAULT_OUTPUT_TOKENS, FRAMING_TOKENS
-from latbench.protocol.apis import APIS
 from latbench.spec.benchmark import BenchmarkSpec
 from latbench.spec.load import Stage
 from latbench.spec.stages import expand_stages, limit_violations, mean_rate
@@ -179,7 +177,7 @@ class Planner:
             template.give_up_share, template.give_up_ms = give_up.share, pause_quantiles_ms(give_up.after)
         if request_class.conversation or self.input_data.recording:
             _add_conversation(template, request_class)
-        check_fields(APIS[self.spec.workload.api], template)
+        _check_thinking_budget(template)
         median_prompt_tokens = 0
         if self.input_data.recording:
             describe_in(template, self.input_data.recording)
@@ -205,6 +203,16 @@ def _add_conversation(template: RequestTemplate, request_class: RequestClass) ->
         template.body.setdefault("store", True)
     if compaction := conversation.compaction:
         template.compact_at_tokens, template.compact_to_tokens = compaction.at_tokens, compaction.to_tokens
+
+
+def _check_thinking_budget(template: RequestTemplate) -> None:
+    """Preflight sends the usual length, so it would not meet the server's refusal of the shorter ones."""
+    match template.body.get("thinking"), template.output_tokens:
+        case {"budget_tokens": int(budget)}, [shortest, *_, longest] if shortest <= budget < longest:
+            raise BadInput(
+                f"outputTokens can be {shortest:,}, but the server needs more than thinking.budget_tokens"
+                f" ({budget:,}); give the distribution a higher min"
+            )
 
 
 def _hold_rate(period: Period, rate: float) -> None:

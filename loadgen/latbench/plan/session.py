@@ -10,6 +10,11 @@ _MAX_COOKIES = 16
 _MAX_COOKIE_BYTES = 4096
 
 
+def id_header(name: str, number: int) -> bytes:
+    """The header line that carries a session's id, or nothing if no header is named."""
+    return f"{name}: {number:016x}\r\n".encode() if name else b""
+
+
 @dataclass(slots=True, eq=False)
 class Session:
     """Its clock runs only while a reply or a planned pause does, so a request that leaves late adds nothing to it."""

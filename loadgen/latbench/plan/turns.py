@@ -8,7 +8,7 @@ from latbench.datasets.steps import NO_SOURCE, Recording
 from latbench.plan.commands import QUANTILE_COUNT, Quantiles
 from latbench.plan.prompts import passage, question
 from latbench.plan.requests import FRAMING_TOKENS, Request, next_request
-from latbench.plan.session import Session
+from latbench.plan.session import Session, id_header
 from latbench.protocol.reply import Reply
 
 # Odd and far apart, so that no two of these texts start alike.
@@ -48,8 +48,8 @@ class TurnMaker:
             request.give_up_s = max(_drawn(template.give_up_ms, request, "give up"), 1) / 1e3
         if not template.turn_counts:
             return [Turn(0, request)]
-        id_header = f"{template.session_header}: {request.number:016x}\r\n" if template.session_header else ""
-        request.session = session = Session(id_header.encode(), request.messages, request.prompt_tokens)
+        header = id_header(template.session_header, request.number)
+        request.session = session = Session(header, request.messages, request.prompt_tokens)
         request.turns = min(request.turns, _drawn(template.turn_counts, request, "turns"))
         request.context_tokens = request.prompt_tokens
         if not (template.is_recorded and self._recording):

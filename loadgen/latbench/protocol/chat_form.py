@@ -3,11 +3,14 @@
 from collections.abc import Iterator
 from typing import Any
 
+import msgspec
+
 from latbench.datasets.rows import Content, Message
 from latbench.protocol.events import Delta, assistant_message
 
 Fields = dict[str, Any]
 """Part of a request's JSON body."""
+TRANSLATED = "latbench_translated"
 
 
 def chat_turn(deltas: list[Delta], user_content: Content) -> list[Message]:
@@ -19,6 +22,11 @@ def chat_turn(deltas: list[Delta], user_content: Content) -> list[Message]:
     if tool_results:
         return [answer, *tool_results]
     return [answer, {"role": "user", "content": user_content}]
+
+
+def already_translated(role: str, items: list[Fields]) -> Message:
+    """One side of a turn as its API takes it. It is encoded once, though every later turn sends it again."""
+    return {"role": role, TRANSLATED: [msgspec.Raw(msgspec.json.encode(item)) for item in items]}
 
 
 def without_server_calls(deltas: list[Delta]) -> list[Delta]:

@@ -6,7 +6,15 @@ import msgspec
 from msgspec import Struct
 
 from latbench.datasets.rows import Content, Message, content_text
-from latbench.protocol.chat_form import Fields, add_nested, calls_in, chat_turn, without_server_calls
+from latbench.protocol.chat_form import (
+    TRANSLATED,
+    Fields,
+    add_nested,
+    already_translated,
+    calls_in,
+    chat_turn,
+    without_server_calls,
+)
 from latbench.protocol.events import (
     DECODE_ERRORS,
     MAX_COUNT,
@@ -189,7 +197,7 @@ def optional_fields(stream: bool, extra_stream_options: Fields) -> list[Fields]:
 
 
 def next_turn(deltas: list[Delta], user_content: Content) -> list[Message]:
-    """The answer also carries its signed thinking, without which Anthropic refuses a tool's result."""
+    """Signed thinking goes back too. Without it, Anthropic refuses a tool's result."""
     answer, *results = chat_turn(without_server_calls(deltas), user_content)
     thinking: list[Fields] = []
     for delta in deltas:
@@ -201,7 +209,7 @@ def next_turn(deltas: list[Delta], user_content: Content) -> list[Message]:
             thinking[-1]["thinking"] = thinking[-1].get("thinking", "") + delta.reasoning
     if signed := [block for block in thinking if block.get("signature") or block.get("data")]:
         answer["thinking_blocks"] = signed
-    return [answer, *results]
+    return [already_translated("assistant", _messages([answer])[0]), already_translated("user", _messages(results)[0])]
 
 
 def _thinking_block(block: _Block) -> Fields:
@@ -247,10 +255,15 @@ def _assistant_content(message: Message) -> Content:
     return [*(thinking or ()), *([{"type": "text", "text": text}] if text else ()), *calls]
 
 
-def _messages(chat_messages: list[Message]) -> list[Message]:
+def _messages(chat_messages: list[Message]) -> tuple[list[Message], list[str]]:
+    """The messages, and the texts of the system prompt, which has a field of its own."""
     messages: list[Message] = []
+    system_texts = []
     results: list[Fields] = []  # the results of one reply's calls must share a message
     for message in chat_messages:
+        if TRANSLATED in message:
+            messages += message[TRANSLATED]
+            continue
         role, content = message.get("role"), message.get("content")
         if role == "tool":
             if not results:
@@ -262,9 +275,11 @@ def _messages(chat_messages: list[Message]) -> list[Message]:
         if role == "assistant":
             if content := _assistant_content(message):
                 messages.append({"role": role, "content": content})
-        elif role not in _SYSTEM_ROLES:
+        elif role in _SYSTEM_ROLES:
+            system_texts.append(content_text(content))
+        else:
             messages.append({"role": role, "content": _content(content)})
-    return messages
+    return messages, system_texts
 
 
 def _tool(tool: Any) -> Any:
@@ -295,10 +310,9 @@ def _add_system(body: Fields, texts: list[str]) -> None:
 
 def translate(body: Fields) -> Fields:
     """Rewrites what is in the form of the chat API, and leaves what is already in that of this one."""
-    chat_messages = body["messages"]
-    body["messages"] = _messages(chat_messages)
-    if texts := [content_text(each.get("content")) for each in chat_messages if each.get("role") in _SYSTEM_ROLES]:
-        _add_system(body, texts)
+    body["messages"], system_texts = _messages(body["messages"])
+    if system_texts:
+        _add_system(body, system_texts)
     if body.get("ignore_eos"):
         body.setdefault("min_tokens", body["max_tokens"])  # on this route vLLM takes ignore_eos and does nothing
     if isinstance(body.get("tools"), list):

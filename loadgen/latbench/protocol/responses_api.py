@@ -6,7 +6,14 @@ import msgspec
 from msgspec import Raw, Struct
 
 from latbench.datasets.rows import Content, Message, content_text
-from latbench.protocol.chat_form import Fields, add_nested, calls_in, chat_turn, without_server_calls
+from latbench.protocol.chat_form import (
+    TRANSLATED,
+    Fields,
+    add_nested,
+    already_translated,
+    calls_in,
+    without_server_calls,
+)
 from latbench.protocol.events import (
     DECODE_ERRORS,
     Choice,
@@ -20,6 +27,7 @@ from latbench.protocol.events import (
     ReplyId,
     ToolCall,
     Usage,
+    assistant_message,
 )
 
 _REASONING_EVENTS = frozenset(
@@ -176,18 +184,19 @@ def optional_fields(stream: bool, extra_stream_options: Fields) -> list[Fields]:
 
 
 def next_turn(deltas: list[Delta], user_content: Content) -> list[Message]:
-    """The answer also carries the response's id and its own output items, which `translate` sends back."""
-    answer, *results = chat_turn(without_server_calls(deltas), user_content)
+    """The finished response's own items go back. Where a gateway leaves them out, the stream's text does."""
+    answer = assistant_message(without_server_calls(deltas))
     ending = next((delta for delta in reversed(deltas) if isinstance(delta, _Ending)), _Ending())
-    items = _items_to_send_back(ending.output)
-    answer |= {"response_id": ending.response_id, "output_items": items}
-    # A server may give a call another id in the finished response than in the stream.
-    results_by_item = [
-        {"role": "tool", "tool_call_id": item.get("call_id"), "content": user_content, "call_type": item["type"]}
+    items = _items_to_send_back(ending.output) or _input_items(answer)
+    outputs = [
+        {"type": f"{item['type']}_output", "call_id": item.get("call_id"), "output": _input_content(user_content)}
         for item in items
-        if item["type"] in _CALL_ITEMS
+        if item.get("type") in _CALL_ITEMS
     ]
-    return [answer, *(results_by_item or results)]
+    return [
+        already_translated("assistant", items) | {"response_id": ending.response_id},
+        already_translated("user", outputs or _input_items({"role": "user", "content": user_content})),
+    ]
 
 
 def _items_to_send_back(output: Raw) -> list[Fields]:
@@ -238,12 +247,10 @@ def _input_content(content: Content | None) -> Content:
 def _input_items(message: Message) -> list[Fields]:
     role, content = message.get("role"), message.get("content")
     if role == "tool":
-        kind = f"{message.get('call_type', 'function_call')}_output"
-        return [{"type": kind, "call_id": message.get("tool_call_id"), "output": _input_content(content)}]
+        call_id = message.get("tool_call_id")
+        return [{"type": "function_call_output", "call_id": call_id, "output": _input_content(content)}]
     if role != "assistant":
         return [{"role": role, "content": _input_content(content)}]
-    if message.get("output_items"):
-        return list(message["output_items"])
     calls = [
         {"type": "function_call", "call_id": call_id, "name": name, "arguments": arguments}
         for call_id, name, arguments in calls_in(message)
@@ -254,7 +261,7 @@ def _input_items(message: Message) -> list[Fields]:
 
 def translate(body: Fields) -> Fields:
     """Rewrites what is in the form of the chat API, and leaves what is already in that of this one."""
-    body["input"] = [item for message in body.pop("messages") for item in _input_items(message)]
+    body["input"] = [item for each in body.pop("messages") for item in each.get(TRANSLATED) or _input_items(each)]
     if isinstance(body.get("tools"), list):
         body["tools"] = list(map(_flat, body["tools"]))
     if "tool_choice" in body:

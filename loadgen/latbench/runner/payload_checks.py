@@ -15,6 +15,7 @@ from latbench.protocol.calibration import FIRST_PROBE_WORDS
 from latbench.protocol.negotiation import error_of
 from latbench.reasons import FaultReason
 from latbench.runner.preflight import Preflight
+from latbench.runner.stored_history import check_stored_history
 
 _MAX_TEXT_ERROR_TOKENS = 2
 _NO_IMAGES_ADVICE = "remove workload.images, or measure a model that takes them"
@@ -33,6 +34,8 @@ class PayloadChecks:
             self._check_batch(template)
         if template.images:
             self._check_images(template, template.images)
+        if template.stored_history:
+            check_stored_history(self._preflight, template)
 
     def _check_batch(self, template: RequestTemplate) -> None:
         count = max(template.batch_sizes)

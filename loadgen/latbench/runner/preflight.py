@@ -204,10 +204,10 @@ class Preflight:
     def _send_words(self, body: dict[str, Any], form: RequestForm, words: int) -> Reply:
         return self.send_until_not_busy(lambda: self._request(body, form, words))
 
-    def send_until_not_busy(self, new_request: Callable[[], Request]) -> Reply:
+    def send_until_not_busy(self, new_request: Callable[[], Request], keep_parts: bool = False) -> Reply:
         busy_waits_s = iter(_RETRY_WAITS_S)
         while True:
-            reply = self.send(new_request())
+            reply = self.send(new_request(), keep_parts)
             if reply.error_kind in _BUSY_ERRORS:
                 wait_s = next(busy_waits_s, None)
             elif reply.error_kind in _UNCLEAR_ERRORS:
@@ -234,9 +234,10 @@ class Preflight:
         else:
             reply = Reply(request.template.body["stream"], request.output_tokens, keep_parts, api=self._api)
         ended = Event()
-        pool = ConnectionPool(self._client_config, self._client_config.urls[0], LoopMonitor(), lambda _: ended.set())
+        urls = self._client_config.urls
+        pool = ConnectionPool(self._client_config, urls[request.turn % len(urls)], LoopMonitor(), lambda _: ended.set())
         try:
-            pool.send(request.body(self._api), reply)
+            pool.send(request.body(self._api), reply, request.session.header_lines if request.session else b"")
             if not ended.wait(_CONNECT_TIMEOUT_S) and not reply.connect_ns:
                 pool.cut(reply, ErrorKind.CONNECT_FAILED, f"no connection within {_CONNECT_TIMEOUT_S} s")
             if not ended.wait(self._timeout_s):

@@ -124,7 +124,7 @@ class BenchmarkSpec(Model):
 
     @model_validator(mode="after")
     def _check_fields_suit_the_api(self) -> Self:
-        for misfit in api_misfits(self.workload, expand_stages(self.load)):
+        for misfit in api_misfits(self.workload, expand_stages(self.load), self.targets):
             raise ValueError(misfit)
         return self
 

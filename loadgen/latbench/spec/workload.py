@@ -195,6 +195,11 @@ class Conversation(Model):
     """A header that carries the conversation's own id in each of its requests, for a router, such as x-session-id."""
     cookies: bool = True
     """Whether the cookies that replies set are sent back in the same conversation's later requests."""
+    previous_response_id: bool | None = None
+    """For the Responses API: whether the server stores the history, so that a turn sends only what is new.
+
+    Default: each turn sends the whole history.
+    """
 
     @property
     def usual_turns(self) -> int:
@@ -205,12 +210,6 @@ class Conversation(Model):
         if values := turns.values:
             return round(sum(each.value * each.weight for each in values) / sum(each.weight for each in values))
         return round(turns.mean or (turns.min + (turns.max or MAX_TURNS)) / 2)
-
-    previous_response_id: bool | None = None
-    """For the Responses API: whether the server stores the history, so that a turn sends only what is new.
-
-    Default: each turn sends the whole history.
-    """
 
 
 class ClaimedFile(Model):
