@@ -4,13 +4,14 @@ set -euo pipefail
 
 die() { echo "servers.sh: $*" >&2; exit 2; }
 usage() {
-  die "usage: servers.sh vllm|sglang|llama|embed|rerank PORT [flags] | install [vllm|sglang|llama] | path vllm|vllm-rs|sglang|model|uv"
+  die "usage: servers.sh vllm|sglang|llama|embed|rerank|vision PORT [flags] | install [vllm|sglang|llama]" \
+    "| path vllm|vllm-rs|sglang|model|uv"
 }
 
 case "${1:-} ${2:-}" in
   "install " | "install vllm" | "install llama" | "path vllm" | "path vllm-rs" | "path model" | "path uv") ;;
   "install sglang" | "path sglang") ;;
-  *) [[ "${1:-} ${2:-}" =~ ^(vllm|sglang|llama|embed|rerank)\ [0-9]+$ ]] || usage ;;
+  *) [[ "${1:-} ${2:-}" =~ ^(vllm|sglang|llama|embed|rerank|vision)\ [0-9]+$ ]] || usage ;;
 esac
 here=$(dirname "$(realpath "${BASH_SOURCE[0]}")")
 dir=$(realpath -m "${SERVERS_DIR:-$here/../../.cache/servers}")
@@ -75,6 +76,11 @@ hub.snapshot_download(sys.argv[1], local_dir=sys.argv[2],
   done
 }
 
+install_projector() {
+  mkdir "$dir/projector"
+  "$dir/tools/bin/python" "$here/random_projector.py" "$dir/projector/random.gguf"
+}
+
 # need PART [FILE...]: install $dir/PART unless its stamp matches its recipe and those files.
 need() {
   local part=$1 stamp=$dir/$1.stamp want; shift
@@ -128,6 +134,11 @@ case $1 in
     need_llama
     exec "$dir/llama/bin/llama-server" -m "$dir/llama/smol.gguf" --alias smol \
       --host 127.0.0.1 --port "$2" -c 16384 -np 8 -t 1 --metrics "${@:3}"
+    ;;
+  vision)
+    need tools
+    need projector "$here/random_projector.py"
+    exec "$here/servers.sh" llama "$2" --mmproj "$dir/projector/random.gguf" "${@:3}"
     ;;
   embed | rerank)
     need_llama

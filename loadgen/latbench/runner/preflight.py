@@ -138,7 +138,7 @@ class Preflight:
         if _body_key(body) not in self._negotiated:
             form, reply = self._find_form(body)
             if error_of(reply):
-                raise self._wrong_api_error(body["model"], reply) or self._error(reply)
+                raise self._wrong_api_error(body, reply) or self._error(reply)
             calibrator = LengthCalibrator(
                 lambda words: self._count_prompt_tokens(body, form, words), _prompt_tokens(reply)
             )
@@ -158,13 +158,14 @@ class Preflight:
         _, reply = other._find_form(_plain_body(api) | {"model": model})
         return not error_of(reply)
 
-    def _wrong_api_error(self, model: str, reply: Reply) -> CannotMeasure | None:
+    def _wrong_api_error(self, body: dict[str, Any], reply: Reply) -> CannotMeasure | None:
         """Tries the APIs of the other kinds of model."""
         if reply.error_kind not in _WRONG_API_ERRORS:
             return None
+        model, has_own_fields = body["model"], bool(body.keys() - {"model", "stream"})
         others = [api for api in (CHAT, EMBEDDINGS, RERANK) if api.check_outputs is not self._api.check_outputs]
         answering = [api.name for api in others if self._answers(api, model)]
-        if not answering or self._answers(self._api, model):
+        if not answering or (has_own_fields and self._answers(self._api, model)):
             return None
         advice = f"{model} does not answer api: {self._api.name}; set workload.api to {' or '.join(answering)}"
         return self._quoting(reply, advice, FaultReason.WRONG_API)
