@@ -121,7 +121,8 @@ def main():
     with ProcessPoolExecutor(options.processes) as processes:
         for each in processes.map(score, range(options.first_seed, options.first_seed + options.pools)):
             scores.append(each)
-            print(f"{each.loss:.1%} lost, {each.seconds / 60:.0f} min, {each.note}", flush=True)
+            minutes = f"{each.seconds / 60:.0f} min against {each.grid_s / 60:.0f}"
+            print(f"{each.loss:.1%} lost, {minutes}, range holds: {each.range_holds}, {each.note}", flush=True)
     print("\n| Pools | Count | Within 3% | Worst loss | Gain's range holds | Mean minutes | Median | Grid / tuner |")
     print("|---|---|---|---|---|---|---|---|")
     for shape in SHAPES:
