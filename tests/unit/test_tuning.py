@@ -191,7 +191,7 @@ def test_show_gives_the_gain_the_agreement_and_settings_that_describe_the_winner
     shown = capsys.readouterr().out
     assert "+49.5% capacity (+43.4% to +55.9%)" in shown
     assert "h100: its figures need the tuned settings" in shown
-    assert "agree 94% with the baseline's" in shown
+    assert "94% of its greedy replies to 32 prompts match the baseline's" in shown
     values, deployment = map(yaml.safe_load, tuning_views(result)["h100"].settings_to_paste().values())
     pool = Vllm.model_validate(values["pools"]["h100"])
     assert (pool.gpus, pool.replicas, pool.args[:3]) == (2, 2, ["--max-model-len", "8192", "--kv-cache-dtype=fp8"])

@@ -37,10 +37,10 @@ _SERIES: dict[str, tuple[int, DotStyle]] = {
 
 def _describe_agreement(agreement: Agreement) -> str:
     figures = (
-        f"its greedy replies agree {agreement.share:.0%} with the baseline's on {counted(agreement.prompts, 'prompt')},"
-        f" and the baseline's {agreement.baseline_share:.0%} with themselves"
+        f"{agreement.share:.0%} of its greedy replies to {counted(agreement.prompts, 'prompt')} match the baseline's,"
+        f" which matches itself on {agreement.baseline_share:.0%}"
     )
-    return f"ITS ANSWERS DIFFER, so check their quality first: {figures}" if agreement.differs else figures
+    return f"its answers differ, so check their quality first: {figures}" if agreement.differs else figures
 
 
 def _yaml(value: dict[str, Any]) -> str:
