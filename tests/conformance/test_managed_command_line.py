@@ -7,6 +7,7 @@ import yaml
 
 from latbench.engines import SGLANG, VLLM
 from latbench.manifest.reader import parse_spec
+from latbench.tuning.candidates import candidates_of, with_settings
 from latbench_operator.manifests.servers import server_pods
 from latbench_operator.names import ChildNames
 from support.control_plane import ROOT, render
@@ -44,7 +45,7 @@ def test_the_engines_own_parser_accepts_every_example_and_the_flags_that_advice_
     name, flags = engine.launch.name, engine.flags
     memory_flag, cache_type = flags.kv_cache.split(", ")
     advised = [f"{flags.batch_size}=8", f"{flags.batch_tokens}=512", f"{memory_flag}=0.9", *cache_type.split()]
-    four = {"pools": {"four": {"engine": name, "gpus": 4, "args": advised}}}
+    four = {"pools": {"four": {"engine": name, "gpus": 4, "args": advised, "tune": {}}}}
     examples = [path for path in (ROOT / "charts/latbench-compare/examples").iterdir() if path.stem != "simulated"]
     lines, expected = [], []
     for values in [*(yaml.safe_load(path.read_text()) for path in examples), four]:
@@ -52,8 +53,9 @@ def test_the_engines_own_parser_accepts_every_example_and_the_flags_that_advice_
         benchmark["metadata"]["uid"], benchmark["spec"]["run"] = "uid", 1
         spec = parse_spec(benchmark["spec"])
         for target in spec.targets:
-            if server := getattr(target, name):
-                [pod] = server_pods(ChildNames(benchmark, target.name), spec, server, None)
+            own = getattr(target, name)
+            for server in [with_settings(own, settings) for settings in candidates_of(own)] if own else []:
+                pod, *_ = server_pods(ChildNames(benchmark, target.name), spec, server, None)
                 [container] = pod["spec"]["containers"]
                 lines.append(container["command"][1:] + container["args"])
                 expected.append([server.model, server.gpus or 1, container["ports"][0]["containerPort"]])
