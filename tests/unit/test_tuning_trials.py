@@ -80,12 +80,12 @@ def second_trial(spec):
     return plan_trial(spec, spec.targets[0], TuningLog(trials=[baseline]))
 
 
-def end(api, spec, trial, rate=None, error=None, problems=()):
+def end(api, spec, trial, rate=None, error=None, problems=(), limited_by="Server"):
     """Returns the trial's last status, and the next trial."""
     observation = observed(spec, trial, "Collecting")
     observation.status.error = error and Fault(reason=error, message="why", log=["last words"])
-    if rate:
-        capacity = Capacity(rate=rate, limited_by="Server", message="found", probes=1, load_seconds=1)
+    if rate is not None:
+        capacity = Capacity(rate=rate or None, limited_by=limited_by, message="found", probes=1, load_seconds=1)
         found = Trial(candidate=trial.candidate, kind=trial.kind, seconds=0, rate=rate, tolerance=0.05)
         target = TargetResult(name="t", capacity=capacity, problems=list(problems))
         saved = pack_measurements(Measurements(target=target, finished=True, trial=found))
@@ -130,6 +130,14 @@ def test_a_failure_that_is_not_the_candidates_ends_the_tuning_and_keeps_the_fini
     result = result_of(api, spec, status)
     assert (following, result.capacity.rate, len(result.tuning.trials), result.tuning.finished) == (None, 5, 1, False)
     assert result.error.reason == error and "the tuner stopped in trial 2" in result.error.message
+
+
+def test_a_trial_that_the_load_generator_could_not_measure_does_not_count_against_its_candidate():
+    api, spec = ConfigMaps(), tuned()
+    _, trial = end(api, spec, first_trial(spec), rate=5)
+    status, following = end(api, spec, trial, rate=0, limited_by="Client")
+    result = result_of(api, spec, status)
+    assert (following, result.error.reason, len(result.tuning.trials)) == (None, "InvalidMeasurement", 1)
 
 
 @pytest.mark.parametrize(("rate", "trials"), [(None, 1), (9, 2)])

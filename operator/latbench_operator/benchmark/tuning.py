@@ -6,7 +6,7 @@ The status names the current trial. When a trial ends, a new ConfigMap gets the 
 from latbench.kube.api import Api, Object
 from latbench.kube.status import TargetStatus, TrialStatus
 from latbench.kube.storage import TuningLog, pack_tuning_log, unpack_tuning_log
-from latbench.reasons import FaultReason, ProblemKind
+from latbench.reasons import FaultReason, ProblemKind, VerdictReason
 from latbench.result.run import Fault, TargetResult
 from latbench.spec.benchmark import BenchmarkSpec
 from latbench.spec.search import Search
@@ -83,7 +83,15 @@ def _failure(measured: TargetResult) -> Fault | None:
     return Fault(reason=first.kind, message=first.message)
 
 
-def is_finding(failure: Fault, observation: Observation) -> bool:
+def _why_unmeasured(measured: TargetResult) -> Fault | None:
+    """Set if the load generator could measure no load validly, which says nothing about the candidate."""
+    capacity = measured.capacity
+    if capacity and capacity.limited_by == "Client" and not capacity.rate:
+        return Fault(reason=VerdictReason.INVALID_MEASUREMENT, message=capacity.message)
+    return None
+
+
+def _is_finding(failure: Fault, observation: Observation) -> bool:
     """Whether the candidate's settings caused it. Any other failure says nothing about them, and ends the tuning."""
     trial, own, tuned = observation.status.trial, observation.target.managed, observation.tuned
     assert trial and own and tuned and tuned.managed
@@ -104,13 +112,13 @@ def _with_this_trial(api: Api, observation: Observation, log: TuningLog) -> Tuni
     saved = stored_measurements(api, observation.child_names, status.error, spec.cancel)
     seconds = max(spending.held_s(observation) - status.trial.held_seconds, 0)
     if failure := _failure(saved.target):
-        if not is_finding(failure, observation):
+        if not _is_finding(failure, observation):
             return None
         planned = PlannedTrial(status.trial.candidate, status.trial.kind, spec.load.search)
         trial = record_trial(tuned.managed, planned, TargetResult(name=status.name, error=failure), seconds)
         first_failure = log.first_failure if log.trials else failure
         return log.model_copy(update={"trials": [*log.trials, trial], "first_failure": first_failure})
-    if not saved.trial:
+    if not saved.trial or _why_unmeasured(saved.target):
         return None
     replies = log.baseline_replies
     # The coordinator has made the predictions, which take too long for a reconcile.
@@ -148,7 +156,9 @@ def tuned_result(
 
     log, why_stopped = _read_log(api, benchmark, target.name, last), None
     if not log:
-        log, why_stopped = _read_log(api, benchmark, target.name, last - 1), measured(last, status.error).error
+        unfinished = measured(last, status.error)
+        log = _read_log(api, benchmark, target.name, last - 1)
+        why_stopped = unfinished.error or _why_unmeasured(unfinished)
     if not log:
         log, why_stopped = TuningLog(), _LOG_LOST.fault()
     tuning = conclude(target.managed, spec.load.search, log.trials)
