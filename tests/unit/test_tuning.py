@@ -200,6 +200,14 @@ def test_show_gives_the_gain_the_agreement_and_settings_that_describe_the_winner
     assert (container["resources"]["limits"], deployment["spec"]["replicas"]) == ({"nvidia.com/gpu": 2}, 2)
 
 
+def test_the_settings_for_a_copied_deployment_leave_its_replicas_and_command_alone():
+    stored = tuned_result().stored()
+    server = stored["spec"]["targets"][0]["vllm"]
+    server["fromDeployment"], server["model"] = "qwen", None
+    pasted = tuning_views(Result.model_validate(stored))["h100"].settings_to_paste()
+    assert yaml.safe_load(pasted["To add to the container of Deployment qwen"]).keys() == {"name", "args", "resources"}
+
+
 def test_the_chart_has_every_candidate_with_a_capacity_at_its_cost():
     result = tuned_result()
     [chart] = tuning_views(result)["h100"].charts()

@@ -143,7 +143,7 @@ class TuningView:
             return {}
         server = with_changes(self._target_spec.managed, self._changes(self.tuning.winner))
         fields = server.model_dump(include={"model", "gpus", "replicas", "args", "env"}, exclude_none=True)
-        where = "In a Deployment" if server.model else f"Add to the container and the spec of {server.original}"
+        where = "In a Deployment" if server.model else f"To add to the container of {server.original}"
         return {
             "In a values file, in place of tune": _yaml({"pools": {self.target.name: fields}}),
             where: _yaml(_deployment(server)),
@@ -151,7 +151,7 @@ class TuningView:
 
 
 def _deployment(server: ManagedServer) -> dict[str, Any]:
-    """Of a copy, only what is added to the original."""
+    """Of a copy, only what is added to the original's container. Its replicas are not the original's."""
     launch, args = server.launch, server.args or []
     if server.gpus and (server.gpus > 1 or server.original) and not sets_parallel_sizes(launch, args):
         args = [f"{launch.tensor_parallel_flag}={server.gpus}", *args]
@@ -164,6 +164,8 @@ def _deployment(server: ManagedServer) -> dict[str, Any]:
     container |= {
         name: part for name, part in {"args": args, "env": server.env, "resources": resources}.items() if part
     }
+    if not server.model:
+        return container
     return {"spec": {"replicas": server.replicas, "template": {"spec": {"containers": [container]}}}}
 
 
