@@ -3,7 +3,9 @@
 A reply is checked for its shape and its count. No vector is turned into Python numbers, which would be slow.
 """
 
-import binascii
+import math
+import string
+from binascii import a2b_base64
 from typing import Any, NamedTuple
 
 import msgspec
@@ -15,6 +17,9 @@ from latbench.protocol.events import Count
 
 QUERY_ROLE = "query"
 """The role of the message that holds a rerank request's query. Every other message is one input."""
+_BASE64_DIGITS = f"{string.ascii_letters}{string.digits}+/".encode()
+_DECODED_DIGITS = 128  # 24 numbers
+_ZERO_BYTES = b"\x00\x80"  # those of 0.0 and -0.0
 _NO_VALUES = "a vector is empty or all zeros"  # as from llama.cpp with a reranking model
 
 
@@ -94,18 +99,24 @@ def rerank_body(messages: list[Message], inputs_field: dict[str, Any]) -> dict[s
     return {"query": query} | inputs_body(documents, inputs_field)
 
 
+def _packed_dimensions(text: bytes, is_float32: bool) -> int:
+    """Only the first numbers are decoded, which is several times faster. NaN spreads through a whole vector."""
+    digits = text.rstrip(b"=")
+    if len(text) % 4 or len(text) - len(digits) > 2 or digits.translate(None, _BASE64_DIGITS):
+        raise BadOutputs(f"a vector is a text that is not base64: {text[:80].decode(errors='replace')}")
+    dimensions, spare_bytes = divmod(len(digits) * 3 // 4, 4)
+    first_bytes = a2b_base64(text[:_DECODED_DIGITS])
+    if is_float32 and (spare_bytes or not math.isfinite(sum(memoryview(first_bytes).cast("f")))):
+        raise BadOutputs("a vector holds NaN or infinity, or is not of float32 numbers")
+    if not first_bytes.lstrip(_ZERO_BYTES) and not a2b_base64(text).lstrip(_ZERO_BYTES):
+        raise BadOutputs(_NO_VALUES)
+    return dimensions
+
+
 def _dimensions(vector: bytes, is_float32: bool) -> int:
     """The size of a vector, which is JSON that has proved to be well formed."""
     if vector.startswith(b'"'):
-        try:
-            packed = binascii.a2b_base64(_decode_text(vector), strict_mode=True)
-            if is_float32 and not np.isfinite(np.frombuffer(packed, "<f4")).all():
-                raise BadOutputs("a vector holds NaN or infinity")
-        except ValueError as error:
-            raise BadOutputs(f"a vector is not float32 numbers in base64: {error}") from None
-        if not packed.lstrip(b"\x00\x80"):
-            raise BadOutputs(_NO_VALUES)
-        return len(packed) // 4
+        return _packed_dimensions(_decode_text(vector).encode() if b"\\" in vector else vector[1:-1], is_float32)
     # Each JSON value that is no number has one of these characters. Servers write NaN as null.
     if not vector.startswith(b"[") or any(vector.find(character, 1) > 0 for character in b'[{"lt'):
         raise BadOutputs(f"a vector is not a flat list of numbers: {vector[:80].decode(errors='replace')}")
