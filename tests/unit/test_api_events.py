@@ -1,6 +1,5 @@
 """What is read from the events of the Responses and Messages APIs, and what is sent to them."""
 
-import json
 import random
 import re
 from dataclasses import replace
@@ -10,43 +9,29 @@ import pytest
 
 from latbench.errors import BadInput
 from latbench.manifest.reader import parse_spec
-from latbench.plan.commands import Calibration, RequestTemplate
 from latbench.plan.input_data import InputData
 from latbench.plan.planner import Planner
-from latbench.plan.requests import Request
 from latbench.protocol.address import generation_url, headers_of
-from latbench.protocol.apis import APIS, MESSAGES, RESPONSES
+from latbench.protocol.apis import MESSAGES, RESPONSES
 from latbench.protocol.config import ClientConfig
-from latbench.protocol.reply import Reply
+from support.api_samples import (
+    CAPTURES,
+    CHAT_FIELDS,
+    HISTORY,
+    IMAGE,
+    QUESTION,
+    SCHEMA,
+    VLLM,
+    body_of,
+    next_body,
+    replay,
+)
 from support.dialects import PROMPT_TOKENS, anthropic, read, responses, stage_of, timeline
 
-CAPTURES = Path(__file__).parents[1] / "captures"
 EXCHANGES = sorted(
     path.with_suffix("") for api in ("responses", "messages") for path in CAPTURES.glob(f"*/{api}_*.request")
 )
-VLLM = CAPTURES / "v0.36.0-python-stub-apis"
 BOTH = pytest.mark.parametrize("dialect", [responses, anthropic])
-QUESTION = {"role": "user", "content": "Hi"}
-
-
-def replay(exchange, step=1 << 20, edit=lambda response: response):
-    request, response = (Path(f"{exchange}.{end}").read_bytes() for end in ("request", "response"))
-    api = APIS[exchange.name.split("_")[0].title()]
-    reply, response = Reply(b'"stream": true' in request, 4096, keep_parts=True, keep_id=True, api=api), edit(response)
-    for start in range(0, len(response), step):
-        reply.feed(response[start : start + step], 1)
-    reply.closed()
-    return reply
-
-
-def body_of(api, messages, stored=False, **fields):
-    calibration = Calibration({"ignore_eos": True}, api.limit_fields[0])
-    template = RequestTemplate("all", fields, calibration, None, None, stored_history=stored)
-    return json.loads(Request(template, messages, 7).body(api))
-
-
-def next_body(reply, **options):
-    return body_of(reply.api, [QUESTION, *reply.api.next_turn(reply.parts, "More")], **options)
 
 
 @pytest.mark.parametrize("exchange", EXCHANGES, ids=lambda path: f"{path.parent.name}/{path.name}")
@@ -167,24 +152,6 @@ def test_reasoning_that_only_the_server_holds_is_not_sent_back():
 @pytest.mark.parametrize(("name", "key"), [("responses_length", "input"), ("messages_length", "messages")])
 def test_a_reply_that_ended_in_its_reasoning_leaves_no_empty_message(name, key):
     assert next_body(replay(VLLM / name))[key] == [QUESTION, {"role": "user", "content": "More"}]
-
-
-IMAGE = "data:image/png;base64,AAAA"
-CALLS = [{"id": name, "type": "function", "function": {"name": "f", "arguments": '{"cut'}} for name in "ab"]
-HISTORY = [
-    {"role": "system", "content": "Be brief."},
-    {"role": "user", "content": [{"type": "text", "text": "Hi"}, {"type": "image_url", "image_url": {"url": IMAGE}}]},
-    {"role": "assistant", "content": None, "tool_calls": CALLS},
-    *({"role": "tool", "tool_call_id": name, "content": "1"} for name in "ab"),
-]
-SCHEMA = {"type": "object"}
-CHAT_FIELDS = {
-    "tools": [{"type": "function", "function": {"name": "f", "parameters": SCHEMA}}],
-    "tool_choice": {"type": "function", "function": {"name": "f"}},
-    "parallel_tool_calls": False,
-    "response_format": {"type": "json_schema", "json_schema": {"name": "s", "schema": SCHEMA}},
-    "reasoning_effort": "low",
-}
 
 
 def test_a_chat_request_is_rewritten_for_responses():
