@@ -18,6 +18,8 @@ NAMES = [
     "long-context-rag",
     "embeddings",
     "rerank",
+    "responses-api",
+    "messages-api",
     "images",
     *MODELS,
 ]

@@ -145,7 +145,8 @@ def test_reasoning_that_only_the_server_holds_is_not_sent_back():
         edit=lambda data: re.sub(rb'"content":\[\{"text":"hmm"', b'"contenx":[{"text":"hmm"', data),
     )
     items = next_body(reply)["input"][1:]
-    assert [item["type"] for item in items] == ["message", "function_call", "function_call_output"]
+    assert items[0] == {"role": "assistant", "content": "Calling."}
+    assert [item["type"] for item in items[1:]] == ["function_call", "function_call_output"]
     assert not any("id" in item for item in items)
 
 
@@ -164,7 +165,7 @@ def test_a_chat_request_is_rewritten_for_responses():
             *({"type": "function_call", "call_id": name, "name": "f", "arguments": '{"cut'} for name in "ab"),
             *({"type": "function_call_output", "call_id": name, "output": "1"} for name in "ab"),
         ],
-        "tools": [{"type": "function", "name": "f", "parameters": SCHEMA}],
+        "tools": [{"type": "function", "name": "f", "parameters": SCHEMA, "strict": False}],
         "tool_choice": {"type": "function", "name": "f"},
         "parallel_tool_calls": False,
         "text": {"format": {"type": "json_schema", "name": "s", "schema": SCHEMA}},
@@ -210,7 +211,8 @@ def test_an_api_s_own_tools_and_formats_are_sent_unchanged_and_may_end_early(api
 
 def test_messages_forces_the_length_with_min_tokens_unless_replies_may_end():
     assert body_of(MESSAGES, [QUESTION])["min_tokens"] == 7
-    assert "min_tokens" not in body_of(MESSAGES, [QUESTION], ignore_eos=False)
+    for api in (RESPONSES, MESSAGES):
+        assert body_of(api, [QUESTION], ignore_eos=False).keys().isdisjoint({"min_tokens", "ignore_eos"})
 
 
 def test_messages_has_its_own_path_and_headers(monkeypatch):

@@ -67,6 +67,8 @@ _OTHER_VALUES = {
     **{str(key): " ".join(latency.other_names) for key, latency in LATENCIES.items()},
     "Chat": "openai_chat chat_completions /v1/chat/completions",
     "Completions": "openai text_completions /v1/completions",
+    "Responses": "openai_responses /v1/responses",
+    "Messages": "anthropic anthropic_messages /v1/messages",
 }
 
 

@@ -49,8 +49,6 @@ class Api:
     """Reads the server's id for the reply from the first event that has a choice."""
     continuation: Callable[[list[Message]], tuple[list[Message], Fields]] | None = None
     """Where the server can store a conversation: the messages that it lacks, and the field that names the rest."""
-    reserved_fields: tuple[str, ...] = ()
-    """What extraBody may not set with this API, beyond the fields that it may never set."""
     check_outputs: Callable[[bytes, int, Fields], pooling.Checked] | None = None
     """For an API that generates no tokens: checks a whole reply.
 
@@ -112,7 +110,6 @@ RESPONSES = replace(
     translate=responses_api.translate,
     reply_id=responses_api.reply_id,
     continuation=responses_api.continuation,
-    reserved_fields=("input", "max_output_tokens", "previous_response_id", "conversation", "background"),
 )
 MESSAGES = replace(
     CHAT,

@@ -315,6 +315,8 @@ def translate(body: Fields) -> Fields:
         _add_system(body, system_texts)
     if body.get("ignore_eos"):
         body.setdefault("min_tokens", body["max_tokens"])  # on this route vLLM takes ignore_eos and does nothing
+    else:
+        body.pop("ignore_eos", None)  # Anthropic would refuse it even when it is false
     if isinstance(body.get("tools"), list):
         body["tools"] = list(map(_tool, body["tools"]))
     if body.pop("parallel_tool_calls", None) is False and "tools" in body:

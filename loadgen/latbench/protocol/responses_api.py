@@ -203,16 +203,29 @@ def _items_to_send_back(output: Raw) -> list[Fields]:
     """Reasoning goes back only if it needs nothing stored at the server, and something came after it."""
     try:
         items = [item for item in msgspec.json.decode(output, type=list[Fields]) if isinstance(item.get("type"), str)]
+        items = _without_nulls(items)
     except DECODE_ERRORS:
         return []
     reasoning = [item for item in items if item["type"] == "reasoning"]
     is_complete = all(item.get("encrypted_content") or item.get("content") for item in reasoning)
-    if reasoning and is_complete and items[-1]["type"] != "reasoning":
-        left_out: tuple[str, ...] = ()
-    else:
+    if reasoning and not (is_complete and items[-1]["type"] != "reasoning"):
         # An item with an id must follow the reasoning that led to it.
-        items, left_out = [item for item in items if item["type"] in _CALL_ITEMS | {"message"}], ("id",)
-    return [{key: value for key, value in item.items() if value is not None and key not in left_out} for item in items]
+        items = [_without_id(item) for item in items if item["type"] in _CALL_ITEMS | {"message"}]
+    return items
+
+
+def _without_nulls(value: Any) -> Any:
+    """A response may have a null where a request may not."""
+    if isinstance(value, dict):
+        return {key: _without_nulls(inner) for key, inner in value.items() if inner is not None}
+    return list(map(_without_nulls, value)) if isinstance(value, list) else value
+
+
+def _without_id(item: Fields) -> Fields:
+    match item:
+        case {"type": "message", "content": list(parts)}:
+            return {"role": "assistant", "content": content_text([part for part in parts if isinstance(part, dict)])}
+    return {key: value for key, value in item.items() if key != "id"}
 
 
 def continuation(messages: list[Message]) -> tuple[list[Message], Fields]:
@@ -229,6 +242,14 @@ def _flat(nested: Any) -> Any:
         case {"type": str(kind)} if isinstance(nested.get(kind), dict):
             return {"type": kind, **nested[kind]}
     return nested
+
+
+def _tool(tool: Any) -> Any:
+    match tool:
+        case {"function": dict(function)}:
+            # Unlike chat, this API takes a tool to be strict unless it is told otherwise.
+            return {"type": "function", "strict": False, "parameters": {"type": "object", "properties": {}}, **function}
+    return _flat(tool)
 
 
 def _input_part(part: Any) -> Any:
@@ -262,8 +283,10 @@ def _input_items(message: Message) -> list[Fields]:
 def translate(body: Fields) -> Fields:
     """Rewrites what is in the form of the chat API, and leaves what is already in that of this one."""
     body["input"] = [item for each in body.pop("messages") for item in each.get(TRANSLATED) or _input_items(each)]
+    if not body.get("ignore_eos"):
+        body.pop("ignore_eos", None)  # the provider would refuse it even when it is false
     if isinstance(body.get("tools"), list):
-        body["tools"] = list(map(_flat, body["tools"]))
+        body["tools"] = list(map(_tool, body["tools"]))
     if "tool_choice" in body:
         body["tool_choice"] = _flat(body["tool_choice"])
     if "response_format" in body:
