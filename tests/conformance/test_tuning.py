@@ -39,7 +39,7 @@ def trial_with(limits, folder):
             load={"search": SEARCH, "warmup": None, "maxAttempts": None, "timingTolerance": {"absolute": "100ms"}},
             workload={
                 "promptTokens": {"distribution": "Uniform", "min": 100, "max": 400},
-                "outputTokens": {"distribution": "Uniform", "min": 8, "max": 24},
+                "outputTokens": {"distribution": "Uniform", "min": 12, "max": 36},
             },
             objectives=[{"metric": "ttft", "percentile": 95, "max": "1500ms"}],
         )
