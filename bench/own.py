@@ -19,7 +19,8 @@ def _command(load, url, folder, seed):
             "api": load.api,
             "stream": load.stream,
             "promptTokens": load.prompt_tokens,
-            "outputTokens": load.output_tokens,
+            "outputTokens": load.output_tokens or None,
+            **load.workload,
         },
         "load": {
             "workers": load.workers,

@@ -140,6 +140,27 @@ def shapes(run_store):
     return _own_table(run_store, loads, repeats=1)
 
 
+def payloads(run_store):
+    def pooling(api, rate, **workload):
+        return Load(rate=rate, seconds=5, prompt_tokens=128, output_tokens=0, api=api, workload=workload)
+
+    def images(rate, count, side):
+        return Load(rate=rate, seconds=5, workload={"images": {"count": count, "width": side}})
+
+    floats = {"encoding_format": "float"}
+    loads = {
+        "Embeddings, 1 input, 1,000/s": pooling("Embeddings", 1000),
+        "Embeddings as text, 1 input, 1,000/s": pooling("Embeddings", 1000, extraBody=floats),
+        "Embeddings, 64 inputs, 100/s": pooling("Embeddings", 100, batchSize=64),
+        "Embeddings as text, 64 inputs, 50/s": pooling("Embeddings", 50, batchSize=64, extraBody=floats),
+        "Rerank, 4 documents, 1,000/s": pooling("Rerank", 1000, batchSize=4),
+        "Rerank, 100 documents, 200/s": pooling("Rerank", 200, batchSize=100),
+        "1 image of 256 x 256, 222/s": images(222, 1, 256),
+        "4 images of 1,024 x 1,024, 20/s": images(20, 4, 1024),
+    }
+    return _own_table(run_store, loads, repeats=1)
+
+
 def footprint(run_store):
     loads = {
         "750/s for 7 s": Load(rate=750, seconds=7),
@@ -192,4 +213,7 @@ def conditions(run_store):
     return [["Client", "Runs", "Other programs, most % of a core", "Steal, most % of a core"], *rows]
 
 
-PARTS = {part.__name__: part for part in (accuracy, capacity, scale, requests, shapes, footprint, validity, healthy)}
+PARTS = {
+    part.__name__: part
+    for part in (accuracy, capacity, scale, requests, shapes, payloads, footprint, validity, healthy)
+}

@@ -33,6 +33,7 @@ class Load:
     api: str = "Chat"
     stream: bool = True
     workers: int = 1
+    workload: dict = field(default_factory=dict)  # further fields of latbench's workload
     server: dict = field(default_factory=dict)  # the referee's options
 
 

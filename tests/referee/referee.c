@@ -31,6 +31,8 @@
 #define MAX_TIMERS (4 * MAX_FDS)
 #define MAX_REQUEST (16 << 20)
 #define MAX_TOKENS 65536
+#define MAX_INPUTS 128
+#define DIMENSIONS 1024
 #define MAX_TEXT (5 * MAX_TOKENS + 1)
 
 static const char usage[] =
@@ -45,12 +47,13 @@ static const char usage[] =
     "  --lockstep             all streams get their tokens on the same tick, one every ITL\n"
     "  --tls FILE             PEM file with the private key and the certificate chain\n";
 
-typedef enum { OPENAI, RESPONSES, MESSAGES } Api;  // the first is chat or completions
+typedef enum { OPENAI, RESPONSES, MESSAGES, EMBEDDINGS, RERANK } Api;  // the first is chat or completions
 typedef struct {
     char *in;
     size_t len, cap;
     SSL *tls;
     Api api;
+    int inputs, base64;
     int chat, stream, usage, total, sent, prompt_tokens;
     uint64_t id;  // 0 while no reply is under way
     int64_t arrived, first;
@@ -244,9 +247,40 @@ static int64_t write_typed_tokens(int fd) {
     return put(fd, out, end - out);
 }
 
+// The same vector for every input. In base64 each of its numbers is 0x3d3d3d3d, and the last group is padded.
+static const char *vector(int base64) {
+    static char as_text[22 * DIMENSIONS + 2], packed[6 * DIMENSIONS];
+    if (!*as_text) {
+        char *end = as_text;
+        for (int i = 0; i < DIMENSIONS; i++) end += sprintf(end, "%c%.17f", i ? ',' : '[', (i * 37 % 101 - 50) / 1601.0);
+        strcpy(end, "]");
+        end = stpcpy(packed, "\"");
+        for (int i = 0; i < 4 * DIMENSIONS / 3; i++) end = stpcpy(end, "PT09");
+        strcpy(end, "PQ==\"");
+    }
+    return base64 ? packed : as_text;
+}
+
+static int64_t write_outputs(int fd) {
+    static char json[MAX_INPUTS * (22 * DIMENSIONS + 100) + 256], out[sizeof json + 256];
+    Conn *c = &conns[fd];
+    char *end = json + sprintf(json, "{\"id\":\"pool-%lx\",\"usage\":{\"prompt_tokens\":%d},\"%s\":", c->id,
+                               c->prompt_tokens, c->api == RERANK ? "results" : "data");
+    for (int i = 0; i < c->inputs; i++) {
+        end += sprintf(end, "%c{\"index\":%d,", i ? ',' : '[', i);
+        end = c->api == RERANK ? stpcpy(end, "\"relevance_score\":0.5") : stpcpy(stpcpy(end, "\"embedding\":"), vector(c->base64));
+        end = stpcpy(end, "}");
+    }
+    long size = stpcpy(end, "]}") - json;
+    int head = sprintf(out, "HTTP/1.1 200 OK\r\ncontent-type: application/json\r\ncontent-length: %ld\r\n\r\n", size);
+    memcpy(out + head, json, size);
+    return put(fd, out, head + size);
+}
+
 static int64_t write_tokens(int fd) {
     static char json[MAX_TEXT + 1024], out[MAX_TEXT + 4096];
     Conn *c = &conns[fd];
+    if (c->api == EMBEDDINGS || c->api == RERANK) return write_outputs(fd);
     if (c->api != OPENAI) return write_typed_tokens(fd);
     char *rest = stpcpy(json, c->opening), *end = out;
     if (!c->stream) return strcpy(add_usage(add_choice(rest, c, c->total), c), "}"), reply(fd, "200 OK", json);
@@ -302,6 +336,22 @@ static void start_reply(int fd, const char *body) {
     else if (put(fd, head, sizeof head - 1)) schedule(fd, c->arrived, ttft_ns);
 }
 
+// The texts must hold no quote or bracket. Each word is a token, and a query counts once for each document.
+static void start_outputs(int fd, const char *body, Api api) {
+    Conn *c = &conns[fd];
+    int quotes = 0, spaces = 0, query_words = api == RERANK;
+    for (const char *p = field(body, api == RERANK ? "\"documents\"" : "\"input\""); *p && *p != ']'; p++)
+        quotes += *p == '"', spaces += *p == ' ';
+    for (const char *p = field(body, "\"query\""); *p && *++p != '"';) query_words += *p == ' ';
+    if (quotes < 2 || quotes > 2 * MAX_INPUTS)
+        return (void)reply(fd, "400 Bad Request", "{\"error\":{\"message\":\"give 1 to 128 inputs\"}}");
+    c->api = api, c->inputs = quotes / 2, c->base64 = !!strstr(body, "\"base64\"");
+    c->prompt_tokens = spaces + c->inputs * (1 + query_words);
+    c->total = c->sent = c->first = 0;
+    c->id = ++last_id;
+    schedule(fd, c->arrived, ttft_ns);
+}
+
 static void append(Conn *c, const char *data, size_t n) {
     if (c->len + n >= c->cap) c->in = realloc(c->in, c->cap = 2 * c->len + n + 1);
     memcpy(c->in + c->len, data, n);
@@ -344,6 +394,10 @@ static void on_readable(int fd) {
     if (!strncmp(c->in, "POST /v1/chat/completions", 25) || !strncmp(c->in, "POST /v1/completions", 20) ||
         !strncmp(c->in, "POST /v1/responses", 18) || !strncmp(c->in, "POST /v1/messages", 17))
         start_reply(fd, body);
+    else if (!strncmp(c->in, "POST /v1/embeddings", 19))
+        start_outputs(fd, body, EMBEDDINGS);
+    else if (!strncmp(c->in, "POST /v1/rerank", 15))
+        start_outputs(fd, body, RERANK);
     else if (!strncmp(c->in, "GET /v1/models", 14))
         reply(fd, "200 OK", "{\"object\":\"list\",\"data\":[{\"id\":\"referee\",\"object\":\"model\",\"max_model_len\":131072}]}");
     else if (!strncmp(c->in, "GET /health", 11))
