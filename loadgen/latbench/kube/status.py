@@ -105,6 +105,8 @@ class Summary(Data):
     """Completed requests per second."""
     output_tokens_per_second: str | None = None
     """Generated tokens per second."""
+    inputs_per_second: str | None = None
+    """For Embeddings and Rerank: inputs or documents per second."""
 
 
 class ArchiveStatus(Data):

@@ -86,14 +86,19 @@ def _errors(stage: StageResult) -> Iterator[str]:
         yield f"Requests at {load} failed in the warm-up: {advice}."
 
 
+def _prefill_advice(stage: StageResult) -> str:
+    if stage.inputs:
+        return "Use a faster GPU, or lower workload.batchSize or workload.promptTokens."
+    if stage.images:
+        return "Use a faster GPU, or send fewer or smaller images."
+    return "Use a faster GPU or prefix caching, or lower workload.promptTokens."
+
+
 def _slowest_phase(stage: StageResult, split: TimeSplit, flags: Flags, includes_decode: bool) -> str:
     """The phase that takes the largest share of the mean, and what shortens it."""
     phases = [
         (split.queue_ms, " ".join(["queueing.", *_queue_cause_and_advice(stage, flags)])),
-        (
-            split.prefill_ms,
-            "prefill (reading the prompt). Use a faster GPU or prefix caching, or lower workload.promptTokens.",
-        ),
+        (split.prefill_ms, f"prefill (reading the prompt). {_prefill_advice(stage)}"),
         (split.network_ms, "spent outside the engine. Look at the network, any gateway and the API server's CPU."),
     ]
     if includes_decode:

@@ -33,7 +33,7 @@ _ERRORS_AFTER_FULL_LOAD = {
 }
 _BULKY_KEYS = {"curve", "timeline", "classes", "turns", "client", "window", "cacheConfig", "env", "discardedAttempts"}
 _HEADLINE_KEYS = {
-    *("name", "valid", "passed", "requestsPerSecond", "outputTokensPerSecond", "p50", "p95", "p99"),
+    *("name", "valid", "passed", "requestsPerSecond", "outputTokensPerSecond", "inputsPerSecond", "p50", "p95", "p99"),
     *(f"{metric}Ms" for metric in HEADLINE_METRICS),
 }
 _OUTCOME_KEYS = {"name", "passed", "error", "reason", "message"}
@@ -100,6 +100,7 @@ def _summary(result: Result) -> Summary | None:
                 e2e=_percentiles(stage.e2e_ms),
                 requests_per_second=number(stage.requests_per_second) or None,
                 output_tokens_per_second=number(stage.output_tokens_per_second) or None,
+                inputs_per_second=number(stage.inputs_per_second) or None,
             )
     return None
 
