@@ -4,24 +4,32 @@ from support.control_plane import ROOT
 from support.deployed import shell, with_image
 
 CHART = ROOT / "charts/latbench-compare"
+# The pools' capacities by concurrency are their batch limits. Those by rate are from long runs in virtual time.
+BY_CONCURRENCY = "--set=load.search.by=Concurrency,load.search.tolerance=0.1,load.search.timeLimit=2m"
+BY_RATE = "--set=load.search.tolerance=0.25"
+CONCURRENCIES, RATES = {"a100": 2, "h100": 4}, {"a100": 1.33, "h100": 4.19}
 
 
 def install(ns, release, *flags):
     values = with_image((CHART / "examples/simulated.yaml").read_text())
-    # By concurrency the search is short, and its answer is known: the batch limit.
-    flags += ("--set=load.search.by=Concurrency,load.search.tolerance=0.1,load.search.timeLimit=2m",)
     notes = shell("helm", "install", release, CHART, "-n", ns.name, "-f", "-", *flags, text=values)
     return notes.split("kubectl wait lb/")[1].split()[0]
 
 
 @pytest.mark.timeout(600)
 def test_one_helm_install_finds_each_pools_capacity_and_the_cheapest_which_follows_the_prices(ns, gpu_pools):
-    winners = {install(ns, "cheap"): "h100", install(ns, "dear", "--set=pools.h100.price.perGpuHour=5.5"): "a100"}
-    for name, winner in winners.items():
+    by_rate = install(ns, "cheap", BY_RATE)
+    by_concurrency = install(ns, "dear", BY_CONCURRENCY, "--set=pools.h100.price.perGpuHour=5.5")
+    for name, winner in {by_rate: "h100", by_concurrency: "a100"}.items():
         status = ns.measured(name)
         assert status["comparison"].get("winner") == winner, status["comparison"]
-        for target, known in zip(ns.result(name).targets, (2, 4), strict=True):
-            assert target.capacity.concurrency == pytest.approx(known, rel=0.1)
+        for target in ns.result(name).targets:
+            print(name, target.name, f"{target.capacity.load_seconds:.0f} s:", target.capacity.message)
+            if name == by_rate:
+                assert target.capacity.method == "Model", target.capacity.message
+                assert target.capacity.rate == pytest.approx(RATES[target.name], rel=0.15)
+            else:
+                assert target.capacity.concurrency == pytest.approx(CONCURRENCIES[target.name], rel=0.1)
             assert target.name.upper() in target.setup.gpu_product
             assert None not in dict(target.setup.cold_start).values()
             at_capacity = next(stage for stage in target.stages if stage.name == target.capacity.stage)
