@@ -70,7 +70,7 @@ class TargetState(Data):
     """The name to verify certificates against, where the URLs hold pod addresses."""
     pods: dict[str, str] = {}
     """By name, the base URL of each ready pod, for its /metrics. With none, a lone URL's /metrics is tried."""
-    roles: dict[str, Role] = {}
+    roles: Annotated[dict[str, Role], Field(exclude_if=lambda roles: not roles)] = {}
     """By name, the role of each pod that has served and whose labels give one."""
     eviction: Eviction | None = None
     allowance: Allowance | None = None

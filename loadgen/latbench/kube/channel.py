@@ -34,8 +34,8 @@ class Replica(Data):
     crashes: Annotated[int, Field(alias="deaths")] = 0
     """How often its container has ended."""
     downtime: Downtime | None = None
-    has_api: bool = True
-    """False for a worker that only lends its GPUs to the leader of its group."""
+    has_api: Annotated[bool, Field(exclude_if=bool)] = True
+    """False for a worker that only lends its GPUs to the leader of its group. Only that is stored."""
 
 
 class ControlChannel(Data):
