@@ -5,7 +5,7 @@ import pytest
 from support.control_plane import ROOT
 from support.deployed import with_image
 
-LOGS = ROOT / "tests/fixtures/vllm-start-failures"
+LOGS = ROOT / "tests/captures/vllm-start-failures"
 LOAD = {"warmup": "0s", "stages": [{"concurrency": 1, "requests": 2}]}
 
 

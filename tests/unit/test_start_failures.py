@@ -8,7 +8,7 @@ from latbench_operator.names import COMPONENT
 from latbench_operator.pods.diagnosis import pod_failure
 from latbench_operator.waits import OUT_OF_MEMORY_REASONS
 
-LOGS = Path(__file__).parents[1] / "fixtures/vllm-start-failures"
+LOGS = Path(__file__).parents[1] / "captures/vllm-start-failures"
 ENGINE_FAILED = "(APIServer pid=1) RuntimeError: Engine core initialization failed. See root cause above.\n"
 
 
