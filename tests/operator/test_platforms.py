@@ -7,6 +7,7 @@ import yaml
 
 from latbench.kube.api import ApiError
 from latbench.spec.benchmark import KIND
+from support.argo_cd import sync_as_argo_cd
 from support.cluster import Namespace, until
 from support.control_plane import ROOT, render, run
 from support.stage_hand import Coordinator, new_pods, start
@@ -101,15 +102,6 @@ def test_on_openshift_a_run_archives_to_a_claim_and_its_coordinator_waits_for_th
 
 
 def test_argo_cd_rates_only_a_releases_current_benchmark_also_after_a_rollback(plane, ns):
-    def sync(run):
-        values = {"targets": HOSTED, "run": run, "cancel": True}
-        release, benchmark = render("latbench-compare", values, "gpus")
-        benchmark["metadata"]["annotations"]["argocd.argoproj.io/tracking-id"] = "app"
-        for body in (release, benchmark):
-            body["metadata"]["namespace"] = ns.name
-        plane.kubectl("apply", "-f", "-", text=yaml.safe_dump_all([release, benchmark]))
-        return benchmark["metadata"]["name"]
-
     def rated():
         all_metadata = [benchmark["metadata"] for benchmark in ns.find(KIND)]
         return [
@@ -117,7 +109,7 @@ def test_argo_cd_rates_only_a_releases_current_benchmark_also_after_a_rollback(p
         ]
 
     for run_number in (1, 2, 1):
-        current = sync(run_number)
+        current = sync_as_argo_cd(plane, ns, run_number)
         until(lambda current=current: rated() == [current], explain=rated)
     assert len(ns.find(KIND)) == 2
 

@@ -4,9 +4,11 @@ import pytest
 
 from latbench.kube.api import Api, ApiError
 from latbench.spec.benchmark import KIND
+from support.argo_cd import sync_as_argo_cd
 from support.cluster import Namespace, until
 from support.control_plane import render
 from support.scheduled import Scheduled
+from support.stacks import template
 from support.stage_hand import (
     RESTRICTED,
     Coordinator,
@@ -28,6 +30,17 @@ KEY = {"secretKeyRef": {"name": "llm", "key": "token"}}
 
 def verbs_in(rules):
     return {(resource, verb) for rule in rules for resource in rule["resources"] for verb in rule["verbs"]}
+
+
+def copy_each_kind(ns):
+    """Only the Deployment exists, and it mounts a claim of some storage class."""
+    ns.create("PersistentVolumeClaim", "cache", spec=CLAIM | {"storageClassName": "disk"})
+    pod = template({"app": "cached"}, securityContext=RESTRICTED)
+    pod["spec"]["volumes"] = [{"name": "cache", "persistentVolumeClaim": {"claimName": "cache"}}]
+    ns.create("Deployment", "cached", spec={"selector": {"matchLabels": {"app": "cached"}}, "template": pod})
+    for field in ("fromDeployment", "fromLeaderWorkerSet", "fromInferenceService"):
+        ns.benchmark(field.lower(), targets=[{"name": "a", "vllm": {field: "cached"}}])
+        ns.when(field.lower(), lambda status: status["targets"][0].get("reason"))
 
 
 # These come first: they start operators of their own, and the others share one.
@@ -55,6 +68,10 @@ def test_an_install_for_one_namespace_or_for_all_uses_every_verb_that_it_is_give
         bare.benchmark("crash", targets=[{"name": "a", "vllm": server}])
         stop(bare, new_pods(bare, "crash", "server")[0], exitCode=1)
         bare.finished("crash")
+        copy_each_kind(bare)
+        earlier = sync_as_argo_cd(plane, bare, run=1)
+        sync_as_argo_cd(plane, bare, run=2)
+        until(lambda: "argocd.argoproj.io/ignore-healthcheck" in bare.get(KIND, earlier)["metadata"]["annotations"])
     made = plane.calls(f"{release}-operator")
     assert [call["requestURI"] for call in made if call.get("responseStatus", {}).get("code") == 403] == []
     used = {
