@@ -8,7 +8,7 @@ CHART = ROOT / "charts/latbench-compare"
 
 
 def simulated(engine):
-    """The shell leaves the engine's own arguments unused. Two requests run at once, and the rest queue."""
+    """Two requests run at once, and the rest queue."""
     script = f"exec latbench simulate --host=0.0.0.0 --engine={engine} --step-ms=50 --max-num-seqs=2"
     requests = {"cpu": "100m", "memory": "128Mi", "ephemeral-storage": "10Mi"}
     container = {"name": engine, "command": ["sh", "-c", script, "--"], "resources": {"requests": requests}}
@@ -20,6 +20,7 @@ def test_one_values_file_measures_vllm_and_sglang_on_one_gpu_type_and_advises_ea
         "server": {"image": with_image("latbench:dev")},
         "vllm": simulated("vllm"),
         "sglang": simulated("sglang"),
+        "pools": {"vllm": {"args": []}, "sglang": {"args": []}},
         "workload": {"promptTokens": 50, "outputTokens": 5},
         "objectives": [{"metric": "ttft", "percentile": 50, "max": "200ms"}],
         "load": {"warmup": "0s", "stages": [{"concurrency": 6, "requests": 12}]},
@@ -29,6 +30,7 @@ def test_one_values_file_measures_vllm_and_sglang_on_one_gpu_type_and_advises_ea
     name = notes.split("kubectl wait lb/")[1].split()[0]
     ns.measured(name)
     sglang, vllm = ns.result(name).targets
+    assert (sglang.error, vllm.error) == (None, None)
     assert (sglang.setup.server, vllm.setup.server) == ("SGLang simulator", "simulator")
     for target, flag in [(sglang, "--max-running-requests"), (vllm, "--max-num-seqs")]:
         [stage] = target.stages
