@@ -4,10 +4,10 @@ import sys
 
 CHECK = """
 import sys
-from latbench.runner.connectivity import blocked_hop
+from latbench.runner.connectivity import connectivity_fault
 from latbench.protocol.config import ClientConfig
 from latbench.plan.commands import CheckConnectivity
-print(blocked_hop(CheckConnectivity(ClientConfig([sys.argv[1]]), [sys.argv[2]]), "it"))
+print(connectivity_fault(CheckConnectivity(ClientConfig([sys.argv[1]]), [sys.argv[2]]), "it"))
 """
 
 
