@@ -4,7 +4,7 @@ INSTALLED := .venv/.installed
 NUMBA := .cache/numba
 COMPILE := $(BIN)/uv pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate pyproject.toml
 
-.PHONY: help demo test browser lint e2e clouds chaos scale cluster cluster-down generate bench steady-state capacity-study what-if-study gpu-data real-search conformance lock dist release-check
+.PHONY: help demo test test-timed test-untimed browser lint e2e clouds chaos scale cluster cluster-down generate bench steady-state capacity-study what-if-study gpu-data real-search conformance lock dist release-check
 
 help:
 	@sed -n 's/^\([-a-z0-9]*\):.*## \(.*\)/\1|\2/p' Makefile | awk -F'|' '{printf "make %-15s %s\n", $$1, $$2}'
@@ -20,7 +20,18 @@ demo: $(INSTALLED) ## Compare three simulated GPU pools, and write a report
 	@$(BIN)/python examples/demo.py
 
 test: $(INSTALLED) ## Unit, integration and operator tests; the last on a real kube-apiserver
+ifdef ARGS
 	$(BIN)/pytest $(ARGS)
+else
+	$(MAKE) --no-print-directory --jobs=2 --keep-going --output-sync test-timed test-untimed
+endif
+
+# The integration tests time real requests and mostly wait. The others run beside them, at the lowest priority.
+test-timed:
+	$(BIN)/pytest tests/integration
+
+test-untimed:
+	nice -n 19 $(BIN)/pytest tests/unit tests/operator
 
 browser: $(INSTALLED) ## Open reports in headless Chromium, which must be installed
 	$(BIN)/pytest tests/browser $(ARGS)
