@@ -2111,6 +2111,9 @@ spec:
                   outputTokensPerSecond:
                     description: Generated tokens per second.
                     type: string
+                  inputsPerSecond:
+                    description: 'For Embeddings and Rerank: inputs or documents per second.'
+                    type: string
               targets:
                 description: Each target's progress, and at the end its figures. A large run is abridged.
                 type: array

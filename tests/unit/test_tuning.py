@@ -128,7 +128,7 @@ def test_other_settings_win_where_the_baseline_does_not_fit():
 
 def test_the_tuner_gives_up_on_a_server_that_never_starts():
     tuning, winner = outcome_of(server_with({"args": {"--a": list(range(16))}}), lambda _: None)
-    assert (tuning.outcome, winner, len(tuning.trials)) == ("NoCapacity", None, MAX_FAILURES_AT_FIRST)
+    assert (tuning.outcome, winner, len(tuning.trials)) == ("NoWinner", None, MAX_FAILURES_AT_FIRST)
 
 
 def test_nothing_is_compared_with_a_baseline_whose_limit_was_not_found():
@@ -152,7 +152,7 @@ def test_a_cancel_keeps_the_finished_trials_and_only_a_confirmed_candidate_wins(
     tuning = conclude(server, Search(), trials[:2])
     assert (tuning.finished, tuning.winner, tuning.trials) == (False, 0, trials[:2])
     assert "did not finish" in tuning.message
-    assert conclude(server, Search(), []).outcome == "NoCapacity"
+    assert conclude(server, Search(), []).outcome == "NoWinner"
 
 
 @pytest.mark.parametrize("seed", range(4))

@@ -84,7 +84,7 @@ class Gain(Data):
 class Tuning(Data):
     """The search for a target's best settings. The target's other figures are the winner's."""
 
-    outcome: Literal["Improved", "Tie", "BaselineBest", "BaselineFailed", "LimitNotFound", "NoCapacity"]
+    outcome: Literal["Improved", "Tie", "BaselineBest", "BaselineFailed", "LimitNotFound", "NoWinner"]
     """Tie: the gain is inside the noise, so the baseline wins. BaselineFailed: only other settings have a capacity.
 
     LimitNotFound: the baseline's capacity is a lower bound, so nothing can be compared with it.

@@ -49,7 +49,7 @@ def _message(tuning: Tuning) -> str:
         "BaselineBest": "no settings were confirmed to beat the baseline",
         "BaselineFailed": "the baseline has no capacity, and other settings have",
         "LimitNotFound": "nothing was tuned, as the baseline's limit was not found; its search says why",
-        "NoCapacity": "no settings were confirmed to meet the objectives",
+        "NoWinner": "no settings were confirmed to meet the objectives",
     }[tuning.outcome]
     return message if tuning.finished else f"{message}; the tuner did not finish, so better settings may exist"
 
@@ -61,7 +61,7 @@ def conclude(server: ManagedServer, search: Search, trials: Sequence[Trial]) -> 
     baseline = confirmed.pop(BASELINE, None)
     rival = max(confirmed, key=lambda index: confirmed[index].rate, default=None)
     tuning = Tuning(
-        outcome="BaselineBest" if baseline else "NoCapacity",
+        outcome="BaselineBest" if baseline else "NoWinner",
         finished=next_trial(server, search, trials) is None,
         message="",
         winner=BASELINE if baseline else None,
