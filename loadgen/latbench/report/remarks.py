@@ -47,11 +47,8 @@ def _token_remarks(stage: StageResult) -> Iterator[str]:
             f"{number(output.hidden_mean)} of a reply's {number(output.mean)} output tokens were not streamed, as with"
             " hidden reasoning; they count in cost, and not in TPOT"
         )
-    if stage.image_tokens and stage.prompt_tokens:
-        yield (
-            f"images added {number(stage.image_tokens.mean)} tokens to a prompt, and made up"
-            f" {stage.image_tokens.total / stage.prompt_tokens.total:.0%} of all prompt tokens"
-        )
+    if stage.image_tokens:
+        yield f"images added {number(stage.image_tokens.mean)} tokens to a prompt"
     elif stage.images:
         yield "the images' tokens are unknown: that takes synthetic text, and a server that counts prompt tokens"
     if stage.planned_cache_hit_rate:
