@@ -82,6 +82,10 @@ class Study(ExitStack):
     def with_dataset(self, name, rows, write):
         return self.run(workload={"dataset": {"path": self.file(name, rows, write)}, "outputTokens": 8})
 
+    def agent(self, turns):
+        workload = SHORT | {"conversation": COMPACTED | {"turns": turns}}
+        return self.run(stages=[{"concurrency": 1, "requests": 1}], workload=workload)
+
     def with_sessions(self, sessions):
         file = self.file("sessions.jsonl", sessions, command_inputs.weka)
         return self.run(workload={"sessions": {"path": file, "maxPause": "0s"}})
@@ -153,12 +157,7 @@ class Study(ExitStack):
         yield "`run`", "stages", 4, lambda n: self.run(stages=[FEW] * n)
         yield "`run`", "targets", 1, lambda n: self.run(targets=n)
         yield "`run`", "turns", 5, lambda n: self.run(workload=SHORT | {"conversation": {"turns": n}})
-        yield (
-            "`run`",
-            "turns of an agent",
-            100,
-            lambda n: self.run(workload=SHORT | {"conversation": COMPACTED | {"turns": n}}),
-        )
+        yield "`run`", "turns of an agent", 100, self.agent
         yield "`run`", "recorded sessions", 40, self.with_sessions
         yield "`run`", "ShareGPT rows", 2000, lambda n: self.with_dataset("chats.json", n, inputs.sharegpt)
         yield "`run`", "CSV prompts", 20_000, lambda n: self.with_dataset("prompts.csv", n, inputs.prompts_csv)

@@ -142,10 +142,11 @@ def test_benchmarks_that_share_pods_queue_in_order_while_others_run(ns):
     Coordinator(ns, "x-third")
 
 
-def test_files_reach_the_pods_that_need_them(ns):
+@pytest.mark.parametrize("field", ["dataset", "sessions"])
+def test_files_reach_the_pods_that_need_them(ns, field):
     dataset = {"persistentVolumeClaim": {"claimName": "data", "path": "chat/prompts.jsonl"}}
     ca = {"configMapKeyRef": {"name": "trust", "key": "ca.crt"}}
-    ns.benchmark("files", targets=[HOSTED[0] | {"ca": ca}], workload={"dataset": dataset})
+    ns.benchmark("files", targets=[HOSTED[0] | {"ca": ca}], workload={field: dataset})
     coordinator = Coordinator(ns, "files")
 
     def holds(pod, path):

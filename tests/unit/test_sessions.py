@@ -15,8 +15,10 @@ from latbench.manifest.reader import parse_spec
 from latbench.plan.input_data import prepare
 from latbench.plan.recorded import check_caps
 from latbench.regression.stage_metrics import _latency_figures
+from latbench.result.formatting import objective_views
 from latbench.simulator.batching import Hardware
 from latbench.spec.objective import Objective
+from latbench.verdict.diagnosis import _cause_of_miss
 from support.virtual_stage_group import VirtualStageGroup
 
 TENTH_OF_A_SECOND_A_TOKEN = Hardware(step_ms=100, sequence_ms=0, prefill_token_ms=0)
@@ -80,6 +82,15 @@ def test_a_default_stage_samples_enough_sessions_and_long_ones_as_often_as_they_
     assert stage.turns[-1].session_ms is None
     gated = {figure.figure: figure.value for figure in _latency_figures(stage)}
     assert gated["wait.p95"] == pytest.approx(stage.wait_ms.p95, rel=0.01)
+
+
+def test_a_session_that_is_slow_for_its_pauses_is_not_blamed_on_the_server():
+    workload = {"promptTokens": 16, "outputTokens": 10, "conversation": {"turns": 2, "thinkTime": "8s"}}
+    load = {"warmup": "0s", "stages": [{"concurrency": 1, "requests": 3}]}
+    spec = {"workload": workload, "load": load, "objectives": [{"metric": "session", "max": "5s"}]}
+    stage = VirtualStageGroup(spec, TENTH_OF_A_SECOND_A_TOKEN).run()
+    [view] = objective_views(stage)
+    assert "80% of a session's time is its pauses" in _cause_of_miss(stage, view, flags=None)[0]
 
 
 @pytest.mark.parametrize("origin_s", [0, 6], ids=["relative", "absolute"])

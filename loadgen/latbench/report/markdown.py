@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from html import escape
 from textwrap import indent
 
-from latbench.latency import HEADLINE_METRICS, LATENCIES
+from latbench.latency import HEADLINE_METRICS, LATENCIES, SESSION_METRICS
 from latbench.regression.formatting import describe_outcome, finding_cells, label
 from latbench.report.remarks import comparison_remarks, remark_lines, spelled_out, target_remarks, unranked_remarks
 from latbench.report.tuning import TuningView, tuning_views
@@ -54,7 +54,7 @@ def _list(items: Iterable[str]) -> str:
 
 def _stage_cells(stage: StageResult, outcome: str, currency: str | None, is_pooling: bool) -> dict[str, str]:
     latencies = {}
-    for metric in HEADLINE_METRICS:
+    for metric in (*HEADLINE_METRICS, *SESSION_METRICS):
         latencies[f"{LATENCIES[metric].label} p50 / p95 / p99 ms"] = percentiles(stage.latency(metric), " / ")
     return {
         "Stage": stage.name,

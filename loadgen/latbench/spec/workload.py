@@ -203,13 +203,17 @@ class Conversation(Model):
 
     @property
     def usual_turns(self) -> int:
-        """Roughly the mean."""
+        """The mean, or a little more."""
         turns = self.turns or 1
         if isinstance(turns, int):
             return turns
         if values := turns.values:
             return round(sum(each.value * each.weight for each in values) / sum(each.weight for each in values))
-        return round(turns.mean or (turns.min + (turns.max or MAX_TURNS)) / 2)
+        most = turns.max or MAX_TURNS
+        if turns.mean is None:
+            return round((turns.min + most) / 2)
+        # Raising low draws to min adds at most this share of the standard deviation.
+        return round(min(max(turns.mean, turns.min) + 0.4 * (turns.stddev or 0), most))
 
 
 class ClaimedFile(Model):

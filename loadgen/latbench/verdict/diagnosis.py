@@ -120,6 +120,9 @@ def _cause_of_miss(stage: StageResult, view: ObjectiveView, flags: Flags) -> lis
             advice = f"Add replicas, or lower {flags.batch_tokens} so that new prompts pause the streams less."
             return [f"{median}, so decoding is slow only at times.", advice]
         return [f"{median}, so decoding is slow throughout.", "Use a faster GPU, or add replicas for smaller batches."]
+    if latency and metric.is_per_session and figures.wait_ms and latency.mean > 2 * figures.wait_ms.mean:
+        paused = f"{1 - figures.wait_ms.mean / latency.mean:.0%} of a session's time is its pauses"
+        return [f"{median}, and {paused}, which no server shortens.", "An objective on wait leaves them out."]
     if metric.needs_answer and latency and figures.ttft_ms and latency.mean > 2 * figures.ttft_ms.mean:
         return ["Most of the wait is reasoning.", "Limit it with the target's extraBody, such as reasoning_effort."]
     split = time_split(stage)
