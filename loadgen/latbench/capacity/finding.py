@@ -32,7 +32,9 @@ def rounded_share(uncertainty: float) -> float:
 def capacity_of(search: Search, history: Sequence[ProbeOutcome], limit: Limit, has_turns: bool = False) -> Capacity:
     def load(outcome: ProbeOutcome) -> str:
         level = outcome.probe.level
-        return f"{level:g} {rate_unit(has_turns)}" if outcome.probe.by == "Rate" else f"concurrency {level:g}"
+        if outcome.probe.by == "Rate":
+            return f"{level:g} {rate_unit(has_turns)}"
+        return f"{level:g} conversations at once" if has_turns else f"concurrency {level:g}"
 
     by = search.by if bracket_of(history, "Concurrency").low else "Concurrency"
     bracket = bracket_of(history, by)
