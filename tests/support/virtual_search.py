@@ -12,6 +12,7 @@ from latbench.capacity.evidence import (
     ObjectiveSamples,
     Probe,
     ProbeOutcome,
+    Traffic,
     latency_margin,
     queue_margin,
     should_abandon,
@@ -48,18 +49,20 @@ def run_probe(probe, serve, objective, rng, abandon=True):
         arrived_s = np.concatenate(parts)
     else:
         arrived_s = np.arange(probe.requests, dtype=float) * APART_S
-    figures = {metric: values[warming:] for metric, values in figures_ms(serve, arrived_s).items()}
+    figures = figures_ms(serve, arrived_s)
+    traffic = Traffic(arrived_s, arrived_s + figures["e2e"] / 1000, *np.ones((2, len(arrived_s)), int))
+    figures = {metric: values[warming:] for metric, values in figures.items()}
     sent_s, took_s = arrived_s[warming:], figures["e2e"] / 1000
     ended_s = sent_s + took_s if by_rate else np.cumsum(took_s)
 
-    def seen_by(at_s):
+    def seen_by(at_s, traffic=None):
         ended = ended_s <= at_s
         samples = [ObjectiveSamples(*objective[1:], figures[objective[0]][ended])] if objective else []
-        return samples, queue_margin(sent_s[ended], took_s[ended]) if by_rate else None
+        return samples, queue_margin(sent_s[ended], took_s[ended], traffic) if by_rate else None
 
     looks_s = [start_s + share * seconds for share in (0.1, 0.2, 0.35, 0.5, 0.7)] if abandon and by_rate else []
     stop_s = next((at_s for at_s in looks_s if should_abandon(probe, probe.requests, *seen_by(at_s))), ended_s.max())
-    samples, queue = seen_by(stop_s)
+    samples, queue = seen_by(stop_s, traffic)
     margins = {objective[0]: latency_margin(samples[0])} if objective else {}
     margins |= {QUEUE: queue} if queue else {}
     enough = not objective or probe.requests >= samples_needed(objective[1])

@@ -187,6 +187,20 @@ def test_a_queue_is_called_growing_only_under_overload(load, alarms):
     assert sum(queue_margin(sent_s, engine(1)(sent_s)[1] - sent_s).failed for sent_s in probes) == alarms
 
 
+def test_a_queue_that_grows_slightly_by_chance_does_not_bound_the_capacity():
+    """Each probe above 85% of the capacity gains half a latency, as it can when a batch fills or swings."""
+
+    def outcome_of(probe, by):
+        outcome = exact(100, latency_s=5)(probe, by)
+        swing = outcome.latency_s / 2 * probe.level / probe.requests if probe.level > 85 else 0
+        growth, standard_error = max(probe.level / 100 - 1, swing), 0.7 / math.sqrt(probe.requests)
+        queue = Margin(growth, standard_error, growth > 1.5 * standard_error)
+        return outcome._replace(margins={QUEUE: queue} if probe.by == by else {}, enough_samples=True)
+
+    found, _ = search_exact(outcome_of)
+    assert found.rate == pytest.approx(100, rel=found.tolerance) and found.tolerance <= 0.05
+
+
 def test_a_probe_is_abandoned_only_when_no_later_request_could_save_it():
     def slow(count):
         return [ObjectiveSamples(95, 100, np.full(count, math.inf))]

@@ -1,7 +1,7 @@
 """What one probe's requests say about its load: how far it is from each limit, and how much of that is chance."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -15,7 +15,7 @@ Floats = NDArray[np.float64]
 ERRORS, QUEUE = "error rate", "growing queue"
 SIGMAS = 2.5
 """How many standard errors put a figure beyond chance."""
-_ABANDON_SIGMAS = 5
+_LATENCY_SIGMAS, _BACKLOG_SIGMAS, _ABANDON_SIGMAS = 1.5, 2.0, 5
 _BATCHES = 8
 # An overloaded queue's trend has a standard error of this over the root of the request count: 0.5 from Poisson
 # arrivals with a fixed total, and the rest from uneven requests.
@@ -76,6 +76,15 @@ class ObjectiveSamples(NamedTuple):
         return self.share * (1 - self.percentile / 100)
 
 
+class Traffic(NamedTuple):
+    """Every request that a probe sent, with those of its warm-up and those that failed or were cut off."""
+
+    sent_s: Floats
+    ended_s: Floats
+    prompt_tokens: NDArray[np.integer]
+    output_tokens: NDArray[np.integer]
+
+
 def latency_margin(samples: ObjectiveSamples) -> Margin:
     """The logarithm of the percentile over its limit."""
     # Neighbouring requests wait in the same queue, so only long runs of them are independent.
@@ -98,18 +107,52 @@ def error_margin(failed: int, sent: int, max_error_rate: float) -> Margin:
     return Margin(share - max_error_rate, math.sqrt(share * (1 - share) / sent), share > max_error_rate)
 
 
-def queue_margin(sent_s: Floats, took_s: Floats) -> Margin:
-    """The seconds that latency gains each second, which is the share by which the server is overloaded."""
+def queue_margin(sent_s: Floats, took_s: Floats, traffic: Traffic | None = None) -> Margin:
+    """The share by which the server is overloaded, from the measured requests that have ended, in the order sent.
+
+    Rising latency shows an overload only where requests are served in turn. A backlog grows under any scheduler, but
+    it takes `traffic`, which is known once the probe is over.
+    """
     third = len(sent_s) // 3
     span_s = float(sent_s[-third:].mean() - sent_s[:third].mean()) if third >= 3 else 0
     if span_s <= 0:
         return Margin(0, 1, failed=False)
-    early, late = took_s[:third], took_s[-third:]
-    trend = float(late.mean() - early.mean()) / span_s
-    standard_error = math.hypot(
-        math.sqrt((early.var() + late.var()) / third) / span_s, _TREND_NOISE / math.sqrt(len(sent_s))
-    )
-    return Margin(trend, standard_error, failed=trend > 1.5 * standard_error)
+
+    def trend(seconds: Floats) -> float:
+        return float(seconds[-third:].mean() - seconds[:third].mean()) / span_s
+
+    def scatter(seconds: Floats) -> float:
+        return math.sqrt(seconds[:third].var() + seconds[-third:].var()) / span_s
+
+    def margin(growth: float, own_error: float, sigmas: float) -> Margin:
+        standard_error = math.hypot(own_error, _TREND_NOISE / math.sqrt(len(sent_s)))
+        return Margin(growth, standard_error, failed=growth > sigmas * standard_error)
+
+    signs = [margin(trend(took_s), scatter(took_s) / math.sqrt(third), _LATENCY_SIGMAS)]
+    for backlog in _backlogs(traffic, sent_s) if traffic else ():
+        backlog_s = backlog * span_s / (len(sent_s) - third)
+        growth = trend(backlog_s)
+        # A backlog changes slowly, so its scatter around the trend does not average out.
+        signs.append(margin(growth, scatter(backlog_s - growth * sent_s), _BACKLOG_SIGMAS))
+    if failed := [sign for sign in signs if sign.failed]:
+        return max(failed, key=lambda sign: sign.excess - SIGMAS * sign.standard_error)
+    return max(signs, key=lambda sign: sign.excess + SIGMAS * sign.standard_error)
+
+
+def _backlogs(traffic: Traffic, at_s: Floats) -> Iterator[Floats]:
+    """What is open at each of these times, in mean requests: by count, by prompt tokens and by output tokens.
+
+    A scheduler that starves the longest requests leaves few of them open, but much of the work.
+    """
+
+    def total_by(times_s: Floats, sizes: Floats) -> Floats:
+        order = np.argsort(times_s)
+        return np.append(0, sizes[order].cumsum())[times_s[order].searchsorted(at_s)]
+
+    for sizes in (np.ones(len(traffic.sent_s)), traffic.prompt_tokens, traffic.output_tokens):
+        if sizes.any():
+            shares = sizes / sizes.mean()
+            yield total_by(traffic.sent_s, shares) - total_by(traffic.ended_s, shares)
 
 
 def should_abandon(probe: Probe, planned: int, objectives: Iterable[ObjectiveSamples], queue: Margin | None) -> bool:

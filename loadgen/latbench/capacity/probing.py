@@ -9,7 +9,7 @@ import numpy as np
 
 from latbench.analysis.attempts import faults_of
 from latbench.analysis.figures import is_within_objectives, latencies_ms
-from latbench.analysis.group_run import GroupRun, ends_s
+from latbench.analysis.group_run import WARMUP, GroupRun, ends_s
 from latbench.analysis.records import Records
 from latbench.capacity.evidence import (
     ERRORS,
@@ -18,6 +18,7 @@ from latbench.capacity.evidence import (
     ObjectiveSamples,
     Probe,
     ProbeOutcome,
+    Traffic,
     error_margin,
     latency_margin,
     queue_margin,
@@ -81,7 +82,7 @@ def find_capacity(
             return
         outcome = _outcome(probe, group_run, result, load_s)
         if (queue := outcome.margins.get(QUEUE)) and queue.failed:
-            message = f"the queue was growing: latency rose by {queue.excess * 1000:.3g} ms each second"
+            message = f"the queue was growing by {queue.excess * 1000:.3g} ms of work each second"
             result.problems.append(Problem.of(ProblemKind.QUEUE_GROWING, message))
         compute(partial(_learn, guided, outcome, group_run, result))
         show_estimate(guided.estimated_rate)
@@ -159,10 +160,25 @@ def _samples(group_run: GroupRun, records: Records) -> Iterator[tuple[str, Objec
                 yield name, ObjectiveSamples(goal.percentile, goal.max.ms, values_ms, len(own) / len(records))
 
 
-def _queue(group_run: GroupRun, records: Records) -> Margin | None:
+def _queue(group_run: GroupRun, records: Records, traffic: Traffic | None = None) -> Margin | None:
     """A closed loop has no queue to grow. Later turns are left out, since they are longer."""
+    if not group_run.stages[0].rate:
+        return None
     first = records[records["ok"] & (records["turn"] == 0)]
-    return queue_margin(first["start_s"], latencies_ms(first, "e2e") / 1e3) if group_run.stages[0].rate else None
+    return queue_margin(first["start_s"], latencies_ms(first, "e2e") / 1e3, traffic)
+
+
+def _traffic(group_run: GroupRun) -> Traffic | None:
+    """A burst without a warm-up starts on an empty server, so its backlog grows at any load."""
+    if not group_run.stage_group.periods[WARMUP].end_s:
+        return None
+    records = group_run.record_store.records
+    # A request that got no reply has only its planned lengths.
+    prompt_tokens, output_tokens = (
+        np.where(records["ok"], records[column], records[f"planned_{column}"])
+        for column in ("prompt_tokens", "output_tokens")
+    )
+    return Traffic(records["start_s"], ends_s(records), prompt_tokens, output_tokens)
 
 
 def _gap_margins(group_run: GroupRun) -> Iterator[tuple[str, Margin]]:
@@ -182,7 +198,7 @@ def _margins(group_run: GroupRun, result: StageResult) -> dict[str, Margin]:
     margins.update(_gap_margins(group_run))
     if len(records):
         margins[ERRORS] = error_margin(int((~records["ok"]).sum()), len(records), spec.max_error_rate)
-    if queue := _queue(group_run, records):
+    if queue := _queue(group_run, records, _traffic(group_run)):
         margins[QUEUE] = queue
     if any(margin.failed for margin in margins.values()):
         return margins
