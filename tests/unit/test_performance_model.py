@@ -83,6 +83,26 @@ def test_the_model_schedules_each_request_as_the_simulator_does(seed):
         assert modelled_s == pytest.approx([times_s[place] for times_s in events_s], abs=1e-4)
 
 
+@pytest.mark.parametrize("seed", range(4))
+def test_the_model_preempts_each_request_as_a_simulator_without_blocks_does(seed, monkeypatch):
+    monkeypatch.setattr("latbench.simulator.cache.BLOCK_TOKENS", 1)
+    hardware, rng = Hardware(sequence_ms=0.05, prefill_token_ms=0.05, kv_tokens=600), np.random.default_rng(seed)
+    lengths = LENGTHS.model_copy(update={"prompt_tokens": [20, 90], "output_tokens": [2, 50, 140]})
+    requests = draw(rng, poisson_arrivals_s(rng, 60, rate=20), lengths)
+    events_s, timings = serve(hardware, requests), simulate(exact_model(hardware), requests)
+    assert max(np.diff(times_s).max() for times_s in events_s) > 0.1
+    assert timings.last_s == pytest.approx([times_s[-1] for times_s in events_s], abs=1e-3)
+
+
+def test_equal_requests_saturate_the_model_at_the_rate_that_random_arrivals_do():
+    """If they all came at once, a whole batch would share one step with prompts."""
+    model = exact_model(Hardware(sequence_ms=0, prefill_token_ms=0, max_num_seqs=16))
+    model.step_time.prefill_ms = 10
+    lengths = LENGTHS.model_copy(update={"prompt_tokens": [20], "output_tokens": [50]})
+    run = LongRun(model, [lengths], 3000)
+    assert run.figures_ms(0.95 * run.saturation_rate(), [GOAL])[0] < 2000
+
+
 def test_a_full_cache_preempts_in_the_model_as_in_the_simulator():
     hardware = Hardware(sequence_ms=0.05, prefill_token_ms=0.05, kv_tokens=4000)
     lengths = LENGTHS.model_copy(update={"prompt_tokens": [200], "output_tokens": [300, 500]})

@@ -96,7 +96,8 @@ class LongRun:
         # A flood can drive the batch so far past the probes' that the model is slower than under a slight overload.
         while (served := self._served_rate(_SLIGHT_OVERLOAD * rate)) > math.sqrt(_SLIGHT_OVERLOAD) * rate:
             rate = served
-        return rate
+        # A flood of equal requests also moves in lockstep, which saves steps with a prompt that real arrivals need.
+        return min(rate, served)
 
     def figures_ms(self, rate: float, goals: Sequence[Goal]) -> Floats:
         """Each goal's percentile, corrected. 0 for a goal that no request counts towards."""

@@ -1,7 +1,8 @@
 """Continuous batching in virtual time, by the simulator's rules, at a cost that does not grow with a reply's length.
 
-The steps between an arrival and a completion only decode, so their total time has a closed form. A test holds this
-loop to the simulator's engine, request by request. It uses only numbers, lists and tuples, which lets the capacity
+The steps between an arrival and a completion only decode, so their total time has a closed form. For that it keeps
+totals where the simulator's engine keeps each request's blocks, so the two share no code. Tests hold them equal,
+request by request, also under preemption. It uses only numbers, lists and tuples, which lets the capacity
 study compile it.
 """
 
