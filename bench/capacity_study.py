@@ -9,16 +9,18 @@ import argparse
 import math
 from concurrent.futures import ProcessPoolExecutor
 from functools import cache, partial
+from itertools import count, islice
 from typing import NamedTuple
 
 import numpy as np
 
-from bench.study_servers import KINDS, MISFITS, draw_case, engine
+from bench.study_servers import KINDS, MISFITS, draw_case, engine, metric_of
 from latbench.capacity.evidence import (
     QUEUE,
     ObjectiveSamples,
     Probe,
     ProbeOutcome,
+    Traffic,
     latency_margin,
     queue_margin,
     should_abandon,
@@ -82,13 +84,13 @@ def run_probe(case, probe, rng, started_s, with_events):
         timings, streams = case.serve(rng, requests, started_s, with_events)
     goal, took_s = case.goal, timings.last_s - requests.sent_s
 
-    def seen_by(at_s):
+    def seen_by(at_s, traffic=None):
         ended = is_measured & (timings.last_s <= at_s)
         samples = []
         if goal:
             values_ms = simulation.latencies_ms(requests, timings, goal.metric)[ended]
             samples.append(ObjectiveSamples(goal.percentile, goal.max_ms, values_ms))
-        return samples, queue_margin(requests.sent_s[ended], took_s[ended]) if probe.by == "Rate" else None
+        return samples, queue_margin(requests.sent_s[ended], took_s[ended], traffic) if probe.by == "Rate" else None
 
     stop_s = timings.last_s[:sent].max()
     abandoned_s = None
@@ -96,7 +98,8 @@ def run_probe(case, probe, rng, started_s, with_events):
         looks_s = [probe.warmup_s + share * probe.requests / probe.level for share in LOOKS]
         abandoned_s = next((at_s for at_s in looks_s if should_abandon(probe, probe.requests, *seen_by(at_s))), None)
     stop_s = abandoned_s or stop_s
-    samples, queue = seen_by(stop_s)
+    traffic = Traffic(requests.sent_s, timings.last_s, requests.prompt_tokens, requests.output_tokens)
+    samples, queue = seen_by(stop_s, traffic if probe.warmup_s else None)
     margins = {goal.name: latency_margin(samples[0])} if goal and len(samples[0].values_ms) else {}
     if queue:
         margins[QUEUE] = queue
@@ -156,12 +159,14 @@ def main():
     parser.add_argument("--processes", type=int, default=1)
     parser.add_argument("--misfits", action="store_true", help="Use servers that the model does not describe.")
     parser.add_argument("--no-model", action="store_true", help="Search by measurement alone.")
+    parser.add_argument("--no-objective", action="store_true", help="Use only the seeds that have no objective.")
     options = parser.parse_args()
+    seeds = (seed for seed in count(options.first_seed) if not (options.no_objective and metric_of(seed)))
     kinds, scores = MISFITS if options.misfits else KINDS, []
     score_seed = partial(score, kinds=kinds, why_no_model="the study asked for that" if options.no_model else None)
     engine()  # Compiles it before the processes start.
     with ProcessPoolExecutor(options.processes) as pool:
-        for each in pool.map(score_seed, range(options.first_seed, options.first_seed + options.servers)):
+        for each in pool.map(score_seed, islice(seeds, options.servers)):
             scores.append(each)
             figures = f"{each.capacity:.3g}/s, {each.error:+.1%} within {each.tolerance:.1%}, {each.load_s:.0f} s"
             print(f"{each.seed} {each.kind}: {figures}, {each.note}", flush=True)

@@ -7,10 +7,10 @@
 typedef struct {
     double floor_s, token_s, tile, sequence_s, context_s, attention_s, eager_s, noise, prefill_noise, drift, drift_s;
     double slots, budget, kv_tokens, prefill_first, lookahead, shortest_first, drafts, acceptance;
-    double replicas, routing, front_end_s, delay_s, emit_s;
+    double replicas, routing, front_end_s, delay_s, emit_s, newest_first, static_batches;
 } Server;
 enum { ROUND_ROBIN, RANDOM, LEAST_REQUESTS };
-typedef struct { int *queue, *batch, head, tail, size; double now_s, last_step_s, blocks; } Replica;
+typedef struct { int *queue, *batch, head, tail, size, closed; double now_s, last_step_s, blocks; } Replica;
 typedef struct { double arrived_s; int prompt, cached, output, computed, generated, blocks, chunk; } Request;
 
 static unsigned long long state;
@@ -63,25 +63,27 @@ static void step(const Server *s, Replica *r) {
         while (q->chunk && !grow(s, r, q, q->chunk) && r->size > 1) {
             int id = r->batch[--r->size];
             r->blocks -= requests[id].blocks, requests[id].blocks = 0, preempted = 1;
-            r->queue[--r->head] = id;
+            r->queue[s->newest_first ? r->tail++ : --r->head] = id;
             if (r->size == k) break;
         }
         if (k < r->size) room -= q->chunk;
     }
-    while (!preempted && room > 0 && r->head < r->tail && r->size < s->slots) {
+    if (!r->size) r->closed = 0;
+    while (!preempted && !r->closed && room > 0 && r->head < r->tail && r->size < s->slots) {
         if (s->shortest_first)
             for (int k = r->head + 1; k < r->tail && k < r->head + 64 && requests[r->queue[k]].arrived_s <= seen_s; k++)
                 if (requests[r->queue[k]].prompt < requests[r->queue[r->head]].prompt) {
                     int id = r->queue[k];
                     r->queue[k] = r->queue[r->head], r->queue[r->head] = id;
                 }
-        Request *q = &requests[r->queue[r->head]];
+        Request *q = &requests[r->queue[s->newest_first ? r->tail - 1 : r->head]];
         int left = q->prompt + q->generated - q->cached;
         if (q->arrived_s > seen_s || (r->size && r->blocks * 16 + left >= 0.99 * s->kv_tokens)) break;
         q->computed = q->cached, q->chunk = left < room ? left : room;
         grow(s, r, q, q->chunk);
-        room -= q->chunk, r->batch[r->size++] = r->queue[r->head++];
+        room -= q->chunk, r->batch[r->size++] = r->queue[s->newest_first ? --r->tail : r->head++];
     }
+    if (s->static_batches && room > 0) r->closed = 1;
     for (int k = 0; k < r->size; k++) {
         Request *q = &requests[r->batch[k]];
         if (q->chunk == 1 && q->generated) sequences++, tokens += 1 + s->drafts, context += q->computed;

@@ -36,7 +36,14 @@ GPUS = {
     "Llama-2-7B, A40": (23.9, 0.127, 0.03, 0.8),
 }
 KINDS = ("Plain", "KV pressure", "Shared prefixes", "Speculation", "Replicas", "Slow front end", "Drift")
-MISFITS = ("Buffering gateway", "Hosted API", "Prefill stalls decoding", "Shortest prompt first")
+MISFITS = (
+    "Buffering gateway",
+    "Hosted API",
+    "Prefill stalls decoding",
+    "Shortest prompt first",
+    "Newest first",
+    "Static batches",
+)
 RATE_BANDS = ((0.5, 2), (2, 8), (8, 32), (32, 125), (125, 500))
 TRUTH_TOKENS, MIN_TRUTH_REQUESTS, MAX_TRUTH_REQUESTS = 30_000_000, 150_000, 400_000
 ENGINE_SOURCE = Path(__file__).with_name("engine.c")
@@ -69,6 +76,8 @@ class Server(NamedTuple):
     front_end_s: float = 0
     delay_s: float = 0
     emit_s: float = 0
+    newest_first: float = 0
+    static_batches: float = 0
 
 
 @cache
@@ -128,10 +137,16 @@ class Case(NamedTuple):
             streams = streams and [flushed(*pair) for pair in zip(streams, requests.sent_s, strict=True)]
         return Timings(first_s, first_s, last_s), streams
 
-    def saturation_rate(self, count):
+    def saturation_rate(self, count, offered=math.inf):
+        """By default, of requests that all come at once."""
         rng = np.random.default_rng([3, self.seed])
-        first_s = np.sort(self.serve(rng, self.requests(rng, np.zeros(count)))[0].first_s)[count // 5 : -count // 10]
+        sent_s = np.cumsum(np.random.default_rng([5, self.seed]).exponential(1 / offered, count))
+        first_s = np.sort(self.serve(rng, self.requests(rng, sent_s))[0].first_s)[count // 5 : -count // 10]
         return len(first_s) / np.ptp(first_s)
+
+    def sustained_rate(self, count):
+        """Under a slight overload. Equal requests that all come at once move in lockstep, which is up to 8% faster."""
+        return self.saturation_rate(count, 1.1 * self.saturation_rate(3000))
 
     def long_run_ms(self, metric, percentile, rate, count):
         rng = np.random.default_rng([4, self.seed])
@@ -186,6 +201,10 @@ def _draw_server(rng, seed, kind):
         server = server._replace(prefill_first=1)
     elif kind == "Shortest prompt first":
         server, spread = server._replace(shortest_first=1), 0.8
+    elif kind == "Newest first":
+        server = server._replace(newest_first=1, lookahead=0)
+    elif kind == "Static batches":
+        server = server._replace(static_batches=1)
     lengths = ClassLengths(
         weight=1,
         prompt_tokens=_table(prompt, spread, shared + 8),
@@ -208,10 +227,14 @@ def draw_case(seed, kinds=KINDS):
     return pickle.loads(path.read_bytes())
 
 
+def metric_of(seed):
+    return ["ttft", "ttft", "e2e", "tpot", None][seed % 5]
+
+
 def _case_with_capacity(seed, kind):
     """The limit is what a long run shows at the drawn rate, which makes that rate the true capacity."""
     rng = np.random.default_rng([1, seed])
-    metric = ["ttft", "ttft", "e2e", "tpot", None][seed % 5]
+    metric = metric_of(seed)
     lowest, highest = RATE_BANDS[rng.integers(len(RATE_BANDS))]
     while True:
         case = _draw_server(rng, seed, kind)
@@ -222,7 +245,7 @@ def _case_with_capacity(seed, kind):
             max(TRUTH_TOKENS // round(np.mean(case.lengths.output_tokens)), MIN_TRUTH_REQUESTS), MAX_TRUTH_REQUESTS
         )
         if not metric:
-            return case._replace(capacity=case.saturation_rate(count // 4))
+            return case._replace(capacity=case.sustained_rate(count // 4))
         percentile = int(rng.choice([90, 95, 95, 99]))
         # Where the figure hardly moves with the load, no rate is the capacity more than its neighbours are.
         below_ms, above_ms = (case.long_run_ms(metric, percentile, share * rate, 15_000) for share in (0.95, 1.05))

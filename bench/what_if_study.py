@@ -45,7 +45,7 @@ def draw_question(rng, case, change):
         changed = case._replace(lengths=lengths)
         means = [round(np.mean(tokens)) for tokens in (lengths.prompt_tokens, lengths.output_tokens)]
         if not case.goal and change != "Objective":
-            return Question((), *means), changed.saturation_rate(TRUTH_REQUESTS // 4)
+            return Question((), *means), changed.sustained_rate(TRUTH_REQUESTS // 4)
         metric, percentile = case.goal.metric if case.goal else "e2e", int(rng.choice([90, 95, 95, 99]))
         rate = changed.saturation_rate(3000) * rng.uniform(0.5, 0.92)
         # As in the capacity study, a figure that hardly moves with the load defines no capacity.
