@@ -1,5 +1,6 @@
 import pytest
 
+from support.retries import retry_if_held_up
 from support.runs import run
 from support.simulator import simulator
 
@@ -17,3 +18,16 @@ def test_a_run_stops_at_the_cost_of_its_requests_keeps_its_stages_and_does_not_p
     requests = sum(part["requests"] for part in done.target["totals"].values())
     assert spend["cost"] == pytest.approx(0.01 * requests + 0.36 * spend["gpuHours"]) and spend["cost"] >= 1
     assert "GPU hours and cost" in done.output
+
+
+def test_a_search_that_uses_up_its_budget_reports_the_bound_that_it_has(tmp_path):
+    settings = {"load": {"search": {"by": "Concurrency"}}, "target": {"price": {"perRequest": 0.01}}}
+    with simulator() as url:
+        done = retry_if_held_up(
+            lambda _: run(tmp_path, url, stages=None, workload={"outputTokens": 15}, budget={"cost": 0.3}, **settings),
+            lambda done: set() if "concurrency" in done.target["capacity"] else done.problems.keys(),
+        )
+    capacity, verdict = done.target["capacity"], done.result["verdict"]
+    assert (done.code, verdict["reason"], capacity["limitedBy"]) == (3, "BudgetExhausted", "Interrupted")
+    assert f"at least concurrency {capacity['concurrency']}" in capacity["message"]
+    assert capacity["message"] in done.output
