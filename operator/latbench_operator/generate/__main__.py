@@ -36,4 +36,5 @@ def generated() -> dict[str, str]:
 
 if __name__ == "__main__":
     for path, content in generated().items():
+        Path(path).parent.mkdir(parents=True, exist_ok=True)
         Path(path).write_text(content, encoding="utf-8")
