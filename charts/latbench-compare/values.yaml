@@ -22,9 +22,10 @@ pools: {}
 targets: []
 
 # These, and any other field of a LatencyBenchmark's spec, are passed on as they are.
-objectives:
-  - {metric: ttft, percentile: 95, max: 500ms}
-  - {metric: tpot, percentile: 95, max: 50ms}
+# The default objectives are these. For Embeddings and Rerank the default is a p95 e2e of 500ms.
+# objectives:
+#   - {metric: ttft, percentile: 95, max: 500ms}
+#   - {metric: tpot, percentile: 95, max: 50ms}
 workload: {}
 load: {} # Without stages or replay, each pool's capacity is searched for.
 demand: {} # Such as {rate: 40}: ranks the pools by the monthly cost of 40 requests/s.

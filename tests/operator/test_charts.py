@@ -104,6 +104,19 @@ def test_each_example_of_values_gives_a_valid_search(plane):
         assert spec.load.search.by == "Rate" and {target.name for target in spec.targets} == values["pools"].keys()
 
 
+@pytest.mark.parametrize(
+    ("values", "metrics"),
+    [
+        ({}, ["ttft", "tpot"]),
+        ({"workload": {"api": "Embeddings"}}, ["e2e"]),
+        ({"workload": {"api": "Rerank"}}, ["e2e"]),
+    ],
+)
+def test_the_default_objectives_suit_the_api(values, metrics):
+    _, benchmark = render("latbench-compare", values | {"pools": {"one": {"gpus": 1}}})
+    assert [objective.metric for objective in parse_spec(benchmark["spec"]).objectives] == metrics
+
+
 def test_pools_add_to_the_shared_settings_and_a_schedule_wraps_the_same_spec():
     values = {
         "vllm": {"args": ["--a"], "gpus": 2, "nodeSelector": {"zone": "x"}},

@@ -21,6 +21,13 @@
 {{- end }}
 {{- $spec := omit (deepCopy .Values) "model" "server" "vllm" "sglang" "pools" "run" "schedule" "podMonitor" "global" }}
 {{- $_ := set $spec "targets" $targets }}
+{{- if not (hasKey $spec "objectives") }}
+{{- $objectives := list (dict "metric" "ttft" "percentile" 95 "max" "500ms") (dict "metric" "tpot" "percentile" 95 "max" "50ms") }}
+{{- if has (($spec.workload | default dict).api | default "") (list "Embeddings" "Rerank") }}
+{{- $objectives = list (dict "metric" "e2e" "percentile" 95 "max" "500ms") }}
+{{- end }}
+{{- $_ := set $spec "objectives" $objectives }}
+{{- end }}
 {{- $load := $spec.load | default dict }}
 {{- if not (or $load.stages $load.replay $load.search) }}{{ $_ := set $spec "load" (set $load "search" dict) }}{{ end }}
 {{- if and ($spec.demand | default dict).rate (eq (($load.search | default dict).by | default "Rate") "Concurrency") }}
