@@ -215,6 +215,12 @@ def test_a_probe_that_the_model_will_replay_is_abandoned_only_under_heavy_overlo
     assert should_abandon(PROBE._replace(purpose="Check"), 1000, [], queue) == abandoned
 
 
+@pytest.mark.parametrize(("measured_s", "abandoned"), [(100, False), (1000, True)])
+def test_a_probe_is_not_abandoned_while_a_filling_batch_explains_its_growth(measured_s, abandoned):
+    queue = Margin(0.2, 0.01, failed=True, measured_s=measured_s)
+    assert should_abandon(PROBE._replace(latency_s=20), 1000, [], queue) == abandoned
+
+
 def test_a_concurrency_cap_under_one_is_refused():
     with pytest.raises(ValidationError, match="max must be at least 1"):
         Search(by="Concurrency", max=0.5)

@@ -6,12 +6,12 @@ Distances between loads are natural logarithms, so 0.05 is about 5%. The constan
 import math
 from collections.abc import Sequence
 
-from latbench.capacity.evidence import ERRORS, QUEUE, SIGMAS, ProbeOutcome
+from latbench.capacity.evidence import ERRORS, QUEUE, SIGMAS, ProbeOutcome, swing
 
 _NEARBY = 0.1
 _MIN_SLOPE = 0.3
 _TAIL_UNCERTAINTY = 0.5
-_QUEUE_DOUBT, _SWING_LATENCIES = 3.0, 2.5
+_QUEUE_DOUBT = 3.0
 
 
 def distance(low: ProbeOutcome, high: ProbeOutcome) -> float:
@@ -65,10 +65,9 @@ class Bracket:
         return min(failed, key=lambda name: self._distance_in_doubt(outcome, name, -1))
 
     def _swing(self, outcome: ProbeOutcome) -> float:
-        """The growth that a server can show with no overload, as its batch fills or swings and replies slow with it."""
         probe = outcome.probe
         measured_s = min(probe.requests / probe.level, max(outcome.load_s - probe.warmup_s, outcome.latency_s))
-        return _SWING_LATENCIES * min(outcome.latency_s, (self.low or outcome).latency_s) / measured_s
+        return swing(min(outcome.latency_s, (self.low or outcome).latency_s), measured_s)
 
     def _distance_in_doubt(self, outcome: ProbeOutcome, name: str, side: int) -> float:
         """How far the load would have to move to put this margin beyond chance. `side` is 1 for a pass, else -1."""

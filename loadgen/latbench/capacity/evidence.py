@@ -17,6 +17,7 @@ SIGMAS = 2.5
 """How many standard errors put a figure beyond chance."""
 _LATENCY_SIGMAS, _BACKLOG_SIGMAS, _ABANDON_SIGMAS = 1.5, 2.0, 5
 _BATCHES = 8
+_SWING_LATENCIES = 2.5
 # An overloaded queue's trend has a standard error of this over the root of the request count: 0.5 from Poisson
 # arrivals with a fixed total, and the rest from uneven requests.
 _TREND_NOISE = 0.7
@@ -33,6 +34,8 @@ class Probe(NamedTuple):
     """Whether it is as long as the time limit lets a probe be, so that its verdict has to stand."""
     purpose: Literal["Bisection", "Ramp", "Check"] = "Bisection"
     """A Ramp probe is a burst that only gives a model its data. A Check is at the capacity that the model gives."""
+    latency_s: float = 0
+    """That of a passing load, by which it was sized."""
 
 
 class Margin(NamedTuple):
@@ -43,6 +46,8 @@ class Margin(NamedTuple):
     failed: bool
     tail: float = 1
     """The share of requests that decide the figure."""
+    measured_s: float = math.inf
+    """Of a queue: the time in which its requests were sent."""
 
 
 class ProbeOutcome(NamedTuple):
@@ -126,7 +131,7 @@ def queue_margin(sent_s: Floats, took_s: Floats, traffic: Traffic | None = None)
 
     def margin(growth: float, own_error: float, sigmas: float) -> Margin:
         standard_error = math.hypot(own_error, _TREND_NOISE / math.sqrt(len(sent_s)))
-        return Margin(growth, standard_error, failed=growth > sigmas * standard_error)
+        return Margin(growth, standard_error, growth > sigmas * standard_error, measured_s=float(np.ptp(sent_s)))
 
     signs = [margin(trend(took_s), scatter(took_s) / math.sqrt(third), _LATENCY_SIGMAS)]
     for backlog in _backlogs(traffic, sent_s) if traffic else ():
@@ -155,11 +160,16 @@ def _backlogs(traffic: Traffic, at_s: Floats) -> Iterator[Floats]:
             yield total_by(traffic.sent_s, shares) - total_by(traffic.ended_s, shares)
 
 
+def swing(latency_s: float, measured_s: float) -> float:
+    """The growth that a server can show with no overload, as its batch fills or swings and replies slow with it."""
+    return _SWING_LATENCIES * latency_s / measured_s
+
+
 def should_abandon(probe: Probe, planned: int, objectives: Iterable[ObjectiveSamples], queue: Margin | None) -> bool:
     """Whether a probe of `planned` requests is not worth finishing, given those that have ended."""
     sure_overload = queue.excess - _ABANDON_SIGMAS * queue.standard_error if queue else 0
     if probe.purpose == "Check":  # A model needs the whole of a probe to replay it, also of one that fails.
         return sure_overload > _MAX_CHECK_OVERLOAD
-    return sure_overload > 0 or any(
+    return bool(queue and sure_overload > swing(probe.latency_s, queue.measured_s)) or any(
         np.count_nonzero(each.values_ms > each.max_ms) > 2 + 2 * planned * each.tail for each in objectives
     )

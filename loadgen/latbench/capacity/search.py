@@ -150,4 +150,6 @@ def sized_probe(by: By, choice: Choice, latency_s: float, longest_s: float, left
     # A rate needs time to build its queue. A closed loop has it once all users have joined.
     warmup_s = max(_LATENCIES_WARMING * latency_s, _SHARE_WARMING * min(wanted_s, left_s) if by == "Rate" else 0)
     seconds = min(wanted_s, left_s - warmup_s - latency_s, MAX_REQUESTS / per_s)
-    return Probe(by, level, round(per_s * seconds), warmup_s, longest) if seconds > wanted_s / 2 else "Budget"
+    if seconds <= wanted_s / 2:
+        return "Budget"
+    return Probe(by, level, round(per_s * seconds), warmup_s, longest, latency_s=latency_s)
