@@ -21,6 +21,7 @@ from latbench.capacity.evidence import (
     Probe,
     ProbeOutcome,
     Traffic,
+    burst_margin,
     latency_margin,
     queue_margin,
     should_abandon,
@@ -99,7 +100,9 @@ def run_probe(case, probe, rng, started_s, with_events):
         abandoned_s = next((at_s for at_s in looks_s if should_abandon(probe, probe.requests, *seen_by(at_s))), None)
     stop_s = abandoned_s or stop_s
     traffic = Traffic(requests.sent_s, timings.last_s, requests.prompt_tokens, requests.output_tokens)
-    samples, queue = seen_by(stop_s, traffic if probe.warmup_s else None)
+    samples, queue = seen_by(stop_s, traffic)
+    if probe.purpose == "Ramp":
+        queue = burst_margin(requests.sent_s[is_measured], took_s[is_measured])
     margins = {goal.name: latency_margin(samples[0])} if goal and len(samples[0].values_ms) else {}
     if queue:
         margins[QUEUE] = queue

@@ -88,6 +88,13 @@ def test_a_probe_fails_if_it_overloads_the_server_whatever_the_scheduler(schedul
     assert has_failed(*run_stage(probe, 10, scheduler)) == fails
 
 
+@pytest.mark.parametrize("scheduler", ["oldest first", "newest first", "static batches"])
+@pytest.mark.parametrize(("load", "fails"), [(0.5, False), (8, True)])
+def test_a_burst_fails_if_it_overloads_the_server_whichever_requests_wait(scheduler, load, fails):
+    burst = Stage(name="ramp", rate=load * CAPACITY, requests=200)
+    assert has_failed(*run_stage(burst, 0, scheduler)) == fails
+
+
 @pytest.mark.parametrize("scheduler", ["newest first", "shortest and newest first"])
 def test_a_search_finds_the_capacity_of_a_server_that_starves_requests(scheduler):
     *_, found = search(lambda stage, warmup_s, _: run_stage(stage, warmup_s, scheduler), tolerance=0.15)

@@ -17,6 +17,7 @@ SIGMAS = 2.5
 """How many standard errors put a figure beyond chance."""
 _LATENCY_SIGMAS, _BACKLOG_SIGMAS, _ABANDON_SIGMAS = 1.5, 2.0, 5
 _BATCHES = 8
+_MAX_BURST_FALL = 0.5
 _SWING_LATENCIES = 2.5
 # An overloaded queue's trend has a standard error of this over the root of the request count: 0.5 from Poisson
 # arrivals with a fixed total, and the rest from uneven requests.
@@ -142,6 +143,16 @@ def queue_margin(sent_s: Floats, took_s: Floats, traffic: Traffic | None = None)
     if failed := [sign for sign in signs if sign.failed]:
         return max(failed, key=lambda sign: sign.excess - SIGMAS * sign.standard_error)
     return max(signs, key=lambda sign: sign.excess + SIGMAS * sign.standard_error)
+
+
+def burst_margin(sent_s: Floats, took_s: Floats) -> Margin:
+    """The same for a burst with no warm-up, whose backlog grows from nothing at any load.
+
+    Where latency falls steeply, the early requests have waited for the burst to end, which is an overload too.
+    """
+    margin = queue_margin(sent_s, took_s)
+    is_starving = -margin.excess > _MAX_BURST_FALL + SIGMAS * margin.standard_error
+    return margin._replace(excess=-margin.excess, failed=True) if is_starving else margin
 
 
 def _backlogs(traffic: Traffic, at_s: Floats) -> Iterator[Floats]:

@@ -19,6 +19,7 @@ from latbench.capacity.evidence import (
     Probe,
     ProbeOutcome,
     Traffic,
+    burst_margin,
     error_margin,
     latency_margin,
     queue_margin,
@@ -163,18 +164,18 @@ def _samples(group_run: GroupRun, records: Records) -> Iterator[tuple[str, Objec
                 yield name, ObjectiveSamples(goal.percentile, goal.max.ms, values_ms, share)
 
 
-def _queue(group_run: GroupRun, records: Records, traffic: Traffic | None = None) -> Margin | None:
+def _queue(group_run: GroupRun, records: Records, is_over: bool = False) -> Margin | None:
     """A closed loop has no queue to grow. Later turns are left out, since they are longer."""
     if not group_run.stages[0].rate:
         return None
     first = records[records["ok"] & (records["turn"] == 0)]
-    return queue_margin(first["start_s"], latencies_ms(first, "e2e") / 1e3, traffic)
+    sent_s, took_s = first["start_s"], latencies_ms(first, "e2e") / 1e3
+    if is_over and not group_run.stage_group.periods[WARMUP].end_s:
+        return burst_margin(sent_s, took_s)
+    return queue_margin(sent_s, took_s, _traffic(group_run) if is_over else None)
 
 
-def _traffic(group_run: GroupRun) -> Traffic | None:
-    """A burst without a warm-up starts on an empty server, so its backlog grows at any load."""
-    if not group_run.stage_group.periods[WARMUP].end_s:
-        return None
+def _traffic(group_run: GroupRun) -> Traffic:
     records = group_run.record_store.records
     # A request that got no reply has only its planned lengths.
     prompt_tokens, output_tokens = (
@@ -201,7 +202,7 @@ def _margins(group_run: GroupRun, result: StageResult) -> dict[str, Margin]:
     margins.update(_gap_margins(group_run))
     if len(records):
         margins[ERRORS] = error_margin(int((~records["ok"]).sum()), len(records), spec.max_error_rate)
-    if queue := _queue(group_run, records, _traffic(group_run)):
+    if queue := _queue(group_run, records, is_over=True):
         margins[QUEUE] = queue
     if any(margin.failed for margin in margins.values()):
         return margins
