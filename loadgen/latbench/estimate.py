@@ -17,7 +17,7 @@ from latbench.spec.managed import ManagedServer
 from latbench.spec.search import Search
 from latbench.spec.stages import first_stage_group
 from latbench.spec.tune_grid import MAX_REPLICAS
-from latbench.tuning.choice import LOOK_TOLERANCE, MAX_CONFIRMATIONS, MAX_TRIALS
+from latbench.tuning.choice import MAX_CONFIRMATIONS, MAX_TRIALS, SCREENING_TOLERANCE
 from latbench.verdict.budget import charges_for_requests, gpus_of
 
 STARTUP_S = 5 * 60
@@ -51,17 +51,17 @@ def expected_stages_s(spec: BenchmarkSpec, stages: list[Stage]) -> float | None:
     return total_s or None
 
 
-def _expected_looks(server: ManagedServer) -> int:
+def _expected_screenings(server: ManagedServer) -> int:
     """One for each other combination of the settings that change a step's time. The tuner may skip some."""
     combinations = math.prod(len(axis.values) for axis in server.tune_axes if not axis.limit)
     return min(combinations - 1, MAX_TRIALS - MAX_CONFIRMATIONS)
 
 
-def _further_trials_s(spec: BenchmarkSpec, search: Search, looks: int) -> float:
+def _further_trials_s(spec: BenchmarkSpec, search: Search, screenings: int) -> float:
     """What tuning adds to one search."""
-    look = search.model_copy(update={"tolerance": max(search.tolerance, LOOK_TOLERANCE)})
+    screening = search.model_copy(update={"tolerance": max(search.tolerance, SCREENING_TOLERANCE)})
     confirmations_s = (USUAL_CONFIRMATIONS - 1) * (RESTART_S + expected_search_s(spec, search))
-    return confirmations_s + looks * (RESTART_S + expected_search_s(spec, look))
+    return confirmations_s + screenings * (RESTART_S + expected_search_s(spec, screening))
 
 
 def _line(title: str, expected: float | None, most: float, budget: float | None, unit: str = "") -> str:
@@ -84,9 +84,9 @@ def estimate_lines(spec: BenchmarkSpec, stages: list[Stage]) -> Iterator[str]:
         gpus, price = gpus_of(spec, target), target.price.per_gpu_hour or 0 if target.price else 0
         expected_s, most_s = min(STARTUP_S, max_startup_s) + (load_s or 0), max_startup_s + max_load_s
         if search and target.managed and target.managed.tune:
-            looks = _expected_looks(target.managed)
-            expected_s, most_s = expected_s + _further_trials_s(spec, search, looks), MAX_TRIALS * most_s
-            trials = looks + USUAL_CONFIRMATIONS
+            screenings = _expected_screenings(target.managed)
+            expected_s, most_s = expected_s + _further_trials_s(spec, search, screenings), MAX_TRIALS * most_s
+            trials = screenings + USUAL_CONFIRMATIONS
             tuned.append(f"Tuning {target.name}: about {trials} trials in {math.ceil(expected_s / 60)} minutes.")
         expected, most = gpus * expected_s / 3600, gpus * most_s / 3600
         hours, max_hours = hours + expected, max_hours + most
@@ -117,8 +117,8 @@ def chart_constants() -> dict[str, object]:
         "startupTimeout": ManagedServer.model_fields["startup_timeout"].default,
         "restartSeconds": RESTART_S,
         "usualConfirmations": USUAL_CONFIRMATIONS,
-        "lookTolerance": LOOK_TOLERANCE,
-        "maxLooks": MAX_TRIALS - MAX_CONFIRMATIONS,
+        "screeningTolerance": SCREENING_TOLERANCE,
+        "maxScreenings": MAX_TRIALS - MAX_CONFIRMATIONS,
         "maxTrials": MAX_TRIALS,
         "maxReplicas": MAX_REPLICAS,
         "flags": {

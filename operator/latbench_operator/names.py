@@ -26,7 +26,7 @@ Component = Literal[
     "coordinator",
     "worker",
     "server",
-    "trial",
+    "precheck",
     "heartbeat",
     "ticket",
     "link",

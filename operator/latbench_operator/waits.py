@@ -212,11 +212,11 @@ class Reason(StrEnum):
         "Warning",
         "A managed server exited for another cause. The error has the errors of its log, or else its last lines.",
     )
-    TRIAL_FAILED = (
-        "TrialFailed",
+    PRECHECK_FAILED = (
+        "PrecheckFailed",
         0,
         "Warning",
-        "The trial pod, which tries out the load pods before a server is started, ended early. The message says how.",
+        "The precheck pod, which tries out the load pods before a server starts, ended early. The message says how.",
     )
     SERVER_LEFT_IDLE = (
         "ServerLeftIdle",
@@ -288,7 +288,9 @@ POD_REASONS = {
     ),
     "worker": PodReasons(Reason.WORKER_EVICTED, Reason.WORKER_LOST, Reason.WORKER_OUT_OF_MEMORY, Reason.WORKER_CRASHED),
     "server": PodReasons(Reason.SERVER_EVICTED, Reason.SERVER_LOST, Reason.SERVER_OUT_OF_MEMORY, Reason.SERVER_CRASHED),
-    "trial": PodReasons(Reason.TRIAL_FAILED, Reason.TRIAL_FAILED, Reason.TRIAL_FAILED, Reason.TRIAL_FAILED),
+    "precheck": PodReasons(
+        Reason.PRECHECK_FAILED, Reason.PRECHECK_FAILED, Reason.PRECHECK_FAILED, Reason.PRECHECK_FAILED
+    ),
     "archiver": PodReasons(
         Reason.ARCHIVER_EVICTED, Reason.ARCHIVER_LOST, Reason.ARCHIVER_OUT_OF_MEMORY, Reason.UPLOAD_FAILED
     ),

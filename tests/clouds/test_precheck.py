@@ -1,4 +1,4 @@
-"""The trial pod on real kubelets, and a real vLLM's log coming back through one."""
+"""The precheck pod on real kubelets, and a real vLLM's log coming back through one."""
 
 import pytest
 
@@ -43,6 +43,6 @@ def test_the_cause_of_a_failed_start_reaches_the_status_and_a_missing_secret_sta
     assert cache["reason"] == "KvCacheTooSmall" and "larger than the available KV cache" in cache["message"]
     assert "has no Secret hf with the key other" in no_key["message"]
     assert "has no Secret absent with the key token" in no_secret["message"]
-    assert image["reason"] == "ImagePullFailed" and image["message"].startswith("trial pod")
+    assert image["reason"] == "ImagePullFailed" and image["message"].startswith("precheck pod")
     scheduled = [event["involvedObject"]["name"] for event in ns.find("Event") if event["reason"] == "Scheduled"]
     assert len([name for name in scheduled if "-server-" in name]) == 1

@@ -48,7 +48,7 @@ def test_one_helm_install_finds_that_replicas_beat_tensor_parallelism_and_goes_o
     assert "Tuning a100: about" in notes
     name = notes.split("kubectl wait lb/")[1].split()[0]
 
-    ns.when(name, lambda status: "a100, trial 2 (look: " in status["message"], timeout_s=300)
+    ns.when(name, lambda status: "a100, trial 2 (screening: " in status["message"], timeout_s=300)
     [keeper] = ns.children(name, "keeper")
     assert (keeper["status"]["phase"], keeper["spec"]["nodeName"]) == ("Running", "a100-1")
 

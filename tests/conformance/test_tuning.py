@@ -46,7 +46,7 @@ def trial_with(limits, folder):
         subprocess.run([*runs.LATBENCH, "run", manifest, "--output", folder / "out"])
     measured = TargetResult.model_validate(runs.Run(0, "", folder / "out").target)
     assert measured.capacity and measured.capacity.model, measured.error or measured.capacity
-    return record_trial(SERVER, PlannedTrial(candidate, "Look", Search(**SEARCH)), measured, 0)
+    return record_trial(SERVER, PlannedTrial(candidate, "Screening", Search(**SEARCH)), measured, 0)
 
 
 @pytest.mark.timeout(2400)

@@ -81,26 +81,26 @@ def test_load_pods_that_admission_would_refuse_stop_the_target(plane, ns):
     assert error["reason"] == "Refused" and "worker-0" in error["message"]
 
 
-def test_the_trial_pod_finds_a_missing_secret_and_an_image_that_cannot_be_pulled(plane, ns):
+def test_the_precheck_pod_finds_a_missing_secret_and_an_image_that_cannot_be_pulled(plane, ns):
     ns.benchmark("secret", targets=[managed(huggingFaceToken=TOKEN)])
     ns.benchmark("image", targets=[managed()])
-    [trial] = new_pods(ns, "secret", "trial")
-    [missing] = trial["spec"]["containers"][0]["args"]
-    stop(ns, trial, exitCode=3, message=f"{missing}\n")
-    [trial] = new_pods(ns, "image", "trial")
-    place(ns, trial)
-    set_state(ns, trial, {"waiting": {"reason": "ErrImageNeverPull", "message": "not present"}})
+    [precheck] = new_pods(ns, "secret", "precheck")
+    [missing] = precheck["spec"]["containers"][0]["args"]
+    stop(ns, precheck, exitCode=3, message=f"{missing}\n")
+    [precheck] = new_pods(ns, "image", "precheck")
+    place(ns, precheck)
+    set_state(ns, precheck, {"waiting": {"reason": "ErrImageNeverPull", "message": "not present"}})
     assert "has no Secret hf with the key token" in error_before_any_server(plane, ns, "secret")["message"]
     assert error_before_any_server(plane, ns, "image")["reason"] == "ImagePullFailed"
 
 
-def test_a_server_starts_once_its_missing_config_map_exists_and_the_trial_pod_is_then_removed(ns):
+def test_a_server_starts_once_its_missing_config_map_exists_and_the_precheck_pod_is_then_removed(ns):
     env = [{"name": "A", "valueFrom": {"configMapKeyRef": {"name": "settings", "key": "a"}}}]
     ns.benchmark("late", targets=[managed(env=env)])
     assert "ConfigMap settings with the key a" in ns.target_when("late", reason="MissingReference")["message"]
     ns.create("ConfigMap", "settings", data={"a": "1"})
     new_pods(ns, "late", "server")
-    until(lambda: not ns.children("late", "trial"))
+    until(lambda: not ns.children("late", "precheck"))
 
 
 def test_the_operator_and_doctor_find_the_same_old_driver(plane, ns, add_node, tmp_path):

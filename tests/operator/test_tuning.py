@@ -65,7 +65,7 @@ def test_a_tuned_pool_goes_on_past_a_crash_and_a_restart_on_the_same_node_and_we
         ns.benchmark("tuned", **SPEC)
         search(ns, servers_of_trial(ns, 1))
         [keeper] = new_pods(ns, "tuned", "keeper")
-        ns.when("tuned", lambda status: "l4, trial 2 (look: " in status["message"])
+        ns.when("tuned", lambda status: "l4, trial 2 (screening: " in status["message"])
     start(ns, keeper)
     claim = {"accessModes": ["ReadWriteOnce"], "resources": {"requests": {"storage": "1Gi"}}}
     ns.create("PersistentVolumeClaim", f"{keeper['metadata']['name']}-kept-weights", spec=claim)

@@ -100,8 +100,8 @@ def add_stateful_server(ns, app="shard"):
     return pods
 
 
-def pass_trials(ns, name):
-    for pod in ns.children(name, "trial"):
+def pass_prechecks(ns, name):
+    for pod in ns.children(name, "precheck"):
         if pod["status"]["phase"] == "Pending":
             stop(ns, pod, exitCode=0)
 
@@ -109,7 +109,7 @@ def pass_trials(ns, name):
 def new_pods(ns, name, component, count=1):
     def unplaced():
         if component == "server":
-            pass_trials(ns, name)
+            pass_prechecks(ns, name)
         pods = [pod for pod in ns.children(name, component) if "nodeName" not in pod["spec"]]
         return pods if len(pods) >= count else None
 

@@ -4,7 +4,8 @@ import pytest
 
 from latbench.engines import VLLM_LAUNCH
 from latbench_operator.pods.variables import expand
-from latbench_operator.precheck import nodes, quotas, trial
+from latbench_operator.precheck import nodes, quotas
+from latbench_operator.precheck.pod import _SCRIPT
 
 
 def pod(cpu="1", image="a", **spec):
@@ -48,12 +49,12 @@ def test_a_quota_counts_only_the_pods_in_its_scope_and_what_others_use_may_pass(
     assert not lack("1").is_permanent and lack(hard={"pods": "1"}).is_permanent
 
 
-def test_the_trial_pods_script_names_the_first_secret_that_has_no_file(tmp_path):
+def test_the_precheck_pods_script_names_the_first_secret_that_has_no_file(tmp_path):
     for index, files in enumerate([["key"], [".dockerconfigjson"], []]):
         (folder := tmp_path / str(index) / "..data").mkdir(parents=True)
         for name in files:
             (folder / name).touch(0)
-    command = ["sh", "-c", expand(trial._SCRIPT, {}).replace("/mnt/trial", str(tmp_path)), "trial", "a", "b"]
+    command = ["sh", "-c", expand(_SCRIPT, {}).replace("/mnt/precheck", str(tmp_path)), "precheck", "a", "b"]
     assert subprocess.run(command).returncode == 0
     done = subprocess.run([*command, "Secret `c`"], capture_output=True, text=True)
     assert (done.returncode, done.stdout) == (3, "Secret `c`\n")

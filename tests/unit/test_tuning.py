@@ -99,7 +99,7 @@ def test_batch_limits_cost_no_start_until_one_leads():
     tuning, winner = outcome_of(
         server_with({}, gpus=4), lambda server: {4: 10, 2: 14, 1: 8}[server.gpus] * (1 if server.args else 0.99)
     )
-    assert [trial.kind for trial in tuning.trials] == ["Confirmation", "Look", "Look", "Confirmation"]
+    assert [trial.kind for trial in tuning.trials] == ["Confirmation", "Screening", "Screening", "Confirmation"]
     assert (tuning.outcome, winner.gpus, tuning.winning_trial) == ("Improved", 2, 3)
     assert tuning.gain.low < 14 / 9.9 - 1 < tuning.gain.high
 
@@ -137,7 +137,7 @@ def test_nothing_is_compared_with_a_baseline_whose_limit_was_not_found():
     assert (tuning.outcome, tuning.finished, tuning.winner) == ("LimitNotFound", True, 0)
 
 
-def test_without_a_model_the_batch_limits_are_found_by_looks():
+def test_without_a_model_the_batch_limits_are_found_by_screenings():
     def rate_of(server):
         return {"1024": 20, "2048": 14}.get(flags_of(server).get("--max-num-batched-tokens"), 10)
 
@@ -181,8 +181,8 @@ def test_a_trials_model_predicts_that_two_requests_at_once_double_a_server_with_
 
 def test_a_crash_is_recorded_with_its_cause():
     crashed = TargetResult(name="a", error=Fault(reason="OutOfMemory", message="no room"))
-    trial = record_trial(server_with({}), PlannedTrial(3, "Look", Search()), crashed, 60)
-    assert trial == Trial(candidate=3, kind="Look", seconds=60, failure="OutOfMemory: no room")
+    trial = record_trial(server_with({}), PlannedTrial(3, "Screening", Search()), crashed, 60)
+    assert trial == Trial(candidate=3, kind="Screening", seconds=60, failure="OutOfMemory: no room")
 
 
 def test_show_gives_the_gain_the_agreement_and_settings_that_describe_the_winner(capsys):

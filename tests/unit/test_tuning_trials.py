@@ -265,7 +265,7 @@ def test_ten_pools_of_200_candidates_fit_the_status_and_each_log_fits_a_config_m
     draw = random.Random(0).random
     predicted = [Predicted(candidate=index, rate=draw(), e2e_ms=draw()) for index in range(1, 201)]
     trials = [
-        Trial(candidate=index, kind="Look" if index else "Confirmation", seconds=1, rate=1, predicted=predicted)
+        Trial(candidate=index, kind="Screening" if index else "Confirmation", seconds=1, rate=1, predicted=predicted)
         for index in range(MAX_TRIALS)
     ]
     packed = pack_tuning_log(TuningLog(trials=trials)) | {"metadata": {"name": "log"}}

@@ -12,8 +12,8 @@ For the GPU time and cost of these stages: helm get manifest {{ .Release.Name }}
 {{- $ratio := divf $constants.tolerance ($search.tolerance | default $constants.tolerance) }}
 {{- $usual := ternary $constants.modelledSearchSeconds $constants.measuredSearchSeconds $isModelled }}
 {{- $load := minf $limit (mulf $usual (maxf (mulf $ratio $ratio) $constants.minSearchShare)) }}
-{{- $lookRatio := minf $ratio (divf $constants.tolerance $constants.lookTolerance) }}
-{{- $look := minf $limit (mulf $usual (maxf (mulf $lookRatio $lookRatio) $constants.minSearchShare)) }}
+{{- $screeningRatio := minf $ratio (divf $constants.tolerance $constants.screeningTolerance) }}
+{{- $screening := minf $limit (mulf $usual (maxf (mulf $screeningRatio $screeningRatio) $constants.minSearchShare)) }}
 {{- $hours := 0.0 }}{{ $maxHours := 0.0 }}{{ $cost := 0.0 }}{{ $maxCost := 0.0 }}
 {{- $copies := list }}{{ $charged := list }}{{ $tuned := list }}
 {{- range $spec.targets }}
@@ -34,12 +34,12 @@ For the GPU time and cost of these stages: helm get manifest {{ .Release.Name }}
 {{- $maxSeconds := addf $maxStartup $limit }}
 {{- if hasKey $server "tune" }}
 {{- $flags := get $constants.flags (ternary "vllm" "sglang" (hasKey . "vllm")) }}
-{{- $looks := include "compare.looks" (dict "server" $server "flags" $flags "constants" $constants) | int }}
+{{- $screenings := include "compare.screenings" (dict "server" $server "flags" $flags "constants" $constants) | int }}
 {{- $confirmations := mulf (sub $constants.usualConfirmations 1) (addf $constants.restartSeconds $load) }}
-{{- $seconds = addf $seconds $confirmations (mulf $looks (addf $constants.restartSeconds $look)) }}
+{{- $seconds = addf $seconds $confirmations (mulf $screenings (addf $constants.restartSeconds $screening)) }}
 {{- $maxSeconds = mulf $constants.maxTrials $maxSeconds }}
 {{- $minutes := divf $seconds 60 | ceil | int }}
-{{- $tuned = append $tuned (printf "Tuning %s: about %d trials in %d minutes." .name (add $looks $constants.usualConfirmations) $minutes) }}
+{{- $tuned = append $tuned (printf "Tuning %s: about %d trials in %d minutes." .name (add $screenings $constants.usualConfirmations) $minutes) }}
 {{- end }}
 {{- $expected := divf (mulf $gpus $seconds) 3600 }}
 {{- $most := divf (mulf $gpus $maxSeconds) 3600 }}
@@ -63,7 +63,7 @@ The prices of requests and tokens are not estimated: {{ join ", " . }}.
 {{- end }}
 
 {{/* One for each other combination of a tuned server's settings, but for the batch limits. */}}
-{{- define "compare.looks" -}}
+{{- define "compare.screenings" -}}
 {{- $server := .server }}{{ $tune := $server.tune | default dict }}
 {{- $combinations := 1 }}
 {{- with $tune.models }}{{ $combinations = append . $server.model | uniq | len }}{{ end }}
@@ -80,7 +80,7 @@ The prices of requests and tokens are not estimated: {{ join ", " . }}.
 {{- $replicas := div (mul $gpus ($server.replicas | default 1)) . }}
 {{- if and (lt . $gpus) (not (mod $gpus .)) (le $replicas (int $.constants.maxReplicas)) }}{{ $splits = add1 $splits }}{{ end }}
 {{- end }}
-{{- min (sub (mul $combinations $splits) 1) .constants.maxLooks }}
+{{- min (sub (mul $combinations $splits) 1) .constants.maxScreenings }}
 {{- end }}
 
 {{- define "compare.estimateLine" -}}

@@ -2239,10 +2239,10 @@ spec:
                           description: It counts from 1.
                           type: integer
                         kind:
-                          description: 'Look: a short search with a wide tolerance. Confirmation: the search that load.search
+                          description: 'Screening: a short search with a wide tolerance. Confirmation: the search that load.search
                             describes.'
                           enum:
-                          - Look
+                          - Screening
                           - Confirmation
                           type: string
                         candidate:

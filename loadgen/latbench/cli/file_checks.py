@@ -14,7 +14,7 @@ from latbench.kube.api import Api
 from latbench.kube.doctor import operator_settings
 from latbench.manifest.documents import MAX_BYTES, read_documents
 from latbench.manifest.reader import Manifest, read_manifest
-from latbench_operator.benchmark.rehearsal import rehearse
+from latbench_operator.benchmark.dry_run import check_manifests
 
 
 def _is_values_file(path: Path) -> bool:
@@ -60,7 +60,7 @@ def show_file_checks(api: Api, manifests: list[Manifest], namespace: str) -> boo
     if not settings:
         show_finding("Settings", "unknown", "the operator's cannot be read, so the chart's defaults are assumed", "")
     passed, heading = True, None
-    for subject, check in rehearse(api, manifests, namespace, settings or {"image": "latbench"}):
+    for subject, check in check_manifests(api, manifests, namespace, settings or {"image": "latbench"}):
         if subject != heading:
             heading = subject
             echo(f"\n{heading}")

@@ -42,7 +42,7 @@ class TrialStatus(Data):
     number: int
     """It counts from 1."""
     kind: TrialKind
-    """Look: a short search with a wide tolerance. Confirmation: the search that load.search describes."""
+    """Screening: a short search with a wide tolerance. Confirmation: the search that load.search describes."""
     candidate: int
     """An index into the result's candidates. 0 is the baseline."""
     settings: Message

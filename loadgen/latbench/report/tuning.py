@@ -20,14 +20,14 @@ from latbench.verdict.cost import rent_per_s, request_price, unknown_gpu_count
 
 _EVIDENCE = {
     "Confirmed": "confirmed",
-    "Looked": "short look",
+    "Screened": "screening",
     "Predicted": "predicted",
     "Failed": "failed",
     "NotTried": "not tried",
 }
 _SERIES: dict[str, tuple[int, DotStyle]] = {
     "predicted": (7, "burst"),
-    "short look": (0, "failed"),
+    "screening": (0, "failed"),
     "confirmed": (0, "passed"),
     "baseline": (8, "passed"),
     "winner": (1, "capacity"),

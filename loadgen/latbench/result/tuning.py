@@ -4,7 +4,7 @@ from typing import Literal
 
 from latbench.result.base import Data, Figure, Text
 
-TrialKind = Literal["Look", "Confirmation"]
+TrialKind = Literal["Screening", "Confirmation"]
 
 
 class Setting(Data):
@@ -42,7 +42,7 @@ class Trial(Data):
     candidate: int
     """An index into the candidates. 0 is the baseline."""
     kind: TrialKind
-    """Look: a short search with a wide tolerance. Confirmation: the search that load.search describes."""
+    """Screening: a short search with a wide tolerance. Confirmation: the search that load.search describes."""
     seconds: Figure
     """With the server's start."""
     rate: Figure | None = None
@@ -63,7 +63,7 @@ class CandidateResult(Data):
 
     choices: list[int]
     """For each setting, an index into its values, or -1 where it is as the baseline has it."""
-    evidence: Literal["Confirmed", "Looked", "Predicted", "Failed", "NotTried"]
+    evidence: Literal["Confirmed", "Screened", "Predicted", "Failed", "NotTried"]
     """Predicted: by the model of a trial with other batch limits. NotTried: others made it unlikely to win."""
     rate: Figure | None = None
     e2e_ms: Figure | None = None

@@ -1,7 +1,7 @@
 """Chooses the next trial from those before it.
 
-The baseline is confirmed first. Then come looks, until no untried candidate is likely to lead. Then the leaders are
-confirmed, until no other is likely to beat the best of them.
+The baseline is confirmed first, with a full search. Then candidates are screened with short searches, until no untried
+one is likely to lead. Then the leaders are confirmed, until no other is likely to beat the best of them.
 """
 
 import math
@@ -20,13 +20,13 @@ MAX_TRIALS = 40
 MAX_CONFIRMATIONS = 6
 MAX_FAILURES_AT_FIRST = 8
 """If so many trials all fail, the cause is not among the settings."""
-LOOK_TOLERANCE = 0.2
-_LOOK_TIME_LIMIT_S = 1800
-_WORTH_A_LOOK = 1.05
+SCREENING_TOLERANCE = 0.2
+_SCREENING_TIME_LIMIT_S = 1800
+_WORTH_SCREENING = 1.05
 _WORTH_CONFIRMING = 1.025
-_BENEFIT_OF_DOUBT = 0.1
-"""The share of a look's error that counts in its favour."""
-_MAX_LOOK_ERROR = 0.25
+_ERROR_SHARE_ADDED = 0.1
+"""The share of a screening's error that counts in its favour."""
+_MAX_SCREENING_ERROR = 0.25
 _EQUALLY_GOOD = 0.995
 
 
@@ -38,7 +38,7 @@ def _groups(server: ManagedServer) -> list[list[int]]:
     return list(groups.values())
 
 
-def _after_setbacks(server: ManagedServer, known: Mapping[int, Standing]) -> tuple[set[int], list[int]]:
+def _ruled_out_and_second_tries(server: ManagedServer, known: Mapping[int, Standing]) -> tuple[set[int], list[int]]:
     """The candidates that would end as another with the same step settings did, and those worth a second try.
 
     A server that failed is tried once more with the lowest batch limits, which need the least memory.
@@ -65,16 +65,16 @@ def _after_setbacks(server: ManagedServer, known: Mapping[int, Standing]) -> tup
     return ruled_out, second_tries
 
 
-def _next_look(server: ManagedServer, known: Mapping[int, Standing], ruled_out: set[int]) -> int | None:
+def _next_screening(server: ManagedServer, known: Mapping[int, Standing], ruled_out: set[int]) -> int | None:
     candidates, shares = candidates_of(server), highest_likely_shares(server, known)
     has_leader = any(own.rate for own in known.values())
     untried = [
         index
         for index, share in enumerate(shares)
-        if index not in known and index not in ruled_out and (share > _WORTH_A_LOOK or not has_leader)
+        if index not in known and index not in ruled_out and (share > _WORTH_SCREENING or not has_leader)
     ]
     highest = max((shares[index] for index in untried), default=0)
-    # A fit covers the batches that its probes reached, so a look is best made with room for large ones.
+    # A fit covers the batches that its probes reached, so a screening is best made with room for large ones.
     return max(
         (index for index in untried if shares[index] >= _EQUALLY_GOOD * highest),
         key=lambda index: (batch_limits(server, candidates[index]).get("max_sequences", 0), shares[index]),
@@ -82,12 +82,13 @@ def _next_look(server: ManagedServer, known: Mapping[int, Standing], ruled_out: 
     )
 
 
-def _hope(own: Standing, search: Search) -> float:
-    """The rate for which a candidate is worth confirming. A look that was cut short gets the whole of its error."""
-    if not own.is_from_a_look:
+def _optimistic_rate(own: Standing, search: Search) -> float:
+    """The rate for which a candidate is worth confirming. A screening that was cut short gets all of its error."""
+    if not own.is_from_screening:
         return own.rate
-    is_cut_short = own.is_lower_bound or own.error > _MAX_LOOK_ERROR
-    return min(own.rate * math.exp(own.error * (1 if is_cut_short else _BENEFIT_OF_DOUBT)), search.max or math.inf)
+    is_cut_short = own.is_lower_bound or own.error > _MAX_SCREENING_ERROR
+    added_error = own.error if is_cut_short else own.error * _ERROR_SHARE_ADDED
+    return min(own.rate * math.exp(added_error), search.max or math.inf)
 
 
 def _next_confirmation(
@@ -95,11 +96,12 @@ def _next_confirmation(
 ) -> int | None:
     confirmed = {index: own for index, own in known.items() if own.evidence == "Confirmed"}
     best_rate = max((own.rate for own in confirmed.values()), default=0)
-    hopes = {index: _hope(own, search) for index, own in known.items() if index not in {*confirmed, *ruled_out}}
-    highest = max(hopes.values(), default=0)
+    decided = {*confirmed, *ruled_out}
+    rates = {index: _optimistic_rate(own, search) for index, own in known.items() if index not in decided}
+    highest = max(rates.values(), default=0)
     if highest > _WORTH_CONFIRMING * best_rate:
         # Of equal candidates, the first has the lowest limits in the tuner's own lists, and so the shortest stalls.
-        return next(index for index, hope in hopes.items() if hope >= _EQUALLY_GOOD * highest)
+        return next(index for index, rate in rates.items() if rate >= _EQUALLY_GOOD * highest)
     baseline = confirmed.get(BASELINE)
     if not (baseline and baseline.rate):
         return None
@@ -112,10 +114,13 @@ def _next_confirmation(
     return next((index for index in (leader, BASELINE) if runs.count(index) < 2), None)
 
 
-def _look_search(search: Search, baseline: Trial) -> Search:
-    """A look may take as long as the baseline's whole search, since a slow server needs long probes."""
-    limit_s = min(max(_LOOK_TIME_LIMIT_S, baseline.seconds), search.time_limit.seconds)
-    changes = {"tolerance": max(search.tolerance, LOOK_TOLERANCE), "time_limit": Duration(f"{math.ceil(limit_s)}s")}
+def _screening_search(search: Search, baseline: Trial) -> Search:
+    """A screening may take as long as the baseline's whole search, since a slow server needs long probes."""
+    limit_s = min(max(_SCREENING_TIME_LIMIT_S, baseline.seconds), search.time_limit.seconds)
+    changes = {
+        "tolerance": max(search.tolerance, SCREENING_TOLERANCE),
+        "time_limit": Duration(f"{math.ceil(limit_s)}s"),
+    }
     return search.model_copy(update=changes)
 
 
@@ -128,12 +133,12 @@ def next_trial(server: ManagedServer, search: Search, trials: Sequence[Trial]) -
     if trials[0].lower_bound:
         return None  # No candidate can be shown to beat a baseline whose limit is unknown.
     known = standings(trials)
-    ruled_out, second_tries = _after_setbacks(server, known)
+    ruled_out, second_tries = _ruled_out_and_second_tries(server, known)
     confirmations = sum(trial.kind == "Confirmation" for trial in trials)
-    may_look = len(trials) - confirmations < MAX_TRIALS - MAX_CONFIRMATIONS
-    candidate = second_tries[0] if second_tries else _next_look(server, known, ruled_out)
-    if may_look and candidate is not None:
-        return PlannedTrial(candidate, "Look", _look_search(search, trials[0]))
+    may_screen = len(trials) - confirmations < MAX_TRIALS - MAX_CONFIRMATIONS
+    candidate = second_tries[0] if second_tries else _next_screening(server, known, ruled_out)
+    if may_screen and candidate is not None:
+        return PlannedTrial(candidate, "Screening", _screening_search(search, trials[0]))
     candidate = _next_confirmation(search, trials, known, ruled_out)
     if confirmations < MAX_CONFIRMATIONS and candidate is not None:
         return PlannedTrial(candidate, "Confirmation", search)

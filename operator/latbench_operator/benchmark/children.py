@@ -33,8 +33,8 @@ def _lacks_pull_secret(api: Api, body: Object) -> bool:
     if not needs_account_pull_secret(body):
         return False
     namespace = body["metadata"]["namespace"]
-    trial = body | {"metadata": {"generateName": name_of(body), "namespace": namespace}}
-    admitted = api.call("POST", f"/api/v1/namespaces/{namespace}/pods", trial, {"dryRun": "All"})
+    renamed = body | {"metadata": {"generateName": name_of(body), "namespace": namespace}}
+    admitted = api.call("POST", f"/api/v1/namespaces/{namespace}/pods", renamed, {"dryRun": "All"})
     return not admitted["spec"].get("imagePullSecrets")
 
 

@@ -12,8 +12,8 @@ from latbench_operator.names import COMPONENT, label, name_of
 from latbench_operator.observation import Observation
 from latbench_operator.pods.state import main_container
 from latbench_operator.precheck import nodes, quotas
+from latbench_operator.precheck.pod import precheck_obstacle, precheck_pod
 from latbench_operator.precheck.references import Reference, is_met_by, references
-from latbench_operator.precheck.trial import trial_obstacle, trial_pod
 from latbench_operator.waits import Failure, Reason, Wait
 
 
@@ -170,33 +170,34 @@ def checks(api: Api, observation: Observation, servers: list[Object], *, read_se
         if read_secrets or reference.kind != "Secret":
             yield _reference(api, namespace, reference)
     if admitted:
-        # A trial pod that a sidecar keeps running is in the quota's use already, and a worker will take its place.
-        is_trial_running = any(pod["status"]["phase"] == "Running" for pod in observation.own_pods("trial"))
-        yield from _quotas(api, namespace, admitted[:-1] if is_trial_running else admitted)
+        # A precheck pod that a sidecar keeps running is in the quota's use already, and a worker will take its place.
+        is_running = any(pod["status"]["phase"] == "Running" for pod in observation.own_pods("precheck"))
+        yield from _quotas(api, namespace, admitted[:-1] if is_running else admitted)
         yield from _nodes(api, observation, admitted)
 
 
 def precheck(api: Api, observation: Observation, servers: list[Object]) -> Wait | Failure | None:
-    """Why the target's first servers may not be created yet. Starts the trial pod, and removes it afterwards."""
-    trials = observation.own_pods("trial")
+    """Why the target's first servers may not be created yet. Starts the precheck pod, and removes it afterwards."""
+    precheck_pods = observation.own_pods("precheck")
     if observation.own_pods("server"):
-        for trial in trials:
-            api.delete(trial)
+        for pod in precheck_pods:
+            api.delete(pod)
         return None
     if not servers:
         return None
-    if trials and (obstacle := trial_obstacle(trials[0], observation.settings.scheduling_timeout.seconds)):
+    scheduling_s = observation.settings.scheduling_timeout.seconds
+    if precheck_pods and (obstacle := precheck_obstacle(precheck_pods[0], scheduling_s)):
         return obstacle
-    # They are made again after the trial, as another target may have taken the quota meanwhile.
+    # The checks are repeated after the precheck pod, as another target may have taken the quota meanwhile.
     obstacles = [check.obstacle for check in checks(api, observation, servers, read_secrets=False) if check.obstacle]
     if obstacles:
         return min(obstacles, key=lambda found: found.timeout_s if isinstance(found, Wait) else 0)
-    if trials:
+    if precheck_pods:
         return None
     planned = _planned_load_pods(observation)
-    trial = trial_pod(
+    pod = precheck_pod(
         observation.child_names, planned[-1], references(observation.spec, observation.target, servers + planned)
     )
-    return create_child(api, trial) or Wait(
-        Reason.SCHEDULING, f"trial pod {name_of(trial)} is waiting for the scheduler"
+    return create_child(api, pod) or Wait(
+        Reason.SCHEDULING, f"precheck pod {name_of(pod)} is waiting for the scheduler"
     )

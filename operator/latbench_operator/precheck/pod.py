@@ -1,4 +1,4 @@
-"""The trial pod, which is a worker that exits at once. It shows what only a real pod can.
+"""The precheck pod, which is a worker that exits at once. It shows what only a real pod can.
 
 It needs a node as a worker does, which an autoscaler may add, and it pulls the load image. It also finds out whether
 the target's Secrets exist, which the operator may not ask.
@@ -13,10 +13,11 @@ from latbench_operator.precheck.references import Reference
 from latbench_operator.waits import POD_START_S, Failure, Reason, Wait
 
 _MISSING_EXIT_CODE = 3
-# The Nth argument describes the Secret that is mounted at /mnt/trial/N. No file is opened. The kubelet turns $$ into $.
+# The Nth argument describes the Secret that is mounted at /mnt/precheck/N. No file is opened.
+# The kubelet turns $$ into $.
 _SCRIPT = f"""n=0
 for secret; do
-  for file in /mnt/trial/$n/..data/* /mnt/trial/$n/..data/.[!.]*; do [ -e "$file" ] && break; done
+  for file in /mnt/precheck/$n/..data/* /mnt/precheck/$n/..data/.[!.]*; do [ -e "$file" ] && break; done
   [ -e "$file" ] || {{ echo "$secret"; exit {_MISSING_EXIT_CODE}; }}
   n=$$((n + 1))
 done"""
@@ -25,27 +26,27 @@ done"""
 def _volume(index: int, secret: Reference) -> Object:
     items = [{"key": secret.key, "path": "key"}] if secret.key else None
     source = {"secretName": secret.name, "items": items, "optional": True, "defaultMode": 0}
-    return {"name": f"trial-{index}", "secret": source}
+    return {"name": f"precheck-{index}", "secret": source}
 
 
-def trial_pod(child_names: ChildNames, worker: Object, needed: list[Reference]) -> Object:
+def precheck_pod(child_names: ChildNames, worker: Object, needed: list[Reference]) -> Object:
     secrets = [reference for reference in needed if reference.kind == "Secret"]
     mounted = [secret for secret in secrets if not secret.may_be_empty]
     # Only the kubelet can tell an empty Secret from a missing one.
-    sources = [{"prefix": "TRIAL_", "secretRef": {"name": secret.name}} for secret in secrets if secret.may_be_empty]
+    sources = [{"prefix": "PRECHECK_", "secretRef": {"name": secret.name}} for secret in secrets if secret.may_be_empty]
     container = {
         "name": LATBENCH_CONTAINER,
-        "command": ["sh", "-c", _SCRIPT, "trial"],
+        "command": ["sh", "-c", _SCRIPT, "precheck"],
         "args": list(map(str, mounted)),
-        "volumeMounts": [{"name": f"trial-{n}", "mountPath": f"/mnt/trial/{n}"} for n in range(len(mounted))],
+        "volumeMounts": [{"name": f"precheck-{n}", "mountPath": f"/mnt/precheck/{n}"} for n in range(len(mounted))],
         "envFrom": sources,
     }
     spec = {"containers": [container], "volumes": [_volume(index, secret) for index, secret in enumerate(mounted)]}
-    return overlay(worker, child_names.child("Pod", "trial"), {"spec": spec})
+    return overlay(worker, child_names.child("Pod", "precheck"), {"spec": spec})
 
 
-def trial_obstacle(pod: Object, scheduling_s: float) -> Wait | Failure | None:
-    """None once the trial has passed."""
+def precheck_obstacle(pod: Object, scheduling_s: float) -> Wait | Failure | None:
+    """None once the precheck pod has passed."""
     ended = termination(pod)
     if ended.get("exitCode") == 0:
         return None

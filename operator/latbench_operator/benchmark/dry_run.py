@@ -72,7 +72,9 @@ def _load_image(api: Api, namespace: str, settings: Settings) -> Check:
     return Check("Load image", "unknown", found)
 
 
-def rehearse(api: Api, manifests: list[Manifest], namespace: str, settings: Object) -> Iterator[tuple[str, Check]]:
+def check_manifests(
+    api: Api, manifests: list[Manifest], namespace: str, settings: Object
+) -> Iterator[tuple[str, Check]]:
     """Each check, with what it is about. `settings` are the operator's."""
     known = {field.alias or name for name, field in Settings.model_fields.items()}
     # The operator may be a later version than this command.
