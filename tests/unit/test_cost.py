@@ -3,10 +3,11 @@ import random
 import pytest
 
 from latbench.result.capacity import Capacity
-from latbench.result.run import Fault, Setup, TargetResult
+from latbench.result.run import Fault, Setup, Tally, TargetResult
 from latbench.result.stage import Moment, ObjectiveOutcome, Problem
 from latbench.spec.benchmark import BenchmarkSpec
 from latbench.spec.target import Price
+from latbench.verdict.budget import request_cost
 from latbench.verdict.cost import Offer, break_even, cheapest_by_rate, stage_cost
 from latbench.verdict.ranking import compare_targets
 from support.figures import stage_at
@@ -29,6 +30,17 @@ TOKENS = {"perMillionInputTokens": 0.1, "perMillionOutputTokens": 0.4}
 def test_every_kind_of_price_gives_the_same_two_figures(price, setup, per_million, per_thousand):
     cost = stage_cost(stage_at(10), Price(**price), Setup(**setup))
     assert (cost.per_million_output_tokens, cost.per_thousand_requests) == (per_million, per_thousand)
+
+
+@pytest.mark.parametrize(
+    ("cached_price", "hit_rate", "per_million"), [(1, 0.75, 3.25), (1, None, 10), (None, 0.75, 10)]
+)
+def test_cached_tokens_have_their_own_price_in_a_stage_and_in_the_spend(cached_price, hit_rate, per_million):
+    price = Price(per_million_input_tokens=10, per_million_cached_input_tokens=cached_price)
+    cost = stage_cost(stage_at(prompt=1000, cache_hit_rate=hit_rate), price, Setup())
+    assert cost.per_thousand_requests == per_million
+    half = Tally(requests=1, prompt_tokens=500_000, cached_tokens=hit_rate and round(hit_rate * 500_000))
+    assert request_cost(price, half + half) == per_million
 
 
 def test_there_is_no_cost_without_a_price_a_throughput_or_the_priced_tokens():

@@ -58,6 +58,7 @@ def tally(records: Records) -> Tally:
         cut_off=int(records["cut_off"].sum()) or None,
         prompt_tokens=int(records["prompt_tokens"].sum(dtype=np.int64)),
         output_tokens=int(records["output_tokens"].sum(dtype=np.int64)),
+        cached_tokens=int(records["cached_tokens"].clip(0, records["prompt_tokens"]).sum(dtype=np.int64)) or None,
         inputs=int(records["inputs"].sum(dtype=np.int64)) or None,
     )
 

@@ -104,6 +104,8 @@ class Tally(Data):
     failed: int = 0
     prompt_tokens: int = 0
     output_tokens: int = 0
+    cached_tokens: int | None = None
+    """The prompt tokens that replies reported as cached."""
     inputs: int | None = None
     """For Embeddings and Rerank: the inputs or documents. vLLM counts each as a request."""
     cut_off: int | None = None
@@ -116,6 +118,7 @@ class Tally(Data):
             failed=self.failed + other.failed,
             prompt_tokens=self.prompt_tokens + other.prompt_tokens,
             output_tokens=self.output_tokens + other.output_tokens,
+            cached_tokens=(self.cached_tokens or 0) + (other.cached_tokens or 0) or None,
             inputs=(self.inputs or 0) + (other.inputs or 0) or None,
             cut_off=cut_off or None,
         )

@@ -78,16 +78,23 @@ class CertificateAuthority(Model):
 class Price(Model):
     """What the target costs, in any one currency. The parts that are set add up."""
 
+    rules = (needs("per_million_cached_input_tokens", "per_million_input_tokens"),)
     per_gpu_hour: Money | None = None
     """The price of one GPU for one hour."""
     gpus: Annotated[int, Field(ge=1, le=4096)] | None = None
     """The GPUs behind the target, over all replicas. Default: what its pods request, or else 1."""
     per_million_input_tokens: Money | None = None
     """The price of a million prompt tokens."""
+    per_million_cached_input_tokens: Money | None = None
+    """The price of a million prompt tokens that replies report as cached. Default: that of other prompt tokens."""
     per_million_output_tokens: Money | None = None
     """The price of a million generated tokens."""
     per_request: Money | None = None
     """The price of one request."""
+
+    def per_million_prompt_tokens(self, cached_share: float) -> float:
+        uncached, cached = self.per_million_input_tokens or 0, self.per_million_cached_input_tokens
+        return uncached if cached is None else uncached + (cached - uncached) * cached_share
 
 
 class Roles(Model):

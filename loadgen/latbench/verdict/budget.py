@@ -27,7 +27,8 @@ def gpus_of(spec: BenchmarkSpec, target: Target, seen: int = 0) -> int:
 def request_cost(price: Price | None, sent: Tally) -> float:
     if not price:
         return 0
-    input_cost = (price.per_million_input_tokens or 0) * sent.prompt_tokens / 1e6
+    cached_share = (sent.cached_tokens or 0) / max(sent.prompt_tokens, 1)
+    input_cost = price.per_million_prompt_tokens(cached_share) * sent.prompt_tokens / 1e6
     output_cost = (price.per_million_output_tokens or 0) * sent.output_tokens / 1e6
     return (price.per_request or 0) * (sent.requests - sent.failed) + input_cost + output_cost
 

@@ -74,7 +74,7 @@ def request_price(stage: StageResult, price: Price) -> float | None:
         return None
     token_cost = 0.0
     for per_million, lengths in (
-        (price.per_million_input_tokens, stage.prompt_tokens),
+        (price.per_million_prompt_tokens(stage.cache_hit_rate or 0), stage.prompt_tokens),
         (None if stage.inputs else price.per_million_output_tokens, stage.output_tokens),
     ):
         if per_million:
