@@ -15,7 +15,6 @@ spec:
     conversation: {turns: 5, turnTokens: 300}
     extraBody:
       system: You are a coding assistant.
-      cache_control: {type: ephemeral}  # Anthropic caches nothing unless it is asked to
       tool_choice: {type: any}
       tools:
         - name: read_file

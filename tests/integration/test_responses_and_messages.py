@@ -2,6 +2,7 @@
 
 import json
 import os
+from itertools import accumulate
 
 import pytest
 
@@ -67,6 +68,41 @@ def test_a_strict_messages_api_gets_its_headers_and_only_its_own_fields(tmp_path
         found = run(tmp_path, server.url, workload={"api": "Messages", "outputTokens": 4}, **KEY)
     assert (found.stage["requests"]["succeeded"], found.stage["promptTokens"]["mean"]) == (6, 800)
     assert found.target["setup"]["requestFields"] == ["max_tokens"]
+
+
+def caching_messages(written):
+    """Anthropic's cache: a prompt is written up to each breakpoint, and read up to a block before the last one."""
+
+    def script(handler, body):
+        contents = [message["content"] for message in body["messages"]]
+        blocks = [block for each in contents for block in ([{"text": each}] if isinstance(each, str) else each)]
+        starts = list(accumulate(tuple(block["text"].split()) for block in blocks))
+        marked = [index for index, block in enumerate(blocks) if "cache_control" in block]
+        read = max((len(start) for start in starts[: max(marked, default=-1) + 1] if start in written), default=0)
+        written.update(starts[index] for index in marked)
+        usage = {"input_tokens": len(starts[-1]) - read, "cache_read_input_tokens": read, "output_tokens": 1}
+        content = [{"type": "text", "text": "x"}]
+        handler.answer(200, {"type": "message", "content": content, "stop_reason": "max_tokens", "usage": usage})
+
+    return script
+
+
+def test_anthropic_is_asked_to_cache_what_is_reused_and_nothing_else_and_that_lowers_the_cost(tmp_path):
+    shared = {"sharedPrefix": {"tokens": 600}}
+    shapes = [{}, shared | {"extraBody": {"cache_control": None}}, shared, shared | {"conversation": {"turns": 3}}]
+    stages = [{"concurrency": 1, "requests": 4, "workload": shape} for shape in shapes]
+    workload, written = {"api": "Messages", "stream": False, "outputTokens": 1}, set()
+    target = {"price": {"perMillionInputTokens": 10, "perMillionCachedInputTokens": 1}}
+    with scripted(caching_messages(written)) as server:
+        found = run(tmp_path, server.url, stages=stages, workload=workload, target=target)
+    plain, turned_off, prefixed, talk = found.target["stages"]
+    assert (plain["cacheHitRate"], turned_off["cacheHitRate"], prefixed["cacheHitRate"]) == (0, 0, 0.5625)
+    assert [turn["cacheHitRate"] for turn in talk["turns"][1:]] == pytest.approx([800 / 851, 851 / 902], abs=1e-3)
+    assert len(written) <= 2 + 4 * 3
+    assert prefixed["cost"]["perThousandRequests"] == pytest.approx((350 * 10 + 450 * 1) / 1000)
+    totals = found.target["totals"].values()
+    prompt, cached = (sum(part.get(name, 0) for part in totals) for name in ("promptTokens", "cachedTokens"))
+    assert cached > 0 and found.target["spend"]["cost"] == pytest.approx((10 * prompt - 9 * cached) / 1e6, rel=1e-3)
 
 
 def forgetful_responses(is_silent):

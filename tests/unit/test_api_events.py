@@ -12,7 +12,7 @@ from latbench.manifest.reader import parse_spec
 from latbench.plan.input_data import InputData
 from latbench.plan.planner import Planner
 from latbench.protocol.address import generation_url, headers_of
-from latbench.protocol.apis import MESSAGES, RESPONSES
+from latbench.protocol.apis import CHAT, COMPLETIONS, MESSAGES, RESPONSES
 from latbench.protocol.config import ClientConfig
 from support.api_samples import (
     CAPTURES,
@@ -211,7 +211,7 @@ def test_an_api_s_own_tools_and_formats_are_sent_unchanged_and_may_end_early(api
 
 def test_messages_forces_the_length_with_min_tokens_unless_replies_may_end():
     assert body_of(MESSAGES, [QUESTION])["min_tokens"] == 7
-    for api in (RESPONSES, MESSAGES):
+    for api in (CHAT, COMPLETIONS, RESPONSES, MESSAGES):
         assert body_of(api, [QUESTION], ignore_eos=False).keys().isdisjoint({"min_tokens", "ignore_eos"})
 
 

@@ -6,6 +6,7 @@ from typing import Any
 from msgspec import Struct
 
 MAX_LINES_SHOWN = 5
+DEFAULT_OUTPUT_TOKENS = 100
 BYTES_PER_TOKEN = 4
 """The estimate, where text has to be counted without a tokenizer."""
 Message = dict[str, Any]

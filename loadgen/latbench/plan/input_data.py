@@ -7,7 +7,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from latbench.datasets.prompts import read_prompts
-from latbench.datasets.rows import Message, Prompts, Row, Skipped, Turn, plain_text
+from latbench.datasets.rows import DEFAULT_OUTPUT_TOKENS, Message, Prompts, Row, Skipped, Turn, plain_text
 from latbench.datasets.sessions import read_sessions
 from latbench.datasets.steps import Recording
 from latbench.datasets.traces import Trace, read_trace
@@ -17,7 +17,7 @@ from latbench.plan.lengths import median_of, output_quantiles, quantiles_of
 from latbench.plan.recorded import fit_recording
 from latbench.plan.replay import trace_columns_of
 from latbench.plan.request_classes import all_classes, classes_in, has_conversations, query_tokens_of, turns_of
-from latbench.plan.requests import DEFAULT_OUTPUT_TOKENS, FRAMING_TOKENS
+from latbench.plan.requests import FRAMING_TOKENS
 from latbench.reasons import ProblemKind
 from latbench.result.stage import Problem
 from latbench.spec.benchmark import BenchmarkSpec

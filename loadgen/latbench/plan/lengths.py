@@ -8,8 +8,8 @@ from statistics import NormalDist
 import numpy as np
 from numpy.typing import NDArray
 
+from latbench.datasets.rows import DEFAULT_OUTPUT_TOKENS
 from latbench.plan.commands import QUANTILE_COUNT, ImagePlan, Quantiles
-from latbench.plan.requests import DEFAULT_OUTPUT_TOKENS
 from latbench.spec.base import MAX_DURATION_S
 from latbench.spec.pauses import Pause, PauseDistribution
 from latbench.spec.workload import (

@@ -10,6 +10,7 @@ from zlib import crc32
 
 import numpy as np
 
+from latbench.datasets.rows import DEFAULT_OUTPUT_TOKENS
 from latbench.errors import BadInput
 from latbench.latency import SESSION_METRICS
 from latbench.plan.commands import Calibration, Period, RequestTemplate, StageGroup, TraceColumns
@@ -26,7 +27,7 @@ from latbench.plan.lengths import (
 )
 from latbench.plan.recorded import describe_in
 from latbench.plan.request_classes import classes_in, query_tokens_of
-from latbench.plan.requests import DEFAULT_OUTPUT_TOKENS, FRAMING_TOKENS
+from latbench.plan.requests import FRAMING_TOKENS
 from latbench.spec.benchmark import BenchmarkSpec
 from latbench.spec.load import Stage
 from latbench.spec.stages import expand_stages, limit_violations, mean_rate

@@ -7,16 +7,16 @@ from typing import Any
 
 import msgspec
 
-from latbench.datasets.rows import BYTES_PER_TOKEN, Message, Row, Turn, plain_text
+from latbench.datasets.rows import BYTES_PER_TOKEN, DEFAULT_OUTPUT_TOKENS, Message, Row, Turn, plain_text
 from latbench.plan.batches import batch_of
 from latbench.plan.commands import Period, Quantiles, RequestTemplate, StageGroup, TraceColumns, WorkerConfig
 from latbench.plan.images import drawn_images, with_images
 from latbench.plan.prompts import TAG_WORDS, passage, question, tag
 from latbench.plan.session import Session
 from latbench.protocol.apis import Api
+from latbench.protocol.chat_form import Reuse
 from latbench.protocol.events import Delta
 
-DEFAULT_OUTPUT_TOKENS = 100
 FRAMING_TOKENS = 16  # the unique words that begin a prompt, and a turn's part of the chat template
 # Forcing such a reply to a length would run it past its closing bracket.
 _STRUCTURED_OUTPUT_FIELDS = frozenset({"tools", "functions", "response_format", "structured_outputs", "guided_json"})
@@ -36,6 +36,8 @@ class Request:
     """How much of the prompt repeats an earlier one on purpose."""
     prefix_group: int = -1
     """Which shared prefix the prompt starts with, or -1."""
+    prefix_chars: int = 0
+    """Where that prefix ends in the first message."""
     class_index: int = 0
     number: int = 0
     """Makes the text unique."""
@@ -64,7 +66,8 @@ class Request:
     def __post_init__(self) -> None:
         chosen = {**self.row.body, **self.template.body} if self.row else self.template.body
         fields = {**self.template.calibration.fields, **chosen}
-        if "ignore_eos" not in chosen and _is_structured(chosen):
+        # False is every engine's default, and a hosted API refuses the field whatever its value.
+        if not chosen.get("ignore_eos", not _is_structured(chosen)):
             fields.pop("ignore_eos", None)
         self.fields = {name: value for name, value in fields.items() if value is not None}
 
@@ -81,7 +84,16 @@ class Request:
         if self.template.stored_history and api.continuation:
             messages, previous = api.continuation(messages)
             fields = fields | previous
-        return msgspec.json.encode(api.translate(fields | api.request_body(messages, output_limit)))
+        body = api.translate(fields | api.request_body(messages, output_limit))
+        if api.mark_for_cache and "cache_control" not in self.template.body:
+            api.mark_for_cache(body, Reuse(self.row is not None, self.prefix_chars, self._carries_history))
+        return msgspec.json.encode(body)
+
+    @property
+    def _carries_history(self) -> bool:
+        """Whether each turn of its conversation repeats the messages of the last."""
+        steps = self.session.steps if self.session else []
+        return self.turns > 1 and (not steps or bool(steps[-1].added_tokens))
 
 
 def _is_structured(fields: dict[str, Any]) -> bool:
@@ -155,7 +167,9 @@ def _synthetic_text(request: Request, words: int, prefix_group: int, prefix_salt
     shared = min(_word_count(template, template.prefix_tokens), words - TAG_WORDS)
     request.prefix_group = prefix_group
     request.reusable_tokens = round(shared * template.calibration.tokens_per_word)
-    return f"{passage(prefix_salt + request.prefix_group, shared)} {question(request.number, words - shared)}"
+    prefix = passage(prefix_salt + request.prefix_group, shared)
+    request.prefix_chars = len(prefix)
+    return f"{prefix} {question(request.number, words - shared)}"
 
 
 def _request_from_row(request: Request, row: Row, output_draw: int, verbatim: bool) -> Request:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from latbench.datasets.rows import Content, Message, plain_text
 from latbench.protocol import messages_api, pooling, responses_api
 from latbench.protocol.chat_form import Fields as Fields
-from latbench.protocol.chat_form import chat_turn
+from latbench.protocol.chat_form import Reuse, chat_turn
 from latbench.protocol.events import Delta, Event, decode_openai_event, decode_reply_id
 
 
@@ -43,6 +43,8 @@ class Api:
     """How many tokens all prompts may begin with alike, so that they hit the prefix cache without a shared prefix."""
     translate: Callable[[Fields], Fields] = lambda body: body
     """Rewrites a whole body from the form of the chat API, in which datasets give their tools and formats."""
+    mark_for_cache: Callable[[Fields, Reuse], None] | None = None
+    """Where a provider caches only on request: marks in a translated body what is to be cached."""
     headers: Callable[[str | None], dict[str, str]] = _bearer_headers
     """The headers that each request needs. Takes the API key, if there is one."""
     reply_id: Callable[[bytes], str] = lambda data: decode_reply_id(data).id
@@ -120,6 +122,7 @@ MESSAGES = replace(
     decode_event=messages_api.decode_event,
     next_turn=messages_api.next_turn,
     translate=messages_api.translate,
+    mark_for_cache=messages_api.mark_for_cache,
     headers=messages_api.headers,
     reply_id=messages_api.reply_id,
 )

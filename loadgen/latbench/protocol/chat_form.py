@@ -1,7 +1,7 @@
 """Requests and conversations are kept in the form of the chat API. Each other API translates that form."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -11,6 +11,15 @@ from latbench.protocol.events import Delta, assistant_message
 Fields = dict[str, Any]
 """Part of a request's JSON body."""
 TRANSLATED = "latbench_translated"
+
+
+class Reuse(NamedTuple):
+    """The parts of a prompt that other requests repeat."""
+
+    system: bool
+    prefix_chars: int
+    """The start of the first message."""
+    whole: bool
 
 
 def chat_turn(deltas: list[Delta], user_content: Content) -> list[Message]:

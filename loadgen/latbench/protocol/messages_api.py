@@ -9,6 +9,7 @@ from latbench.datasets.rows import Content, Message, content_text
 from latbench.protocol.chat_form import (
     TRANSLATED,
     Fields,
+    Reuse,
     add_nested,
     already_translated,
     calls_in,
@@ -315,8 +316,6 @@ def translate(body: Fields) -> Fields:
         _add_system(body, system_texts)
     if body.get("ignore_eos"):
         body.setdefault("min_tokens", body["max_tokens"])  # on this route vLLM takes ignore_eos and does nothing
-    else:
-        body.pop("ignore_eos", None)  # Anthropic would refuse it even when it is false
     if isinstance(body.get("tools"), list):
         body["tools"] = list(map(_tool, body["tools"]))
     if body.pop("parallel_tool_calls", None) is False and "tools" in body:
@@ -334,3 +333,29 @@ def translate(body: Fields) -> Fields:
             del body["response_format"]
             add_nested(body, "output_config", "format", {"type": "json_schema", "schema": schema})
     return body
+
+
+def _blocks(content: Content) -> list[Fields]:
+    return [{"type": "text", "text": content}] if isinstance(content, str) else content
+
+
+def _with_breakpoint(content: Content) -> Content:
+    """A copy, since other requests share the blocks. Anthropic refuses a breakpoint on empty text."""
+    if not content:
+        return content
+    *earlier, last = _blocks(content)
+    return [*earlier, {"cache_control": {"type": "ephemeral"}} | last]
+
+
+def mark_for_cache(body: Fields, reuse: Reuse) -> None:
+    """Anthropic caches a prompt up to each breakpoint, and charges extra for that. So only what is reused has one."""
+    messages = body["messages"]
+    if reuse.system and "system" in body:
+        body["system"] = _with_breakpoint(body["system"])
+    if reuse.prefix_chars:
+        first, *images = _blocks(messages[0]["content"])
+        prefix, rest = first["text"][: reuse.prefix_chars], first["text"][reuse.prefix_chars :]
+        messages[0] = messages[0] | {"content": [*_with_breakpoint(prefix), *_blocks(rest), *images]}
+    if reuse.whole and messages:
+        last = msgspec.json.decode(messages[-1]) if isinstance(messages[-1], msgspec.Raw) else messages[-1]
+        messages[-1] = last | {"content": _with_breakpoint(last["content"])}

@@ -283,8 +283,6 @@ def _input_items(message: Message) -> list[Fields]:
 def translate(body: Fields) -> Fields:
     """Rewrites what is in the form of the chat API, and leaves what is already in that of this one."""
     body["input"] = [item for each in body.pop("messages") for item in each.get(TRANSLATED) or _input_items(each)]
-    if not body.get("ignore_eos"):
-        body.pop("ignore_eos", None)  # the provider would refuse it even when it is false
     if isinstance(body.get("tools"), list):
         body["tools"] = list(map(_tool, body["tools"]))
     if "tool_choice" in body:

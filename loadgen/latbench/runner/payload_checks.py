@@ -4,13 +4,14 @@ import secrets
 
 from msgspec.structs import replace
 
+from latbench.datasets.rows import DEFAULT_OUTPUT_TOKENS
 from latbench.errors import BadInput, CannotMeasure
 from latbench.plan.batches import batch_of
 from latbench.plan.commands import ImagePlan, RequestTemplate, WorkerConfig
 from latbench.plan.images import image_url, with_images
 from latbench.plan.input_data import InputData, long_prompt_tokens
 from latbench.plan.lengths import median_of
-from latbench.plan.requests import DEFAULT_OUTPUT_TOKENS, Request
+from latbench.plan.requests import Request
 from latbench.protocol.calibration import FIRST_PROBE_WORDS
 from latbench.protocol.negotiation import error_of
 from latbench.reasons import FaultReason
