@@ -717,6 +717,9 @@ spec:
                         price:
                           description: What the target costs.
                           type: object
+                          x-kubernetes-validations:
+                          - message: perMillionCachedInputTokens goes only with perMillionInputTokens
+                            rule: '!has(self.perMillionCachedInputTokens) || has(self.perMillionInputTokens)'
                           properties:
                             perGpuHour:
                               description: The price of one GPU for one hour.
@@ -731,6 +734,12 @@ spec:
                               type: integer
                             perMillionInputTokens:
                               description: The price of a million prompt tokens.
+                              maximum: 1000000.0
+                              minimum: 0
+                              type: number
+                            perMillionCachedInputTokens:
+                              description: 'The price of a million prompt tokens that replies report as cached. Default: that
+                                of other prompt tokens.'
                               maximum: 1000000.0
                               minimum: 0
                               type: number

@@ -38,6 +38,25 @@ def weka(*requests, scope="local"):
     return {"id": "a", "block_size": 64, "hash_id_scope": scope, "requests": list(requests)}
 
 
+def said(*texts):
+    """Messages of 100 tokens each."""
+    return [{"role": "user", "content": text * 400} for text in texts]
+
+
+def span(start_s, end_s, messages, **usage):
+    attributes = {"gen_ai.input.messages": json.dumps(messages), "gen_ai.output.text": "o" * 40}
+    attributes |= {f"gen_ai.usage.{name}": tokens for name, tokens in usage.items()}
+    times = {"start_time": f"2026-01-01T10:00:{start_s:09.6f}", "end_time": f"2026-01-01T10:00:{end_s:09.6f}Z"}
+    return {"name": "chat m", "attributes": attributes, **times}
+
+
+def dag(name, *turns, **fields):
+    return {
+        "session_id": name,
+        "turns": [{"messages": said(name[0]), "max_tokens": 10} | each for each in turns],
+    } | fields
+
+
 @pytest.fixture
 def read(tmp_path):
     def read(*rows):
@@ -133,6 +152,43 @@ def test_mooncake_turns_add_to_their_session_and_their_delays_are_milliseconds(r
     assert (stage.requests.succeeded, stage.session_ms.max) == (4, pytest.approx(62_500 + 6100, abs=1))
 
 
+def test_chat_spans_keep_their_lengths_pauses_overlaps_and_shared_messages(read):
+    marked = [{"role": "user", "content": [{"type": "text", "text": "a" * 400, "cache_control": {"ttl": "1h"}}]}]
+    first = span(0, 2, marked, input_tokens=120, output_tokens=7)
+    tool = {"name": "execute_tool f", "attributes": {"gen_ai.operation.name": "execute_tool"}}
+    later = [span(6, 8, said(*"abd"), prompt_tokens=330), span(2.5, 5, said(*"ab")), span(3, 5.5, said(*"ac"))]
+    recording = read({"spans": [tool, *later, first, first]})
+    steps = [(step.prompt_tokens, step.output_tokens, step.after, step.pause_s) for step in recording.steps]
+    assert steps == [(120, 7, (), 0), (200, 10, (0,), 0.5), (200, 10, (0,), 1), (330, 10, (1, 2), 0.5)]
+    prompts = prompts_of(replay(recording))
+    assert [alike(prompts[one], prompts[other]) for one, other in ((0, 1), (1, 2), (1, 3))] == [120, 120, 200]
+    assert recording.sessions[0].max_parallel == 2 and "4 bytes are taken as a token" in recording.notes[0]
+
+
+def test_a_fork_inherits_the_context_and_a_spawn_starts_afresh_and_is_waited_for(read):
+    spawns = {"spawns": ["quick", {"children": ["late"], "join_at": 2}]}
+    root = dag("root", spawns, {"delay": 250, "forks": [{"child": "fork", "background": True}]}, {})
+    recording = read(dag("quick", {}), root, dag("late", {}, {}), dag("fork", {}))
+    steps = [(step.prompt_tokens, step.after, step.pause_s) for step in recording.steps]
+    spawned = [(100, (0,), 0), (100, (0,), 0), (210, (2,), 0)]
+    assert steps == [(100, (), 0), *spawned, (210, (0, 1), 0.25), (320, (4,), 0), (320, (3, 4), 0)]
+    assert [step.shared_tokens for step in recording.steps] == [0, 0, 0, 100, 100, 210, 220]
+    stage = replay(recording).run()
+    assert (len(recording.sessions), stage.sessions, stage.requests.succeeded) == (1, 1, 7)
+
+
+def test_an_orchestrators_rounds_wait_for_one_another_and_end_at_the_limit_of_turns(read):
+    start = {"session_id": "start", "orchestrator": True, "rounds": 10**9, "think_time_ms": 100, "spawns": ["a", "b"]}
+    recording = read(start, dag("a", {}), dag("b", {}))
+    assert [(step.after, step.pause_s) for step in recording.steps[1:4]] == [((), 0), ((0, 1), 0.1), ((0, 1), 0.1)]
+    assert (len(recording.steps), recording.sessions[0].max_parallel) == (1000, 2)
+
+
+def test_conversations_that_start_one_another_in_a_circle_are_refused(read):
+    with pytest.raises(BadInput, match="circle"):
+        read(dag("root", {"spawns": ["a"]}), dag("a", {"forks": ["b"]}), dag("b", {"spawns": ["a"]}))
+
+
 def test_a_session_ends_before_its_first_request_that_exceeds_the_context(read):
     recording = read(weka(call(0, 1, [1]), call(2, 1, range(9)), call(4, 1, [1])), weka(call(0, 1, range(9))))
     input_data = prepare(parse_spec({"targets": TARGETS, "workload": RECORDED}), recording, context_tokens=512)
@@ -164,6 +220,14 @@ def test_impatient_clients_cannot_help_to_meet_an_objective():
         ({"session_id": 1, "input_length": 1, "output_length": 1, "delay": -1}, "delay is"),
         (weka({"t": 0, "in": 5}), "lacks in or out"),
         (weka({"t": "noon", "in": 5, "out": 1}), r"requests\[0\].t"),
+        ({"spans": [span(0, 1, said("a")) | {"start_time": "noon"}]}, "start_time"),
+        ({"spans": [span(2, 1, said("a"))]}, "ends before it starts"),
+        ({"spans": [span(0, 1, "cut")]}, "not a JSON list"),
+        ({"spans": []}, "no session can be sent"),
+        ({"session_id": "a", "turns": [{"text": "hi"}]}, "missing required field `messages`"),
+        (dag("a", {"forks": ["b"]}), "no row has that session_id"),
+        (dag("a", {"spawns": ["a"]}), "circle"),
+        (dag("a"), "neither turns nor spawns"),
         (weka(), "no session can be sent"),
     ],
 )

@@ -1,4 +1,4 @@
-"""Turns the rows of the two public layouts of session traces, Weka's and Mooncake's, into steps."""
+"""Turns the layouts of session traces that give lengths and no text, Weka's and Mooncake's, into steps."""
 
 import math
 from collections.abc import Iterable, Iterator
@@ -15,7 +15,7 @@ from latbench.errors import BadInput
 Rows = Iterable[tuple[int, dict[str, Any]]]
 _MOONCAKE_BLOCK_TOKENS = 512
 _ROUNDING_S = 1e-3
-_MAX_SUBAGENT_DEPTH = 8
+MAX_SUBAGENT_DEPTH = 8
 WEKA_FIELDS = "block_size and requests, each with t, in and out"
 MOONCAKE_FIELDS = "session_id, input_length, output_length and delay"
 
@@ -31,9 +31,13 @@ class ParsedSession(Struct):
     max_parallel: int = 1
     pauses_include_replies: bool = False
     """Whether a pause had to be taken from the start of one request to the start of the next."""
+    block_ends: list[list[int]] = []
+    """Where blocks are messages of any size: the tokens up to the end of each, for each step."""
+    has_estimates: bool = False
+    """Whether a length had to be estimated from text."""
 
 
-class _WekaEntry(Struct):
+class WekaEntry(Struct):
     """A request, or a subagent with requests of its own. Times are in seconds."""
 
     t: float
@@ -43,12 +47,12 @@ class _WekaEntry(Struct):
     api_time: float | None = None
     think_time: float | None = None
     duration_ms: float | None = None
-    requests: "list[_WekaEntry] | None" = None
+    requests: "list[WekaEntry] | None" = None
 
 
-class _WekaTrace(Struct):
+class WekaTrace(Struct):
     block_size: int
-    requests: list[_WekaEntry]
+    requests: list[WekaEntry]
     hash_id_scope: str | None = None
 
 
@@ -70,23 +74,23 @@ class _Ended(NamedTuple):
     step: int
 
 
-def _converted(row: dict[str, Any], layout: Any, line: int, fields: str) -> Any:
+def converted(row: Any, layout: Any, line: int, fields: str) -> Any:
     try:
         return msgspec.convert(row, layout, strict=False)
     except (msgspec.ValidationError, RecursionError) as error:
         raise BadInput(f"line {line}: {str(error)[:200]}; this layout has {fields}") from None
 
 
-def _check_not_negative(line: int, values: dict[str, float | None]) -> None:
+def check_not_negative(line: int, values: dict[str, float | None]) -> None:
     for name, value in values.items():
         if value is not None and not 0 <= value < math.inf:
             raise BadInput(f"line {line}: {name} is {quote(value)}; write a number, 0 or more")
 
 
-class _WekaReader:
+class WekaReader:
     """A request waits for those of its own agent, and for the subagents, that had ended when it was recorded."""
 
-    def __init__(self, trace: _WekaTrace, line: int) -> None:
+    def __init__(self, trace: WekaTrace, line: int) -> None:
         if trace.block_size < 1:
             raise BadInput(f"line {line}: block_size is {trace.block_size}; write the tokens of a block, such as 64")
         self.session = ParsedSession(line, trace.block_size, shares_blocks=trace.hash_id_scope == "global")
@@ -96,13 +100,13 @@ class _WekaReader:
         self.session.max_parallel = max([1, *accumulate(change for _, change in sorted(self._changes))])
 
     def _read_agent(
-        self, entries: list[_WekaEntry], origin_s: float, awaited: list[_Ended], since_s: float, depth: int
+        self, entries: list[WekaEntry], origin_s: float, awaited: list[_Ended], since_s: float, depth: int
     ) -> list[_Ended]:
         """Returns the steps for which no later one of this agent waits."""
         unjoined: list[_Ended] = []
         for entry in sorted(entries, key=lambda entry: entry.t):
             times = {"t": entry.t, "api_time": entry.api_time, "duration_ms": entry.duration_ms}
-            _check_not_negative(self.session.line, times | {"in": entry.prompt_tokens, "out": entry.output_tokens})
+            check_not_negative(self.session.line, times | {"in": entry.prompt_tokens, "out": entry.output_tokens})
             at_s = origin_s + entry.t
             if ended := [each for each in unjoined if each.at_s <= at_s + _ROUNDING_S]:
                 awaited, since_s = ended, max(each.at_s for each in ended)
@@ -114,10 +118,10 @@ class _WekaReader:
         return unjoined
 
     def _read_subagent(
-        self, entry: _WekaEntry, at_s: float, awaited: list[_Ended], since_s: float, depth: int
+        self, entry: WekaEntry, at_s: float, awaited: list[_Ended], since_s: float, depth: int
     ) -> list[_Ended]:
-        if depth > _MAX_SUBAGENT_DEPTH:
-            raise BadInput(f"line {self.session.line}: subagents are nested more than {_MAX_SUBAGENT_DEPTH} deep")
+        if depth > MAX_SUBAGENT_DEPTH:
+            raise BadInput(f"line {self.session.line}: subagents are nested more than {MAX_SUBAGENT_DEPTH} deep")
         requests = entry.requests or []
         # Some recorders count a subagent's times from its own start, and others from that of the session.
         is_relative = any(request.t < at_s - _ROUNDING_S for request in requests)
@@ -126,7 +130,7 @@ class _WekaReader:
             return ends
         return [_Ended(max(end.at_s, at_s + (entry.duration_ms or 0) / 1e3), end.step) for end in ends]
 
-    def _read_request(self, entry: _WekaEntry, at_s: float, awaited: list[_Ended], since_s: float) -> _Ended:
+    def _read_request(self, entry: WekaEntry, at_s: float, awaited: list[_Ended], since_s: float) -> _Ended:
         session = self.session
         if entry.prompt_tokens is None or entry.output_tokens is None:
             raise BadInput(f"line {session.line}: the request at t {entry.t:g} lacks in or out; write its tokens")
@@ -147,7 +151,7 @@ class _WekaReader:
 def weka_sessions(rows: Rows) -> Iterator[ParsedSession]:
     """Each row is a session, and each request states its whole prompt."""
     for line, row in rows:
-        yield _WekaReader(_converted(row, _WekaTrace, line, WEKA_FIELDS), line).session
+        yield WekaReader(converted(row, WekaTrace, line, WEKA_FIELDS), line).session
 
 
 def _add_mooncake_turn(session: ParsedSession, turn: _MooncakeRow, previous: _MooncakeRow) -> None:
@@ -168,9 +172,9 @@ def mooncake_sessions(rows: Rows, max_rows: int) -> Iterator[ParsedSession]:
     for count, (line, row) in enumerate(rows):
         if count == max_rows:
             raise BadInput(f"line {line}: the file has more than {max_rows:,} requests; use a part of it")
-        turn: _MooncakeRow = _converted(row, _MooncakeRow, line, MOONCAKE_FIELDS)
+        turn: _MooncakeRow = converted(row, _MooncakeRow, line, MOONCAKE_FIELDS)
         names = ("input_length", "output_length", "delay", "timestamp")
-        _check_not_negative(line, {name: getattr(turn, name) for name in names})
+        check_not_negative(line, {name: getattr(turn, name) for name in names})
         key = line if turn.session_id is None else str(turn.session_id)
         if key in sessions:
             session, previous = sessions[key]

@@ -263,7 +263,7 @@ class TraceFile(File):
 
 
 class SessionFile(File):
-    """Recorded sessions, in the layout of Weka's agent traces or of Mooncake's traces with a session_id."""
+    """Recorded sessions, as Weka's or Mooncake's traces, OpenTelemetry spans or AIPerf's dag_jsonl."""
 
     max_pause: Duration = Duration("1m")
     """The longest pause between a reply and the next request. Longer ones, as when a person was away, are cut to it."""
