@@ -5,7 +5,7 @@ from latbench.result.spend import Spend
 from latbench.verdict.budget import allowance_for, spend_until
 from latbench_operator.names import parse_time
 from latbench_operator.observation import Observation
-from latbench_operator.pods.state import gpu_limits, is_live, is_placed, main_container, termination, true_since
+from latbench_operator.pods.state import gpu_count, is_live, is_placed, main_container, termination, true_since
 
 
 def _since(observation: Observation) -> float | None:
@@ -43,7 +43,7 @@ def allowance(observation: Observation) -> Allowance:
     seen = {status.name: status.spend.gpus or 0 for status in statuses if status.spend}
     pods = observation.own_pods("server") or filter(is_live, observation.target_pods)
     resource = target.managed.gpu_resource if target.managed else None
-    gpus = sum(sum(gpu_limits(main_container(pod), resource).values()) for pod in pods)
+    gpus = sum(gpu_count(main_container(pod), resource) for pod in pods)
     seen[target.name] = max(gpus, seen.get(target.name, 0))
     finished = {each.name: each.spend for each in statuses if each.phase == "Done" and each.name != target.name}
     return allowance_for(observation.spec, target, _since(observation), finished, seen)

@@ -142,6 +142,10 @@ class Api:
         path = _path(body["kind"], body.get("metadata", {}).get("namespace"))
         return self._call_or_none(409, "POST", path, {"apiVersion": api_version(body["kind"]), **body})
 
+    def dry_run(self, body: Object) -> Object:
+        """The object as admission leaves it. Nothing is created."""
+        return self.call("POST", _path(body["kind"], body["metadata"]["namespace"]), body, {"dryRun": "All"})
+
     def patch(self, kind: str, namespace: str | None, name: str, change: Object) -> Object:
         """A merge patch. With metadata.resourceVersion in it, a changed object gives status 409."""
         return self.call("PATCH", _path(kind, namespace, name), change)

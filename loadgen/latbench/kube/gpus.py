@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping
 
+INSTANCE_TYPE_LABEL = "node.kubernetes.io/instance-type"
 # Most exact first.
 GPU_PRODUCT_LABELS = (
     "nvidia.com/gpu.product",

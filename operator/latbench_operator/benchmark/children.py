@@ -32,9 +32,8 @@ def _lacks_pull_secret(api: Api, body: Object) -> bool:
     """OpenShift gives a new ServiceAccount its secret a moment later. A pod that was created before never gets it."""
     if not needs_account_pull_secret(body):
         return False
-    namespace = body["metadata"]["namespace"]
-    renamed = body | {"metadata": {"generateName": name_of(body), "namespace": namespace}}
-    admitted = api.call("POST", f"/api/v1/namespaces/{namespace}/pods", renamed, {"dryRun": "All"})
+    metadata = {"generateName": name_of(body), "namespace": body["metadata"]["namespace"]}
+    admitted = api.dry_run(body | {"metadata": metadata})
     return not admitted["spec"].get("imagePullSecrets")
 
 

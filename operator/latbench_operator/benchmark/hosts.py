@@ -6,8 +6,9 @@ from latbench.result.base import MAX_TEXT, clip
 from latbench.result.run import TargetResult
 from latbench.result.stage import Problem
 from latbench_operator.manifests.server_node import busy_cores, min_node_cpus
+from latbench_operator.pods.state import all_containers
 
-_MESH_CURE = "allow plain text on the server's port with a PeerAuthentication (portLevelMtls, mode PERMISSIVE)"
+_MESH_ADVICE = "allow plain text on the server's port with a PeerAuthentication (portLevelMtls, mode PERMISSIVE)"
 _CONNECTION_FAULTS = (FaultReason.UNREACHABLE, FaultReason.PREFLIGHT_FAILED)
 
 
@@ -24,8 +25,7 @@ def note_small_node(target: TargetResult) -> None:
 
 
 def _has_istio_sidecar(pod: Object) -> bool:
-    containers = [*pod["spec"].get("initContainers", []), *pod["spec"]["containers"]]
-    return any(container["name"] == "istio-proxy" for container in containers)
+    return any(container["name"] == "istio-proxy" for container in all_containers(pod))
 
 
 def name_mesh(target: TargetResult, pods: list[Object], is_sent_to_pods: bool) -> None:
@@ -34,8 +34,8 @@ def name_mesh(target: TargetResult, pods: list[Object], is_sent_to_pods: bool) -
         return
     cause = "its pods have Istio's sidecar, which under STRICT mutual TLS refuses requests to a pod's address"
     if target.error and target.error.reason in _CONNECTION_FAULTS and is_sent_to_pods:
-        advice = f"; {cause}: use a `service` target, or {_MESH_CURE}"
+        advice = f"; {cause}: use a `service` target, or {_MESH_ADVICE}"
         target.error.message = clip(target.error.message, MAX_TEXT - len(advice)) + advice
     elif target.server and target.server.missing:
-        message = f"its metrics could not be read, and {cause}; set the Helm value prometheus.url, or {_MESH_CURE}"
+        message = f"its metrics could not be read, and {cause}; set the Helm value prometheus.url, or {_MESH_ADVICE}"
         target.problems.append(Problem.of(ProblemKind.MESH_SIDECAR, message))

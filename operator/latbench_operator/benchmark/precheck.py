@@ -50,9 +50,8 @@ def _planned_load_pods(observation: Observation) -> list[Object]:
 
 def _dry_run(api: Api, pod: Object) -> Object | Wait | Failure:
     """The pod as admission leaves it, or why it was refused."""
-    path = f"/api/v1/namespaces/{pod['metadata']['namespace']}/pods"
     try:
-        return api.call("POST", path, pod, {"dryRun": "All"})
+        return api.dry_run(pod)
     except ApiError as error:
         if error.is_outage:
             raise

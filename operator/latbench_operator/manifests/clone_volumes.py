@@ -8,10 +8,10 @@ from pathlib import PurePosixPath
 from latbench.errors import BadInput
 from latbench.kube.api import Object
 from latbench.spec.managed import ManagedServer
-from latbench_operator.manifests.overlay import overlay
+from latbench_operator.manifests.overlay import on_node, overlay
 from latbench_operator.pods.original import Original, claim_of, claims_of, kserve_claim
 from latbench_operator.pods.state import main_container
-from latbench_operator.pods.variables import command_words, literal_values
+from latbench_operator.pods.variables import command_words, is_switched_on, literal_values
 
 _SHARED_MODES = {"ReadWriteMany", "ReadOnlyMany"}
 _CACHE_VARIABLES = ("HF_HOME", "HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE", "XDG_CACHE_HOME", "VLLM_CACHE_ROOT")
@@ -19,8 +19,7 @@ _OFFLINE_VARIABLES = ("HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE")
 
 
 def is_offline(container: Object) -> bool:
-    values = literal_values(container)
-    return any(values.get(name, "").lower() in ("1", "true") for name in _OFFLINE_VARIABLES)
+    return any(is_switched_on(container, name) for name in _OFFLINE_VARIABLES)
 
 
 def makes_and_deletes_volumes(storage_class: Object) -> bool:
@@ -74,9 +73,7 @@ def _beside_original(server: ManagedServer, original: Original, claim_name: str)
             f"{original.workload} holds the claim {claim_name} on node {nodes[0]}, and the copy can neither share nor"
             f" copy it; use a ReadWriteMany claim, or replace the volume in {server.launch.name}.podTemplate"
         )
-    term = {"matchFields": [{"key": "metadata.name", "operator": "In", "values": nodes[:1]}]}
-    required = {"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": [term]}}
-    return {"spec": {"affinity": {"nodeAffinity": required}}}
+    return on_node(nodes[0], is_required=True)
 
 
 def volume_changes(server: ManagedServer, original: Original, template: Object) -> Object:

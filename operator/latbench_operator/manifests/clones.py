@@ -5,13 +5,13 @@ from collections import Counter
 
 from latbench.errors import BadInput
 from latbench.kube.api import Object
-from latbench.kube.gpus import GPU_PRODUCT_LABELS
+from latbench.kube.gpus import GPU_PRODUCT_LABELS, INSTANCE_TYPE_LABEL
 from latbench.spec.managed import ManagedServer
 from latbench_operator.manifests.clone_volumes import volume_changes
 from latbench_operator.manifests.overlay import overlay
 from latbench_operator.names import label
 from latbench_operator.pods.original import KSERVE_CONTAINER, KSERVE_LABEL, Original
-from latbench_operator.pods.roles import LWS_GROUP_INDEX, LWS_NAME, LWS_WORKER_INDEX, has_gpus
+from latbench_operator.pods.roles import DYNAMO_COMPONENT, LWS_GROUP_INDEX, LWS_NAME, LWS_WORKER_INDEX, has_gpus
 from latbench_operator.pods.state import container_port, main_container
 from latbench_operator.pods.variables import command_words, literal_values
 
@@ -33,9 +33,7 @@ _DROPPED_ANNOTATIONS = (
     "scheduling.k8s.io/group-name",
 )
 _KNATIVE_SIDECAR = "queue-proxy"
-_DYNAMO_LABEL = "nvidia.com/dynamo-component-type"
 _LABEL_REFERENCE = re.compile(r"metadata\.labels\['(.+)'\]")
-_INSTANCE_TYPE = "node.kubernetes.io/instance-type"
 _GPU_MEMORY_LABELS = ("karpenter.k8s.aws/instance-gpu-memory", "eks.amazonaws.com/instance-gpu-memory")
 # A cloud's own labels come first, as an autoscaler knows them before it has started a node.
 _GPU_TYPE_LABELS = sorted(GPU_PRODUCT_LABELS, key=lambda key: "nvidia.com/" in key or "amd.com/" in key)
@@ -48,7 +46,7 @@ def _placement(pod: Object) -> tuple[dict[str, str], Object | None]:
 def _gpu_type(server: ManagedServer, node: Object) -> dict[str, str]:
     """The labels of a node's GPU type. Where it has none, its machine type stands in, unless `gpus` is set."""
     labels = node["metadata"].get("labels", {})
-    keys = [key for key in _GPU_TYPE_LABELS if key in labels][:1] or ([] if server.gpus else [_INSTANCE_TYPE])
+    keys = [key for key in _GPU_TYPE_LABELS if key in labels][:1] or ([] if server.gpus else [INSTANCE_TYPE_LABEL])
     return {key: labels[key] for key in (*keys, *_GPU_MEMORY_LABELS) if key in labels}
 
 
@@ -73,8 +71,10 @@ def _with_label_values(container: Object, labels: dict[str, str]) -> Object:
     env = []
     for variable in container.get("env", []):
         reference = _LABEL_REFERENCE.fullmatch(variable.get("valueFrom", {}).get("fieldRef", {}).get("fieldPath", ""))
-        is_known = reference is not None and reference[1] in labels
-        env.append({"name": variable["name"], "value": labels[reference[1]]} if reference and is_known else variable)
+        if reference and reference[1] in labels:
+            env.append({"name": variable["name"], "value": labels[reference[1]]})
+        else:
+            env.append(variable)
     return container | {"env": env}
 
 
@@ -92,7 +92,7 @@ def _kserve_changes(server: ManagedServer, template: Object, name: str) -> Objec
 def cloned_template(server: ManagedServer, original: Original, member: int, name: str) -> Object:
     """`member` is the pod's place in its group, and `name` stands for the copy where the original's name would."""
     template = original.templates[member]
-    if label(template, _DYNAMO_LABEL):
+    if label(template, DYNAMO_COMPONENT):
         raise BadInput(
             f"{original.workload} is part of a Dynamo graph, whose router would find a copy and send it production's"
             " requests; measure the graph through its frontend, with service and podSelector"

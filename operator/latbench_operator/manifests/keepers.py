@@ -14,9 +14,9 @@ from latbench_operator.manifests.archive_access import IMAGE_GROUP_ID
 from latbench_operator.manifests.clone_volumes import is_download_cache, is_offline
 from latbench_operator.manifests.idle_stop import with_idle_stop
 from latbench_operator.manifests.load_pods import latbench_pod
-from latbench_operator.manifests.overlay import overlay
+from latbench_operator.manifests.overlay import on_node, overlay
 from latbench_operator.names import ChildNames, annotation, digest, name_of
-from latbench_operator.pods.state import LATBENCH_CONTAINER, gpu_limits, is_ready, main_container
+from latbench_operator.pods.state import LATBENCH_CONTAINER, gpu_count, is_ready, main_container
 from latbench_operator.settings import Settings
 
 _NODE = f"{GROUP}/node"
@@ -32,15 +32,7 @@ _WITHOUT_WEIGHTS = {"emptyDir", "secret", "configMap", "projected", "downwardAPI
 
 
 def _gpus(pod: Object, server: ManagedServer) -> int:
-    return sum(gpu_limits(main_container(pod), server.gpu_resource).values())
-
-
-def _on_node(node: str, is_required: bool) -> Object:
-    term = {"matchFields": [{"key": "metadata.name", "operator": "In", "values": [node]}]}
-    affinity: Object = {"preferredDuringSchedulingIgnoredDuringExecution": [{"weight": 100, "preference": term}]}
-    if is_required:
-        affinity = {"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": [term]}}
-    return {"spec": {"affinity": {"nodeAffinity": affinity}}}
+    return gpu_count(main_container(pod), server.gpu_resource)
 
 
 def _image_name(image: str) -> str:
@@ -111,7 +103,7 @@ def keeper_pods(
             latbench_pod(child, "keeper", spec, settings, _MAX_AGE_S),
             {"spec": unplaced | unsized},
             {"metadata": {"annotations": {_NODE: node, _GPUS: str(gpus)}}, "spec": own},
-            _on_node(node, is_required=True),
+            on_node(node, is_required=True),
         )
         pods.append(with_idle_stop(pod, child_names))
     return pods
@@ -125,7 +117,7 @@ def _beside(pod: Object, keeper: Object, server: ManagedServer) -> Object:
     """The node is required only for its volume."""
     node = annotation(keeper, _NODE)
     if not (has_kept_weights(keeper) and downloads_weights(pod, server)):
-        return overlay(pod, _on_node(node, is_required=False))
+        return overlay(pod, on_node(node, is_required=False))
     container = {
         "name": main_container(pod)["name"],
         "env": [{"name": "HF_HUB_CACHE", "value": _MOUNT_PATH}],
@@ -135,7 +127,7 @@ def _beside(pod: Object, keeper: Object, server: ManagedServer) -> Object:
     volume = {"name": _VOLUME, "persistentVolumeClaim": {"claimName": f"{name_of(keeper)}-{_VOLUME}"}}
     context = {} if "fsGroup" in pod["spec"].get("securityContext", {}) else _WRITABLE
     changes = {"spec": {"containers": [container], "volumes": [volume], "securityContext": context}}
-    return overlay(pod, changes, _on_node(node, is_required=True))
+    return overlay(pod, changes, on_node(node, is_required=True))
 
 
 def on_kept_nodes(pods: list[Object], keepers: list[Object], server: ManagedServer) -> list[Object]:

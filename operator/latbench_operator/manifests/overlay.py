@@ -61,3 +61,12 @@ def make_pod(child: Object, deadline_s: float, *templates: Object | None) -> Obj
     metadata = {key: template.get("metadata", {}).get(key) for key in ("labels", "annotations")}
     fixed = {"restartPolicy": "Never", "activeDeadlineSeconds": round(deadline_s)}
     return overlay({"metadata": metadata, "spec": template["spec"]}, child, {"spec": fixed})
+
+
+def on_node(node: str, is_required: bool) -> Object:
+    """The overlay that sends a pod to a node, or else makes it prefer that node."""
+    term = {"matchFields": [{"key": "metadata.name", "operator": "In", "values": [node]}]}
+    affinity: Object = {"preferredDuringSchedulingIgnoredDuringExecution": [{"weight": 100, "preference": term}]}
+    if is_required:
+        affinity = {"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": [term]}}
+    return {"spec": {"affinity": {"nodeAffinity": affinity}}}

@@ -17,7 +17,7 @@ from latbench_operator.names import ChildNames
 from latbench_operator.pods.original import Original
 from latbench_operator.pods.parallel_sizes import CONFIG_FILE, sizes_in, sizes_of, tensor_groups
 from latbench_operator.pods.shell import with_arguments
-from latbench_operator.pods.state import DEFAULT_PORT, container_port, gpu_limits, main_container
+from latbench_operator.pods.state import DEFAULT_PORT, container_port, gpu_count, gpu_limits, main_container
 from latbench_operator.pods.variables import command_words
 
 _RAY_WORKER = re.compile(r"\bray start\b|--ray_address")
@@ -124,7 +124,7 @@ def _command_line(server: ManagedServer, base: Object, template: Object) -> Obje
     words = command_words(container)
     # Whoever writes the command line in podTemplate has also chosen how it uses the GPUs.
     is_rewritten = words != command_words(before)
-    gpus_before = sum(gpu_limits(before, server.gpu_resource).values()) or 1
+    gpus_before = gpu_count(before, server.gpu_resource) or 1
     is_resized = server.gpus not in (None, gpus_before) and bool(server.original) and not is_rewritten
     added = [*_tensor_parallel_flag(server, container, is_resized), *(server.args or [])]
     if not added:

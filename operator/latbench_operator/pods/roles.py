@@ -18,8 +18,9 @@ LWS_NAME = "leaderworkerset.sigs.k8s.io/name"
 LWS_GROUP_INDEX = "leaderworkerset.sigs.k8s.io/group-index"
 LWS_WORKER_INDEX = "leaderworkerset.sigs.k8s.io/worker-index"
 LLM_D_ROLE = "llm-d.ai/role"
+DYNAMO_COMPONENT = "nvidia.com/dynamo-component-type"
 # The last is production-stack's, whose values are the user's own, such as llama-prefill.
-_ROLE_LABELS = (LLM_D_ROLE, "nvidia.com/dynamo-sub-component-type", "nvidia.com/dynamo-component-type", "model")
+_ROLE_LABELS = (LLM_D_ROLE, "nvidia.com/dynamo-sub-component-type", DYNAMO_COMPONENT, "model")
 
 
 def has_labels(pod: Object, labels: Mapping[str, str]) -> bool:

@@ -6,7 +6,7 @@ from datetime import datetime
 from textwrap import TextWrapper
 
 from latbench.kube.api import Object
-from latbench.kube.gpus import GPU_PRODUCT_LABELS
+from latbench.kube.gpus import GPU_PRODUCT_LABELS, INSTANCE_TYPE_LABEL
 from latbench.redaction import masked
 from latbench.result.base import MAX_TEXT, clip
 from latbench.result.run import ColdStart, Setup
@@ -17,7 +17,7 @@ from latbench_operator.names import created_at, parse_time
 from latbench_operator.pods.parallel_sizes import gpus_per_model_copy, sizes_of
 from latbench_operator.pods.roles import group_of, has_api, role_of
 from latbench_operator.pods.shell import effective_words
-from latbench_operator.pods.state import gpu_limits, main_container, main_status, true_since
+from latbench_operator.pods.state import gpu_count, main_container, main_status, true_since
 from latbench_operator.pods.variables import command_words, expand, masked_values, shown_environment
 
 _DRIVER_LABELS = ("nvidia.com/cuda.driver-version.full", "amd.com/gpu.driver-version")
@@ -58,7 +58,7 @@ def _in_common(of_each_pod: list[dict[str, str]]) -> dict[str, str]:
 def _gpus_of(group: list[Object], gpu_resource: str | None) -> int | None:
     """None for pods with no known GPU, and for those whose model also runs on the GPUs of other pods."""
     containers = [container for pod in group for container in pod["spec"]["containers"]]
-    gpus = sum(sum(gpu_limits(container, gpu_resource).values()) for container in containers)
+    gpus = sum(gpu_count(container, gpu_resource) for container in containers)
     return gpus if gpus >= max(gpus_per_model_copy(sizes_of(main_container(pod))) for pod in group) else None
 
 
@@ -141,7 +141,7 @@ def setup_of(
         gpu_memory_mib=int(memory) if memory.isdigit() else None,
         gpu_driver=_node_label(nodes, _DRIVER_LABELS),
         nodes=sorted({pod["spec"]["nodeName"] for pod in ready}),
-        instance_type=_node_label(nodes, ["node.kubernetes.io/instance-type"]),
+        instance_type=_node_label(nodes, [INSTANCE_TYPE_LABEL]),
         node_cpus=_fewest_cpus(nodes),
         cold_start=_cold_start(last_ready) if managed else None,
     )

@@ -19,6 +19,14 @@ def gpu_limits(container: Object, gpu_resource: str | None = None) -> dict[str, 
     return gpu_counts(container.get("resources", {}).get("limits", {}), gpu_resource)
 
 
+def gpu_count(container: Object, gpu_resource: str | None) -> int:
+    return sum(gpu_limits(container, gpu_resource).values())
+
+
+def all_containers(pod: Object) -> list[Object]:
+    return [*pod["spec"].get("initContainers", []), *pod["spec"]["containers"]]
+
+
 def main_container(pod: Object) -> Object:
     """The container that does the work, in a pod or a pod template. A service mesh may have put its sidecar first."""
 

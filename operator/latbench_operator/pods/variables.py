@@ -4,6 +4,7 @@ import re
 
 from latbench.kube.api import Object
 from latbench.redaction import hide, masked, masked_log, masked_value
+from latbench_operator.pods.state import all_containers
 
 _HIDDEN = "***"
 _KUBELET_REFERENCE = re.compile(r"\$\$|\$\(([^)]*)\)")
@@ -35,6 +36,10 @@ def literal_values(container: Object) -> dict[str, str]:
     return values
 
 
+def is_switched_on(container: Object, variable: str) -> bool:
+    return literal_values(container).get(variable, "").lower() in ("1", "true")
+
+
 def _used_as_secrets(container: Object) -> set[str]:
     """The variables that stand where a secret does, as in --api-key=$(NAME), whatever they are called."""
     variables = _written_values(container)
@@ -61,7 +66,7 @@ def masked_values(container: Object) -> dict[str, str]:
 
 def masked_output(text: str, pod: Object) -> str:
     """What a pod wrote, without the secrets that any of its containers spells out."""
-    for container in [*pod["spec"].get("initContainers", []), *pod["spec"]["containers"]]:
+    for container in all_containers(pod):
         values = literal_values(container)
         for name in _used_as_secrets(container) & values.keys():
             text = hide(values[name], text)

@@ -1,18 +1,19 @@
-"""Which of today's nodes could hold a pod if they were empty, and whether their driver suits a server's image."""
+"""Which of the cluster's nodes could hold a pod if they were empty, and whether their driver suits a server's image."""
 
 import re
+from decimal import Decimal
 
 from latbench.engines.row import DRIVER_ADVICE, Launch
 from latbench.kube.api import Object
 from latbench_operator.names import label, name_of
 from latbench_operator.pods.state import main_container
-from latbench_operator.pods.variables import literal_values
+from latbench_operator.pods.variables import is_switched_on
 from latbench_operator.precheck.resources import Amounts, amounts, resources_of, shown, total
 
 _DRIVER_LABELS = ("nvidia.com/cuda.driver-version.major", "nvidia.com/cuda.driver.major")
 _MIN_DRIVER_BY_CUDA = {"12": 525, "13": 580}
 # These come and go with a node's state.
-_PASSING_TAINTS = ("node.kubernetes.io/", "node.cloudprovider.kubernetes.io/")
+_TEMPORARY_TAINTS = ("node.kubernetes.io/", "node.cloudprovider.kubernetes.io/")
 
 
 def _holds(requirement: Object, values: dict[str, str]) -> bool:
@@ -53,7 +54,7 @@ def _may_run_on(pod: Object, node: Object) -> bool:
     return all(
         any(_tolerates(toleration, taint) for toleration in spec.get("tolerations", []))
         for taint in node["spec"].get("taints", [])
-        if taint["effect"] != "PreferNoSchedule" and not taint["key"].startswith(_PASSING_TAINTS)
+        if taint["effect"] != "PreferNoSchedule" and not taint["key"].startswith(_TEMPORARY_TAINTS)
     )
 
 
@@ -64,7 +65,7 @@ def _allowed_nodes(pod: Object, nodes: list[Object]) -> list[Object]:
 def _lacking(pod: Object, node: Object) -> list[str]:
     offered = amounts(node["status"].get("allocatable"))
     return [
-        f"{shown(name, needed)} {name}, and node {name_of(node)} has {shown(name, offered.get(name, 0 * needed))}"
+        f"{shown(name, needed)} {name}, and node {name_of(node)} has {shown(name, offered.get(name, Decimal(0)))}"
         for name, needed in resources_of(pod).items()
         if needed > offered.get(name, 0)
     ]
@@ -95,7 +96,7 @@ def may_grow(nodes: list[Object]) -> bool:
 def min_driver(server: Object, launch: Launch) -> int | None:
     """The major version of NVIDIA's driver that a server's image needs. None if that is not known."""
     container = main_container(server)
-    if literal_values(container).get(launch.compatibility_variable or "", "").lower() in ("1", "true"):
+    if is_switched_on(container, launch.compatibility_variable or ""):
         return None
     name_and_tag = container["image"].partition("@")[0].rpartition("/")[2]
     if cuda := re.search(r":.*\bcu(\d\d)\d\b", name_and_tag):

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from latbench.kube.api import Object
 from latbench.spec.benchmark import BenchmarkSpec
 from latbench.spec.target import Target
+from latbench_operator.pods.state import all_containers
 
 
 class Reference(NamedTuple):
@@ -36,9 +37,8 @@ def _in_source(source: Object) -> Iterator[Reference]:
 
 
 def _in_pod(pod: Object) -> Iterator[Reference]:
-    spec = pod["spec"]
-    sources = [*spec.get("volumes", [])]
-    for container in spec.get("initContainers", []) + spec["containers"]:
+    sources = [*pod["spec"].get("volumes", [])]
+    for container in all_containers(pod):
         sources += container.get("envFrom", [])
         sources += [variable.get("valueFrom", {}) for variable in container.get("env", [])]
     for source in sources:
