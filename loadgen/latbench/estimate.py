@@ -81,16 +81,21 @@ def estimate_lines(spec: BenchmarkSpec, stages: list[Stage]) -> Iterator[str]:
     tuned = []
     for target in spec.targets:
         max_startup_s = 2 * target.managed.startup_timeout.seconds if target.managed else 0
-        gpus, price = gpus_of(spec, target), target.price.per_gpu_hour or 0 if target.price else 0
-        expected_s, most_s = min(STARTUP_S, max_startup_s) + (load_s or 0), max_startup_s + max_load_s
+        gpus = gpus_of(spec, target)
+        price = (target.price and target.price.per_gpu_hour) or 0
+        expected_s = min(STARTUP_S, max_startup_s) + (load_s or 0)
+        most_s = max_startup_s + max_load_s
         if search and target.managed and target.managed.tune:
             screenings = _expected_screenings(target.managed)
-            expected_s, most_s = expected_s + _further_trials_s(spec, search, screenings), MAX_TRIALS * most_s
+            expected_s += _further_trials_s(spec, search, screenings)
+            most_s *= MAX_TRIALS
             trials = screenings + USUAL_CONFIRMATIONS
             tuned.append(f"Tuning {target.name}: about {trials} trials in {math.ceil(expected_s / 60)} minutes.")
         expected, most = gpus * expected_s / 3600, gpus * most_s / 3600
-        hours, max_hours = hours + expected, max_hours + most
-        cost, max_cost = cost + price * expected, max_cost + price * most
+        hours += expected
+        max_hours += most
+        cost += price * expected
+        max_cost += price * most
     if max_hours:
         yield _line("GPU hours", load_s and hours, max_hours, budget.gpu_hours if budget else None)
     if max_cost:

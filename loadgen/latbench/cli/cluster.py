@@ -18,6 +18,7 @@ from latbench.reasons import FaultReason
 
 if TYPE_CHECKING:
     from latbench.kube.api import Api, ApiError
+    from latbench.manifest.reader import Manifest
 
 _POD_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
 _ADVICE_BY_STATUS = {
@@ -36,6 +37,11 @@ class Cluster:
     kubeconfig: Annotated[
         Path | None, Option(help="The kubeconfig file. Default: $KUBECONFIG, or else ~/.kube/config.", dir_okay=False)
     ] = None
+
+    def check_namespaces(self, manifests: list["Manifest"]) -> None:
+        for manifest in manifests:
+            if self.namespace and manifest.namespace and manifest.namespace != self.namespace:
+                raise BadInput(f"{manifest.kind} {manifest.name} is for namespace {manifest.namespace}; leave out -n")
 
     @contextmanager
     def connect(self) -> Iterator[tuple["Api", str]]:

@@ -7,7 +7,6 @@ from typer import Exit, Option, echo
 
 from latbench.cli.cluster import Cluster, checked_name, with_cluster_options
 from latbench.cli.local_commands import ManifestFile
-from latbench.errors import BadInput
 
 
 @with_cluster_options
@@ -36,9 +35,7 @@ def apply(
 
     # Benchmarks go last, so that the objects they name exist when they start.
     manifests = sorted(read_manifest(file), key=lambda manifest: manifest.spec is not None)
-    for manifest in manifests:
-        if cluster.namespace and manifest.namespace and manifest.namespace != cluster.namespace:
-            raise BadInput(f"{manifest.kind} {manifest.name} is for namespace {manifest.namespace}; leave out -n")
+    cluster.check_namespaces(manifests)
     if output:
         prepare_folder(output)
     benchmarks = []

@@ -1,16 +1,13 @@
-"""Shows progress and results in a terminal, or as plain lines when the output is piped."""
+"""Shows results in a terminal, or as plain lines when the output is piped."""
 
 from collections.abc import Iterator
 from textwrap import wrap
-from time import monotonic
 
 from rich import box
 from rich.console import Console
-from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
-from latbench.driver import Progress, Step
 from latbench.latency import LATENCIES, LatencyMetric
 from latbench.regression.formatting import describe_regressed_figures
 from latbench.report.remarks import (
@@ -25,7 +22,7 @@ from latbench.report.remarks import (
 from latbench.report.tuning import TuningView, tuning_views
 from latbench.result.base import clip
 from latbench.result.cost import Comparison
-from latbench.result.formatting import gated_outcome, number, objective_views, percentiles, time_left, work_rates
+from latbench.result.formatting import gated_outcome, number, objective_views, percentiles, work_rates
 from latbench.result.regression import Regression
 from latbench.result.run import Result, TargetResult, Verdict
 from latbench.result.stage import Figures
@@ -34,7 +31,6 @@ from latbench.verdict.budget import describe_spend
 from latbench.verdict.diagnosis import explain
 from latbench.verdict.rules import deciding_stages
 
-_PIPED_PROGRESS_INTERVAL_S = 10
 _COLOURS = {
     # Verdicts
     "Passed": "green",
@@ -60,63 +56,11 @@ Row = dict[str, Text]
 """A table's cells by their heading."""
 
 
-def _console(stderr: bool = False) -> Console:
+def new_console(stderr: bool = False) -> Console:
     console = Console(stderr=stderr, markup=False, emoji=False, highlight=False)
     if not console.is_terminal:
         console.width = 1000
     return console
-
-
-class ProgressLine:
-    def __init__(self, text: str, state: str | None = None) -> None:
-        """`state` is the text without its counters. A change of state is always shown at once."""
-        self.text = text
-        self.state = state or text
-
-
-class ProgressDisplay:
-    """Updates a line in place on a terminal. To a pipe, it prints the line at intervals."""
-
-    def __init__(self) -> None:
-        self._console = _console(stderr=True)
-        self._live = Live(console=self._console, auto_refresh=False, transient=True)
-        self._printed_state: str | None = None
-        self._printed_at_s = 0.0
-
-    def __enter__(self) -> "ProgressDisplay":
-        if self._console.is_terminal:
-            self._live.start()
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._live.stop()
-
-    def print(self, text: str) -> None:
-        """Prints a line that stays."""
-        self._console.print(text, soft_wrap=True)
-
-    def update(self, line: ProgressLine) -> None:
-        if self._console.is_terminal:
-            self._live.update(Text(line.text), refresh=True)
-        elif line.state != self._printed_state or monotonic() > self._printed_at_s + _PIPED_PROGRESS_INTERVAL_S:
-            self._printed_state = line.state
-            self._printed_at_s = monotonic()
-            self.print(line.text)
-
-
-def describe_progress(target: str, progress: Progress) -> ProgressLine:
-    place = f"{target}/{progress.stage}" if progress.stage else target
-    step = "warming up" if progress.step == Step.WARMING_UP else progress.step.lower()
-    text = state = f"{place}: {step}"
-    if progress.stages:
-        text = f"{progress.percent:3d}% {text}"
-    if progress.sent:
-        text += f", {progress.sent:,} sent, {progress.failed:,} failed, {progress.in_flight:,} in flight"
-    if progress.capacity_estimate:
-        text += f"; capacity about {progress.capacity_estimate:g}/s so far"
-    if progress.seconds_left is not None:
-        text += f"; about {time_left(progress.seconds_left)}"
-    return ProgressLine(text, state)
 
 
 def aligned_columns(rows: list[list[str]]) -> list[str]:
@@ -277,11 +221,11 @@ def _show_tuning(console: Console, tuned: TuningView) -> None:
 
 
 def show_paragraph(text: str) -> None:
-    _print_wrapped(_console(), text)
+    _print_wrapped(new_console(), text)
 
 
 def show_comparison(comparison: Comparison) -> None:
-    console = _console()
+    console = new_console()
     _print_wrapped(console, comparison.recommendation)
     # Where no target has a rank, the recommendation already says why.
     if any(not standing.unranked for standing in comparison.ranking):
@@ -298,7 +242,7 @@ def _show_regression(console: Console, regression: Regression, verdict: Verdict)
 
 
 def show_result(result: Result) -> None:
-    console = _console()
+    console = new_console()
     defined: set[LatencyMetric] = set()
     tunings = tuning_views(result)
     for target in result.targets:
@@ -315,14 +259,14 @@ def show_result(result: Result) -> None:
 
 
 def show_verdict(verdict: Verdict) -> None:
-    console = _console()
+    console = new_console()
     console.print(Text.assemble((verdict.phase, f"bold {_COLOURS[verdict.phase]}"), f" ({verdict.reason})"))
     _print_indented(console, verdict.reasons + verdict.notes)
 
 
 def show_finding(topic: str, state: str, found: str, fix: str) -> None:
     """Prints one check of `latbench doctor`."""
-    console = _console()
+    console = new_console()
     _print_wrapped(console, clip(found), prefix=Text.assemble((f"{state:8}", _COLOURS[state]), f"{topic:13}"))
     if fix:
         _print_wrapped(console, clip(fix), prefix=f"{'fix: ':>21}")

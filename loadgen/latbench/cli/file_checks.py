@@ -48,9 +48,7 @@ def _manifest_or_values(path: Path, chart: str, namespace: str) -> list[Manifest
 
 def read_file_to_check(path: Path, chart: str, cluster: Cluster, namespace: str) -> list[Manifest]:
     manifests = _manifest_or_values(path, chart, namespace)
-    for manifest in manifests:
-        if cluster.namespace and manifest.namespace and manifest.namespace != cluster.namespace:
-            raise BadInput(f"{manifest.kind} {manifest.name} is for namespace {manifest.namespace}; leave out -n")
+    cluster.check_namespaces(manifests)
     return manifests
 
 

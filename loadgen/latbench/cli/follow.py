@@ -8,8 +8,9 @@ from time import monotonic, sleep
 from typer import Exit, echo
 
 from latbench.cli.cluster import Cluster
-from latbench.cli.display import ProgressDisplay, ProgressLine, describe_progress, show_result, show_verdict
+from latbench.cli.display import show_result, show_verdict
 from latbench.cli.output import exit_code, prepare_folder, write_files
+from latbench.cli.progress import ProgressDisplay, ProgressLine, describe_progress
 from latbench.cli.source import last_finished_run, run_of
 from latbench.errors import CannotMeasure
 from latbench.kube.api import Api, ApiError, Object

@@ -13,9 +13,10 @@ from pathlib import Path
 
 from latbench.analysis.group_run import GroupRun
 from latbench.archive import UploadFailed, run_folder, upload
-from latbench.cli.display import ProgressDisplay, describe_progress, show_result
+from latbench.cli.display import show_result
 from latbench.cli.local_config import local_config
 from latbench.cli.output import RECORDS_FILE, OutputFolder, exit_code
+from latbench.cli.progress import ProgressDisplay, describe_progress
 from latbench.driver import Driver, Measurements, Progress, RunConfig, TargetState
 from latbench.errors import BadInput, CannotMeasure
 from latbench.redaction import literal_secrets, without_secrets
