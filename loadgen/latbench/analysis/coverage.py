@@ -41,7 +41,7 @@ def describe_failures(group_run: GroupRun, number: int) -> str:
 
 
 def _meets_objectives(stage: StageResult) -> bool:
-    outcomes = [goal.met for _, goal in stage.goals()]
+    outcomes = [objective.met for _, objective in stage.goals()]
     return stage.judged and bool(outcomes) and all(outcomes)
 
 

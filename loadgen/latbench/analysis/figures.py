@@ -44,9 +44,10 @@ def is_sampled(records: Records, metric: Metric) -> NDArray[np.bool_]:
 def is_within_objectives(records: Records, objectives: Sequence[Objective]) -> NDArray[np.bool_]:
     """Which requests succeeded within every objective's limit."""
     is_good = records["ok"].copy()
-    for goal in objectives:
-        if not (LATENCIES[goal.metric].is_pooled or LATENCIES[goal.metric].is_per_session):
-            is_good &= (latencies_ms(records, goal.metric) <= goal.max.ms) | _is_exempt(records, goal.metric)
+    for objective in objectives:
+        metric = objective.metric
+        if not (LATENCIES[metric].is_pooled or LATENCIES[metric].is_per_session):
+            is_good &= (latencies_ms(records, metric) <= objective.max.ms) | _is_exempt(records, metric)
     return is_good
 
 
@@ -127,7 +128,10 @@ def summarise(
     return Figures(
         name=name,
         requests=Requests(planned=planned, sent=sent, succeeded=succeeded, failed=sent - succeeded),
-        objectives=[_objective_outcome(goal, samples[goal.metric], judged_count(goal.metric)) for goal in objectives],
+        objectives=[
+            _objective_outcome(objective, samples[objective.metric], judged_count(objective.metric))
+            for objective in objectives
+        ],
         **{LATENCIES[metric].column: sample.summary(detailed) for metric, sample in samples.items()},
         sessions=int(is_sampled(records, "session").sum()) or None,
         prompt_tokens=_lengths(prompt_tokens, planned_prompt_tokens(successes)),

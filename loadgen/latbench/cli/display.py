@@ -163,7 +163,7 @@ def _objectives_not_missed(target: TargetResult) -> Iterator[str]:
     for stage in deciding_stages(target):
         for view in objective_views(stage):
             if view.state != "missed" and view.value:
-                yield f'{stage.name}: the objective "{view.name} within {view.goal.max_ms:g} ms" was {view.text}'
+                yield f'{stage.name}: the objective "{view.name} within {view.objective.max_ms:g} ms" was {view.text}'
 
 
 def _role_queues(target: TargetResult) -> Iterator[str]:

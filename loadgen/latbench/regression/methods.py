@@ -49,7 +49,7 @@ def _moved_by_token_rule(stage: StageResult, old: StageMetrics) -> set[str]:
     neither_has_ttfo = stage.has_problem(ProblemKind.NO_ANSWER) and not stage.ttfo_ms and not old.has_metric("ttfo")
     if stage.has_problem(ProblemKind.THINKING_AS_TEXT) or neither_has_ttfo:
         moved.add("ttfo")
-    if any(goal.metric in moved for _, goal in stage.goals()):
+    if any(objective.metric in moved for _, objective in stage.goals()):
         moved |= {"goodput", "capacity"}
     if any(error.kind in _FAILURES_THAT_METHOD_1_MISSED for error in stage.errors):
         moved |= {*_ALL_BUT_ERRORS, "errorRate"}

@@ -210,7 +210,7 @@ def tiles(run: RunView) -> Iterator[Tile]:
 
 def abbreviations(run: RunView) -> str:
     """Spells out the names that the tiles and notes use."""
-    named = {goal.metric for stage in run.stages for _, goal in stage.goals()}
+    named = {objective.metric for stage in run.stages for _, objective in stage.goals()}
     metrics = [metric for metric in METRICS if metric in HEADLINE_METRICS or metric in named]
     return f"{spelled_out(metrics)} {P95_SPELLED_OUT}"
 
@@ -231,7 +231,7 @@ def _cost_tile(run: RunView, target_view: TargetView) -> Iterator[Tile]:
 
 
 def _objective_tile(stage: StageResult, view: ObjectiveView) -> Tile:
-    limit = f"{number(view.goal.max_ms, 8)} ms"
+    limit = f"{number(view.objective.max_ms, 8)} ms"
     if not view.value:
         return Tile(view.name, "none", "", f"the limit is {limit}", "bad" if view.state == "missed" else "warn")
     stopped = ", stopped early" if stage.stopped_early else ""

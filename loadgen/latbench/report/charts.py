@@ -63,7 +63,7 @@ def metrics_of(stages: list[StageResult]) -> list[Metric]:
     """The metrics that were measured. One that only repeats another is left out, unless an objective names it."""
 
     def is_shown(stage: StageResult, metric: Metric) -> bool:
-        has_objective = any(goal.metric == metric for goal in stage.objectives)
+        has_objective = any(objective.metric == metric for objective in stage.objectives)
         return stage.latency(metric) is not None and (has_objective or not stage.is_repeat(metric))
 
     return [metric for metric in LATENCIES if any(is_shown(stage, metric) for stage in stages)]
@@ -71,7 +71,7 @@ def metrics_of(stages: list[StageResult]) -> list[Metric]:
 
 def charted_percentiles(run: RunView) -> list[tuple[Metric, float]]:
     """The percentiles that the objectives name, and then p95 of the other latencies that each request has."""
-    named = list(dict.fromkeys((goal.metric, goal.percentile) for goal in run.spec.objectives or []))
+    named = list(dict.fromkeys((objective.metric, objective.percentile) for objective in run.spec.objectives or []))
     named_metrics = {metric for metric, _ in named}
     others = [metric for metric in metrics_of(run.stages) if metric not in named_metrics]
     return named + [(metric, 95) for metric in others if not LATENCIES[metric].is_pooled]
@@ -80,7 +80,7 @@ def charted_percentiles(run: RunView) -> list[tuple[Metric, float]]:
 def percentile_ms(stage: StageResult, metric: Metric, percentile: float) -> float | None:
     """The objective's own figure, if there is one, so that a figure never looks within a limit that it missed."""
     for view in objective_views(stage):
-        if not view.part and (view.goal.metric, view.goal.percentile) == (metric, percentile):
+        if not view.part and (view.objective.metric, view.objective.percentile) == (metric, percentile):
             return view.value_ms
     latency = stage.latency(metric)
     return latency.p95 if latency and percentile == 95 else None
@@ -116,7 +116,11 @@ def _latency_chart(run: RunView, metric: Metric, percentile: float, x_label: str
     def latency_ms(stage: StageResult) -> float | None:
         return percentile_ms(stage, metric, percentile)
 
-    goals = [goal for goal in run.spec.objectives or [] if (goal.metric, goal.percentile) == (metric, percentile)]
+    objectives = [
+        objective
+        for objective in run.spec.objectives or []
+        if (objective.metric, objective.percentile) == (metric, percentile)
+    ]
     return Chart(
         title=LATENCIES[metric].title,
         scale="linear",
@@ -124,7 +128,7 @@ def _latency_chart(run: RunView, metric: Metric, percentile: float, x_label: str
         yLabel=f"{percentile_name(metric, percentile)}, ms",
         yKind="latency",
         series=[_stage_series(run, target_view, x_of, latency_ms) for target_view in run.target_views],
-        limits=[(None, goal.max.ms) for goal in goals],
+        limits=[(None, objective.max.ms) for objective in objectives],
     )
 
 
@@ -169,7 +173,9 @@ def percentile_charts(target_stages: list[TargetStage]) -> list[Chart]:
             for target_view, stage in target_stages
             if stage.valid and (latency := stage.latency(metric)) and latency.curve
         ]
-        goals = [goal for goal in stages[0].objectives if goal.metric == metric and goal.percentile < 100]
+        objectives = [
+            objective for objective in stages[0].objectives if objective.metric == metric and objective.percentile < 100
+        ]
         if any(each["points"] for each in series):
             chart = Chart(
                 title=LATENCIES[metric].title,
@@ -178,7 +184,7 @@ def percentile_charts(target_stages: list[TargetStage]) -> list[Chart]:
                 yLabel=f"{LATENCIES[metric].label}, ms",
                 yKind="latency",
                 series=series,
-                limits=[(goal.percentile, goal.max_ms) for goal in goals],
+                limits=[(objective.percentile, objective.max_ms) for objective in objectives],
             )
             charts.append(chart)
     return charts

@@ -37,8 +37,8 @@ def _stage_cases(stage: StageResult, remarks: list[str], is_probe: bool) -> Iter
     yield Case(stage.name, mark(stage.passed), "\n".join([counts, *remarks]))
     for view in objective_views(stage):
         where = f"{stage.name}, {view.part}" if view.part else stage.name
-        goal_mark = "skipped" if view.state == "undecided" else mark(view.state == "met")
-        yield Case(f"{where}: {objective_name(view.goal)}", goal_mark, view.text)
+        objective_mark = "skipped" if view.state == "undecided" else mark(view.state == "met")
+        yield Case(f"{where}: {objective_name(view.objective)}", objective_mark, view.text)
 
 
 def _target_cases(result: Result, target: TargetResult) -> Iterator[Case]:

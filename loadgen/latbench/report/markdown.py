@@ -87,7 +87,7 @@ def _target(result: Result, target: TargetResult) -> Iterator[str]:
             {
                 "Stage": stage.name,
                 "Class": view.part or "",
-                "Objective": objective_name(view.goal),
+                "Objective": objective_name(view.objective),
                 "Outcome": view.text,
             }
             for stage in target.stages

@@ -106,7 +106,7 @@ def _percentile_cell(stage: StageResult, metric: Metric, percentile: float) -> C
     views = [
         view
         for view in objective_views(stage)
-        if not view.part and (view.goal.metric, view.goal.percentile) == (metric, percentile)
+        if not view.part and (view.objective.metric, view.objective.percentile) == (metric, percentile)
     ]
     if not views:
         return Cell(number(percentile_ms(stage, metric, percentile)), median)
@@ -154,11 +154,11 @@ def parts(target: TargetResult) -> Iterator[Row]:
                 latency = part.latency(metric)
                 row[f"{percentile_name(metric, 95)}, ms"] = number(latency.p95 if latency else None)
             views = [view for view in objective_views(stage) if view.part == part.name]
-            goals = "; ".join(f"{objective_name(view.goal)} {view.text}" for view in views)
+            objectives = "; ".join(f"{objective_name(view.objective)} {view.text}" for view in views)
             missed = any(view.state == "missed" for view in views)
             yield row | {
                 "Succeeded": describe_successes(part.requests),
-                "Objectives": Cell(goals, css_class="prose bad" if missed else "prose"),
+                "Objectives": Cell(objectives, css_class="prose bad" if missed else "prose"),
             }
 
 

@@ -78,36 +78,36 @@ def percentile_name(metric: str, percentile: float, part: str | None = None) -> 
     return f"{name} of {part}" if part else name
 
 
-def objective_name(goal: ObjectiveOutcome) -> str:
-    return f"{percentile_name(goal.metric, goal.percentile)} within {goal.max_ms:g} ms"
+def objective_name(objective: ObjectiveOutcome) -> str:
+    return f"{percentile_name(objective.metric, objective.percentile)} within {objective.max_ms:g} ms"
 
 
-def observed(goal: ObjectiveOutcome) -> str:
+def observed(objective: ObjectiveOutcome) -> str:
     """The observed milliseconds, with enough digits that rounding does not move them across the limit."""
-    if goal.observed_ms is None:
+    if objective.observed_ms is None:
         return ""
     for digits in range(3, 9):
-        text = number(goal.observed_ms, digits)
-        looks_met = float(text.replace(",", "")) <= goal.max_ms
-        if looks_met == goal.met:
+        text = number(objective.observed_ms, digits)
+        looks_met = float(text.replace(",", "")) <= objective.max_ms
+        if looks_met == objective.met:
             return text
-    return number(goal.observed_ms)
+    return number(objective.observed_ms)
 
 
-def describe_objective(goal: ObjectiveOutcome) -> str:
-    if not goal.samples:
+def describe_objective(objective: ObjectiveOutcome) -> str:
+    if not objective.samples:
         return "missed: it has no samples"
-    if goal.observed_ms is None:
+    if objective.observed_ms is None:
         return "missed: too many requests failed or lack this figure"
-    text = f"{'met' if goal.met else 'missed'}: {observed(goal)} ms"
-    return text if goal.enough_samples else f"{text}, from too few samples ({goal.samples})"
+    text = f"{'met' if objective.met else 'missed'}: {observed(objective)} ms"
+    return text if objective.enough_samples else f"{text}, from too few samples ({objective.samples})"
 
 
 class ObjectiveView(NamedTuple):
     """An objective's outcome as every format shows it."""
 
     name: str
-    goal: ObjectiveOutcome
+    objective: ObjectiveOutcome
     part: str | None
     """The class of requests that it is for, if any."""
     value_ms: float | None
@@ -117,33 +117,33 @@ class ObjectiveView(NamedTuple):
     text: str
 
 
-def _measured_ms(figures: Figures, goal: ObjectiveOutcome) -> float | None:
+def _measured_ms(figures: Figures, objective: ObjectiveOutcome) -> float | None:
     """The percentile over the requests that ended. None if it falls on one that failed or lacks the figure."""
-    latency, requests = figures.latency(goal.metric), figures.requests
+    latency, requests = figures.latency(objective.metric), figures.requests
     if not latency:
         return None
     without_figure = max(requests.failed, requests.sent - latency.count)
-    if 100 * without_figure > (100 - goal.percentile) * requests.sent:
+    if 100 * without_figure > (100 - objective.percentile) * requests.sent:
         return None
     stored = {50.0: latency.p50, 90.0: latency.p90, 95.0: latency.p95, 99.0: latency.p99, 100.0: latency.max}
     stored |= {point.percentile: point.value for point in latency.curve or []}
     # Where this percentile is not stored, take the next higher one, which cannot make the server look faster.
-    return stored[min(percentile for percentile in stored if percentile >= goal.percentile)]
+    return stored[min(percentile for percentile in stored if percentile >= objective.percentile)]
 
 
-def _view(stage: StageResult, part: Figures | None, goal: ObjectiveOutcome) -> ObjectiveView:
+def _view(stage: StageResult, part: Figures | None, objective: ObjectiveOutcome) -> ObjectiveView:
     part_name = part.name if part else None
-    name = percentile_name(goal.metric, goal.percentile, part_name)
-    value_ms = goal.observed_ms
-    value = observed(goal)
-    text = describe_objective(goal)
-    state: ObjectiveState = "met" if goal.met else "missed"
+    name = percentile_name(objective.metric, objective.percentile, part_name)
+    value_ms = objective.observed_ms
+    value = observed(objective)
+    text = describe_objective(objective)
+    state: ObjectiveState = "met" if objective.met else "missed"
     server_failed = any(problem.effect == "Failed" for problem in stage.problems)
-    unmeasured_after_stop = stage.stopped_early and server_failed and goal.observed_ms is None
-    measured_ms = _measured_ms(part or stage, goal) if unmeasured_after_stop else None
+    unmeasured_after_stop = stage.stopped_early and server_failed and objective.observed_ms is None
+    measured_ms = _measured_ms(part or stage, objective) if unmeasured_after_stop else None
     if measured_ms is not None:
         # The objective counts requests that were never sent as slow. That says nothing about those that were.
-        measured = goal.model_copy(update={"observed_ms": measured_ms, "met": measured_ms <= goal.max_ms})
+        measured = objective.model_copy(update={"observed_ms": measured_ms, "met": measured_ms <= objective.max_ms})
         value_ms = measured_ms
         value = observed(measured)
         state = "undecided" if measured.met else "missed"
@@ -153,15 +153,15 @@ def _view(stage: StageResult, part: Figures | None, goal: ObjectiveOutcome) -> O
     elif unmeasured_after_stop and not stage.requests.sent:
         state = "undecided"
         text = "undecided: the stage was stopped before any measured request ended"
-    elif goal.met and is_inconclusive(stage):
+    elif objective.met and is_inconclusive(stage):
         text += ", but the stage is inconclusive"
-    return ObjectiveView(name, goal, part_name, value_ms, value, state, text)
+    return ObjectiveView(name, objective, part_name, value_ms, value, state, text)
 
 
 def objective_views(stage: StageResult) -> list[ObjectiveView]:
     """The stage's own objectives, and then those of its classes."""
-    views = [_view(stage, None, goal) for goal in stage.objectives]
-    return views + [_view(stage, part, goal) for part in stage.classes or [] for goal in part.objectives]
+    views = [_view(stage, None, objective) for objective in stage.objectives]
+    return views + [_view(stage, part, objective) for part in stage.classes or [] for objective in part.objectives]
 
 
 def describe_unmeasured(requests: Requests) -> str:

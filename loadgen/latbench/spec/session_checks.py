@@ -38,7 +38,8 @@ def _class_violations(request_class: RequestClass) -> Iterator[str]:
 
 
 def _session_metric(objectives: list[Objective] | None) -> str | None:
-    return next((goal.metric for goal in objectives or [] if LATENCIES[goal.metric].is_per_session), None)
+    metrics = [objective.metric for objective in objectives or []]
+    return next((metric for metric in metrics if LATENCIES[metric].is_per_session), None)
 
 
 def session_violations(workload: Workload, load: Load, objectives: list[Objective] | None) -> Iterator[str]:

@@ -6,11 +6,11 @@ from latbench.result.run import TargetResult
 from latbench.result.stage import ObjectiveOutcome, Problem, StageResult
 
 
-def why_unmeasured(stage: StageResult, goal: ObjectiveOutcome) -> Problem | None:
+def why_unmeasured(stage: StageResult, objective: ObjectiveOutcome) -> Problem | None:
     """What kept an objective's figure from being measured, however fast the server was."""
-    if goal.observed_ms is not None:
+    if objective.observed_ms is not None:
         return None
-    kinds = LATENCIES[goal.metric].unmeasured_by
+    kinds = LATENCIES[objective.metric].unmeasured_by
     return next((problem for problem in stage.problems if problem.kind in kinds), None)
 
 

@@ -110,10 +110,10 @@ def _slowest_phase(stage: StageResult, split: TimeSplit, flags: Flags, includes_
 
 
 def _cause_of_miss(stage: StageResult, view: ObjectiveView, flags: Flags) -> list[str]:
-    metric = LATENCIES[view.goal.metric]
+    metric = LATENCIES[view.objective.metric]
     figures = next((part for part in stage.classes or [] if part.name == view.part), stage)
     latency = figures.latency(metric.key)
-    median_meets = latency is not None and latency.p50 <= view.goal.max_ms
+    median_meets = latency is not None and latency.p50 <= view.objective.max_ms
     median = f"The median is {number(latency.p50)} ms" if latency else "There is no median"
     if not metric.includes_prefill:
         if median_meets:
@@ -142,13 +142,14 @@ def _misses(stage: StageResult, missed: list[ObjectiveView], flags: Flags) -> It
     """For each metric, explains the objective that is missed by the largest factor."""
 
     def factor(view: ObjectiveView) -> float:
-        return (view.goal.observed_ms or 0) / (view.goal.max_ms or 1)
+        return (view.objective.observed_ms or 0) / (view.objective.max_ms or 1)
 
     explained = set()
     for view in sorted(missed, key=factor, reverse=True):
-        if view.goal.metric not in explained:
-            explained.add(view.goal.metric)
-            miss = f"{view.name} at {describe_load(stage)} is {view.value} ms, over its {view.goal.max_ms:g} ms limit."
+        if view.objective.metric not in explained:
+            explained.add(view.objective.metric)
+            limit_ms = view.objective.max_ms
+            miss = f"{view.name} at {describe_load(stage)} is {view.value} ms, over its {limit_ms:g} ms limit."
             yield " ".join([miss, *_cause_of_miss(stage, view, flags)])
 
 

@@ -80,16 +80,17 @@ def shortfalls(stage: StageResult) -> list[Shortfall]:
 def inconclusive_problem(stage: StageResult) -> Problem | None:
     """Names the first objective that was met, but would be missed if latency grew in proportion to the missing work."""
     found = shortfalls(stage)
-    for part, goal in stage.goals():
-        relevant = [shortfall for shortfall in found if goal.metric in shortfall.metrics]
-        if not (goal.met and goal.observed_ms):
+    for part, objective in stage.goals():
+        relevant = [shortfall for shortfall in found if objective.metric in shortfall.metrics]
+        if not (objective.met and objective.observed_ms):
             continue
-        scaled_ms = goal.observed_ms * prod(shortfall.factor for shortfall in relevant)
-        if relevant and scaled_ms > goal.max_ms:
+        scaled_ms = objective.observed_ms * prod(shortfall.factor for shortfall in relevant)
+        if relevant and scaled_ms > objective.max_ms:
             largest = max(relevant, key=lambda shortfall: shortfall.factor)
+            name = percentile_name(objective.metric, objective.percentile, part)
             message = (
-                f"cannot tell whether {percentile_name(goal.metric, goal.percentile, part)} is within {goal.max_ms:g}"
-                f" ms: it was {observed(goal)} ms, but {largest.cause}, and it could otherwise be"
+                f"cannot tell whether {name} is within {objective.max_ms:g}"
+                f" ms: it was {observed(objective)} ms, but {largest.cause}, and it could otherwise be"
                 f" {number(scaled_ms)} ms; {largest.advice}"
             )
             return Problem.of(ProblemKind.INCONCLUSIVE, message)

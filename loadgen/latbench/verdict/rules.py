@@ -28,19 +28,20 @@ class Cause(NamedTuple):
 
 
 def _describe_miss(stage: StageResult, view: ObjectiveView) -> str:
-    goal = view.goal
-    limit = f"the limit is {goal.max_ms:g} ms"
+    objective = view.objective
+    limit = f"the limit is {objective.max_ms:g} ms"
     if view.value:
         return f"{view.name} is {view.value} ms; {limit}"
-    if not goal.samples and view.part and not any(part.requests.sent for part in stage.parts if part.name == view.part):
+    has_requests = any(part.requests.sent for part in stage.parts if part.name == view.part)
+    if not objective.samples and view.part and not has_requests:
         return f"{view.name} is unmeasured, as no request was of that class; raise the stage's duration or requests"
-    if problem := why_unmeasured(stage, goal):
+    if problem := why_unmeasured(stage, objective):
         return f"{view.name} is unmeasured, so set the objective on e2e or remove the cause: {problem.message}"
-    if not goal.samples and LATENCIES[goal.metric].is_per_session:
+    if not objective.samples and LATENCIES[objective.metric].is_per_session:
         return f"{view.name} is unmeasured, as no conversation ended; raise the stage's duration or requests"
-    if not goal.samples:
+    if not objective.samples:
         return f"{view.name} is unmeasured, as no reply had two tokens; raise workload.outputTokens"
-    if LATENCIES[goal.metric].needs_answer and stage.has_problem(ProblemKind.NO_ANSWER):
+    if LATENCIES[objective.metric].needs_answer and stage.has_problem(ProblemKind.NO_ANSWER):
         return f"{view.name} is unmeasured, as replies ended while reasoning; raise workload.outputTokens"
     return f"{view.name} is missed, as too many requests failed, were not sent or lack this figure; {limit}"
 
@@ -146,9 +147,10 @@ def _stage_notes(stage: StageResult) -> Iterator[str]:
     if stage.stopped_early:
         return
     for view in objective_views(stage):
-        if view.value and not view.goal.enough_samples:
+        if view.value and not view.objective.enough_samples:
+            needed = samples_needed(view.objective.percentile)
             yield (
-                f"{view.name} rests on {view.goal.samples} samples and needs {samples_needed(view.goal.percentile)};"
+                f"{view.name} rests on {view.objective.samples} samples and needs {needed};"
                 " raise the stage's duration or requests, or leave both unset"
             )
     if stage.passed and any(stage.goals()):
