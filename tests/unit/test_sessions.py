@@ -196,6 +196,14 @@ def test_a_session_ends_before_its_first_request_that_exceeds_the_context(read):
     assert len(input_data.problems) == 2
 
 
+def test_a_stored_history_is_refused_for_sessions_whose_requests_are_sent_whole(read):
+    workload = RECORDED | {"api": "Responses", "conversation": {"previousResponseId": True}}
+    spec, turn = parse_spec({"targets": TARGETS, "workload": workload}), {"input_length": 9, "output_length": 9}
+    assert prepare(spec, read(*[turn | {"session_id": "a"}] * 2)).recording
+    with pytest.raises(BadInput, match=r"remove conversation\.previousResponseId"):
+        prepare(spec, read(weka(call(0, 1), call(2, 1))))
+
+
 def test_the_administrators_caps_count_a_sessions_requests(read):
     recording = read(weka(call(0, 1), subagent(2, call(0, 1)), subagent(2, call(0, 1))))
     spec = parse_spec({"targets": TARGETS, "workload": RECORDED, "load": {"stages": [{"rate": 2}, {"concurrency": 5}]}})

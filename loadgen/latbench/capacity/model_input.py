@@ -41,6 +41,8 @@ def goals_of(spec: BenchmarkSpec) -> list[Goal]:
 
 
 def why_not_covered(spec: BenchmarkSpec) -> str | None:
+    if spec.workload.is_pooling:
+        return f"the model does not cover {spec.workload.api}"
     if not spec.workload.is_streamed:
         return "replies that are not streamed have no token times to fit a model to"
     if has_images(spec):

@@ -53,6 +53,15 @@ def read_file(spec: BenchmarkSpec, location: str | None) -> Prompts | Trace | Re
     return read_prompts(location, spec.load.seed, conversations=has_conversations(spec))
 
 
+def _check_history_can_be_stored(spec: BenchmarkSpec, recording: Recording) -> None:
+    is_stored = any(each.conversation and each.conversation.previous_response_id for each in all_classes(spec))
+    if is_stored and not any(step.added_tokens for step in recording.steps):
+        raise BadInput(
+            f"workload.sessions: each request of these {recording.format} is sent whole, and continues no stored"
+            " response; remove conversation.previousResponseId"
+        )
+
+
 def prepare(
     spec: BenchmarkSpec,
     file: Prompts | Trace | Recording | None,
@@ -67,6 +76,7 @@ def prepare(
     if isinstance(file, Trace):
         left_out += _take_trace(input_data, spec, file, context_tokens)
     elif isinstance(file, Recording):
+        _check_history_can_be_stored(spec, file)
         input_data.recording, notes = fit_recording(file, context_tokens, spec.load.seed)
         left_out += notes
     else:

@@ -75,6 +75,8 @@ class TurnMaker:
         session.spans_s[request.turn] = request.offset_s, end_s
         session.uncertainty_ns += reply.setup_uncertainty_ns + reply.last_uncertainty_ns
         session.failed |= reply.error is not None
+        if request.images and not request.turn and reply.usage:  # only the server knows what the images come to
+            session.first_tokens = reply.usage.prompt_tokens or session.first_tokens
         if request.template.keeps_cookies:
             session.keep_cookies(reply.cookies)
         turns = []

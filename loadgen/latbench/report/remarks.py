@@ -55,7 +55,7 @@ def _token_remarks(stage: StageResult) -> Iterator[str]:
         observed = "unknown" if stage.observed_cache_hit_rate is None else f"{stage.observed_cache_hit_rate:.0%}"
         yield f"prefix-cache hits planned {stage.planned_cache_hit_rate:.0%}, observed {observed}"
     if give_ups := stage.give_ups:
-        count = f"{give_ups.requests:,} clients gave up, counting those outside the window"
+        count = f"{counted(give_ups.requests, 'client')} gave up, counting those outside the window"
         if give_ups.unknown:
             yield f"{count}; whether the server freed their requests is unknown, as {give_ups.unknown}"
         elif give_ups.freed:

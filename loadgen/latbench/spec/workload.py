@@ -23,7 +23,7 @@ from latbench.spec.pauses import PARAMETERS_RULE, GiveUp, Pause
 MAX_TOKENS = 2_000_000
 MAX_TURNS = 1000
 RESERVED_HEADERS = {"content-length", "transfer-encoding", "accept-encoding", "connection", "upgrade"}
-_NOT_SESSION_HEADERS = RESERVED_HEADERS | {"host", "content-type", "authorization", "cookie"}
+_NOT_SESSION_HEADERS = RESERVED_HEADERS | {"host", "content-type", "authorization", "x-api-key", "cookie"}
 DEFAULT_PROMPT_TOKENS = 800
 POOLING_APIS = ("Embeddings", "Rerank")
 """The APIs that answer a batch of inputs with a vector or a score for each, and generate no tokens."""
