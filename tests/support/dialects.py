@@ -292,7 +292,8 @@ def stage_of(replies, asked, objectives=None, **workload):
     planner = Planner(spec, InputData())
     stage_group, record_store = planner.stage_group(planner.stages(), 0), RecordStore(1)
     call = first_request(stage_group, stage_group.periods[1], 0, WorkerConfig(0, 1, [], False))
-    call.fields.setdefault("ignore_eos", True)
+    if "ignore_eos" not in call.template.body:
+        call.fields["ignore_eos"] = True
     batch = pack([SentRequest(call, reply, 1, 0, 0, (reply.now_ns - START_NS) / 1e9) for reply in replies])
     batch.health = {1: WorkerHealth(seconds=60)}
     record_store.add(0, batch)
