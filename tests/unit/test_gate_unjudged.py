@@ -88,6 +88,7 @@ def test_a_regression_leads_and_what_could_not_be_compared_is_named_too():
     ("before", "after", "passes", "said"),
     [
         ([stage("a")], [stage("a"), stage("b")], True, "no earlier valid run: b"),
+        ([stage("a", tpotMs=None)], [stage("a")], True, "no earlier valid run has these figures: a (p50 TPOT"),
         ([stage("a"), stage("b")], [stage("a")], True, "does not judge: h100/b"),
         ([stage("a"), stage("b")], [stage("a"), stage("c")], False, "the baseline has h100/b in its place"),
         ([stage("a"), stage("b", problems=BUFFERED)], [stage("a"), stage("b")], False, "the baseline's own"),

@@ -42,6 +42,7 @@ from latbench.performance.steps import DoesNotFit
 from latbench.plan.request_classes import all_classes, has_conversations, mean_turns_of
 from latbench.reasons import ProblemKind, VerdictReason
 from latbench.result.capacity import Capacity
+from latbench.result.formatting import number
 from latbench.result.stage import Problem, StageResult
 from latbench.spec.load import Stage
 from latbench.spec.search import Search
@@ -83,7 +84,7 @@ def find_capacity(
             return
         outcome = _outcome(probe, group_run, result, load_s)
         if (queue := outcome.margins.get(QUEUE)) and queue.failed:
-            message = f"the queue was growing by {queue.excess * 1000:.3g} ms of work each second"
+            message = f"the queue was growing by {number(queue.excess * 1000)} ms of work each second"
             result.problems.append(Problem.of(ProblemKind.QUEUE_GROWING, message))
         compute(partial(_learn, guided, outcome, group_run, result))
         show_estimate(guided.estimated_rate)

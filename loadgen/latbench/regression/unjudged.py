@@ -31,6 +31,7 @@ METHOD_CHANGED = (
     " so a change in them may not be the server's"
 )
 _NO_EARLIER_RUN = "there is no earlier valid run"
+_NO_EARLIER_FIGURE = "no earlier valid run has these figures"
 
 
 class Cause(NamedTuple):
@@ -138,7 +139,7 @@ def _cause_of_no_baseline(review: Review, current: StageToJudge, earlier: StageH
             )
         if dropped := review.dropped_stages():
             return Cause(f"the baseline has {listed(dropped)} in its place", blocks_pass=True)
-    return Cause(_NO_EARLIER_RUN, blocks_pass=False)
+    return Cause(_NO_EARLIER_FIGURE if review.judged_figures(metrics) else _NO_EARLIER_RUN, blocks_pass=False)
 
 
 def _known_figures(current: StageToJudge, earlier: StageHistory) -> list[str]:
@@ -243,7 +244,7 @@ def explain_unjudged(review: Review) -> Explanation:
     if unjudged:
         reasons.append(_advice(review, unjudged))
     notes = list(_notes_on_unusable_stages(review, unjudged))
-    lead = "Nothing is compared" if review.required else "A new baseline starts"
+    lead = "Not compared" if review.required else "A new baseline starts"
     notes += [f"{lead} on {target}, as {text}: {', '.join(stages)}." for (target, text), stages in new_stages.items()]
     if dropped := review.dropped_stages():
         notes.append(f"The baseline has stages that this run's spec does not judge: {listed(dropped)}.")
