@@ -107,7 +107,10 @@ def conclusion(spec: BenchmarkSpec, targets: list[TargetResult], comparison: Com
     """Made from the comparison's figures alone, so that a report can word a stored result as well."""
     ranked = [standing for standing in comparison.ranking if standing.rank]
     if not ranked:
-        reasons = [f"{each.name} has no rank: {each.unranked}." for each in comparison.ranking[:MAX_UNRANKED_NAMED]]
+        reasons = [
+            f"{each.name} has no rank: {str(each.unranked).removesuffix('.')}."
+            for each in comparison.ranking[:MAX_UNRANKED_NAMED]
+        ]
         return Conclusion("No target can be recommended.", " ".join(reasons))
     renters = {target.name for target in spec.targets if rents_gpus(target.price)}
     at_load = _at_load(comparison, targets, renters)
