@@ -10,8 +10,10 @@ from urllib.parse import unquote_plus
 import pytest
 import requests
 import trustme
+import yaml
 
 from latbench.kube.doctor import _series_findings
+from latbench.report.keda import render_scaled_object
 from latbench.result.run import Tally, TargetResult, Totals
 from latbench.result.server import Replica, ServerFigures
 from latbench.server_metrics.prometheus import has_caught_up, with_prometheus_figures
@@ -46,9 +48,20 @@ def history(t0):
         for name, value in (("GPU_UTIL", 50), ("POWER_USAGE", watts), ("FB_USED", 9000)):
             yield from lines(f"DCGM_FI_DEV_{name}", labels, range(0, 400, 15), lambda at, value=value: value)
 
+    def deployed(name, value, *label_sets):
+        for pod in ("llm.v2-5d9f-abcde", "llm.v2-5d9f-fghij", "llm.v2-other-5d9f-abcde"):
+            for labels in label_sets:
+                yield from lines(name, {"namespace": "keda", "pod": pod, **labels}, range(0, 401, 20), lambda _: value)
+
+    engines = [{"engine": engine, "service": job} for engine in "01" for job in ("first-job", "second-job")]
+    ranks = [{"dp_rank": str(gpu // 2), "tp_rank": str(gpu), "priority": at} for gpu in range(4) for at in ("", "1")]
     often = range(0, 401, 5)
     exporter_pod = {"namespace": "gpu-operator", "pod": "dcgm", "exported_namespace": "ns"}
     parts = [
+        deployed("vllm:num_requests_running", 3, *engines),
+        deployed("vllm:num_requests_waiting", 1, *engines),
+        deployed("sglang:num_running_reqs", 3, *ranks),
+        deployed("sglang:num_queue_reqs", 1, *ranks),
         server("a", often),
         server("a", range(2, 400, 15), service="second-job"),
         server("a", often, namespace="other"),
@@ -109,6 +122,16 @@ def measured(t0, stage_server=None, server=None, start=100, seconds=120):
 
 def scraped(*pods, **fields):
     return ServerFigures(source="Scrape", replicas=[Replica(name=pod) for pod in pods], **fields)
+
+
+@pytest.mark.parametrize("server", ["vLLM", "SGLang"])
+def test_the_query_for_keda_counts_each_request_of_the_deployment_once(real, server):
+    [trigger] = yaml.safe_load(render_scaled_object(server, "keda", "llm.v2", "http://p", 1))["spec"]["triggers"]
+    query = {"query": trigger["metadata"]["query"], "time": real.t0 + 300}
+    access = {"auth": ("u", PASSWORD.encode()), "verify": real.settings.ca_file, "timeout": 60}
+    [row] = requests.get(f"{real.settings.url}api/v1/query", query, **access).json()["data"]["result"]
+    pods, schedulers = 2, 2
+    assert float(row["value"][1]) == pods * schedulers * (3 + 1)
 
 
 @pytest.mark.parametrize("pod", ["a", AWKWARD_POD], ids=["scraped twice", "awkward name"])
