@@ -1,5 +1,6 @@
 import os
 import random
+import shutil
 import subprocess
 import time
 
@@ -7,10 +8,13 @@ import pytest
 
 from latbench.estimate import estimate_lines
 from latbench.manifest.reader import parse_spec
+from latbench.result.run import Fault
 from latbench.result.spend import Spend
 from latbench.verdict.budget import allowance_for, spend_until, time_left_s, why_exhausted
+from latbench.verdict.build import build_result
 from latbench_operator.manifests.idle_stop import MAX_SILENCE_S, probe_script
 from latbench_operator.pods.state import IDLE_STOP_MESSAGE
+from support.tuned import tuned_result
 
 HOSTED = {"name": "api", "url": "https://llm.example.com", "price": {"perRequest": 0.01}}
 
@@ -82,3 +86,23 @@ def test_a_servers_probe_fails_only_after_a_long_silence_and_says_so(tmp_path):
     assert (probe(), log.read_text().strip()) == (1, IDLE_STOP_MESSAGE)
     changed(MAX_SILENCE_S - 60)
     assert (probe(), log.read_text()) == (0, "")
+
+
+@pytest.mark.parametrize("tools", [[], ["stat"], ["stat", "date"], ["stat", "date", "expr"]])
+def test_a_servers_probe_passes_in_an_image_that_lacks_its_tools_and_its_termination_log(tmp_path, tools):
+    (tmp_path / "..data").mkdir()
+    for tool in tools:
+        (tmp_path / tool).symlink_to(shutil.which(tool))
+    command = [shutil.which("sh"), "-c", probe_script(tmp_path, tmp_path / "absent" / "log")]
+    assert subprocess.run(command, env={"PATH": str(tmp_path)}, capture_output=True).returncode == 0
+
+
+@pytest.mark.parametrize("error", [Fault(reason="BudgetExhausted", message="the tuner stopped in trial 9"), None])
+def test_a_pool_whose_tuning_was_cut_short_is_ranked_at_its_best_so_far_and_no_winner_is_named(error):
+    result = tuned_result()
+    [target], spec = result.targets, parse_spec(result.spec)
+    assert result.comparison.winner == "h100"
+    target.tuning.finished, target.error = False, error
+    comparison = build_result("cut-short", spec, [target], cancelled=not error).comparison
+    assert (comparison.ranking, comparison.winner) == (result.comparison.ranking, None)
+    assert comparison.undecided == ["h100"] and "So far" in comparison.recommendation

@@ -137,6 +137,9 @@ def _from_search(spec: BenchmarkSpec, target: TargetResult, price: Price | None)
     capacity = target.capacity
     stage = target.capacity_stage
     assert capacity
+    if target.tuning and target.tuning.winner is not None:
+        # The error is that of a later trial. The winner's own search was complete.
+        target = target.model_copy(update={"error": None})
     if reason := why_not_comparable(target, stage):
         return Excluded(reason, undecided=True)
     if not stage:

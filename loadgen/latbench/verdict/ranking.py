@@ -54,6 +54,7 @@ def rank_candidates(
 
     planned_stages = len(expand_stages(spec.load))
     unfinished = {target.name for target in targets if cancelled and len(target.stages) < planned_stages}
+    unfinished |= {target.name for target in targets if target.tuning and not target.tuning.finished}
     undecided = [
         name
         for name in prices
