@@ -1,14 +1,18 @@
 # GKE Autopilot, which starts a node for each server.
 # Add what you pay to each pool, as price: {perGpuHour: ...}. Without prices, pools are ranked by capacity.
-vllm:
+server:
   schedulingTimeout: 20m
+# A server's container is named after its engine.
+vllm:
   podTemplate:
     spec:
       containers:
         - name: vllm
           # Autopilot sizes the node from the requests, and evicts a pod that writes more than it asked for.
           # One GPU needs 6 CPUs. The disk must hold the model.
-          resources: {requests: {cpu: "6", ephemeral-storage: 40Gi}}
+          resources: &resources {requests: {cpu: "6", ephemeral-storage: 40Gi}}
+sglang:
+  podTemplate: {spec: {containers: [{name: sglang, resources: *resources}]}}
 pools:
   l4:
     nodeSelector: {cloud.google.com/gke-accelerator: nvidia-l4}
