@@ -1,6 +1,7 @@
 from latbench.driver import Measurements
 from latbench.kube.records import RecordArchivingDriver
 from latbench.result.run import TargetResult
+from latbench.spec.benchmark import KIND
 from support.cluster import conditions, until
 from support.stage_hand import Coordinator, new_pods, remove, stage, start, stop
 
@@ -36,6 +37,19 @@ def test_a_benchmark_finishes_once_a_pod_without_a_token_has_archived_its_result
     assert (status["phase"], conditions(status)["Archived"]["status"]) == ("Passed", "True")
     assert status["targets"][0]["stages"][0]["ttftMs"]["p95"] == 70
     until(lambda: not ns.children("kept", "archiver"))
+
+
+def test_a_price_that_changes_while_the_result_is_archived_is_applied_afterwards(ns):
+    ns.benchmark("kept", targets=HOSTED, archive=BUCKET)
+    Coordinator(ns, "kept").finish()
+    pod = archiver(ns, "kept")
+    ns.patch(KIND, "kept", spec={"targets": [HOSTED[0] | {"price": {"perRequest": 0.01}}], "currency": "EUR"})
+    mounted = ns.when("kept", lambda status: status["observedGeneration"] == 2)["resultConfigMaps"]
+    assert mounted[0] in str(pod["spec"]["volumes"]) and ns.get("ConfigMap", mounted[0])
+    stop(ns, pod, exitCode=0)
+    status = ns.when("kept", lambda status: "Repriced" in conditions(status))
+    assert (status["phase"], conditions(status)["Archived"]["status"]) == ("Passed", "True")
+    assert status["comparison"]["currency"] == ns.result("kept").currency == "EUR"
 
 
 def test_a_failed_upload_leaves_the_verdict_and_the_result_and_is_reported(ns):

@@ -4,11 +4,13 @@ import pytest
 import yaml
 
 from latbench.estimate import estimate_lines
+from latbench.kube.api import API_VERSION
 from latbench.manifest.reader import parse_spec
 from latbench.spec.benchmark import KIND
 from latbench_operator.pods.state import IDLE_STOP_MESSAGE
 from support.cluster import Namespace, until
-from support.control_plane import ROOT, run
+from support.control_plane import ROOT, process, run
+from support.runs import LATBENCH
 from support.stage_hand import Coordinator, new_pods, place, start, stop
 
 COMPARE = ROOT / "charts/latbench-compare"
@@ -72,6 +74,31 @@ def test_a_pool_that_stopped_itself_is_explained_and_is_run_again_alone(ns):
     assert "measured a with another target" in ns.finished("other")["message"]
     ns.benchmark("mended", targets=[pool("a", price=3), pool("b", gpus=2)], rerun=rerun)
     assert ns.target_when("mended", 1, phase="Preparing") and len(new_pods(ns, "mended", "server")) == 1
+
+
+def test_the_command_runs_again_what_its_manifest_asks_for_whatever_was_patched_in(plane, ns, tmp_path):
+    file = tmp_path / "two.yaml"
+
+    def measured_after(names, *flags, **rerun):
+        spec = {"targets": targets, "parallelism": 1, "load": {"stages": [{"rate": 1}]}, **rerun}
+        manifest = {"apiVersion": API_VERSION, "kind": KIND, "metadata": {"name": "two"}, "spec": spec}
+        command = [*LATBENCH, "-n", ns.name, "apply", *flags, file]
+        file.write_text(json.dumps(manifest))
+        with process(command, tmp_path / "log", plane.env):
+            measure(names)
+
+    def measure(names):
+        for _ in names:
+            Coordinator(ns, "two").finish()
+        ns.finished("two")
+        assert [target.name for target in ns.result("two").targets if not target.kept_from] == names
+
+    targets = [{"name": name, "url": f"https://{name}.example.com"} for name in "ab"]
+    measured_after(["a", "b"])
+    ns.patch(KIND, "two", spec={"run": 2, "rerun": {"targets": ["b"]}})
+    measure(["b"])
+    measured_after(["a", "b"], "--again")
+    measured_after(["a"], "--again", rerun={"targets": ["a"]})
 
 
 def test_helm_measures_one_mended_pool_again_and_keeps_the_rest(plane, ns):

@@ -6,12 +6,23 @@ import re
 import time
 from contextlib import suppress
 
+import pytest
 import requests
 
 from latbench.driver import Progress
 from latbench.spec.benchmark import KIND
-from support.cluster import until
-from support.stage_hand import Coordinator, add_replica, add_server, add_stateful_server, between, remove, stage
+from support.cluster import Namespace, until
+from support.stage_hand import (
+    Coordinator,
+    add_replica,
+    add_server,
+    add_stateful_server,
+    between,
+    new_pods,
+    remove,
+    stage,
+    start,
+)
 
 SERVICE = [{"name": "prod", "service": {"name": "llm"}}]
 SHARDS = [{"name": "prod", "service": {"name": "shard"}}]
@@ -29,6 +40,24 @@ def test_a_run_outlives_its_operator_and_two_at_once_make_one_set_of_pods(plane,
         until(lambda: not bare.children("steady", "coordinator,worker"))
     assert {pod["metadata"]["uid"] for pod in bare.find("Pod")} <= pods
     assert bare.result("steady").verdict.passed
+
+
+def test_a_budget_goes_on_counting_from_the_servers_start_after_a_restart(plane, bare):
+    ns = Namespace(plane.api, security="baseline")
+    pool = {"name": "a", "vllm": {"model": "Qwen/Qwen3-4B", "gpus": 2}, "price": {"perGpuHour": 3}}
+    with plane.operator({}):
+        ns.benchmark("metered", targets=[pool], budget={"cost": 30})
+        start(ns, new_pods(ns, "metered", "server")[0])
+        since = ns.target_when("metered", phase="Starting")["spend"]["since"]
+    with plane.operator({}):
+        coordinator = Coordinator(ns, "metered")
+        allowance = coordinator.observe().allowance
+        assert (allowance.since, allowance.gpus, allowance.cost) == (since, 2, 30)
+        finished_at = time.time()
+        coordinator.finish()
+        spend = ns.finished("metered")["spend"]
+    assert spend["gpuHours"] * 3600 / 2 >= int(finished_at) - since - 0.01
+    assert spend["cost"] == pytest.approx(3 * spend["gpuHours"])
 
 
 def test_a_withdrawn_permission_is_named_and_the_run_goes_on_once_it_is_back(plane, bare):
