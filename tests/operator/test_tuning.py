@@ -8,7 +8,7 @@ from latbench.result.run import TargetResult
 from latbench.result.tuning import Trial
 from latbench.spec.benchmark import KIND
 from support.cluster import Namespace, until
-from support.stage_hand import Coordinator, new_pods, place, remove, stage, start, stop
+from support.stage_hand import Coordinator, new_pods, place, remove, set_status, stage, start, stop
 
 ONE_BATCH = {"--max-num-seqs": [64], "--max-num-batched-tokens": [2048]}
 SERVER = {
@@ -47,7 +47,7 @@ def servers_of_trial(ns, number):
 
 
 def search(ns, servers):
-    """Two replicas serve twice as much as one, and answer a quarter of the prompts differently."""
+    """Two replicas serve twice as much as one, and answer one prompt differently."""
     for server in servers:
         start(ns, server)
     coordinator, rate = Coordinator(ns, "tuned"), 5 * len(servers)
@@ -56,11 +56,11 @@ def search(ns, servers):
     capacity = Capacity(rate=rate, stage="probe", limited_by="Server", message="found", probes=1, load_seconds=1)
     target = TargetResult(name="l4", capacity=capacity, stages=[stage("probe", load={"rate": rate})], ended=1021)
     trial = Trial(candidate=planned.candidate, kind=planned.kind, seconds=0, rate=rate, tolerance=0.05)
-    replies = {line: ("b", "b") if len(servers) == 2 and line < 16 else ("a", "a") for line in range(64)}
+    replies = {line: ("b", "b") if len(servers) == 2 and line < 1 else ("a", "a") for line in range(64)}
     coordinator.save(Measurements(target=target, finished=True, trial=trial, replies=replies))
 
 
-def test_a_tuned_pool_goes_on_past_a_crash_and_a_restart_on_the_same_node_and_weights(plane, ns):
+def test_a_tuned_pool_goes_on_past_a_crash_an_eviction_and_a_restart_on_the_same_node_and_weights(plane, ns):
     with plane.operator({}):
         ns.benchmark("tuned", **SPEC)
         search(ns, servers_of_trial(ns, 1))
@@ -72,10 +72,14 @@ def test_a_tuned_pool_goes_on_past_a_crash_and_a_restart_on_the_same_node_and_we
     with plane.operator({}):
         number = 2
         while servers := servers_of_trial(ns, number):
-            spec = servers[0]["spec"]
+            spec, earlier_s = servers[0]["spec"], ns.status("tuned")["targets"][0]["trial"]["heldSeconds"]
             assert {"name": "HF_HUB_CACHE", "value": "/kept-weights"} in spec["containers"][0]["env"]
             assert "gpu-node" in str(spec["affinity"]["nodeAffinity"]["requiredDuringSchedulingIgnoredDuringExecution"])
-            if "--kv-cache-dtype=fp8" in spec["containers"][0]["args"]:
+            if number == 2:
+                for server in servers:
+                    place(ns, server)
+                set_status(ns, servers[0], phase="Failed", reason="Evicted", message="the node is low on disk")
+            elif "--kv-cache-dtype=fp8" in spec["containers"][0]["args"]:
                 place(ns, servers[0])
                 stop(ns, servers[0], exitCode=1, message="torch.OutOfMemoryError: CUDA out of memory.")
             else:
@@ -89,8 +93,26 @@ def test_a_tuned_pool_goes_on_past_a_crash_and_a_restart_on_the_same_node_and_we
     tuning = target.tuning
     assert (status["phase"], tuning.outcome, tuning.finished, target.error) == ("Passed", "Improved", True, None)
     assert (target.capacity.rate, target.setup.replicas, target.setup.gpus_per_replica) == (10, 2, 1)
-    assert (tuning.agreement.share, tuning.agreement.differs) == (0.75, True)
+    assert (tuning.agreement.share, tuning.agreement.differs) == (pytest.approx(63 / 64), False)
     assert any(trial.failure.startswith("ServerOutOfMemory") for trial in tuning.trials if trial.failure)
-    assert target.spend.gpu_hours == pytest.approx(2 * sum(trial.seconds for trial in tuning.trials) / 3600)
+    assert len(tuning.trials) == number - 2 and "ServerEvicted" in ns.events("tuned")
+    assert target.spend.gpu_hours == pytest.approx(2 * (earlier_s + tuning.trials[-1].seconds) / 3600)
     assert status["targets"][0]["tuning"]["outcome"] == "Improved" and "trials" not in status["targets"][0]["tuning"]
     assert ns.get(KIND, "tuned")["status"]["comparison"]["winner"] == "l4"
+
+
+@pytest.mark.parametrize("ending", ["cancel", "delete"])
+def test_a_tuning_that_is_ended_between_trials_leaves_no_pod_and_so_no_volume(plane, ns, ending):
+    with plane.operator({}):
+        ns.benchmark("tuned", **SPEC, budget={"gpuHours": 100})
+        search(ns, servers_of_trial(ns, 1))
+        [keeper] = new_pods(ns, "tuned", "keeper")
+        assert "ephemeral" in next(volume for volume in keeper["spec"]["volumes"] if volume["name"] == "kept-weights")
+        ns.when("tuned", lambda status: "l4, trial 2" in status["message"])
+        if ending == "cancel":
+            ns.patch(KIND, "tuned", spec={"cancel": True})
+            assert ns.finished("tuned")["phase"] == "Cancelled"
+            assert ns.result("tuned").targets[0].capacity.rate == 5
+        else:
+            plane.api.delete(ns.get(KIND, "tuned"))
+        until(lambda: all("deletionTimestamp" in pod["metadata"] for pod in ns.find("Pod")))

@@ -15,16 +15,17 @@ from latbench.result.capacity import Capacity
 from latbench.result.run import Fault, Result, TargetResult, Verdict
 from latbench.result.spend import Spend
 from latbench.result.stage import Problem
-from latbench.result.tuning import Predicted, Trial
+from latbench.result.tuning import Agreement, Predicted, Trial
 from latbench.spec.managed import Workload
 from latbench.spec.size import json_bytes
 from latbench.tuning.agreement import agreement, prompts_to_compare
-from latbench.tuning.choice import MAX_TRIALS
+from latbench.tuning.candidates import candidates_of, describe
+from latbench.tuning.choice import MAX_TRIALS, next_trial
 from latbench.tuning.conclusion import conclude
 from latbench_operator import spending
 from latbench_operator.benchmark.children import clean_up
 from latbench_operator.benchmark.status import MAX_STATUS_BYTES, with_figures
-from latbench_operator.benchmark.tuning import as_trial, end_trial, plan_trial, tuned_result
+from latbench_operator.benchmark.tuning import MAX_REPEATS, as_trial, end_trial, plan_trial, tuned_result
 from latbench_operator.manifests.keepers import keeper_pods, on_kept_nodes, weights_volume
 from latbench_operator.manifests.servers import server_pods
 from latbench_operator.names import ChildNames, name_of
@@ -87,7 +88,7 @@ def end(api, spec, trial, rate=None, error=None, problems=(), limited_by="Server
     if rate is not None:
         capacity = Capacity(rate=rate or None, limited_by=limited_by, message="found", probes=1, load_seconds=1)
         found = Trial(candidate=trial.candidate, kind=trial.kind, seconds=0, rate=rate, tolerance=0.05)
-        target = TargetResult(name="t", capacity=capacity, problems=list(problems))
+        target = TargetResult(name="t", capacity=capacity, problems=list(problems), error=observation.status.error)
         saved = pack_measurements(Measurements(target=target, finished=True, trial=found))
         api.create(observation.child_names.child("ConfigMap", "measurements") | saved | {"immutable": True})
     following = end_trial(api, observation, spec)
@@ -122,7 +123,7 @@ def test_a_crash_under_load_voids_the_rate_that_the_coordinator_found():
     assert (crashed.rate, crashed.failure) == (None, "ServerOutOfMemory: it died")
 
 
-@pytest.mark.parametrize("error", ["BudgetExhausted", "ServerEvicted", "WorkerLost", "ServerLeftIdle"])
+@pytest.mark.parametrize("error", ["BudgetExhausted", "WorkerOutOfMemory", "Refused"])
 def test_a_failure_that_is_not_the_candidates_ends_the_tuning_and_keeps_the_finished_trials(error):
     api, spec = ConfigMaps(), tuned()
     _, trial = end(api, spec, first_trial(spec), rate=5)
@@ -135,9 +136,67 @@ def test_a_failure_that_is_not_the_candidates_ends_the_tuning_and_keeps_the_fini
 def test_a_trial_that_the_load_generator_could_not_measure_does_not_count_against_its_candidate():
     api, spec = ConfigMaps(), tuned()
     _, trial = end(api, spec, first_trial(spec), rate=5)
-    status, following = end(api, spec, trial, rate=0, limited_by="Client")
+    while trial:
+        status, trial = end(api, spec, trial, rate=0, limited_by="Client")
     result = result_of(api, spec, status)
-    assert (following, result.error.reason, len(result.tuning.trials)) == (None, "InvalidMeasurement", 1)
+    assert (result.error.reason, len(result.tuning.trials), result.capacity.rate) == ("InvalidMeasurement", 1, 5)
+    assert status.trial.number == 2 + MAX_REPEATS
+
+
+@pytest.mark.parametrize(
+    "disruption",
+    [
+        *({"error": error} for error in ("ServerEvicted", "WorkerLost", "CoordinatorEvicted", "ServerLeftIdle")),
+        {"rate": 0, "limited_by": "Client"},
+        {"rate": 50, "error": "TargetEvicted", "problems": [Problem.of(ProblemKind.SERVER_CRASHED, "exit code 137")]},
+    ],
+)
+@pytest.mark.parametrize("numbers", [{1}, {2, 3}])
+def test_a_disrupted_trial_is_repeated_and_the_winner_has_its_own_measurements(disruption, numbers):
+    api, spec = ConfigMaps(), tuned(tune={"args": {"--max-num-seqs": [False], "--max-num-batched-tokens": [False]}})
+    trial = first_trial(spec)
+    while trial:
+        outcome = disruption if trial.number in numbers else {"rate": 10 + trial.number if trial.candidate else 5}
+        status, trial = end(api, spec, trial, **outcome)
+    result = result_of(api, spec, status)
+    assert (result.error, result.tuning.outcome, result.tuning.finished) == (None, "Improved", True)
+    assert [(each.candidate, each.failure) for each in result.tuning.trials] == [(0, None), (1, None), (1, None)]
+    assert result.capacity.rate == 10 + 3 + len(numbers)
+
+
+def test_a_baseline_that_is_evicted_every_time_ends_the_run_with_that_error():
+    api, spec = ConfigMaps(), tuned()
+    trial = first_trial(spec)
+    while trial:
+        status, trial = end(api, spec, trial, error="ServerEvicted")
+    assert (result_of(api, spec, status).error.reason, status.trial.number) == ("ServerEvicted", 1 + MAX_REPEATS)
+
+
+def test_the_budget_counts_a_trial_that_was_repeated():
+    spec = tuned()
+    log = unpack_tuning_log(pack_tuning_log(TuningLog(repeated={1: 600})) | {"metadata": {"name": "log"}})
+    trial = plan_trial(spec, spec.targets[0], log)
+    assert (trial.number, trial.candidate, trial.held_seconds) == (2, 0, 600)
+
+
+@pytest.mark.parametrize(
+    ("tune", "fastest", "winner"),
+    [({}, "gpus=1", "--max-num-seqs=256"), ({"args": {"--kv-cache-dtype": [False, "fp8"]}}, "fp8", "fp8")],
+)
+def test_settings_that_change_the_answers_win_only_if_the_user_added_them(tune, fastest, winner):
+    spec = tuned(tune=tune)
+    server, search, trials = spec.targets[0].managed, spec.load.search, []
+    labels = [describe(server, settings) for settings in candidates_of(server)]
+    while planned := next_trial(server, search, trials):
+        is_fastest = fastest in labels[planned.candidate]
+        rate = 20 if is_fastest else 10 if "--max-num-seqs=256" in labels[planned.candidate] else 5
+        trials.append(Trial(candidate=planned.candidate, kind=planned.kind, seconds=1, rate=rate, tolerance=0.05))
+        if planned.kind == "Confirmation" and planned.candidate:
+            trials[-1].agreement = Agreement(prompts=64, share=1 - is_fastest, baseline_share=1, differs=is_fastest)
+    tuning = conclude(server, search, trials)
+    assert winner in labels[tuning.winner] and tuning.agreement.differs == bool(tune)
+    assert ("changed the answers" in tuning.message) == (not tune)
+    assert sum(bool(trial.agreement and trial.agreement.differs) for trial in trials) == 1
 
 
 @pytest.mark.parametrize(("rate", "trials"), [(None, 1), (9, 2)])

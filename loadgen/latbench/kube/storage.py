@@ -46,6 +46,13 @@ class TuningLog(Data):
     baseline_replies: Replies = {}
     first_failure: Fault | None = None
     """Why the first trial failed, if it did. It is the target's error unless another candidate wins."""
+    repeated: dict[int, float] = {}
+    """By number, the seconds of each trial that was disrupted and so run again. These are not among `trials`."""
+
+    @property
+    def numbers(self) -> list[int]:
+        """The number of each of `trials`, and then that of the next one."""
+        return [number for number in range(1, len(self.trials) + len(self.repeated) + 2) if number not in self.repeated]
 
 
 def _content(key: str, packed: bytes) -> Object:

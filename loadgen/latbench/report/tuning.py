@@ -74,6 +74,10 @@ class TuningView:
             yield f"{'winner' if compared == tuning.winner else 'best other settings'}: {self._label(compared)}"
             unchecked = "its replies could not be compared with the baseline's"
             yield _describe_agreement(tuning.agreement) if tuning.agreement else unchecked
+        others = {each.candidate: each.agreement for each in tuning.trials if each.candidate != compared}
+        for candidate, agreement in others.items():
+            if agreement and agreement.differs:
+                yield f"not chosen: {self._label(candidate)}: {_describe_agreement(agreement)}"
         if self._tries_speculation_on_synthetic_text():
             yield "speculation needs natural text, and this workload is synthetic; set workload.dataset to judge it"
         counts = {name: sum(each.evidence == key for each in tuning.candidates) for key, name in _EVIDENCE.items()}

@@ -65,6 +65,20 @@ def _ruled_out_and_second_tries(server: ManagedServer, known: Mapping[int, Stand
     return ruled_out, second_tries
 
 
+def with_other_answers(server: ManagedServer, trials: Sequence[Trial]) -> set[int]:
+    """The candidates that may not win, as the split of the GPUs and the batch limits must leave the answers unchanged.
+
+    What one split shows holds for all its batch limits. A setting that the user added may change the answers.
+    """
+    candidates, barred = candidates_of(server), set()
+    for trial in trials:
+        changed = [axis for axis, value in zip(server.tune_axes, candidates[trial.candidate], strict=True) if value]
+        if trial.agreement and trial.agreement.differs and all(axis.kind == "Gpus" or axis.limit for axis in changed):
+            group = next(members for members in _groups(server) if trial.candidate in members)
+            barred |= {trial.candidate} if BASELINE in group else set(group)
+    return barred
+
+
 def _next_screening(server: ManagedServer, known: Mapping[int, Standing], ruled_out: set[int]) -> int | None:
     candidates, shares = candidates_of(server), highest_likely_shares(server, known)
     has_leader = any(own.rate for own in known.values())
@@ -132,8 +146,10 @@ def next_trial(server: ManagedServer, search: Search, trials: Sequence[Trial]) -
         return None
     if trials[0].lower_bound:
         return None  # No candidate can be shown to beat a baseline whose limit is unknown.
-    known = standings(trials)
+    barred = with_other_answers(server, trials)
+    known = {index: own for index, own in standings(trials).items() if index not in barred}
     ruled_out, second_tries = _ruled_out_and_second_tries(server, known)
+    ruled_out |= barred
     confirmations = sum(trial.kind == "Confirmation" for trial in trials)
     may_screen = len(trials) - confirmations < MAX_TRIALS - MAX_CONFIRMATIONS
     candidate = second_tries[0] if second_tries else _next_screening(server, known, ruled_out)

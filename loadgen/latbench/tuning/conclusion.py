@@ -7,7 +7,7 @@ from latbench.result.tuning import CandidateResult, Gain, Setting, Trial, Tuning
 from latbench.spec.managed import ManagedServer
 from latbench.spec.search import Search
 from latbench.tuning.candidates import BASELINE, candidates_of
-from latbench.tuning.choice import next_trial
+from latbench.tuning.choice import next_trial, with_other_answers
 from latbench.tuning.standing import Standing, standings
 
 
@@ -38,7 +38,7 @@ def _last_confirmation(trials: Sequence[Trial], candidate: int) -> int:
     return max(at for at, trial in enumerate(trials) if (trial.candidate, trial.kind) == (candidate, "Confirmation"))
 
 
-def _message(tuning: Tuning) -> str:
+def _message(tuning: Tuning, has_barred: bool) -> str:
     gain = tuning.gain
     amount = f"{gain.share:+.1%} capacity ({gain.low:+.1%} to {gain.high:+.1%})" if gain else ""
     if gain and gain.lower_bound:
@@ -51,13 +51,17 @@ def _message(tuning: Tuning) -> str:
         "LimitNotFound": "nothing was tuned, as the baseline's limit was not found; its search says why",
         "NoWinner": "no settings were confirmed to meet the objectives",
     }[tuning.outcome]
+    if has_barred:
+        message += "; settings that changed the answers were left out"
     return message if tuning.finished else f"{message}; the tuner did not finish, so better settings may exist"
 
 
 def conclude(server: ManagedServer, search: Search, trials: Sequence[Trial]) -> Tuning:
     """It may be called after any trial. Only a confirmed candidate can win."""
-    known = standings(trials)
-    confirmed = {index: own for index, own in known.items() if own.evidence == "Confirmed" and own.rate}
+    known, barred = standings(trials), with_other_answers(server, trials)
+    confirmed = {
+        index: own for index, own in known.items() if own.evidence == "Confirmed" and own.rate and index not in barred
+    }
     baseline = confirmed.pop(BASELINE, None)
     rival = max(confirmed, key=lambda index: confirmed[index].rate, default=None)
     tuning = Tuning(
@@ -80,5 +84,5 @@ def conclude(server: ManagedServer, search: Search, trials: Sequence[Trial]) -> 
             tuning.outcome = "Tie"
     if tuning.winner is not None:
         tuning.winning_trial = _last_confirmation(trials, tuning.winner)
-    tuning.message = _message(tuning)
+    tuning.message = _message(tuning, bool(barred))
     return tuning

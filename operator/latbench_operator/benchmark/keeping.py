@@ -10,6 +10,7 @@ from latbench_operator.manifests.keepers import downloads_weights, keeper_pods, 
 from latbench_operator.names import annotation, created_at, name_of
 from latbench_operator.observation import Observation
 from latbench_operator.pods.setup import setup_of
+from latbench_operator.pods.state import is_live
 
 _IS_DEFAULT = "storageclass.kubernetes.io/is-default-class"
 log = logging.getLogger(__name__)
@@ -37,7 +38,8 @@ def keep_nodes(api: Api, observation: Observation) -> None:
     pods = keeper_pods(observation.child_names, observation.spec, observation.settings, server, servers, volume)
     wanted = {name_of(pod): pod for pod in pods}
     for keeper in observation.own_pods("keeper"):
-        if not wanted.pop(name_of(keeper), None):
+        # One that has ended would keep its volume, and its name from the keeper that the next trial starts.
+        if not wanted.pop(name_of(keeper), None) or not is_live(keeper):
             api.delete(keeper)
     for name, pod in wanted.items():
         if refused := create_child(api, pod):

@@ -20,7 +20,7 @@ from latbench_operator import spending
 from latbench_operator.benchmark.measurements import stored_measurements
 from latbench_operator.names import ChildNames
 from latbench_operator.observation import Observation
-from latbench_operator.waits import OUT_OF_MEMORY_REASONS, Failure, Reason
+from latbench_operator.waits import OUT_OF_MEMORY_REASONS, POD_REASONS, Failure, Reason
 
 _CRASH_PROBLEMS = (ProblemKind.SERVER_OUT_OF_MEMORY, ProblemKind.SERVER_CRASHED)
 _CRASHES = {*OUT_OF_MEMORY_REASONS, *_CRASH_PROBLEMS, Reason.SERVER_CRASHED, FaultReason.SERVER_UNAVAILABLE}
@@ -34,6 +34,17 @@ _WRONG_SETTINGS = {
     FaultReason.PREFLIGHT_FAILED,
 }
 _NO_ROOM = {Reason.UNSCHEDULABLE, Reason.QUOTA_EXCEEDED}
+_DISRUPTIONS = {
+    *(POD_REASONS[pod].evicted for pod in ("server", "coordinator", "worker")),
+    *(POD_REASONS[pod].lost for pod in ("server", "coordinator", "worker")),
+    Reason.PRECHECK_FAILED,
+    Reason.TARGET_EVICTED,
+    Reason.SERVER_LEFT_IDLE,
+    Reason.INTERRUPTED,
+    VerdictReason.INVALID_MEASUREMENT,
+}
+"""These say nothing about a candidate, and may not happen again."""
+MAX_REPEATS = 3
 _LOG_LOST = Failure(Reason.MEASUREMENTS_LOST, "the ConfigMap with its earlier trials was deleted")
 
 
@@ -43,13 +54,13 @@ def plan_trial(spec: BenchmarkSpec, target: Target, log: TuningLog) -> TrialStat
     if not (server and server.tune and search and (planned := next_trial(server, search, log.trials))):
         return None
     return TrialStatus(
-        number=len(log.trials) + 1,
+        number=log.numbers[-1],
         kind=planned.kind,
         candidate=planned.candidate,
         settings=describe(server, candidates_of(server)[planned.candidate]),
         search=planned.search.model_dump(mode="json", exclude_none=True),
-        held_seconds=sum(trial.seconds for trial in log.trials),
-        confirmations=[number for number, trial in enumerate(log.trials, 1) if trial.kind == "Confirmation"],
+        held_seconds=sum(trial.seconds for trial in log.trials) + sum(log.repeated.values()),
+        confirmations=[log.numbers[at] for at, trial in enumerate(log.trials) if trial.kind == "Confirmation"],
     )
 
 
@@ -75,9 +86,9 @@ def _read_log(api: Api, benchmark: Object, target: str, number: int) -> TuningLo
 
 
 def _failure(measured: TargetResult) -> Fault | None:
-    """A crash under load comes first, as any error then follows from it."""
+    """A crash under load comes first, as any error then follows from it. An evicted server looks crashed too."""
     crashes = [problem for problem in measured.problems if problem.kind in _CRASH_PROBLEMS]
-    if not crashes:
+    if not crashes or (measured.error and measured.error.reason == Reason.TARGET_EVICTED):
         return measured.error
     first = min(crashes, key=lambda problem: problem.kind != ProblemKind.SERVER_OUT_OF_MEMORY)
     return Fault(reason=first.kind, message=first.message)
@@ -92,7 +103,7 @@ def _why_unmeasured(measured: TargetResult) -> Fault | None:
 
 
 def _is_finding(failure: Fault, observation: Observation) -> bool:
-    """Whether the candidate's settings caused it. Any other failure says nothing about them, and ends the tuning."""
+    """Whether the candidate's settings caused it. Any other failure says nothing about them."""
     trial, own, tuned = observation.status.trial, observation.target.managed, observation.tuned
     assert trial and own and tuned and tuned.managed
     if failure.reason in _CRASHES:
@@ -106,19 +117,21 @@ def _is_finding(failure: Fault, observation: Observation) -> bool:
 
 
 def _with_this_trial(api: Api, observation: Observation, log: TuningLog) -> TuningLog | None:
-    """None if the trial was cut short by something other than its candidate."""
+    """None if the trial was cut short by something other than its candidate, and is not to be repeated."""
     status, spec, tuned = observation.status, observation.spec, observation.tuned
     assert status.trial and spec.load.search and tuned and tuned.managed
     saved = stored_measurements(api, observation.child_names, status.error, spec.cancel)
     seconds = max(spending.held_s(observation) - status.trial.held_seconds, 0)
-    if failure := _failure(saved.target):
+    if failure := _failure(saved.target) or _why_unmeasured(saved.target):
+        if failure.reason in _DISRUPTIONS and len(log.repeated) < MAX_REPEATS and not spec.cancel:
+            return log.model_copy(update={"repeated": log.repeated | {status.trial.number: round(seconds, 1)}})
         if not _is_finding(failure, observation):
             return None
         planned = PlannedTrial(status.trial.candidate, status.trial.kind, spec.load.search)
         trial = record_trial(tuned.managed, planned, TargetResult(name=status.name, error=failure), seconds)
         first_failure = log.first_failure if log.trials else failure
         return log.model_copy(update={"trials": [*log.trials, trial], "first_failure": first_failure})
-    if not saved.trial or _why_unmeasured(saved.target):
+    if not saved.trial:
         return None
     replies = log.baseline_replies
     # The coordinator has made the predictions, which take too long for a reconcile.
@@ -163,9 +176,9 @@ def tuned_result(
         log, why_stopped = TuningLog(), _LOG_LOST.fault()
     tuning = conclude(target.managed, spec.load.search, log.trials)
     if tuning.winning_trial is None:
-        result = measured(1, log.first_failure if log.trials else status.error)
+        result = measured(log.numbers[0], log.first_failure if log.trials else status.error)
     else:
-        result = measured(tuning.winning_trial + 1, None)
+        result = measured(log.numbers[tuning.winning_trial], None)
     if why_stopped and last > 1:
         message = f"the tuner stopped in trial {last} ({status.trial.settings}): {why_stopped.message}"
         result.error = Fault(reason=why_stopped.reason, message=message, log=why_stopped.log)
