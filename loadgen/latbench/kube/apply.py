@@ -23,6 +23,8 @@ class Change(NamedTuple):
     body: Object
     outcome: str = "applied"
     replaces: Object | None = None
+    removes_rerun: bool = False
+    """Server-side apply keeps a field that another program wrote, so this takes a patch of its own."""
 
     @property
     def is_benchmark(self) -> bool:
@@ -84,9 +86,11 @@ def _change_to_existing(change: Change, manifest: Manifest, old: Object, again: 
         outcome = "is already under way"
     # The stored spec is sent, because the API server sees a default that is written out as a change.
     body = change.body | {"spec": repriced | {"run": run, "cancel": cancel}}
-    if run != last_run and (manifest.spec.rerun or "rerun" in old["spec"]):
-        body["spec"]["rerun"] = change.body["spec"].get("rerun")  # A new run measures what the manifest asks for.
-    return change._replace(body=body, outcome=outcome)
+    # A new run measures what the manifest asks for.
+    removes_rerun = run != last_run and body["spec"].pop("rerun", None) is not None
+    if run != last_run and manifest.spec.rerun:
+        body["spec"]["rerun"] = change.body["spec"]["rerun"]
+    return change._replace(body=body, outcome=outcome, removes_rerun=removes_rerun)
 
 
 def plan(api: Api, manifest: Manifest, namespace: str, again: bool, replace: bool) -> Change:
@@ -117,4 +121,6 @@ def apply_change(api: Api, change: Change) -> Object:
     if change.replaces or "name" not in change.body["metadata"]:
         return api.call("POST", change.path, change.body, _QUERY)
     path = f"{change.path}/{_path_segment(change.body['metadata']['name'])}"
+    if change.removes_rerun:
+        api.call("PATCH", path, {"spec": {"rerun": None}}, patch_type="application/merge-patch+json")
     return api.call("PATCH", path, change.body, _QUERY | {"force": "true"}, patch_type="application/apply-patch+yaml")
