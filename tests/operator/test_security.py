@@ -68,6 +68,12 @@ def test_an_install_for_one_namespace_or_for_all_uses_every_verb_that_it_is_give
         bare.benchmark("crash", targets=[{"name": "a", "vllm": server}])
         stop(bare, new_pods(bare, "crash", "server")[0], exitCode=1)
         bare.finished("crash")
+        tuned = {"name": "a", "vllm": {"model": "m", "podTemplate": restricted, "tune": {}}}
+        bare.benchmark("tuned", targets=[tuned], load={"search": {}, "workers": 1})
+        start(bare, new_pods(bare, "tuned", "server")[0])
+        Coordinator(bare, "tuned", claim=False)
+        new_pods(bare, "tuned", "keeper")
+        plane.api.delete(bare.get(KIND, "tuned"))
         copy_each_kind(bare)
         earlier = sync_as_argo_cd(plane, bare, run=1)
         sync_as_argo_cd(plane, bare, run=2)
