@@ -1596,8 +1596,8 @@ spec:
                         - message: write a duration with its unit, such as 300ms, 30s or 1m30s, of at most 24h
                           rule: self.matches('^(([0-9]+(?:[.][0-9]+)?)(ms|s|m|h))+$') && duration(self) <= duration('24h')
                       timeLimit:
-                        description: 'The most load time for each target. A search that runs out reports what it has established.
-                          Default: 8h.'
+                        description: 'The load time for each target after which no probe starts. The search then reports what
+                          it has established. Default: 8h.'
                         maxLength: 24
                         type: string
                         x-kubernetes-validations:

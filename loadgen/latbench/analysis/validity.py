@@ -56,7 +56,7 @@ def client_figures(records: Records, health: list[WorkerHealth], workers: int, o
 def _cause_and_cure(client: ClientFigures) -> str:
     """Why a worker was late, and what to do."""
     cpu, starved, throttled = client.worker_cpu or 0, client.worker_starved or 0, client.worker_throttled or 0
-    free_a_core = "stop other work on this machine, or choose a quieter node with podTemplate.spec.nodeSelector"
+    free_a_core = "stop other work on this machine, or in a cluster choose a node with podTemplate.spec.nodeSelector"
     if throttled > 0.01:
         return (
             f"A worker's CPU limit throttled it {throttled:.0%} of the time: raise or remove the limit"

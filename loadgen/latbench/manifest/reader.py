@@ -96,7 +96,8 @@ def _manifests(document: Document) -> Iterator[Manifest]:
     raw = document.value
     if not isinstance(raw, dict) or not raw.get("kind") or not raw.get("apiVersion"):
         start = f"'apiVersion: {_API_VERSION}' and 'kind: {KIND}'"
-        raise BadInput(f"line {document.line()}: a document needs apiVersion and kind, such as {start}")
+        values_file = "check a Helm values file with `helm template CHART -f FILE | latbench validate -`"
+        raise BadInput(f"line {document.line()}: a document needs apiVersion and kind, such as {start}; {values_file}")
     kind, version = str(raw["kind"]), str(raw["apiVersion"])
     if kind.endswith("List") and isinstance(raw.get("items"), list):  # As `kubectl get -o yaml` prints.
         for item in document.items("items"):
