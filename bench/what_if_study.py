@@ -91,8 +91,8 @@ def show(name, scores):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--first-seed", type=int, default=20_000, help="Seeds under 1,000 were used in development.")
-    parser.add_argument("--servers", type=int, default=21)
+    parser.add_argument("--first-seed", type=int, default=70_000, help="Seeds under 21,000 were used in development.")
+    parser.add_argument("--servers", type=int, default=63)
     parser.add_argument("--processes", type=int, default=2)
     options = parser.parse_args()
     scores = []

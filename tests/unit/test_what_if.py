@@ -15,6 +15,7 @@ from latbench.report.charts import load_charts
 from latbench.report.formats import FORMATS
 from latbench.report.model_charts import model_charts
 from latbench.report.views import run_view
+from latbench.result.capacity import Capacity
 from latbench.spec.benchmark import BenchmarkSpec
 from latbench.verdict.build import build_result
 from latbench.verdict.pricing import has_other_prices, reprice
@@ -130,6 +131,45 @@ def test_a_question_that_cannot_be_answered_is_refused_with_its_cause(plan, resu
     result.targets[0].setup.max_model_len = result.targets[1].setup.max_model_len = 256
     with pytest.raises(BadInput, match=re.escape(words)):
         plan(option)
+
+
+def capacity_with(covered, step_time=None, **limits):
+    """Of a server with steps of 10 ms and no objective, probed with prompts of 100 tokens and replies of 10."""
+    stored = modelled_target("one", 5, step_ms=10).capacity.stored()
+    stored["model"]["server"] |= limits
+    stored["model"]["server"]["stepTime"] |= step_time or {}
+    stored["model"] |= {"objectives": [], "covered": {"rate": 9} | covered}
+    return Capacity.model_validate(stored)
+
+
+@pytest.mark.parametrize(
+    ("limits", "prompt_tokens"),
+    [({"maxSequences": None, "kvTokens": 880}, 300), ({"maxSequences": 8, "kvTokens": None}, 50)],
+)
+def test_a_limit_that_may_be_the_cache_or_the_batch_is_refused_where_the_two_differ(monkeypatch, limits, prompt_tokens):
+    monkeypatch.setattr(what_if, "_REQUESTS", 2000)
+    capacity = capacity_with({"sequences": 8, "kvTokens": 880}, **limits)
+    assert what_if.predict_capacity(capacity, what_if.Question()).rate == pytest.approx(80, rel=0.05)
+    with pytest.raises(BadInput, match="whether the KV cache or a batch limit"):
+        what_if.predict_capacity(capacity, what_if.Question(prompt_tokens=prompt_tokens))
+
+
+def test_prompts_of_one_length_do_not_show_that_their_time_grows_with_its_square(monkeypatch):
+    monkeypatch.setattr(what_if, "_REQUESTS", 2000)
+    capacity = capacity_with({"sequences": 1, "kvTokens": 110}, {"attentionPairMs": 0.01})
+    with pytest.raises(BadInput, match="how a prompt's time grows"):
+        what_if.predict_capacity(capacity, what_if.Question(prompt_tokens=300))
+    # 100 ms of steps, and 50 ms for 100 tokens of prompt, which is 60 or 72 ms for 120.
+    near = what_if.predict_capacity(capacity, what_if.Question(prompt_tokens=120))
+    assert near.low < 1000 / 172 and near.high > 1000 / 160
+
+
+def test_the_range_widens_with_the_distance_from_the_measured_lengths(monkeypatch):
+    monkeypatch.setattr(what_if, "_REQUESTS", 2000)
+    capacity = capacity_with({"sequences": 1, "kvTokens": 110})
+    answers = [what_if.predict_capacity(capacity, what_if.Question(prompt_tokens=each)) for each in (100, 150, 300)]
+    same, near, far = (answer.high / answer.low for answer in answers)
+    assert same < near < far
 
 
 def test_the_scaled_object_holds_a_replica_at_the_load_that_queueing_theory_gives(plan):

@@ -1,24 +1,29 @@
 """Answers from a search's stored model, with no server: other objectives, other lengths, and a replica's load."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from statistics import fmean
 from typing import NamedTuple
 
 from latbench.errors import BadInput
 from latbench.performance.prediction import Goal, LongRun
 from latbench.performance.simulation import MAX_PERCENTILE, MODELLED_METRICS
-from latbench.result.capacity import Capacity, ClassLengths, FittedModel
+from latbench.result.capacity import Capacity, ClassLengths, FittedModel, ServerModel
 from latbench.result.formatting import percentile_name
 from latbench.spec.objective import Objective
 
 MIN_LENGTH_FACTOR, MAX_LENGTH_FACTOR = 0.5, 3
 MAX_BATCH_FACTOR = 1.25
 """Times the largest batch that a probe reached."""
+MAX_DISAGREEMENT = 1.15
+"""The factor between the answers of two models that both explain the probes."""
+_ALIKE_FACTOR = 1.15
+"""Lengths that are within this factor count as equal."""
 _REQUESTS = 20_000
-_STEP_TIME_DOUBT = 0.015
-_STEP_TIME_DOUBT_PER_DOUBLING = 0.02
-_RUN_DOUBT = 0.03
+_STEP_TIME_DOUBT = 0.02
+_DOUBT_PER_PROMPT_DOUBLING, _DOUBT_PER_REPLY_DOUBLING = 0.06, 0.02
+_RUN_DOUBT = 0.04
+"""These four were chosen on the study's development seeds, for a range that holds about 95% of the time."""
 
 
 class Question(NamedTuple):
@@ -147,20 +152,71 @@ def _refuse_unless_covered(model: FittedModel, run: LongRun, rate: float, tokens
         )
 
 
+def _attention_pairs_per_token(classes: Sequence[ClassLengths]) -> float:
+    prompt_tokens, cached_tokens, _ = _mean_lengths(classes)
+    return (prompt_tokens + cached_tokens) / 2
+
+
+def _held_tokens(classes: Sequence[ClassLengths]) -> float:
+    """What a running request holds in the KV cache, on average."""
+    prompt_tokens, cached_tokens, output_tokens = _mean_lengths(classes)
+    return max(1, prompt_tokens - cached_tokens) + output_tokens / 2
+
+
+def _alternatives(model: FittedModel, classes: Sequence[ClassLengths]) -> Iterator[tuple[str, ServerModel]]:
+    """Servers that explain the probes as well as the fitted one, each with what the probes left open."""
+    server, covered = model.server, model.covered
+    if classes == model.classes:
+        return
+    prompts = [tokens for each in model.classes for tokens in each.prompt_tokens]
+    outputs = [tokens for each in model.classes for tokens in each.output_tokens]
+    # Requests of one length always fill the cache at the same batch, so either limit explains why they waited.
+    if max(prompts) + max(outputs) <= _ALIKE_FACTOR * (min(prompts) + min(outputs)):
+        left_open = "whether the KV cache or a batch limit made requests wait"
+        # A cache that is larger than the probes' use of it was stated by the server's metrics.
+        if not server.max_sequences and server.kv_tokens and server.kv_tokens <= covered.kv_tokens + 1:
+            yield left_open, server.model_copy(update={"max_sequences": covered.sequences, "kv_tokens": None})
+        elif server.max_sequences and not server.kv_tokens:
+            yield left_open, server.model_copy(update={"max_sequences": None, "kv_tokens": covered.kv_tokens})
+    # Prompts of one length do not tell a cost for each token from one for each pair of tokens.
+    growth = _attention_pairs_per_token(classes) / _attention_pairs_per_token(model.classes)
+    if max(prompts) <= _ALIKE_FACTOR * min(prompts) and growth != 1 and server.step_time.attention_pair_ms:
+        linear = server.step_time.model_copy(update={"attention_pair_ms": server.step_time.attention_pair_ms / growth})
+        yield "how a prompt's time grows with its length", server.model_copy(update={"step_time": linear})
+
+
+def _possible_rates(
+    model: FittedModel, classes: Sequence[ClassLengths], goals: Sequence[Goal], rate: float
+) -> list[float]:
+    """The fitted model's capacity and those of its alternatives. Raises BadInput if they are far apart."""
+    rates = [rate]
+    for left_open, server in _alternatives(model, classes):
+        rates.append(other := LongRun(server, classes, _REQUESTS).capacity(goals, rate).rate)
+        if max(rate, other) > MAX_DISAGREEMENT * min(rate, other):
+            raise BadInput(
+                f"the probes did not show {left_open}, so the capacity may be {rate:.3g} or {other:.3g} requests/s;"
+                " run a search with these settings"
+            )
+    return rates
+
+
 def predict_capacity(capacity: Capacity, question: Question, max_model_len: int | None = None) -> PredictedCapacity:
     """Raises BadInput where there is no model, or the answer would lie outside what the probes covered."""
     model = model_of(capacity)
     classes, factors = _classes(model, question, max_model_len), length_factors(model, question)
     run = LongRun(model.server, classes, _REQUESTS)
-    rate, binding, slope = run.capacity(goals_of(model, question))
+    goals = goals_of(model, question)
+    rate, binding, slope = run.capacity(goals)
     if rate:
-        prompt_tokens, cached_tokens, output_tokens = _mean_lengths(classes)
-        _refuse_unless_covered(model, run, rate, max(1, prompt_tokens - cached_tokens) + output_tokens / 2)
-    doublings = sum(abs(math.log2(factor)) for factor in factors)
+        _refuse_unless_covered(model, run, rate, _held_tokens(classes))
+    rates = _possible_rates(model, classes, goals, rate)
+    prompt_doublings, reply_doublings = (abs(math.log2(factor)) for factor in factors)
+    length_doubt = _DOUBT_PER_PROMPT_DOUBLING * prompt_doublings + _DOUBT_PER_REPLY_DOUBLING * reply_doublings
     # An error in the step time moves the load that the server can take, and also the latency at that load.
-    step_time_doubt = (_STEP_TIME_DOUBT + _STEP_TIME_DOUBT_PER_DOUBLING * doublings) * (1 + 1 / slope)
+    step_time_doubt = (_STEP_TIME_DOUBT + length_doubt) * (1 + 1 / slope)
     factor = math.exp(math.hypot(math.log1p(capacity.tolerance or 0), step_time_doubt, _RUN_DOUBT))
-    return PredictedCapacity(rate, rate / factor, rate * factor, binding.name if binding else "growing queue")
+    limit = binding.name if binding else "growing queue"
+    return PredictedCapacity(rate, min(rates) / factor, max(rates) * factor, limit)
 
 
 def replica_load(model: FittedModel, rate: float, question: Question) -> ReplicaLoad:
