@@ -112,8 +112,8 @@ def show(name, scores):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--first-seed", type=int, default=50_000, help="The tuner was developed on lower seeds.")
-    parser.add_argument("--pools", type=int, default=20)
+    parser.add_argument("--first-seed", type=int, default=60_000, help="The tuner was developed on lower seeds.")
+    parser.add_argument("--pools", type=int, default=24)
     parser.add_argument("--processes", type=int, default=1)
     options = parser.parse_args()
     scores = []

@@ -12,13 +12,14 @@ from latbench.report.html import render
 from latbench.report.markdown import render_markdown
 from latbench.report.tuning import tuning_views
 from latbench.result.run import Fault, Result, TargetResult
-from latbench.result.tuning import Trial
+from latbench.result.tuning import Predicted, Trial
 from latbench.spec.benchmark import BenchmarkSpec
 from latbench.spec.managed import Sglang, Vllm
 from latbench.spec.search import Search
 from latbench.tuning.candidates import candidates_of, with_settings
-from latbench.tuning.choice import MAX_CONFIRMATIONS, MAX_FAILURES_AT_FIRST, MAX_TRIALS
+from latbench.tuning.choice import MAX_CONFIRMATIONS, MAX_FAILURES_AT_FIRST, MAX_TRIALS, next_trial
 from latbench.tuning.conclusion import conclude
+from latbench.tuning.standing import standings
 from latbench.tuning.trials import PlannedTrial, record_trial
 from support.modelled import modelled_target
 from support.reports import HOSTILE
@@ -144,6 +145,39 @@ def test_without_a_model_the_batch_limits_are_found_by_screenings():
     tuning, winner = outcome_of(server_with({}), rate_of, has_model=False)
     assert rate_of(winner) == 20
     assert len(tuning.trials) < len(tuning.candidates)
+
+
+def trial_of(candidate, kind, rate, tolerance=0.04, seconds=600, predicted=()):
+    predicted = [Predicted(candidate=index, rate=own) for index, own in predicted] or None
+    return Trial(candidate=candidate, kind=kind, seconds=seconds, rate=rate, tolerance=tolerance, predicted=predicted)
+
+
+@pytest.mark.parametrize(("of_screened", "expected"), [(16, [5.6, 7, 7.6]), (6, [6, 12, 7.6])])
+def test_a_model_that_overrates_a_measured_candidate_raises_no_standing(of_screened, expected):
+    screening = trial_of(1, "Screening", 5.6, tolerance=0.08, predicted=[(2, 7), (3, 10), (4, 10)])
+    confirmation = trial_of(4, "Confirmation", 7.6, predicted=[(1, of_screened), (2, 12), (3, 7.6)])
+    known = standings([screening, confirmation])
+    assert [known[index].rate for index in (1, 2, 3)] == pytest.approx(expected)
+
+
+@pytest.mark.parametrize(
+    ("baseline_s", "asked", "limit_s"), [(600, "8h", 3600), (7200, "8h", 14_400), (600, "20m", 1200)]
+)
+def test_a_first_confirmation_gets_an_hour_or_twice_the_baselines_time(baseline_s, asked, limit_s):
+    trials = [trial_of(0, "Confirmation", 10, seconds=baseline_s), trial_of(1, "Screening", 15)]
+    planned = next_trial(server_with({"models": ["small"], "args": ONE_BATCH}), Search(time_limit=asked), trials)
+    assert (planned.kind, planned.search.time_limit.seconds) == ("Confirmation", limit_s)
+
+
+@pytest.mark.parametrize(("rate", "planned"), [(15, PlannedTrial(1, "Confirmation", Search())), (9, None)])
+def test_a_confirmation_that_ran_out_of_time_is_repeated_in_full_only_if_it_leads(rate, planned):
+    server = server_with({"models": ["small"], "args": ONE_BATCH})
+    cut_short = trial_of(1, "Confirmation", rate, tolerance=0.2, seconds=3500)
+    trials = [trial_of(0, "Confirmation", 10), trial_of(1, "Screening", 15), cut_short]
+    assert next_trial(server, Search(), trials) == planned
+    gain = conclude(server, Search(), trials).gain
+    assert gain.high > 1.2 * rate / 10 - 1
+    assert next_trial(server, Search(), [*trials, cut_short]) is None
 
 
 def test_a_cancel_keeps_the_finished_trials_and_only_a_confirmed_candidate_wins():

@@ -22,6 +22,7 @@ MAX_FAILURES_AT_FIRST = 8
 """If so many trials all fail, the cause is not among the settings."""
 SCREENING_TOLERANCE = 0.2
 _SCREENING_TIME_LIMIT_S = 1800
+_CONFIRMATION_TIME_LIMIT_S = 3600
 _WORTH_SCREENING = 1.05
 _WORTH_CONFIRMING = 1.025
 _ERROR_SHARE_ADDED = 0.1
@@ -105,6 +106,29 @@ def _optimistic_rate(own: Standing, search: Search) -> float:
     return min(own.rate * math.exp(added_error), search.max or math.inf)
 
 
+def _confirmations_of(trials: Sequence[Trial], candidate: int) -> list[Trial]:
+    return [trial for trial in trials if (trial.candidate, trial.kind) == (candidate, "Confirmation")]
+
+
+def _with_time_limit(search: Search, limit_s: float) -> Search:
+    if limit_s >= search.time_limit.seconds:
+        return search
+    return search.model_copy(update={"time_limit": Duration(f"{math.ceil(limit_s)}s")})
+
+
+def _first_confirmation_search(search: Search, baseline: Trial) -> Search:
+    """A search that fits no model can take hours, which only the winner is worth."""
+    return _with_time_limit(search, max(_CONFIRMATION_TIME_LIMIT_S, 2 * baseline.seconds))
+
+
+def _lacked_time(search: Search, trials: Sequence[Trial], candidate: int) -> bool:
+    """Whether its only confirmation missed the tolerance, and used most of a time limit that the tuner had lowered."""
+    first, *later = _confirmations_of(trials, candidate)
+    limit_s = _first_confirmation_search(search, trials[0]).time_limit.seconds
+    is_precise = first.tolerance is not None and first.tolerance <= search.tolerance
+    return not (later or is_precise) and limit_s < search.time_limit.seconds and first.seconds > limit_s / 2
+
+
 def _next_confirmation(
     search: Search, trials: Sequence[Trial], known: Mapping[int, Standing], ruled_out: set[int]
 ) -> int | None:
@@ -116,26 +140,23 @@ def _next_confirmation(
     if highest > _WORTH_CONFIRMING * best_rate:
         # Of equal candidates, the first has the lowest limits in the tuner's own lists, and so the shortest stalls.
         return next(index for index, rate in rates.items() if rate >= _EQUALLY_GOOD * highest)
+    leader = max(confirmed, key=lambda index: confirmed[index].rate, default=BASELINE)
+    if leader != BASELINE and _lacked_time(search, trials, leader):
+        return leader
     baseline = confirmed.get(BASELINE)
     if not (baseline and baseline.rate):
         return None
-    leader = max(confirmed, key=lambda index: confirmed[index].rate)
     noise = math.hypot(baseline.error, confirmed[leader].error)
     if not _WORTH_CONFIRMING < best_rate / baseline.rate <= math.exp(noise):
         return None
     # A tie would give away a gain that matters, so each side is measured once more.
-    runs = [trial.candidate for trial in trials if trial.kind == "Confirmation"]
-    return next((index for index in (leader, BASELINE) if runs.count(index) < 2), None)
+    return next((index for index in (leader, BASELINE) if len(_confirmations_of(trials, index)) < 2), None)
 
 
 def _screening_search(search: Search, baseline: Trial) -> Search:
     """A screening may take as long as the baseline's whole search, since a slow server needs long probes."""
-    limit_s = min(max(_SCREENING_TIME_LIMIT_S, baseline.seconds), search.time_limit.seconds)
-    changes = {
-        "tolerance": max(search.tolerance, SCREENING_TOLERANCE),
-        "time_limit": Duration(f"{math.ceil(limit_s)}s"),
-    }
-    return search.model_copy(update=changes)
+    limited = _with_time_limit(search, max(_SCREENING_TIME_LIMIT_S, baseline.seconds))
+    return limited.model_copy(update={"tolerance": max(search.tolerance, SCREENING_TOLERANCE)})
 
 
 def next_trial(server: ManagedServer, search: Search, trials: Sequence[Trial]) -> PlannedTrial | None:
@@ -157,5 +178,7 @@ def next_trial(server: ManagedServer, search: Search, trials: Sequence[Trial]) -
         return PlannedTrial(candidate, "Screening", _screening_search(search, trials[0]))
     candidate = _next_confirmation(search, trials, known, ruled_out)
     if confirmations < MAX_CONFIRMATIONS and candidate is not None:
-        return PlannedTrial(candidate, "Confirmation", search)
+        is_first = not _confirmations_of(trials, candidate)
+        own_search = _first_confirmation_search(search, trials[0]) if is_first else search
+        return PlannedTrial(candidate, "Confirmation", own_search)
     return None

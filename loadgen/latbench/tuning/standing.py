@@ -40,16 +40,30 @@ def _measured(evidence: Literal["Confirmed", "Screened"], trials: Sequence[Trial
     )
 
 
+def _overrates(trial: Trial, trials: Sequence[Trial]) -> bool:
+    """Whether its model predicts more for some candidate than another trial measured, beyond both their errors."""
+    predicted = {each.candidate: each.rate for each in trial.predicted or []}
+    return any(
+        predicted.get(other.candidate, 0) > other.rate * math.exp(error_of(trial) + error_of(other))
+        for other in trials
+        if other.rate and not other.lower_bound
+    )
+
+
 def standings(trials: Sequence[Trial]) -> dict[int, Standing]:
     """By candidate. One that nothing is known of is absent.
 
     What a confirmation shows replaces what a screening did. Within each kind, a measurement replaces a prediction.
+    A model fitted to small batches can be far off for large ones. One that is seen to overrate raises no standing.
     """
     found: dict[int, Standing] = {}
     for kind, evidence in _EVIDENCE.items():
         of_kind = [trial for trial in trials if trial.kind == kind]
         for trial in of_kind:
+            overrates = _overrates(trial, trials)
             for each in trial.predicted or []:
+                if overrates and each.candidate in found and each.rate > found[each.candidate].rate:
+                    continue
                 found[each.candidate] = Standing(
                     "Predicted", each.rate, error_of(trial), each.e2e_ms, is_from_screening=kind == "Screening"
                 )
