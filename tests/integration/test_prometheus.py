@@ -191,6 +191,14 @@ def test_the_whole_runs_exact_counts_are_never_replaced_by_others(real, count, s
     assert (server.source, server.requests) == (source, count)
 
 
+@pytest.mark.parametrize(("warmup_s", "source"), [(0, "Scrape"), (5, "Prometheus")])
+def test_the_exact_counts_of_a_stage_with_no_warm_up_are_never_replaced_by_others(real, warmup_s, source):
+    target = measured(real.t0, scraped("a", requests=247, output_tokens=24_700))
+    target.stages[0].window.warmup_seconds = warmup_s
+    server = with_prometheus_figures(target, real.settings, "ns", ["a"]).stages[0].server
+    assert (server.source, server.requests == 247) == (source, source == "Scrape")
+
+
 @pytest.fixture
 def without_name_patterns(real):
     """The real Prometheus, behind a proxy that refuses a pattern for the name as Google's does."""

@@ -12,7 +12,7 @@ from latbench.reasons import ProblemKind
 from latbench.result.base import clip
 from latbench.result.run import TargetResult
 from latbench.result.server import GpuFigures, Role, ServerFigures
-from latbench.result.stage import Problem, Window
+from latbench.result.stage import Problem, StageResult, Window
 from latbench.server_metrics.analysis import all_stage_figures, run_figures, with_other_requests_of
 from latbench.server_metrics.gpu import GPU_METRIC_NAMES, Gpu, with_gpu_figures
 from latbench.server_metrics.promql import PrometheusSettings, RawSeries, Unavailable, raw_samples
@@ -104,7 +104,8 @@ def with_prometheus_figures(
 
     stages = []
     for stage, figures in zip(target.stages, all_stage_figures(target, series, "Prometheus"), strict=True):
-        server = _better_figures(stage.server, figures, _is_sampled_often_enough(series, stage.window))
+        as_good = _is_sampled_often_enough(series, stage.window) and not _differs_from_exact_counts(stage, figures)
+        server = _better_figures(stage.server, figures, as_good)
         stages.append(with_gpu_figures(stage.model_copy(update={"server": server}), gpus, settings.gpu_period_s))
     whole_run = run_figures(target, series, "Prometheus")
     # The direct scrape covers the run exactly. Prometheus's samples can include traffic from before and after it.
@@ -125,6 +126,14 @@ def _without_prometheus(target: TargetResult, message: str) -> TargetResult:
 
 def _counts(figures: ServerFigures) -> tuple[int | None, ...]:
     return figures.requests, figures.prompt_tokens, figures.output_tokens
+
+
+def _differs_from_exact_counts(stage: StageResult, figures: ServerFigures) -> bool:
+    """With no warm-up, the direct scrape counts exactly the stage's requests. Prometheus can miss the first ones."""
+    scraped = stage.server
+    if stage.window.warmup_seconds or scraped is None or scraped.requests is None or scraped.incomplete:
+        return False
+    return _counts(figures) != _counts(scraped)
 
 
 def _is_sampled_often_enough(series: TargetSeries, window: Window) -> bool:
