@@ -25,7 +25,13 @@ def measured(tmp_path_factory):
             "targets": [{"name": "real", "url": url}],
             "workload": {"promptTokens": 48, "outputTokens": 4},
             "objectives": [{"metric": "ttft", "percentile": 50, "max": "1ms"}],
-            "load": {"warmup": "0s", "maxAttempts": 1, "stages": [{"concurrency": 6, "requests": 12}]},
+            "load": {
+                "warmup": "0s",
+                "maxAttempts": 1,
+                # The model computes on the cores that the worker also needs.
+                "timingTolerance": {"absolute": "100ms"},
+                "stages": [{"concurrency": 6, "requests": 12}],
+            },
         }
         manifest = {"apiVersion": "latbench.dev/v1alpha1", "kind": "LatencyBenchmark", "metadata": {"name": "sglang"}}
         command = [sys.executable, "-m", "latbench", "run", "-", "--output", folder]
