@@ -56,7 +56,13 @@ class _Usage(Struct, gc=False):
     output_tokens_details: CompletionDetails | None = None
 
     def as_chat(self) -> Usage:
-        return Usage(*msgspec.structs.astuple(self))
+        return Usage(
+            prompt_tokens=self.input_tokens,
+            completion_tokens=self.output_tokens,
+            total_tokens=self.total_tokens,
+            prompt_tokens_details=self.input_tokens_details,
+            completion_tokens_details=self.output_tokens_details,
+        )
 
 
 class _ItemPart(Part):
