@@ -11,7 +11,7 @@ from latbench.capacity.evidence import ERRORS, QUEUE, SIGMAS, ProbeOutcome, swin
 _NEARBY = 0.1
 _MIN_SLOPE = 0.3
 _TAIL_UNCERTAINTY = 0.5
-_QUEUE_DOUBT = 3.0
+_QUEUE_UNCERTAINTY = 3.0
 
 
 def distance(low: ProbeOutcome, high: ProbeOutcome) -> float:
@@ -56,25 +56,25 @@ class Bracket:
     def sampling_error(self, outcome: ProbeOutcome) -> float:
         """The uncertainty that the probe's own scatter leaves. Under zero, its verdict is beyond chance."""
         if outcome.passed:
-            return max((self._distance_in_doubt(outcome, name, 1) for name in outcome.margins), default=0)
-        return self._distance_in_doubt(outcome, self.binding(outcome), -1)
+            return max((self._uncertain_distance(outcome, name, 1) for name in outcome.margins), default=0)
+        return self._uncertain_distance(outcome, self.binding(outcome), -1)
 
     def binding(self, outcome: ProbeOutcome) -> str:
         """What a failed probe failed most surely."""
         failed = [name for name, margin in outcome.margins.items() if margin.failed]
-        return min(failed, key=lambda name: self._distance_in_doubt(outcome, name, -1))
+        return min(failed, key=lambda name: self._uncertain_distance(outcome, name, -1))
 
     def _swing(self, outcome: ProbeOutcome) -> float:
         probe = outcome.probe
         measured_s = min(probe.requests / probe.level, max(outcome.load_s - probe.warmup_s, outcome.latency_s))
         return swing(min(outcome.latency_s, (self.low or outcome).latency_s), measured_s)
 
-    def _distance_in_doubt(self, outcome: ProbeOutcome, name: str, side: int) -> float:
+    def _uncertain_distance(self, outcome: ProbeOutcome, name: str, side: int) -> float:
         """How far the load would have to move to put this margin beyond chance. `side` is 1 for a pass, else -1."""
         margin = outcome.margins[name]
         if name == QUEUE and side < 0:
             # Growth rises in step with an overload, but falls only slowly with the load below the capacity.
-            return _QUEUE_DOUBT * (SIGMAS * margin.standard_error + self._swing(outcome) - margin.excess)
+            return _QUEUE_UNCERTAINTY * (SIGMAS * margin.standard_error + self._swing(outcome) - margin.excess)
         if name in (ERRORS, QUEUE):  # Both rise in step with an overload.
             return SIGMAS * margin.standard_error + side * margin.excess
         others = [(each, each.margins[name], distance(each, outcome)) for each in self._valid if name in each.margins]

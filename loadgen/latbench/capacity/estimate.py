@@ -28,7 +28,7 @@ _SIGMAS = 2.0
 _RUN_ERROR = 0.01
 _DRIFT = 0.005
 """How far a server's speed during a few minutes is taken to be from its average."""
-_DOUBT_OF_CORRECTION = 0.3
+_CORRECTION_UNCERTAINTY = 0.3
 """The share of a correction that may not carry over from the probes to a long run."""
 _CURVE_RATE_SHARES = (0.25, 0.5, 0.7, 0.85, 1, 1.1)
 _CURVE_REQUESTS = 30_000
@@ -107,8 +107,8 @@ def corrected_estimate(
     model_error = _SIGMAS * math.hypot(
         _RUN_ERROR,
         _DRIFT * (1 + 1 / slope),
-        _DOUBT_OF_CORRECTION * log_slowdown,
-        _DOUBT_OF_CORRECTION * log_ratio / slope,
+        _CORRECTION_UNCERTAINTY * log_slowdown,
+        _CORRECTION_UNCERTAINTY * log_ratio / slope,
     )
     below_saturation = 0 if prediction.binding else -math.log(MAX_RATE_SHARE)
     return Estimate(

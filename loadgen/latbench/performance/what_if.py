@@ -20,10 +20,11 @@ MAX_DISAGREEMENT = 1.15
 _ALIKE_FACTOR = 1.15
 """Lengths that are within this factor count as equal."""
 _REQUESTS = 20_000
-_STEP_TIME_DOUBT = 0.02
-_DOUBT_PER_PROMPT_DOUBLING, _DOUBT_PER_REPLY_DOUBLING = 0.06, 0.02
-_RUN_DOUBT = 0.04
-"""These four were chosen on the study's development seeds, for a range that holds about 95% of the time."""
+_STEP_TIME_ERROR = 0.02
+_ERROR_PER_PROMPT_DOUBLING = 0.06
+_ERROR_PER_REPLY_DOUBLING = 0.02
+_RUN_ERROR = 0.04
+"""Relative errors, chosen on the study's development seeds so that the range holds about 95% of the time."""
 
 
 class Question(NamedTuple):
@@ -211,10 +212,10 @@ def predict_capacity(capacity: Capacity, question: Question, max_model_len: int 
         _refuse_unless_covered(model, run, rate, _held_tokens(classes))
     rates = _possible_rates(model, classes, goals, rate)
     prompt_doublings, reply_doublings = (abs(math.log2(factor)) for factor in factors)
-    length_doubt = _DOUBT_PER_PROMPT_DOUBLING * prompt_doublings + _DOUBT_PER_REPLY_DOUBLING * reply_doublings
+    length_error = _ERROR_PER_PROMPT_DOUBLING * prompt_doublings + _ERROR_PER_REPLY_DOUBLING * reply_doublings
     # An error in the step time moves the load that the server can take, and also the latency at that load.
-    step_time_doubt = (_STEP_TIME_DOUBT + length_doubt) * (1 + 1 / slope)
-    factor = math.exp(math.hypot(math.log1p(capacity.tolerance or 0), step_time_doubt, _RUN_DOUBT))
+    step_time_error = (_STEP_TIME_ERROR + length_error) * (1 + 1 / slope)
+    factor = math.exp(math.hypot(math.log1p(capacity.tolerance or 0), step_time_error, _RUN_ERROR))
     limit = binding.name if binding else "growing queue"
     return PredictedCapacity(rate, min(rates) / factor, max(rates) * factor, limit)
 
