@@ -3,6 +3,7 @@
 import itertools
 
 from latbench.driver import Measurements
+from latbench.kube.api import ApiError
 from latbench.kube.driver import ConfigMapDriver
 from latbench.result.run import Setup, TargetResult
 from latbench.result.stage import StageResult
@@ -39,9 +40,13 @@ def between(name, start, end):
 
 
 def remove(ns, pod):
-    """At once, as a kubelet does when the containers have ended."""
+    """At once, as a kubelet does when the containers have ended. The API server may have removed an ended pod first."""
     path = f"/api/v1/namespaces/{ns.name}/pods/{pod['metadata']['name']}"
-    ns.api.call("DELETE", path, {"gracePeriodSeconds": 0})
+    try:
+        ns.api.call("DELETE", path, {"gracePeriodSeconds": 0})
+    except ApiError as error:
+        if error.status != 404:
+            raise
 
 
 def set_status(ns, pod, **status):
