@@ -1,7 +1,7 @@
 """What a driver (the command or the operator) and a target's coordinator tell each other."""
 
 from enum import StrEnum
-from typing import Annotated, Protocol
+from typing import Annotated, Literal, Protocol
 
 from pydantic import Field
 
@@ -28,6 +28,17 @@ class TrialConfig(Data):
     """As the user wrote it, with `tune`. The run's own spec has the candidate's settings."""
 
 
+class Repeat(Data):
+    """A further measurement of a target in the same run, with new pods."""
+
+    number: int
+    """It is higher than that of any earlier trial or repeat of the target."""
+    kind: Literal["Confirmation", "Round"]
+    """Confirmation: the target regressed, and the alarm stands only if it does so again. Round: one of a pair."""
+    stages: list[str] | None = None
+    """The names of the only stages to measure. Default: the whole load."""
+
+
 class RunConfig(Data):
     """One target's run. It names where secrets are found, and holds none."""
 
@@ -47,6 +58,7 @@ class RunConfig(Data):
     """The administrator's cap, for loads that the manifest does not spell out: a replay or a search."""
     max_concurrency: Annotated[int | None, Field(alias="mostConcurrency")] = None
     trial: TrialConfig | None = None
+    repeat: Repeat | None = None
 
     @property
     def target_spec(self) -> Target:
@@ -74,6 +86,8 @@ class Allowance(Data):
     price: Price | None = None
     gpu_hours: float | None = None
     cost: float | None = None
+    earlier_request_cost: Annotated[float, Field(exclude_if=lambda cost: not cost)] = 0
+    """What the requests cost that the target was sent before this repeat."""
 
 
 class TargetState(Data):

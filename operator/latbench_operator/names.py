@@ -12,7 +12,7 @@ BENCHMARK = f"{GROUP}/benchmark"
 RUN = f"{GROUP}/run"
 TARGET = f"{GROUP}/target"
 TUNING_TRIAL = f"{GROUP}/tuning-trial"
-"""The number of the tuner's trial that a child belongs to."""
+"""The number of the tuner's trial, or of the repeat, that a child belongs to."""
 COMPONENT = f"{GROUP}/component"
 SCHEDULE = f"{GROUP}/schedule"
 SERIES = f"{GROUP}/series"
@@ -37,7 +37,7 @@ Component = Literal[
     "keeper",
 ]
 """The values of the component label. A `ticket` is a lock, and a `link` is a control channel."""
-_OF_ALL_TRIALS = ("heartbeat", "keeper")
+OF_ALL_TRIALS = ("heartbeat", "keeper")
 
 
 def digest(*parts: object) -> str:
@@ -59,6 +59,12 @@ def annotation(body: Object, key: str) -> str:
 def owning_target(child: Object) -> tuple[str, str]:
     """The id of the run and the name of the target that a child was created for."""
     return label(child, RUN), label(child, TARGET)
+
+
+def pass_number(child: Object) -> int:
+    """The number of the trial or repeat that a child was created for, or 0."""
+    number = label(child, TUNING_TRIAL)
+    return int(number) if number.isdecimal() else 0
 
 
 def created_at(body: Object) -> datetime:
@@ -90,7 +96,7 @@ class ChildNames:
     benchmark: Object
     target: str = ""
     trial: int = 0
-    """The number of the tuner's trial, or 0 if the target is not tuned."""
+    """The number of the tuner's trial or of the repeat. 0 for a target that is neither tuned nor repeated."""
 
     @property
     def namespace(self) -> str:
@@ -102,7 +108,7 @@ class ChildNames:
 
     def name(self, part: str) -> str:
         """At most 63 characters, as a pod's name is also its host name."""
-        trial = [self.trial] if self.trial and not part.startswith(_OF_ALL_TRIALS) else []
+        trial = [self.trial] if self.trial and not part.startswith(OF_ALL_TRIALS) else []
         unique = digest(run_id(self.benchmark), self.target, *trial)
         parts = [name_of(self.benchmark)[:20], self.target[:20], unique, part]
         return "-".join(filter(None, parts)).replace(".", "-")
@@ -111,7 +117,7 @@ class ChildNames:
         labels = {BENCHMARK: name_of(self.benchmark), RUN: run_id(self.benchmark), COMPONENT: component}
         if self.target:
             labels[TARGET] = self.target
-        if self.trial and component not in _OF_ALL_TRIALS:
+        if self.trial and component not in OF_ALL_TRIALS:
             labels[TUNING_TRIAL] = str(self.trial)
         return labels
 

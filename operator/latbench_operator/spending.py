@@ -10,16 +10,17 @@ from latbench_operator.pods.state import gpu_count, is_live, is_placed, main_con
 
 def _since(observation: Observation) -> float | None:
     status, now = observation.status, observation.now
-    held_before_s = status.trial.held_seconds if status.trial else 0
-    # A later trial goes on from what the earlier ones used. Its wait for GPUs does not count.
-    is_resuming = held_before_s and status.phase in ("Queued", "Preparing")
-    if status.spend and not is_resuming:
+    later_pass = status.repeat or status.trial
+    held_before_s = later_pass.held_seconds if later_pass else 0
+    # A later trial or a repeat goes on from what the earlier ones used. Its wait for GPUs does not count.
+    waiting = ("Queued", "Preparing") if observation.target.managed else ("Queued", "Preparing", "Starting")
+    if status.spend and not (held_before_s and status.phase in waiting):
         return status.spend.since
     if observation.target.managed:
         placed = filter(is_placed, observation.own_pods("server"))
         starts = [true_since(pod, "PodScheduled") or now for pod in placed]
         return min(starts, default=now).timestamp() - held_before_s if starts or held_before_s else None
-    return now.timestamp() if observation.status.phase == "Running" else None
+    return now.timestamp() - held_before_s if status.phase == "Running" or held_before_s else None
 
 
 def _until(observation: Observation) -> float:
@@ -46,7 +47,9 @@ def allowance(observation: Observation) -> Allowance:
     gpus = sum(gpu_count(main_container(pod), resource) for pod in pods)
     seen[target.name] = max(gpus, seen.get(target.name, 0))
     finished = {each.name: each.spend for each in statuses if each.phase == "Done" and each.name != target.name}
-    return allowance_for(observation.spec, target, _since(observation), finished, seen)
+    share = allowance_for(observation.spec, target, _since(observation), finished, seen)
+    share.earlier_request_cost = observation.status.repeat.request_cost if observation.status.repeat else 0
+    return share
 
 
 def spend(observation: Observation) -> Spend:

@@ -19,7 +19,8 @@ from latbench_operator.observation import Observation
 from latbench_operator.pods.endpoints import Endpoint, not_found
 from latbench_operator.pods.original import Original
 from latbench_operator.settings import Settings
-from latbench_operator.state_machine import PHASES, keeps_child, next_step, requeue_after_s, status_after
+from latbench_operator.state_machine.phases import PHASES, keeps_child, next_step
+from latbench_operator.state_machine.statuses import requeue_after_s, status_after
 from latbench_operator.waits import Failure, Reason, Wait
 
 NOW = datetime(2026, 1, 1, tzinfo=UTC)

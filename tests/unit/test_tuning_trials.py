@@ -32,7 +32,8 @@ from latbench_operator.names import ChildNames, name_of
 from latbench_operator.observation import Observation
 from latbench_operator.pods.original import Original
 from latbench_operator.settings import Settings
-from latbench_operator.state_machine import first_status, next_step
+from latbench_operator.state_machine.phases import next_step
+from latbench_operator.state_machine.statuses import first_status
 from support.stacks import template
 
 NOW = datetime(2026, 1, 1, tzinfo=UTC)

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, ConfigDict, Field
 
-from latbench.driver import Progress
+from latbench.driver import Progress, Repeat
 from latbench.kube.api import Object
 from latbench.result.base import Data, Figure, clip
 from latbench.result.run import Fault, Phase
@@ -55,6 +55,15 @@ class TrialStatus(Data):
     """The numbers of the earlier trials whose measurements are kept."""
 
 
+class RepeatStatus(Repeat):
+    """A further measurement of a target in the same run, with new pods."""
+
+    held_seconds: Figure = 0
+    """How long the target held its GPUs before."""
+    request_cost: Figure = 0
+    """What its earlier requests cost."""
+
+
 class TargetStatus(Data):
     """Once the benchmark has finished, this also holds passed, setup, capacity and stages as in the result."""
 
@@ -79,10 +88,20 @@ class TargetStatus(Data):
     """Why it could not be measured to the end: a reason, a message and a server's last log lines."""
     trial: TrialStatus | None = None
     """For a tuned target, the trial that the other fields are about. `spend` counts all its trials."""
+    repeat: RepeatStatus | None = None
+    """For a target that is measured again, the repeat that the other fields are about. `spend` counts them all."""
+
+    @property
+    def pass_number(self) -> int:
+        """The number of the repeat or trial that it is in, or 0. The operator names its pods by it."""
+        current = self.repeat or self.trial
+        return current.number if current else 0
 
     @property
     def title(self) -> str:
         """Its name in a message."""
+        if self.repeat and self.repeat.kind == "Confirmation":
+            return f"{self.name}, confirming a regression"
         if not self.trial:
             return self.name
         return f"{self.name}, trial {self.trial.number} ({self.trial.kind.lower()}: {clip(self.trial.settings, 200)})"

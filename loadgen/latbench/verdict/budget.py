@@ -41,7 +41,7 @@ def spend_until(now: float, allowance: Allowance, for_requests: float = 0) -> Sp
     """`for_requests` is the cost of the requests sent until the Unix time `now`."""
     hours = max(now - (allowance.since or now), 0) / 3600
     gpu_hours = allowance.gpus * hours if allowance.gpus else None
-    cost = _cost(allowance.price, gpu_hours, for_requests)
+    cost = _cost(allowance.price, gpu_hours, allowance.earlier_request_cost + for_requests)
     return Spend(gpus=allowance.gpus or None, since=allowance.since, gpu_hours=gpu_hours, cost=cost)
 
 

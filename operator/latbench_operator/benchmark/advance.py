@@ -15,7 +15,9 @@ from latbench_operator.benchmark.server_logs import add_server_logs
 from latbench_operator.benchmark.tuning import end_trial
 from latbench_operator.names import name_of
 from latbench_operator.observation import Observation
-from latbench_operator.state_machine import Decision, next_step, next_trial_status, requeue_after_s, status_after
+from latbench_operator.state_machine.decision import Decision
+from latbench_operator.state_machine.phases import next_step
+from latbench_operator.state_machine.statuses import next_trial_status, requeue_after_s, status_after
 from latbench_operator.waits import Failure, Reason, Wait
 
 # After an outage, the pods that a target waits for need time to reach the API server too.

@@ -7,9 +7,20 @@ from latbench.kube.api import Api, ApiError, Object
 from latbench.kube.status import BenchmarkStatus, TrialStatus
 from latbench.redaction import masked_log
 from latbench_operator.manifests.platforms import adapted, needs_account_pull_secret
-from latbench_operator.names import COMPONENT, RUN, TARGET, TUNING_TRIAL, label, name_of, owning_target, run_id
+from latbench_operator.names import (
+    COMPONENT,
+    OF_ALL_TRIALS,
+    RUN,
+    TARGET,
+    TUNING_TRIAL,
+    label,
+    name_of,
+    owning_target,
+    pass_number,
+    run_id,
+)
 from latbench_operator.pods.state import may_run
-from latbench_operator.state_machine import keeps_child
+from latbench_operator.state_machine.phases import keeps_child
 from latbench_operator.waits import Failure, Reason, Wait
 
 _MAX_WEBHOOK_OUTAGE_S = 5 * 60
@@ -87,8 +98,12 @@ def _is_wanted(child: Object, benchmark: Object | None, status: BenchmarkStatus)
         # Where the result could not be stored, the measurements are all that is left of the run.
         return component in ("measurements", "tuning") and not status.result_config_maps
     target = next((target for target in status.targets if target.name == label(child, TARGET)), None)
+    if target and target.repeat and component in ("measurements", "tuning"):
+        return True
+    if target and target.repeat and component not in OF_ALL_TRIALS and pass_number(child) != target.pass_number:
+        return False
     number = label(child, TUNING_TRIAL)
-    if target and target.trial and number.isdecimal() and int(number) != target.trial.number:
+    if target and target.trial and number.isdecimal() and int(number) != target.pass_number:
         return _outlasts_its_trial(component, int(number), target.trial)
     # The archiver belongs to no target, and runs when all are Done.
     return keeps_child(target.phase if target else "Done", component)

@@ -16,7 +16,8 @@ from latbench_operator.names import ChildNames
 from latbench_operator.observation import Observation
 from latbench_operator.pods.endpoints import Endpoint
 from latbench_operator.settings import Settings
-from latbench_operator.state_machine import create_servers, first_status
+from latbench_operator.state_machine.preparing import create_servers
+from latbench_operator.state_machine.statuses import first_status
 from latbench_operator.waits import Reason
 
 

@@ -12,7 +12,7 @@ from latbench_operator.observation import Observation
 from latbench_operator.pods.endpoints import Endpoint, not_found
 from latbench_operator.pods.roles import without_routers
 from latbench_operator.pods.state import DEFAULT_PORT, api_port, is_ready, workload
-from latbench_operator.state_machine import awaits_load_pods
+from latbench_operator.state_machine.collecting import awaits_load_pods
 from latbench_operator.waits import Failure, Reason, Wait
 
 

@@ -108,9 +108,9 @@ def _next_status(
     for index, target in enumerate(spec.targets):
         before = status.targets[index]
         if before.phase != "Done":
-            names = ChildNames(benchmark, target.name, before.trial.number if before.trial else 0)
+            names = ChildNames(benchmark, target.name, before.pass_number)
             observation = Observation(names, spec, target, settings, now, before, status.targets, pods, config_maps)
-            if before.trial:
+            if before.trial and not before.repeat:
                 observation.tuned = target
                 observation.spec, observation.target = as_trial(spec, target, before.trial)
             status.targets[index], target_requeue_s = advance(api, spec, observation, listing_error)

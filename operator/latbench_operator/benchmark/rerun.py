@@ -14,7 +14,7 @@ from latbench.result.run import Result, TargetResult
 from latbench.spec.benchmark import KIND, BenchmarkSpec
 from latbench_operator.benchmark.tuning import plan_trial
 from latbench_operator.names import RELEASE, SCHEDULE, SERIES, ChildNames, annotation, created_at, label, name_of
-from latbench_operator.state_machine import first_status
+from latbench_operator.state_machine.statuses import first_status
 
 _MEASURED_UNDER = ("workload", "load", "objectives", "maxErrorRate")
 

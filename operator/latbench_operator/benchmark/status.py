@@ -17,7 +17,7 @@ from latbench.spec.size import json_bytes
 from latbench.verdict.headline import headline_stage
 from latbench.verdict.rules import SIMULATED
 from latbench_operator.events import conditions
-from latbench_operator.state_machine import final_status
+from latbench_operator.state_machine.statuses import final_status
 from latbench_operator.waits import Failure
 
 MAX_STATUS_BYTES = 64 * 1024
