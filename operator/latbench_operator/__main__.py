@@ -10,8 +10,8 @@ from pydantic import ValidationError
 from latbench.kube.api import Api
 from latbench_operator.controller.crd_check import await_crds
 from latbench_operator.controller.handlers import kopf_settings, register_handlers
+from latbench_operator.metrics import Metrics
 from latbench_operator.pods.state import base_url
-from latbench_operator.schedule.monitoring import Metrics
 from latbench_operator.settings import Settings
 
 

@@ -13,9 +13,9 @@ from latbench.kube.storage import pack_result
 from latbench.regression.gate import history_of
 from latbench.spec.benchmark import KIND
 from latbench.spec.schedule import SCHEDULE_KIND
+from latbench_operator.metrics import Metrics
 from latbench_operator.schedule import recording
 from latbench_operator.schedule.decide import RUN_NOW
-from latbench_operator.schedule.monitoring import Metrics
 from latbench_operator.schedule.reconcile import ScheduleReconciler
 from support.cluster import conditions, until
 from support.nightly import SPEC, night

@@ -18,6 +18,11 @@ def clip(text: str, limit: int = MAX_TEXT) -> str:
     return shown if len(shown) <= limit else shown[: limit - 1] + "…"
 
 
+def rounded(value: float) -> float:
+    """To four significant digits, or to a whole number if that has more."""
+    return float(round(value) if abs(value) >= 1000 else f"{value:.4g}")
+
+
 def _to_eight_digits(value: float) -> float:
     return float(f"{value:.8g}")
 
@@ -28,6 +33,7 @@ def _stored_name(field: str) -> str:
 
 Text = Annotated[str, AfterValidator(clip)]
 Figure = Annotated[float, AfterValidator(_to_eight_digits)]
+ShownFigure = Annotated[float, AfterValidator(rounded)]
 
 
 class Data(BaseModel):

@@ -10,11 +10,12 @@ import kopf
 
 from latbench.kube.api import Api
 from latbench.spec.benchmark import GROUP, VERSION
+from latbench_operator.benchmark.monitoring import update_series
 from latbench_operator.benchmark.reconcile import expires_in_s, is_settled, reconcile
 from latbench_operator.benchmark.releases import reconcile_release
 from latbench_operator.controller.work_queue import WorkQueue
+from latbench_operator.metrics import Metrics
 from latbench_operator.names import BENCHMARK, COMPONENT, RUN, SCHEDULE, SERIES, label
-from latbench_operator.schedule.monitoring import Metrics
 from latbench_operator.schedule.reconcile import ScheduleReconciler
 from latbench_operator.schedule.runs import is_active
 from latbench_operator.settings import Settings
@@ -86,6 +87,12 @@ def _watch_benchmarks(benchmarks: WorkQueue) -> None:
             wake_all(str(namespace))
 
 
+def _watch_for_metrics(metrics: Metrics) -> None:
+    @kopf.on.event(GROUP, VERSION, "latencybenchmarks")
+    async def status_changed(event: kopf.RawEvent, **_: Any) -> None:
+        update_series(metrics, dict(event["object"]), is_deleted=event["type"] == "DELETED")
+
+
 def _watch_releases(releases: WorkQueue) -> None:
     @kopf.on.event("", "v1", "configmaps", labels={COMPONENT: "release"})
     async def release_changed(namespace: str | None, name: str, **_: Any) -> None:
@@ -97,6 +104,7 @@ def register_handlers(api: Api, settings: Settings, metrics: Metrics) -> None:
     benchmarks = WorkQueue(partial(reconcile, api, settings))
     _watch_schedules(schedules)
     _watch_benchmarks(benchmarks)
+    _watch_for_metrics(metrics)
     _watch_releases(WorkQueue(partial(reconcile_release, api)))
 
     @kopf.on.probe()

@@ -1,36 +1,16 @@
-"""The operator's /metrics. Only schedules have series, so the labels are bounded by what users have declared."""
+"""A schedule's Prometheus series."""
 
 from collections.abc import Iterator
 from datetime import datetime
 from itertools import takewhile
-from typing import NamedTuple
 
-from prometheus_client import CollectorRegistry, start_http_server
-from prometheus_client.core import GaugeMetricFamily
-
-from latbench import __version__
 from latbench.regression.findings import findings_of
 from latbench.regression.history import History, RunRecord
 from latbench.regression.record import unresolved
 from latbench.spec.gate import Gate
 from latbench.spec.schedule import ScheduleSpec
+from latbench_operator.metrics import Gauge
 
-_HELP = {
-    "operator_info": "The operator's version.",
-    "schedule_suspended": "1 while the schedule is suspended.",
-    "schedule_stalled": "1 while the schedule cannot start runs. Its status says why.",
-    "schedule_regressed": "1 from a regression until it is fixed or accepted.",
-    "schedule_last_run_info": "The phase and reason of the latest finished run.",
-    "schedule_last_run_timestamp_seconds": "When the latest run finished.",
-    "schedule_due_timestamp_seconds": "The first slot after the latest valid run.",
-    "latency_seconds": "A latency percentile of the latest valid run, with failures ranked slowest.",
-    "output_tokens_per_second": "The throughput of the latest valid run.",
-    "inputs_per_second": "The throughput of the latest valid run, for Embeddings and Rerank.",
-    "goodput_per_second": "Requests per second within the objectives, in the latest valid run.",
-    "error_ratio": "The share of the latest valid run's requests that failed.",
-    "capacity": "The rate or concurrency that the latest valid search found.",
-    "change_ratio": "How far a gated figure is from its baseline: 0.2 is 20% more.",
-}
 _METRIC_OF_FIGURE = {
     "throughput": "output_tokens_per_second",
     "inputRate": "inputs_per_second",
@@ -38,14 +18,6 @@ _METRIC_OF_FIGURE = {
     "errorRate": "error_ratio",
     "capacity": "capacity",
 }
-
-
-class Gauge(NamedTuple):
-    """One value of a metric."""
-
-    name: str
-    labels: dict[str, str]
-    value: float
 
 
 def _figure_gauges(run: RunRecord, history: History, settings: Gate) -> Iterator[Gauge]:
@@ -78,25 +50,3 @@ def schedule_gauges(spec: ScheduleSpec, history: History, created: datetime) -> 
         yield Gauge("schedule_last_run_timestamp_seconds", {}, last.finished_at.timestamp())
     if history.last_gated:
         yield from _figure_gauges(history.last_gated, history, spec.template.gate or Gate())
-
-
-class Metrics:
-    def __init__(self) -> None:
-        self.schedules: dict[tuple[str, str], list[Gauge]] = {}
-        """By namespace and name."""
-
-    def collect(self) -> Iterator[GaugeMetricFamily]:
-        families = {name: GaugeMetricFamily(f"latbench_{name}", text) for name, text in _HELP.items()}
-        families["operator_info"].add_sample("latbench_operator_info", {"version": __version__}, 1)
-        for (namespace, schedule), gauges in list(self.schedules.items()):
-            for name, labels, value in gauges:
-                families[name].add_sample(
-                    f"latbench_{name}", {"namespace": namespace, "schedule": schedule} | labels, value
-                )
-        yield from families.values()
-
-    def serve(self, address: str) -> None:
-        host, _, port = address.rpartition(":")
-        registry = CollectorRegistry()
-        registry.register(self)
-        start_http_server(int(port), host, registry)

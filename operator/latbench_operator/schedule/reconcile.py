@@ -11,9 +11,9 @@ from latbench.reasons import ScheduleReason
 from latbench.regression.history import MAX_RUNS
 from latbench.spec.schedule import SCHEDULE_KIND
 from latbench_operator.events import emit_event
+from latbench_operator.metrics import Gauge, Metrics
 from latbench_operator.names import name_of
 from latbench_operator.schedule.decide import decide, runs_to_prune
-from latbench_operator.schedule.monitoring import Gauge, Metrics
 from latbench_operator.schedule.recording import Event, HistorySummary, record_runs
 from latbench_operator.schedule.reporting import ready_status, stalled_status
 from latbench_operator.schedule.runs import find_runs, is_active

@@ -13,8 +13,9 @@ from latbench.reasons import FaultReason, ScheduleReason, VerdictReason
 from latbench.regression.history import MAX_RUNS, History, RunRecord
 from latbench.regression.record import run_record_of, unresolved
 from latbench.spec.schedule import ScheduleSpec
+from latbench_operator.metrics import Gauge
 from latbench_operator.names import annotation, created_at, name_of
-from latbench_operator.schedule.monitoring import Gauge, schedule_gauges
+from latbench_operator.schedule.monitoring import schedule_gauges
 
 RunKeys = list[tuple[datetime, str]]
 _EVENT_REASONS = {
