@@ -2272,6 +2272,35 @@ spec:
                           type: array
                           items:
                             type: integer
+                    repeat:
+                      description: For a target that is measured again, the repeat that the other fields are about. `spend`
+                        counts them all.
+                      required:
+                      - number
+                      - kind
+                      type: object
+                      properties:
+                        number:
+                          description: It is higher than that of any earlier trial or repeat of the target.
+                          type: integer
+                        kind:
+                          description: 'Confirmation: the target regressed, and the alarm stands only if it does so again.
+                            Round: one of a pair.'
+                          enum:
+                          - Confirmation
+                          - Round
+                          type: string
+                        stages:
+                          description: 'The names of the only stages to measure. Default: the whole load.'
+                          type: array
+                          items:
+                            type: string
+                        heldSeconds:
+                          description: 'How long the target held its GPUs before. Default: 0.'
+                          type: number
+                        requestCost:
+                          description: 'What its earlier requests cost. Default: 0.'
+                          type: number
                   x-kubernetes-preserve-unknown-fields: true
               verdict:
                 description: 'The result''s verdict: passed, valid, reasons and notes.'

@@ -5,6 +5,7 @@ from typing import Literal, NamedTuple
 
 from latbench.reasons import ProblemKind
 from latbench.result.base import MAX_TEXT, clip
+from latbench.result.live import LiveFigures, LiveRequests, Percentiles
 from latbench.result.run import Result, TargetResult
 from latbench.result.stage import Failure, Figures, Latency, ObjectiveOutcome, Requests, StageResult
 
@@ -67,9 +68,31 @@ def listed(names: list[str]) -> str:
     return f"{', '.join(names[:-1])} and {names[-1]}"
 
 
-def percentiles(latency: Latency | None, between: str = "/") -> str:
+def percentiles(latency: Latency | Percentiles | None, between: str = "/") -> str:
     """p50, p95 and p99."""
     return between.join(map(number, (latency.p50, latency.p95, latency.p99))) if latency else ""
+
+
+def error_share(requests: Requests | LiveRequests) -> str:
+    """Such as: 1.25%. Empty if no request has ended."""
+    ended = requests.succeeded + requests.failed
+    return f"{number(100 * requests.failed / ended)}%" if ended else ""
+
+
+def describe_live(live: LiveFigures) -> str:
+    """Such as: so far 4.9 requests/s, 0% failed, p50/95/99 TTFT 48/70/120 ms, E2E 910/1,204/1,310 ms."""
+    if not (failed := error_share(live.requests)):
+        return "no reply so far"
+    rates = {
+        "requests/s": live.requests_per_second,
+        "tokens/s": live.output_tokens_per_second,
+        "inputs/s": live.inputs_per_second,
+    }
+    parts = [f"{number(rate)} {unit}" for unit, rate in rates.items() if rate is not None] + [f"{failed} failed"]
+    latencies = {"TTFT": live.ttft_ms, "TPOT": live.tpot_ms, "E2E": live.e2e_ms}
+    if timed := [f"{label} {percentiles(latency)} ms" for label, latency in latencies.items() if latency]:
+        parts.append(f"p50/95/99 {', '.join(timed)}")
+    return f"so far {', '.join(parts)}"
 
 
 def percentile_name(metric: str, percentile: float, part: str | None = None) -> str:
