@@ -18,6 +18,7 @@ REPLIES = {  # Status, body, and bytes that are promised but never sent.
     "/private?hush": (403, b"", 0),
     "/garbled?hush": (1000, b"", 0),
     "/absent?hush": (404, b"", 0),
+    "/long.gz?hush": (200, gzip.compress(b"\0" + b"\n" * 10**6) * 51, 0),
     "/malformed?hush": (200, b'{"prompt": 1}\n' * 200_000, 0),
 }
 
@@ -53,6 +54,7 @@ def test_a_signed_url_is_fetched_as_written_even_in_a_process_that_gevent_has_pa
         "/private": "403",
         "/garbled": "download failed",
         "/absent": "no such file",
+        "/long.gz": "limit of 50,000,000 lines",
         "/malformed": "line 1: prompt",
     }.items(),
 )

@@ -2,11 +2,12 @@
 
 import gzip
 import json
+import random
 
 import pytest
 
 from latbench.cli.outline import outline
-from latbench.datasets import source
+from latbench.datasets import gzip_size, source
 from latbench.datasets.prompts import KEEP_BYTES, read_prompts
 from latbench.datasets.traces import read_trace
 from latbench.errors import BadInput
@@ -58,6 +59,23 @@ def test_gzip_does_not_hide_a_files_size(tmp_path, monkeypatch):
     (path := tmp_path / "data").write_bytes(gzip.compress(b"{" * (2**22 + 1)))
     with pytest.raises(BadInput, match="larger than the limit"):
         read_prompts(str(path), 0)
+
+
+@pytest.mark.parametrize("parts", [1, 16])
+def test_a_large_gzipped_file_is_judged_by_its_start(tmp_path, monkeypatch, parts):
+    draw = random.Random(parts)
+    text = "".join(f"prompt {draw.random()}\n" for _ in range(40_000 // parts)).encode()
+    (path := tmp_path / "data").write_bytes(gzip.compress(text, 1) * parts)
+    monkeypatch.setattr(gzip_size, "SAMPLE_BYTES", 2**17)
+    with path.open("rb") as file:
+        size = gzip_size.estimated_size(file)
+    assert size.unpacked_bytes == pytest.approx(parts * len(text), rel=0 if parts == 1 else 0.02)
+    assert size.lines == pytest.approx(40_000, rel=0.02)
+    assert read_prompts(str(path), 0, keep_bytes=1000).total == 40_000
+    for limit, most in (("MAX_LINES", 39_000), ("MAX_FILE_BYTES", 0.97 * parts * len(text))):
+        monkeypatch.setattr(source, limit, int(most))
+        with pytest.raises(BadInput, match="to judge by its first"):
+            read_prompts(str(path), 0)
 
 
 def test_a_row_may_reach_its_limit_and_not_pass_it(tmp_path):

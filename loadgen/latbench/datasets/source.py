@@ -12,9 +12,9 @@ from contextlib import ExitStack, contextmanager
 from itertools import chain
 from typing import NamedTuple
 
-import numpy as np
 from zlib_ng import gzip_ng, zlib_ng  # Several times faster than the standard library's.
 
+from latbench.datasets.gzip_size import SAMPLE_BYTES, count_line_ends, estimated_size
 from latbench.datasets.parquet import PARQUET_MAGIC, Parquet
 from latbench.errors import BadInput
 from latbench.redaction import without_signature
@@ -85,31 +85,28 @@ def _download(url: str) -> Iterator[io.BufferedReader]:
                 raise BadInput("the download failed: " + re.sub(r"\?\S+", "", cause)) from None
 
 
-def _check_size(size: int) -> None:
+def _check_size(size: int, basis: str = "") -> None:
     if size > MAX_FILE_BYTES:
-        raise BadInput(f"larger than the limit of {MAX_FILE_BYTES >> 30} GiB, unpacked; split the file")
+        raise BadInput(f"larger than the limit of {MAX_FILE_BYTES >> 30} GiB, unpacked{basis}; split the file")
 
 
-def _check_lines(lines: int) -> None:
+def _check_lines(lines: int, basis: str = "") -> None:
     if lines > MAX_LINES:
-        raise BadInput(f"more than the limit of {MAX_LINES:,} lines; split the file")
+        raise BadInput(f"more than the limit of {MAX_LINES:,} lines{basis}; split the file")
 
 
-def _count_line_ends(data: bytes) -> int:
-    for ending in b"\n\r":
-        if ending in data:
-            return int(np.count_nonzero(np.frombuffer(data, np.uint8) == ending))  # Far faster than bytes.count.
-    return 0
+def _is_gzipped(file: io.BufferedReader) -> bool:
+    return file.peek(1).startswith(b"\x1f")
 
 
 def _unpacked_pieces(file: io.BufferedReader) -> Iterator[tuple[int, bytes]]:
     """The file in pieces, each with the line that it starts in. The last is empty."""
-    plain = gzip_ng.GzipFile(fileobj=file) if file.peek(1).startswith(b"\x1f") else file
+    plain = gzip_ng.GzipFile(fileobj=file) if _is_gzipped(file) else file
     size, line = 0, 1
     while data := plain.read(CHUNK_BYTES):
         yield line, data
         size += len(data)
-        line += _count_line_ends(data)
+        line += count_line_ends(data)
         _check_size(size)
         ends_a_line = data.endswith((b"\n", b"\r"))
         _check_lines(line - 1 if ends_a_line else line)
@@ -119,9 +116,31 @@ def _unpacked_pieces(file: io.BufferedReader) -> Iterator[tuple[int, bytes]]:
 def _check_limits_first(file: io.BufferedReader) -> None:
     """Counting takes a second where parsing up to the limit would take minutes."""
     _check_size(os.fstat(file.fileno()).st_size)
+    if _is_gzipped(file) and (size := estimated_size(file)):
+        basis = f", to judge by its first {SAMPLE_BYTES >> 20} MiB"
+        _check_size(size.unpacked_bytes, basis)
+        _check_lines(size.lines, basis)
     for _ in _unpacked_pieces(file):
         pass
     file.seek(0)
+
+
+@contextmanager
+def _opened(location: str) -> Iterator[io.BufferedReader]:
+    """A gzipped download is saved first, so that its size is known before it is parsed."""
+    is_remote = _URL.match(location)
+    with _download(location) if is_remote else open(location, "rb") as file, ExitStack() as stack:
+        if not (is_remote and _is_gzipped(file)):
+            yield file
+            return
+        copy = stack.enter_context(tempfile.TemporaryFile())
+        while data := file.read(CHUNK_BYTES):
+            copy.write(data)
+            _check_size(copy.tell())
+        copy.flush()
+        saved = stack.enter_context(open(copy.fileno(), "rb", closefd=False))
+        saved.seek(0)
+        yield saved
 
 
 def _decoded_chunks(pieces: Iterator[tuple[int, bytes]]) -> Iterator[str]:
@@ -164,11 +183,10 @@ def _as_parquet(file: io.BufferedReader, pieces: Iterator[tuple[int, bytes]], st
 @contextmanager
 def open_file(location: str) -> Iterator[Text | Parquet]:
     """Puts the file's name before any BadInput that is raised while it is open."""
-    remote = _URL.match(location)
-    name = without_signature(location) if remote else location
+    name = without_signature(location) if _URL.match(location) else location
     row_word = "line"
     try:
-        with _download(location) if remote else open(location, "rb") as file, ExitStack() as stack:
+        with _opened(location) as file, ExitStack() as stack:
             if file.seekable():
                 _check_limits_first(file)
             rest = _unpacked_pieces(file)
