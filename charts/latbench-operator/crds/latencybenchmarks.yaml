@@ -85,6 +85,13 @@ spec:
               rule: '!has(self.budget) || !has(self.budget.cost) || self.targets.all(t, has(t.price))'
             - message: rerun.targets must be names of this benchmark's targets
               rule: '!has(self.rerun) || self.rerun.targets.all(name, self.targets.exists(t, t.name == name))'
+            - message: baseline.target must be the name of one of this benchmark's targets, and there must be another
+              rule: '!has(self.baseline) || !has(self.baseline.target) || (size(self.targets) > 1 && self.targets.exists(t,
+                t.name == self.baseline.target))'
+            - message: baseline.target needs the same arrivals for every target; replace load.search with load.stages
+              rule: '!has(self.baseline) || !has(self.baseline.target) || !has(self.load) || !has(self.load.search)'
+            - message: 'remove rerun: with baseline.target, each run measures every target'
+              rule: '!has(self.baseline) || !has(self.baseline.target) || !has(self.rerun)'
             - rule: self.targets.map(t, t.?name) == oldSelf.targets.map(t, t.?name) && self.targets.map(t, t.?service) ==
                 oldSelf.targets.map(t, t.?service) && self.targets.map(t, t.?deployment) == oldSelf.targets.map(t, t.?deployment)
                 && self.targets.map(t, t.?url) == oldSelf.targets.map(t, t.?url) && self.targets.map(t, t.?vllm) == oldSelf.targets.map(t,
@@ -1820,12 +1827,13 @@ spec:
                 - AnyTarget
                 type: string
               baseline:
-                description: 'Earlier results that this run must not be slower than. In a cluster only: for files, use `latbench
-                  compare`.'
+                description: 'What this run must not be slower than: one of its targets or, in a cluster, earlier results.'
                 type: object
                 x-kubernetes-validations:
-                - message: 'set exactly one of: benchmark, schedule'
-                  rule: '(has(self.benchmark) ? 1 : 0) + (has(self.schedule) ? 1 : 0) == 1'
+                - message: 'set exactly one of: benchmark, schedule, target'
+                  rule: '(has(self.benchmark) ? 1 : 0) + (has(self.schedule) ? 1 : 0) + (has(self.target) ? 1 : 0) == 1'
+                - message: maxRounds goes only with target
+                  rule: '!has(self.maxRounds) || has(self.target)'
                 properties:
                   benchmark:
                     description: A finished LatencyBenchmark.
@@ -1833,10 +1841,22 @@ spec:
                     pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
                     type: string
                   schedule:
-                    description: A LatencyBenchmarkSchedule, whose history is used.
+                    description: A LatencyBenchmarkSchedule, whose history is used. Its workload and load are used too, unless
+                      they are given.
                     maxLength: 253
                     pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
                     type: string
+                  target:
+                    description: One of this benchmark's targets. It and the others are measured in alternating rounds, and
+                      need no history.
+                    maxLength: 40
+                    pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
+                    type: string
+                  maxRounds:
+                    description: 'With target, the most rounds. The run ends sooner when the answer is clear. Default: 20.'
+                    maximum: 40
+                    minimum: 4
+                    type: integer
               gate:
                 description: Which changes from the baseline, or from a schedule's history, count as a regression.
                 type: object

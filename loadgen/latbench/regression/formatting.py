@@ -1,5 +1,6 @@
 """Puts the gate's findings, and the changes that may explain them, into words."""
 
+from latbench.regression.band import HIGHER_IS_BETTER
 from latbench.regression.history import latency_of
 from latbench.result.formatting import number
 from latbench.result.regression import Change, Finding, Regression
@@ -43,6 +44,11 @@ def unit(figure: str) -> str:
     return _UNITS.get(figure, " ms")
 
 
+def _change_range(finding: Finding) -> str:
+    low, high = finding.change_low, finding.change_high
+    return "" if low is None or high is None else f"{low:+.1%} to {high:+.1%}"
+
+
 def describe_finding(finding: Finding) -> str:
     """Such as: p95 TTFT +23% (180 to 221 ms)."""
     figure, before = finding.figure, amount(finding.figure, finding.baseline)
@@ -51,11 +57,16 @@ def describe_finding(finding: Finding) -> str:
         holders = "requests that failed or gave no answer" if latency and latency.needs_answer else "failed requests"
         return f"{label(figure)} is held by {holders} (was {before}{unit(figure)})"
     change = "" if finding.change is None or figure == "errorRate" else f" {finding.change:+.0%}"
-    return f"{label(figure)}{change} ({before} to {amount(figure, finding.value)}{unit(figure)})"
+    amounts = f"{before} to {amount(figure, finding.value)}{unit(figure)}"
+    if change and (change_range := _change_range(finding)):
+        return f"{label(figure)} {finding.change:+.1%} ({amounts}; likely range {change_range})"
+    return f"{label(figure)}{change} ({amounts})"
 
 
 def describe_outcome(finding: Finding) -> str:
     """A figure inside its band may still have moved far, so it is not called unchanged."""
+    if finding.method == "Rounds" and finding.outcome == "Unchanged":
+        return "Within the limit"
     return "Within noise" if finding.outcome == "Unchanged" else finding.outcome
 
 
@@ -68,10 +79,20 @@ def describe_regressed_figures(regression: Regression) -> list[str]:
 def finding_cells(finding: Finding) -> dict[str, str]:
     """By heading, for a table."""
     figure, value = finding.figure, finding.value
-    return {
+    has_rounds = finding.method == "Rounds"
+    cells = {
         "Baseline": amount(figure, finding.baseline) + unit(figure),
-        "This run": "failed requests" if value is None else amount(figure, value) + unit(figure),
+        "Candidate" if has_rounds else "This run": (
+            "failed requests" if value is None else amount(figure, value) + unit(figure)
+        ),
         "Change": "" if finding.change is None else f"{finding.change:+.1%}",
+    }
+    if has_rounds:
+        limit = finding.low if figure in HIGHER_IS_BETTER else finding.high
+        is_relative = figure != "errorRate" and finding.baseline
+        limit_text = f"{limit / finding.baseline - 1:+.1%}" if is_relative else amount(figure, limit)
+        return cells | {"Likely range": _change_range(finding), "Limit": limit_text}
+    return cells | {
         "Noise band": f"{amount(figure, finding.low)} to {amount(figure, finding.high)}",
     }
 

@@ -16,19 +16,41 @@ class Finding(Data):
     """The stage's name, or `search` for a capacity."""
     figure: Text
     """A latency percentile such as `ttft.p95`, or throughput, goodput, errorRate or capacity."""
-    outcome: FindingOutcome
+    outcome: FindingOutcome | Literal["Undecided"]
+    """Undecided: the rounds show neither a regression nor that there is none."""
     value: Figure | None = None
     """Failed requests count as the slowest. Absent where the percentile falls on a failed request."""
     baseline: Figure
     change: Figure | None = None
     """As a share of the baseline: 0.23 is 23% more."""
+    change_low: Figure | None = None
+    """With rounds, the true change is between this and changeHigh, with 98% confidence."""
+    change_high: Figure | None = None
     low: Figure
     """From low to high, the figure counts as unchanged."""
     high: Figure
-    method: Literal["History", "Intervals"]
-    """Where low and high come from: the spread between runs or, with few runs, their confidence intervals."""
+    method: Literal["History", "Intervals", "Rounds"]
+    """Where low and high come from: the spread between runs or, with few runs, their confidence intervals.
+    With Rounds they are the smallest change that counts, and the change's own range is held against them."""
     runs: int
-    """How many runs the baseline is the mean of."""
+    """How many runs or rounds the baseline is the mean of."""
+
+
+class Round(Data):
+    """One measurement of a target's stages, where one target is the baseline for the others."""
+
+    number: int
+    """It counts from 1. Rounds with the same number had the same arrivals."""
+    started: float | None = None
+    """Unix time just before the first request."""
+    passed: bool
+    """Whether it met the objectives and the limit on errors."""
+    shown: bool = False
+    """True for the round whose stages the target has."""
+    left_out: Text | None = None
+    """Why it is not compared."""
+    figures: dict[Text, dict[Text, Figure | None]] = {}
+    """By stage, each figure that the gate can judge. Null where a percentile falls on a failed request."""
 
 
 class Change(Data):

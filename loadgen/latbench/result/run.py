@@ -9,7 +9,7 @@ from latbench.redaction import literal_secrets, masked, masked_spec, without_sec
 from latbench.result.base import Data, Figure, Text, clip
 from latbench.result.capacity import Capacity
 from latbench.result.cost import Comparison
-from latbench.result.regression import Regression
+from latbench.result.regression import Regression, Round
 from latbench.result.server import Role, ServerFigures
 from latbench.result.spend import Spend
 from latbench.result.stage import Problem, StageResult
@@ -138,6 +138,8 @@ class Totals(Data):
     """Unmeasured load after a stage's window."""
     discarded: Tally | None = None
     """The requests of attempts that were measured again, and a search's checks that the server answers."""
+    other_rounds: Tally | None = None
+    """With `baseline.target`, all that was sent in the rounds that `stages` does not show."""
 
     @property
     def everything(self) -> Tally:
@@ -175,6 +177,8 @@ class TargetResult(Data):
     """The server's own metrics over the whole run."""
     capacity: Capacity | None = None
     tuning: Tuning | None = None
+    rounds: list[Round] | None = None
+    """With `baseline.target`, each time that it was measured. The other fields describe one of them."""
     stages: list[StageResult] = []
 
     def stage(self, name: str | None) -> StageResult | None:

@@ -9,7 +9,7 @@ from latbench.spec.api_fields import api_misfits
 from latbench.spec.archive import Archive
 from latbench.spec.base import FreeForm, Model, Rule, unique_names
 from latbench.spec.budget import Budget
-from latbench.spec.gate import Baseline, Gate
+from latbench.spec.gate import DEFAULT_MAX_ROUNDS, MAX_GATED_STAGES, Baseline, Gate
 from latbench.spec.load import Load
 from latbench.spec.objective import Objectives
 from latbench.spec.pricing import with_pricing
@@ -26,6 +26,7 @@ KIND = "LatencyBenchmark"
 MAX_TARGETS = 10
 # etcd limits a resource to 1.5 MiB. That must also hold kubectl's copy of the spec, the managed fields and the status.
 MAX_SPEC_BYTES = 256 << 10
+_HAS_NO_ROUNDS = "!has(self.baseline) || !has(self.baseline.target)"
 
 
 class Demand(Model):
@@ -55,6 +56,21 @@ class BenchmarkSpec(Model):
             "!has(self.rerun) || self.rerun.targets.all(name, self.targets.exists(t, t.name == name))",
             lambda spec: not spec.rerun or set(spec.rerun.targets) <= {target.name for target in spec.targets},
         ),
+        Rule(
+            "baseline.target must be the name of one of this benchmark's targets, and there must be another",
+            f"{_HAS_NO_ROUNDS} || (size(self.targets) > 1 && self.targets.exists(t, t.name == self.baseline.target))",
+            lambda spec: not spec.baseline_target or {spec.baseline_target} < {target.name for target in spec.targets},
+        ),
+        Rule(
+            "baseline.target needs the same arrivals for every target; replace load.search with load.stages",
+            f"{_HAS_NO_ROUNDS} || !has(self.load) || !has(self.load.search)",
+            lambda spec: not (spec.baseline_target and spec.load.search),
+        ),
+        Rule(
+            "remove rerun: with baseline.target, each run measures every target",
+            f"{_HAS_NO_ROUNDS} || !has(self.rerun)",
+            lambda spec: not (spec.baseline_target and spec.rerun),
+        ),
     )
     targets: Annotated[list[Target], Field(min_length=1, max_length=MAX_TARGETS)]
     """The servers to measure. All get the same request lengths and arrival times."""
@@ -69,7 +85,7 @@ class BenchmarkSpec(Model):
     pass_when: Literal["AllTargets", "AnyTarget"] = "AllTargets"
     """Whether every target must pass, or one is enough, as when targets are compared."""
     baseline: Baseline | None = None
-    """Earlier results that this run must not be slower than. In a cluster only: for files, use `latbench compare`."""
+    """What this run must not be slower than: one of its targets or, in a cluster, earlier results."""
     gate: Gate | None = None
     """Which changes from the baseline, or from a schedule's history, count as a regression."""
     parallelism: Annotated[int, Field(ge=1, le=MAX_TARGETS)] | None = None
@@ -97,6 +113,27 @@ class BenchmarkSpec(Model):
     def data_file(self) -> File | None:
         """The trace, the recorded sessions or the dataset."""
         return self.load.replay.trace if self.load.replay else self.workload.sessions or self.workload.dataset
+
+    @property
+    def baseline_target(self) -> str | None:
+        return self.baseline.target if self.baseline else None
+
+    @property
+    def max_rounds(self) -> int:
+        """How many times each target may be measured."""
+        return self.baseline.max_rounds or DEFAULT_MAX_ROUNDS if self.baseline and self.baseline.target else 1
+
+    @model_validator(mode="after")
+    def _check_stages_suit_rounds(self) -> Self:
+        if not self.baseline_target:
+            return self
+        stages = expand_stages(self.load)
+        if (count := len(self.targets) * len(stages)) > MAX_GATED_STAGES:
+            limit = f"with baseline.target the limit is {MAX_GATED_STAGES}"
+            raise ValueError(f"targets times stages is {count}; {limit}, so use fewer stages")
+        if stages and not any(stage.judge for stage in stages):
+            raise ValueError("baseline.target compares the judged stages, and there is none; remove judge: false")
+        return self
 
     @model_validator(mode="after")
     def _check_sessions(self) -> Self:

@@ -5,21 +5,29 @@ from typing import Annotated, Literal, get_args
 from pydantic import Field
 
 from latbench.latency import Metric
-from latbench.spec.base import Model, ObjectName, exactly_one
+from latbench.spec.base import Model, Name, ObjectName, exactly_one, needs
 
 GatedMetric = Literal[Metric, "throughput", "goodput", "errorRate", "capacity"]
 GatedPercentile = Literal[50, 90, 95, 99]
 _GATED_METRICS: list[GatedMetric] = list(get_args(GatedMetric))
+MIN_ROUNDS = 4
+DEFAULT_MAX_ROUNDS = 20
+# The full history of this many stages fits one ConfigMap, and the figures of all their rounds fit a result.
+MAX_GATED_STAGES = 40
 
 
 class Baseline(Model):
-    """Earlier results in the benchmark's namespace."""
+    """Earlier results in the benchmark's namespace, or one of its own targets."""
 
-    rules = (exactly_one("benchmark", "schedule"),)
+    rules = (exactly_one("benchmark", "schedule", "target"), needs("max_rounds", "target"))
     benchmark: ObjectName | None = None
     """A finished LatencyBenchmark."""
     schedule: ObjectName | None = None
-    """A LatencyBenchmarkSchedule, whose history is used."""
+    """A LatencyBenchmarkSchedule, whose history is used. Its workload and load are used too, unless they are given."""
+    target: Name | None = None
+    """One of this benchmark's targets. It and the others are measured in alternating rounds, and need no history."""
+    max_rounds: Annotated[int, Field(ge=MIN_ROUNDS, le=40)] | None = None
+    """With target, the most rounds. The run ends sooner when the answer is clear. Default: 20."""
 
 
 class Gate(Model):

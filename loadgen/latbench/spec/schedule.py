@@ -10,13 +10,12 @@ from pydantic import Field, field_validator, model_validator
 
 from latbench.spec.base import Model, Rule
 from latbench.spec.benchmark import KIND, BenchmarkSpec
+from latbench.spec.gate import MAX_GATED_STAGES
 from latbench.spec.stages import expand_stages
 
 SCHEDULE_KIND = "LatencyBenchmarkSchedule"
 # A name becomes a label, and a schedule adds 14 characters to make the name of a run.
 MAX_NAME_LENGTHS = {KIND: 63, SCHEDULE_KIND: 63 - 14}
-# The full history of this many stages fits one ConfigMap.
-MAX_GATED_STAGES = 40
 
 
 def _is_schedulable(template: BenchmarkSpec) -> bool:
