@@ -1,79 +1,21 @@
 """Every page's manifests, values, commands and links are checked by the program that a reader would give them to."""
 
 import re
-import shlex
-from contextlib import suppress
-from itertools import groupby, takewhile
+from itertools import takewhile
 
 import pytest
-import typer
-import yaml
 
-from latbench.cli import app
-from latbench.kube.api import API_VERSION
-from latbench.manifest.reader import read_manifest
-from latbench.spec.benchmark import KIND, BenchmarkSpec
-from support.control_plane import render, run
-from support.docs import PAGES, ROOT, blocks, tokens
+from support.control_plane import run
+from support.docs import PAGES, ROOT, tokens
+from support.manual import commands, is_workflow, missing_files, parse_as_latbench, shown_yaml, submit, validated
 
-SPEC_FIELDS = BenchmarkSpec.model_json_schema(by_alias=True)["properties"].keys()
-OPERATOR_VALUES = yaml.safe_load((ROOT / "charts/latbench-operator/values.yaml").read_text()).keys()
-YAML = {f"{page}#{n}": text for page in PAGES for n, text in enumerate(blocks(page, "yaml"), 1)} | {
-    str(path.relative_to(ROOT)): path.read_text() for path in sorted((ROOT / "examples").rglob("*.yaml"))
-}
-
-
-def objects(document):
-    """A page may show a whole object, part of a spec, either chart's values, or keys of Argo CD's ConfigMap."""
-    named = {"metadata": {"name": "shown"}}
-    if "apiVersion" in document:
-        return [document]
-    if (spec := document.get("spec", document)).keys() <= SPEC_FIELDS:
-        spec = {"targets": [{"name": "any", "url": "http://llm"}]} | spec
-        return [named | {"apiVersion": API_VERSION, "kind": KIND, "spec": spec}]
-    if all(key.startswith("resource.customizations.") for key in document):
-        return [named | {"apiVersion": "v1", "kind": "ConfigMap", "data": document}]
-    chart = "latbench-operator" if document.keys() <= OPERATOR_VALUES else "latbench-compare"
-    return render(chart, document, release="shown")
+# The workflows and the charts' examples have tests of their own.
+YAML = {place: text for place, text in shown_yaml().items() if not (is_workflow(text) or place.startswith("charts/"))}
 
 
 @pytest.mark.parametrize("place", YAML)
 def test_latbench_and_the_api_server_accept_the_yaml(plane, tmp_path, place):
-    # The API server has none of the Prometheus Operator's kinds.
-    made = [body for document in yaml.safe_load_all(YAML[place]) for body in objects(document)]
-    made = [body for body in made if not body["apiVersion"].startswith("monitoring.coreos.com/")]
-    for body in made:
-        body["metadata"].pop("namespace", None)
-    (file := tmp_path / "shown.yaml").write_text(yaml.safe_dump_all(made))
-    if any(body["apiVersion"] == API_VERSION for body in made):
-        read_manifest(file)
-    plane.kubectl("create", "--dry-run=server", "--validate=strict", "-f", file)
-
-
-def commands(page):
-    """The words of each, and whether it must be whole: running text may name a command without its arguments."""
-    lines = [(line, True) for text in blocks(page, "sh") for line in text.replace("\\\n", " ").splitlines()]
-    lines += [(token.content, False) for token in tokens(page) if token.type == "code_inline"]
-    for line, whole in lines:
-        if re.search(r"\b(latbench|kubectl|helm|make) ", line):
-            lexer = shlex.shlex(line, posix=True, punctuation_chars=True)
-            lexer.whitespace_split = True
-            for between, words in groupby(lexer, lambda word: set(word) <= set("();|&")):
-                if not between:
-                    yield list(takewhile(lambda word: word[:1] not in "<>", words)), whole
-
-
-def parse_as_latbench(words, whole):
-    command = typer.main.get_command(app)
-    while words and hasattr(command, "commands"):
-        # Only the parser, since an option such as --install-completion acts as soon as it is processed.
-        words = command.make_parser(typer.Context(command)).parse_args(words)[1]
-        command = command.commands[words.pop(0)] if words else command
-    if whole and not hasattr(command, "commands"):
-        with suppress(typer.Exit):
-            command.make_context("latbench", words)
-    else:
-        command.make_parser(typer.Context(command)).parse_args(words)
+    submit(plane, validated(YAML[place], tmp_path))
 
 
 @pytest.mark.usefixtures("plane")
@@ -88,9 +30,7 @@ def test_each_command_is_parsed_by_its_program_and_names_files_that_exist(page):
                 run(program, *takewhile("--".__ne__, rest), "--help")
             case ["make", target, *_]:
                 assert f"\n{target}:" in (ROOT / "Makefile").read_text()
-        assert [
-            word for word in words if re.match("(charts|examples|tests)/", word) and not (ROOT / word).exists()
-        ] == []
+        assert missing_files(words) == []
 
 
 def anchors(page):

@@ -8,11 +8,14 @@ from pathlib import Path
 from markdown_it import MarkdownIt
 
 ROOT = Path(__file__).parents[2]
-PAGES = sorted(
-    str(path.relative_to(ROOT))
-    for pattern in ("*.md", "docs/**/*.md", "tests/*/README.md")
-    for path in ROOT.glob(pattern)
-)
+
+
+def pages(root):
+    patterns = ("*.md", "docs/**/*.md", "tests/*/README.md")
+    return sorted(str(path.relative_to(root)) for pattern in patterns for path in root.glob(pattern))
+
+
+PAGES = pages(ROOT)
 
 
 @cache
