@@ -11,6 +11,7 @@ from latbench.cli.display import show_result
 from latbench.report.html import render
 from latbench.report.markdown import render_markdown
 from latbench.report.tuning import tuning_views
+from latbench.result.capacity import Curve
 from latbench.result.run import Fault, Result, TargetResult
 from latbench.result.tuning import Predicted, Trial
 from latbench.spec.benchmark import BenchmarkSpec
@@ -211,6 +212,24 @@ def test_a_trials_model_predicts_that_two_requests_at_once_double_a_server_with_
     one, two = trial.predicted
     assert one.rate == pytest.approx(8)
     assert 16 < two.rate < 20
+
+
+@pytest.mark.parametrize(
+    ("steps_ms", "predicted_limits"),
+    [([1, 20, 20], [512]), ([0, 10, 20], [512, 4096])],
+    ids=["flat up to the largest step", "in proportion"],
+)
+def test_a_token_limit_is_not_predicted_where_steps_of_an_unseen_size_decide(steps_ms, predicted_limits):
+    limits = [512, 4096]
+    tune = {"args": {"--max-num-seqs": [1], "--max-num-batched-tokens": limits}}
+    server = server_with(tune, args=["--max-num-seqs=1", "--max-num-batched-tokens=1024"])
+    target = modelled_target("a", 8, 10)
+    model = target.capacity.model
+    model.objectives, model.server.max_step_tokens, model.classes[0].prompt_tokens = [], 1024, [4096]
+    model.classes[0].output_tokens = [2]
+    model.server.step_time.by_tokens = Curve(counts=[0, 512, 1024], ms=steps_ms)
+    trial = record_trial(server, PlannedTrial(0, "Confirmation", Search()), target, 60)
+    assert [limits[each.candidate - 1] for each in trial.predicted or []] == predicted_limits
 
 
 def test_a_crash_is_recorded_with_its_cause():

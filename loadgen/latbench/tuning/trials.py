@@ -2,10 +2,12 @@
 
 from typing import NamedTuple
 
+import numpy as np
+
 from latbench.performance.prediction import Goal, LongRun
 from latbench.performance.what_if import Question, goals_of
 from latbench.result.base import clip
-from latbench.result.capacity import FittedModel
+from latbench.result.capacity import Curve, FittedModel, ServerModel
 from latbench.result.run import TargetResult
 from latbench.result.tuning import Predicted, Trial, TrialKind
 from latbench.spec.managed import ManagedServer
@@ -15,6 +17,8 @@ from latbench.tuning.candidates import BASELINE, Settings, baseline_value, candi
 _REQUESTS_IN_ALL, _MIN_REQUESTS, _MAX_REQUESTS = 120_000, 2_000, 12_000
 """The length of the model's runs, which bounds the time that the predictions take."""
 _MEDIAN_E2E = Goal("median", "e2e", 50, 0)
+_MAX_DISAGREEMENT = 1.04
+"""The factor between the capacities of two models that both explain a trial's steps."""
 _MAX_FAILURE_CHARACTERS = 400
 
 
@@ -39,8 +43,31 @@ def batch_limits(server: ManagedServer, settings: Settings) -> dict[str, int]:
     return limits
 
 
+def _with_proportional_steps(model: FittedModel, limited: ServerModel) -> ServerModel | None:
+    """The server if a step of its token limit costs as much for each token as the nearest step that the trial saw.
+
+    Steps of one size do not tell a cost for each step from one for each token. None if the trial saw such steps.
+    """
+    step_time, limit = limited.step_time, limited.max_step_tokens
+    counts, ms = step_time.by_tokens.counts, step_time.by_tokens.ms
+    shortest_prompt = min(min(each.prompt_tokens) - max(each.cached_tokens) for each in model.classes)
+    nearest = min(max(limit, shortest_prompt), counts[-1])
+    if nearest == limit:
+        return None
+    full_step_ms = (float(np.interp(nearest, counts, ms)) + step_time.prefill_ms) * limit / nearest
+    # Steps that only decode were seen, up to the largest batch.
+    kept = sum(count <= (nearest if limit > nearest else min(model.covered.sequences, limit - 1)) for count in counts)
+    curve = Curve(
+        counts=[*counts[:kept], limit], ms=[*ms[:kept], max(ms[kept - 1], full_step_ms - step_time.prefill_ms)]
+    )
+    return limited.model_copy(update={"step_time": step_time.model_copy(update={"by_tokens": curve})})
+
+
 def _predictions(server: ManagedServer, trial: Trial, model: FittedModel) -> list[Predicted]:
-    """Each is the trial's own figure times the change that the model shows, so most of the model's error cancels."""
+    """Each is the trial's own figure times the change that the model shows, so most of the model's error cancels.
+
+    A candidate gets none if it may beat the trial, and its capacity depends on steps of a size that were not seen.
+    """
     candidates, goals = candidates_of(server), goals_of(model, Question())
     tried = candidates[trial.candidate]
     others = {
@@ -50,15 +77,24 @@ def _predictions(server: ManagedServer, trial: Trial, model: FittedModel) -> lis
     }
     requests = min(max(_REQUESTS_IN_ALL // (len(others) + 1), _MIN_REQUESTS), _MAX_REQUESTS)
 
-    def figures(settings: Settings) -> tuple[float, float]:
-        run = LongRun(model.server.model_copy(update=batch_limits(server, settings)), model.classes, requests)
+    def with_limits(settings: Settings) -> ServerModel:
+        return model.server.model_copy(update=batch_limits(server, settings))
+
+    def figures(limited: ServerModel) -> tuple[float, float]:
+        run = LongRun(limited, model.classes, requests)
         rate = run.capacity(goals, model.predicted_rate).rate
         return rate, float(run.figures_ms(rate, [_MEDIAN_E2E])[0]) if rate else 0
 
-    own_rate, own_ms = figures(tried) if others else (0, 0)
+    own = with_limits(tried)
+    own_rate, own_ms = figures(own) if others else (0, 0)
     predictions = []
     for index, settings in others.items() if own_rate else []:
-        rate, e2e_ms = figures(settings)
+        limited = with_limits(settings)
+        rate, e2e_ms = figures(limited)
+        if limited.max_step_tokens != own.max_step_tokens and (other := _with_proportional_steps(model, limited)):
+            low, high = sorted([rate, LongRun(other, model.classes, requests).capacity(goals, rate).rate])
+            if high > _MAX_DISAGREEMENT * max(low, own_rate):
+                continue
         predictions.append(
             Predicted(
                 candidate=index,
@@ -70,7 +106,7 @@ def _predictions(server: ManagedServer, trial: Trial, model: FittedModel) -> lis
 
 
 def record_trial(server: ManagedServer, planned: PlannedTrial, target: TargetResult, seconds: float) -> Trial:
-    """May compute for half a minute. `server` is the target's own, with its `tune`."""
+    """May compute for a minute. `server` is the target's own, with its `tune`."""
     trial = Trial(candidate=planned.candidate, kind=planned.kind, seconds=seconds)
     capacity, stage = target.capacity, target.capacity_stage
     if target.error or not capacity:
