@@ -17,6 +17,7 @@ from latbench.report.model_charts import model_charts
 from latbench.report.views import run_view
 from latbench.result.capacity import Capacity
 from latbench.spec.benchmark import BenchmarkSpec
+from latbench.spec.objective import Objective
 from latbench.verdict.build import build_result
 from latbench.verdict.pricing import has_other_prices, reprice
 from support.control_plane import ROOT
@@ -162,6 +163,15 @@ def test_prompts_of_one_length_do_not_show_that_their_time_grows_with_its_square
     # 100 ms of steps, and 50 ms for 100 tokens of prompt, which is 60 or 72 ms for 120.
     near = what_if.predict_capacity(capacity, what_if.Question(prompt_tokens=120))
     assert near.low < 1000 / 172 and near.high > 1000 / 160
+
+
+def test_a_limit_so_tight_that_an_unseen_front_end_decides_it_is_refused(monkeypatch):
+    monkeypatch.setattr(what_if, "_REQUESTS", 2000)
+    capacity = capacity_with({"sequences": 1, "kvTokens": 110}, frontEndMs=30)
+    loose, tight = (what_if.Question([Objective(metric="ttft", max=limit)]) for limit in ("1s", "35ms"))
+    assert what_if.predict_capacity(capacity, loose).rate > 8
+    with pytest.raises(BadInput, match="how long requests wait before they reach the engine"):
+        what_if.predict_capacity(capacity, tight)
 
 
 def test_the_range_widens_with_the_distance_from_the_measured_lengths(monkeypatch):

@@ -14,6 +14,8 @@ from latbench.result.capacity import Curve, ServerModel, StepTime
 MAX_STEP_ERROR = 0.2
 """The median error of a fitted step's time, as a share, above which the model is not used."""
 MIN_STEP_TOKENS = 256
+MAX_FRONT_END_FACTOR = 1.5
+"""Times what a lone request takes besides its prefill, which is only roughly known."""
 _KNOTS = [0, 4, 8, 16, 32, 64, 96, 128, 160, 256, 320, 512, 768, 1024, 2048, 4096, 8192, 16384, 32768]
 _MERGED_STEPS = 8
 _SMOOTHING = 0.02
@@ -197,7 +199,7 @@ def _front_end_s(
         ]
         return float(np.concatenate(is_late).mean())
 
-    low_s, high_s, allowed = 0.0, 1.5 * overhead_s, late_share(0) + 0.005
+    low_s, high_s, allowed = 0.0, MAX_FRONT_END_FACTOR * overhead_s, late_share(0) + 0.005
     for _ in range(12):
         middle_s = (low_s + high_s) / 2
         low_s, high_s = (middle_s, high_s) if late_share(middle_s) <= allowed else (low_s, middle_s)

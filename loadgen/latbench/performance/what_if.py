@@ -6,6 +6,7 @@ from statistics import fmean
 from typing import NamedTuple
 
 from latbench.errors import BadInput
+from latbench.performance.fit import MAX_FRONT_END_FACTOR
 from latbench.performance.prediction import Goal, LongRun
 from latbench.performance.simulation import MAX_PERCENTILE, MODELLED_METRICS
 from latbench.result.capacity import Capacity, ClassLengths, FittedModel, ServerModel
@@ -19,6 +20,8 @@ MAX_DISAGREEMENT = 1.15
 """The factor between the answers of two models that both explain the probes."""
 _ALIKE_FACTOR = 1.15
 """Lengths that are within this factor count as equal."""
+_BUSY_FRONT_END_SHARE = 0.5
+"""Probes that kept the front end less busy than this show only the most that it can take."""
 _REQUESTS = 20_000
 _STEP_TIME_ERROR = 0.02
 _ERROR_PER_PROMPT_DOUBLING = 0.06
@@ -167,6 +170,10 @@ def _held_tokens(classes: Sequence[ClassLengths]) -> float:
 def _alternatives(model: FittedModel, classes: Sequence[ClassLengths]) -> Iterator[tuple[str, ServerModel]]:
     """Servers that explain the probes as well as the fitted one, each with what the probes left open."""
     server, covered = model.server, model.covered
+    if 0 < covered.rate * server.front_end_ms / 1e3 < _BUSY_FRONT_END_SHARE:
+        least_ms = server.delay_ms + server.front_end_ms / (1 if server.delay_ms else MAX_FRONT_END_FACTOR)
+        parallel = server.model_copy(update={"front_end_ms": 0, "delay_ms": least_ms})
+        yield "how long requests wait before they reach the engine", parallel
     if classes == model.classes:
         return
     prompts = [tokens for each in model.classes for tokens in each.prompt_tokens]
