@@ -12,6 +12,7 @@ from latbench.regression.history import RunRecord
 from latbench.result.run import MEASUREMENT_METHOD, Setup
 from latbench.spec.benchmark import BenchmarkSpec
 from latbench.spec.gate import Gate
+from latbench.verdict.ranking import compare_targets
 from support.nightly import SPEC, Schedule, latency, night
 
 FIXTURES = Path(__file__).parents[1] / "fixtures/0.1.0"
@@ -100,6 +101,32 @@ def test_only_figures_that_the_method_cannot_have_moved_are_compared(both, new, 
     result = Schedule(2, **both).run(setup=NEW, **both, **new)
     assert unjudged_metrics(result) == moved
     assert result.verdict.phase == ("Error" if moved else "Passed")
+
+
+@pytest.mark.parametrize(("replicas", "moved"), [(1, set()), (2, EVERY_METRIC), (None, EVERY_METRIC)])
+def test_conversations_are_compared_only_where_every_turn_reaches_the_same_pod(replicas, moved):
+    spec = with_load({"rate": 10, "duration": "100s"}, warmup="0s")["spec"] | {
+        "workload": {"conversation": {"turns": 2}}
+    }
+    setup = {"replicas": replicas}
+    assert unjudged_metrics(Schedule(2, spec=spec, setup=setup).run(spec=spec, setup=setup | NEW)) == moved
+
+
+def test_a_capacity_that_the_former_search_found_is_no_baseline():
+    def found(rate):
+        capacity = {"limitedBy": "Server", "tolerance": 0.05, "message": "m", "probes": 5, "loadSeconds": 9}
+        return {"spec": SPEC | {"load": {"search": {}}}, "target": {"capacity": capacity | {"rate": rate}}}
+
+    result = Schedule(25, **found(42)).run(setup=NEW, **found(38))
+    assert (result.verdict.phase, unjudged_metrics(result)) == ("Error", {"capacity"})
+    assert "capacity -10%" in result.verdict.reasons[-1].lower()
+
+
+def test_a_comparison_says_when_its_targets_were_measured_by_different_methods():
+    result = read_result(FIXTURES / "results/gpus-bc93daa3.json")
+    result.targets[1].setup.measurement_method = MEASUREMENT_METHOD
+    comparison = compare_targets(BenchmarkSpec.model_validate(result.spec | {"demand": None}), result.targets)
+    assert "latbench's measurement method: 1 (a100); 2 (h100)" in comparison.differences
 
 
 def test_a_server_that_slows_down_across_the_upgrade_has_regressed_however_long_its_replies_now_are():

@@ -1,7 +1,8 @@
 """Which figures can be compared between runs whose releases measured differently.
 
 Method 1 is that of latbench 0.1.0. It warmed up for a fixed time, sent nothing after the window, ran a stage of no
-size for 30 s, and timed some events that are not tokens.
+size for 30 s, and timed some events that are not tokens. It sent requests to pods in a fixed order, kept no cookies,
+and searched for a capacity by bisection.
 """
 
 import math
@@ -16,6 +17,7 @@ from latbench.regression.stage_metrics import StageToJudge
 from latbench.result.stage import StageResult
 from latbench.spec.benchmark import BenchmarkSpec
 from latbench.spec.load import Stage
+from latbench.spec.workload import Conversation
 
 _METHOD_1_DURATION_S = 30
 # Within these, the server was full for nearly all of method 1's window.
@@ -50,21 +52,24 @@ def _moved_by_token_rule(stage: StageResult, old: StageMetrics) -> set[str]:
     if stage.has_problem(ProblemKind.THINKING_AS_TEXT) or neither_has_ttfo:
         moved.add("ttfo")
     if any(objective.metric in moved for _, objective in stage.goals()):
-        moved |= {"goodput", "capacity"}
+        moved.add("goodput")
     if any(error.kind in _FAILURES_THAT_METHOD_1_MISSED for error in stage.errors):
         moved |= {*_ALL_BUT_ERRORS, "errorRate"}
     return moved
+
+
+def _conversations(spec: BenchmarkSpec, stage_spec: Stage | None) -> list[Conversation]:
+    workloads = [spec.workload, *(spec.workload.mix or []), stage_spec.workload if stage_spec else None]
+    return [workload.conversation for workload in workloads if workload and workload.conversation]
 
 
 def _arrival_lifetime_s(spec: BenchmarkSpec, stage_spec: Stage | None, stage: StageResult, old: StageMetrics) -> float:
     """How long a reply or a conversation took. By the baseline, so that a slower server is no excuse."""
     replies_ms = [value for figure in ("e2e.p50", "e2e.p90", "e2e.p95") if (value := old.values.get(figure))]
     reply_ms = max(replies_ms, default=stage.e2e_ms.p95 if stage.e2e_ms else 0)
-    workloads = [spec.workload, *(spec.workload.mix or []), stage_spec.workload if stage_spec else None]
-    conversations = [workload.conversation for workload in workloads if workload and workload.conversation]
     lifetimes_s = [
         (each.usual_turns * reply_ms + (each.usual_turns - 1) * max(pause_quantiles_ms(each.think_time))) / 1e3
-        for each in conversations
+        for each in _conversations(spec, stage_spec)
     ]
     return max(lifetimes_s, default=reply_ms / 1e3)
 
@@ -98,12 +103,15 @@ def _moved_by_steady_state(spec: BenchmarkSpec, stage: StageResult, old: StageMe
 
 
 def _moved_metrics(spec: BenchmarkSpec, current: StageToJudge, old: StageMetrics, old_method: str) -> set[str]:
-    if old_method != "1":
+    # A search repeats its error each night, as its seeds are the same, so the history's noise does not cover another's.
+    if old_method != "1" or current.target.capacity:
         return _ALL_BUT_ERRORS
-    stages = current.target.stages if current.target.capacity else [current.stage]
-    moved = {metric for stage in stages if stage for metric in _moved_by_token_rule(stage, old)}
-    if current.stage:
-        moved |= _moved_by_steady_state(spec, current.stage, old)
+    if not (stage := current.stage):
+        return set()
+    moved = _moved_by_token_rule(stage, old) | _moved_by_steady_state(spec, stage, old)
+    if _conversations(spec, stage_named(spec, stage.name)) and current.target.setup.replicas != 1:
+        # A later turn may now reach another pod, which changes how much of its prompt is cached.
+        moved |= _ALL_BUT_ERRORS
     return moved
 
 

@@ -27,7 +27,7 @@ from latbench.spec.benchmark import BenchmarkSpec
 from latbench.spec.gate import Gate
 
 METHOD_CHANGED = (
-    "the baseline is from a release of latbench that measured these figures differently for such replies,"
+    "the baseline is from a release of latbench that measured these figures differently for such a load,"
     " so a change in them may not be the server's"
 )
 _NO_EARLIER_RUN = "there is no earlier valid run"

@@ -24,6 +24,7 @@ def differences(spec: BenchmarkSpec, measured: Mapping[str, tuple[Setup, StageRe
         *differing("server", lambda setup: setup.server),
         *differing("server version", lambda setup: setup.server_version),
         *(images or differing("image digest", lambda setup: setup.image_digest)),
+        *differing("latbench's measurement method", lambda setup: setup.measurement_method or 1),
         *differing("GPUs per replica", lambda setup: setup.gpus_per_replica),
         *differing("replicas measured", lambda setup: setup.replicas),
         *_differing("arguments", _unshared({name: _arguments(setup) for name, setup in setups.items()})),
