@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
 # Builds what a release consists of into dist/: the sdist, the wheel (from that sdist) and the packaged charts.
+# With IMAGE set to a repository, the operator's chart uses that image by default.
 set -euo pipefail
 cd "$(dirname "$0")/../.."
 tools=$(mktemp -d)
@@ -14,5 +15,8 @@ if ! command -v helm >/dev/null; then
   tests/cluster/cluster.sh programs
   PATH=$PATH:${CLUSTER_TOOLS:-${CLUSTER_DIR:-.cache/cluster}/tools}/conda/bin
 fi
-helm package charts/* --destination dist >/dev/null
+cp -R charts "$tools/charts"
+sed "s|^  repository: latbench\$|  repository: ${IMAGE:-latbench}|" charts/latbench-operator/values.yaml \
+  >"$tools/charts/latbench-operator/values.yaml"
+helm package "$tools"/charts/* --destination dist >/dev/null
 ls dist/*

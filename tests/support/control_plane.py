@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import secrets
 import socket
 import subprocess
@@ -22,8 +23,9 @@ ROOT = Path(__file__).parents[2]
 @cache
 def program(name):
     state = Path(os.environ.get("CLUSTER_DIR", ROOT / ".cache/cluster"))
-    subprocess.run([ROOT / "tests/cluster/cluster.sh", "programs"], check=True)
-    return state / "tools/conda/bin" / name
+    command, folder = ("linters", "linters") if name in ("actionlint", "shellcheck") else ("programs", "conda")
+    subprocess.run([ROOT / "tests/cluster/cluster.sh", command], check=True)
+    return state / "tools" / folder / "bin" / name
 
 
 def run(name, *args, text=None, env=None):
@@ -97,7 +99,8 @@ class ControlPlane(ExitStack):
         return self
 
     def _daemon(self, name, *flags):
-        self.enter_context(process([program(name), *" ".join(flags).split()], self.folder / f"{name}.log"))
+        words = re.split(" (?=--)", " ".join(flags))
+        self.enter_context(process([program(name), *words], self.folder / f"{name}.log"))
 
     def _is_up(self):
         with suppress(ApiError):
