@@ -4,7 +4,7 @@ INSTALLED := .venv/.installed
 NUMBA := .cache/numba
 COMPILE := $(BIN)/uv pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate pyproject.toml
 
-.PHONY: help demo test test-timed test-untimed browser lint e2e clouds chaos scale cluster cluster-down generate bench steady-state capacity-study what-if-study tuning-study gpu-data real-search conformance lock dist release-check
+.PHONY: help demo test test-timed test-untimed browser lint e2e clouds chaos scale cluster cluster-down generate bench steady-state capacity-study what-if-study tuning-study gpu-data real-search conformance lock dist release-check upgrade fixtures
 
 help:
 	@sed -n 's/^\([-a-z0-9]*\):.*## \(.*\)/\1|\2/p' Makefile | awk -F'|' '{printf "make %-15s %s\n", $$1, $$2}'
@@ -100,3 +100,9 @@ dist: ## Build the wheel, the sdist and the packaged charts into dist/
 
 release-check: dist ## Install and run those as a user would, on each of PYTHONS (python3.11 python3.13)
 	tests/release/check.sh $(PYTHONS)
+
+upgrade: $(INSTALLED) ## Upgrade the previous release on the test cluster, with runs in flight
+	tests/release/upgrade.sh $(ARGS)
+
+fixtures: $(INSTALLED) ## Store this version's resources, results, history and manual in tests/fixtures
+	tests/release/fixtures.sh
