@@ -135,7 +135,13 @@ def test_a_rival_that_was_measured_and_failed_leaves_a_winner():
     assert compare({"a": GPU, "b": GPU}, [searched("a", 10), staged("b", stage_at(5, **FAILING))]).winner == "a"
 
 
-@pytest.mark.parametrize("limit", ["Cap", "Client", "Budget"])
+def test_a_search_that_the_load_generator_limited_is_not_ranked():
+    found = compare({"a": GPU, "b": GPU}, [searched("a", 10), searched("b", 12, limited_by="Client", tolerance=None)])
+    assert (found.winner, found.undecided) == (None, ["b"])
+    assert [(each.name, each.rank, each.cost is None) for each in found.ranking] == [("a", 1, False), ("b", None, True)]
+
+
+@pytest.mark.parametrize("limit", ["Cap", "Budget"])
 def test_a_search_that_found_no_limit_may_be_the_best(limit):
     prices = {"a": GPU, "b": GPU | {"perGpuHour": 3}}
     targets = [searched("a", 10), searched("b", 12, limited_by=limit, tolerance=None)]

@@ -13,7 +13,7 @@ from latbench.spec.search import Search
 _LIMIT_MESSAGES: dict[Limit, str] = {
     "Server": "",
     "Cap": "; that is the cap (load.search.max, or the administrator's), so the server may take more",
-    "Client": "; the load generator could not measure {load} validly",
+    "Client": "; the limit was the load generator, not the server: it could not measure {load} validly",
     "Budget": "; the search ended early (it has load.search.timeLimit and 40 probes), so raise timeLimit or tolerance",
     "LowestLoad": "; even the lowest load fails",
     "Interrupted": "; the search did not finish",

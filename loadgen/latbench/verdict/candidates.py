@@ -145,6 +145,8 @@ def _from_search(spec: BenchmarkSpec, target: TargetResult, price: Price | None)
     if not stage:
         missed = capacity.limited_by == "LowestLoad" and all(map(_surely_failed, target.stages[-1:]))
         return Excluded(capacity.message, undecided=not missed)
+    if capacity.limited_by == "Client":
+        return Excluded(capacity.message, undecided=True)
     per_second = searched_rate(spec, target, stage) or stage.requests_per_second
     if not (per_second and stage.enough_samples):
         return Excluded("its passing probe has too few requests; raise load.search.timeLimit", undecided=True)
