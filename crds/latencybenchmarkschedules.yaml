@@ -1573,8 +1573,8 @@ spec:
                             - message: write a duration with its unit, such as 300ms, 30s or 1m30s, of at most 24h
                               rule: self.matches('^(([0-9]+(?:[.][0-9]+)?)(ms|s|m|h))+$') && duration(self) <= duration('24h')
                           timeLimit:
-                            description: 'The load time for each target after which no probe starts. The search then reports
-                              what it has established. Default: 8h.'
+                            description: 'The most load time for each target. Probes are planned to end within it, and one
+                              that runs late is cut off. Default: 8h.'
                             maxLength: 24
                             type: string
                             x-kubernetes-validations:

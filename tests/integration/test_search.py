@@ -43,6 +43,13 @@ def test_a_search_by_concurrency_stops_at_the_user_s_cap(tmp_path, url):
     assert (capacity["concurrency"], capacity["limitedBy"]) == (2, "Cap")
 
 
+def test_a_reply_that_would_outlast_the_time_limit_is_cut_off(tmp_path, url):
+    load = {"search": {"timeLimit": "1s", "allowOtherTraffic": True}}
+    target = run(tmp_path, url, stages=None, load=load, workload={"promptTokens": 20, "outputTokens": 1500}).target
+    assert (target["capacity"]["limitedBy"], target["capacity"]["probes"]) == ("Budget", 1)
+    assert target["capacity"]["loadSeconds"] < 15, "one reply takes 30 s"
+
+
 def test_a_cancelled_search_keeps_the_bound_that_its_probes_support(tmp_path, url):
     manifest = write_manifest(
         tmp_path, url, None, load={"search": {"by": "Concurrency"}}, workload={"outputTokens": 15}

@@ -14,6 +14,7 @@ from latbench.analysis.stage import analyse
 from latbench.capacity.evidence import QUEUE
 from latbench.capacity.probing import find_capacity, has_failed
 from latbench.driver import RunConfig
+from latbench.errors import CannotMeasure
 from latbench.manifest.reader import parse_spec
 from latbench.plan.commands import WorkerConfig
 from latbench.plan.input_data import InputData
@@ -127,3 +128,24 @@ def test_a_search_that_is_cancelled_or_stopped_by_its_time_limit_reports_the_bou
     for each in (bounds, found):
         assert f"{found.first_failing:g} requests/s fails on {QUEUE}" in each.message
     assert found.rate / (1 + found.tolerance) < CAPACITY < found.rate * (1 + found.tolerance)
+
+
+@pytest.mark.parametrize("limit_s", [150, 400])
+def test_every_probe_is_planned_to_end_within_the_time_limit(limit_s):
+    *_, found = search(lambda stage, warmup_s, _: run_stage(stage, warmup_s), time_limit=f"{limit_s}s")
+    assert limit_s / 3 < found.load_seconds <= limit_s
+
+
+@pytest.mark.parametrize("budget_s", [150, 400])
+def test_no_probe_starts_that_the_budget_would_cut_off(budget_s):
+    used_s = []
+
+    def run(stage, warmup_s, _early_stop):
+        group_run, result = run_stage(stage, warmup_s)
+        used_s.append(result.window.drained - group_run.origin)
+        return group_run, result
+
+    config = RunConfig(spec=SPEC, target="t", workers=1)
+    with pytest.raises(CannotMeasure, match="too little for the search's next probe"):
+        list(find_capacity(Search(), config, run, budget_left_s=lambda: budget_s - sum(used_s)))
+    assert budget_s / 3 < sum(used_s) <= budget_s

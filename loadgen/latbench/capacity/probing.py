@@ -35,12 +35,13 @@ from latbench.capacity.model_input import (
     stated_kv_tokens,
     why_not_covered,
 )
-from latbench.capacity.search import MAX_LEVEL
+from latbench.capacity.search import MAX_LEVEL, within
 from latbench.driver import RunConfig
+from latbench.errors import CannotMeasure
 from latbench.latency import LATENCIES
 from latbench.performance.steps import DoesNotFit
 from latbench.plan.request_classes import all_classes, has_conversations, mean_turns_of
-from latbench.reasons import ProblemKind, VerdictReason
+from latbench.reasons import FaultReason, ProblemKind, VerdictReason
 from latbench.result.capacity import Capacity
 from latbench.result.formatting import number
 from latbench.result.stage import Problem, StageResult
@@ -48,6 +49,8 @@ from latbench.spec.load import Stage
 from latbench.spec.search import Search
 from latbench.verdict.rules import stage_failures
 
+_STOPPING_S = 0.5
+"""From the moment that a probe is due to be stopped until its workers have stopped."""
 RunStage = Callable[[Stage, float, Callable[[GroupRun, float], Problem | None]], tuple[GroupRun, StageResult]]
 """Runs a stage on a drained server. It is given the seconds of warm-up, and a check that may stop it early."""
 
@@ -59,19 +62,24 @@ def find_capacity(
     compute: Callable[[Callable[[], Any]], Any] = lambda work: work(),
     show_estimate: Callable[[float | None], None] = lambda rate: None,
     cache_config: dict[str, str] | None = None,
+    budget_left_s: Callable[[], float] = lambda: math.inf,
 ) -> Iterator[Capacity]:
     """Before each probe, what stands if the search is interrupted there; and last, what it found.
 
     `compute` is given the work that can take seconds. That is always between probes.
     `cache_config` is what the server's metrics say of its KV cache.
+    Raises CannotMeasure if the time that the budget leaves is too short for the next probe.
     """
     spec = run_config.spec
     search = search.model_copy(update={"max": min(search.max or MAX_LEVEL, _allowed_level(search, run_config))})
     guided = GuidedSearch(
         search, goals_of(spec), why_not_covered(spec), has_conversations(spec), stated_kv_tokens(cache_config)
     )
-    while isinstance(probe := guided.next_probe(), Probe):
+    while isinstance(wanted := guided.next_probe(), Probe):
         yield guided.capacity("Interrupted")
+        if not (probe := within(wanted, left_s := budget_left_s())):
+            message = f"its share of the budget leaves {max(left_s, 0):.0f} s, too little for the search's next probe"
+            raise CannotMeasure(FaultReason.BUDGET_EXHAUSTED, f"{message}; raise the budget")
         name = stage_name(len(guided.history) + 1, probe)
         stage = Stage.model_validate({"name": name, probe.by.lower(): probe.level, "requests": probe.requests})
         warmup_s = probe.warmup_s if guided.history else min(spec.load.warmup.seconds, guided.left_s / 4)
@@ -88,7 +96,7 @@ def find_capacity(
             result.problems.append(Problem.of(ProblemKind.QUEUE_GROWING, message))
         compute(partial(_learn, guided, outcome, group_run, result))
         show_estimate(guided.estimated_rate)
-    yield compute(partial(guided.capacity, probe))
+    yield compute(partial(guided.capacity, wanted))
 
 
 def _learn(guided: GuidedSearch, outcome: ProbeOutcome, group_run: GroupRun, result: StageResult) -> None:
@@ -125,7 +133,7 @@ class _ProbeEarlyStop:
             if self._group_run:
                 self.discarded_s += float(ends_s(self._group_run.record_store.records).max(initial=0))
             self._group_run, self._seen = group_run, 0
-        if self.discarded_s + at_s > 1.1 * self._left_s:  # A closed loop's length is only an estimate.
+        if self.discarded_s + at_s > self._left_s - _STOPPING_S:
             return Problem.of(ProblemKind.TIME_LIMIT, "stopped at load.search.timeLimit")
         # Looking only after each 5% more requests keeps the work in proportion to the probe.
         if self._probe.purpose == "Ramp" or group_run.record_store.count <= 1.05 * self._seen:

@@ -16,6 +16,8 @@ _LATENCIES_MEASURED, _LATENCIES_WARMING, _SHARE_WARMING = 8, 3, 0.1
 _IDLE_IN_FLIGHT = 1 / 32
 _REQUESTS_TO_GIVE_UP = 100
 _MAX_WIDTH_AT_CLIENT_LIMIT = 0.2
+_PLANNED_SHARE = 0.9
+"""Of the time that is left. Replies slow down under a higher load, so a probe's length is only an estimate."""
 FULL_PROBES_IN_TIME_LIMIT = 11
 MIN_WIDE_UNCERTAINTY = 0.2
 
@@ -140,6 +142,20 @@ def _narrow(bracket: Bracket, low: ProbeOutcome, high: ProbeOutcome, tolerance: 
     return _confirm(bracket, low, goal) or ("Server" if high.valid else "Client")
 
 
+def _room_s(left_s: float, warmup_s: float, latency_s: float) -> float:
+    """The longest window that ends in time. Its last replies follow it, and then those of the cool-down."""
+    return _PLANNED_SHARE * left_s - warmup_s - 2 * latency_s
+
+
+def within(probe: Probe, left_s: float) -> Probe | None:
+    """The probe, shortened if it would not end in time. None if that would take away half of it."""
+    if probe.by == "Concurrency" and not probe.latency_s:
+        return probe  # Nothing says yet how long a reply takes.
+    per_s = probe.level if probe.by == "Rate" else probe.level / probe.latency_s
+    requests = min(probe.requests, per_s * _room_s(left_s, probe.warmup_s, probe.latency_s))
+    return probe._replace(requests=math.ceil(requests)) if requests > probe.requests / 2 else None
+
+
 def sized_probe(by: By, choice: Choice, latency_s: float, longest_s: float, left_s: float) -> Probe | Limit:
     level, requests = choice
     per_s = level if by == "Rate" else level / latency_s
@@ -149,7 +165,7 @@ def sized_probe(by: By, choice: Choice, latency_s: float, longest_s: float, left
     wanted_s = max(longest_s if longest else requests / per_s, shortest_s)
     # A rate needs time to build its queue. A closed loop has it once all users have joined.
     warmup_s = max(_LATENCIES_WARMING * latency_s, _SHARE_WARMING * min(wanted_s, left_s) if by == "Rate" else 0)
-    seconds = min(wanted_s, left_s - warmup_s - latency_s, MAX_REQUESTS / per_s)
+    seconds = min(wanted_s, _room_s(left_s, warmup_s, latency_s), MAX_REQUESTS / per_s)
     if seconds <= wanted_s / 2:
         return "Budget"
     return Probe(by, level, round(per_s * seconds), warmup_s, longest, latency_s=latency_s)

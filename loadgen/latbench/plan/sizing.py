@@ -35,7 +35,6 @@ _EVENTS_PER_S_PER_GPU, _MAX_SIZED_GPUS = 20_000, 16
 _PREPARING_S = 1800
 _BETWEEN_STAGES_S = 60
 _MAX_RUN_S = 1000 * MAX_DURATION_S  # Ten times this fits a deadline in Kubernetes, which is an int32.
-_SEARCH_OVERRUN = 1.1  # A probe is stopped a tenth past the time that was left for it.
 
 
 def _payload_events(spec: BenchmarkSpec, request_class: RequestClass) -> float:
@@ -129,6 +128,6 @@ def longest_s(spec: BenchmarkSpec) -> float:
         attempt_s += min(replay_s, MAX_DURATION_S) + _max_unmeasured_s(spec, None)
     if search := load.search:
         # It may wait as long again for a server that is down.
-        total_s += (_SEARCH_OVERRUN + 1) * search.time_limit.seconds + 2 * _max_reply_s(spec, None)
+        total_s += 2 * search.time_limit.seconds + 2 * _max_reply_s(spec, None)
         attempt_s += MAX_STAGES * _BETWEEN_STAGES_S
     return min(total_s + load.max_attempts * attempt_s, _MAX_RUN_S)

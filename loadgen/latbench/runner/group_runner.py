@@ -19,7 +19,12 @@ from latbench.runner.worker_pool import WorkerPool
 from latbench.server_metrics.analysis import stage_figures
 
 _CHECK_S = 0.25
-_STOPS_WITHOUT_DRAINING = (ProblemKind.WORKER_LOST, ProblemKind.TARGET_EVICTED, ProblemKind.ABANDONED)
+_STOPS_WITHOUT_DRAINING = (
+    ProblemKind.WORKER_LOST,
+    ProblemKind.TARGET_EVICTED,
+    ProblemKind.ABANDONED,
+    ProblemKind.TIME_LIMIT,
+)
 EarlyStop = Callable[[GroupRun, float], Problem | None]
 """Is given the seconds since the stage group began. It ends the stage group by returning a problem."""
 
@@ -121,9 +126,16 @@ class GroupRunner:
         self._worker_pool.broadcast(Stop(cut=stop.kind in _STOPS_WITHOUT_DRAINING))
 
     def _reason_to_stop(self, at_s: float, is_over: bool) -> Problem | None:
-        """A lost worker replaces any earlier reason. Once all is sent, only what makes the stage invalid counts."""
+        """A lost worker replaces any earlier reason, and a time limit one that waits for the open requests.
+
+        Once all is sent, only those two and what makes the stage invalid count.
+        """
         if self._worker_pool.find_lost():
             return Problem.of(ProblemKind.WORKER_LOST, self._worker_pool.describe_lost())
+        is_cut = self._stop and self._stop.kind in _STOPS_WITHOUT_DRAINING
+        early = self._early_stop(self._group_run, at_s) if self._early_stop and not (is_over or is_cut) else None
+        if early and early.kind == ProblemKind.TIME_LIMIT:
+            return early
         if self._stop:
             return self._stop
         if eviction := self._monitor.target_state.eviction:
@@ -132,8 +144,8 @@ class GroupRunner:
         is_measuring = not is_over and not self._is_measured
         in_window = is_measuring and at_s < last_period.end_s
         problem = self._abort_monitor.check(at_s, open_ended=bool(last_period.concurrency))
-        if not problem and in_window and self._early_stop:
-            problem = self._early_stop(self._group_run, at_s)
+        if not problem and in_window:
+            problem = early
         is_sending = in_window or (is_measuring and self._stage_group.cooldown is not None)
         if problem and (is_sending or problem.effect == "Invalid"):
             return problem

@@ -1,5 +1,6 @@
 """Runs a capacity search: keeps it off a server that others use, and takes no outage for an overload."""
 
+import math
 import time
 
 import gevent
@@ -21,6 +22,7 @@ from latbench.server_metrics.findings import shared_with_others
 from latbench.server_metrics.traffic import Traffic
 from latbench.spec.load import Stage
 from latbench.spec.search import Search
+from latbench.verdict.budget import time_left_s
 
 MIN_CHECK_REQUESTS = 8
 """Enough that a gateway is likely to pass one to a replica that is down."""
@@ -48,7 +50,13 @@ class SearchRunner:
             compute = gevent.get_hub().threadpool.apply
             cache_config = self._result.setup.cache_config
             for capacity in find_capacity(
-                self._search, self._run_config, self._probe, compute, self._show_estimate, cache_config
+                self._search,
+                self._run_config,
+                self._probe,
+                compute,
+                self._show_estimate,
+                cache_config,
+                self._budget_left_s,
             ):
                 self._result.capacity = capacity
                 saver.save()
@@ -58,6 +66,10 @@ class SearchRunner:
             elif self._result.capacity and error.reason == FaultReason.SERVER_UNAVAILABLE:
                 self._result.capacity.message += ", as the server had an outage"
             raise
+
+    def _budget_left_s(self) -> float:
+        allowance, spend = self._monitor.target_state.allowance, self._result.spend
+        return time_left_s(allowance, spend) if allowance and spend else math.inf
 
     def _show_estimate(self, rate: float | None) -> None:
         self._monitor.progress.capacity_estimate = None if rate is None else float(f"{rate:.3g}")

@@ -31,4 +31,4 @@ class Search(Model):
     recovery_timeout: Duration = Duration("5m")
     """How long to wait for a server that has stopped answering. All waits together get at most timeLimit."""
     time_limit: Duration = Duration("8h")
-    """The load time for each target after which no probe starts. The search then reports what it has established."""
+    """The most load time for each target. Probes are planned to end within it, and one that runs late is cut off."""
