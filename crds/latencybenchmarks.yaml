@@ -1900,6 +1900,10 @@ spec:
                       - 95
                       - 99
                       type: integer
+                  confirm:
+                    description: 'Whether a stage that regressed is measured again at once. The run then fails only if the
+                      regression repeats. Default: true.'
+                    type: boolean
               parallelism:
                 description: 'In a cluster, how many targets may run at once. Default: all that use different servers and
                   fit the cluster.'
@@ -2191,6 +2195,9 @@ spec:
                         step:
                           description: 'Starting, Preflight, WarmingUp, Measuring or Draining. Default: Starting.'
                           type: string
+                        attempt:
+                          description: Set from 2 on, while a stage is measured again because its earlier attempt was invalid.
+                          type: integer
                         stagesDone:
                           type: integer
                         stages:

@@ -120,6 +120,8 @@ class Progress(Data):
     stage: Text | None = None
     step: Text = Step.STARTING.value
     """Starting, Preflight, WarmingUp, Measuring or Draining."""
+    attempt: int | None = None
+    """Set from 2 on, while a stage is measured again because its earlier attempt was invalid."""
     stages_done: int = 0
     stages: int | None = None
     percent: int = 0

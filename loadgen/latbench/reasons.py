@@ -47,6 +47,11 @@ class VerdictReason(Explained):
         "A capacity search ended before it had its answer. Remove the cause that the message gives, and run it again.",
     )
     REGRESSED = "Regressed", "A figure is worse than the baseline by more than `gate.minChange` and the noise."
+    UNCONFIRMED = (
+        "Unconfirmed",
+        "A figure was worse than the baseline, and the run that should confirm that could not be measured or compared."
+        " Remove the cause that the message gives, and run it again.",
+    )
     INVALID_MEASUREMENT = (
         "InvalidMeasurement",
         "A stage is invalid, so its figures say nothing about the server. Its problem gives the cause and the cure.",

@@ -47,7 +47,7 @@ class Reason(StrEnum):
         "StoppingCandidate",
         POD_START_S,
         None,
-        "The pods of the tuner's last trial must stop before the next candidate can have their GPUs.",
+        "The pods of the target's last trial or measurement must stop before its next server can have their GPUs.",
     )
     TARGET_NOT_FOUND = (
         "TargetNotFound",

@@ -17,7 +17,7 @@ from support.cluster import conditions
 from support.control_plane import ROOT
 from support.runs import LATBENCH
 from support.scheduled import Scheduled
-from support.stage_hand import Coordinator, add_server
+from support.stage_hand import Coordinator, add_server, is_confirming
 
 FIXTURES = ROOT / "tests/fixtures"
 
@@ -102,7 +102,13 @@ def test_its_objects_are_served_whole_and_the_operator_leaves_them_alone_and_goe
         # The old schedule's next run, as slow as its last, is judged by the old history.
         schedule = Scheduled(bare, None)
         again = Measurements(target=red.targets[0], finished=True)
-        status = schedule.after(lambda name: Coordinator(bare, name).save(again))
+
+        def measure_twice(name):
+            (first := Coordinator(bare, name)).save(again)
+            assert is_confirming(bare, name, first)
+            Coordinator(bare, name).save(again)
+
+        status = schedule.after(measure_twice)
     assert (status["lastRun"]["reason"], conditions(status)["Regressed"]["status"]) == ("Regressed", "True")
     runs = json.loads(load_history(plane.api, bare.name, "nightly").exported())["runs"]
     assert lost(read(release / "history.json")["runs"], runs[:-1]) == []

@@ -4,6 +4,7 @@ import subprocess
 
 from latbench.kube.history import RUN_NOW, annotate, history_name
 from support.cluster import conditions
+from support.confirming import measure_and_confirm
 from support.nightly import SPEC, latency
 from support.runs import LATBENCH
 from support.scheduled import Scheduled
@@ -59,7 +60,7 @@ def test_show_follows_the_run_that_was_asked_for_and_not_an_earlier_one(plane, n
     assert f"waits for {earlier}" in waiting.stdout.readline()
     Coordinator(ns, earlier).finish(stage(ttftMs=latency(180)))
     requested = schedule.when(lambda status: status.get("lastRunNow") == "after the change")["active"]
-    Coordinator(ns, requested).finish(stage(ttftMs=latency(400)))
+    measure_and_confirm(ns, requested, stage(ttftMs=latency(400)))
     code, output = end(waiting)
     assert (code, requested in output, "Regressed" in output) == (1, True, True), output
 

@@ -11,14 +11,15 @@ from latbench.kube.history import ACCEPT, annotate, load_history
 from latbench.spec.benchmark import KIND
 from latbench.spec.schedule import SCHEDULE_KIND
 from support.cluster import conditions, until
+from support.confirming import measure_and_confirm
 from support.control_plane import ROOT, render
 from support.nightly import SPEC, latency
 from support.scheduled import Scheduled
-from support.stage_hand import Coordinator, stage
+from support.stage_hand import stage
 
 
 def measure(ns, name, ttft):
-    Coordinator(ns, name).finish(stage(ttftMs=latency(ttft)))
+    measure_and_confirm(ns, name, stage(ttftMs=latency(ttft)))
     return ns.finished(name)
 
 

@@ -1876,6 +1876,10 @@ spec:
                           - 95
                           - 99
                           type: integer
+                      confirm:
+                        description: 'Whether a stage that regressed is measured again at once. The run then fails only if
+                          the regression repeats. Default: true.'
+                        type: boolean
                   parallelism:
                     description: 'In a cluster, how many targets may run at once. Default: all that use different servers
                       and fit the cluster.'

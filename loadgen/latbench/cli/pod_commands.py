@@ -61,6 +61,8 @@ def coordinator(namespace: str, channel: str, measurements: str) -> None:
             return
         archive = config.spec.archive
         name = f"{config.target}-trial-{config.trial.number}" if config.trial else config.target
+        if config.repeat:
+            name += f"-{config.repeat.kind.lower()}-{config.repeat.number}"
         on_group_run = partial(driver.keep_records, name) if archive and archive.records else None
         workers = WorkerPool(config.workers, "*", COORDINATOR_PORT)  # Every address, of IPv4 and IPv6.
         Coordinator(config, driver, workers, on_group_run).run()

@@ -98,9 +98,13 @@ class TargetStatus(Data):
         return current.number if current else 0
 
     @property
+    def is_confirming(self) -> bool:
+        return self.repeat is not None and self.repeat.kind == "Confirmation"
+
+    @property
     def title(self) -> str:
         """Its name in a message."""
-        if self.repeat and self.repeat.kind == "Confirmation":
+        if self.is_confirming:
             return f"{self.name}, confirming a regression"
         if not self.trial:
             return self.name

@@ -2,13 +2,14 @@
 
 from typing import NamedTuple
 
-from latbench.regression.history import RunRecord, StageHistory, StageMetrics
+from latbench.regression.history import Place, RunRecord, StageHistory, StageMetrics
 
 # The level is fixed by the first runs, as one that followed the latest would follow a slow drift too.
 LEVEL_RUNS = 20
 MAX_SPREAD_BLOCKS = 5
 MIN_BLOCK_RUNS = 3
 LASTING_IMPROVEMENT_RUNS = 3
+OUTVOTING_RUNS = 3
 
 
 class EarlierValue(NamedTuple):
@@ -28,6 +29,8 @@ class Baseline(NamedTuple):
     """Recent values, in groups that lie on one level. They give the spread."""
     regressed: bool
     """Whether the figure was last seen regressed."""
+    was_outvoted: bool = False
+    """Whether the latest runs have just taken the place of a level of one run."""
 
 
 def differences(old: StageMetrics, new: StageMetrics, figure: str) -> list[str]:
@@ -39,12 +42,29 @@ def differences(old: StageMetrics, new: StageMetrics, figure: str) -> list[str]:
     return sorted(name for name in {*before, *after} - ignored if before.get(name) != after.get(name))
 
 
+def _outvote(level: list[EarlierValue], later: list[EarlierValue | None], place: Place) -> list[EarlierValue]:
+    """The later runs, if they take the level's place.
+
+    A level of one run may itself be a freak. It is taken for one when several in a row regress on the same set-up,
+    unless their requests fail.
+    """
+    latest = [each for each in later[-OUTVOTING_RUNS:] if each]
+    if len(level) != 1 or len(latest) < OUTVOTING_RUNS:
+        return []
+    for each in latest:
+        old = next(old for old in each.run.stages if old.place == place)
+        is_alike = each.run.setups.get(old.target) == level[0].run.setups.get(old.target)
+        if not (is_alike and old.regressed) or "errorRate" in old.regressed:
+            return []
+    return latest
+
+
 def baseline_of(figure: str, metrics: StageMetrics, earlier: StageHistory) -> Baseline:
     """Goes through the earlier runs in order. An acceptance or a lasting improvement starts a new level."""
     levels: list[list[EarlierValue]] = [[]]
     improvements: list[EarlierValue] = []  # The latest runs in a row that improved.
     outside_band: list[EarlierValue | None] = []  # The latest runs in a row that stayed out of the level.
-    regressed = False
+    regressed = was_outvoted = False
     for run, old in earlier:
         key = old.key_of(figure)
         if not key or differences(old, metrics, figure) or not run.may_be_baseline(old, figure):
@@ -52,6 +72,7 @@ def baseline_of(figure: str, metrics: StageMetrics, earlier: StageHistory) -> Ba
         value = old.values[key]
         current = None if value is None else EarlierValue(value, old.errors.get(key, 0), run)
         regressed = (figure in old.regressed or key in old.regressed) and not run.accepted
+        was_outvoted = False
         has_improved = (figure in old.improved or key in old.improved) and not old.regressed
         if not has_improved:
             improvements = []
@@ -66,6 +87,9 @@ def baseline_of(figure: str, metrics: StageMetrics, earlier: StageHistory) -> Ba
             improvements, outside_band = [], []
         elif improvements or old.regressed:
             outside_band.append(current)
+            if majority := _outvote(levels[-1], outside_band, metrics.place):
+                levels.append(majority)
+                outside_band, regressed, was_outvoted = [], False, True
         else:
             lone = outside_band[0] if len(outside_band) == 1 else None
             if lone and lone.run.setups.get(metrics.target) == run.setups.get(metrics.target):
@@ -74,7 +98,7 @@ def baseline_of(figure: str, metrics: StageMetrics, earlier: StageHistory) -> Ba
                 levels[-1].append(current)
             outside_band = []
     level = [each for each in levels[-1] if not each.is_outlier][:LEVEL_RUNS]
-    return Baseline(level, _recent_blocks(levels), regressed)
+    return Baseline(level, _recent_blocks(levels), regressed, was_outvoted)
 
 
 def _recent_blocks(levels: list[list[EarlierValue]]) -> list[list[float]]:

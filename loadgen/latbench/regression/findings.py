@@ -24,14 +24,14 @@ def largest_first(findings: list[Finding]) -> list[Finding]:
     return sorted(findings, key=lambda finding: (finding.figure == "errorRate", _size(finding)), reverse=True)
 
 
-def _narrowed(figure: str, band: Band) -> Band:
-    """The band with its worse limit moved halfway to the centre."""
+def narrowed(figure: str, band: Band, share: float) -> Band:
+    """The band with its worse limit at this share of its distance from the centre."""
     if figure in HIGHER_IS_BETTER:
-        return band._replace(low=(band.low + band.centre) / 2)
-    return band._replace(high=(band.high + band.centre) / 2)
+        return band._replace(low=band.centre - share * (band.centre - band.low))
+    return band._replace(high=band.centre + share * (band.high - band.centre))
 
 
-def _outcome(figure: str, value: float | None, band: Band) -> FindingOutcome:
+def outcome_of(figure: str, value: float | None, band: Band) -> FindingOutcome:
     value = math.inf if value is None else value
     if band.low <= value <= band.high:
         return "Unchanged"
@@ -44,11 +44,11 @@ def _with_hysteresis(metrics: StageMetrics, bands: dict[str, Band], regressed: l
 
     Once most of them have, the cause is gone, and the others are judged as usual.
     """
-    narrowed = {figure: _narrowed(figure, bands[figure]) for figure in regressed}
+    halved = {figure: narrowed(figure, bands[figure], 0.5) for figure in regressed}
     still_regressed = sum(
-        _outcome(figure, metrics.values[figure], band) == "Regressed" for figure, band in narrowed.items()
+        outcome_of(figure, metrics.values[figure], band) == "Regressed" for figure, band in halved.items()
     )
-    return bands | narrowed if 2 * still_regressed >= len(narrowed) else bands
+    return bands | halved if 2 * still_regressed >= len(halved) else bands
 
 
 def _findings(
@@ -65,7 +65,7 @@ def _findings(
             target=metrics.target,
             stage=metrics.stage,
             figure=figure,
-            outcome=_outcome(figure, value, band),
+            outcome=outcome_of(figure, value, band),
             value=value,
             baseline=band.centre,
             change=value / band.centre - 1 if value is not None and band.centre else None,

@@ -49,24 +49,34 @@ def _change_range(finding: Finding) -> str:
     return "" if low is None or high is None else f"{low:+.1%} to {high:+.1%}"
 
 
+def _value(figure: str, value: float | None) -> str:
+    return "failed requests" if value is None else amount(figure, value) + unit(figure)
+
+
 def describe_finding(finding: Finding) -> str:
-    """Such as: p95 TTFT +23% (180 to 221 ms)."""
+    """Such as: p95 TTFT +23% (180 to 221 ms, and 219 ms in a second run)."""
+    second = ""
+    if finding.confirmed is not None:
+        second = f", {'and' if finding.confirmed else 'but'} {_value(finding.figure, finding.second_value)}"
+        second += " in a second run"
     figure, before = finding.figure, amount(finding.figure, finding.baseline)
     if finding.value is None:
         latency = latency_of(figure)
         holders = "requests that failed or gave no answer" if latency and latency.needs_answer else "failed requests"
-        return f"{label(figure)} is held by {holders} (was {before}{unit(figure)})"
+        return f"{label(figure)} is held by {holders} (was {before}{unit(figure)}{second})"
     change = "" if finding.change is None or figure == "errorRate" else f" {finding.change:+.0%}"
     amounts = f"{before} to {amount(figure, finding.value)}{unit(figure)}"
     if change and (change_range := _change_range(finding)):
         return f"{label(figure)} {finding.change:+.1%} ({amounts}; likely range {change_range})"
-    return f"{label(figure)}{change} ({amounts})"
+    return f"{label(figure)}{change} ({amounts}{second})"
 
 
 def describe_outcome(finding: Finding) -> str:
     """A figure inside its band may still have moved far, so it is not called unchanged."""
     if finding.method == "Rounds" and finding.outcome == "Unchanged":
         return "Within the limit"
+    if finding.confirmed is not None:
+        return "Regressed twice" if finding.confirmed else "Did not repeat"
     return "Within noise" if finding.outcome == "Unchanged" else finding.outcome
 
 
@@ -78,13 +88,12 @@ def describe_regressed_figures(regression: Regression) -> list[str]:
 
 def finding_cells(finding: Finding) -> dict[str, str]:
     """By heading, for a table."""
-    figure, value = finding.figure, finding.value
+    figure = finding.figure
+    second = "" if finding.confirmed is None else f", then {_value(figure, finding.second_value)}"
     has_rounds = finding.method == "Rounds"
     cells = {
         "Baseline": amount(figure, finding.baseline) + unit(figure),
-        "Candidate" if has_rounds else "This run": (
-            "failed requests" if value is None else amount(figure, value) + unit(figure)
-        ),
+        "Candidate" if has_rounds else "This run": _value(figure, finding.value) + second,
         "Change": "" if finding.change is None else f"{finding.change:+.1%}",
     }
     if has_rounds:

@@ -1,10 +1,13 @@
 """Compares a result with earlier runs, and adds the outcome to its verdict."""
 
 from collections import defaultdict
+from collections.abc import Iterator
 
 from latbench.latency import LATENCIES
 from latbench.reasons import VerdictReason
+from latbench.regression.baseline import OUTVOTING_RUNS, baseline_of
 from latbench.regression.changes import changes_of
+from latbench.regression.confirmation import apply_confirmations, with_second_values
 from latbench.regression.findings import findings_of, largest_first
 from latbench.regression.formatting import describe_change, describe_finding
 from latbench.regression.history import History, RunRecord, metric_of, with_metric
@@ -17,7 +20,12 @@ from latbench.result.run import Result, Verdict
 from latbench.spec.benchmark import BenchmarkSpec
 from latbench.spec.gate import Gate
 
-GATE_REASONS = (VerdictReason.REGRESSED, VerdictReason.NOTHING_COMPARED, VerdictReason.COMPARISON_INCOMPLETE)
+GATE_REASONS = (
+    VerdictReason.REGRESSED,
+    VerdictReason.UNCONFIRMED,
+    VerdictReason.NOTHING_COMPARED,
+    VerdictReason.COMPARISON_INCOMPLETE,
+)
 """The reasons for which the gate keeps a run from passing."""
 
 
@@ -33,6 +41,8 @@ def history_of(results: list[Result]) -> History:
     runs = []
     for result in results:
         run = record_before_gate(result)
+        findings = result.regression.findings if result.regression else []
+        run.stages = [with_second_values(metrics, findings) for metrics in run.stages]
         run.spec = BenchmarkSpec.model_validate(result.spec)
         runs.append(run)
     return History().merged(runs)
@@ -93,9 +103,41 @@ def _review(result: Result, history: History, settings: Gate, required: bool) ->
     return Review(spec, run, to_judge, history, _findings(run, to_judge, history, spec, settings), settings, required)
 
 
-def _compare(review: Review) -> Regression:
-    findings = review.findings
+def _second_stages(result: Result, review: Review) -> list[StageToJudge]:
+    targets = [target.confirmation for target in result.targets if target.confirmation]
+    names = {target.name for target in targets}
+    stages = stages_to_judge(result.model_copy(update={"targets": targets}), review.spec) if targets else []
+    return [_with_stand_ins(each, review.history, review.settings) for each in stages if each.target.name in names]
+
+
+def _notes_on_freaks(review: Review, findings: list[Finding]) -> Iterator[str]:
+    """What to know about a run, or a baseline, that was unlike the others."""
+    stages = {metrics.place: metrics for metrics in review.run.stages}
+    for (target, stage), metrics in stages.items():
+        own = largest_first([each for each in findings if (each.target, each.stage) == (target, stage)])
+        regressed = [each for each in own if each.outcome == "Regressed"]
+        if not regressed and (dismissed := [each for each in own if each.confirmed is False]):
+            yield f"{target}/{stage} was measured again, and did not regress again: {describe_finding(dismissed[0])}."
+        if not review.required and regressed and all(each.runs == 1 for each in regressed):
+            yield (
+                f"The baseline of {target}/{stage} is one run, which may have been unusually good. If {OUTVOTING_RUNS}"
+                " runs in a row regress with its set-up, and without more errors, they take its place."
+            )
+        new = next((each for each in own if each.runs == OUTVOTING_RUNS), None)
+        if new and baseline_of(new.figure, metrics, review.history.of_stage(metrics)).was_outvoted:
+            yield (
+                f"A new baseline starts on {target}/{stage}: the last {OUTVOTING_RUNS} runs were all worse than the"
+                " one run that it had, with no change of the recorded set-up."
+            )
+
+
+def _compare(review: Review, second_stages: list[StageToJudge]) -> Regression:
+    findings, unconfirmed = apply_confirmations(review.findings, review.to_judge, second_stages)
     unjudged, uncertainties, notes = explain_unjudged(review)
+    unjudged = unconfirmed + unjudged
+    uncertainties[:0] = [
+        f"Could not tell whether {each.target}/{each.stage} regressed: {each.cause}" for each in unconfirmed
+    ]
     if not findings and not unjudged:
         return Regression(outcome="NotCompared", summary=notes[0] if notes else "No figure is gated.", notes=notes)
     regressed_targets = {finding.target for finding in findings if finding.outcome == "Regressed"}
@@ -107,6 +149,7 @@ def _compare(review: Review) -> Regression:
     ]
     reasons = _sentences(findings, changes, "Regressed") + uncertainties
     improvements = [f"Improved: {sentence}" for sentence in _sentences(findings, changes, "Improved")]
+    notes += _notes_on_freaks(review, findings)
     without_history = sum(finding.method == "Intervals" for finding in findings)
     if without_history:
         notes.append(
@@ -126,6 +169,8 @@ def _compare(review: Review) -> Regression:
     )
     if regressed_targets:
         regression.outcome = "Regressed"
+    elif unconfirmed:
+        regression.outcome = "Unconfirmed"
     elif unjudged:
         regression.outcome = "Incomplete" if findings else "NotCompared"
     elif improvements:
@@ -147,7 +192,7 @@ def _verdict_before_gate(result: Result) -> Verdict:
     return verdict.model_copy(update=update)
 
 
-def _apply_to_verdict(result: Result, regression: Regression, required: bool) -> Result:
+def apply_to_verdict(result: Result, regression: Regression, required: bool) -> Result:
     verdict = _verdict_before_gate(result)
     update: dict[str, object] = {}
     if verdict.passed and regression.outcome == "NotCompared" and (required or regression.unjudged):
@@ -157,6 +202,8 @@ def _apply_to_verdict(result: Result, regression: Regression, required: bool) ->
         update = {"passed": False, "phase": "Error", "reason": VerdictReason.NOTHING_COMPARED}
     elif verdict.passed and regression.outcome == "Incomplete":
         update = {"passed": False, "phase": "Error", "reason": VerdictReason.COMPARISON_INCOMPLETE}
+    elif verdict.passed and regression.outcome == "Unconfirmed":
+        update = {"passed": False, "phase": "Error", "reason": VerdictReason.UNCONFIRMED}
     elif verdict.passed and regression.outcome == "Regressed":
         update = {"passed": False, "phase": "Failed", "reason": VerdictReason.REGRESSED}
     reasons = regression.reasons + verdict.reasons if verdict.passed else verdict.reasons + regression.reasons
@@ -176,10 +223,11 @@ def gate(result: Result, history: History, settings: Gate, *, required: bool = F
     result = result.model_copy(update={"verdict": _verdict_before_gate(result), "regression": None})
     if not was_measured_validly(result):
         cause = f"The run is neither compared nor added to the baseline, as it ended with {result.verdict.reason}."
-        return _apply_to_verdict(result, _not_compared(cause), required=True)
-    return _apply_to_verdict(result, _compare(_review(result, history, settings, required)), required)
+        return apply_to_verdict(result, _not_compared(cause), required=True)
+    review = _review(result, history, settings, required)
+    return apply_to_verdict(result, _compare(review, _second_stages(result, review)), required)
 
 
 def without_baseline(result: Result, cause: str) -> Result:
     """The result of a run whose baseline could not be read."""
-    return _apply_to_verdict(result, _not_compared(cause), required=True)
+    return apply_to_verdict(result, _not_compared(cause), required=True)

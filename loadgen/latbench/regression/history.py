@@ -61,6 +61,8 @@ class StageMetrics(Data):
     """Each figure's standard error within the run, as a share of it; for errorRate, on the arcsine scale."""
     regressed: list[str] = []
     improved: list[str] = []
+    dismissed: dict[str, Amount | None] = {}
+    """The first value of each figure that regressed, but not in its confirmation run, whose value `values` has."""
 
     @property
     def place(self) -> Place:

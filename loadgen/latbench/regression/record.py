@@ -3,6 +3,7 @@
 from collections import defaultdict
 
 from latbench.regression.baseline import LEVEL_RUNS, baseline_of
+from latbench.regression.confirmation import with_second_values
 from latbench.regression.gate import record_before_gate
 from latbench.regression.history import MAX_RUNS, History, RunRecord
 from latbench.regression.stage_metrics import record_of_stages
@@ -32,7 +33,7 @@ def with_outcomes(run: RunRecord, findings: list[Finding]) -> RunRecord:
             "improved": [finding.figure for finding in stage_findings if finding.outcome == "Improved"],
             "errors": {} if is_settled else metrics.errors,
         }
-        stages.append(metrics.model_copy(update=update))
+        stages.append(with_second_values(metrics, stage_findings).model_copy(update=update))
     return run.model_copy(update={"stages": stages})
 
 

@@ -34,6 +34,10 @@ class Finding(Data):
     With Rounds they are the smallest change that counts, and the change's own range is held against them."""
     runs: int
     """How many runs or rounds the baseline is the mean of."""
+    confirmed: bool | None = None
+    """Set where the figure regressed and was measured again: whether it did so again. If not, it is Unchanged."""
+    second_value: Figure | None = None
+    """Its value in that confirmation run."""
 
 
 class Round(Data):
@@ -75,8 +79,11 @@ class Unjudged(Data):
 
 
 class Regression(Data):
-    outcome: FindingOutcome | Literal["NotCompared", "Incomplete"]
-    """Incomplete: no compared figure regressed, but others could not be compared."""
+    outcome: FindingOutcome | Literal["NotCompared", "Incomplete", "Unconfirmed"]
+    """Incomplete: no compared figure regressed, but others could not be compared.
+
+    Unconfirmed: a figure regressed, and its confirmation run could not be compared.
+    """
     summary: Text
     reasons: list[Text] = []
     """What this comparison added to the verdict's reasons."""

@@ -180,6 +180,8 @@ class TargetResult(Data):
     rounds: list[Round] | None = None
     """With `baseline.target`, each time that it was measured. The other fields describe one of them."""
     stages: list[StageResult] = []
+    confirmation: "TargetResult | None" = None
+    """The second measurement of the stages that regressed. The target's `spend` includes it."""
 
     def stage(self, name: str | None) -> StageResult | None:
         return next((stage for stage in self.stages if stage.name == name), None)

@@ -157,7 +157,8 @@ class Coordinator:
         check_workers(worker_pool, client_config, monitor)
         monitor.on_target_change = lambda: self._update_workers_target(client_config)
         monitor.on_target_change()
-        stages = planner.stages()
+        only = self._run_config.repeat and self._run_config.repeat.stages
+        stages = [stage for stage in planner.stages() if not only or stage.name in only]
         monitor.progress.stages = len(stages) or None
         runner = StageRunner(planner, worker_pool, monitor, self._result, self._saver, self._on_group_run)
         self._runner, self._began_at = runner, time.time()

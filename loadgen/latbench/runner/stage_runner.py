@@ -1,5 +1,6 @@
 """Measures stages, again where they are invalid, and adds them and their totals to the target's result."""
 
+import itertools
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -82,7 +83,8 @@ class StageRunner:
     ) -> GroupRun:
         """Runs a stage group until its stages are valid or the attempts are used up. Returns the last attempt."""
         stages_before, attempt_number = len(self._result.stages), 1
-        while True:
+        for shown_number in itertools.count(1):  # It also counts the attempts that a review asked for.
+            self._show_attempt(shown_number)
             lead_in = len(self._result.stages) - stages_before
             may_repeat = attempt_number < self._spec.load.max_attempts
             attempt = _Attempt(self._plan(stages, warmup_s), lead_in, may_repeat, kept=lead_in)
@@ -98,9 +100,18 @@ class StageRunner:
             finally:
                 self._settle(attempt)
             if not attempt.repeat:
-                return attempt.group_run
+                break
             gevent.sleep(_PAUSE_S * attempt_number)
             attempt_number += 1
+        self._monitor.progress.attempt = None
+        return attempt.group_run
+
+    def _show_attempt(self, number: int) -> None:
+        """The percentage goes back to where the stage began."""
+        progress = self._monitor.progress
+        progress.attempt = number if number > 1 else None
+        if progress.attempt and progress.stages:
+            progress.percent = 100 * progress.stages_done // progress.stages
 
     def send_checks(self, count: int, should_stop: Callable[[GroupRun], bool]) -> GroupRun:
         """Sends unmeasured one-token requests, one at a time. Their replies also show that the queue has drained."""

@@ -39,3 +39,5 @@ class Gate(Model):
     """The figures that are compared. With fewer figures, smaller changes are detected. Default: all."""
     percentiles: Annotated[list[GatedPercentile], Field(min_length=1, max_length=4)] = [50, 95, 99]
     """The percentiles of each latency that are compared, where a stage has enough requests. Default: 50, 95 and 99."""
+    confirm: bool = True
+    """Whether a stage that regressed is measured again at once. The run then fails only if the regression repeats."""

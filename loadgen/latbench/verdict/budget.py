@@ -49,7 +49,8 @@ def priced_spend(target: TargetResult, price: Price | None) -> Spend | None:
     """The target's spend at this price, which may have been corrected since the run."""
     if not (spend := target.spend):
         return None
-    for_requests = request_cost(price, target.totals.everything if target.totals else Tally())
+    sent = [each.totals.everything for each in (target, target.confirmation) if each and each.totals]
+    for_requests = request_cost(price, sum(sent, Tally()))
     return spend.model_copy(update={"cost": _cost(price, spend.gpu_hours, for_requests)})
 
 

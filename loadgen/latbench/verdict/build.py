@@ -22,13 +22,19 @@ def _judge_stage(spec: BenchmarkSpec, target: TargetResult, stage: StageResult) 
         stage.passed = False
 
 
-def build_result(name: str, spec: BenchmarkSpec, targets: list[TargetResult], cancelled: bool = False) -> Result:
+def _judged(spec: BenchmarkSpec, target: TargetResult, cancelled: bool) -> TargetResult:
     # A local run builds a result after each stage, so only the levels that change are copied.
-    targets = [each.model_copy(update={"stages": [stage.model_copy() for stage in each.stages]}) for each in targets]
-    for target in targets:
-        for stage in target.stages:
-            _judge_stage(spec, target, stage)
-        target.passed = target_passes(target, spec) and not cancelled
+    target = target.model_copy(update={"stages": [stage.model_copy() for stage in target.stages]})
+    for stage in target.stages:
+        _judge_stage(spec, target, stage)
+    target.passed = target_passes(target, spec) and not cancelled
+    if target.confirmation:
+        target.confirmation = _judged(spec, target.confirmation, cancelled)
+    return target
+
+
+def build_result(name: str, spec: BenchmarkSpec, targets: list[TargetResult], cancelled: bool = False) -> Result:
+    targets = [_judged(spec, target, cancelled) for target in targets]
     result = Result(
         name=name,
         finished_at=datetime.now(UTC).replace(microsecond=0),

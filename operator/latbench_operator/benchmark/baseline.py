@@ -6,6 +6,7 @@ from latbench.kube.history import HISTORY_THREAD, load_history
 from latbench.kube.status import status_of
 from latbench.kube.storage import read_result
 from latbench.manifest.reader import parse_spec
+from latbench.regression.confirmation import stages_to_confirm
 from latbench.regression.gate import gate, history_of, without_baseline
 from latbench.regression.history import History
 from latbench.regression.precheck import why_incomparable
@@ -33,6 +34,10 @@ def _history(api: Api, namespace: str, baseline: Baseline) -> History:
         state = "has not finished" if other else "does not exist"
         raise BadInput(f"baseline.benchmark: {baseline.benchmark} {state}; name one that has finished")
     return history_of([result])
+
+
+def _has_stored_baseline(benchmark: Object) -> bool:
+    return bool(benchmark["spec"].get("baseline", {}).keys() & {"benchmark", "schedule"})
 
 
 def _is_scheduled(benchmark: Object) -> bool:
@@ -64,7 +69,7 @@ def _check_comparable(api: Api, benchmark: Object, baseline: Baseline) -> None:
 
 def check_baseline(api: Api, benchmark: Object) -> None:
     """Refuses a baseline that is misspelt or cannot be compared, before a server is started or any load is sent."""
-    if benchmark["spec"].get("baseline") and not _is_scheduled(benchmark):
+    if _has_stored_baseline(benchmark) and not _is_scheduled(benchmark):
         baseline = Baseline.model_validate(benchmark["spec"]["baseline"])
         HISTORY_THREAD.submit(_check_comparable, api, benchmark, baseline).result()
 
@@ -79,7 +84,20 @@ def _compare_with_baseline(api: Api, benchmark: Object, result: Result) -> Resul
     return gate(result, history, settings, required=not _is_scheduled(benchmark))
 
 
+def _stages_to_confirm(api: Api, benchmark: Object, result: Result) -> dict[str, list[str]]:
+    schedule = Baseline.model_validate(benchmark["spec"]["baseline"]).schedule
+    history = load_history(api, benchmark["metadata"]["namespace"], schedule) if schedule else History()
+    return stages_to_confirm(result, history)
+
+
+def confirmations_needed(api: Api, benchmark: Object, result: Result) -> dict[str, list[str]]:
+    """By target, the stages of a gated result to measure again."""
+    if not (result.regression and result.regression.outcome == "Regressed"):
+        return {}
+    return HISTORY_THREAD.submit(_stages_to_confirm, api, benchmark, result).result()
+
+
 def apply_gate(api: Api, benchmark: Object, result: Result) -> Result:
-    if not benchmark["spec"].get("baseline"):
+    if not _has_stored_baseline(benchmark):
         return result
     return HISTORY_THREAD.submit(_compare_with_baseline, api, benchmark, result).result()

@@ -11,6 +11,7 @@ from latbench.spec.target import Target
 from latbench.verdict.build import build_result
 from latbench_operator.benchmark.archive import start_archiving
 from latbench_operator.benchmark.baseline import apply_gate
+from latbench_operator.benchmark.confirmation import confirmation_of, start_confirmations
 from latbench_operator.benchmark.measurements import stored_measurements
 from latbench_operator.benchmark.rerun import rerun_advice
 from latbench_operator.benchmark.status import failed_status, finished_status, unfinished_status, with_figures
@@ -24,6 +25,9 @@ _RETRY_S = 5
 def _target_result(
     api: Api, benchmark: Object, spec: BenchmarkSpec, target: Target, status: TargetStatus
 ) -> TargetResult:
+    if status.is_confirming:
+        first = _target_result(api, benchmark, spec, target, status.model_copy(update={"repeat": None, "error": None}))
+        return first.model_copy(update={"confirmation": confirmation_of(api, benchmark, spec, status)})
     if status.trial:
         result = tuned_result(api, benchmark, spec, target, status)
     else:
@@ -73,6 +77,8 @@ def finish(
         # With a time that is already recorded, a second try or a second operator makes the same ConfigMaps.
         result.finished_at = max(target.since or now for target in status.targets)
         result = apply_gate(api, benchmark, result)
+        if confirming := start_confirmations(api, benchmark, spec, status.targets, result, now):
+            return unfinished_status(benchmark, status.model_copy(update={"targets": confirming}), now), 0
         if status.cancelled_because:
             result.verdict.reasons.insert(0, status.cancelled_because)
         result.verdict.notes += rerun_advice(benchmark, result)

@@ -110,8 +110,8 @@ def _next_status(
         if before.phase != "Done":
             names = ChildNames(benchmark, target.name, before.pass_number)
             observation = Observation(names, spec, target, settings, now, before, status.targets, pods, config_maps)
-            if before.trial and not before.repeat:
-                observation.tuned = target
+            if before.trial:
+                observation.tuned = None if before.repeat else target
                 observation.spec, observation.target = as_trial(spec, target, before.trial)
             status.targets[index], target_requeue_s = advance(api, spec, observation, listing_error)
             requeue_s = min(requeue_s, target_requeue_s)

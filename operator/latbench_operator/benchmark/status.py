@@ -30,6 +30,7 @@ _ERRORS_AFTER_FULL_LOAD = {
     VerdictReason.INVALID_MEASUREMENT,
     VerdictReason.INCONCLUSIVE,
     VerdictReason.COMPARISON_INCOMPLETE,
+    VerdictReason.UNCONFIRMED,
 }
 _BULKY_KEYS = {"curve", "timeline", "classes", "turns", "client", "window", "cacheConfig", "env", "discardedAttempts"}
 _HEADLINE_KEYS = {
@@ -73,6 +74,8 @@ def _target_figures(target: TargetResult, detail: _Detail) -> Object:
         target = target.model_copy(update={"stages": [stage] if stage else []})
     figures: Object = pruned(target.stored(), drop=_BULKY_KEYS)
     figures.get("capacity", {}).pop("model", None)
+    if second := figures.pop("confirmation", None):  # The findings have its figures.
+        figures["confirmation"] = {key: second[key] for key in ("started", "ended", "error") if key in second}
     if "tuning" in figures:
         figures["tuning"] = pruned(figures["tuning"], drop={"settings", "candidates", "trials"})
     if not detail.all_figures:
@@ -164,6 +167,8 @@ def _activity(target: TargetStatus) -> str:
         return target.phase
     progress = target.progress
     parts = [f"{progress.step} {progress.stage}" if progress.stage else progress.step]
+    if progress.attempt:
+        parts.append(f"attempt {progress.attempt}")
     if progress.capacity_estimate:
         parts.append(f"capacity about {progress.capacity_estimate:g}/s so far")
     if progress.seconds_left is not None:
@@ -182,12 +187,20 @@ def _outlook(status: BenchmarkStatus) -> Iterator[str]:
 
 
 def _progress(benchmark: Object, status: BenchmarkStatus) -> str:
-    reports = [target.progress for target in status.targets if target.progress]
+    if confirming := [target for target in status.targets if target.is_confirming]:
+        return f"confirming, {_load_sent(benchmark, confirming)}"
     if trials := [target.trial.number for target in status.targets if target.trial]:
         return f"trial {'+'.join(map(str, trials))}"
+    return _load_sent(benchmark, status.targets)
+
+
+def _load_sent(benchmark: Object, targets: list[TargetStatus]) -> str:
+    reports = [target.progress for target in targets if target.progress]
+    sent = f"{sum(min(report.percent, 100) for report in reports) // len(targets)}%"
     if "search" in benchmark["spec"].get("load", {}):  # A search does not know how many probes it will need.
-        return f"{sum(report.stages_done for report in reports)} probes"
-    return f"{sum(min(report.percent, 100) for report in reports) // len(status.targets)}%"
+        sent = f"{sum(report.stages_done for report in reports)} probes"
+    attempt = max((report.attempt or 0 for report in reports), default=0)
+    return f"{sent}, attempt {attempt}" if attempt else sent
 
 
 def _benchmark_phase(status: BenchmarkStatus) -> str:

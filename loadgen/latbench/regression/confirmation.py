@@ -1,0 +1,141 @@
+"""A regression is measured a second time, and stands only if it repeats. This chooses the stages, and judges them."""
+
+from collections.abc import Iterator
+
+from latbench.regression.band import Band
+from latbench.regression.baseline import differences
+from latbench.regression.conditions import SEARCH
+from latbench.regression.findings import largest_first, narrowed, outcome_of
+from latbench.regression.formatting import describe_finding, listed
+from latbench.regression.history import History, StageMetrics
+from latbench.regression.stage_metrics import StageToJudge
+from latbench.result.regression import Finding, Unjudged
+from latbench.result.run import Result, TargetResult
+from latbench.spec.benchmark import BenchmarkSpec
+from latbench.spec.gate import Gate
+from latbench.spec.load import Stage
+from latbench.spec.stages import expand_stages, first_stage_group
+
+# A figure repeats its regression if it is this share of the way from the baseline to the band's limit, or further.
+REPEAT_SHARE = 0.75
+
+
+def _groups(stages: list[Stage]) -> Iterator[list[Stage]]:
+    while stages:
+        yield (group := first_stage_group(stages))
+        stages = stages[len(group) :]
+
+
+def _with_lead_in(stages: list[Stage], regressed: set[str], whole: bool) -> list[Stage]:
+    """The regressed stages, those that a ramp joins to them, and the earlier ones that only prepare the server."""
+    groups = list(_groups(stages))
+    while groups and not any(stage.name in regressed for stage in groups[-1]):
+        groups.pop()
+    needed = [group for group in groups if any(stage.name in regressed or not stage.judge for stage in group)]
+    # Leaving a stage out must not join its neighbours by a ramp.
+    if whole or list(_groups([stage for group in needed for stage in group])) != needed:
+        needed = groups
+    return [stage for group in needed for stage in group]
+
+
+def _was_worse_last_time(history: History, target: str, stages: set[str]) -> bool:
+    last = history.last_gated
+    return any(
+        old.target == target and old.stage in stages and (old.regressed or old.dismissed)
+        for old in (last.stages if last else [])
+    )
+
+
+def stages_to_confirm(result: Result, history: History) -> dict[str, list[str]]:
+    """By target, the stages of a gated result to measure again.
+
+    A stage that was worse in the last run too gets all the stages before it. They may be the cause, as with a leak.
+    """
+    spec = BenchmarkSpec.model_validate(result.spec)
+    if not (result.regression and (spec.gate or Gate()).confirm):
+        return {}
+    history = history.with_target_renamed([target.name for target in result.targets])
+    wanted = {}
+    for target in result.targets:
+        findings = [each for each in result.regression.findings if each.target == target.name]
+        regressed = {each.stage for each in findings if each.outcome == "Regressed"}
+        if regressed and not (target.confirmation or target.kept_from or target.rounds):
+            whole = _was_worse_last_time(history, target.name, regressed)
+            stages = _with_lead_in(expand_stages(spec.load), regressed, whole)
+            wanted[target.name] = [str(stage.name) for stage in stages] or sorted(regressed)
+    return wanted
+
+
+def with_second_value(finding: Finding, second: StageMetrics) -> Finding:
+    """Both runs are compared with the same baseline. The second only has to come near the band's limit."""
+    band = Band(finding.low, finding.baseline, finding.high, from_history=True)
+    value = second.values[finding.figure]
+    confirmed = outcome_of(finding.figure, value, narrowed(finding.figure, band, REPEAT_SHARE)) == "Regressed"
+    update = {"confirmed": confirmed, "second_value": value, "outcome": "Regressed" if confirmed else "Unchanged"}
+    return finding.model_copy(update=update)
+
+
+def _why_not_confirmable(figure: str, first: StageToJudge, second: StageToJudge) -> str | None:
+    if second.why_unusable:
+        return second.why_unusable
+    if changed := differences(first.metrics, second.metrics, figure):
+        return f"its {' and '.join(changed)} differed from the first run's"
+    if figure not in second.metrics.values:
+        return "it had too few samples of that figure"
+    return None
+
+
+def _why_not_dismissable(first: StageToJudge, second: StageToJudge) -> str | None:
+    """A second run on another image or driver says nothing in favour of the first one's."""
+    fields = [field for field in first.setup if field in second.setup]
+    fields += sorted(field for field in first.setup.keys() ^ second.setup.keys() if field.startswith("--"))
+    changed = [field for field in fields if first.setup.get(field) != second.setup.get(field)]
+    return f"it was usual, but its {listed(changed)} differed from the first run's" if changed else None
+
+
+def _was_to_be_measured(second: TargetResult, stage: str) -> bool:
+    """It may have been made for other stages, where the result is now compared with another baseline."""
+    return bool(second.error or second.stage(stage) or stage == SEARCH)
+
+
+def apply_confirmations(
+    findings: list[Finding], firsts: list[StageToJudge], seconds: list[StageToJudge]
+) -> tuple[list[Finding], list[Unjudged]]:
+    """The findings after the confirmation runs, less those that could be neither confirmed nor dismissed."""
+    first_at, second_at = ({each.metrics.place: each for each in run} for run in (firsts, seconds))
+    kept: list[Finding] = []
+    undecided: dict[tuple[str, str, str], list[Finding]] = {}
+    for finding in findings:
+        place = finding.target, finding.stage
+        second, why = second_at.get(place), None
+        if finding.outcome == "Regressed" and second and _was_to_be_measured(second.target, finding.stage):
+            why = _why_not_confirmable(finding.figure, first_at[place], second)
+            if not why:
+                judged = with_second_value(finding, second.metrics)
+                why = None if judged.confirmed else _why_not_dismissable(first_at[place], second)
+                finding = finding if why else judged
+        if why:
+            undecided.setdefault((*place, why), []).append(finding)
+        else:
+            kept.append(finding)
+    return kept, [
+        Unjudged(
+            target=target,
+            stage=stage,
+            figures=[finding.figure for finding in open_findings],
+            cause=f"{describe_finding(largest_first(open_findings)[0])}, and a second run could not confirm it: {why}",
+        )
+        for (target, stage, why), open_findings in undecided.items()
+    ]
+
+
+def with_second_values(metrics: StageMetrics, findings: list[Finding]) -> StageMetrics:
+    """What a history keeps of a stage: a figure that did not repeat its regression has the second run's value."""
+    seconds = {
+        finding.figure: finding.second_value
+        for finding in findings
+        if finding.confirmed is False and (finding.target, finding.stage) == metrics.place
+        if finding.figure in metrics.values
+    }
+    dismissed = {figure: metrics.values[figure] for figure in seconds}
+    return metrics.model_copy(update={"values": metrics.values | seconds, "dismissed": dismissed})
