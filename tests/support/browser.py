@@ -43,7 +43,8 @@ class Page:
         assert "error" not in reply, reply
         return reply["result"]
 
-    def open(self, path, width=1280):
+    def open(self, path, width=1280, scheme="light"):
+        self.call("Emulation.setEmulatedMedia", features=[{"name": "prefers-color-scheme", "value": scheme}])
         self.call("Emulation.setDeviceMetricsOverride", width=width, height=900, deviceScaleFactor=1, mobile=False)
         self._events.clear()
         self.call("Page.navigate", url=path.as_uri())
@@ -71,6 +72,17 @@ class Page:
         width, whole = self.evaluate("[innerWidth, document.documentElement.scrollHeight]")
         clip = {"x": 0, "y": top, "width": width, "height": min(height or whole, whole - top), "scale": 1}
         return base64.b64decode(self.call("Page.captureScreenshot", clip=clip, captureBeyondViewport=True)["data"])
+
+    def pdf(self):
+        """On A4 paper."""
+        return base64.b64decode(self.call("Page.printToPDF", paperWidth=8.27, paperHeight=11.69)["data"])
+
+    def show_as_printed(self):
+        """Lays the page out as printing does, at the width of A4 paper within its margins."""
+        self.evaluate("dispatchEvent(new Event('beforeprint'))")
+        self.call("Emulation.setDeviceMetricsOverride", width=703, height=900, deviceScaleFactor=1, mobile=False)
+        dark = [{"name": "prefers-color-scheme", "value": "dark"}]
+        self.call("Emulation.setEmulatedMedia", media="print", features=dark)
 
 
 @contextmanager

@@ -11,6 +11,7 @@ from latbench.spec.benchmark import BenchmarkSpec
 from latbench.spec.gate import Gate
 from latbench.verdict.build import build_result
 from support.nightly import latency, night
+from support.tuned import tuned_result
 
 HOSTILE = '</script></title><img src=x onerror="window.pwned=1"><script>window.pwned=1</script>\'{{7*7}}<!--'
 LIMITS_MS = {"ttft": 400, "e2e": 4000}
@@ -92,6 +93,38 @@ def run(rates=(10,), targets=1, text="made-up-8b", target=None, cancelled=False,
     )
 
 
+def searched_pools(tolerance=0.08, prices=(1.1, 1.45, 3.9)):
+    """Three pools whose searches found 14, 26 and 34 requests/s, and one that is too slow at any load."""
+    pools = {"l4": (0.8, 14), "l40s": (1.5, 26), "h100": (2, 34), "t4": (0.1, None)}
+    spec = {
+        "targets": [
+            {"name": name, "url": "http://127.0.0.1:1", "price": {"perGpuHour": price, "gpus": 1}}
+            for name, price in zip(pools, (*prices, 0.35), strict=True)
+        ],
+        "load": {"search": {}},
+        "objectives": [{"metric": metric, "max": f"{limit}ms"} for metric, limit in LIMITS_MS.items()],
+        "demand": {"rate": 150},
+        "currency": "USD",
+        "passWhen": "AnyTarget",
+    }
+    measured = []
+    for name, (speed, rate) in pools.items():
+        rates = (rate // 2, rate * 2, rate + 5, rate) if rate else (1,)
+        stages = [stage(number, each, speed) for number, each in enumerate(rates)]
+        found = {"probes": len(rates), "loadSeconds": 300, "binding": "p95 TTFT within 400ms"}
+        if rate:
+            stages[1]["requestsPerSecond"] = 0.8 * rate  # An overloaded server can finish less.
+            found |= {"rate": rate, "stage": f"rate-{rate}", "firstFailing": rate + 5, "tolerance": tolerance}
+            found |= {"limitedBy": "Server", "message": f"capacity is {rate} requests/s (within {tolerance:.0%})"}
+        else:
+            found |= {"limitedBy": "LowestLoad", "message": "no capacity was established; even the lowest load fails"}
+        setup = {"simulated": True, "model": "made-up-8b", "server": "vllm", "replicas": 1}
+        measured.append(
+            TargetResult.model_validate({"name": name, "setup": setup, "stages": stages, "capacity": found})
+        )
+    return build_result("made-up", BenchmarkSpec.model_validate(spec), measured)
+
+
 def largest():
     return run([number + 1 for number in range(40)], 10)
 
@@ -136,6 +169,8 @@ def unreachable():
 SHAPES = {
     "one-stage": lambda: (run(), None),
     "ten-targets": lambda: (run((5, 10, 15, 20, 25, 30, 40, 50), 10), None),
+    "pools": lambda: (searched_pools(), None),
+    "tuned": lambda: (tuned_result(), None),
     "failed": lambda: (failed(), None),
     "unreachable": lambda: (unreachable(), None),
     "nights": nights,

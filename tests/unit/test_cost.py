@@ -95,8 +95,9 @@ POOLS = [searched("small", 10), searched("big", 40)]
 def test_the_recommendation_flips_when_the_prices_do():
     found = compare({"small": 1.5, "big": 3.6}, POOLS)
     assert found.recommendation == (
-        "big is the cheapest that meets the objectives at capacity. big costs 0.025 per 1,000 requests. "
-        "small costs 0.0417 per 1,000 requests."
+        "big is the cheapest that meets the objectives at capacity. "
+        "big costs 0.025 per 1,000 requests (range 0.0238 to 0.0263). "
+        "small costs 0.0417 per 1,000 requests (range 0.0397 to 0.0439)."
     )
     assert [(part.target, part.to_per_second) for part in found.cheapest_by_rate[:1]] == [("small", 16)]
     assert compare({"small": 0.5, "big": 3.6}, POOLS).winner == "small"
@@ -242,3 +243,13 @@ def test_an_interrupted_search_is_not_ranked_and_the_recommendation_says_that_it
     assert [(standing.name, standing.rank) for standing in found.ranking] == [("small", 1), ("big", None)]
     assert (found.winner, found.undecided) == (None, ["big"])
     assert found.recommendation.startswith("There is no winner, as big could not be measured in full")
+
+
+def test_a_range_of_rates_that_is_narrower_than_the_capacities_error_is_not_reported():
+    def cheapest(rate_of_b, demand=5):
+        found = compare({"a": 1, "b": 2.1}, [searched("a", 10), searched("b", rate_of_b)], demand={"rate": demand})
+        return [(part.target, round(part.to_per_second, 2)) for part in found.cheapest_by_rate]
+
+    assert cheapest(23)[:2] == [("a", 16), ("b", 18.4)]
+    assert [name for name, _ in cheapest(20.2)] == ["a"], "b wins only from 16 to 16.16, and so on"
+    assert cheapest(20.2, demand=16.1)[:2] == [("a", 16), ("b", 16.16)], "or it would contradict the ranking"

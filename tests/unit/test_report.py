@@ -3,15 +3,19 @@ from html import unescape
 
 import pytest
 
+from latbench.cli.display import show_result
 from latbench.manifest.reader import read_manifest
+from latbench.regression.gate import gate, history_of
 from latbench.regression.history import History
 from latbench.report import answer, charts, setup
 from latbench.report.html import fold, render
+from latbench.report.markdown import render_markdown
 from latbench.report.timeline import MAX_POINTS, timelines
 from latbench.report.trend import trends
 from latbench.report.views import run_view
 from latbench.result.stage import Problem
 from latbench.spec.benchmark import BenchmarkSpec
+from latbench.spec.gate import Gate
 from support import reports
 from support.nightly import Schedule, night
 
@@ -180,3 +184,47 @@ def test_a_class_s_objective_is_among_the_key_figures():
     [stage] = result.targets[0].stages
     stage.classes, stage.objectives = [stage.model_copy(update={"name": "chat"})], []
     assert "<dt>p95 TTFT of chat</dt>" in render(result)
+
+
+def test_the_worst_miss_is_never_folded_away():
+    result = reports.run((19, 21, 22, 23, 24, 25, 26, 40))
+    shown, hidden = fold(answer.reasons(run_view(result)), 4)
+    assert hidden and shown[0].startswith("pool-a/rate-40: p95 TTFT")
+    three = [f"pool/rate-{rate}: p95 TTFT is {rate}00 ms" for rate in (5, 6, 7)]
+    assert fold(three, 4) == (three, [])
+
+
+def test_a_line_does_not_turn_back_where_an_overloaded_server_finishes_less():
+    series = charts.load_charts(run_view(reports.searched_pools()))[0]["series"][0]
+    assert [x for x, *_ in series["dots"]] == [13, 26, 30, pytest.approx(20.8)]
+    assert [x for x, _ in series["points"]] == [13, 26, 30]
+
+
+def texts_of(result, capsys):
+    """In HTML without its tags, in Markdown without its escapes, and in the terminal."""
+    show_result(result)
+    page = unescape(re.sub(r"<script.*?</script>|<[^>]+>", " ", render(result), flags=re.DOTALL))
+    return [
+        " ".join(text.split()) for text in (page, render_markdown(result).replace("\\", ""), capsys.readouterr().out)
+    ]
+
+
+def test_every_format_gives_a_comparison_its_ranges_prices_workload_and_each_loser_s_reason(capsys):
+    for text in texts_of(reports.searched_pools(), capsys):
+        assert "l40s costs 8,468 USD a month on 8 replicas (range 7,410 to 8,468)" in text
+        assert "23.9 to 28.1" in text and "3.90 USD a GPU hour" in text
+        assert "average 800 prompt tokens and 100 output tokens" in text
+        assert "It costs 33% more than l40s. It needs 14 replicas at 1.10 USD an hour, and l40s needs 8" in text
+        assert "In rate-1, p95 TTFT is 820 ms; the limit is 400 ms." in text
+
+
+def test_every_format_explains_a_tie_between_costs_that_look_far_apart(capsys):
+    for text in texts_of(reports.searched_pools(tolerance=0.25), capsys):
+        assert "it may cost as little as 8,833 USD, and l40s as much as 10,585" in text
+
+
+def test_every_format_shows_a_slowdown_that_is_within_the_noise(capsys):
+    result = gate(night(1, ttft=200), history_of([night(0)]), Gate())
+    assert result.regression.outcome == "Unchanged"
+    for text in texts_of(result, capsys):
+        assert "+11.1%" in text and "within noise" in text.lower()

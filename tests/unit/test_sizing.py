@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from latbench.report import answer, tables
+from latbench.report import answer, ranking
 from latbench.report.views import run_view
 from latbench.result.capacity import Capacity
 from latbench.result.run import Fault, Setup, TargetResult
@@ -178,8 +178,8 @@ def test_a_fleet_from_a_lower_bound_is_at_most_so_large():
     ramp = stage_at(3, load=StageLoad(rate=1, ramp_to=5))
     result = result_of({"a": GPU}, [staged("a", ramp)], demand={"rate": 20})
     assert "at most 6,570 a month on at most 9 replicas" in result.comparison.recommendation
-    assert next(answer.tiles(run_view(result)))[1:4] == ("≤ 6,570", "", "at most 9 replicas")
-    assert next(tables.ranking(run_view(result)))["Replicas needed"] == "≤ 9"
+    assert next(answer.tiles(run_view(result)))[:2] == ("Cost a month, at most 9 replicas", "≤ 6,570")
+    assert ranking.text_rows(run_view(result).spec, result.comparison)[0]["Replicas"] == "≤ 9"
 
 
 @pytest.mark.parametrize("search", [True, False])

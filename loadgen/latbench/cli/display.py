@@ -9,7 +9,8 @@ from rich.table import Table
 from rich.text import Text
 
 from latbench.latency import LATENCIES, LatencyMetric
-from latbench.regression.formatting import describe_regressed_figures
+from latbench.report import ranking
+from latbench.report.conditions import conditions
 from latbench.report.remarks import (
     P95_SPELLED_OUT,
     Remark,
@@ -17,15 +18,16 @@ from latbench.report.remarks import (
     remark_lines,
     spelled_out,
     target_remarks,
-    unranked_remarks,
 )
+from latbench.report.tables import FINDINGS_IN_SIGHT, finding_texts, ordered_findings
 from latbench.report.tuning import TuningView, tuning_views
 from latbench.result.base import clip
 from latbench.result.cost import Comparison
-from latbench.result.formatting import gated_outcome, number, objective_views, percentiles, work_rates
+from latbench.result.formatting import counted, gated_outcome, number, objective_views, percentiles, work_rates
 from latbench.result.regression import Regression
 from latbench.result.run import Result, TargetResult, Verdict
 from latbench.result.stage import Figures
+from latbench.spec.benchmark import BenchmarkSpec
 from latbench.spec.workload import POOLING_APIS
 from latbench.verdict.budget import describe_spend
 from latbench.verdict.diagnosis import explain
@@ -224,19 +226,34 @@ def show_paragraph(text: str) -> None:
     _print_wrapped(new_console(), text)
 
 
-def show_comparison(comparison: Comparison) -> None:
+def _show_rows(console: Console, rows: list[dict[str, str]]) -> None:
+    """A table of text, whose cells wrap where the terminal is narrow."""
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True, padding=(0, 1, 0, 0))
+    for heading in rows[0]:
+        table.add_column(heading, overflow="fold")
+    for row in rows:
+        table.add_row(*(Text(row.get(heading, "")) for heading in rows[0]))
+    console.print(table)
+    console.print()
+
+
+def show_comparison(spec: BenchmarkSpec, comparison: Comparison) -> None:
     console = new_console()
+    if comparison.ranking:
+        _show_rows(console, ranking.text_rows(spec, comparison))
     _print_wrapped(console, comparison.recommendation)
-    # Where no target has a rank, the recommendation already says why.
-    if any(not standing.unranked for standing in comparison.ranking):
-        _print_indented(console, unranked_remarks(comparison))
-    _print_indented(console, comparison_remarks(comparison))
+    lines = [*ranking.explanations(comparison), ranking.cheapest_at_other_loads(comparison)]
+    _print_indented(console, [*filter(None, lines), *comparison_remarks(comparison)])
 
 
 def _show_regression(console: Console, regression: Regression, verdict: Verdict) -> None:
-    if figures := describe_regressed_figures(regression):
-        console.print("Regressed figures")
-        _print_indented(console, figures)
+    """Every figure that changed, and the largest changes within the noise."""
+    findings = ordered_findings(regression)
+    shown = findings[: max(FINDINGS_IN_SIGHT, sum(finding.outcome != "Unchanged" for finding in findings))]
+    if shown:
+        _show_rows(console, list(map(finding_texts, shown)))
+    if rest := len(findings) - len(shown):
+        console.print(f"Within noise, and moved less: {counted(rest, 'more figure')}.")
     if verdict.passed and regression.summary not in verdict.notes:
         _print_wrapped(console, regression.summary)
 
@@ -250,7 +267,11 @@ def show_result(result: Result) -> None:
         if target.name in tunings:
             _show_tuning(console, tunings[target.name])
     if result.comparison:
-        show_comparison(result.comparison)
+        spec = BenchmarkSpec.model_validate(result.spec)
+        for heading, text in conditions(spec, result.targets, result.comparison).items():
+            _print_wrapped(console, text, prefix=f"{heading}: ")
+        console.print()
+        show_comparison(spec, result.comparison)
     if result.regression:
         _show_regression(console, result.regression, result.verdict)
     if result.spend:

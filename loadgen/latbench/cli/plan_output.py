@@ -4,42 +4,17 @@ from typer import echo
 
 from latbench.capacity.planning import Answer, ScalePoint, scale_point
 from latbench.cli.cluster import checked_name
-from latbench.cli.display import aligned_columns, show_comparison, show_paragraph
+from latbench.cli.display import show_comparison, show_paragraph
 from latbench.errors import BadInput
 from latbench.performance.what_if import Question
 from latbench.report.keda import render_scaled_object
-from latbench.result.cost import Comparison, Standing
-from latbench.result.formatting import cost_heading, counted, number
+from latbench.result.cost import Comparison
+from latbench.result.formatting import counted, number
 from latbench.spec.benchmark import BenchmarkSpec
 
 
 def show_json(comparison: Comparison) -> None:
     echo(comparison.model_dump_json(exclude_none=True, indent=2))
-
-
-def _cells(standing: Standing, currency: str | None, pays_rent: bool) -> dict[str, str]:
-    def bounded(is_bound: bool | None, sign: str, value: float | None) -> str:
-        return f"{sign} {number(value)}" if is_bound and value is not None else number(value)
-
-    cost = standing.cost.per_thousand_requests if standing.cost else None
-    may_need_fewer = standing.may_need_fewer_replicas
-    return {
-        "target": standing.name,
-        "rank": str(standing.rank or "none"),
-        "requests/s": bounded(standing.lower_bound, ">=", standing.capacity_per_second),
-        "range": f"{number(standing.capacity_low)} to {number(standing.capacity_high)}" if standing.binding else "",
-        "replicas": bounded(may_need_fewer, "<=", standing.replicas),
-        cost_heading("a month", currency): bounded(may_need_fewer, "<=", standing.monthly_cost),
-        cost_heading("1,000 requests", currency): bounded(standing.lower_bound and pays_rent, "<=", cost),
-        "limited by": standing.binding or "",
-    }
-
-
-def _ranking_lines(found: Answer) -> list[str]:
-    renters = {name for name, candidate in found.candidates.items() if candidate.rents_gpus}
-    rows = [_cells(each, found.comparison.currency, each.name in renters) for each in found.comparison.ranking]
-    headings = [heading for heading in rows[0] if any(row[heading] for row in rows)]
-    return aligned_columns([headings, *([row[heading] for heading in headings] for row in rows)])
 
 
 def _describe(name: str, point: ScalePoint) -> str:
@@ -68,9 +43,7 @@ def show_text(spec: BenchmarkSpec, found: Answer, question: Question, target: st
     comparison = found.comparison
     if comparison.predicted_for:
         show_paragraph(f"Predicted for {comparison.predicted_for}:")
-    if comparison.ranking:
-        echo("\n".join(_ranking_lines(found)) + "\n")
-    show_comparison(comparison)
+    show_comparison(spec, comparison)
     if name := target or comparison.winner:
         echo()
         try:

@@ -1,22 +1,28 @@
 """The top of the HTML report: the answer, its key figures, and any reason to doubt them."""
 
+import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from latbench.latency import HEADLINE_METRICS, METRICS
 from latbench.reasons import FaultReason, ProblemKind, VerdictReason
+from latbench.regression.formatting import finding_cells, label
+from latbench.report import ranking
 from latbench.report.remarks import P95_SPELLED_OUT, Remark, comparison_remarks, spelled_out, target_remarks
+from latbench.report.tables import ordered_findings
 from latbench.report.views import RunView, TargetView
 from latbench.result.formatting import (
     ObjectiveView,
-    counted,
     describe_load,
+    describe_range,
     describe_unmeasured,
     is_inconclusive,
+    listed,
     number,
     objective_views,
     percentile_name,
     priced_tokens,
+    rate_unit,
     work_rates,
 )
 from latbench.result.run import TargetResult
@@ -128,11 +134,30 @@ def _error_headline(run: RunView) -> Headline:
     return Headline("The run ended with an error, so there is no verdict.", "What was measured is below.")
 
 
+def _paired_headline(run: RunView) -> Headline | None:
+    """Where one target is the baseline for the others, and their comparison decides the verdict."""
+    baseline, regression, verdict = run.spec.baseline_target, run.result.regression, run.result.verdict
+    if not (baseline and regression):
+        return None
+    if verdict.reason == VerdictReason.REGRESSED:
+        worse = list(dict.fromkeys(each.target for each in regression.findings if each.outcome == "Regressed"))
+        claim = f"{listed(worse)} {'is' if len(worse) == 1 else 'are'} worse than {baseline}."
+    elif verdict.reason in (VerdictReason.NOTHING_COMPARED, VerdictReason.COMPARISON_INCOMPLETE):
+        claim = f"This run cannot tell whether there is a regression against {baseline}."
+    elif verdict.passed:
+        claim = f"There is no regression against {baseline}."
+    else:
+        return None
+    return Headline(claim, regression.summary)
+
+
 def headline(run: RunView) -> Headline:
     verdict = run.result.verdict
     regression = run.result.regression
     if verdict.phase == "Cancelled":
         return Headline("The run was cancelled, so there is no verdict.", "The stages that had finished are below.")
+    if paired := _paired_headline(run):
+        return paired
     if verdict.phase == "Error":
         return _error_headline(run)
     if regression and regression.outcome == "Regressed" and verdict.reason == VerdictReason.REGRESSED:
@@ -149,7 +174,32 @@ def reasons(run: RunView) -> list[str]:
     if verdict.passed:
         return []
     detail = headline(run).detail
-    return [reason for reason in verdict.reasons if reason != detail]
+    excess_by_start = {
+        f"{target.name}/{stage.name}: {view.name} is {view.value} ms": _excess(view)
+        for target in run.result.targets
+        for stage in target.stages
+        for view in objective_views(stage)
+        if view.state == "missed"
+    }
+    lines = [reason for reason in verdict.reasons if reason != detail]
+    misses = {line: excess for line in lines if (excess := excess_by_start.get(line.partition(";")[0]))}
+    # The misses change places among themselves, so that the worst is never the one that is folded away.
+    worst_first = iter(sorted(misses, key=misses.__getitem__, reverse=True))
+    return [next(worst_first, line) if line in misses else line for line in lines]
+
+
+def _excess(view: ObjectiveView) -> float:
+    """A missed objective's figure as a multiple of its limit, and 0 for any other."""
+    return (view.value_ms or math.inf) / view.objective.max_ms if view.state == "missed" else 0
+
+
+def caveats(run: RunView) -> str:
+    """What the recommendation adds to the headline."""
+    comparison = run.result.comparison
+    if not comparison:
+        return ""
+    _, shown, rest = comparison.recommendation.partition(headline(run).detail or "\n")
+    return rest.strip() if shown else comparison.recommendation
 
 
 def _casts_doubt(remark: Remark, key_stage: StageResult | None) -> bool:
@@ -186,19 +236,27 @@ def diagnosis(run: RunView) -> list[str]:
 
 
 def tiles(run: RunView) -> Iterator[Tile]:
+    yield from _regression_tiles(run)
     stage = run.featured.key_stage if run.featured else None
     if not (run.featured and stage and stage.valid):
         return
     yield from _cost_tile(run, run.featured)
     standing = run.featured.standing
+    capacity = run.featured.target.capacity
     if standing and standing.capacity_per_second:
-        bound = "≥ " if standing.lower_bound else ""
-        yield Tile("Capacity", bound + number(standing.capacity_per_second), "requests/s", "within the objectives")
+        cell = ranking.capacity_cell(standing)
+        yield Tile("Capacity", cell.text, "requests/s", _range(cell.subtext) or "within the objectives")
+    elif capacity and (load := capacity.rate or capacity.concurrency):
+        error = capacity.tolerance if capacity.limited_by == "Server" else None
+        spread = describe_range(max(0, load * (1 - error)), load * (1 + error)) if error else ""
+        bound = "" if capacity.limited_by == "Server" else "≥ "
+        unit = rate_unit(bool(stage.turns)) if capacity.rate else "users"
+        yield Tile("Capacity", bound + number(load), unit, _range(spread) or "within the objectives")
     elif stage.requests_per_second:
         rates = work_rates(stage, run.spec.workload.is_pooling)
         work = ", ".join(f"{rate} {unit.lower()}" for unit, rate in rates.items() if rate)
         yield Tile("Throughput", number(stage.requests_per_second), "requests/s", work)
-    missed_first = sorted(objective_views(stage), key=lambda view: view.state != "missed")
+    missed_first = sorted(objective_views(stage), key=_excess, reverse=True)
     for view in missed_first[:MAX_OBJECTIVE_TILES]:
         yield _objective_tile(stage, view)
     if not missed_first:
@@ -215,19 +273,30 @@ def abbreviations(run: RunView) -> str:
     return f"{spelled_out(metrics)} {P95_SPELLED_OUT}"
 
 
+def _regression_tiles(run: RunView) -> Iterator[Tile]:
+    findings = ordered_findings(run.result.regression) if run.result.regression else []
+    for finding in findings[:1]:
+        if finding.outcome == "Regressed":
+            cells = finding_cells(finding)
+            remark = f"{cells['Baseline']} to {cells['This run']}"
+            name = f"{label(finding.figure)}, against the baseline"
+            yield Tile(name, cells["Change"] or "worse", "", remark, "bad wide")
+
+
+def _range(spread: str) -> str:
+    return f"range {spread}" if spread[:1].isdigit() else spread
+
+
 def _cost_tile(run: RunView, target_view: TargetView) -> Iterator[Tile]:
     standing, currency = target_view.standing, run.spec.currency or ""
     if standing and standing.monthly_cost is not None:
-        cost = number(standing.monthly_cost)
-        replicas = counted(standing.replicas, "replica") if standing.replicas else "billed by use"
-        if standing.may_need_fewer_replicas:
-            yield Tile("Cost a month", f"≤ {cost}", currency, f"at most {replicas}")
-        else:
-            yield Tile("Cost a month", cost, currency, replicas)
+        cell = ranking.monthly_cost_cell(standing)
+        name = f"Cost a month, {ranking.describe_replicas(standing)}"
+        yield Tile(name, cell.text, currency, _range(cell.subtext), "wide")
     elif standing and standing.cost and standing.cost.per_million_tokens is not None:
-        bound = "≤ " if run.cost_is_upper_bound(target_view) else ""
-        cost = number(standing.cost.per_million_tokens)
-        yield Tile("Cost at capacity", bound + cost, currency, priced_tokens(run.spec.workload.is_pooling))
+        cell = ranking.unit_cost_cell(run.spec, standing, standing.cost.per_million_tokens)
+        name = f"Cost {priced_tokens(run.spec.workload.is_pooling)}"
+        yield Tile(name, cell.text, currency, _range(cell.subtext) or "at capacity", "wide")
 
 
 def _objective_tile(stage: StageResult, view: ObjectiveView) -> Tile:

@@ -28,6 +28,8 @@ class ChartSeries(TypedDict):
     colour: int
     """The number of a colour class in report.css."""
     points: list[Point]
+    note: NotRequired[str]
+    """What the tooltips of the points say beside the name."""
     dots: NotRequired[list[tuple[float, float, DotStyle, str]]]
     """x, y, the style, and the tooltip."""
 
@@ -95,19 +97,25 @@ def dot_style(target_view: TargetView, stage: StageResult) -> DotStyle:
 
 
 def _stage_series(run: RunView, target_view: TargetView, x_of: StageFigure, y_of: StageFigure) -> ChartSeries:
-    """A dot for each stage. The line leaves out ramps, and stages whose workload is not the first one's."""
+    """A dot for each stage. The line leaves out ramps, and stages whose workload is not the first one's.
+
+    Past the server's limit the throughput can fall. The line leaves those stages out too, or it would turn back.
+    """
     planned = expand_stages(run.spec.load)
     off_line = {stage.name for stage in planned if stage.workload != planned[0].workload or stage.ramp_to is not None}
     # A model's probes are all near the capacity, so a line from the lone requests would show no real latency.
     has_model = target_view.target.capacity and target_view.target.capacity.model
     series = ChartSeries(name=target_view.name, colour=target_view.colour, points=[], dots=[])
+    highest_per_second = 0.0
     for stage in sorted(target_view.target.steady_stages, key=mean_in_flight):
         x, y = x_of(stage), y_of(stage)
         if x is None or y is None:
             continue
         tooltip = f"{stage.name} ({describe_load(stage)}): {outcome(stage)}"
         series["dots"].append((x, y, dot_style(target_view, stage), tooltip))
-        if stage.valid and stage.name not in off_line and not has_model:
+        per_second = stage.requests_per_second or 0
+        if stage.valid and stage.name not in off_line and not has_model and per_second >= highest_per_second:
+            highest_per_second = per_second
             series["points"].append((x, y))
     return series
 
@@ -169,7 +177,9 @@ def percentile_charts(target_stages: list[TargetStage]) -> list[Chart]:
     charts = []
     for metric in metrics_of(stages):
         series = [
-            ChartSeries(name=target_view.name, colour=target_view.colour, points=_curve_points(latency))
+            ChartSeries(
+                name=target_view.name, colour=target_view.colour, points=_curve_points(latency), note=stage.name
+            )
             for target_view, stage in target_stages
             if stage.valid and (latency := stage.latency(metric)) and latency.curve
         ]

@@ -11,7 +11,8 @@ from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from latbench.latency import LATENCIES
 from latbench.regression.formatting import describe_change
 from latbench.regression.history import History
-from latbench.report import answer, charts, setup, tables
+from latbench.report import answer, charts, ranking, setup, tables
+from latbench.report.conditions import conditions
 from latbench.report.model_charts import model_charts
 from latbench.report.remarks import describe_method, remark_lines, target_remarks
 from latbench.report.timeline import timelines
@@ -37,7 +38,7 @@ def fold(lines: list[str], limit: int) -> tuple[list[str], list[str]]:
 
     Of lines that differ only in their first word and their numbers, one is shown, so that others stay in sight.
     """
-    if len(lines) <= 2:
+    if len(lines) <= limit:
         return lines, []
     first_by_pattern: dict[str, str] = {}
     for line in lines:
@@ -66,6 +67,8 @@ def render(result: Result, history: History | None = None) -> str:
         run=run,
         result=result,
         answer=answer,
+        ranking=ranking,
+        conditions=conditions(run.spec, result.targets, result.comparison),
         latencies=LATENCIES.values(),
         target_remarks=lambda target: remark_lines(target, target_remarks(target)),
         has_time_section=any(time_split(stage) or (stage.e2e_ms and diagnose(stage)) for stage in run.stages),

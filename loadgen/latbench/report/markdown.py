@@ -6,8 +6,10 @@ from html import escape
 from textwrap import indent
 
 from latbench.latency import HEADLINE_METRICS, LATENCIES, SESSION_METRICS
-from latbench.regression.formatting import describe_outcome, finding_cells, label
-from latbench.report.remarks import comparison_remarks, remark_lines, spelled_out, target_remarks, unranked_remarks
+from latbench.report import ranking
+from latbench.report.conditions import conditions
+from latbench.report.remarks import comparison_remarks, remark_lines, spelled_out, target_remarks
+from latbench.report.tables import MAX_FINDINGS, finding_texts, ordered_findings
 from latbench.report.tuning import TuningView, tuning_views
 from latbench.result.cost import Comparison
 from latbench.result.formatting import (
@@ -23,11 +25,11 @@ from latbench.result.formatting import (
 from latbench.result.regression import Regression
 from latbench.result.run import Result, TargetResult
 from latbench.result.stage import StageResult
+from latbench.spec.benchmark import BenchmarkSpec
 from latbench.spec.workload import POOLING_APIS
 from latbench.verdict.budget import describe_spend
 from latbench.verdict.diagnosis import explain
 
-MAX_FINDINGS = 100
 # Markup, and what would become a link or an emoji.
 _SPECIAL = re.compile(r"[\\`*_\[\]|~#$]|:(?=\S)|(?<=www)\.|^[-+=](?!\d)|(?<=\d)[.)](?= |$)", re.IGNORECASE)
 
@@ -106,25 +108,21 @@ def _tuning(tuned: TuningView) -> Iterator[str]:
         yield indent(text, "    ")  # Unlike a fence, no text can end an indented block.
 
 
-def _comparison(comparison: Comparison) -> Iterator[str]:
+def _comparison(result: Result, comparison: Comparison) -> Iterator[str]:
+    spec = BenchmarkSpec.model_validate(result.spec)
     yield "## Recommendation"
     yield _escaped(comparison.recommendation)
-    yield _list(unranked_remarks(comparison) + comparison_remarks(comparison))
+    yield _table(ranking.text_rows(spec, comparison))
+    lines = [*ranking.explanations(comparison), ranking.cheapest_at_other_loads(comparison)]
+    lines += [f"{heading}: {text}" for heading, text in conditions(spec, result.targets, comparison).items()]
+    yield _list([*filter(None, lines), *comparison_remarks(comparison)])
 
 
 def _regression(regression: Regression) -> Iterator[str]:
     yield "## Against the baseline"
     yield _escaped(regression.summary)
-    order = ["Regressed", "Improved", "Unchanged"]
-    findings = sorted(regression.findings, key=lambda finding: order.index(finding.outcome))
-    yield _table(
-        [
-            {"Target": finding.target, "Stage": finding.stage, "Figure": label(finding.figure)}
-            | finding_cells(finding)
-            | {"Outcome": describe_outcome(finding)}
-            for finding in findings[:MAX_FINDINGS]
-        ]
-    )
+    findings = ordered_findings(regression)
+    yield _table([finding_texts(finding) for finding in findings[:MAX_FINDINGS]])
     if len(findings) > MAX_FINDINGS:
         yield f"result.json has {len(findings) - MAX_FINDINGS} more."
 
@@ -136,7 +134,7 @@ def render_markdown(result: Result) -> str:
         _list(verdict.reasons + verdict.notes),
     ]
     if result.comparison:
-        blocks += _comparison(result.comparison)
+        blocks += _comparison(result, result.comparison)
     if result.spend:
         blocks.append(_escaped(describe_spend(result.spend, result.currency)))
     if result.regression:

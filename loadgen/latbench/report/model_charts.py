@@ -11,6 +11,7 @@ def _series(target_view: TargetView, objective: ModelledObjective) -> tuple[Char
     """Latency against the rate, and measured against predicted. Only a replay can be compared with a burst."""
     target = target_view.target
     by_rate, replayed = (ChartSeries(name=target.name, colour=target_view.colour, points=[], dots=[]) for _ in range(2))
+    by_rate["note"] = "the model"
     by_rate["points"] = [(rounded(point.rate), rounded(point.predicted_ms)) for point in objective.curve]
     for point in objective.probes:
         if not ((stage := target.stage(point.stage)) and point.measured_ms and point.predicted_ms > 0):

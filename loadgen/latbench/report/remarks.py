@@ -163,7 +163,3 @@ def spelled_out(metrics: Iterable[Metric]) -> str:
 def comparison_remarks(comparison: Comparison) -> list[str]:
     differences = [f"the targets differ in {difference}" for difference in comparison.differences]
     return comparison.notes + differences
-
-
-def unranked_remarks(comparison: Comparison) -> list[str]:
-    return [f"{standing.name} has no rank: {standing.unranked}" for standing in comparison.ranking if standing.unranked]

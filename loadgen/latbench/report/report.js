@@ -1,7 +1,10 @@
 // Draws the charts that charts.py describes. Text enters the page only as text nodes.
 (() => {
-  const RED = "#c62f35";
-  const GREEN = "#1d8a50";
+  const RED = "var(--red)";
+  const GREEN = "var(--green)";
+  const BACKGROUND = "var(--card)";
+  // By the section's id. report.css sets how many charts stand in a row on paper.
+  const PRINT_WIDTHS = { tuning: 700, percentiles: 250, others: 360 };
 
   const formatNumber = (value) => d3.format(value >= 100 ? ",.0f" : ".3~r")(value);
   const formatClock = (seconds) => `${Math.floor(seconds / 60)}:${String(Math.round(seconds % 60)).padStart(2, "0")}`;
@@ -22,7 +25,7 @@
 
   // The shown series of a chart, with its tuples turned into named fields.
   function unpack(chart, shown) {
-    const points = shown.flatMap(({ name, color, points }) => points.map(([x, y, low, high]) => ({ name, color, x, y, low, high })));
+    const points = shown.flatMap(({ name, color, points, note }) => points.map(([x, y, low, high]) => ({ name, color, x, y, low, high, note })));
     const dots = shown.flatMap(({ name, color, dots = [] }) => dots.map(([x, y, style, note]) => ({ name, color, x, y, style, note })));
     const limits = (chart.limits ?? []).map(([x, y]) => ({ x, y }));
     const spans = (chart.spans ?? []).map(([from, to, name]) => ({ from, to, name }));
@@ -109,7 +112,7 @@
   function dotMarks({ dots }, place) {
     const withStyle = (...styles) => dots.filter((dot) => styles.includes(dot.style));
     const crowded = dots.length > 80;
-    const fill = (dot) => (dot.style === "failed" ? "white" : dot.color);
+    const fill = (dot) => (dot.style === "failed" ? BACKGROUND : dot.color);
     return [
       Plot.dot(withStyle("capacity"), { ...place, stroke: "color", r: crowded ? 5.5 : 8 }),
       Plot.dot(withStyle("passed", "capacity", "failed"), { ...place, stroke: "color", fill, r: crowded ? 2 : 3.5 }),
@@ -122,7 +125,7 @@
   function limitMarks(chart, { limits }, place) {
     const lines = limits.filter((limit) => limit.x === null);
     const diamonds = limits.filter((limit) => limit.x !== null);
-    const label = { text: (limit) => `limit ${formatNumber(limit.y)} ms`, y: "y", fill: RED, stroke: "white", strokeWidth: 4 };
+    const label = { text: (limit) => `limit ${formatNumber(limit.y)} ms`, y: "y", fill: RED, stroke: BACKGROUND, strokeWidth: 4 };
     return [
       Plot.ruleY(lines, { y: "y", stroke: RED, strokeDasharray: "5 4" }),
       Plot.text(lines, { ...label, frameAnchor: chart.limitLabelSide ?? "left", dx: 4, dy: -9 }),
@@ -143,7 +146,9 @@
       if (span) lines.push(span.name);
       return lines.join("\n");
     }
-    const drawn = [...dots, ...points].filter((point) => point.y !== null);
+    // A dot names its stage, so it stands for the line's point under it.
+    const dotted = new Set(dots.map((dot) => `${dot.name} ${dot.x}`));
+    const drawn = [...dots, ...points.filter((point) => !dotted.has(`${point.name} ${point.x}`))].filter((point) => point.y !== null);
     return Plot.tip(drawn, Plot.pointer({ ...place, title, lineWidth: 28 }));
   }
 
@@ -188,34 +193,22 @@
       .append("span").text((series) => series.name);
   }
 
-  // report.css defines the colours, so each is read from an element that has its class.
-  function cssColor(root, colourNumber) {
-    const swatch = root.append("i").attr("class", `c${colourNumber}`);
-    const color = getComputedStyle(swatch.node()).getPropertyValue("--c");
-    swatch.remove();
-    return color;
-  }
-
   // Builds a gallery's figures, and returns the function that draws them at their present width.
   function build(gallery) {
     const root = d3.select(gallery);
     const charts = JSON.parse(gallery.firstElementChild.textContent);
     const allSeries = charts.flatMap((chart) => chart.series);
-    const colors = new Map();
-    for (const series of allSeries) {
-      if (!colors.has(series.colour)) colors.set(series.colour, cssColor(root, series.colour));
-      series.color = colors.get(series.colour);
-    }
+    for (const series of allSeries) series.color = `var(--c${series.colour})`;
     const hidden = new Set();
-    function draw() {
+    function draw(printWidth) {
       figures.each(function (chart) {
         this.querySelector("svg")?.remove();
         const shown = chart.series.filter((series) => !hidden.has(series.name));
-        if (shown.length) this.append(plot(chart, shown, this.clientWidth));
+        if (shown.length) this.append(plot(chart, shown, printWidth ?? this.clientWidth));
       });
     }
     const names = new Set(allSeries.map((series) => series.name));
-    if ("byTarget" in gallery.dataset && names.size > 1) addLegend(root, allSeries, hidden, draw);
+    if ("byTarget" in gallery.dataset && (names.size > 1 || "severalTargets" in document.body.dataset)) addLegend(root, allSeries, hidden, draw);
     const figures = root.selectAll().data(charts).join("figure");
     figures.append("figcaption").text((chart) => chart.title).each(function (chart) {
       if (chart.scale === "seconds") addLegend(d3.select(this), chart.series, hidden, draw);
@@ -225,6 +218,7 @@
 
   // Draws each visible gallery whose width has changed.
   function refresh() {
+    if (unfolded) return;
     for (const gallery of document.querySelectorAll(".gallery")) {
       if (!gallery.clientWidth || gallery.clientWidth === gallery.drawnWidth) continue;
       gallery.drawnWidth = gallery.clientWidth;
@@ -232,6 +226,23 @@
       gallery.draw();
     }
   }
+
+  // Paper has no folds and no selectors. Its width is not known yet, so report.css scales the charts to fit.
+  let unfolded = null;
+  addEventListener("beforeprint", () => {
+    unfolded ??= [...document.querySelectorAll("details:not([open])")];
+    for (const details of unfolded) details.open = true;
+    for (const gallery of document.querySelectorAll(".gallery")) {
+      gallery.drawnWidth = null;
+      gallery.draw ??= build(gallery);
+      gallery.draw(PRINT_WIDTHS[gallery.closest("section").id] ?? PRINT_WIDTHS.others);
+    }
+  });
+  addEventListener("afterprint", () => {
+    for (const details of unfolded ?? []) details.open = false;
+    unfolded = null;
+    refresh();
+  });
 
   for (const select of document.querySelectorAll("select")) {
     select.addEventListener("change", () => {

@@ -4,11 +4,11 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from latbench.latency import HEADLINE_METRICS, LATENCIES, Metric
-from latbench.regression.formatting import finding_cells, label
+from latbench.regression.findings import largest_first
+from latbench.regression.formatting import describe_outcome, finding_cells, label
 from latbench.report.charts import charted_percentiles, metrics_of, percentile_ms
 from latbench.report.views import RunView, TargetStage, TargetView
 from latbench.result.formatting import (
-    cost_heading,
     describe_load,
     describe_successes,
     describe_unmeasured,
@@ -20,11 +20,15 @@ from latbench.result.formatting import (
     token_cost_heading,
     work_rates,
 )
-from latbench.result.regression import Regression
+from latbench.result.regression import Finding, Regression
 from latbench.result.run import TargetResult
 from latbench.result.stage import StageResult
 
-MAX_FINDINGS = 40
+MAX_FINDINGS = 100
+FINDINGS_IN_SIGHT = 8
+_FINDING_TONES = {"Regressed": "bad", "Undecided": "warn", "Improved": "good", "Unchanged": ""}
+EXPLANATION = ""
+"""The heading of a text that goes under its row, across the table."""
 _OUTCOME_CLASSES = {
     "passed": "pill good",
     "failed": "pill bad",
@@ -50,47 +54,14 @@ Row = dict[str, Cell | str]
 def headings(rows: list[Row]) -> list[str]:
     """The headings of the columns that are not empty."""
     filled = {key for row in rows for key, cell in row.items() if (cell if isinstance(cell, str) else cell.text)}
-    return [heading for heading in rows[0] if heading in filled]
+    return [heading for heading in rows[0] if heading in filled and heading != EXPLANATION]
 
 
-def _target_cell(run: RunView, target_view: TargetView) -> Cell:
+def target_cell(run: RunView, target_view: TargetView) -> Cell:
     setup = target_view.target.setup
     simulated = "simulated" if setup.simulated and run.partly_real else None
     about = ", ".join(filter(None, [setup.gpu_product, simulated]))
     return Cell(target_view.name, about, f"name key c{target_view.colour}")
-
-
-def _bounded(sign: str, value: float | None) -> str:
-    return "" if value is None else sign + number(value)
-
-
-def ranking(run: RunView) -> Iterator[Row]:
-    standings = [(target_view, target_view.standing) for target_view in run.target_views if target_view.standing]
-    currency = run.spec.currency
-    highest_cost = max((standing.monthly_cost or 0 for _, standing in standings), default=0)
-    for target_view, standing in standings:
-        cost = standing.cost
-        monthly = standing.monthly_cost
-        fleet_bound = "≤ " if standing.may_need_fewer_replicas else ""
-        cost_bound = "≤ " if run.cost_is_upper_bound(target_view) else ""
-        capacity_bound = "≥ " if standing.lower_bound else ""
-        wins = standing.rank == 1 and not (run.result.comparison and run.result.comparison.undecided)
-        yield {
-            "Target": _target_cell(run, target_view),
-            "Rank": Cell(str(standing.rank or "none"), css_class="pill good" if wins else "pill"),
-            cost_heading("Cost a month", currency): Cell(
-                _bounded(fleet_bound, monthly), "", f"c{target_view.colour}", monthly / highest_cost if monthly else 0
-            ),
-            "Replicas needed": _bounded(fleet_bound, standing.replicas),
-            "Capacity, requests/s": _bounded(capacity_bound, standing.capacity_per_second),
-            token_cost_heading(run.spec.workload.is_pooling, currency): _bounded(
-                cost_bound, cost.per_million_tokens if cost else None
-            ),
-            cost_heading("Cost per 1,000 requests", currency): _bounded(
-                cost_bound, cost.per_thousand_requests if cost else None
-            ),
-            "Cheaper than the hosted API from, requests/s": number(standing.break_even_per_second),
-        }
 
 
 def _how_measured(stage: StageResult) -> str:
@@ -118,7 +89,7 @@ def stages(run: RunView, target_stages: list[TargetStage], with_target: bool) ->
     percentiles = charted_percentiles(run)
     for target_view, stage in target_stages:
         outcome = gated_outcome(run.result, target_view.target, stage)
-        row: Row = {"Target": _target_cell(run, target_view)} if with_target else {}
+        row: Row = {"Target": target_cell(run, target_view)} if with_target else {}
         row["Stage"] = Cell(stage.name, describe_load(stage), "name")
         row["Outcome"] = Cell(outcome, _how_measured(stage), _OUTCOME_CLASSES[outcome])
         for metric, percentile in percentiles:
@@ -163,7 +134,7 @@ def parts(target: TargetResult) -> Iterator[Row]:
 
 
 def conditions(target: TargetResult) -> Iterator[Row]:
-    """What finding stage was, and how busy the server and the load generator were."""
+    """What each stage was, and how busy the server and the load generator were."""
 
     def percent(share: float | None) -> str:
         return "" if share is None else f"{share:.0%}"
@@ -210,15 +181,29 @@ def roles(target: TargetResult) -> Iterator[Row]:
             }
 
 
+def ordered_findings(regression: Regression) -> list[Finding]:
+    """Regressions first, and the largest changes first among each outcome. Those within the noise come last."""
+
+    def order(finding: Finding) -> tuple[int, bool]:
+        has_not_moved = finding.value == finding.baseline
+        return list(_FINDING_TONES).index(finding.outcome), has_not_moved
+
+    return sorted(largest_first(regression.findings), key=order)
+
+
+def finding_texts(finding: Finding) -> dict[str, str]:
+    """A row for the formats that have only text."""
+    place = {"Target": finding.target, "Stage": finding.stage, "Figure": label(finding.figure)}
+    return place | finding_cells(finding) | {"Outcome": describe_outcome(finding)}
+
+
 def findings(regression: Regression) -> Iterator[Row]:
-    """The figures that changed, regressions first."""
-    moved = [finding for finding in regression.findings if finding.outcome != "Unchanged"]
-    for finding in sorted(moved, key=lambda finding: finding.outcome != "Regressed")[:MAX_FINDINGS]:
+    for finding in ordered_findings(regression)[:MAX_FINDINGS]:
         cells = finding_cells(finding)
-        tone = "bad" if finding.outcome == "Regressed" else "good"
+        tone = _FINDING_TONES[finding.outcome]
         yield {
             "Figure": Cell(label(finding.figure), f"{finding.target}/{finding.stage}", "name"),
-            "Outcome": Cell(finding.outcome.lower(), css_class=f"pill {tone}"),
+            "Outcome": Cell(describe_outcome(finding).lower(), css_class=f"pill {tone}"),
             "Change": Cell(cells.pop("Change"), css_class=tone),
             **cells,
         }

@@ -43,7 +43,7 @@ class RunView:
     result: Result
     spec: BenchmarkSpec
     target_views: list[TargetView]
-    """In the ranking's order, where there is view."""
+    """In the ranking's order, where there is one."""
 
     @property
     def simulated(self) -> list[str]:
@@ -63,7 +63,7 @@ class RunView:
 
     @property
     def featured(self) -> TargetView | None:
-        """The only target, or the view that the headline recommends."""
+        """The only target, or the one that the headline recommends."""
         if not self.has_several_targets:
             return next(iter(self.target_views), None)
         comparison = self.result.comparison
@@ -71,12 +71,6 @@ class RunView:
         if not comparison or verdict.phase not in ("Passed", "Failed") or verdict.reason == VerdictReason.REGRESSED:
             return None
         return next((target_view for target_view in self.target_views if target_view.name == comparison.winner), None)
-
-    def cost_is_upper_bound(self, target_view: TargetView) -> bool:
-        """Whether its cost at capacity is an upper bound: it pays rent, and its limit was not found."""
-        price = next((target.price for target in self.spec.targets if target.name == target_view.name), None)
-        rents = price and price.per_gpu_hour
-        return bool(rents and target_view.standing and target_view.standing.lower_bound)
 
     @cached_property
     def key_stages(self) -> list[TargetStage]:
@@ -99,6 +93,11 @@ class RunView:
         return {title: self.key_stages} | named
 
     @cached_property
+    def side_by_side(self) -> dict[str, list[TargetStage]]:
+        """The key stages, and the stages that several targets ran."""
+        return {name: own for name, own in self.by_stage.items() if len(own) > 1 or own is self.key_stages}
+
+    @cached_property
     def by_target(self) -> dict[str, list[TargetStage]]:
         return {
             view.name: [(view, stage) for stage in view.target.steady_stages]
@@ -110,7 +109,7 @@ class RunView:
 def run_view(result: Result) -> RunView:
     standings = {standing.name: standing for standing in result.comparison.ranking} if result.comparison else {}
     if len(result.targets) == 1 and not result.targets[0].passed:
-        standings = {}  # The report then leads with the stage that failed, not with the cost of view that passed.
+        standings = {}  # The report then leads with the stage that failed, not with the cost of one that passed.
     places = {name: place for place, name in enumerate(standings)}
     target_views = [
         TargetView(target, place % COLOURS, standings.get(target.name)) for place, target in enumerate(result.targets)

@@ -30,15 +30,17 @@ class Standing(Data):
     """1 is best. Targets that the measurements cannot tell apart share a rank."""
     unranked: Text | None = None
     """Why it has no rank."""
+    explanation: Text | None = None
+    """Why it is behind the best target or ties with it, or what it failed on."""
     stage: Text | None = None
     """The stage that its figures come from."""
     capacity_per_second: Figure | None = None
     """Requests per second within the objectives, over all the replicas measured."""
     capacity_low: Figure | None = None
     capacity_high: Figure | None = None
-    """The range of a predicted capacity."""
+    """The range of a capacity that was searched for or predicted. It has no upper end if no limit was found."""
     binding: Text | None = None
-    """What limits a predicted capacity."""
+    """What fails at a higher load."""
     lower_bound: bool | None = None
     """True when its limit was not found: it may serve more, and so cost less."""
     cost: Cost | None = None
@@ -47,12 +49,20 @@ class Standing(Data):
     """How many replicas the expected rate needs, with headroom."""
     monthly_cost: Figure | None = None
     """The cost of 730 hours at the expected rate."""
+    cost_low: Figure | None = None
+    cost_high: Figure | None = None
+    """The range of the cost that it is ranked by, a month's or that of 1,000 requests, over its capacity's range."""
     break_even_per_second: Figure | None = None
     """The rate from which it first costs less than the cheapest hosted API. Absent if it never does."""
 
     @property
+    def is_open_ended(self) -> bool:
+        """Whether its capacity has no known upper end."""
+        return bool(self.lower_bound and self.capacity_high is None)
+
+    @property
     def may_need_fewer_replicas(self) -> bool:
-        return bool(self.lower_bound and self.replicas and self.replicas > 1)
+        return bool(self.is_open_ended and self.replicas and self.replicas > 1)
 
 
 class Cheapest(Data):
@@ -85,6 +95,7 @@ class Comparison(Data):
     ranking: list[Standing]
     """Best first, and then the unranked."""
     cheapest_by_rate: list[Cheapest] | None = None
+    """A range that is narrower than the error of the capacities is counted to its neighbour."""
     differences: list[Text] = []
     """How the ranked targets differ other than by GPU."""
     notes: list[Text] = []

@@ -28,6 +28,18 @@ def money(amount: float, currency: str | None) -> str:
     return f"{number(amount)} {currency}" if currency else number(amount)
 
 
+def price(amount: float, currency: str | None) -> str:
+    """Such as: 1.10 USD, or 0.075 USD. Unlike a measured cost, a price is exact."""
+    text = f"{amount:,.2f}" if round(amount, 2) == round(amount, 9) else number(amount, 5)
+    return f"{text} {currency}" if currency else text
+
+
+def describe_range(low: float | None, high: float | None) -> str:
+    """Such as: 14.9 to 19.3. Empty where an end is unknown, or both read the same."""
+    is_range = low is not None and high is not None and number(low) != number(high)
+    return f"{number(low)} to {number(high)}" if is_range else ""
+
+
 def cost_heading(heading: str, currency: str | None) -> str:
     """For a column or an axis of costs."""
     return f"{heading}, {currency}" if currency else heading

@@ -8,13 +8,15 @@ from latbench.result.formatting import number
 from latbench.result.run import TargetResult
 from latbench.spec.benchmark import BenchmarkSpec, Demand
 from latbench.spec.stages import expand_stages
-from latbench.verdict.candidates import Candidate, Excluded, candidate_for
+from latbench.verdict.candidates import MAX_TOLERANCE, Candidate, Excluded, candidate_for
 from latbench.verdict.cost import MONTH_S, Offer, break_even, cheapest_by_rate, cost_in
 from latbench.verdict.differences import differences
+from latbench.verdict.rank_reasons import binding_of, first_failure, ranked_figure, why_behind, why_tied
 from latbench.verdict.recommendation import comparison_notes, recommendation
 
 REPLICAS_CHARTED = 4
 """The cheapest target is given for rates up to what this many of the largest replicas serve."""
+MIN_RANGE_WIDTH = 0.05
 
 
 def _basis(priced: bool, demand: Demand) -> Basis:
@@ -48,9 +50,17 @@ def rank_candidates(
 
     ranks = _ranks(ranked, basis, demand)
     offers = [offer for each in candidates if (offer := each.sizing_offer(demand))]
-    standings = {each.name: _standing(spec, each, ranks.get(each.name), offers) for each in candidates}
+    standings = {each.name: _standing(spec, each, ranks.get(each.name), offers, basis) for each in candidates}
+    for each in ranked[1:]:
+        why_not_first = why_tied if ranks[each.name] == 1 else why_behind
+        standings[each.name].explanation = clip(why_not_first(each, ranked[0], spec, basis))
     for name, why in excluded.items():
         standings.setdefault(name, Standing(name=name)).unranked = why.reason
+    for target in targets:
+        missed = found.get(target.name)
+        if isinstance(missed, Excluded) and not missed.undecided and not target.passed:
+            failure = first_failure(spec, target)
+            standings[target.name].explanation = failure and clip(failure)
 
     planned_stages = len(expand_stages(spec.load))
     unfinished = {target.name for target in targets if cancelled and len(target.stages) < planned_stages}
@@ -72,7 +82,7 @@ def rank_candidates(
         rate=demand.rate,
         headroom=demand.headroom,
         ranking=list(standings.values()),
-        cheapest_by_rate=None if undecided else _cheapest_ranges(offers, demand),
+        cheapest_by_rate=None if undecided else _cheapest_ranges(offers, candidates, demand),
         differences=differences(spec, {each.name: (each.target.setup, each.stage) for each in ranked}),
         notes=list(comparison_notes(spec, ranked, basis, demand)),
     )
@@ -115,25 +125,66 @@ def _ranks(ranked: list[Candidate], basis: Basis, demand: Demand) -> dict[str, i
     return ranks
 
 
-def _standing(spec: BenchmarkSpec, candidate: Candidate, rank: int | None, offers: list[Offer]) -> Standing:
+def _capacity_range(candidate: Candidate) -> tuple[float | None, float | None]:
+    """Fixed stages give only a lower bound, and so no range."""
+    if candidate.tolerance is None:
+        return None, None
+    rate, error = candidate.per_second, candidate.relative_error
+    return rate * (1 - min(error, MAX_TOLERANCE)), None if candidate.why_limit_not_found else rate * (1 + error)
+
+
+def _standing(
+    spec: BenchmarkSpec, candidate: Candidate, rank: int | None, offers: list[Offer], basis: Basis
+) -> Standing:
     demand = spec.demand or Demand()
     offer = candidate.sizing_offer(demand)
     hosted = min((offer for offer in offers if not offer.scales), key=lambda offer: offer.per_request, default=None)
+    capacity_low, capacity_high = _capacity_range(candidate)
+    worst = candidate.worst_score(basis, demand) if capacity_high and rank and basis != "Capacity" else math.inf
     return Standing(
         name=candidate.name,
         rank=rank,
         stage=candidate.stage.name,
         capacity_per_second=candidate.per_second,
+        capacity_low=capacity_low,
+        capacity_high=capacity_high,
+        binding=binding_of(candidate),
         lower_bound=candidate.lower_bound,
         cost=cost_in(spec, candidate.target, candidate.stage, candidate.price),
         replicas=offer.replicas(demand.rate) if offer and offer.scales and demand.rate else None,
         monthly_cost=MONTH_S * offer.cost_per_s(demand.rate) if offer and rank and demand.rate else None,
+        cost_low=ranked_figure(candidate.best_score(basis, demand), basis) if worst < math.inf else None,
+        cost_high=ranked_figure(worst, basis) if worst < math.inf else None,
         break_even_per_second=break_even(offer, hosted) if offer and offer.scales and hosted else None,
     )
 
 
-def _cheapest_ranges(offers: list[Offer], demand: Demand) -> list[Cheapest] | None:
+def without_narrow_ranges(ranges: list[Cheapest], errors: dict[str, float], demand: float) -> list[Cheapest]:
+    """A range ends at a multiple of a capacity. So one that is narrower than that capacity's error may not exist.
+
+    The narrowest goes to the range before it, until none is left. The range that holds the demand stays.
+    """
+    ranges = [each.model_copy() for each in ranges]
+
+    def width_in_errors(at: int) -> float:
+        own = ranges[at]
+        if own.from_per_second < demand <= own.to_per_second:
+            return math.inf
+        error = max(errors[own.target], errors[ranges[at - 1].target])
+        return (own.to_per_second / own.from_per_second - 1) / error
+
+    while len(ranges) > 1 and width_in_errors(at := min(range(1, len(ranges)), key=width_in_errors)) < 1:
+        narrow = ranges.pop(at)
+        if at < len(ranges):
+            joins_next = ranges[at].target == ranges[at - 1].target
+            ranges[at - 1].to_per_second = (ranges.pop(at) if joins_next else narrow).to_per_second
+    return ranges
+
+
+def _cheapest_ranges(offers: list[Offer], candidates: list[Candidate], demand: Demand) -> list[Cheapest] | None:
     replica_rates = [offer.usable_per_s for offer in offers if offer.scales]
     if len(offers) < 2 or not replica_rates:
         return None
-    return cheapest_by_rate(offers, max(REPLICAS_CHARTED * max(replica_rates), 2 * (demand.rate or 0)))
+    ranges = cheapest_by_rate(offers, max(REPLICAS_CHARTED * max(replica_rates), 2 * (demand.rate or 0)))
+    errors = {each.name: max(each.relative_error, MIN_RANGE_WIDTH) for each in candidates}
+    return without_narrow_ranges(ranges, errors, demand.rate or 0)

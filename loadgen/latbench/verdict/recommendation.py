@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from latbench.result.cost import Basis, Comparison, Standing
-from latbench.result.formatting import counted, listed, money, number
+from latbench.result.formatting import counted, describe_range, listed, money, number
 from latbench.result.run import TargetResult
 from latbench.spec.benchmark import BenchmarkSpec, Demand
 from latbench.verdict.candidates import Candidate, stages_with_other_workloads
@@ -27,7 +27,7 @@ def _capacity_notes(candidate: Candidate, basis: Basis, demand: Demand) -> Itera
     if candidate.price and not candidate.rents_gpus:
         if candidate.lower_bound and (demand.rate or 0) > candidate.per_second:
             yield f"{name} was tested only up to {tested}; check its rate limits"
-    elif candidate.lower_bound:
+    elif candidate.lower_bound and (candidate.why_limit_not_found or candidate.tolerance is None):
         search_message = candidate.target.capacity.message if candidate.target.capacity else None
         advice = candidate.why_limit_not_found or search_message or "load.search finds the limit"
         yield f"{name}'s capacity of {tested} is a lower bound, so it may rank better; {advice}"
@@ -79,16 +79,20 @@ def comparison_notes(spec: BenchmarkSpec, ranked: list[Candidate], basis: Basis,
 
 
 def _figure(standing: Standing, comparison: Comparison, pays_rent: bool) -> str:
-    """The figure that the target is ranked by."""
+    """The figure that the target is ranked by, with its range."""
+    spread = describe_range(standing.cost_low, standing.cost_high)
     if standing.monthly_cost is not None:
         bound = "at most " if standing.may_need_fewer_replicas else ""
         replicas = f" on {bound}{counted(standing.replicas, 'replica')}" if standing.replicas else ""
-        return f"{bound}{money(standing.monthly_cost, comparison.currency)} a month{replicas}"
-    if comparison.basis == "CostAtCapacity" and standing.cost:
-        bound = "at most " if standing.lower_bound and pays_rent else ""
-        return f"{bound}{money(standing.cost.per_thousand_requests or 0, comparison.currency)} per 1,000 requests"
-    bound = "at least " if standing.lower_bound else ""
-    return f"{bound}{number(standing.capacity_per_second)} requests/s"
+        figure = f"{bound}{money(standing.monthly_cost, comparison.currency)} a month{replicas}"
+    elif comparison.basis == "CostAtCapacity" and standing.cost:
+        bound = "at most " if standing.is_open_ended and pays_rent else ""
+        figure = f"{bound}{money(standing.cost.per_thousand_requests or 0, comparison.currency)} per 1,000 requests"
+    else:
+        bound = "at least " if standing.is_open_ended else ""
+        figure = f"{bound}{number(standing.capacity_per_second)} requests/s"
+        spread = describe_range(standing.capacity_low, standing.capacity_high)
+    return f"{figure} (range {spread})" if spread else figure
 
 
 def _at_load(comparison: Comparison, targets: list[TargetResult], renters: set[str]) -> str:
@@ -126,7 +130,7 @@ def conclusion(spec: BenchmarkSpec, targets: list[TargetResult], comparison: Com
             claim = f"{names} has the highest capacity within the objectives"
         else:
             claim = f"{names} is the cheapest that meets the objectives{at_load}"
-        if any(standing.lower_bound for standing in ranked):
+        if any(standing.is_open_ended for standing in ranked):
             claim += ", judged by the loads tested"
         quoted = ranked[:2]
     verb = "serves" if comparison.basis == "Capacity" else "costs"
@@ -145,6 +149,9 @@ def _caveats(comparison: Comparison, ranked: list[Candidate], unpriced: list[str
     open_ended = [each.name for each in ranked if each.name in leaders and each.why_limit_not_found]
     if comparison.tied and open_ended:
         yield f"They tie because the limit of {listed(open_ended)} was not found."
+    elif comparison.tied:
+        searched = any(each.tolerance for each in ranked if each.name in leaders)
+        yield f"{'A lower load.search.tolerance' if searched else 'load.search'} may break the tie."
     best_score = ranked[0].score(comparison.basis, demand)
     never_failed = [each for each in ranked if each.name not in leaders and each.never_failed]
     rivals = [each.name for each in never_failed if each.at(math.inf).score(comparison.basis, demand) < best_score]
