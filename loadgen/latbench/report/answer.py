@@ -126,6 +126,8 @@ def _error_headline(run: RunView) -> Headline:
         return Headline("This run could not be compared with its baseline.", regression.summary)
     if regression and reason == VerdictReason.COMPARISON_INCOMPLETE:
         return Headline("This run could be compared with its baseline only in part.", regression.summary)
+    if regression and reason == VerdictReason.UNCONFIRMED:
+        return Headline("This run looks worse than its baseline, but a second run could not tell.", regression.summary)
     comparison = run.result.comparison
     if comparison and comparison.undecided and any(standing.rank for standing in comparison.ranking):
         return Headline(*conclusion(run.spec, run.result.targets, comparison))
@@ -161,7 +163,8 @@ def headline(run: RunView) -> Headline:
     if verdict.phase == "Error":
         return _error_headline(run)
     if regression and regression.outcome == "Regressed" and verdict.reason == VerdictReason.REGRESSED:
-        return Headline("This run is worse than its baseline.", regression.summary)
+        twice = ", and a second run confirms it" if any(each.confirmed for each in regression.findings) else ""
+        return Headline(f"This run is worse than its baseline{twice}.", regression.summary)
     measured = _measured_headline(run)
     if regression and not measured.detail:
         return Headline(measured.claim, regression.summary)

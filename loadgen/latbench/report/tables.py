@@ -184,9 +184,9 @@ def roles(target: TargetResult) -> Iterator[Row]:
 def ordered_findings(regression: Regression) -> list[Finding]:
     """Regressions first, and the largest changes first among each outcome. Those within the noise come last."""
 
-    def order(finding: Finding) -> tuple[int, bool]:
+    def order(finding: Finding) -> tuple[int, bool, bool]:
         has_not_moved = finding.value == finding.baseline
-        return list(_FINDING_TONES).index(finding.outcome), has_not_moved
+        return list(_FINDING_TONES).index(finding.outcome), finding.confirmed is None, has_not_moved
 
     return sorted(largest_first(regression.findings), key=order)
 
@@ -200,7 +200,7 @@ def finding_texts(finding: Finding) -> dict[str, str]:
 def findings(regression: Regression) -> Iterator[Row]:
     for finding in ordered_findings(regression)[:MAX_FINDINGS]:
         cells = finding_cells(finding)
-        tone = _FINDING_TONES[finding.outcome]
+        tone = "warn" if finding.confirmed is False else _FINDING_TONES[finding.outcome]
         yield {
             "Figure": Cell(label(finding.figure), f"{finding.target}/{finding.stage}", "name"),
             "Outcome": Cell(describe_outcome(finding).lower(), css_class=f"pill {tone}"),
