@@ -23,7 +23,15 @@ from latbench.report.tables import FINDINGS_IN_SIGHT, finding_texts, ordered_fin
 from latbench.report.tuning import TuningView, tuning_views
 from latbench.result.base import clip
 from latbench.result.cost import Comparison
-from latbench.result.formatting import counted, gated_outcome, number, objective_views, percentiles, work_rates
+from latbench.result.formatting import (
+    counted,
+    gated_outcome,
+    listed_stages,
+    number,
+    objective_views,
+    percentiles,
+    work_rates,
+)
 from latbench.result.regression import Regression
 from latbench.result.run import Result, TargetResult, Verdict
 from latbench.result.stage import Figures
@@ -111,7 +119,7 @@ def _figure_cells(name: str, figures: Figures, metrics: list[LatencyMetric], sty
 
 def _rows(result: Result, target: TargetResult, metrics: list[LatencyMetric]) -> Iterator[Row]:
     """A row for each stage, followed by rows for its classes and turns."""
-    for stage in target.steady_stages:
+    for stage in listed_stages(target):
         outcome = gated_outcome(result, target, stage)
         rates = work_rates(stage, target.setup.api in POOLING_APIS)
         yield _figure_cells(stage.name, stage, metrics) | {

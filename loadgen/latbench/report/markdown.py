@@ -15,6 +15,7 @@ from latbench.result.cost import Comparison
 from latbench.result.formatting import (
     describe_successes,
     gated_outcome,
+    listed_stages,
     number,
     objective_name,
     objective_views,
@@ -81,7 +82,7 @@ def _target(result: Result, target: TargetResult) -> Iterator[str]:
     yield _table(
         [
             _stage_cells(stage, gated_outcome(result, target, stage), result.currency, setup.api in POOLING_APIS)
-            for stage in target.steady_stages
+            for stage in listed_stages(target)
         ]
     )
     yield _table(

@@ -5,6 +5,7 @@ from functools import cached_property
 
 from latbench.reasons import VerdictReason
 from latbench.result.cost import Standing
+from latbench.result.formatting import listed_stages
 from latbench.result.run import Result, TargetResult
 from latbench.result.stage import StageResult
 from latbench.spec.benchmark import BenchmarkSpec
@@ -100,7 +101,7 @@ class RunView:
     @cached_property
     def by_target(self) -> dict[str, list[TargetStage]]:
         return {
-            view.name: [(view, stage) for stage in view.target.steady_stages]
+            view.name: [(view, stage) for stage in listed_stages(view.target)]
             for view in self.target_views
             if view.target.steady_stages
         }

@@ -11,6 +11,7 @@ from latbench.result.stage import Failure, Figures, Latency, ObjectiveOutcome, R
 
 StageOutcome = Literal["passed", "failed", "not judged", "invalid", "inconclusive"]
 ObjectiveState = Literal["met", "missed", "undecided"]
+_SECOND_RUN = " (second run)"
 
 
 def number(value: float | None, digits: int = 3) -> str:
@@ -232,12 +233,18 @@ def outcome(stage: StageResult) -> StageOutcome:
     return "inconclusive" if is_inconclusive(stage) else "failed"
 
 
+def listed_stages(target: TargetResult) -> list[StageResult]:
+    """The stages that a table lists. Those of a confirmation run come last, and are named as such."""
+    second = target.confirmation.steady_stages if target.confirmation else []
+    return target.steady_stages + [stage.model_copy(update={"name": stage.name + _SECOND_RUN}) for stage in second]
+
+
 def gated_outcome(result: Result, target: TargetResult, stage: StageResult) -> str:
     """A stage that passed its objectives may still have failed the comparison with its baseline."""
     word = outcome(stage)
     if word != "passed" or not result.regression:
         return word
-    name_in_history = "search" if stage is target.capacity_stage else stage.name
+    name_in_history = "search" if stage is target.capacity_stage else stage.name.removesuffix(_SECOND_RUN)
     return result.regression.stage_outcome(target.name, name_in_history) or word
 
 
