@@ -1853,7 +1853,7 @@ spec:
                     pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
                     type: string
                   maxRounds:
-                    description: 'With target, the most rounds. The run ends sooner when the answer is clear. Default: 20.'
+                    description: 'With target, the most rounds. The run ends sooner when the answer is clear. Default: 24.'
                     maximum: 40
                     minimum: 4
                     type: integer

@@ -12,6 +12,7 @@ from latbench.performance.simulation import MAX_PERCENTILE, MODELLED_METRICS
 from latbench.plan.defaults import planned_length_s
 from latbench.plan.sizing import longest_s
 from latbench.spec.benchmark import BenchmarkSpec
+from latbench.spec.gate import MIN_ROUNDS
 from latbench.spec.load import Stage
 from latbench.spec.managed import ManagedServer
 from latbench.spec.search import Search
@@ -30,6 +31,8 @@ MIN_SEARCH_SHARE = 0.25
 RESTART_S = 90
 """Assumed for each further trial of a tuned server, which has its node, its image and its weights."""
 USUAL_CONFIRMATIONS = 3
+USUAL_ROUNDS = 13
+"""With a baseline target, at 2% noise between rounds."""
 
 
 def expected_search_s(spec: BenchmarkSpec, search: Search, gave_up_model: bool = False) -> float:
@@ -78,13 +81,15 @@ def estimate_lines(spec: BenchmarkSpec, stages: list[Stage]) -> Iterator[str]:
     load_s = expected_search_s(spec, search) if search else expected_stages_s(spec, stages)
     max_load_s = search.time_limit.seconds if search else longest_s(spec)
     hours = max_hours = cost = max_cost = 0.0
-    tuned = []
+    tuned, rounds, rounds_s = [], min(USUAL_ROUNDS, spec.max_rounds), 0.0
     for target in spec.targets:
         max_startup_s = 2 * target.managed.startup_timeout.seconds if target.managed else 0
         gpus = gpus_of(spec, target)
         price = (target.price and target.price.per_gpu_hour) or 0
         expected_s = min(STARTUP_S, max_startup_s) + (load_s or 0)
-        most_s = max_startup_s + max_load_s
+        expected_s += (rounds - 1) * (min(RESTART_S, max_startup_s) + (load_s or 0))
+        most_s = spec.max_rounds * (max_startup_s + max_load_s)
+        rounds_s += expected_s
         if search and target.managed and target.managed.tune:
             screenings = _expected_screenings(target.managed)
             expected_s += _further_trials_s(spec, search, screenings)
@@ -96,6 +101,12 @@ def estimate_lines(spec: BenchmarkSpec, stages: list[Stage]) -> Iterator[str]:
         max_hours += most
         cost += price * expected
         max_cost += price * most
+    if spec.baseline_target:
+        minutes = f", in {math.ceil(rounds_s / 60)} minutes altogether" if load_s else ""
+        yield (
+            f"Rounds: each target is measured {MIN_ROUNDS} to {spec.max_rounds} times, in turns;"
+            f" usually about {rounds} times{minutes}."
+        )
     if max_hours:
         yield _line("GPU hours", load_s and hours, max_hours, budget.gpu_hours if budget else None)
     if max_cost:

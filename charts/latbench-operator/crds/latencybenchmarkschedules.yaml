@@ -1829,7 +1829,7 @@ spec:
                         type: string
                       maxRounds:
                         description: 'With target, the most rounds. The run ends sooner when the answer is clear. Default:
-                          20.'
+                          24.'
                         maximum: 40
                         minimum: 4
                         type: integer

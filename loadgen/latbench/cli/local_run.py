@@ -15,9 +15,10 @@ from latbench.analysis.group_run import GroupRun
 from latbench.archive import UploadFailed, run_folder, upload
 from latbench.cli.display import show_result
 from latbench.cli.local_config import local_config
+from latbench.cli.local_rounds import LocalRounds
 from latbench.cli.output import RECORDS_FILE, OutputFolder, exit_code
 from latbench.cli.progress import ProgressDisplay, describe_progress
-from latbench.driver import Driver, Measurements, Progress, RunConfig, TargetState
+from latbench.driver import Allowance, Driver, Measurements, Progress, RunConfig, TargetState
 from latbench.errors import BadInput, CannotMeasure
 from latbench.redaction import literal_secrets, without_secrets
 from latbench.report.records import append_records
@@ -47,9 +48,10 @@ def _create_records(output: OutputFolder) -> list[Path]:
 
 class LocalRun:
     def __init__(self, name: str, spec: BenchmarkSpec, folder: Path, keep_records: bool) -> None:
-        if spec.baseline:
+        if spec.baseline and not spec.baseline_target:
             raise BadInput(
-                "baseline names an object in a cluster; remove it, and use `latbench compare` on the results"
+                "baseline names an object in a cluster; remove it, and use `latbench compare` on the results;"
+                " or name a target as baseline.target"
             )
         if spec.rerun:
             raise BadInput("rerun keeps the measurements of a run in a cluster; remove it")
@@ -63,6 +65,7 @@ class LocalRun:
         self._keeps_records = keep_records or bool(archive and archive.records)
         self._secrets = literal_secrets(spec.model_dump(mode="json", exclude_none=True))
         self._targets: dict[str, TargetResult] = {}
+        self._rounds = LocalRounds(spec) if spec.baseline_target else None
         self._has_unwritten_stages = False
         self._write_failed = False
         self._next_write_s = 0.0
@@ -86,15 +89,24 @@ class LocalRun:
             if self._keeps_records:
                 self._write(_create_records)
             with self._display:
-                for config in self._configs:
-                    if not self.cancelled:
-                        self._current = config.target_spec
-                        finished = {name: target.spend for name, target in self._targets.items()}
-                        self._allowance = allowance_for(self._spec, self._current, time.time(), finished, {})
-                        runner(config, self, self._keep_records if self._keeps_records else None)
+                for config in self._rounds.turns(self._configs) if self._rounds else self._configs:
+                    if self.cancelled:
+                        break
+                    self._current, self._allowance = config.target_spec, self._allowance_of(config)
+                    runner(config, self, self._keep_records if self._keeps_records else None)
             result = self._result(self.cancelled)
             self._publish(result, started_at)
         return 3 if self._write_failed else exit_code(result.verdict)
+
+    def _allowance_of(self, config: RunConfig) -> Allowance:
+        if self._rounds:
+            return self._rounds.allowance(config)
+        finished = {name: target.spend for name, target in self._targets.items()}
+        return allowance_for(self._spec, config.target_spec, time.time(), finished, {})
+
+    @property
+    def _current_title(self) -> str:
+        return f"{self._current.name} (round {self._rounds.number})" if self._rounds else self._current.name
 
     def _publish(self, result: Result, started_at: datetime) -> None:
         # The result is saved and shown before the report is rendered, so that a fault in the report loses neither.
@@ -150,7 +162,7 @@ class LocalRun:
         return TargetState(urls=[self._current.url or ""], allowance=self._allowance, cancel=self.cancelled)
 
     def show(self, progress: Progress) -> None:
-        self._display.update(describe_progress(self._current.name, progress))
+        self._display.update(describe_progress(self._current_title, progress))
         self._write_finished_stages()
 
     def save(self, measurements: Measurements) -> None:
@@ -160,6 +172,8 @@ class LocalRun:
                 message = without_secrets(problem.stored(), self._secrets)["message"]
                 self._display.print(f"{target.name}: {message}")
         self._targets[target.name] = target
+        if self._rounds:
+            self._rounds.save(target)
         if target.stages and not measurements.finished:
             self._has_unwritten_stages = True
         self._write_finished_stages()
@@ -184,7 +198,7 @@ class LocalRun:
             with output.file(RECORDS_FILE) as path:
                 size = path.stat().st_size
                 try:
-                    append_records(path, self._current.name, group_run)
+                    append_records(path, self._current_title, group_run)
                 except OSError:
                     os.truncate(path, size)  # These rows are written again elsewhere, and none may be there twice.
                     raise
@@ -193,4 +207,6 @@ class LocalRun:
         self._write(append)
 
     def _result(self, cancelled: bool) -> Result:
+        if self._rounds:
+            return self._rounds.result(self.name, cancelled)
         return build_result(self.name, self._spec, list(self._targets.values()), cancelled)

@@ -17,7 +17,7 @@ HIGHER_IS_BETTER = ("throughput", "inputRate", "goodput", "capacity")
 # These move in steps, so a history of equal values does not show that they have no noise.
 _DISCRETE_FIGURES = (*HIGHER_IS_BETTER, "errorRate")
 _MIN_LATENCY_CHANGE_MS = 0.2
-_MIN_ERROR_RATE_CHANGE = 0.001
+MIN_ERROR_RATE_CHANGE = 0.001
 _FALSE_TREND_RATE = 0.005
 _EPSILON = 1e-9
 _MIN_RUNS_TO_FIND_OUTLIERS = 5
@@ -113,13 +113,13 @@ def band_of(figure: str, baseline: Baseline, error: float, figure_count: int, mi
         min_change += EXTRA_MIN_CHANGE
     margin = quantile * spread * math.sqrt(1 + 1 / len(level))
     low, centre, high = (_unscaled(figure, fmean(level) + side * margin) for side in (-1, 0, 1))
-    min_distance = max(_min_absolute_change(figure), centre * min_change)
+    min_distance = max(min_absolute_change(figure), centre * min_change)
     low = max(min(low, centre - min_distance), 0)
     high = max(high, centre + min_distance)
     return Band(low, centre, high, from_history)
 
 
-def _min_absolute_change(figure: str) -> float:
+def min_absolute_change(figure: str) -> float:
     if figure == "errorRate":
-        return _MIN_ERROR_RATE_CHANGE
+        return MIN_ERROR_RATE_CHANGE
     return 0 if figure in _DISCRETE_FIGURES else _MIN_LATENCY_CHANGE_MS

@@ -77,7 +77,7 @@ def _is_known(field: str, setup: dict[str, str]) -> bool:
     return field.startswith("--") or field.partition(" ")[0] in setup.get(_KNOWN_GROUPS, "").split()
 
 
-def _changes_between(target: str, before: dict[str, str], after: dict[str, str]) -> list[Change]:
+def changes_between(target: str, before: dict[str, str], after: dict[str, str]) -> list[Change]:
     changes = [
         Change(target=target, field=field, before=before.get(field), after=after.get(field))
         for field in after | before
@@ -101,7 +101,7 @@ def changes_of(target: str, run: RunRecord, history: History, regressed: bool) -
         failed_the_gate = any(metrics.regressed for metrics in stages) or any(old.unjudged.get(target, {}).values())
         if not stages or (failed_the_gate and not old.accepted):
             continue
-        changes = _changes_between(target, old.setups.get(target, {}), run.setups.get(target, {}))
+        changes = changes_between(target, old.setups.get(target, {}), run.setups.get(target, {}))
         if changes or not regressed or old.accepted:
             since = later.finished_at if later else None
             return [change.model_copy(update={"since": since}) for change in changes]

@@ -17,6 +17,7 @@ from latbench.result.stage import StageResult
 
 Mark = Literal["failure", "error", "skipped"] | None
 """The XML element that marks a test case. A case that passed has none."""
+_FINDING_MARKS: dict[str, Mark] = {"Regressed": "failure", "Undecided": "skipped"}
 
 
 class Case(NamedTuple):
@@ -60,7 +61,7 @@ def _target_cases(result: Result, target: TargetResult) -> Iterator[Case]:
             yield Case(f"{unjudged.stage}: against the baseline", "error", unjudged.cause)
     for finding in result.regression.findings:
         if finding.target == target.name:
-            mark: Mark = "failure" if finding.outcome == "Regressed" else None
+            mark: Mark = _FINDING_MARKS.get(finding.outcome)
             yield Case(
                 f"{finding.stage}: {label(finding.figure)} against the baseline", mark, describe_finding(finding)
             )

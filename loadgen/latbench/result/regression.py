@@ -24,7 +24,7 @@ class Finding(Data):
     change: Figure | None = None
     """As a share of the baseline: 0.23 is 23% more."""
     change_low: Figure | None = None
-    """With rounds, the true change is between this and changeHigh, with 98% confidence."""
+    """With rounds, the true change is between this and changeHigh, with 99.5% confidence."""
     change_high: Figure | None = None
     low: Figure
     """From low to high, the figure counts as unchanged."""

@@ -11,7 +11,7 @@ GatedMetric = Literal[Metric, "throughput", "goodput", "errorRate", "capacity"]
 GatedPercentile = Literal[50, 90, 95, 99]
 _GATED_METRICS: list[GatedMetric] = list(get_args(GatedMetric))
 MIN_ROUNDS = 4
-DEFAULT_MAX_ROUNDS = 20
+DEFAULT_MAX_ROUNDS = 24
 # The full history of this many stages fits one ConfigMap, and the figures of all their rounds fit a result.
 MAX_GATED_STAGES = 40
 
@@ -27,7 +27,7 @@ class Baseline(Model):
     target: Name | None = None
     """One of this benchmark's targets. It and the others are measured in alternating rounds, and need no history."""
     max_rounds: Annotated[int, Field(ge=MIN_ROUNDS, le=40)] | None = None
-    """With target, the most rounds. The run ends sooner when the answer is clear. Default: 20."""
+    """With target, the most rounds. The run ends sooner when the answer is clear. Default: 24."""
 
 
 class Gate(Model):

@@ -11,6 +11,7 @@ from latbench_operator.benchmark.keeping import keep_nodes
 from latbench_operator.benchmark.measurements import seal_measurements
 from latbench_operator.benchmark.observe import observe
 from latbench_operator.benchmark.precheck import precheck
+from latbench_operator.benchmark.rounds import after_round
 from latbench_operator.benchmark.server_logs import add_server_logs
 from latbench_operator.benchmark.tuning import end_trial
 from latbench_operator.names import name_of
@@ -47,7 +48,8 @@ def _apply(api: Api, observation: Observation, decision: Decision) -> Wait | Fai
         api.patch("ConfigMap", child_names.namespace, child_names.name("link"), decision.channel_patch.content())
     if decision.seal_measurements:
         seal_measurements(api, observation)
-    if observation.tuned and (observation.status.phase, decision.phase) == ("Starting", "Running"):
+    starts_again = observation.tuned or (observation.spec.baseline_target and observation.target.managed)
+    if starts_again and (observation.status.phase, decision.phase) == ("Starting", "Running"):
         keep_nodes(api, observation)
     return None
 
@@ -74,6 +76,8 @@ def advance(
         has_ended_trial = observation.tuned and decision.phase == "Done" and not decision.fault
         if has_ended_trial and (trial := end_trial(api, observation, spec)):
             return next_trial_status(status_after(observation, decision), trial), 0
+        if spec.baseline_target and decision.phase == "Done" and not decision.fault:
+            return after_round(api, spec, observation, status_after(observation, decision)), 0
     except ApiError as error:
         if error.is_outage or error.status in (401, 404, 409):  # The work queue tries the whole pass again.
             raise

@@ -14,6 +14,7 @@ from latbench_operator.benchmark.baseline import apply_gate
 from latbench_operator.benchmark.confirmation import confirmation_of, start_confirmations
 from latbench_operator.benchmark.measurements import stored_measurements
 from latbench_operator.benchmark.rerun import rerun_advice
+from latbench_operator.benchmark.rounds import rounds_result
 from latbench_operator.benchmark.status import failed_status, finished_status, unfinished_status, with_figures
 from latbench_operator.benchmark.tuning import tuned_result
 from latbench_operator.names import ChildNames, digest, name_of
@@ -34,6 +35,13 @@ def _target_result(
         result = stored_measurements(api, ChildNames(benchmark, status.name), status.error, spec.cancel).target
     # The operator's count goes on until a managed server is removed.
     return result.model_copy(update={"spend": status.spend or result.spend})
+
+
+def _measured_result(api: Api, benchmark: Object, spec: BenchmarkSpec, statuses: list[TargetStatus]) -> Result:
+    if spec.baseline_target:
+        return rounds_result(api, benchmark, spec, statuses)
+    targets = [_target_result(api, benchmark, spec, *pair) for pair in zip(spec.targets, statuses, strict=True)]
+    return build_result(name_of(benchmark), spec, targets, cancelled=spec.cancel)
 
 
 def store_result(api: Api, benchmark: Object, result: Result) -> list[str]:
@@ -70,10 +78,7 @@ def finish(
     """Returns the status, and the seconds until the next pass."""
     result = None
     try:
-        targets = [
-            _target_result(api, benchmark, spec, *pair) for pair in zip(spec.targets, status.targets, strict=True)
-        ]
-        result = build_result(name_of(benchmark), spec, targets, cancelled=spec.cancel)
+        result = _measured_result(api, benchmark, spec, status.targets)
         # With a time that is already recorded, a second try or a second operator makes the same ConfigMaps.
         result.finished_at = max(target.since or now for target in status.targets)
         result = apply_gate(api, benchmark, result)

@@ -1,4 +1,4 @@
-"""Starts a keeper on each node of a tuned target's servers. The tuner goes on without one that cannot be had."""
+"""Starts a keeper on each node of servers that will start again. The run goes on without one that cannot be had."""
 
 import logging
 
@@ -30,8 +30,8 @@ def _storage_class(api: Api) -> str | None:
 
 def keep_nodes(api: Api, observation: Observation) -> None:
     """Called once the load pods run, so that a keeper never takes their room in a quota."""
-    assert observation.tuned and observation.tuned.managed
-    server, servers, volume = observation.tuned.managed, observation.own_pods("server"), None
+    server, servers, volume = (observation.tuned or observation.target).managed, observation.own_pods("server"), None
+    assert server
     if downloads_weights(servers[0], server) and (storage_class := _storage_class(api)):
         setup = setup_of(servers, list(nodes_of(api, servers).values()), server, None)
         volume = weights_volume(server, servers[0], storage_class, setup.gpu_memory_mib)

@@ -8,6 +8,7 @@ from latbench.errors import BadInput
 from latbench.kube.api import Api, ApiError, Object
 from latbench.kube.status import BenchmarkStatus, TargetStatus, status_of
 from latbench.manifest.reader import parse_spec
+from latbench.regression.rounds import round_spec
 from latbench.spec.benchmark import KIND
 from latbench_operator.benchmark.admission import admit
 from latbench_operator.benchmark.advance import advance, internal_error
@@ -113,6 +114,8 @@ def _next_status(
             if before.trial:
                 observation.tuned = None if before.repeat else target
                 observation.spec, observation.target = as_trial(spec, target, before.trial)
+            if spec.baseline_target:
+                observation.spec = round_spec(spec, before.pass_number)
             status.targets[index], target_requeue_s = advance(api, spec, observation, listing_error)
             requeue_s = min(requeue_s, target_requeue_s)
     return unfinished_status(benchmark, status, now), requeue_s

@@ -6,7 +6,7 @@ from datetime import datetime
 from latbench.driver import Measurements
 from latbench.errors import BadInput, CannotMeasure
 from latbench.kube.api import Api, Object
-from latbench.kube.status import TargetStatus
+from latbench.kube.status import RepeatStatus, TargetStatus
 from latbench.kube.storage import TuningLog, pack_measurements, read_stored_result
 from latbench.manifest.reader import parse_spec
 from latbench.result.formatting import listed
@@ -74,6 +74,9 @@ def _kept_targets(api: Api, benchmark: Object, spec: BenchmarkSpec) -> list[Targ
 
 def first_statuses(api: Api, benchmark: Object, spec: BenchmarkSpec, now: datetime) -> list[TargetStatus]:
     """A kept target is Done from the start, with sealed measurements. Raises BadInput if they cannot be kept."""
+    if spec.baseline_target:
+        first_round = {"repeat": RepeatStatus(number=1, kind="Round")}
+        return [first_status(target.name, now).model_copy(update=first_round) for target in spec.targets]
     statuses = {
         target.name: first_status(target.name, now, plan_trial(spec, target, TuningLog())) for target in spec.targets
     }
@@ -87,7 +90,8 @@ def first_statuses(api: Api, benchmark: Object, spec: BenchmarkSpec, now: dateti
 def rerun_advice(benchmark: Object, result: Result) -> list[str]:
     """How to measure again only the targets that had an error, where others had none."""
     names = [target.name for target in result.targets if target.error]
-    if not 0 < len(names) < len(result.targets) or label(benchmark, SCHEDULE):
+    has_rounds = any(target.rounds for target in result.targets)
+    if not 0 < len(names) < len(result.targets) or label(benchmark, SCHEDULE) or has_rounds:
         return []
     run = benchmark["spec"]["run"] + 1
     patch = json.dumps({"spec": {"run": run, "rerun": {"targets": names}}})

@@ -1,4 +1,4 @@
-"""Keeps a tuned target's nodes and downloaded weights from one trial to the next.
+"""Keeps a target's nodes and downloaded weights from one trial or round to the next.
 
 A keeper is a small pod with no GPU on each node of the target's servers. An autoscaler does not remove its node.
 It owns a volume, which the later servers on that node mount as their download cache.
@@ -15,7 +15,7 @@ from latbench_operator.manifests.clone_volumes import is_download_cache, is_offl
 from latbench_operator.manifests.idle_stop import with_idle_stop
 from latbench_operator.manifests.load_pods import latbench_pod
 from latbench_operator.manifests.overlay import on_node, overlay
-from latbench_operator.names import ChildNames, annotation, digest, name_of
+from latbench_operator.names import ChildNames, annotation, digest, name_of, owning_target
 from latbench_operator.pods.state import LATBENCH_CONTAINER, gpu_count, is_ready, main_container
 from latbench_operator.settings import Settings
 
@@ -114,9 +114,9 @@ def has_kept_weights(pod: Object) -> bool:
 
 
 def _beside(pod: Object, keeper: Object, server: ManagedServer) -> Object:
-    """The node is required only for its volume."""
-    node = annotation(keeper, _NODE)
-    if not (has_kept_weights(keeper) and downloads_weights(pod, server)):
+    """The node is required only for its volume, which is for the keeper's own target."""
+    node, is_own = annotation(keeper, _NODE), owning_target(keeper) == owning_target(pod)
+    if not (is_own and has_kept_weights(keeper) and downloads_weights(pod, server)):
         return overlay(pod, on_node(node, is_required=False))
     container = {
         "name": main_container(pod)["name"],

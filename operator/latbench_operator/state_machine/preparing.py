@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from latbench.errors import BadInput
+from latbench.regression.rounds import round_order
 from latbench.spec.managed import ManagedServer
 from latbench_operator import locks
 from latbench_operator.manifests import groups, keepers
@@ -22,7 +23,8 @@ _MAX_KEPT_NODE_WAIT_S = 60
 def preparing_step(observation: Observation) -> Decision:
     """The two phases share their steps, as a target goes back to Queued whenever it needs a lock."""
     managed = observation.target.managed
-    if decision := _await_parallelism(observation) or _await_last_trial(observation):
+    await_turn = _await_round if observation.spec.baseline_target else _await_parallelism
+    if decision := await_turn(observation) or _await_last_trial(observation):
         return decision
     if decision := _start_servers(observation, managed) if managed else _await_shared_server(observation):
         return decision
@@ -43,12 +45,26 @@ def _await_parallelism(observation: Observation) -> Decision | None:
     return Decision("Queued", Wait(Reason.QUEUED, message, for_other_target=True))
 
 
+def _await_round(observation: Observation) -> Decision | None:
+    """One target is measured at a time. The first to be Done has found that the rounds are over."""
+    if targets_in(observation, "Done"):
+        return Decision("Collecting")
+    rounds = {status.name: status.pass_number for status in observation.statuses}
+    current = min(rounds.values())
+    first = next(name for name in round_order(observation.spec, current) if rounds[name] == current)
+    if first == observation.target.name:
+        return None
+    return Decision("Queued", Wait(Reason.TAKING_TURNS, "waiting for its turn", for_other_target=True))
+
+
 def _await_last_trial(observation: Observation) -> Decision | None:
     """A server that found its GPUs still taken would have an autoscaler add a node."""
     child_names = observation.child_names
     for pod in observation.pods:
         is_earlier = label(pod, COMPONENT) != "keeper" and pass_number(pod) != child_names.trial
-        if is_earlier and owning_target(pod) == child_names.owning_target and may_run(pod, observation.now):
+        is_own = owning_target(pod) == child_names.owning_target
+        had_last_turn = observation.spec.baseline_target and label(pod, COMPONENT) in ("server", "worker")
+        if (is_earlier if is_own else had_last_turn) and may_run(pod, observation.now):
             message = f"waiting for pod {name_of(pod)} to stop"
             return Decision("Preparing", Wait(Reason.STOPPING_CANDIDATE, message, polled=True))
     return None
@@ -119,6 +135,9 @@ def create_servers(observation: Observation, server: ManagedServer) -> Decision 
         wanted = server_pods(child_names, observation.spec, server, original, observation.settings.is_ipv6)
     except BadInput as error:
         return fail(Failure(Reason.INVALID_SPEC, str(error)))
-    wanted = keepers.on_kept_nodes(wanted, observation.own_pods("keeper"), server)
+    kept = observation.own_pods("keeper")
+    if observation.spec.baseline_target and not kept:  # On the same node, the hardware is no cause of a difference.
+        kept = [pod for pod in observation.pods if label(pod, COMPONENT) == "keeper"]
+    wanted = keepers.on_kept_nodes(wanted, kept, server)
     missing = groups.creatable(wanted, observation.own_pods("server"))
     return Decision("Preparing", create=missing, planned_servers=wanted) if missing else None
