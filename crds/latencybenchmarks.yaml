@@ -32,27 +32,32 @@ spec:
       jsonPath: .status.progress
     - name: TTFT-P50/95/99
       type: string
-      jsonPath: .status.summary.ttft
+      jsonPath: .status['summary','live'].ttft
     - name: TPOT-P50/95/99
       type: string
-      jsonPath: .status.summary.tpot
+      jsonPath: .status['summary','live'].tpot
     - name: E2E-P50/95/99
       type: string
-      jsonPath: .status.summary.e2e
+      jsonPath: .status['summary','live'].e2e
     - name: Tok/s
       type: string
-      jsonPath: .status.summary.outputTokensPerSecond
+      jsonPath: .status['summary','live'].outputTokensPerSecond
     - name: Req/s
       type: string
-      jsonPath: .status.summary.requestsPerSecond
-      priority: 1
+      jsonPath: .status['summary','live'].requestsPerSecond
+    - name: Errors
+      type: string
+      jsonPath: .status['summary','live'].errors
+    - name: Detail
+      type: string
+      jsonPath: .status['detail','verdict.reason']
     - name: Target
       type: string
-      jsonPath: .status.summary.target
+      jsonPath: .status['summary','live'].target
       priority: 1
     - name: Stage
       type: string
-      jsonPath: .status.summary.stage
+      jsonPath: .status['summary','live'].stage
       priority: 1
     - name: Message
       type: string
@@ -2116,8 +2121,12 @@ spec:
               cancelledBecause:
                 description: Why the run is being, or was, cancelled. Once it is set, nothing resumes the run.
                 type: string
-              summary:
-                description: The headline stage.
+              detail:
+                description: 'The message in a few words, for `kubectl get`: such as the winner, the capacity, or the reason
+                  for an Error.'
+                type: string
+              live:
+                description: 'While a stage runs: its provisional figures so far, each marked with ~. They are no result.'
                 required:
                 - target
                 - stage
@@ -2147,12 +2156,50 @@ spec:
                   inputsPerSecond:
                     description: 'For Embeddings and Rerank: inputs or documents per second.'
                     type: string
+                  errors:
+                    description: The share of the requests that failed, such as 1.25%.
+                    type: string
+              summary:
+                description: 'Once the run has finished: its headline stage. In a comparison, that is the winner''s.'
+                required:
+                - target
+                - stage
+                type: object
+                properties:
+                  target:
+                    description: The stage's target.
+                    type: string
+                  stage:
+                    description: The stage's name.
+                    type: string
+                  ttft:
+                    description: 'Time to first token: p50/p95/p99.'
+                    type: string
+                  tpot:
+                    description: 'Time per output token: p50/p95/p99.'
+                    type: string
+                  e2e:
+                    description: 'Time to last token: p50/p95/p99.'
+                    type: string
+                  requestsPerSecond:
+                    description: Completed requests per second.
+                    type: string
+                  outputTokensPerSecond:
+                    description: Generated tokens per second.
+                    type: string
+                  inputsPerSecond:
+                    description: 'For Embeddings and Rerank: inputs or documents per second.'
+                    type: string
+                  errors:
+                    description: The share of the requests that failed, such as 1.25%.
+                    type: string
               targets:
-                description: Each target's progress, and at the end its figures. A large run is abridged.
+                description: Each target's progress, and at the end its main figures, rounded. The stored result has them
+                  all.
                 type: array
                 items:
-                  description: Once the benchmark has finished, this also holds passed, setup, capacity and stages as in the
-                    result.
+                  description: Once the benchmark has finished, this also holds passed, and the main figures of setup, capacity
+                    and stages.
                   required:
                   - name
                   - phase
@@ -2220,6 +2267,75 @@ spec:
                         requestCost:
                           description: What the requests so far have cost, where requests or tokens have a price.
                           type: number
+                        live:
+                          description: The stage's provisional figures so far. Absent in a warm-up, and once the stage has
+                            ended.
+                          required:
+                          - requests
+                          type: object
+                          properties:
+                            requests:
+                              description: How many of the stage's requests have succeeded, and how many have failed.
+                              required:
+                              - succeeded
+                              - failed
+                              type: object
+                              properties:
+                                succeeded:
+                                  type: integer
+                                failed:
+                                  type: integer
+                            requestsPerSecond:
+                              description: Requests that succeeded, since the stage's window began.
+                              type: number
+                            outputTokensPerSecond:
+                              description: Their generated tokens.
+                              type: number
+                            inputsPerSecond:
+                              description: 'For Embeddings and Rerank: their inputs or documents.'
+                              type: number
+                            ttftMs:
+                              description: Time to first token.
+                              required:
+                              - p50
+                              - p95
+                              - p99
+                              type: object
+                              properties:
+                                p50:
+                                  type: number
+                                p95:
+                                  type: number
+                                p99:
+                                  type: number
+                            tpotMs:
+                              description: Time per output token.
+                              required:
+                              - p50
+                              - p95
+                              - p99
+                              type: object
+                              properties:
+                                p50:
+                                  type: number
+                                p95:
+                                  type: number
+                                p99:
+                                  type: number
+                            e2eMs:
+                              description: Time to last token.
+                              required:
+                              - p50
+                              - p95
+                              - p99
+                              type: object
+                              properties:
+                                p50:
+                                  type: number
+                                p95:
+                                  type: number
+                                p99:
+                                  type: number
                         at:
                           description: 'The Unix time of this report. Default: 0.'
                           type: number
@@ -2355,12 +2471,11 @@ spec:
                     description: The GPU hours, and all requests and tokens, at the target's price. Absent without a price.
                     type: number
               regression:
-                description: The result's comparison with the baseline.
+                description: The result's comparison with the baseline, with only the figures that changed.
                 type: object
                 x-kubernetes-preserve-unknown-fields: true
               abridged:
-                description: True when figures or stages were left out to keep the status small. The stored result has them
-                  all.
+                description: True when more was left out to keep the status within its budget. The stored result has it all.
                 type: boolean
               archive:
                 description: Where spec.archive puts this run's files.

@@ -7,6 +7,7 @@ from pydantic import Field
 
 from latbench.reasons import ProblemKind
 from latbench.result.base import Data, Text
+from latbench.result.live import MAX_LIVE_AGE_S, LiveFigures
 from latbench.result.run import TargetResult
 from latbench.result.server import Role
 from latbench.result.stage import Problem
@@ -134,8 +135,17 @@ class Progress(Data):
     """How much longer the load is expected to take, within the budget. Absent where that is not known."""
     request_cost: float | None = None
     """What the requests so far have cost, where requests or tokens have a price."""
+    live: LiveFigures | None = None
+    """The stage's provisional figures so far. Absent in a warm-up, and once the stage has ended."""
     at: float = 0
     """The Unix time of this report."""
+
+    def without_live(self) -> "Progress":
+        return self.model_copy(update={"live": None})
+
+    def as_of(self, now: float) -> "Progress":
+        """Without its live figures, if they are too old to be shown at this Unix time."""
+        return self if now < self.at + MAX_LIVE_AGE_S else self.without_live()
 
 
 class Measurements(Data):

@@ -13,7 +13,8 @@ def test_two_pools_are_measured_and_every_count_agrees_with_the_servers_own(ns, 
     earlier = {"a100": [0, 0, 0], "h100": [0, 0, 0]}
     status = ns.measured("two-pools", lambda: earlier.update({app: ns.counted(app) for app in earlier}))
     assert status["phase"] == "Passed", status["message"]
-    for target, product in zip(status["targets"], ["NVIDIA-A100-SXM4-80GB", "NVIDIA-H100-80GB-HBM3"], strict=True):
+    targets = ns.result("two-pools").stored()["targets"]
+    for target, product in zip(targets, ["NVIDIA-A100-SXM4-80GB", "NVIDIA-H100-80GB-HBM3"], strict=True):
         setup, steady = target["setup"], target["stages"][1]
         assert (setup["gpuProduct"], setup["workers"], setup["simulated"]) == (product, 2, True)
         assert sent(target) == list(map(sub, ns.counted(target["name"]), earlier[target["name"]]))
@@ -49,7 +50,7 @@ def test_killing_the_operator_mid_run_changes_nothing_and_sends_no_load_twice(ns
 
     status = ns.measured("steady", before_rerun=note_counts, during_run=kill_operator)
     assert status["phase"] == "Passed", status["message"]
-    [target] = status["targets"]
+    [target] = ns.result("steady").stored()["targets"]
     assert [stage["requests"]["succeeded"] for stage in target["stages"]] == [18, 18]
     assert sent(target) == list(map(sub, ns.counted("llm"), earlier))
     shown = ns.kubectl("get", "lb,events,configmaps", "-o", "yaml") + ns.result("steady").model_dump_json()
@@ -66,8 +67,8 @@ def test_a_pod_that_is_added_during_a_ramp_takes_its_share_and_is_recorded(ns):
     ns.benchmark("ramp", targets=[target], workload=SHORT, load={"warmup": "0s", "stages": stages})
     ns.measuring("ramp", "up")
     ns.patch("Deployment", "llm", spec={"replicas": 2})
-    status = ns.finished("ramp")
+    ns.finished("ramp")
     up, down = ns.result("ramp").targets[0].stages
     assert (up.timeline[0].replicas, down.timeline[-1].replicas) == (1, 2)
     assert [replica.requests > 0 for replica in down.server.replicas] == [True, True]
-    assert sent(status["targets"][0]) == ns.counted("llm")
+    assert sent(ns.result("ramp").stored()["targets"][0]) == ns.counted("llm")

@@ -38,8 +38,9 @@ def test_a_server_that_loads_past_its_share_of_the_budget_is_removed(ns):
     place(ns, new_pods(ns, "tight", "server")[0])
     status = ns.finished("tight")
     assert (status["phase"], status["verdict"]["reason"]) == ("Error", "BudgetExhausted")
-    assert status["spend"]["gpuHours"] >= 0.999 * 4 / 3600
-    assert status["spend"]["cost"] == pytest.approx(2 * status["spend"]["gpuHours"])
+    spend = ns.result("tight").spend
+    assert spend.gpu_hours >= 0.999 * 4 / 3600 and spend.cost == pytest.approx(2 * spend.gpu_hours)
+    assert status["spend"]["cost"] == pytest.approx(spend.cost, rel=0.001)
     until(lambda: not ns.children("tight", "server"))
 
 

@@ -39,7 +39,8 @@ def test_a_finished_benchmark_follows_its_prices_in_the_status_the_stored_result
     assert "4,380 EUR a month on at most 3 replicas" in status["comparison"]["recommendation"]
     assert conditions(status)["Repriced"]["status"] == "True"
     assert (status["finishedAt"], status["verdict"]) == (before["finishedAt"], before["verdict"])
-    assert ns.result("pools").comparison.stored() == status["comparison"]
+    assert ns.result("pools").comparison.recommendation == status["comparison"]["recommendation"]
+    assert status["comparison"]["ranking"][0]["monthlyCost"] == 4380
     until(lambda: len(ns.children("pools", "result", "ConfigMap")) == 1)
     assert read_result(plane.api, stale).currency == "EUR"
 

@@ -55,7 +55,8 @@ def test_a_budget_goes_on_counting_from_the_servers_start_after_a_restart(plane,
         assert (allowance.since, allowance.gpus, allowance.cost) == (since, 2, 30)
         finished_at = time.time()
         coordinator.finish()
-        spend = ns.finished("metered")["spend"]
+        ns.finished("metered")
+    spend = ns.result("metered").spend.stored()
     assert spend["gpuHours"] * 3600 / 2 >= int(finished_at) - since - 0.01
     assert spend["cost"] == pytest.approx(3 * spend["gpuHours"])
 

@@ -5,8 +5,8 @@ from latbench.errors import CannotMeasure
 from latbench.kube.api import Api, ApiError
 from latbench.kube.driver import ConfigMapDriver
 from latbench.spec.benchmark import KIND
-from support.cluster import conditions, until
-from support.stage_hand import Coordinator, add_server, stage
+from support.cluster import conditions, row_of, until
+from support.stage_hand import LIVE, Coordinator, add_server, stage
 
 SERVICE = [{"name": "prod", "service": {"name": "llm"}}]
 DEPLOYMENT = [{"name": "prod", "deployment": {"name": "llm"}}]
@@ -21,9 +21,10 @@ def test_a_run_ends_with_its_figures_in_the_status_and_only_its_result_left(plan
     coordinator = Coordinator(ns, "voice", workers=2)
     assert coordinator.observe().urls == [f"http://llm.{ns.name}.svc:80"]
     assert coordinator.observe().pods["llm-0"].endswith(":8000")
-    coordinator.show(Progress(stage="steady", step="Measuring", percent=40))
+    coordinator.show(Progress(stage="steady", step="Measuring", percent=40, live=LIVE))
     running = ns.when("voice", lambda status: status["progress"] == "40%")
-    assert (running["phase"], running["message"]) == ("Running", "prod: Measuring steady")
+    assert running["message"].startswith("prod: Measuring steady, so far 4.5 requests/s") and "summary" not in running
+    assert row_of(plane, ns, "voice") == "voice Running 40% ~41/52/63ms ~450 ~4.5 ~10% prod/steady so far"
     coordinator.finish()
 
     status = ns.finished("voice")
@@ -39,12 +40,13 @@ def test_a_run_ends_with_its_figures_in_the_status_and_only_its_result_left(plan
             "imageDigest": "sha256:abc",
             "replicas": 1,
             "simulated": True,
-            "args": ["Qwen/Qwen3-4B", "--api-key", "***", "***", "--max-num-batched-tokens", "8192"],
         }.items()
     )
-    assert ns.result("voice").targets[0].stages[0].e2e_ms.p99 == 120
-    row = plane.kubectl("get", "lb", "-n", ns.name).splitlines()[1].split()
-    assert row[:7] == ["voice", "Passed", "100%", *["48/70/120ms"] * 3, "500"]
+    [stored] = ns.result("voice").targets
+    assert stored.setup.args == ["Qwen/Qwen3-4B", "--api-key", "***", "***", "--max-num-batched-tokens", "8192"]
+    assert stored.stages[0].e2e_ms.p99 == 120 and "live" not in status and "progress" not in target
+    assert row_of(plane, ns, "voice") == f"voice Passed 100% {'48/70/120ms ' * 3}500 5 0% Measured (simulated)"
+    assert len(plane.kubectl("describe", "lb/voice", "-n", ns.name, "--show-events=false").splitlines()) < 140
     until(lambda: not ns.children("voice", LOAD_PODS) and len(ns.find("ConfigMap")) == 1)
     assert ns.events("voice") >= {"Started", "Passed"}
 
@@ -73,12 +75,13 @@ def test_a_coordinator_can_touch_only_its_own_two_config_maps_and_workers_nothin
     assert ns.finished("fenced")["phase"] == "Passed"
 
 
-def test_a_run_that_was_sent_whole_shows_so_though_it_is_invalid(ns):
+def test_a_run_that_was_sent_whole_shows_so_though_it_is_invalid(plane, ns):
     ns.benchmark("void", targets=HOSTED)
     late = {"kind": "LateReads", "effect": "Invalid", "message": "replies were read late"}
     Coordinator(ns, "void").finish(stage(valid=False, problems=[late]))
     status = ns.finished("void")
     assert (status["phase"], status["progress"]) == ("Error", "100%")
+    assert row_of(plane, ns, "void").endswith(" InvalidMeasurement (simulated)")
 
 
 def test_a_run_can_be_claimed_only_once(ns):

@@ -99,6 +99,7 @@ def test_a_tuned_pool_goes_on_past_a_crash_an_eviction_and_a_restart_on_the_same
     assert target.spend.gpu_hours == pytest.approx(2 * (earlier_s + tuning.trials[-1].seconds) / 3600)
     assert status["targets"][0]["tuning"]["outcome"] == "Improved" and "trials" not in status["targets"][0]["tuning"]
     assert ns.get(KIND, "tuned")["status"]["comparison"]["winner"] == "l4"
+    assert status["detail"] == "capacity 10/s; tuned +100%"
 
 
 @pytest.mark.parametrize("ending", ["cancel", "delete"])

@@ -21,6 +21,11 @@ def conditions(status):
     return {condition["type"]: condition for condition in status.get("conditions", [])}
 
 
+def row_of(plane, ns, name):
+    """What `kubectl get lb` prints for a benchmark, with single spaces and without its age."""
+    return " ".join(plane.kubectl("get", "lb", name, "-n", ns.name, "--no-headers").split()[:-1])
+
+
 class Namespace:
     def __init__(self, api, security="restricted"):
         self.api, self.name = api, f"test-{uuid.uuid4().hex[:8]}"

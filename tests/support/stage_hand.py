@@ -5,6 +5,7 @@ import itertools
 from latbench.driver import Measurements
 from latbench.kube.api import ApiError
 from latbench.kube.driver import ConfigMapDriver
+from latbench.result.live import LiveFigures
 from latbench.result.run import Setup, TargetResult
 from latbench.result.stage import StageResult
 from support.cluster import until
@@ -16,6 +17,12 @@ RESTRICTED = {
     "capabilities": {"drop": ["ALL"]},
     "seccompProfile": {"type": "RuntimeDefault"},
 }
+LIVE = LiveFigures(
+    requests={"succeeded": 9, "failed": 1},
+    requests_per_second=4.5,
+    output_tokens_per_second=450,
+    ttft_ms={"p50": 41, "p95": 52, "p99": 63},
+)
 _addresses = (f"10.244.{n // 250}.{n % 250 + 1}" for n in itertools.count())
 
 

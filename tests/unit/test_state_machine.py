@@ -22,6 +22,7 @@ from latbench_operator.settings import Settings
 from latbench_operator.state_machine.phases import PHASES, keeps_child, next_step
 from latbench_operator.state_machine.statuses import requeue_after_s, status_after
 from latbench_operator.waits import Failure, Reason, Wait
+from support.stage_hand import LIVE
 
 NOW = datetime(2026, 1, 1, tzinfo=UTC)
 URL = {"url": "http://llm"}
@@ -385,6 +386,19 @@ def test_a_load_over_the_administrators_limit_is_stopped_after_10_s(age_s, phase
     observation.status.progress = Progress(stage="s", at=1)
     observation.channel.progress = Progress(stage="s", at=2, in_flight=6)
     assert outcome(observation) == (phase, "OverLimit")
+
+
+@pytest.mark.parametrize(
+    ("age_s", "pods", "is_shown"),
+    [(2, ["coordinator", "worker"], True), (31, ["coordinator", "worker"], False), (2, ["worker"], False)],
+)
+def test_live_figures_go_with_a_silent_or_lost_coordinator_and_the_status_then_rests(age_s, pods, is_shown):
+    observation = running(pods=[pod(name, 0) if name == "worker" else pod(name) for name in pods])
+    observation.channel.progress = Progress(stage="s", live=LIVE, at=NOW.timestamp() - age_s)
+    decision = next_step(observation)
+    observation.status = status = status_after(observation, decision)
+    assert (status.progress.stage, status.progress.live) == ("s", LIVE if is_shown else None)
+    assert status_after(observation, decision) == status
 
 
 # Collecting and Done

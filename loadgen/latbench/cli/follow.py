@@ -3,7 +3,7 @@
 import shlex
 from datetime import UTC, datetime
 from pathlib import Path
-from time import monotonic, sleep
+from time import monotonic, sleep, time
 
 from typer import Exit, echo
 
@@ -31,7 +31,7 @@ _OPERATOR_TIMEOUT_S = 180
 
 def _describe_target(target: TargetStatus) -> ProgressLine:
     if target.phase == "Running" and target.progress and not target.message:
-        return describe_progress(target.title, target.progress)
+        return describe_progress(target.title, target.progress.as_of(time()))
     detail = target.error.message if target.error else target.message or target.phase.lower()
     return ProgressLine(f"{target.title}: {detail}", state=f"{target.title}: {target.reason or target.phase}")
 

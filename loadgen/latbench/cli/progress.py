@@ -1,4 +1,4 @@
-"""Shows a run's progress: one changing line on a terminal, or a line now and then when the output is piped."""
+"""Shows a run's progress: changing lines on a terminal, or lines now and then when the output is piped."""
 
 from time import monotonic
 
@@ -7,7 +7,7 @@ from rich.text import Text
 
 from latbench.cli.display import new_console
 from latbench.driver import Progress, Step
-from latbench.result.formatting import time_left
+from latbench.result.formatting import describe_live, time_left
 
 _PIPED_PROGRESS_INTERVAL_S = 10
 
@@ -52,7 +52,7 @@ class ProgressDisplay:
 def describe_progress(target: str, progress: Progress) -> ProgressLine:
     place = f"{target}/{progress.stage}" if progress.stage else target
     step = "warming up" if progress.step == Step.WARMING_UP else progress.step.lower()
-    text = state = f"{place}: {step}"
+    text = state = f"{place}: {step}, attempt {progress.attempt}" if progress.attempt else f"{place}: {step}"
     if progress.stages:
         text = f"{progress.percent:3d}% {text}"
     if progress.sent:
@@ -61,4 +61,6 @@ def describe_progress(target: str, progress: Progress) -> ProgressLine:
         text += f"; capacity about {progress.capacity_estimate:g}/s so far"
     if progress.seconds_left is not None:
         text += f"; about {time_left(progress.seconds_left)}"
+    if progress.live:
+        text += f"\n  {describe_live(progress.live)}"
     return ProgressLine(text, state)

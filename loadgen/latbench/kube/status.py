@@ -65,7 +65,7 @@ class RepeatStatus(Repeat):
 
 
 class TargetStatus(Data):
-    """Once the benchmark has finished, this also holds passed, setup, capacity and stages as in the result."""
+    """Once the benchmark has finished, this also holds passed, and the main figures of setup, capacity and stages."""
 
     model_config = ConfigDict(extra="allow")
     name: str
@@ -130,6 +130,8 @@ class Summary(Data):
     """Generated tokens per second."""
     inputs_per_second: str | None = None
     """For Embeddings and Rerank: inputs or documents per second."""
+    errors: str | None = None
+    """The share of the requests that failed, such as 1.25%."""
 
 
 class ArchiveStatus(Data):
@@ -162,10 +164,14 @@ class BenchmarkStatus(Data):
     """When the run ended."""
     cancelled_because: Message | None = None
     """Why the run is being, or was, cancelled. Once it is set, nothing resumes the run."""
+    detail: str | None = None
+    """The message in a few words, for `kubectl get`: such as the winner, the capacity, or the reason for an Error."""
+    live: Summary | None = None
+    """While a stage runs: its provisional figures so far, each marked with ~. They are no result."""
     summary: Summary | None = None
-    """The headline stage."""
+    """Once the run has finished: its headline stage. In a comparison, that is the winner's."""
     targets: list[TargetStatus] = []
-    """Each target's progress, and at the end its figures. A large run is abridged."""
+    """Each target's progress, and at the end its main figures, rounded. The stored result has them all."""
     verdict: dict[str, Any] | None = None
     """The result's verdict: passed, valid, reasons and notes."""
     comparison: dict[str, Any] | None = None
@@ -173,9 +179,9 @@ class BenchmarkStatus(Data):
     spend: Spend | None = None
     """The GPU hours and money that the run used."""
     regression: dict[str, Any] | None = None
-    """The result's comparison with the baseline."""
+    """The result's comparison with the baseline, with only the figures that changed."""
     abridged: bool | None = None
-    """True when figures or stages were left out to keep the status small. The stored result has them all."""
+    """True when more was left out to keep the status within its budget. The stored result has it all."""
     archive: ArchiveStatus | None = None
     """Where spec.archive puts this run's files."""
     result_config_maps: list[str] | None = None

@@ -8,6 +8,7 @@ import gevent
 
 from latbench.analysis.abort import AbortMonitor
 from latbench.analysis.group_run import WARMUP, GroupRun
+from latbench.analysis.live import LiveMeter
 from latbench.analysis.pacing import Pacer
 from latbench.analysis.stage import analyse
 from latbench.driver import Step
@@ -42,6 +43,7 @@ class GroupRunner:
         self._store = group_run.record_store
         self._abort_monitor = AbortMonitor(group_run.spec.load.abort_when, self._store)
         self._pacer = Pacer(group_run)
+        self._live_meter = LiveMeter(group_run)
         self._scrapes: dict[float, gevent.Greenlet] = {}
         self._stop: Problem | None = None
         """Why the load was stopped early, if it was."""
@@ -74,6 +76,7 @@ class GroupRunner:
                     yield self._stage_result(next_stage)
                     next_stage += 1
         finally:
+            self._monitor.progress.live = None
             gevent.killall(list(self._scrapes.values()))
         self._stop_if_needed(time.monotonic() - began_s, is_over=True)
         self._monitor.scrape()
@@ -165,6 +168,7 @@ class GroupRunner:
         progress.in_flight = self._store.in_flight
         progress.sent = self._store.count + progress.in_flight
         progress.failed = self._store.failed
+        progress.live = self._live_meter.update(number, at_s)
         if progress.stages:
             stages_done = progress.stages_done + min(self._share_done(number, at_s), 1)
             progress.percent = max(progress.percent, min(99, int(100 * stages_done / progress.stages)))

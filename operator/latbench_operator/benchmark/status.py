@@ -1,21 +1,26 @@
 """Builds a benchmark's status, while it runs and when it has finished, within a limit on its size."""
 
-from collections.abc import Container, Iterator
+from collections.abc import Iterator
 from datetime import datetime
 from typing import Any, NamedTuple
 
 from latbench.kube.api import Object
-from latbench.kube.status import BenchmarkStatus, Summary, TargetStatus
+from latbench.kube.status import BenchmarkStatus, TargetStatus
 from latbench.kube.storage import pruned
-from latbench.latency import HEADLINE_METRICS
 from latbench.reasons import VerdictReason
 from latbench.result.base import MAX_TEXT, clip
-from latbench.result.formatting import number, percentiles, time_left
+from latbench.result.formatting import describe_live, time_left
 from latbench.result.run import Result, TargetResult, Verdict
-from latbench.result.stage import Latency
+from latbench.result.spend import Spend
 from latbench.spec.size import json_bytes
-from latbench.verdict.headline import headline_stage
 from latbench.verdict.rules import SIMULATED
+from latbench_operator.benchmark.figures import (
+    comparison_figures,
+    regression_figures,
+    target_figures,
+    with_rounded_figures,
+)
+from latbench_operator.benchmark.summary import final_row, live_row
 from latbench_operator.events import conditions
 from latbench_operator.state_machine.statuses import final_status
 from latbench_operator.waits import Failure
@@ -32,27 +37,20 @@ _ERRORS_AFTER_FULL_LOAD = {
     VerdictReason.COMPARISON_INCOMPLETE,
     VerdictReason.UNCONFIRMED,
 }
-_BULKY_KEYS = {"curve", "timeline", "classes", "turns", "client", "window", "cacheConfig", "env", "discardedAttempts"}
-_HEADLINE_KEYS = {
-    *("name", "valid", "passed", "requestsPerSecond", "outputTokensPerSecond", "inputsPerSecond", "p50", "p95", "p99"),
-    *(f"{metric}Ms" for metric in HEADLINE_METRICS),
-}
 _OUTCOME_KEYS = {"name", "passed", "error", "reason", "message"}
 _PROSE_KEYS = {"message", "log", "reasons", "notes", "cancelledBecause"}
 
 
-def _cut(value: Any, max_items: int | None, drop: Container[str] = ()) -> Any:
+def _cut(value: Any, max_items: int | None) -> Any:
     """Cuts every list to `max_items`, and every text in proportion."""
     max_characters = max_items * _CHARACTERS_PER_ITEM if max_items else None
-    return pruned(value, drop=drop, max_items=max_items, max_characters=max_characters)
+    return pruned(value, max_items=max_items, max_characters=max_characters)
 
 
 class _Detail(NamedTuple):
     """How much of a result goes into the status."""
 
     max_comparison_items: int | None
-    all_figures: bool = False
-    """Otherwise a stage has only its headline figures."""
     all_stages: bool = False
     """Otherwise a target has only its headline stage."""
     max_target_items: int | None = None
@@ -60,7 +58,7 @@ class _Detail(NamedTuple):
 
 
 _DETAIL_LEVELS = (
-    _Detail(max_comparison_items=None, all_stages=True, all_figures=True),
+    _Detail(max_comparison_items=None, all_stages=True),
     _Detail(max_comparison_items=20, all_stages=True),
     _Detail(max_comparison_items=10),
     _Detail(max_comparison_items=5, max_target_items=5),
@@ -69,54 +67,27 @@ _DETAIL_LEVELS = (
 
 
 def _target_figures(target: TargetResult, detail: _Detail) -> Object:
-    if not detail.all_stages:
-        stage = headline_stage(target)
-        target = target.model_copy(update={"stages": [stage] if stage else []})
-    figures: Object = pruned(target.stored(), drop=_BULKY_KEYS)
-    figures.get("capacity", {}).pop("model", None)
-    if second := figures.pop("confirmation", None):  # The findings have its figures.
-        figures["confirmation"] = {key: second[key] for key in ("started", "ended", "error") if key in second}
-    if "tuning" in figures:
-        figures["tuning"] = pruned(figures["tuning"], drop={"settings", "candidates", "trials"})
-    if not detail.all_figures:
-        figures["stages"] = pruned(figures["stages"], keep=_HEADLINE_KEYS)
+    figures = target_figures(target, detail.all_stages)
     if detail.max_target_items:
-        figures = _cut(figures, detail.max_target_items, drop={"server"})
+        figures = _cut(figures, detail.max_target_items)
     if detail.only_outcome:
         figures = pruned(figures, keep=_OUTCOME_KEYS)
     return figures
 
 
-def _percentiles(latency: Latency | None) -> str | None:
-    return f"{percentiles(latency)}ms" if latency else None
-
-
-def _summary(result: Result) -> Summary | None:
-    """The headline stage of the first target that passed or failed as the whole run did, or else of any target."""
-    for target in sorted(result.targets, key=lambda target: target.passed != result.verdict.passed):
-        if stage := headline_stage(target):
-            return Summary(
-                target=target.name,
-                stage=clip(stage.name, 100),
-                ttft=_percentiles(stage.ttft_ms),
-                tpot=_percentiles(stage.tpot_ms),
-                e2e=_percentiles(stage.e2e_ms),
-                requests_per_second=number(stage.requests_per_second) or None,
-                output_tokens_per_second=number(stage.output_tokens_per_second) or None,
-                inputs_per_second=number(stage.inputs_per_second) or None,
-            )
-    return None
-
-
 def _with_result(status: BenchmarkStatus, result: Result, detail: _Detail) -> BenchmarkStatus:
-    stored = result.model_copy(update={"targets": []}).stored()
+    comparison = comparison_figures(result.comparison) if result.comparison else None
+    regression = regression_figures(result.regression) if result.regression else None
+    verdict = Verdict.model_validate(status.verdict) if status.verdict else result.verdict
+    summary, words = final_row(result, verdict)
     changes = {
         "targets": [final_status(_target_figures(target, detail)) for target in result.targets],
-        "summary": _summary(result),
-        "spend": result.spend,
-        "abridged": None if detail.all_figures else True,
-        "comparison": _cut(stored.get("comparison"), detail.max_comparison_items, drop=_BULKY_KEYS),
-        "regression": _cut(stored.get("regression"), detail.max_comparison_items, drop=_BULKY_KEYS),
+        "summary": summary,
+        "detail": words,
+        "spend": Spend.model_validate(with_rounded_figures(result.spend.stored())) if result.spend else None,
+        "abridged": None if detail == _DETAIL_LEVELS[0] else True,
+        "comparison": _cut(comparison, detail.max_comparison_items),
+        "regression": _cut(regression, detail.max_comparison_items),
     }
     return status.model_copy(update=changes)
 
@@ -169,6 +140,8 @@ def _activity(target: TargetStatus) -> str:
     parts = [f"{progress.step} {progress.stage}" if progress.stage else progress.step]
     if progress.attempt:
         parts.append(f"attempt {progress.attempt}")
+    if progress.live:
+        parts.append(describe_live(progress.live))
     if progress.capacity_estimate:
         parts.append(f"capacity about {progress.capacity_estimate:g}/s so far")
     if progress.seconds_left is not None:
@@ -184,6 +157,12 @@ def _outlook(status: BenchmarkStatus) -> Iterator[str]:
     if times_s := [report.seconds_left for report in reports if report.seconds_left is not None]:
         is_whole = len(times_s) == len(unfinished) and not any(target.trial for target in unfinished)
         yield time_left(max(times_s)).replace(" ", " " if is_whole else "+ ")
+
+
+def _without_outlook(progress: str | None) -> str | None:
+    return progress and ", ".join(
+        part for part in progress.split(", ") if not part.startswith("~") and not part.endswith(" left")
+    )
 
 
 def _progress(benchmark: Object, status: BenchmarkStatus) -> str:
@@ -221,10 +200,13 @@ def unfinished_status(
     activities = [f"{target.title}: {_activity(target)}" for target in status.targets if target.phase != "Done"]
     message = "; ".join(activities) or final_activity
     states = {"Finished": False, "Valid": None, "Passed": None, "Reconciling": True, "Stalled": False}
+    live, detail = live_row(status)
     changes = {
         "observed_generation": benchmark["metadata"]["generation"],
         "phase": phase,
         "message": clip(message),
+        "detail": detail,
+        "live": live,
         "progress": ", ".join([_progress(benchmark, status), *_outlook(status)]),
         "conditions": conditions(benchmark, states, phase, message, now),
     }
@@ -248,7 +230,9 @@ def finished_status(benchmark: Object, status: BenchmarkStatus, verdict: Verdict
         "observed_generation": benchmark["metadata"]["generation"],
         "phase": verdict.phase,
         "message": clip(message),
-        "progress": "100%" if sent_full_load else status.progress,
+        "detail": verdict.reason,
+        "live": None,
+        "progress": "100%" if sent_full_load else _without_outlook(status.progress),
         "conditions": conditions(benchmark, states, verdict.reason, message, now),
         "finished_at": now,
         "verdict": _cut(verdict.stored(), max_items=10),

@@ -13,6 +13,9 @@ from latbench.spec.schedule import MAX_NAME_LENGTHS, SCHEDULE_KIND, ScheduleSpec
 from latbench_operator.generate.schema import RULES, structural_schema
 from latbench_operator.schedule.status import ScheduleStatus
 
+_SHOWN_STAGE = ".status['summary','live']"
+"""A column shows the first of the two that is there."""
+
 
 def _column(name: str, path: str, *, wide: bool = False, value_type: str = "string") -> Object:
     """A column of `kubectl get`. A wide one is shown only with `-o wide`."""
@@ -93,11 +96,13 @@ def _benchmark() -> Object:
     columns = [
         _column("Phase", ".status.phase"),
         _column("Progress", ".status.progress"),
-        *(_column(f"{LATENCIES[key].label}-P50/95/99", f".status.summary.{key}") for key in HEADLINE_METRICS),
-        _column("Tok/s", ".status.summary.outputTokensPerSecond"),
-        _column("Req/s", ".status.summary.requestsPerSecond", wide=True),
-        _column("Target", ".status.summary.target", wide=True),
-        _column("Stage", ".status.summary.stage", wide=True),
+        *(_column(f"{LATENCIES[key].label}-P50/95/99", f"{_SHOWN_STAGE}.{key}") for key in HEADLINE_METRICS),
+        _column("Tok/s", f"{_SHOWN_STAGE}.outputTokensPerSecond"),
+        _column("Req/s", f"{_SHOWN_STAGE}.requestsPerSecond"),
+        _column("Errors", f"{_SHOWN_STAGE}.errors"),
+        _column("Detail", ".status['detail','verdict.reason']"),  # A status from 0.1.0 has no detail.
+        _column("Target", f"{_SHOWN_STAGE}.target", wide=True),
+        _column("Stage", f"{_SHOWN_STAGE}.stage", wide=True),
         _column("Message", ".status.message", wide=True),
     ]
     description = "Measures the latency of LLM servers under load, and judges it against objectives."

@@ -2,7 +2,7 @@
 
 from datetime import datetime
 
-from latbench.driver import Repeat
+from latbench.driver import Progress, Repeat
 from latbench.kube.api import Object
 from latbench.kube.status import RepeatStatus, TargetStatus, TrialStatus
 from latbench.result.spend import Spend
@@ -41,19 +41,26 @@ def final_status(figures: Object) -> TargetStatus:
     return TargetStatus(phase="Done", **figures)
 
 
+def _progress_after(observation: Observation, decision: Decision) -> Progress | None:
+    # The next pass must not take the pods as observed at this report's time if this pass could not record them.
+    latest = (None if observation.error else observation.channel.progress) or observation.status.progress
+    if not latest:
+        return None
+    # The last report of a coordinator that was lost still has live figures.
+    return latest.as_of(observation.now.timestamp()) if decision.phase == "Running" else latest.without_live()
+
+
 def _spend_after(observation: Observation, decision: Decision) -> Spend | None:
     before, spend = observation.status.spend, spending.spend(observation)
     if spend.since is None or (spend.gpu_hours is None and spend.cost is None):
         return None
     # Each change of the status starts a pass, so the figures change only when something else does.
-    has_reported = observation.channel.progress not in (None, observation.status.progress)
+    has_reported = _progress_after(observation, decision) != observation.status.progress
     return spend if not before or has_reported or decision.phase != observation.status.phase else before
 
 
 def status_after(observation: Observation, decision: Decision) -> TargetStatus:
     before, wait = observation.status, decision.wait
-    # The next pass must not take the pods as observed at this report's time if this pass could not record them.
-    progress = None if observation.error else observation.channel.progress
     return TargetStatus(
         name=before.name,
         phase=decision.phase,
@@ -61,7 +68,7 @@ def status_after(observation: Observation, decision: Decision) -> TargetStatus:
         message=wait.failure().fault().message if wait else None,
         since=before.since if is_unchanged(before, decision) else observation.now,
         deadline=deadline_of(observation, decision),
-        progress=progress or before.progress,
+        progress=_progress_after(observation, decision),
         spend=_spend_after(observation, decision),
         error=before.error or decision.fault,
         trial=before.trial,
