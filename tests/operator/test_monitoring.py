@@ -2,17 +2,23 @@
 
 import json
 import re
+import time
 from datetime import timedelta
 from string import Template
 
 import requests
 
+from latbench.driver import Measurements, Progress
 from latbench.kube.history import import_history
+from latbench.result.capacity import Capacity
+from latbench.result.run import TargetResult
+from latbench.spec.benchmark import KIND
 from latbench.spec.schedule import SCHEDULE_KIND
 from support.cluster import until
 from support.control_plane import free_port, process, program, render
 from support.nightly import SPEC, Schedule
 from support.scheduled import Scheduled
+from support.stage_hand import LIVE, Coordinator, stage
 
 VALUES = {"monitoring": {"serviceMonitor": True, "prometheusRule": True, "dashboard": True, "labels": {"team": "a"}}}
 
@@ -28,6 +34,19 @@ def record(ns, name, *nights, **fields):
     runs = [run.model_copy(update={"finished_at": run.finished_at - timedelta(days=3650)}) for run in made.history.runs]
     import_history(ns.api, ns.name, name, runs)
     Scheduled(ns, SPEC, name, **fields)
+
+
+def start_search(ns, name):
+    target = {"name": "api", "url": "https://llm.example.com/v1", "price": {"perMillionOutputTokens": 1}}
+    ns.benchmark(name, targets=[target], load={"search": {}, "workers": 1})
+    return Coordinator(ns, name)
+
+
+def finish_search(coordinator):
+    capacity = Capacity(rate=5, stage="probe", limited_by="Server", message="found", probes=2, load_seconds=1)
+    tokens = {"total": 10_000, "mean": 100}
+    stages = [stage(name, promptTokens=tokens, outputTokens=tokens) for name in ("first", "probe")]
+    coordinator.save(Measurements(target=TargetResult(name="api", capacity=capacity, stages=stages), finished=True))
 
 
 def test_the_service_monitor_leads_to_the_metrics_port(plane):
@@ -84,14 +103,34 @@ def test_an_operator_that_starts_anew_feeds_every_alert_and_panel(plane, bare, t
             assert {each["metric"]["schedule"] for each in ask(next_year)} == {"red", "missed", "idle"}
 
             dashboard = json.loads(objects["ConfigMap"]["data"]["latbench.json"])
-            queries = [target["expr"] for panel in dashboard["panels"] for target in panel["targets"]]
+            queries = [target["expr"] for panel in dashboard["panels"] for target in panel.get("targets", [])]
             queries += re.findall(
                 r"label_values\((.*?), \w+\)", "\n".join(v["query"] for v in dashboard["templating"]["list"])
             )
-            assert len(queries) == 13
-            for query in queries:
-                schedule = "search" if "capacity" in query else "red"
-                assert ask(Template(query).substitute(namespace=bare.name, schedule=schedule, percentile=95)), query
+            assert len(queries) == 30
 
+            def fills_its_panel(query):
+                schedule = "search" if "capacity" in query else "red"
+                values = {"namespace": bare.name, "schedule": schedule, "benchmark": ".+", "percentile": 95}
+                return ask(Template(query).substitute(values))
+
+            # The report is dated ahead, so that a slow machine does not see it expire.
+            coordinator, live = (
+                start_search(bare, "once"),
+                LIVE.model_copy(update=dict.fromkeys(["tpot_ms", "e2e_ms"], LIVE.ttft_ms)),
+            )
+            report = Progress(stage="probe", step="Measuring", live=live, at=time.time() + 3600)
+            bare.patch("ConfigMap", coordinator.arguments[1], data={"progress": report.model_dump_json()})
+            [p95] = until(lambda: ask('latbench_live_latency_seconds{metric="ttft", percentile="95"}'))
+            assert (p95["value"][1], p95["metric"]["benchmark"]) == ("0.052", "once")
+            assert [query for query in queries if "_live_" in query and not fills_its_panel(query)] == []
+            assert not ask("latbench_benchmark_latency_seconds")
+
+            finish_search(coordinator)
+            [p95] = until(lambda: ask('latbench_benchmark_latency_seconds{metric="ttft", percentile="95"}'))
+            assert (p95["value"][1], p95["metric"]["stage"]) == ("0.07", "search")
+            assert [query for query in queries if bool(fills_its_panel(query)) == ("_live_" in query)] == []
+
+            bare.api.delete(bare.get(KIND, "once"))
             bare.api.delete(bare.get(SCHEDULE_KIND, "idle"))
-            until(lambda: not ask('{schedule="idle"}'))
+            until(lambda: not ask('{schedule="idle"} or {benchmark="once"}'))
