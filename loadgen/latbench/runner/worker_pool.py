@@ -30,6 +30,8 @@ class WorkerPool:
         """Each worker's number, by its Locust client id."""
         self._runner: Any = new_environment(LoadUser).create_master_runner(bind, port)
         self._runner.register_message(REPORT_MESSAGE, lambda msg, **_: self._reports.put((msg.node_id, msg.data)))
+        # Locust stops every user once all workers have fallen silent. One that comes back would take no command.
+        self._runner.environment.events.test_stopping.add_listener(lambda **_: self.lost.update(self._numbers.values()))
         self.port: int = self._runner.server.port
 
     def wait_for_workers(self, worker_config: WorkerConfig) -> None:
@@ -89,7 +91,7 @@ class WorkerPool:
             raise CannotMeasure(FaultReason.WORKER_LOST, self.describe_lost())
 
     def describe_lost(self) -> str:
-        causes = "killed, evicted, out of memory or paused"
+        causes = "killed, evicted, out of memory, paused or cut off"
         return f"{len(self.lost)} of {self.size} workers stopped answering: {causes}. Run it again."
 
     def shutdown(self) -> None:
