@@ -6,10 +6,19 @@ from latbench.kube.channel import ControlChannel, Downtime, Replica
 from latbench_operator.names import name_of, parse_time
 from latbench_operator.pods.endpoints import Endpoint
 from latbench_operator.pods.roles import has_api, role_of
-from latbench_operator.pods.state import eviction_cause, is_ready, main_status, termination, true_since
+from latbench_operator.pods.state import (
+    eviction_cause,
+    is_ready,
+    main_status,
+    node_silent_since,
+    termination,
+    true_since,
+)
 
 # Nothing listens here. A deleted pod's address can be given to anyone's pod, which must not get the API key.
 _UNREACHABLE_URL = "http://127.0.0.1:9"
+# Kubernetes notices a silent node within this time. After an outage of the API server, a sound node reports within it.
+_NODE_GRACE_S = 60
 
 
 def _is_leaving(pod: Object) -> bool:
@@ -17,10 +26,20 @@ def _is_leaving(pod: Object) -> bool:
     return "deletionTimestamp" in pod["metadata"] or eviction_cause(pod) is not None or "reason" in pod["status"]
 
 
+def _is_lost_with_its_node(pod: Object, endpoint: Endpoint, last_observed_at: float) -> bool:
+    """Kubernetes evicts it only minutes later. Until then, the other replicas would pass for the whole target."""
+    if not (silent_since := node_silent_since(pod)):
+        return False
+    is_bypassed = endpoint.url and any(map(is_ready, endpoint.pods))
+    return bool(is_bypassed) or last_observed_at > silent_since.timestamp() + _NODE_GRACE_S
+
+
 def _last_in_place_at(pod: Object | None, last_observed_at: float) -> float:
     """A pod that still exists shows, to the second, when it was told to stop."""
     if not pod:
         return last_observed_at
+    if silent_since := node_silent_since(pod):
+        return silent_since.timestamp() - _NODE_GRACE_S
     if disrupted_at := true_since(pod, "DisruptionTarget"):
         return disrupted_at.timestamp()
     if gone_by := parse_time(pod["metadata"].get("deletionTimestamp")):
@@ -71,7 +90,7 @@ def _urls(endpoint: Endpoint, ready_urls: list[str], previous_urls: list[str]) -
 
 def _is_scale_in(gone: list[Object | None], replicas_before: int, wanted_replicas: int | None) -> bool:
     """Whether the pods went because their workload asks for fewer, which is no eviction."""
-    if not wanted_replicas or any(pod and eviction_cause(pod) is not None for pod in gone):
+    if not wanted_replicas or any(pod and (eviction_cause(pod) is not None or node_silent_since(pod)) for pod in gone):
         return False
     return wanted_replicas <= replicas_before - len(gone)
 
@@ -89,8 +108,10 @@ def follow_replicas(
     gone: dict[str, Object | None] = {}
     for name, replica in counted.items():
         pod = pods.get(replica.uid)
-        if pod and not _is_leaving(pod):
+        if pod and not _is_leaving(pod) and not _is_lost_with_its_node(pod, endpoint, last_observed_at):
             seen[name] = with_crashes(replica, pod, last_observed_at)
+            if node_silent_since(pod):  # It keeps its share of the load, as it may only have lost the API server.
+                serving.append(pod)
         else:
             seen[name] = replica.model_copy(update={"uid": None})
             gone[name] = pod
@@ -104,7 +125,7 @@ def follow_replicas(
     evictions = []
     if not _is_scale_in(list(gone.values()), min(channel.replicas, len(counted)), wanted_replicas):
         evictions = [Eviction(pod=name, after=_last_in_place_at(pod, last_observed_at)) for name, pod in gone.items()]
-    pod_urls = {name_of(pod): endpoint.pod_url(pod) for pod in serving if has_api(pod)}
+    pod_urls = {name_of(pod): endpoint.pod_url(pod) for pod in sorted(serving, key=name_of) if has_api(pod)}
     roles = {name_of(pod): role for pod in serving if (role := role_of(pod, endpoint.roles))}
     state = TargetState(
         urls=_urls(endpoint, list(pod_urls.values()), before.urls),

@@ -93,6 +93,13 @@ def is_ready(pod: Object) -> bool:
     return is_live(pod) and condition(pod, "Ready").get("status") == "True" and "podIP" in pod["status"]
 
 
+def node_silent_since(pod: Object) -> datetime | None:
+    """When Kubernetes found that the pod's node no longer reports. It then sets Ready alone, and gives no reason."""
+    ready = condition(pod, "Ready")
+    is_marked = ready.get("status") == "False" and not ready.get("reason") and true_since(pod, "ContainersReady")
+    return parse_time(ready.get("lastTransitionTime")) if is_marked else None
+
+
 def may_run(pod: Object, now: datetime) -> bool:
     """Whether its main container may still be running. A node kills it by the time in deletionTimestamp."""
     gone_by = parse_time(pod["metadata"].get("deletionTimestamp")) or now
