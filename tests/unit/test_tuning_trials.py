@@ -165,6 +165,16 @@ def test_a_disrupted_trial_is_repeated_and_the_winner_has_its_own_measurements(d
     assert result.capacity.rate == 10 + 3 + len(numbers)
 
 
+@pytest.mark.parametrize("error", ["ServerUnavailable", "PreflightFailed"])
+def test_a_server_that_falls_silent_is_blamed_only_the_second_time_as_the_network_may_be_the_cause(error):
+    api, spec = ConfigMaps(), tuned()
+    _, trial = end(api, spec, first_trial(spec), rate=5)
+    _, again = end(api, spec, trial, error=error)
+    assert (again.candidate, again.kind) == (trial.candidate, trial.kind)
+    status, _ = end(api, spec, again, error=error)
+    assert [each.failure for each in result_of(api, spec, status).tuning.trials] == [None, f"{error}: why"]
+
+
 def test_a_baseline_that_is_evicted_every_time_ends_the_run_with_that_error():
     api, spec = ConfigMaps(), tuned()
     trial = first_trial(spec)

@@ -44,6 +44,13 @@ _DISRUPTIONS = {
     VerdictReason.INVALID_MEASUREMENT,
 }
 """These say nothing about a candidate, and may not happen again."""
+_SILENCES = {
+    FaultReason.SERVER_UNAVAILABLE,
+    FaultReason.PREFLIGHT_FAILED,
+    FaultReason.UNREACHABLE,
+    FaultReason.COORDINATOR_UNREACHABLE,
+}
+"""The network can cause these too, so they count only if they happen twice in a row."""
 MAX_REPEATS = 3
 _LOG_LOST = Failure(Reason.MEASUREMENTS_LOST, "the ConfigMap with its earlier trials was deleted")
 
@@ -116,6 +123,15 @@ def _is_finding(failure: Fault, observation: Observation) -> bool:
     return failure.reason in _WRONG_SETTINGS or (is_servers and (lacks_room or failure.reason == Reason.NOT_READY))
 
 
+def _is_worth_repeating(failure: Fault, number: int, log: TuningLog) -> bool:
+    if len(log.repeated) >= MAX_REPEATS:
+        return False
+    # Where no load has got through yet, the cause is more likely a mistake in the spec or in a NetworkPolicy.
+    has_worked = bool(log.trials) or failure.reason == FaultReason.SERVER_UNAVAILABLE
+    is_first_silence = failure.reason in _SILENCES and has_worked and number - 1 not in log.repeated
+    return failure.reason in _DISRUPTIONS or is_first_silence
+
+
 def _with_this_trial(api: Api, observation: Observation, log: TuningLog) -> TuningLog | None:
     """None if the trial was cut short by something other than its candidate, and is not to be repeated."""
     status, spec, tuned = observation.status, observation.spec, observation.tuned
@@ -123,7 +139,7 @@ def _with_this_trial(api: Api, observation: Observation, log: TuningLog) -> Tuni
     saved = stored_measurements(api, observation.child_names, status.error, spec.cancel)
     seconds = max(spending.held_s(observation) - status.trial.held_seconds, 0)
     if failure := _failure(saved.target) or _why_unmeasured(saved.target):
-        if failure.reason in _DISRUPTIONS and len(log.repeated) < MAX_REPEATS and not spec.cancel:
+        if _is_worth_repeating(failure, status.trial.number, log) and not spec.cancel:
             return log.model_copy(update={"repeated": log.repeated | {status.trial.number: round(seconds, 1)}})
         if not _is_finding(failure, observation):
             return None
