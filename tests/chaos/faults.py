@@ -2,13 +2,19 @@
 
 import time
 
-from chaos.trial import NAME
-from chaos.world import HOME, OPERATOR, OPERATOR_PODS
+from chaos.world import HOME, OPERATOR, OPERATOR_PODS, SPARE_NODE, on_the_spare_node
 from latbench.spec.benchmark import KIND
 from support.cluster import until
 
 WAYS = ("deleted", "force-deleted", "evicted", "SIGKILL")
 _FATES = {"deleted": "Lost", "force-deleted": "Lost", "evicted": "Evicted", "SIGKILL": "Crashed"}
+_NO_REPLIES = {"Unreachable", "ServerUnavailable", "TooManyErrors", "NothingSucceeded", "ErrorsRanAway", "UsersStuck"}
+_PARTITIONS = {
+    ("worker", "coordinator"): {"WorkerLost", "CoordinatorUnreachable"},
+    ("worker", "server"): _NO_REPLIES,
+    ("coordinator", "server"): {"Unreachable", "PreflightFailed", "OtherTrafficUnknown"},
+    ("coordinator", "API server"): set(),
+}
 
 
 def _begin(trial):
@@ -42,31 +48,84 @@ def target_killed(trial):
     _begin(trial)
     if not (pod := trial.victim("server")):
         return
-    loaded = bool(trial.requests())
     if trial.world.kill(pod, trial.how):
-        trial.hit = time.time() if loaded else None
+        trial.hit = pod["metadata"]["name"], time.time()
         trial.causes = _causes("Server", trial.how) if trial.how == "SIGKILL" else {"TargetEvicted"}
-        if trial.kind == "vllm":
+        if "app" not in pod["metadata"]["labels"]:
             trial.causes |= _causes("Server", trial.how)
+
+
+def archiver_killed(trial):
+    trial.milestone, trial.delay_s, trial.how = "archiver", 0, trial.draw.choice(WAYS)
+    _begin(trial)
+    if (pod := trial.victim("archiver")) and trial.world.kill(pod, trial.how) and trial.how == "SIGKILL":
+        trial.causes = {"UploadFailed"}
+
+
+def node_lost(trial):
+    """The node of a server or of the load pods falls silent until the run has ended, with its pods dead or alive."""
+    world, role = trial.world, trial.draw.choice(["server", "server", "coordinator"])
+    fate = trial.draw.choice(["cut off", "powered off"])
+    trial.how = f"the {role}'s is {fate}"
+    if role == "server":
+        trial.replicas = trial.draw.choice([1, 2])
+        trial.server_pods = on_the_spare_node(evicted_after_s=60, one_replica_only=trial.replicas == 2)
+        causes = _NO_REPLIES | _causes("Server", "evicted") | {"TargetEvicted", "PreflightFailed"}
+    else:
+        trial.load_pods = on_the_spare_node(evicted_after_s=5)
+        causes = _causes("Coordinator", "evicted") | _causes("Worker", "evicted") | {"PrecheckFailed"}
+    world.await_spare_node()
+    _begin(trial)
+    if not trial.victim(role):
+        return
+    pods = [pod for pod in trial.ns.find("Pod") if pod["spec"].get("nodeName") == SPARE_NODE]
+    trial.how += "" if pods else ", which had none of its pods"
+    with world.dropping(SPARE_NODE, "iifname eth0", "oifname eth0"):
+        trial.causes = causes
+        if lost := [pod for pod in trial.running("server") if pod["spec"]["nodeName"] == SPARE_NODE]:
+            trial.hit = lost[0]["metadata"]["name"], time.time()
+        for pod in pods if fate == "powered off" else []:
+            world.kill(pod, "SIGKILL")
+        trial.until(trial.is_finished, "Finished")
+    trial.reconnected_at = time.time()
+
+
+def partition(trial):
+    """Two pods cannot reach each other, for some seconds or until the run has ended."""
+    (role, other), causes = trial.draw.choice(list(_PARTITIONS.items()))
+    is_lasting = other != "API server" and trial.draw.random() < 0.3
+    seconds = trial.draw.uniform(5, 30) if other == "API server" else trial.draw.uniform(1, 12)
+    trial.how = f"{role} from {other} {'for good' if is_lasting else f'for {seconds:.0f} s'}"
+    _begin(trial)
+    if not (pod := trial.victim(role)):
+        return
+    own = pod["status"]["podIP"]
+    matches = [f"ip saddr {own} tcp dport 6443"]
+    if other != "API server":
+        peers = [peer["status"]["podIP"] for peer in trial.running(other)]
+        matches = [f"ip saddr {one} ip daddr {two}" for peer in peers for one, two in ((own, peer), (peer, own))]
+    with trial.world.dropping(pod["spec"]["nodeName"], *matches):
+        trial.causes, trial.may_lack_server_figures = causes, (role, other) == ("coordinator", "server")
+        end = time.monotonic() + seconds
+        trial.until(trial.is_finished if is_lasting else lambda: time.monotonic() > end, "Finished")
 
 
 def operator_killed(trial):
     world, trial.how = trial.world, trial.draw.choice(WAYS)
-    with world.turns[OPERATOR]:
-        _begin(trial)
-        with world.operator_cannot_act():
-            for pod in world.api.find("Pod", HOME, OPERATOR_PODS):
-                world.kill(pod, trial.how)
-            time.sleep(3)  # For the kubelet to report it.
-            world.scale(OPERATOR, 1, OPERATOR_PODS)
+    _begin(trial)
+    with world.turns[OPERATOR], world.operator_cannot_act():
+        for pod in world.api.find("Pod", HOME, OPERATOR_PODS):
+            world.kill(pod, trial.how)
+        time.sleep(3)  # For the kubelet to report it.
+        world.scale(OPERATOR, 1, OPERATOR_PODS)
 
 
 def two_operators(trial):
+    trial.serve()
+    trial.apply()
     with trial.world.turns[OPERATOR]:
         trial.world.scale(OPERATOR, 2, OPERATOR_PODS)
         try:
-            trial.serve()
-            trial.apply()
             trial.until(trial.is_finished)
         finally:
             trial.world.scale(OPERATOR, 1, OPERATOR_PODS)
@@ -74,10 +133,9 @@ def two_operators(trial):
 
 def api_server_away(trial):
     world, trial.how = trial.world, trial.draw.choice(["killed", "frozen"])
-    with world.turns["api"]:
-        _begin(trial)
-        with world.operator_cannot_act():
-            world.cluster("api", trial.how, str(world.outage_s)).check_returncode()
+    _begin(trial)
+    with world.turns["api"], world.operator_cannot_act():
+        world.cluster("api", trial.how, str(world.outage_s)).check_returncode()
 
 
 def prometheus_away(trial):
@@ -93,8 +151,8 @@ def permissions_withdrawn(trial):
     """All of the operator's, or those for one kind of object."""
     world, role = trial.world, f"{OPERATOR}-{HOME}"
     trial.how = trial.draw.choice(["all", "pods", "configmaps", "latencybenchmarks/status", "roles"])
+    _begin(trial)
     with world.turns["permissions"]:
-        _begin(trial)
         rules = world.api.get("ClusterRole", None, role)["rules"]
         kept = [rule for rule in rules if trial.how not in ("all", *rule["resources"])]
         with world.operator_cannot_act():
@@ -156,48 +214,27 @@ def secret_missing(trial):
 
 def cancelled(trial):
     _begin(trial)
-    trial.ns.patch(KIND, NAME, spec={"cancel": True})
+    trial.ns.patch(KIND, trial.name, spec={"cancel": True})
     trial.causes = {"Cancelled"}
 
 
 def deleted_and_made_again(trial):
     _begin(trial)
-    trial.api.delete(trial.ns.get(KIND, NAME))
+    trial.api.delete(trial.ns.get(KIND, trial.name))
     trial.deleted[trial.run] = time.time()
     trial.apply()
 
 
 def namespace_deleted_with_no_operator(trial):
     world = trial.world
-    with world.turns[OPERATOR]:
-        _begin(trial)
-        with world.operator_cannot_act():
-            world.api.patch("Deployment", HOME, OPERATOR, {"spec": {"replicas": 0}})
-            for pod in world.api.find("Pod", HOME, OPERATOR_PODS):
-                world.kill(pod, "force-deleted")
-            trial.api.delete(trial.ns.body)
-            trial.deleted[trial.run] = time.time()
-            try:
-                until(lambda: not trial.api.get("Namespace", None, trial.ns.name), 180 + world.outage_s, every_s=0.5)
-            finally:
-                world.scale(OPERATOR, 1, OPERATOR_PODS)
-
-
-# With how many of a hundred trials have each. A fault of a shared thing also hits the trials that run beside it.
-FAULTS = {
-    coordinator_killed: 13,
-    worker_killed: 13,
-    target_killed: 17,
-    operator_killed: 8,
-    two_operators: 4,
-    api_server_away: 2,
-    prometheus_away: 2,
-    permissions_withdrawn: 6,
-    quota_full: 7,
-    image_cannot_be_pulled: 4,
-    sidecar_never_exits: 4,
-    secret_missing: 6,
-    cancelled: 4,
-    deleted_and_made_again: 7,
-    namespace_deleted_with_no_operator: 3,
-}
+    _begin(trial)
+    with world.turns[OPERATOR], world.operator_cannot_act():
+        world.api.patch("Deployment", HOME, OPERATOR, {"spec": {"replicas": 0}})
+        for pod in world.api.find("Pod", HOME, OPERATOR_PODS):
+            world.kill(pod, "force-deleted")
+        trial.api.delete(trial.ns.body)
+        trial.deleted[trial.run] = time.time()
+        try:
+            until(lambda: not trial.api.get("Namespace", None, trial.ns.name), 180 + world.outage_s, every_s=0.5)
+        finally:
+            world.scale(OPERATOR, 1, OPERATOR_PODS)

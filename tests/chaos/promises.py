@@ -2,14 +2,18 @@
 
 from datetime import datetime
 
-from chaos.trial import NAME, PLAN
 from support.cluster import conditions
 from support.retries import HELD_UP
 
+# By stage: its output tokens, by which the witness knows it, and its requests. The last two run on without a break.
+PLAN = {"first": (2, 4), "second": (3, 8), "third": (4, 9)}
 _PREFLIGHT_REQUESTS = 2
 # From a deletion until the kubelet has ended the pods: their grace period.
 _STOPPING_S = 5
-_SHORTEST_REPLY_S = 1.2
+
+
+def of_stage(load, stage):
+    return [request for request in load if request.tokens == PLAN[stage][0]]
 
 
 def _stands(stage):
@@ -19,34 +23,38 @@ def _stands(stage):
     return stage.passed or bool(excused and not stage.requests.failed)
 
 
-def _ending(status, target):
+def _ending(status, result):
     if status["phase"] == "Passed":
         return "Passed"
     reason = conditions(status)["Passed"]["reason"]
-    held_up = any(problem.kind in HELD_UP for stage in target.stages for problem in stage.problems) if target else False
+    stages = [stage for target in result.targets for stage in target.stages]
+    held_up = any(problem.kind in HELD_UP for stage in stages for problem in stage.problems)
     if reason != "InvalidMeasurement" or not held_up:
         return reason
-    graver = [
-        one.kind for stage in target.stages if not _stands(stage) for one in stage.problems if one.effect == "Failed"
-    ]
-    return "HeldUp" if all(map(_stands, target.stages)) else next(iter(graver), reason)
+    graver = [one.kind for stage in stages if not _stands(stage) for one in stage.problems if one.effect == "Failed"]
+    return "HeldUp" if all(map(_stands, stages)) else next(iter(graver), reason)
 
 
-def _true_cause(trial, ending, status, target):
-    if ending not in ("Passed", "HeldUp"):
-        if ending not in trial.causes:
-            yield f"it ended with {ending}, not {' or '.join(sorted(trial.causes)) or 'a pass'}: {status['message']}"
-    elif not trial.may_pass:
+def _true_cause(trial, ending, status, result):
+    errors = {target.error.reason for target in result.targets if target.error}
+    if untrue := ({ending} - {"Passed", "HeldUp"} | errors) - trial.causes:
+        wanted = " or ".join(sorted(trial.causes)) or "a pass"
+        yield f"it ended with {' and '.join(untrue)}, not {wanted}: {status['message']}"
+    if ending in ("Passed", "HeldUp") and (errors or not trial.may_pass):
         yield "it passed"
-    elif [stage.name for stage in target.stages] != list(PLAN):
-        yield "it passed without all of its stages"
 
 
-def _sent_once(trial):
+def _sent_once(trial, result):
+    plan = {"preflight": (1, _PREFLIGHT_REQUESTS), **trial.plan} if trial.plan else {}
     for run in trial.runs:
-        for name, (tokens, planned) in {"preflight": (1, _PREFLIGHT_REQUESTS), **PLAN}.items():
-            if (count := len(trial.world.witness.requests(run, tokens))) > planned:
-                yield f"{name} sent {count} requests of {planned}"
+        for target in trial.names:
+            loads = trial.world.witness.loads(run, target)
+            if len(loads) > (asked := trial.loads_asked_for(target, result if run == trial.run else None)):
+                yield f"{target} was loaded {len(loads)} times of {asked}"
+            for name, (tokens, planned) in plan.items():
+                count = max((sum(request.tokens == tokens for request in load) for load in loads), default=0)
+                if count > planned:
+                    yield f"{target}/{name} sent {count} requests of {planned}"
 
 
 def _no_late_load(trial, status):
@@ -54,39 +62,49 @@ def _no_late_load(trial, status):
     ends = {trial.run: datetime.fromisoformat(status["finishedAt"]).timestamp() + 1} if status else {}
     ends |= {run: at + _STOPPING_S for run, at in trial.deleted.items()}
     for run, end in ends.items():
-        if (late_s := max((request.at for request in trial.world.witness.requests(run)), default=0) - end) > 0:
+        last = max((request.at for request in trial.sent(run)), default=0)
+        if (late_s := last - max(end, trial.reconnected_at + _STOPPING_S)) > 0:
             yield f"load outlived its benchmark by {late_s:.1f} s"
-    old = [request.at for run in trial.runs[:-1] for request in trial.world.witness.requests(run)]
-    if old and trial.requests() and max(old) > trial.requests()[0].at:
-        yield "the loads of two benchmarks overlapped"
+    old = [request for run in trial.runs[:-1] for request in trial.sent(run)]
+    for pod in {request.pod for request in old}:
+        new = [request.at for request in trial.sent(trial.run) if request.pod == pod]
+        if new and max(request.at for request in old if request.pod == pod) > new[0]:
+            yield "the loads of two benchmarks overlapped"
 
 
-def _was_hit(trial, requests):
+def _was_hit(trial, load, requests):
     """A container that crashed comes back, and later stages may stand. A pod that was taken away does not."""
-    if not trial.hit or trial.hit > requests[-1].at + _SHORTEST_REPLY_S:
+    if not trial.hit or not any(request.pod == trial.hit[0] and request.at < trial.hit[1] for request in load):
         return False
-    return trial.how != "SIGKILL" or requests[0].at < trial.hit < requests[-1].at
+    _, hit_at = trial.hit
+    if hit_at > requests[-1].at + 2 * trial.step_ms / 1000:  # The shortest reply.
+        return False
+    return trial.how != "SIGKILL" or requests[0].at < hit_at < requests[-1].at
 
 
-def _stages(trial, target):
+def fixed_stages(trial, target, load):
+    """`load` is what the witness saw of the measurement that `target` holds."""
     stages = {stage.name: stage for stage in target.stages}
+    if target.passed and list(stages) != list(trial.plan):
+        yield f"{target.name} passed without all of its stages"
     # The second stage starts only once the first is saved.
-    if trial.requests("second") and not ("first" in stages and stages["first"].requests.sent == PLAN["first"][1]):
-        yield "the finished first stage was lost"
-    if len(stages) < trial.stages_done:
-        yield f"the status showed {trial.stages_done} finished stages, and the result has {len(stages)}"
-    for name, stage in stages.items():
-        seen = trial.requests(name)
-        if _stands(stage) and stage.server.missing:
+    if of_stage(load, "second") and not ("first" in stages and stages["first"].requests.sent == PLAN["first"][1]):
+        yield f"{target.name}'s finished first stage was lost"
+    if len(stages) < (shown := trial.stages_done.get(target.name, 0)):
+        yield f"the status showed {shown} finished stages of {target.name}, and the result has {len(stages)}"
+    for stage in filter(_stands, target.stages):
+        name, seen, planned = f"{target.name}/{stage.name}", of_stage(load, stage.name), PLAN[stage.name][1]
+        if stage.server.missing and not trial.may_lack_server_figures:
             yield f"{name} has no server figures: {stage.server.missing}"
-        if _stands(stage) and not len(seen) == stage.requests.succeeded == PLAN[name][1]:
-            yield f"{name} passed with {stage.requests.succeeded} replies to {len(seen)} requests of {PLAN[name][1]}"
-        if _stands(stage) and seen and _was_hit(trial, seen):
+        if not len(seen) == stage.requests.succeeded == planned:
+            yield f"{name} passed with {stage.requests.succeeded} replies to {len(seen)} requests of {planned}"
+        if seen and _was_hit(trial, load, seen):
             yield f"{name} passed though a pod of its target was killed under it"
 
 
 def _left_behind(trial, status):
-    children = (body for kind in ("Pod", "ConfigMap") for body in trial.ns.find(kind, f"latbench.dev/benchmark={NAME}"))
+    selector = f"latbench.dev/benchmark={trial.name}"
+    children = (body for kind in ("Pod", "ConfigMap") for body in trial.ns.find(kind, selector))
     return {body["metadata"]["name"] for body in children} - set(status["resultConfigMaps"] if status else ())
 
 
@@ -95,11 +113,11 @@ def broken_promises(trial):
     status = None
     if trial.run not in trial.deleted:
         trial.until(trial.is_finished, "Finished")
-        status = trial.ns.status(NAME)
+        status = trial.ns.status(trial.name)
     trial.until(lambda: not _left_behind(trial, status), "its pods and ConfigMaps to go")
-    broken = [*_sent_once(trial), *_no_late_load(trial, status)]
+    result = status and trial.ns.result(trial.name)
+    broken = [*_sent_once(trial, result), *_no_late_load(trial, status)]
     if not status:
         return "Deleted", broken
-    [target] = trial.ns.result(NAME).targets
-    ending = _ending(status, target)
-    return ending, [*broken, *_true_cause(trial, ending, status, target), *_stages(trial, target)]
+    ending = _ending(status, result)
+    return ending, [*broken, *_true_cause(trial, ending, status, result), *trial.broken_by(result)]

@@ -3,7 +3,11 @@
 import json
 import os
 import socket
+import sys
 import time
+
+if os.environ.get("CRASHES") == "yes":
+    sys.exit("torch.OutOfMemoryError: CUDA out of memory.")
 
 from aiohttp import web
 
@@ -18,12 +22,8 @@ plain = server.Server.application
 @web.middleware
 async def tell(request, handler):
     if request.path.endswith("completions"):
-        seen = [
-            request.headers["X-Run"],
-            json.loads(await request.read())["max_tokens"],
-            socket.gethostname(),
-            time.time(),
-        ]
+        tokens = json.loads(await request.read())["max_tokens"]
+        seen = [request.headers["X-Run"], tokens, request.remote, socket.gethostname(), time.time()]
         line.sendto(json.dumps(seen).encode(), (host, int(port)))
     return await handler(request)
 
@@ -35,5 +35,4 @@ def application(self):
 
 
 server.Server.application = application
-# Stages check their timing against the latency that they measure, so on a busy machine the server must be slow.
-simulate(host="0.0.0.0", step_ms=600, sequence_ms=0, prefill_token_ms=0)
+simulate(host="0.0.0.0", step_ms=float(os.environ["STEP_MS"]), sequence_ms=0, prefill_token_ms=0)

@@ -12,6 +12,7 @@ HOST = "10.200.0.1"  # The control plane's address in the test cluster's private
 class Request(NamedTuple):
     tokens: int
     """Tells the stages apart. Preflight asks for one."""
+    sender: str
     pod: str
     at: float
 
@@ -19,6 +20,7 @@ class Request(NamedTuple):
 class Witness:
     def __init__(self):
         self._socket = socket.socket(socket.AF_INET, socket.SOCK_DGRAM)
+        self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 8 << 20)
         self._socket.bind((HOST, 0))
         self._seen = defaultdict(list)
         self.address = f"{HOST}:{self._socket.getsockname()[1]}"
@@ -29,5 +31,12 @@ class Witness:
             run, *request = json.loads(self._socket.recv(1000))
             self._seen[run].append(Request(*request))
 
-    def requests(self, run, tokens=None):
-        return [request for request in self._seen[run][:] if tokens in (None, request.tokens)]
+    def loads(self, run, target):
+        """The requests of each coordinator and its workers. A coordinator is a new sender that asks for one token."""
+        loads, senders = [], set()
+        for request in self._seen[f"{run}/{target}"][:]:
+            if not loads or (request.tokens == 1 and request.sender not in senders):
+                loads.append([])
+            senders.add(request.sender)
+            loads[-1].append(request)
+        return loads

@@ -16,6 +16,27 @@ CLUSTER = Path(__file__).parents[1] / "cluster/cluster.sh"
 HOME = "latbench"
 OPERATOR = "latbench-operator"
 OPERATOR_PODS = "app.kubernetes.io/name=latbench-operator"
+SPARE_NODE = "a100-1"
+"""Only the pods of a trial that is to lose a node go there."""
+SPARE_TAINT = {"key": "latbench.dev/spare", "effect": "NoSchedule"}
+
+
+def on_the_spare_node(evicted_after_s, one_replica_only=False):
+    """For a pod that goes there if it can. Kubernetes would evict it from a lost node only after 300 s."""
+    spare = {"matchFields": [{"key": "metadata.name", "operator": "In", "values": [SPARE_NODE]}]}
+    anywhere = {"matchExpressions": [{"key": "kubernetes.io/hostname", "operator": "Exists"}]}
+    apart = {"topologyKey": "kubernetes.io/hostname", "labelSelector": {"matchLabels": {"role": "server"}}}
+    required = "requiredDuringSchedulingIgnoredDuringExecution"
+    nodes = {
+        "preferredDuringSchedulingIgnoredDuringExecution": [{"weight": 100, "preference": spare}],
+        required: {"nodeSelectorTerms": [anywhere]},  # In place of the one that keeps load pods off GPU nodes.
+    }
+    lost = {"key": "node.kubernetes.io/unreachable", "effect": "NoExecute", "tolerationSeconds": evicted_after_s}
+    tolerated = [{"key": "nvidia.com/gpu"}, SPARE_TAINT, lost]
+    return {
+        "affinity": {"nodeAffinity": nodes} | ({"podAntiAffinity": {required: [apart]}} if one_replica_only else {}),
+        "tolerations": [taint | {"operator": "Exists"} for taint in tolerated],
+    }
 
 
 class PatientApi(Api):
@@ -61,6 +82,35 @@ class World:
     def cluster(self, *args):
         return subprocess.run([CLUSTER, *args], capture_output=True, text=True)
 
+    def set_spare_node_aside(self):
+        taints = self.api.get("Node", None, SPARE_NODE)["spec"]["taints"]
+        self.api.patch("Node", None, SPARE_NODE, {"spec": {"taints": [*taints, SPARE_TAINT]}})
+        # So that no lane waits for a GPU.
+        gpus = {key: {"nvidia.com/gpu": "32"} for key in ["capacity", "allocatable"]}
+        self.api.call("PATCH", "/api/v1/nodes/h100-1/status", {"status": gpus})
+
+    @contextmanager
+    def dropping(self, node, *matches):
+        """Drops these packets in a node's own network namespace, where those of its pods pass too."""
+        table = f"ip chaos{threading.get_native_id()}"
+        rules = "".join(f"{match} drop; " for match in matches)
+        chains = "".join(
+            f"chain {hook} {{ type filter hook {hook} priority -1; {rules}}}; "
+            for hook in ("input", "forward", "output")
+        )
+        self.cluster("node", node, "nft", f"table {table} {{ {chains}}}").check_returncode()
+        try:
+            yield
+        finally:
+            self.cluster("node", node, "nft", f"delete table {table}").check_returncode()
+
+    def await_spare_node(self):
+        def is_back():
+            taints = self.api.get("Node", None, SPARE_NODE)["spec"]["taints"]
+            return not any(taint["key"].startswith("node.kubernetes.io/") for taint in taints)
+
+        until(is_back, timeout_s=900, every_s=1)
+
     def scale(self, deployment, replicas, selector):
         self.api.patch("Deployment", HOME, deployment, {"spec": {"replicas": replicas}})
 
@@ -78,7 +128,8 @@ class World:
         metadata = pod["metadata"]
         path = f"/api/v1/namespaces/{metadata['namespace']}/pods/{metadata['name']}"
         if how == "SIGKILL":
-            container = pod["status"]["containerStatuses"][0].get("containerID", "").removeprefix("containerd://")
+            [status, *_] = pod["status"].get("containerStatuses", [{}])
+            container = status.get("containerID", "").removeprefix("containerd://")
             kill = ["ctr", "-n", "k8s.io", "task", "kill", "-s", "KILL", container]
             return not self.cluster("node", pod["spec"]["nodeName"], *kill).returncode
         with suppress(ApiError):
