@@ -34,7 +34,7 @@ _WRONG_SETTINGS = {
     FaultReason.PREFLIGHT_FAILED,
 }
 _NO_ROOM = {Reason.UNSCHEDULABLE, Reason.QUOTA_EXCEEDED}
-_DISRUPTIONS = {
+DISRUPTIONS = {
     *(POD_REASONS[pod].evicted for pod in ("server", "coordinator", "worker")),
     *(POD_REASONS[pod].lost for pod in ("server", "coordinator", "worker")),
     Reason.PRECHECK_FAILED,
@@ -129,7 +129,7 @@ def _is_worth_repeating(failure: Fault, number: int, log: TuningLog) -> bool:
     # Where no load has got through yet, the cause is more likely a mistake in the spec or in a NetworkPolicy.
     has_worked = bool(log.trials) or failure.reason == FaultReason.SERVER_UNAVAILABLE
     is_first_silence = failure.reason in _SILENCES and has_worked and number - 1 not in log.repeated
-    return failure.reason in _DISRUPTIONS or is_first_silence
+    return failure.reason in DISRUPTIONS or is_first_silence
 
 
 def _with_this_trial(api: Api, observation: Observation, log: TuningLog) -> TuningLog | None:
