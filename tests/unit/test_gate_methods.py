@@ -125,6 +125,8 @@ def test_a_capacity_that_the_former_search_found_is_no_baseline():
 def test_a_comparison_says_when_its_targets_were_measured_by_different_methods():
     result = read_result(FIXTURES / "results/gpus-bc93daa3.json")
     result.targets[1].setup.measurement_method = MEASUREMENT_METHOD
+    for target in result.targets:
+        target.capacity.limited_by = "Cap"  # The stored searches ended with Client, which gets no rank.
     comparison = compare_targets(BenchmarkSpec.model_validate(result.spec | {"demand": None}), result.targets)
     assert "latbench's measurement method: 1 (a100); 2 (h100)" in comparison.differences
 
