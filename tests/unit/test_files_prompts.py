@@ -6,6 +6,7 @@ import msgspec
 import pytest
 
 from latbench.datasets import source
+from latbench.datasets.conversations import RowConverter
 from latbench.datasets.prompts import read_prompts
 from latbench.datasets.rows import Row, Skipped, Turn
 from latbench.errors import BadInput
@@ -269,3 +270,16 @@ def test_a_row_with_any_value_in_any_place_is_read_or_refused(read):
             assert len(prompts.rows) + len(prompts.skipped) == 2
         except BadInput as error:
             assert "line 2" in str(error)
+
+
+def test_the_quick_way_for_plain_prompts_gives_the_same_rows_and_notes():
+    draw, quick_rows = random.Random(0), 0
+    keys = ["Prompt", "question", "input", "instruction", "Answer", "output", "id", "topic", "", "system", "tools"]
+    for _ in range(3000):
+        values = ["text", "é" * 9, "[1]", " ", "", None, 3, ["a"]]
+        record = {key: draw.choice(values) for key in draw.sample(keys, draw.randint(1, 3))}
+        quick, general = (RowConverter(conversations) for conversations in [draw.random() < 0.5] * 2)
+        if row := quick._plain_row(record):
+            quick_rows += 1
+            assert (row, vars(quick)) == (general._any_row(record, 1), vars(general)), record
+    assert quick_rows > 200

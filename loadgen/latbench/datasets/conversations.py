@@ -1,6 +1,7 @@
 """Turns one record of a prompt file into a request, whichever format it follows."""
 
 import math
+from functools import lru_cache
 from typing import Any
 
 from latbench.datasets.responses import chat_request_of
@@ -62,6 +63,17 @@ def is_used_column(column: str) -> bool:
     return plain_name(column) in FIELDS | _BATCH_FIELDS or column in _REQUEST_FIELDS
 
 
+@lru_cache(maxsize=16)
+def _plain_columns(keys: tuple[str, ...]) -> tuple[str, str | None, list[str]] | None:
+    """The prompt's key, any answer's, and the unused ones. None if the record may hold more than that."""
+    unused = [key for key in keys if not is_used_column(key)]
+    prompts = [key for key in keys if plain_name(key) in PROMPT_FIELDS]
+    answers = [key for key in keys if plain_name(key) in _ANSWER_FIELDS][:1]
+    if len(prompts) != 1 or 1 + len(answers) + len(unused) != len(keys):
+        return None
+    return prompts[0], answers[0] if answers else None, unused
+
+
 def _first_name(names: tuple[str, ...], fields: dict[str, Any], value_type: type = object) -> str:
     """The first of the names whose field has that type, or ""."""
     for name in names:
@@ -82,6 +94,22 @@ class RowConverter:
         """The names of the fields that were ignored, in order."""
 
     def row(self, record: dict[str, Any], line: int) -> Row:
+        return self._plain_row(record) or self._any_row(record, line)
+
+    def _plain_row(self, record: dict[str, Any]) -> Row | None:
+        """A quicker way to the same row, for a record of one prompt and perhaps its answer."""
+        if not (columns := _plain_columns(tuple(record))):
+            return None
+        prompt_key, answer_key, unused = columns
+        prompt, answer = record[prompt_key], record[answer_key] if answer_key else ""
+        if not (isinstance(prompt, str) and isinstance(answer, str)) or is_empty(prompt):
+            return None
+        self.format = self.format or "prompts"
+        if unused:
+            self.note_unused([key for key in unused if not is_null(record[key])])
+        return Row([{"role": "user", "content": prompt}], None if is_empty(answer) else self._tokens_in(answer))
+
+    def _any_row(self, record: dict[str, Any], line: int) -> Row:
         nested = record.get("input")
         if isinstance(nested, dict) and "messages" in nested:
             record = nested  # OpenAI's preference fine-tuning files nest the request.
@@ -164,6 +192,9 @@ class RowConverter:
         calls = messages[index].get("tool_calls")
         if isinstance(calls, list):
             text += "".join(str(call.get("function", "")) for call in calls if isinstance(call, dict))
+        return self._tokens_in(text)
+
+    def _tokens_in(self, text: str) -> int | None:
         self.estimated |= bool(text)
         return min(math.ceil(len(text.encode(errors="replace")) / BYTES_PER_TOKEN), MAX_TOKENS) or None
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import lru_cache
 
 import numpy as np
 from msgspec.structs import replace
@@ -29,6 +30,7 @@ _MAX_BYTES_PER_TOKEN = 16
 _PROSE_BYTES_PER_TOKEN = 4.5
 _MIN_REPLAY_S = 0.01
 TokenCounter = Callable[[list[Message]], int | None]
+_kept_prompts, _kept_sessions = lru_cache(maxsize=1)(read_prompts), lru_cache(maxsize=1)(read_sessions)
 
 
 @dataclass
@@ -42,15 +44,16 @@ class InputData:
     problems: list[Problem] = field(default_factory=list)
 
 
-def read_file(spec: BenchmarkSpec, location: str | None) -> Prompts | Trace | Recording | None:
+def read_file(spec: BenchmarkSpec, location: str | None, keep: bool = False) -> Prompts | Trace | Recording | None:
+    """With `keep`, the next target gets the same rows with no new reading. A trace is too large to keep."""
     if location is None:
         return None
     if replay := spec.load.replay:
         duration_s = replay.duration.seconds if replay.duration else None
         return read_trace(location, replay.start_seconds, duration_s, replay.trace.time_unit)
     if sessions := spec.workload.sessions:
-        return read_sessions(location, sessions.max_pause.seconds)
-    return read_prompts(location, spec.load.seed, conversations=has_conversations(spec))
+        return (_kept_sessions if keep else read_sessions)(location, sessions.max_pause.seconds)
+    return (_kept_prompts if keep else read_prompts)(location, spec.load.seed, conversations=has_conversations(spec))
 
 
 def _check_history_can_be_stored(spec: BenchmarkSpec, recording: Recording) -> None:

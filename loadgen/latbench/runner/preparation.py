@@ -33,7 +33,7 @@ def prepare_run(
     """The replies are those that the tuner compares, where this run confirms a candidate."""
     spec, target, setup = run_config.spec, run_config.target_spec, result.setup
     monitor.progress.step = Step.PREFLIGHT
-    file = read_file(spec, run_config.data_file)
+    file = read_file(spec, run_config.data_file, keep=True)
     client_config.urls = (
         monitor.target_state.urls or client_config.urls
     )  # pods may have come and gone during a download
