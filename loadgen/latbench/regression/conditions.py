@@ -44,7 +44,7 @@ def stage_named(spec: BenchmarkSpec, name: str) -> Stage | None:
     return next((stage for stage in expand_stages(spec.load) if stage.name == name), None)
 
 
-def stage_settings(spec: BenchmarkSpec, target_name: str, stage_name: str) -> StageSettings:
+def stage_settings(spec: BenchmarkSpec, target_name: str, stage: Stage | None) -> StageSettings:
     workload = spec.workload.model_dump(mode="json", exclude_defaults=True)
     load = spec.load.model_dump(mode="json", exclude_defaults=True)
     # A file is known by its content, wherever it lies.
@@ -59,7 +59,6 @@ def stage_settings(spec: BenchmarkSpec, target_name: str, stage_name: str) -> St
         if field not in _LOAD_FIELDS_WITHOUT_EFFECT and value != _FORMER_LOAD_DEFAULTS.get(field)
     }
     extra_body = next((target.extra_body for target in spec.targets if target.name == target_name), None)
-    stage = stage_named(spec, stage_name)
     stage_fields = stage.model_dump(mode="json", exclude_defaults=True) if stage else {}
     stage_workload = stage_fields.pop("workload", None)
     return StageSettings(workload, stage_workload, extra_body, load, stage_fields)
@@ -70,8 +69,12 @@ def digest(*parts: Any) -> str:
 
 
 def conditions_of(spec: BenchmarkSpec, target_name: str, stage_name: str, setup: Setup) -> dict[str, str]:
+    return conditions_of_stage(spec, target_name, stage_named(spec, stage_name), setup)
+
+
+def conditions_of_stage(spec: BenchmarkSpec, target_name: str, stage: Stage | None, setup: Setup) -> dict[str, str]:
     """Histories store these, so the same spec must give the same digests in every release."""
-    settings = stage_settings(spec, target_name, stage_name)
+    settings = stage_settings(spec, target_name, stage)
     limits = spec.model_dump(mode="json", exclude_defaults=True, include={"objectives", "max_error_rate"})
     conditions = {
         "workload": digest(settings.workload, settings.stage_workload, settings.extra_body, setup.data_digest),
@@ -102,8 +105,8 @@ def _differing_paths(path: str, before: Any, after: Any) -> Iterator[str]:
 def differing_fields(spec: BenchmarkSpec, target_name: str, stage_name: str, baseline: BenchmarkSpec) -> list[str]:
     """Such as: workload.promptTokens from 800 to 4000. A lone target of the baseline may have another name."""
     baseline_target = baseline.targets[0].name if len(baseline.targets) == 1 else target_name
-    before = stage_settings(baseline, baseline_target, stage_name)
-    after = stage_settings(spec, target_name, stage_name)
+    before = stage_settings(baseline, baseline_target, stage_named(baseline, stage_name))
+    after = stage_settings(spec, target_name, stage_named(spec, stage_name))
     paths = {
         "stage": f"load.stages[{stage_name}]",
         "stage_workload": f"load.stages[{stage_name}].workload",

@@ -9,14 +9,16 @@ import numpy as np
 from latbench.latency import LATENCIES, METRICS, Metric
 from latbench.reasons import ProblemKind
 from latbench.regression.changes import recorded_setup
-from latbench.regression.conditions import SEARCH, conditions_of, judged_stage_names
+from latbench.regression.conditions import SEARCH, conditions_of_stage, judged_stage_names
 from latbench.regression.history import RunRecord, StageMetrics
 from latbench.result.capacity import Capacity
 from latbench.result.run import Result, TargetResult
 from latbench.result.stage import Latency, StageResult
 from latbench.spec.benchmark import BenchmarkSpec
 from latbench.spec.gate import GatedPercentile
+from latbench.spec.load import Stage
 from latbench.spec.objective import samples_needed
+from latbench.spec.stages import expand_stages
 from latbench.verdict.comparability import why_not_comparable
 
 _Z_95 = 1.645
@@ -114,7 +116,7 @@ def _rounded(value: float, digits: int) -> float:
     return float(f"{value:.{digits}g}")
 
 
-def _stage_to_judge(spec: BenchmarkSpec, target: TargetResult, name: str) -> StageToJudge:
+def _stage_to_judge(spec: BenchmarkSpec, target: TargetResult, name: str, planned: Stage | None) -> StageToJudge:
     figures: list[_Figure] = []
     stage = target.capacity_stage if target.capacity else target.stage(name)
     if target.capacity:
@@ -131,7 +133,7 @@ def _stage_to_judge(spec: BenchmarkSpec, target: TargetResult, name: str) -> Sta
     metrics = StageMetrics(
         target=target.name,
         stage=name,
-        comparison_key=conditions_of(spec, target.name, name, target.setup),
+        comparison_key=conditions_of_stage(spec, target.name, planned, target.setup),
         values={each.figure: None if each.value is None else _rounded(each.value, 4) for each in exact},
         errors={each.figure: _rounded(each.error, 2) for each in exact},
     )
@@ -149,12 +151,12 @@ def stages_to_judge(result: Result, spec: BenchmarkSpec) -> list[StageToJudge]:
     targets = {target.name: target for target in result.targets}
     if len(targets) < len(spec.targets):
         targets = {each.name: TargetResult(name=each.name) for each in spec.targets} | targets
-    to_judge = []
+    to_judge, planned = [], {stage.name: stage for stage in expand_stages(spec.load)}
     for target in targets.values():
         measured = [stage.name for stage in target.stages if stage.judged]
         missing = [name for name in judged_stage_names(spec) if not target.stage(name)]
         names = [SEARCH] if target.capacity else measured + missing
-        to_judge += [_stage_to_judge(spec, target, name) for name in names]
+        to_judge += [_stage_to_judge(spec, target, name, planned.get(name)) for name in names]
     return to_judge
 
 

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 from latbench.latency import LATENCIES
@@ -53,8 +54,15 @@ class Review:
     settings: Gate
     required: bool
 
+    @cached_property
+    def _figures_by_place(self) -> dict[tuple[str, str], list[str]]:
+        figures = defaultdict(list)
+        for finding in self.findings:
+            figures[finding.target, finding.stage].append(finding.figure)
+        return figures
+
     def judged_figures(self, metrics: StageMetrics) -> list[str]:
-        return [finding.figure for finding in self.findings if (finding.target, finding.stage) == metrics.place]
+        return self._figures_by_place.get(metrics.place, [])
 
     def dropped_stages(self) -> list[str]:
         """The stages of the last run that the spec no longer asks to judge."""
