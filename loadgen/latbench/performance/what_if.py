@@ -22,6 +22,7 @@ _ALIKE_FACTOR = 1.15
 """Lengths that are within this factor count as equal."""
 _BUSY_FRONT_END_SHARE = 0.5
 """Probes that kept the front end less busy than this show only the most that it can take."""
+_NEGLIGIBLE_SHARE = 0.01
 _REQUESTS = 20_000
 _STEP_TIME_ERROR = 0.02
 _ERROR_PER_PROMPT_DOUBLING = 0.06
@@ -167,10 +168,20 @@ def _held_tokens(classes: Sequence[ClassLengths]) -> float:
     return max(1, prompt_tokens - cached_tokens) + output_tokens / 2
 
 
-def _alternatives(model: FittedModel, classes: Sequence[ClassLengths]) -> Iterator[tuple[str, ServerModel]]:
+def _front_end_may_decide(model: FittedModel, goals: Sequence[Goal], rate: float) -> bool:
+    """Whether the probes left its time open, and that time matters at this rate or for these limits."""
+    front_end_s = model.server.front_end_ms / 1e3
+    tightest_s = min((goal.max_ms / 1e3 for goal in goals if goal.metric != "tpot"), default=math.inf)
+    matters = rate * front_end_s > _BUSY_FRONT_END_SHARE or front_end_s > _NEGLIGIBLE_SHARE * tightest_s
+    return matters and model.covered.rate * front_end_s < _BUSY_FRONT_END_SHARE
+
+
+def _alternatives(
+    model: FittedModel, classes: Sequence[ClassLengths], goals: Sequence[Goal], rate: float
+) -> Iterator[tuple[str, ServerModel]]:
     """Servers that explain the probes as well as the fitted one, each with what the probes left open."""
     server, covered = model.server, model.covered
-    if 0 < covered.rate * server.front_end_ms / 1e3 < _BUSY_FRONT_END_SHARE:
+    if _front_end_may_decide(model, goals, rate):
         least_ms = server.delay_ms + server.front_end_ms / (1 if server.delay_ms else MAX_FRONT_END_FACTOR)
         parallel = server.model_copy(update={"front_end_ms": 0, "delay_ms": least_ms})
         yield "how long requests wait before they reach the engine", parallel
@@ -198,7 +209,7 @@ def _possible_rates(
 ) -> list[float]:
     """The fitted model's capacity and those of its alternatives. Raises BadInput if they are far apart."""
     rates = [rate]
-    for left_open, server in _alternatives(model, classes):
+    for left_open, server in _alternatives(model, classes, goals, rate):
         rates.append(other := LongRun(server, classes, _REQUESTS).capacity(goals, rate).rate)
         if max(rate, other) > MAX_DISAGREEMENT * min(rate, other):
             raise BadInput(
