@@ -17,7 +17,7 @@ from latbench.report.formats import FORMATS
 from support import reports
 from support.benchmark_page import fill
 from support.cluster import Namespace
-from support.control_plane import ROOT, ControlPlane
+from support.control_plane import ROOT, ControlPlane, program
 from support.limits import benchmark
 from support.runs import LATBENCH
 from support.simulator import simulator
@@ -34,6 +34,7 @@ if serves:
 _, status, used = os.wait4(child.pid, 0)
 print(os.waitstatus_to_exitcode(status), time.monotonic() - began, used.ru_utime + used.ru_stime, used.ru_maxrss)
 """
+REFUSAL = "`validate`, refusing a gzipped file of 5 GiB"
 FEW = {"concurrency": 2, "requests": 10}
 SHORT = {"promptTokens": 100, "outputTokens": 8}
 COMPACTED = {"turnTokens": 500, "compaction": {"atTokens": 16_000, "toTokens": 4000}}
@@ -70,7 +71,8 @@ class Study(ExitStack):
 
     def manifest(self, targets=1, stages=(FEW,), workload=SHORT, **load):
         targets = [{"name": f"t{number}", "url": self.url} for number in range(targets)]
-        load = {"warmup": "0s"} | (load or {"stages": stages})
+        # The quick simulator can hold a worker up. Further attempts would count as time outside the load.
+        load = {"warmup": "0s", "maxAttempts": 1} | (load or {"stages": stages})
         (path := self.folder / "manifest.yaml").write_text(
             json.dumps(benchmark(targets=targets, workload=workload, load=load))
         )
@@ -79,8 +81,20 @@ class Study(ExitStack):
     def run(self, **spec):
         return ["run", self.manifest(**spec), "--output", "run", "--records"]
 
-    def with_dataset(self, name, rows, write):
-        return self.run(workload={"dataset": {"path": self.file(name, rows, write)}, "outputTokens": 8})
+    def with_dataset(self, name, rows, write, targets=1):
+        workload = {"dataset": {"path": self.file(name, rows, write)}, "outputTokens": 8}
+        return self.run(targets=targets, workload=workload)
+
+    def too_large(self, _):
+        dataset = {"path": self.file("large.jsonl.gz", 5, command_inputs.gzipped_prompts)}
+        return ["validate", self.manifest(workload={"dataset": dataset})]
+
+    def plan(self, targets, *options):
+        return ["plan", self.file("searched.json", targets, command_inputs.searched), *options]
+
+    def chart(self, pools):
+        values = self.file("values.json", pools, command_inputs.tuned_pools)
+        return ["helm", "template", "gpus", ROOT / "charts/latbench-compare", "--kube-version=1.34.3", "-f", values]
 
     def agent(self, turns):
         workload = SHORT | {"conversation": COMPACTED | {"turns": turns}}
@@ -153,6 +167,7 @@ class Study(ExitStack):
         yield "`--help`", "", None, lambda _: ["--help"]
         yield "`simulate`, until it listens", "", None, lambda _: ["simulate", "--port", "0"]
         yield "`validate`", "stages of 8 classes", 4, self.validate
+        yield REFUSAL, "", None, self.too_large
         yield "`run`", "requests", 500, lambda n: self.run(stages=[{"concurrency": 16, "requests": n}])
         yield "`run`", "stages", 4, lambda n: self.run(stages=[FEW] * n)
         yield "`run`", "targets", 1, lambda n: self.run(targets=n)
@@ -161,6 +176,12 @@ class Study(ExitStack):
         yield "`run`", "recorded sessions", 40, self.with_sessions
         yield "`run`", "ShareGPT rows", 2000, lambda n: self.with_dataset("chats.json", n, inputs.sharegpt)
         yield "`run`", "CSV prompts", 20_000, lambda n: self.with_dataset("prompts.csv", n, inputs.prompts_csv)
+        yield (
+            "`run`",
+            "targets, with 20,000 CSV prompts",
+            1,
+            lambda n: self.with_dataset("prompts.csv", 20_000, inputs.prompts_csv, n),
+        )
         yield "`run`", "Azure rows", 50_000, lambda n: self.with_trace("azure.csv", n, inputs.azure)
         yield "`run`", "Mooncake rows", 50_000, lambda n: self.with_trace("mooncake.jsonl", n, inputs.mooncake)
         targets = "targets of 40 stages"
@@ -168,6 +189,9 @@ class Study(ExitStack):
             yield f"`report`, {form}", targets, 1, lambda n, form=form: ["report", self.result(n), "--format", form]
         yield "`show FILE`", targets, 1, lambda n: ["show", self.result(n)]
         yield "`compare`", targets, 1, self.compare
+        yield "`plan`, for a demand", "targets", 1, lambda n: self.plan(n, "--demand=100")
+        question = "--objective=ttft:95:500ms", "--prompt-tokens=1200"
+        yield "`plan`, for other prompts", "targets", 1, lambda n: self.plan(n, *question)
         yield "`compare`, the gate", "runs of history", 40, lambda n: ["compare", *self.nights(n)]
         yield "`report --history`", "runs", 40, lambda n: ["report", "--history", *self.nights(n)]
         for command in ("apply", "show", "report"):
@@ -175,14 +199,19 @@ class Study(ExitStack):
         for command in ("import", "show", "export"):
             yield f"`history {command}`", "runs", 40, lambda n, word=command: self.history(word, n)
         yield "`doctor`", "nodes", 20, self.doctor
+        yield "`helm template` of `latbench-compare`", "tuned pools", 1, self.chart
 
-    def measure(self, words):
+    def measure(self, words, is_refused):
         """Seconds on the clock, less a run's load; seconds of CPU; and the largest process's megabytes."""
-        command = [sys.executable, "-S", "-c", TIMER, *LATBENCH, *words]
+        line = [program("helm"), *words[1:]] if words[0] == "helm" else [*LATBENCH, *words]
+        command = [sys.executable, "-S", "-c", TIMER, *line]
         done = subprocess.run(command, capture_output=True, text=True, cwd=self.folder, env=self.env)
         code, wall_s, cpu_s, peak_kib = map(float, done.stdout.split())
         # 3 is also the code of a run whose worker was held up, which has still done all its work.
-        assert code in (0, 1) or (code, words[0]) == (3, "run"), done.stderr
+        codes = {"run": (0, 1, 3), "compare": (0, 1), "show": (0, 1), "doctor": (0, 1), "apply": (0, 1)}.get(
+            words[0], (0,)
+        )
+        assert code in ((2,) if is_refused else codes), done.stderr
         assert "Traceback" not in done.stderr, done.stderr
         if words[0] == "run":
             for target in json.loads((self.folder / "run/result.json").read_text())["targets"]:
@@ -198,7 +227,7 @@ def main(wanted):
         for command, unit, size, prepare in study.rows():
             if not wanted or any(word in f"{command} {unit}" for word in wanted):
                 sizes = [size, 10 * size] if size else [None]
-                figures = zip(*(study.measure(prepare(each)) for each in sizes), strict=True)
+                figures = zip(*(study.measure(prepare(each), command == REFUSAL) for each in sizes), strict=True)
                 table.append([command, f"{size:,} / {10 * size:,} {unit}" if size else "", *map(" / ".join, figures)])
                 print(*table[-1], sep=" | ", flush=True)
     if not wanted:
