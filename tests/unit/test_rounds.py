@@ -95,7 +95,7 @@ def test_a_slower_target_fails_in_every_format_with_its_range_and_what_differs()
 def test_a_run_that_cannot_tell_is_an_error_and_says_what_to_change():
     result, turns = run(slower(0, noise=0.2), baseline={"target": "main", "maxRounds": 5})
     assert (result.verdict.phase, result.verdict.reason, len(turns)) == ("Error", "ComparisonIncomplete", 10)
-    assert "raise baseline.maxRounds" in result.verdict.reasons[0]
+    assert "raise baseline.maxRounds" in result.verdict.reasons[0] and "Undecided" in render_markdown(result)
     assert fromstring(render_junit(result)).get("errors") == "2"
 
 

@@ -62,6 +62,8 @@ class RepeatStatus(Repeat):
     """How long the target held its GPUs before."""
     request_cost: Figure = 0
     """What its earlier requests cost."""
+    errors: dict[str, Fault] | None = None
+    """By number, why earlier rounds were cut short."""
 
 
 class TargetStatus(Data):
@@ -106,6 +108,8 @@ class TargetStatus(Data):
         """Its name in a message."""
         if self.is_confirming:
             return f"{self.name}, confirming a regression"
+        if self.repeat:
+            return f"{self.name}, round {self.repeat.number}"
         if not self.trial:
             return self.name
         return f"{self.name}, trial {self.trial.number} ({self.trial.kind.lower()}: {clip(self.trial.settings, 200)})"
@@ -168,6 +172,8 @@ class BenchmarkStatus(Data):
     """The message in a few words, for `kubectl get`: such as the winner, the capacity, or the reason for an Error."""
     live: Summary | None = None
     """While a stage runs: its provisional figures so far, each marked with ~. They are no result."""
+    inherited: dict[str, Any] | None = None
+    """The fields that the spec leaves out, and that this run took from the schedule that is its baseline."""
     summary: Summary | None = None
     """Once the run has finished: its headline stage. In a comparison, that is the winner's."""
     targets: list[TargetStatus] = []
@@ -192,3 +198,9 @@ def status_of(benchmark: Object) -> BenchmarkStatus:
     """The status of the run that the spec asks for: an empty one until the operator has taken that run up."""
     status = BenchmarkStatus.model_validate(benchmark.get("status", {}))
     return status if status.run == benchmark["spec"]["run"] else BenchmarkStatus()
+
+
+def spec_in_effect(benchmark: Object) -> Object:
+    """The spec, with what the run in the status took from a schedule."""
+    spec: Object = benchmark.get("status", {}).get("inherited", {}) | benchmark["spec"]
+    return spec

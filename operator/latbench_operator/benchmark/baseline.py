@@ -3,7 +3,7 @@
 from latbench.errors import BadInput, CannotMeasure
 from latbench.kube.api import Api, Object
 from latbench.kube.history import HISTORY_THREAD, load_history
-from latbench.kube.status import status_of
+from latbench.kube.status import spec_in_effect, status_of
 from latbench.kube.storage import read_result
 from latbench.manifest.reader import parse_spec
 from latbench.regression.confirmation import stages_to_confirm
@@ -59,7 +59,7 @@ def _check_comparable(api: Api, benchmark: Object, baseline: Baseline) -> None:
         history, other = History(), api.get(KIND, namespace, name)
         if not other or name == name_of(benchmark):
             raise BadInput(f"{field}: there is no other benchmark {name}; name one in namespace {namespace}")
-        status, stored_spec = status_of(other), other["spec"]
+        status, stored_spec = status_of(other), spec_in_effect(other)
         if status.finished_at and not (status.verdict or {}).get("valid"):
             raise BadInput(f"{field}: {name} ended without a valid measurement; run it again, or name another")
     baseline_spec = parse_spec(stored_spec, new=False) if stored_spec else None

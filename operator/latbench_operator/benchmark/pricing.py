@@ -4,7 +4,7 @@ from datetime import datetime
 
 from latbench.errors import BadInput, CannotMeasure
 from latbench.kube.api import Api, ApiError, Object
-from latbench.kube.status import BenchmarkStatus
+from latbench.kube.status import BenchmarkStatus, spec_in_effect
 from latbench.kube.storage import read_stored_result
 from latbench.manifest.reader import parse_spec
 from latbench.verdict.pricing import has_other_prices, reprice
@@ -31,7 +31,7 @@ def with_current_prices(
 ) -> tuple[BenchmarkStatus, bool]:
     """Returns the status, and whether to try again. The old result is deleted once the status names the new one."""
     try:
-        spec, result = parse_spec(benchmark["spec"], new=False), read_stored_result(api, benchmark)
+        spec, result = parse_spec(spec_in_effect(benchmark), new=False), read_stored_result(api, benchmark)
         if not (result and has_other_prices(result, spec)):
             current = [each for each in status.conditions if (each.type, each.status) != ("Repriced", "False")]
             return status.model_copy(update={"conditions": current}), False

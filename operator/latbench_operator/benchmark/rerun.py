@@ -6,7 +6,7 @@ from datetime import datetime
 from latbench.driver import Measurements
 from latbench.errors import BadInput, CannotMeasure
 from latbench.kube.api import Api, Object
-from latbench.kube.status import RepeatStatus, TargetStatus
+from latbench.kube.status import RepeatStatus, TargetStatus, spec_in_effect
 from latbench.kube.storage import TuningLog, pack_measurements, read_stored_result
 from latbench.manifest.reader import parse_spec
 from latbench.result.formatting import listed
@@ -57,7 +57,7 @@ def _kept_targets(api: Api, benchmark: Object, spec: BenchmarkSpec) -> list[Targ
         if earlier is benchmark:
             return []
         raise BadInput(f"spec.rerun.keepFrom: {name_of(earlier)} has no result; wait for it, or remove rerun")
-    earlier_spec = parse_spec(earlier["spec"], new=False)
+    earlier_spec = parse_spec(spec_in_effect(earlier), new=False)
     wanted = {target.name for target in spec.targets} - set(spec.rerun.targets)
     kept = [target for target in result.targets if target.name in wanted and (target.ended or target.error)]
     for target in kept:

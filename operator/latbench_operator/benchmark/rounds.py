@@ -14,7 +14,7 @@ from latbench.regression.rounds import RoundRecord, final_round, has_ended, reco
 from latbench.result.run import Result, TargetResult
 from latbench.spec.benchmark import BenchmarkSpec
 from latbench_operator.benchmark.measurements import stored_measurements
-from latbench_operator.benchmark.tuning import _DISRUPTIONS
+from latbench_operator.benchmark.tuning import DISRUPTIONS
 from latbench_operator.names import ChildNames, name_of
 from latbench_operator.observation import Observation
 from latbench_operator.state_machine.statuses import repeat_status
@@ -23,7 +23,7 @@ from latbench_operator.waits import Reason
 
 def _measured(api: Api, benchmark: Object, spec: BenchmarkSpec, status: TargetStatus, number: int) -> TargetResult:
     assert status.repeat
-    error = status.error if number == status.pass_number else None
+    error = status.error if number == status.pass_number else (status.repeat.errors or {}).get(str(number))
     return stored_measurements(api, ChildNames(benchmark, status.name, number), error, spec.cancel).target
 
 
@@ -36,7 +36,7 @@ def _records(api: Api, benchmark: Object, spec: BenchmarkSpec, status: TargetSta
     records = []
     for number in range(1, status.pass_number + has_ended_current):
         measured = _measured(api, benchmark, spec, status, number)
-        was_disrupted = bool(measured.error and measured.error.reason in {*_DISRUPTIONS, Reason.MEASUREMENTS_LOST})
+        was_disrupted = bool(measured.error and measured.error.reason in {*DISRUPTIONS, Reason.MEASUREMENTS_LOST})
         records.append(record_round(spec, number, measured, was_disrupted))
     return records
 
@@ -58,7 +58,14 @@ def after_round(api: Api, spec: BenchmarkSpec, observation: Observation, done: T
 
 
 def _next_round(done: TargetStatus, now: datetime) -> TargetStatus:
-    return repeat_status(done, Repeat(number=done.pass_number + 1, kind="Round"), now)
+    status = repeat_status(done, Repeat(number=done.pass_number + 1, kind="Round"), now)
+    assert status.repeat and done.repeat
+    status.repeat.errors = done.repeat.errors
+    if done.error:
+        status.repeat.errors = (done.repeat.errors or {}) | {
+            str(done.pass_number): done.error.model_copy(update={"log": None})
+        }
+    return status
 
 
 def rounds_result(api: Api, benchmark: Object, spec: BenchmarkSpec, statuses: list[TargetStatus]) -> Result:

@@ -168,6 +168,8 @@ def _without_outlook(progress: str | None) -> str | None:
 def _progress(benchmark: Object, status: BenchmarkStatus) -> str:
     if confirming := [target for target in status.targets if target.is_confirming]:
         return f"confirming, {_load_sent(benchmark, confirming)}"
+    if rounds := [target.repeat.number for target in status.targets if target.repeat]:
+        return f"round {min(rounds)}"
     if trials := [target.trial.number for target in status.targets if target.trial]:
         return f"trial {'+'.join(map(str, trials))}"
     return _load_sent(benchmark, status.targets)
