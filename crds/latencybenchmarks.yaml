@@ -2159,6 +2159,10 @@ spec:
                   errors:
                     description: The share of the requests that failed, such as 1.25%.
                     type: string
+              inherited:
+                description: The fields that the spec leaves out, and that this run took from the schedule that is its baseline.
+                type: object
+                x-kubernetes-preserve-unknown-fields: true
               summary:
                 description: 'Once the run has finished: its headline stage. In a comparison, that is the winner''s.'
                 required:
@@ -2444,6 +2448,27 @@ spec:
                         requestCost:
                           description: 'What its earlier requests cost. Default: 0.'
                           type: number
+                        errors:
+                          description: By number, why earlier rounds were cut short.
+                          type: object
+                          additionalProperties:
+                            description: Why a target could not be measured to the end.
+                            required:
+                            - reason
+                            - message
+                            type: object
+                            properties:
+                              reason:
+                                description: The cause in one word, such as Unreachable or WorkerLost.
+                                type: string
+                              message:
+                                description: What happened, and what to do.
+                                type: string
+                              log:
+                                description: The server's last log lines.
+                                type: array
+                                items:
+                                  type: string
                   x-kubernetes-preserve-unknown-fields: true
               verdict:
                 description: 'The result''s verdict: passed, valid, reasons and notes.'

@@ -74,7 +74,7 @@ class Eviction(Data):
     """The last Unix time at which the pod is known to have been in place."""
 
     def problem(self) -> Problem:
-        message = f"the target's pod {self.pod} was evicted, deleted or replaced; protect it and run again"
+        message = f"the target's pod {self.pod} was evicted, deleted, replaced or lost with its node; run again"
         return Problem.of(ProblemKind.TARGET_EVICTED, message)
 
 

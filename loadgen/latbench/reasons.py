@@ -120,7 +120,7 @@ class FaultReason(Explained):
     WORKER_LOST = "WorkerLost", "A worker ended or stopped answering. Check its log and its memory, and run again."
     TARGET_EVICTED = (
         "TargetEvicted",
-        "A pod of the target was evicted, deleted or replaced. Run again once it is stable.",
+        "A pod of the target was evicted, deleted, replaced or lost with its node. Run again once it is stable.",
     )
     SERVER_UNAVAILABLE = (
         "ServerUnavailable",

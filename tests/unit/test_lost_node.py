@@ -1,12 +1,15 @@
-"""A target's pod on a node that no longer reports. Kubernetes marks it as not ready, and evicts it minutes later."""
+"""A pod on a node that no longer reports. Kubernetes marks it as not ready, and evicts it minutes later."""
 
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
+from unittest.mock import Mock
 
 import pytest
 
 from latbench.kube.channel import ControlChannel
+from latbench_operator.benchmark.archive import _advance_upload
 from latbench_operator.pods.endpoints import Endpoint
 from latbench_operator.pods.replicas import follow_replicas
+from latbench_operator.settings import Settings
 
 MARKED_AT = 1000
 SILENT = {"status": "False"}
@@ -48,3 +51,25 @@ def test_behind_a_service_it_is_lost_as_soon_as_other_pods_get_its_share(other, 
 def test_a_pod_that_fails_its_readiness_probe_is_not_lost():
     state = state_after([pod("a", **FAILS_ITS_PROBE), pod("b")], 600)
     assert (list(state.pods), state.eviction) == (["b"], None)
+
+
+BEGAN = datetime(2026, 1, 1, tzinfo=UTC)
+
+
+def upload_after(seconds, **metadata):
+    """Returns what it waits for, and the API's calls."""
+    api, archiver = Mock(), pod("archiver")
+    archiver["metadata"] |= {"labels": {"latbench.dev/component": "archiver"}, **metadata}
+    archiver["status"] = {"phase": "Pending", "conditions": [{"type": "PodScheduled", "message": "no node"}]}
+    return _advance_upload(api, {}, [archiver], Settings(image="i"), BEGAN, BEGAN + timedelta(seconds=seconds)), api
+
+
+@pytest.mark.parametrize(("overdue_s", "force"), [(29, False), (31, True)])
+def test_an_archiver_that_its_node_never_removes_makes_way_for_another(overdue_s, force):
+    _, api = upload_after(overdue_s, deletionTimestamp=BEGAN.isoformat())
+    assert api.delete.call_args.kwargs == {"force": force}
+
+
+def test_an_archiver_that_replaces_a_lost_one_has_the_whole_time_to_find_a_node():
+    wait, _ = upload_after(400, creationTimestamp=(BEGAN + timedelta(seconds=390)).isoformat())
+    assert (wait.reason, wait.timeout_s) == ("Unschedulable", 390 + 300)

@@ -155,8 +155,9 @@ class Api:
         path = _path(body["kind"], body["metadata"].get("namespace"), body["metadata"]["name"])
         return self.call("PUT", f"{path}/{subresource}".rstrip("/"), body)
 
-    def delete(self, body: Object) -> None:
-        """Deletes this object, never a later one of its name."""
+    def delete(self, body: Object, force: bool = False) -> None:
+        """Deletes this object, never a later one of its name. With `force`, a pod's node is not waited for."""
         metadata = body["metadata"]
         path = _path(body["kind"], metadata.get("namespace"), metadata["name"])
-        self._call_or_none(404, "DELETE", path, {"preconditions": {"uid": metadata["uid"]}})
+        options = {"preconditions": {"uid": metadata["uid"]}, **({"gracePeriodSeconds": 0} if force else {})}
+        self._call_or_none(404, "DELETE", path, options)

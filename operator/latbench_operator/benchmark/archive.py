@@ -1,6 +1,7 @@
 """Archives a stored result through one pod. The benchmark finishes once that has worked or failed."""
 
-from datetime import datetime
+from dataclasses import replace
+from datetime import datetime, timedelta
 
 from latbench.kube.api import Api, Object
 from latbench.kube.status import ArchiveStatus, BenchmarkStatus
@@ -13,13 +14,14 @@ from latbench_operator.benchmark.status import finished_status, unfinished_statu
 from latbench_operator.events import conditions, emit_event
 from latbench_operator.manifests.archive_access import archive_location
 from latbench_operator.manifests.load_pods import MAX_ARCHIVING_S, archiver
-from latbench_operator.names import ChildNames
+from latbench_operator.names import ChildNames, created_at, parse_time
 from latbench_operator.pods.diagnosis import most_severe
 from latbench_operator.pods.state import termination
 from latbench_operator.settings import Settings
 from latbench_operator.waits import EventReason, Failure, Reason, Wait
 
 _POLL_S = 2
+_MAX_OVERDUE = timedelta(seconds=30)
 
 
 def start_archiving(benchmark: Object, archive: Archive, status: BenchmarkStatus, now: datetime) -> BenchmarkStatus:
@@ -29,7 +31,9 @@ def start_archiving(benchmark: Object, archive: Archive, status: BenchmarkStatus
     )
 
 
-def _advance_upload(api: Api, wanted: Object, pods: list[Object], settings: Settings) -> Wait | Failure | None:
+def _advance_upload(
+    api: Api, wanted: Object, pods: list[Object], settings: Settings, since: datetime, now: datetime
+) -> Wait | Failure | None:
     """None once the files are in the archive. An upload is safe to repeat, so a lost pod is created again."""
     if not pods:
         return create_child(api, wanted) or Wait(Reason.SCHEDULING, "its pod is starting", MAX_ARCHIVING_S)
@@ -37,9 +41,12 @@ def _advance_upload(api: Api, wanted: Object, pods: list[Object], settings: Sett
         return None
     obstacle = most_severe(pods, settings.scheduling_timeout.seconds, MAX_ARCHIVING_S)
     if isinstance(obstacle, Wait):
-        return obstacle
+        # A pod that replaces a lost one gets as long as the first, as it may need a new node.
+        return replace(obstacle, custom_timeout_s=obstacle.timeout_s + (created_at(pods[0]) - since).total_seconds())
     if obstacle.reason in (Reason.ARCHIVER_LOST, Reason.ARCHIVER_EVICTED):
-        api.delete(pods[0])
+        # On a node that is lost, it would keep its name from its successor for good.
+        gone_by = parse_time(pods[0]["metadata"].get("deletionTimestamp")) or now
+        api.delete(pods[0], force=now - gone_by > _MAX_OVERDUE)
         return obstacle.after(MAX_ARCHIVING_S)
     if obstacle.reason == Reason.UPLOAD_FAILED and obstacle.log:
         return Failure(obstacle.reason, obstacle.log[-1])  # The archiver's last line says what went wrong.
@@ -53,7 +60,7 @@ def continue_archiving(
     child_names, status = ChildNames(benchmark), BenchmarkStatus.model_validate(benchmark["status"])
     assert status.archive and status.result_config_maps
     wanted = archiver(child_names, spec, settings, status.result_config_maps)
-    obstacle = _advance_upload(api, wanted, child_names.own(pods, "archiver"), settings)
+    obstacle = _advance_upload(api, wanted, child_names.own(pods, "archiver"), settings, status.archive.since, now)
     if isinstance(obstacle, Wait) and (now - status.archive.since).total_seconds() < obstacle.timeout_s:
         return unfinished_status(benchmark, status, now, f"archiving the result: {obstacle.message}"), _POLL_S
 
