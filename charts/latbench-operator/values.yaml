@@ -52,6 +52,21 @@ monitoring:
   # The alert LatbenchRunOverdue fires this long after a scheduled time, if no valid run has finished since.
   overdueHours: 6
 
+# Posts regressions, recoveries, failures, errors and finished comparisons to webhooks, in Slack's format.
+notices:
+  # Each is like {name: team, secret: {name: slack, key: url}, namespaces: [llm], events: [Regression, Recovery]}.
+  # The Secret is in the operator's namespace, and holds the webhook's URL. Default: all namespaces and all events.
+  channels: []
+  # The web sites that serve archives, such as {"s3://benchmarks/latbench": "https://reports.example.com"}.
+  reportUrls: {}
+  # An HTTP proxy for the webhooks, such as http://proxy.example.com:3128.
+  proxy: ""
+  # {name, key} of a ConfigMap in the operator's namespace, with a private CA of the webhooks.
+  caConfigMap: {}
+  # Where the operator's namespace is in networkPolicy.defaultDenyNamespaces: its egress rules for the webhooks.
+  # A policy cannot name a host, so the default is port 443 of any address.
+  egress: [{ports: [{port: 443}]}]
+
 networkPolicy:
   # Gives each coordinator a NetworkPolicy that lets only its own workers reach its port.
   fence: true

@@ -5,14 +5,13 @@ import os
 import sys
 
 import kopf
-from pydantic import ValidationError
 
 from latbench.kube.api import Api
 from latbench_operator.controller.crd_check import await_crds
 from latbench_operator.controller.handlers import kopf_settings, register_handlers
 from latbench_operator.metrics import Metrics
 from latbench_operator.pods.state import base_url
-from latbench_operator.settings import Settings
+from latbench_operator.settings import settings_from_environment
 
 
 def main() -> None:
@@ -20,12 +19,8 @@ def main() -> None:
     sys.setrecursionlimit(50_000)
     logging.basicConfig(level=logging.WARNING, format="%(asctime)s %(levelname)s %(message)s")
     logging.getLogger("latbench_operator").setLevel(logging.INFO)
-    try:
-        settings = Settings.model_validate_json(os.environ.get("LATBENCH_SETTINGS", "{}"))
-    except ValidationError as error:
-        raise SystemExit(f"LATBENCH_SETTINGS, which the chart sets from its values, is wrong: {error}") from None
     pod_ip = os.environ.get("POD_IP", "")
-    settings = settings.model_copy(update={"is_ipv6": ":" in pod_ip})
+    settings = settings_from_environment().model_copy(update={"is_ipv6": ":" in pod_ip})
     api, metrics = Api.connect(), Metrics()
     await_crds(api)
     register_handlers(api, settings, metrics)

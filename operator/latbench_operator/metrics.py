@@ -42,6 +42,8 @@ _HELP = {
     "live_output_tokens_per_second": "Provisional: the throughput of the running stage so far.",
     "live_inputs_per_second": "Provisional: the throughput of the running stage so far, for Embeddings and Rerank.",
     "live_error_ratio": "Provisional: the share of the running stage's requests that have failed.",
+    "notices_unsent": "The notices that wait to be posted to a channel.",
+    "notices_failing": "Those of them that could not be posted or stored.",
 }
 Key = tuple[str, str]
 """A namespace and a name."""
@@ -60,6 +62,7 @@ class Gauge(NamedTuple):
 class Metrics:
     def __init__(self) -> None:
         self.schedules: dict[Key, list[Gauge]] = {}
+        self.channels: dict[Key, list[Gauge]] = {}
         self._benchmarks: dict[Key, list[Gauge]] = {}
         self._finished_at: dict[Key, float] = {}
 
@@ -77,7 +80,8 @@ class Metrics:
         families = {name: GaugeMetricFamily(f"latbench_{name}", text) for name, text in _HELP.items()}
         families["operator_info"].add_sample("latbench_operator_info", {"version": __version__}, 1)
         now = time.time()
-        for kind, resources in (("schedule", self.schedules), ("benchmark", self._benchmarks)):
+        by_kind = {"schedule": self.schedules, "benchmark": self._benchmarks, "channel": self.channels}
+        for kind, resources in by_kind.items():
             for (namespace, name), gauges in resources.copy().items():  # A copy, as other threads change it.
                 for gauge in gauges:
                     if now < gauge.expires_at:

@@ -162,5 +162,5 @@ def test_a_pass_that_finds_nothing_new_loads_no_history_reads_no_run_and_writes_
     for _ in range(2):
         schedules.reconcile(bare.name, nightly.name)
     monkeypatch.setattr(store, "unpack_history", None)
-    api.left = 3  # The schedule, the list of its runs, and the history's version.
+    api.left = 4  # The schedule, the lists of its runs and of their kept records, and the history's version.
     assert schedules.reconcile(bare.name, nightly.name) > 45 * 60

@@ -32,6 +32,13 @@ groups:
         annotations:
           summary: "{{ $labels.namespace }}/{{ $labels.schedule }} cannot start runs"
           description: "`kubectl describe lbs {{ $labels.schedule }} -n {{ $labels.namespace }}` gives the cause."
+      - alert: LatbenchNoticesFailing
+        expr: max by (namespace, channel) (last_over_time(latbench_notices_failing[5m])) > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "latbench cannot post to channel {{ $labels.channel }}"
+          description: "`kubectl get events -A --field-selector reason=NoticeFailed` gives the cause. The notices are kept until they are posted."
       - alert: LatbenchOperatorAbsent
         expr: absent(latbench_operator_info)
         for: 15m

@@ -22,6 +22,18 @@ app.kubernetes.io/managed-by: {{ .Release.Service }}
 {{ .Values.image.repository }}:{{ .Values.image.tag | default .Chart.AppVersion }}
 {{- end }}
 
+{{/* The value `notices` if it has a channel. `helm upgrade --reuse-values` from an earlier chart leaves its defaults out. */}}
+{{- define "latbench.notices" -}}
+{{- with (.Values.notices).channels }}
+{{- $names := list }}
+{{- range . }}
+{{- if has .name $names }}{{ fail (printf "notices.channels has two channels named %s: rename one" .name) }}{{ end }}
+{{- $names = append $names .name }}
+{{- end }}
+{{- toYaml $.Values.notices }}
+{{- end }}
+{{- end }}
+
 {{/* The operator's Settings model. */}}
 {{- define "latbench.settings" -}}
 image: {{ include "latbench.image" . | quote }}
@@ -35,6 +47,14 @@ podTemplate: {{ toJson .Values.loadPods.podTemplate }}
 schedulingTimeout: {{ .Values.loadPods.schedulingTimeout }}
 stalledAfter: {{ .Values.stalledAfter }}
 networkPolicy: {{ .Values.networkPolicy.fence }}
+{{- with include "latbench.notices" . | fromYaml }}
+notices:
+  channels: {{ toJson .channels }}
+  reportUrls: {{ .reportUrls | default dict | toJson }}
+  proxy: {{ .proxy | default "" | quote }}
+  namespace: {{ quote $.Release.Namespace }}
+  outbox: {{ include "latbench.name" $ | quote }}
+{{- end }}
 {{- with .Values.prometheus }}
 {{- if .url }}
 prometheus:

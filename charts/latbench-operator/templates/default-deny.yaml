@@ -42,7 +42,7 @@ target:
 operator:
   podSelector:
     matchLabels: {{- include "latbench.selector" . | nindent 6 }}
-  egress: [{{ join ", " $outside }}, {{ $api }}{{ with $values.prometheus }}, {to: [{{ toJson . }}]}{{ end }}]
+  egress: [{{ join ", " $outside }}, {{ $api }}{{ range (include "latbench.notices" . | fromYaml).egress }}, {{ toJson . }}{{ end }}{{ with $values.prometheus }}, {to: [{{ toJson . }}]}{{ end }}]
   {{- with $values.prometheus }}
   ingress: [{from: [{{ toJson . }}], ports: [{port: metrics}]}]
   {{- end }}

@@ -1,3 +1,4 @@
+{{- $notices := include "latbench.notices" . | fromYaml -}}
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -63,6 +64,9 @@ spec:
             capabilities: {drop: [ALL]}
           volumeMounts:
             - {name: tmp, mountPath: /tmp}
+            {{- if $notices }}
+            - {name: notices, mountPath: /etc/notices, readOnly: true}
+            {{- end }}
             {{- with .Values.prometheus }}
             {{- if or .bearerTokenSecret .passwordSecret .caConfigMap }}
             - {name: prometheus, mountPath: /etc/prometheus, readOnly: true}
@@ -83,4 +87,16 @@ spec:
               - configMap: {name: {{ quote .name }}, items: [{key: {{ quote .key }}, path: ca.crt}]}
               {{- end }}
         {{- end }}
+        {{- end }}
+        {{- with $notices }}
+        {{- /* Optional, so that a missing Secret fails its notices and does not keep the operator from starting. */}}
+        - name: notices
+          projected:
+            sources:
+              {{- range .channels }}
+              - secret: {name: {{ quote .secret.name }}, optional: true, items: [{key: {{ quote .secret.key }}, path: channels/{{ .name }}}]}
+              {{- end }}
+              {{- with .caConfigMap }}
+              - configMap: {name: {{ quote .name }}, optional: true, items: [{key: {{ quote .key }}, path: ca.crt}]}
+              {{- end }}
         {{- end }}

@@ -53,6 +53,28 @@ metadata:
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: {{ $role }}, name: {{ $name }}}
 subjects:
   - {kind: ServiceAccount, name: {{ include "latbench.name" . }}, namespace: {{ quote .Release.Namespace }}}
+{{- if and .Values.watchNamespace (include "latbench.notices" .) }}
+---
+# Notices wait in the operator's own namespace.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: {{ $name }}-notices
+  namespace: {{ .Release.Namespace }}
+  labels: {{- include "latbench.labels" . | nindent 4 }}
+rules:
+  - {apiGroups: [""], resources: [configmaps], verbs: [list, create, patch, delete]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: {{ $name }}-notices
+  namespace: {{ .Release.Namespace }}
+  labels: {{- include "latbench.labels" . | nindent 4 }}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: {{ $name }}-notices}
+subjects:
+  - {kind: ServiceAccount, name: {{ include "latbench.name" . }}, namespace: {{ quote .Release.Namespace }}}
+{{- end }}
 {{- if .Values.rbac.readNodes }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1

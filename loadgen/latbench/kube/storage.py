@@ -18,6 +18,7 @@ from latbench.kube.status import status_of
 from latbench.latency import METRICS
 from latbench.manifest.reader import parse_spec
 from latbench.reasons import FaultReason, ProblemKind
+from latbench.regression.history import RunRecord
 from latbench.result.base import Data, clip
 from latbench.result.run import MAX_RESULT_BYTES, Fault, Result
 from latbench.result.stage import Problem
@@ -33,6 +34,7 @@ _VALUES_PER_OBJECT = 6
 _VALUE = re.compile(rb'(?:"[^"\\]*+":)?("(?:[^"\\]++|\\.)*+"?|[\[{]|[-+.\w]++)', re.DOTALL)
 _MEASUREMENTS = "measurements.json.gz"
 _TUNING_LOG = "tuning.json.gz"
+_RUN_RECORD = "record.json.gz"
 RESULT_KEY = "result.json.gz"
 _LATENCIES = {f"{metric}Ms" for metric in METRICS}
 _LENGTHS = {"promptTokens", "outputTokens", "inputs", "images", "imageTokens"}
@@ -156,6 +158,14 @@ def pack_tuning_log(log: TuningLog) -> Object:
 
 def unpack_tuning_log(config_map: Object) -> TuningLog:
     return _unpack(TuningLog, [config_map], _TUNING_LOG, MAX_MEASUREMENT_BYTES)
+
+
+def pack_run_record(record: RunRecord) -> Object:
+    return _content(_RUN_RECORD, gzip.compress(record.model_dump_json().encode(), 6, mtime=0))
+
+
+def unpack_run_record(config_map: Object) -> RunRecord:
+    return _unpack(RunRecord, [config_map], _RUN_RECORD, MAX_MEASUREMENT_BYTES)
 
 
 def pack_result(result: Result) -> list[Object]:

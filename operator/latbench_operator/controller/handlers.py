@@ -13,9 +13,12 @@ from latbench.spec.benchmark import GROUP, VERSION
 from latbench_operator.benchmark.monitoring import update_series
 from latbench_operator.benchmark.reconcile import expires_in_s, is_settled, reconcile
 from latbench_operator.benchmark.releases import reconcile_release
+from latbench_operator.controller.outcomes import hand_over
 from latbench_operator.controller.work_queue import WorkQueue
 from latbench_operator.metrics import Metrics
 from latbench_operator.names import BENCHMARK, COMPONENT, RUN, SCHEDULE, SERIES, label
+from latbench_operator.notices.findings import notify_of_stall, stall_of
+from latbench_operator.notices.outbox import Outbox
 from latbench_operator.schedule.reconcile import ScheduleReconciler
 from latbench_operator.schedule.runs import is_active
 from latbench_operator.settings import Settings
@@ -99,12 +102,36 @@ def _watch_releases(releases: WorkQueue) -> None:
         releases.wake(str(namespace), name)
 
 
+def _watch_for_notices(api: Api, outbox: Outbox) -> None:
+    channels, settings = WorkQueue(outbox.deliver), outbox.settings
+
+    @kopf.on.startup()
+    async def started(**_: Any) -> None:
+        for channel in settings.channels:
+            channels.wake(settings.namespace, channel.name)
+
+    @kopf.on.event(GROUP, VERSION, "latencybenchmarks")
+    async def run_ended(event: kopf.RawEvent, namespace: str | None, **_: Any) -> None:
+        if event["type"] == "DELETED" or is_settled(dict(event["object"])):
+            for channel in settings.channels_of(str(namespace)):
+                channels.wake(settings.namespace, channel.name)
+
+    stalls = WorkQueue(partial(notify_of_stall, api, outbox))
+
+    @kopf.on.event(GROUP, VERSION, "latencybenchmarkschedules")
+    async def schedule_stalled(event: kopf.RawEvent, namespace: str | None, name: str, **_: Any) -> None:
+        if settings.channels and stall_of(dict(event["object"])):
+            stalls.wake(str(namespace), name)
+
+
 def register_handlers(api: Api, settings: Settings, metrics: Metrics) -> None:
     schedules = WorkQueue(ScheduleReconciler(api, metrics).reconcile)
-    benchmarks = WorkQueue(partial(reconcile, api, settings))
+    outbox = Outbox(api, settings.notices, metrics)
+    benchmarks = WorkQueue(partial(reconcile, api, settings, partial(hand_over, api, outbox)))
     _watch_schedules(schedules)
     _watch_benchmarks(benchmarks)
     _watch_for_metrics(metrics)
+    _watch_for_notices(api, outbox)
     _watch_releases(WorkQueue(partial(reconcile_release, api)))
 
     @kopf.on.probe()

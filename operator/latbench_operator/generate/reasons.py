@@ -5,6 +5,7 @@ import math
 from collections.abc import Iterable, Sequence
 
 from latbench.reasons import ErrorKind, Explained, FaultReason, ProblemKind, ScheduleReason, VerdictReason
+from latbench_operator.notices.notice import NoticeReason
 from latbench_operator.waits import Reason
 
 _INTRODUCTION = """# Reasons and problems
@@ -20,6 +21,7 @@ This page is generated from the code by `make generate`.
 | `error.reason` of a target | [Faults](#faults), or [In a cluster](#in-a-cluster) |
 | `reason` of a target in a benchmark's status, or of an Event | [In a cluster](#in-a-cluster) |
 | A condition or an Event of a schedule | [Schedules](#schedules) |
+| An Event about a notice | [Notices](#notices) |
 """
 _PROBLEMS = """A problem is a finding that bears on the figures of a stage or a target. It has one of four effects.
 
@@ -71,5 +73,6 @@ def reasons_page() -> str:
         _plain_section("Faults", "Reason", FaultReason),
         _section("In a cluster", _IN_A_CLUSTER, ("Reason", "Limit", "Meaning"), waits),
         _plain_section("Schedules", "Reason", ScheduleReason),
+        _plain_section("Notices", "Reason", NoticeReason),
     ]
     return "\n".join([_INTRODUCTION, *sections])

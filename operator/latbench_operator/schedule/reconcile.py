@@ -80,7 +80,7 @@ class ScheduleReconciler:
         api, spec = self._api, parse_schedule(schedule["spec"], new=False)
         cache.runs = runs = find_runs(api, schedule, cache.runs)
         # Recording comes first: the next run is judged by this history, and pruning removes the results.
-        summary, recorded = record_runs(api, schedule, spec, runs, cache.summary)
+        summary, recorded = record_runs(api, schedule, spec, runs, old.active, cache.summary)
         cache.summary = summary
         events += recorded
         if len(summary.keys) < min(old.history_runs or 0, MAX_RUNS):

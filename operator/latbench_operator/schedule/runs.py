@@ -32,7 +32,7 @@ def slot_of(schedule: Object, name: str) -> datetime | None:
     return slot if name == name_for_slot(schedule, slot) else None
 
 
-def _is_own(schedule: Object, name: str) -> bool:
+def is_run_of(schedule: Object, name: str) -> bool:
     """The name decides. A user's copy of a run has the same label and owner, and a real run may have no owner."""
     return bool(slot_of(schedule, name) or re.fullmatch(f"{re.escape(name_of(schedule))}-now-[0-9a-f]{{8}}", name))
 
@@ -70,7 +70,7 @@ def find_runs(api: Api, schedule: Object, known: list[Object]) -> list[Object]:
     known_by_version = {run["metadata"]["resourceVersion"]: run for run in known}
     runs = []
     for listed in api.find(KIND, namespace, f"{SCHEDULE}={name_of(schedule)}", metadata_only=True):
-        if not _is_own(schedule, name_of(listed)):
+        if not is_run_of(schedule, name_of(listed)):
             continue
         run = known_by_version.get(listed["metadata"]["resourceVersion"]) or api.get(KIND, namespace, name_of(listed))
         if run:

@@ -1,0 +1,1 @@
+"""Posts what runs and schedules have found to the administrator's webhooks."""
