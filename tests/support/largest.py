@@ -30,6 +30,8 @@ _ITEMS = {
 }
 _ITEMS |= {"errors": STATED["Kinds of error in a stage"] + 1, "timeline": 60, "replicas": PODS, "nodes": PODS}
 _ITEMS |= {"args": 128, "log": 20, "problems": 12, "roles": 2}
+# The largest spec has no search. Rounds and a confirmation are joined to a target from measurements of their own.
+_NOT_MEASURED = ("capacity", "rounds", "confirmation")
 _NOT_IN_A_TURN = {"objectives": [], "session_ms": None, "wait_ms": None, "sessions": None}
 # Four bytes in UTF-8 or twelve when escaped, and six at the API server. Drawn at random, they hardly compress.
 COSTLY = [*map(chr, range(0x20000, 0x20200)), *'<>&"\\' * 100]
@@ -77,8 +79,7 @@ def _filled(kind, field, draw, top):
     if origin is dict:
         return {f"label{at}": _filled(str, field, draw, top) for at in range(5)}
     if issubclass(kind, Data):
-        # The largest spec has stages and no search, so its result has no capacity.
-        fields = {name: one for name, one in kind.model_fields.items() if name != "capacity"}
+        fields = {name: one for name, one in kind.model_fields.items() if name not in _NOT_MEASURED}
         top = top and field != "client"
         return {name: _filled(one.annotation, name, draw, top) for name, one in fields.items()}
     if kind is str and field in ("name", "kind", "error_kind", "nodes", "reason"):
