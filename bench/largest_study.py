@@ -45,7 +45,9 @@ def measure(ns, operator):
     row("Finished")
     result = ns.result(NAME)
     assert [[stage.name for stage in target.stages] for target in result.targets] == [stages] * len(spec["targets"])
-    print(f"\nThe result takes {len(status['resultConfigMaps'])} ConfigMaps, and the status {json_bytes(status)} bytes.")
+    print(
+        f"\nThe result takes {len(status['resultConfigMaps'])} ConfigMaps, and the status {json_bytes(status)} bytes."
+    )
 
 
 def main():

@@ -1,6 +1,7 @@
 """One pass over one benchmark: advance each target, and write the status once. Any pass can be repeated."""
 
 import math
+from collections.abc import Callable
 from datetime import UTC, datetime
 from urllib.parse import quote
 
@@ -168,7 +169,9 @@ def expires_in_s(benchmark: Object, now: datetime) -> float:
     return ttl_s - (now - datetime.fromisoformat(benchmark["status"]["finishedAt"])).total_seconds()
 
 
-def reconcile(api: Api, settings: Settings, namespace: str, name: str) -> float:
+def reconcile(
+    api: Api, settings: Settings, before_write: Callable[[Object, BenchmarkStatus], None], namespace: str, name: str
+) -> float:
     """Returns the seconds until the next pass is due if nothing changes; infinity for never."""
     now = datetime.now(UTC).replace(microsecond=0)
     benchmark = api.get(KIND, namespace, name)
@@ -193,6 +196,7 @@ def reconcile(api: Api, settings: Settings, namespace: str, name: str) -> float:
     else:
         status, requeue_s = _next_status(api, settings, benchmark, children, listing_error, now)
         if status.stored() != benchmark.get("status"):
+            before_write(benchmark, status)
             status = _write_status(api, benchmark, status, now)
             _emit_events(api, benchmark, status, now)
         requeue_s = min(requeue_s, expires_in_s(benchmark, now))
