@@ -228,3 +228,9 @@ def test_every_format_shows_a_slowdown_that_is_within_the_noise(capsys):
     assert result.regression.outcome == "Unchanged"
     for text in texts_of(result, capsys):
         assert "+11.1%" in text and "within noise" in text.lower()
+        assert "The baseline is the run night-0 of 2030-01-01" in text
+
+
+def test_a_baseline_of_several_runs_is_named_by_its_first_and_last():
+    result, _ = reports.nights(90)
+    assert "the mean of 20 runs, from night-30 of 2030-01-31 00:00 UTC to night-49 of 2030-02-19" in render(result)

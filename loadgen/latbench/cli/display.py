@@ -9,6 +9,7 @@ from rich.table import Table
 from rich.text import Text
 
 from latbench.latency import LATENCIES, LatencyMetric
+from latbench.regression.formatting import describe_baseline
 from latbench.report import ranking
 from latbench.report.conditions import conditions
 from latbench.report.remarks import (
@@ -258,6 +259,8 @@ def _show_regression(console: Console, regression: Regression, verdict: Verdict)
     """Every figure that changed, and the largest changes within the noise."""
     findings = ordered_findings(regression)
     shown = findings[: max(FINDINGS_IN_SIGHT, sum(finding.outcome != "Unchanged" for finding in findings))]
+    if baseline := describe_baseline(regression):
+        _print_wrapped(console, baseline)
     if shown:
         _show_rows(console, list(map(finding_texts, shown)))
     if rest := len(findings) - len(shown):

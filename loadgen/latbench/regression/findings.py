@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from latbench.regression.band import HIGHER_IS_BETTER, Band, band_of
 from latbench.regression.baseline import Baseline, baseline_of
 from latbench.regression.history import History, RunRecord, StageMetrics, metric_of
-from latbench.result.regression import Finding, FindingOutcome
+from latbench.result.regression import BaselineRuns, Finding, FindingOutcome
 from latbench.spec.gate import Gate
 
 
@@ -81,6 +81,15 @@ def _baselines(run: RunRecord, metrics: StageMetrics, history: History, settings
     gated = [each for each in metrics.values if is_gated(each, settings) and each not in run.unjudged_figures(metrics)]
     baselines = {figure: baseline_of(figure, metrics, earlier) for figure in gated}
     return {figure: baseline for figure, baseline in baselines.items() if baseline.level}
+
+
+def baseline_runs_of(run: RunRecord, history: History, settings: Gate) -> BaselineRuns | None:
+    baselines = [each for metrics in run.stages for each in _baselines(run, metrics, history, settings).values()]
+    runs = sorted({earlier.run.key for baseline in baselines for earlier in baseline.level})
+    if not runs:
+        return None
+    (first_at, first), (last_at, last) = runs[0], runs[-1]
+    return BaselineRuns(count=len(runs), first=first, first_finished_at=first_at, last=last, last_finished_at=last_at)
 
 
 def findings_of(run: RunRecord, history: History, settings: Gate) -> list[Finding]:

@@ -80,10 +80,16 @@ def describe_outcome(finding: Finding) -> str:
     return "Within noise" if finding.outcome == "Unchanged" else finding.outcome
 
 
-def describe_regressed_figures(regression: Regression) -> list[str]:
-    """A line for each, as the verdict names only a target's worst."""
-    regressed = [finding for finding in regression.findings if finding.outcome == "Regressed"]
-    return [f"{finding.target}/{finding.stage}: {describe_finding(finding)}" for finding in regressed]
+def describe_baseline(regression: Regression) -> str:
+    """Empty where the baseline is not earlier runs, or the result does not name them."""
+    runs = regression.baseline_runs
+    if not runs:
+        return ""
+    first = f"{runs.first} of {runs.first_finished_at:%Y-%m-%d %H:%M %Z}"
+    if runs.count == 1:
+        return f"The baseline is the run {first}."
+    last = f"{runs.last} of {runs.last_finished_at:%Y-%m-%d %H:%M %Z}"
+    return f"The baseline is the mean of {runs.count} runs, from {first} to {last}."
 
 
 def finding_cells(finding: Finding) -> dict[str, str]:

@@ -8,7 +8,7 @@ from latbench.reasons import VerdictReason
 from latbench.regression.baseline import OUTVOTING_RUNS, baseline_of
 from latbench.regression.changes import changes_of
 from latbench.regression.confirmation import apply_confirmations, with_second_values
-from latbench.regression.findings import findings_of, largest_first
+from latbench.regression.findings import baseline_runs_of, findings_of, largest_first
 from latbench.regression.formatting import describe_change, describe_finding
 from latbench.regression.history import History, RunRecord, metric_of, with_metric
 from latbench.regression.methods import without_moved_figures
@@ -163,6 +163,7 @@ def _compare(review: Review, second_stages: list[StageToJudge]) -> Regression:
         summary=headlines[0],
         reasons=reasons,
         notes=improvements + notes,
+        baseline_runs=baseline_runs_of(review.run, review.history, review.settings),
         changes=changes,
         findings=findings,
         unjudged=unjudged or None,

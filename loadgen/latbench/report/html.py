@@ -9,7 +9,7 @@ from pathlib import Path
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
 from latbench.latency import LATENCIES
-from latbench.regression.formatting import describe_change
+from latbench.regression.formatting import describe_baseline, describe_change
 from latbench.regression.history import History
 from latbench.report import answer, charts, ranking, setup, tables
 from latbench.report.conditions import conditions
@@ -75,6 +75,7 @@ def render(result: Result, history: History | None = None) -> str:
         charts=charts,
         model_charts=model_charts(run),
         tunings=tuning_views(result),
+        describe_baseline=describe_baseline,
         describe_method=describe_method,
         describe_spend=describe_spend,
         tables=tables,

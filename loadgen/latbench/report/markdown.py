@@ -6,6 +6,7 @@ from html import escape
 from textwrap import indent
 
 from latbench.latency import HEADLINE_METRICS, LATENCIES, SESSION_METRICS
+from latbench.regression.formatting import describe_baseline
 from latbench.report import ranking
 from latbench.report.conditions import conditions
 from latbench.report.remarks import comparison_remarks, remark_lines, spelled_out, target_remarks
@@ -122,6 +123,7 @@ def _comparison(result: Result, comparison: Comparison) -> Iterator[str]:
 def _regression(regression: Regression) -> Iterator[str]:
     yield "## Against the baseline"
     yield _escaped(regression.summary)
+    yield _escaped(describe_baseline(regression))
     findings = ordered_findings(regression)
     yield _table([finding_texts(finding) for finding in findings[:MAX_FINDINGS]])
     if len(findings) > MAX_FINDINGS:

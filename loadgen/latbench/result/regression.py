@@ -78,6 +78,17 @@ class Unjudged(Data):
     cause: Text
 
 
+class BaselineRuns(Data):
+    """The earlier runs that any figure's baseline is taken from."""
+
+    count: int
+    first: Text
+    """The earliest one's name."""
+    first_finished_at: datetime
+    last: Text
+    last_finished_at: datetime
+
+
 class Regression(Data):
     outcome: FindingOutcome | Literal["NotCompared", "Incomplete", "Unconfirmed"]
     """Incomplete: no compared figure regressed, but others could not be compared.
@@ -89,6 +100,7 @@ class Regression(Data):
     """What this comparison added to the verdict's reasons."""
     notes: list[Text] = []
     """Improvements, new baselines, and what was not compared."""
+    baseline_runs: BaselineRuns | None = None
     changes: list[Change] = []
     findings: list[Finding] = []
     unjudged: list[Unjudged] | None = None
