@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Literal, NotRequired, TypedDict
 
 from latbench.latency import LATENCIES, Metric
-from latbench.report.views import RunView, TargetStage, TargetView
+from latbench.report.views import RunView, TargetStage, TargetView, metrics_of
 from latbench.result.formatting import (
     describe_load,
     objective_views,
@@ -61,21 +61,11 @@ def rounded(value: float | None) -> float | None:
     return round(value) if value >= 1000 else float(f"{value:.4g}")
 
 
-def metrics_of(stages: list[StageResult]) -> list[Metric]:
-    """The metrics that were measured. One that only repeats another is left out, unless an objective names it."""
-
-    def is_shown(stage: StageResult, metric: Metric) -> bool:
-        has_objective = any(objective.metric == metric for objective in stage.objectives)
-        return stage.latency(metric) is not None and (has_objective or not stage.is_repeat(metric))
-
-    return [metric for metric in LATENCIES if any(is_shown(stage, metric) for stage in stages)]
-
-
 def charted_percentiles(run: RunView) -> list[tuple[Metric, float]]:
     """The percentiles that the objectives name, and then p95 of the other latencies that each request has."""
     named = list(dict.fromkeys((objective.metric, objective.percentile) for objective in run.spec.objectives or []))
     named_metrics = {metric for metric, _ in named}
-    others = [metric for metric in metrics_of(run.stages) if metric not in named_metrics]
+    others = [metric for metric in run.metrics if metric not in named_metrics]
     return named + [(metric, 95) for metric in others if not LATENCIES[metric].is_pooled]
 
 

@@ -6,8 +6,8 @@ from typing import NamedTuple
 from latbench.latency import HEADLINE_METRICS, LATENCIES, Metric
 from latbench.regression.findings import largest_first
 from latbench.regression.formatting import describe_outcome, finding_cells, label
-from latbench.report.charts import charted_percentiles, metrics_of, percentile_ms
-from latbench.report.views import RunView, TargetStage, TargetView
+from latbench.report.charts import charted_percentiles, percentile_ms
+from latbench.report.views import RunView, TargetStage, TargetView, metrics_of
 from latbench.result.formatting import (
     describe_load,
     describe_successes,

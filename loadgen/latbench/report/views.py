@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from functools import cached_property
 
+from latbench.latency import LATENCIES, Metric
 from latbench.reasons import VerdictReason
 from latbench.result.cost import Standing
 from latbench.result.formatting import listed_stages
@@ -36,6 +37,16 @@ class TargetView:
         return self.capacity_stage or headline_stage(self.target)
 
 
+def metrics_of(stages: list[StageResult]) -> list[Metric]:
+    """The metrics that were measured. One that only repeats another is left out, unless an objective names it."""
+
+    def is_shown(stage: StageResult, metric: Metric) -> bool:
+        has_objective = any(objective.metric == metric for objective in stage.objectives)
+        return stage.latency(metric) is not None and (has_objective or not stage.is_repeat(metric))
+
+    return [metric for metric in LATENCIES if any(is_shown(stage, metric) for stage in stages)]
+
+
 TargetStage = tuple[TargetView, StageResult]
 
 
@@ -57,6 +68,10 @@ class RunView:
     @cached_property
     def stages(self) -> list[StageResult]:
         return [stage for target in self.result.targets for stage in target.steady_stages]
+
+    @cached_property
+    def metrics(self) -> list[Metric]:
+        return metrics_of(self.stages)
 
     @property
     def has_several_targets(self) -> bool:
