@@ -23,7 +23,7 @@ def test_a_run_ends_with_its_figures_in_the_status_and_only_its_result_left(plan
     assert coordinator.observe().pods["llm-0"].endswith(":8000")
     coordinator.show(Progress(stage="steady", step="Measuring", percent=40, live=LIVE))
     running = ns.when("voice", lambda status: status["progress"] == "40%")
-    assert running["message"].startswith("prod: Measuring steady, so far 4.5 requests/s") and "summary" not in running
+    assert running["message"].startswith("prod: Measuring steady, so far: 4.5 requests/s") and "summary" not in running
     assert row_of(plane, ns, "voice") == "voice Running 40% ~41/52/63ms ~450 ~4.5 ~10% prod/steady so far"
     coordinator.finish()
 

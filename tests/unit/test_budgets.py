@@ -21,7 +21,7 @@ from latbench.server_metrics.scrape import MAX_BODY_BYTES
 from latbench.server_metrics.series import MAX_PODS
 from latbench.spec.size import json_bytes
 from latbench.verdict.build import build_result
-from latbench_operator.benchmark.status import finished_status, unfinished_status, with_figures
+from latbench_operator.benchmark.status import MAX_STAGES, finished_status, unfinished_status, with_figures
 from support.largest import fullest_capacity, fullest_target, largest_spec
 from support.limits import STATED
 
@@ -102,6 +102,7 @@ def test_the_other_budgets_are_as_stated():
             "Each ConfigMap of a stored result": PART_BYTES,
             "A result given to `report`, `compare` or `history`": MAX_RESULT_BYTES,
             "Runs in a schedule's history": MAX_RUNS,
+            "Stages in a status, over all targets": MAX_STAGES,
             "Kinds of error in a stage": MAX_ERROR_KINDS,
             "Any text in a result": MAX_TEXT,
             "JSON values in those measurements, an object counting as six": MAX_MEASUREMENT_VALUES,

@@ -112,7 +112,9 @@ def test_each_record_is_read_once_however_long_the_stage(monkeypatch):
 def test_the_terminal_says_that_the_figures_are_so_far_until_they_are_too_old():
     progress = Progress(stage="s", step="Measuring", live=LIVE, at=100)
     shown = describe_progress("t", progress.as_of(101))
-    assert shown.text.splitlines()[1] == "  so far 4.5 requests/s, 450 tokens/s, 10% failed, p50/95/99 TTFT 41/52/63 ms"
+    assert (
+        shown.text.splitlines()[1] == "  so far: 4.5 requests/s, 450 tokens/s, 10% failed, p50/95/99 TTFT 41/52/63 ms"
+    )
     later = describe_progress("t", progress.as_of(100 + MAX_LIVE_AGE_S))
     assert later.text == later.state == shown.state
 

@@ -31,7 +31,13 @@ def test_a_comparison_shows_its_winner_at_the_stage_that_it_is_ranked_by():
     status, winner = status_with(result), result.comparison.ranking[0]
     assert winner.name == result.comparison.winner != result.targets[0].name
     assert (status.summary.target, status.summary.stage) == (winner.name, winner.stage)
-    assert f"winner {winner.name}, " in status.detail and f"{winner.monthly_cost:,.0f} a month" in status.detail
+    ranked_by = {standing.name: [standing.stage] for standing in result.comparison.ranking}
+    assert {target.name: [stage["name"] for stage in target.stages] for target in status.targets} == ranked_by
+    assert (
+        status.abridged
+        and f"winner {winner.name}, " in status.detail
+        and f"{winner.monthly_cost:,.0f} a month" in status.detail
+    )
 
 
 @pytest.mark.parametrize(("change", "words"), [({"tied": ["pool-a", "pool-b"]}, "2 tied"), ({}, "no winner")])
@@ -84,7 +90,7 @@ def test_a_regressed_run_keeps_only_the_findings_that_changed():
     assert status.detail.startswith("Regressed")
 
 
-def test_a_status_keeps_every_fixed_stage_with_rounded_figures():
+def test_a_status_keeps_a_few_fixed_stages_all_with_rounded_figures():
     result = run((5, 10, 15), 2)
     status = status_with(result).stored()
     assert [len(target["stages"]) for target in status["targets"]] == [3, 3] and "abridged" not in status

@@ -93,7 +93,7 @@ def error_share(requests: Requests | LiveRequests) -> str:
 
 
 def describe_live(live: LiveFigures) -> str:
-    """Such as: so far 4.9 requests/s, 0% failed, p50/95/99 TTFT 48/70/120 ms, E2E 910/1,204/1,310 ms."""
+    """Such as "so far: 4.9 requests/s, 0% failed, p50/95/99 TTFT 48/70/120 ms, E2E 910/1,204/1,310 ms"."""
     if not (failed := error_share(live.requests)):
         return "no reply so far"
     rates = {
@@ -105,7 +105,7 @@ def describe_live(live: LiveFigures) -> str:
     latencies = {"TTFT": live.ttft_ms, "TPOT": live.tpot_ms, "E2E": live.e2e_ms}
     if timed := [f"{label} {percentiles(latency)} ms" for label, latency in latencies.items() if latency]:
         parts.append(f"p50/95/99 {', '.join(timed)}")
-    return f"so far {', '.join(parts)}"
+    return f"so far: {', '.join(parts)}"
 
 
 def percentile_name(metric: str, percentile: float, part: str | None = None) -> str:

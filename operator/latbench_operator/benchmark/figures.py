@@ -8,7 +8,7 @@ from latbench.latency import HEADLINE_METRICS
 from latbench.result.base import rounded
 from latbench.result.cost import Comparison
 from latbench.result.regression import Regression
-from latbench.result.run import TargetResult
+from latbench.result.run import Result, TargetResult
 from latbench.result.stage import Problem, StageResult
 from latbench.verdict.headline import headline_stage
 
@@ -34,6 +34,17 @@ def with_rounded_figures(value: Any) -> Any:
     return rounded(value) if isinstance(value, float) else value
 
 
+def main_stage(result: Result, target: TargetResult) -> StageResult | None:
+    """The stage that regressed; or else the one that the target is ranked by; or else its headline stage."""
+    findings = result.regression.findings if result.regression else []
+    ranking = result.comparison.ranking if result.comparison and len(result.targets) > 1 else []
+    names = [
+        *(finding.stage for finding in findings if (finding.target, finding.outcome) == (target.name, "Regressed")),
+        *(standing.stage for standing in ranking if standing.name == target.name and standing.rank),
+    ]
+    return next(filter(None, map(target.stage, names)), None) or headline_stage(target)
+
+
 def _weighty(problems: list[Problem]) -> Object:
     """The problems that bear on the verdict or on a comparison, as a field to add."""
     found = [problem.stored() for problem in problems if problem.effect != "Note"]
@@ -45,11 +56,11 @@ def _stage_figures(stage: StageResult) -> Object:
     return figures | _weighty(stage.problems)
 
 
-def target_figures(target: TargetResult, all_stages: bool) -> Object:
-    """A search has only its headline stage, whatever `all_stages` says. Its other probes answer nothing."""
+def target_figures(result: Result, target: TargetResult, all_stages: bool) -> Object:
+    """A search has only its main stage, whatever `all_stages` says. Its other probes answer nothing."""
     stages = target.stages
     if target.capacity or not all_stages:
-        stages = [stage] if (stage := headline_stage(target)) else []
+        stages = [stage] if (stage := main_stage(result, target)) else []
     stored = target.model_copy(update={"stages": [], "confirmation": None}).stored()
     figures = {key: value for key, value in stored.items() if key in _TARGET_FIELDS} | _weighty(target.problems)
     figures["setup"] = pruned(stored["setup"], keep=_SETUP_FIELDS)

@@ -26,6 +26,8 @@ from latbench_operator.state_machine.statuses import final_status
 from latbench_operator.waits import Failure
 
 MAX_STATUS_BYTES = 64 * 1024
+MAX_STAGES = 12
+"""Over all targets. Each takes 20 lines of `kubectl describe`."""
 _CHARACTERS_PER_ITEM = 20
 _PASSED_MESSAGES: dict[str, str] = {
     VerdictReason.OBJECTIVES_MET: "every objective was met",
@@ -59,15 +61,15 @@ class _Detail(NamedTuple):
 
 _DETAIL_LEVELS = (
     _Detail(max_comparison_items=None, all_stages=True),
-    _Detail(max_comparison_items=20, all_stages=True),
+    _Detail(max_comparison_items=None),
     _Detail(max_comparison_items=10),
     _Detail(max_comparison_items=5, max_target_items=5),
     _Detail(max_comparison_items=1, max_target_items=5, only_outcome=True),
 )
 
 
-def _target_figures(target: TargetResult, detail: _Detail) -> Object:
-    figures = target_figures(target, detail.all_stages)
+def _target_figures(result: Result, target: TargetResult, detail: _Detail) -> Object:
+    figures = target_figures(result, target, detail.all_stages)
     if detail.max_target_items:
         figures = _cut(figures, detail.max_target_items)
     if detail.only_outcome:
@@ -81,7 +83,7 @@ def _with_result(status: BenchmarkStatus, result: Result, detail: _Detail) -> Be
     verdict = Verdict.model_validate(status.verdict) if status.verdict else result.verdict
     summary, words = final_row(result, verdict)
     changes = {
-        "targets": [final_status(_target_figures(target, detail)) for target in result.targets],
+        "targets": [final_status(_target_figures(result, target, detail)) for target in result.targets],
         "summary": summary,
         "detail": words,
         "spend": Spend.model_validate(with_rounded_figures(result.spend.stored())) if result.spend else None,
@@ -106,7 +108,8 @@ def _with_shorter_prose(status: BenchmarkStatus, max_characters: int) -> Benchma
 def _ever_smaller(status: BenchmarkStatus, result: Result | None) -> Iterator[BenchmarkStatus]:
     """First with less and less of the result, and then with shorter and shorter messages."""
     if result:
-        for detail in _DETAIL_LEVELS:
+        has_few_stages = sum(len(target.stages) for target in result.targets if not target.capacity) <= MAX_STAGES
+        for detail in _DETAIL_LEVELS[0 if has_few_stages else 1 :]:
             status = _with_result(status, result, detail)
             yield status
     else:

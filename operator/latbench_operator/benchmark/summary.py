@@ -3,13 +3,13 @@
 from latbench.kube.status import BenchmarkStatus, Summary
 from latbench.result.base import clip
 from latbench.result.capacity import Capacity
-from latbench.result.cost import Comparison, Standing
+from latbench.result.cost import Comparison
 from latbench.result.formatting import error_share, money, number, percentiles
 from latbench.result.live import LiveFigures
 from latbench.result.run import Result, TargetResult, Verdict
 from latbench.result.stage import StageResult
 from latbench.result.tuning import Tuning
-from latbench.verdict.headline import headline_stage
+from latbench_operator.benchmark.figures import main_stage
 
 _PROVISIONAL = "~"
 
@@ -46,23 +46,17 @@ def live_row(status: BenchmarkStatus) -> tuple[Summary | None, str | None]:
     return None, f"{first.name}: {first.reason}" if first and (first.deadline or not is_busy) else None
 
 
-def _leader(result: Result) -> Standing | None:
-    """The first in the ranking, also where it is tied or might yet be beaten."""
-    ranking = result.comparison.ranking if result.comparison else []
-    return ranking[0] if ranking and ranking[0].rank else None
-
-
 def _shown_stage(result: Result) -> tuple[TargetResult, StageResult] | None:
-    """What regressed; or else what the ranking's leader is ranked by; or else a target that shares the verdict."""
+    """Of a target that regressed; or else of the first in the ranking; or else of one that shares the verdict."""
     findings = result.regression.findings if result.regression else []
-    choices: list[tuple[str, str | None]] = [(one.target, one.stage) for one in findings if one.outcome == "Regressed"]
-    if len(result.targets) > 1 and (leader := _leader(result)):
-        choices.append((leader.name, leader.stage))
-    by_agreement = sorted(result.targets, key=lambda target: target.passed != result.verdict.passed)
-    choices += [(target.name, None) for target in by_agreement]
-    targets = {target.name: target for target in result.targets}
-    for name, stage_name in choices:
-        if (target := targets.get(name)) and (stage := target.stage(stage_name) or headline_stage(target)):
+    regressed = {finding.target for finding in findings if finding.outcome == "Regressed"}
+    leader = next((each.name for each in result.comparison.ranking if each.rank), None) if result.comparison else None
+
+    def order(target: TargetResult) -> tuple[bool, bool, bool]:
+        return target.name not in regressed, target.name != leader, target.passed != result.verdict.passed
+
+    for target in sorted(result.targets, key=order):
+        if stage := main_stage(result, target):
             return target, stage
     return None
 
