@@ -89,6 +89,13 @@ def _size_cells(period: Period) -> list[str]:
 def outline(name: str, spec: BenchmarkSpec, folder: Path) -> Iterator[str]:
     workers = workers_for(spec)
     yield f"{name} is valid. Targets: {', '.join(target.name for target in spec.targets)}. Workers for each: {workers}."
+    left_out = [field for field in ("workload", "load") if field not in spec.model_fields_set]
+    if spec.baseline and spec.baseline.schedule and left_out:
+        yield (
+            f"It takes its {' and '.join(left_out)} from the schedule {spec.baseline.schedule}."
+            " `latbench doctor -f FILE` checks it with them."
+        )
+        return
     location = spec.data_file.location(folder) if spec.data_file else None
     if spec.data_file and not location:
         yield "Its file is in the cluster, so the file and the plan are checked when it runs."

@@ -6,10 +6,11 @@ from datetime import UTC, datetime
 
 from latbench.errors import BadInput, CannotMeasure
 from latbench.kube.api import API_VERSION, Api, ApiError, Object
-from latbench.manifest.reader import Manifest
+from latbench.manifest.reader import Manifest, parse_spec
 from latbench.spec.benchmark import KIND, BenchmarkSpec
 from latbench_operator.benchmark.admission import admit
 from latbench_operator.benchmark.baseline import check_baseline
+from latbench_operator.benchmark.canary import inherited_fields
 from latbench_operator.benchmark.observe import observe
 from latbench_operator.benchmark.precheck import Check, checks, failed
 from latbench_operator.names import ChildNames
@@ -42,7 +43,7 @@ def _benchmark(manifest: Manifest, spec: BenchmarkSpec, namespace: str, now: dat
         "apiVersion": API_VERSION,
         "kind": KIND,
         "metadata": {"name": manifest.name, "namespace": namespace, "uid": str(uuid.uuid4())},
-        "spec": spec.model_dump(mode="json", exclude_none=True),
+        "spec": spec.model_dump(mode="json", exclude_none=True, exclude_unset=True) | {"run": spec.run},
         "status": {"startedAt": now.isoformat()},
     }
 
@@ -87,13 +88,17 @@ def check_manifests(
         own_namespace = manifest.namespace or namespace
         benchmark = _benchmark(manifest, spec, own_namespace, now)
         try:
+            if inherited := inherited_fields(api, benchmark):
+                benchmark["spec"] |= inherited
+                spec = parse_spec(benchmark["spec"])
             admit(spec, parsed.limits)
             if manifest.kind == KIND:
                 check_baseline(api, benchmark)
         except (BadInput, CannotMeasure, ApiError) as error:
             yield manifest.name, Check("Spec", "unknown" if isinstance(error, ApiError) else "fail", str(error))
             continue
-        found = "the operator accepts it" + (", and its baseline can be compared" if spec.baseline else "")
+        is_stored = spec.baseline and not spec.baseline_target
+        found = "the operator accepts it" + (", and its baseline can be compared" if is_stored else "")
         yield manifest.name, Check("Spec", "ok", found)
         yield manifest.name, _load_image(with_file, own_namespace, parsed)
         for target in spec.targets:

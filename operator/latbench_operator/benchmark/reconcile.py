@@ -15,6 +15,7 @@ from latbench_operator.benchmark.admission import admit
 from latbench_operator.benchmark.advance import advance, internal_error
 from latbench_operator.benchmark.archive import continue_archiving
 from latbench_operator.benchmark.baseline import check_baseline
+from latbench_operator.benchmark.canary import inherited_fields
 from latbench_operator.benchmark.children import clean_up
 from latbench_operator.benchmark.finish import finish
 from latbench_operator.benchmark.pricing import with_current_prices
@@ -76,6 +77,8 @@ def _next_status(
 
     new_run = BenchmarkStatus(run=benchmark["spec"]["run"], started_at=now)
     try:
+        new_run.inherited = status.inherited if status.run else inherited_fields(api, benchmark)
+        benchmark = benchmark | {"spec": (new_run.inherited or {}) | benchmark["spec"]}
         spec = parse_spec(benchmark["spec"], new=not status.run)
         if not status.run:
             admit(spec, settings.limits)
