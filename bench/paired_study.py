@@ -100,10 +100,12 @@ def outcomes(case: Case, slowdown: float, seeds: range) -> tuple[dict[str, float
 
 
 def main(trials: int = 2000, first_seed: int = FIRST_SEED) -> None:
-    for name, case in CASES.items():
+    """The first case, for which the rules are made, gets all the trials. The others get a fifth."""
+    for index, (name, case) in enumerate(CASES.items()):
         for slowdown in (0, 0.05):
-            start = first_seed + trials * bool(slowdown)
-            shares, rounds = outcomes(case, slowdown, range(start, start + trials))
+            seeds = range(first_seed, first_seed + (trials // 5 if index else trials))
+            shares, rounds = outcomes(case, slowdown, seeds)
+            first_seed = seeds.stop
             endings = ", ".join(f"{ending} {share:.2%}" for ending, share in shares.items())
             print(f"{name:36}{slowdown:3.0%} slower: {endings}; {rounds:.1f} rounds", flush=True)
 
