@@ -85,7 +85,8 @@ def baseline_of(figure: str, metrics: StageMetrics, earlier: StageHistory) -> Ba
         elif len(improvements) == LASTING_IMPROVEMENT_RUNS:
             levels.append(improvements)
             improvements, outside_band = [], []
-        elif improvements or old.regressed:
+        # A run that needed a second try may be the start of a regression, unless a user named it as the baseline.
+        elif improvements or old.regressed or (old.dismissed and not run.spec):
             outside_band.append(current)
             if majority := _outvote(levels[-1], outside_band, metrics.place):
                 levels.append(majority)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from latbench.regression.band import Band
 from latbench.regression.baseline import differences
 from latbench.regression.conditions import SEARCH
-from latbench.regression.findings import largest_first, narrowed, outcome_of
+from latbench.regression.findings import largest_first, outcome_of
 from latbench.regression.formatting import describe_finding, listed
 from latbench.regression.history import History, StageMetrics
 from latbench.regression.stage_metrics import StageToJudge
@@ -15,9 +15,6 @@ from latbench.spec.benchmark import BenchmarkSpec
 from latbench.spec.gate import Gate
 from latbench.spec.load import Stage
 from latbench.spec.stages import expand_stages, first_stage_group
-
-# A figure repeats its regression if it is this share of the way from the baseline to the band's limit, or further.
-REPEAT_SHARE = 0.75
 
 
 def _groups(stages: list[Stage]) -> Iterator[list[Stage]]:
@@ -67,15 +64,17 @@ def stages_to_confirm(result: Result, history: History) -> dict[str, list[str]]:
 
 
 def with_second_value(finding: Finding, second: StageMetrics) -> Finding:
-    """Both runs are compared with the same baseline. The second only has to come near the band's limit."""
+    """Both runs are held against the same band."""
     band = Band(finding.low, finding.baseline, finding.high, from_history=True)
     value = second.values[finding.figure]
-    confirmed = outcome_of(finding.figure, value, narrowed(finding.figure, band, REPEAT_SHARE)) == "Regressed"
+    confirmed = outcome_of(finding.figure, value, band) == "Regressed"
     update = {"confirmed": confirmed, "second_value": value, "outcome": "Regressed" if confirmed else "Unchanged"}
     return finding.model_copy(update=update)
 
 
 def _why_not_confirmable(figure: str, first: StageToJudge, second: StageToJudge) -> str | None:
+    if second.target.error:
+        return second.target.error.message
     if second.why_unusable:
         return second.why_unusable
     if changed := differences(first.metrics, second.metrics, figure):
