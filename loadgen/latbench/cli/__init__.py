@@ -16,6 +16,7 @@ from latbench.cli import cluster_commands, history_commands, local_commands, pod
 from latbench.cli.cluster import Cluster, with_cluster_options
 from latbench.cli.plan_command import plan
 from latbench.cli.streams import GuardedStreams
+from latbench.cli.trigger_command import trigger
 from latbench.errors import BadInput, CannotMeasure
 from latbench.simulator.command import simulate
 
@@ -49,6 +50,7 @@ def _latbench(
 
 app.command()(local_commands.run)
 app.command()(cluster_commands.apply)
+app.command()(trigger)
 app.command()(result_commands.show)
 app.command()(result_commands.report)
 app.command()(result_commands.compare)

@@ -1,6 +1,7 @@
 """Follows a benchmark in a cluster to its end, and shows how it ended."""
 
 import shlex
+from collections.abc import Callable
 from datetime import UTC, datetime
 from pathlib import Path
 from time import monotonic, sleep, time
@@ -18,6 +19,7 @@ from latbench.kube.history import run_request
 from latbench.kube.status import BenchmarkStatus, TargetStatus, status_of
 from latbench.kube.storage import read_result
 from latbench.reasons import FaultReason
+from latbench.result.formatting import listed
 from latbench.result.run import Verdict
 from latbench.spec.benchmark import KIND
 
@@ -98,7 +100,7 @@ def _awaits_a_run(schedule: Object) -> bool:
     return is_requested or is_due
 
 
-def _refuse_if_stalled(schedule: Object) -> None:
+def refuse_if_stalled(schedule: Object) -> None:
     metadata, status = schedule["metadata"], schedule.get("status", {})
     is_current = status.get("observedGeneration") == metadata["generation"]
     for condition in status.get("conditions", []):
@@ -106,13 +108,13 @@ def _refuse_if_stalled(schedule: Object) -> None:
             raise CannotMeasure(FaultReason.STALLED, f"{metadata['name']} cannot start the run: {condition['message']}")
 
 
-def _with_run_started(api: Api, schedule: Object) -> Object:
+def wait_for_start(api: Api, schedule: Object, is_waiting: Callable[[Object], bool] = _awaits_a_run) -> Object:
     """Returns the schedule once it has started the run that was asked for."""
     name = schedule["metadata"]["name"]
     heard_at = waiting_since = monotonic()
     with ProgressDisplay() as display:
-        while _awaits_a_run(schedule):
-            _refuse_if_stalled(schedule)
+        while is_waiting(schedule):
+            refuse_if_stalled(schedule)
             text = f"waiting for the operator to start a run of {name}"
             if active := schedule.get("status", {}).get("active"):
                 text = f"the next run of {name} waits for {active} to finish"
@@ -135,14 +137,16 @@ def current_run(api: Api, schedule: Object, wait: bool) -> Object:
     if _awaits_a_run(schedule) and not wait:
         echo(f"A run of {name} is due and has not started; --wait follows it.", err=True)
         raise Exit(3)
-    schedule = _with_run_started(api, schedule)
+    schedule = wait_for_start(api, schedule)
     active = schedule.get("status", {}).get("active")
     run = run_of(api, schedule, active) if active else last_finished_run(api, schedule)
     echo(f"The latest run of {name} is {run['metadata']['name']}.", err=True)
     return run
 
 
-def follow_and_show(api: Api, benchmark: Object, folder: Path | None = None) -> int:
+def follow_and_show(
+    api: Api, benchmark: Object, folder: Path | None = None, formats: tuple[str, ...] = ("json", "html")
+) -> int:
     """Waits for the benchmark to end, shows its result, and returns the exit code."""
     benchmark = _finished(api, benchmark)
     status = status_of(benchmark)
@@ -159,20 +163,25 @@ def follow_and_show(api: Api, benchmark: Object, folder: Path | None = None) -> 
             echo(f"Archive: {condition.message}", err=True)
     if folder and result:
         prepare_folder(folder)
-        write_files(result, folder, "json", "html")
-        echo(f"Wrote result.json and report.html to {folder}", err=True)
+        files = write_files(result, folder, *formats)
+        echo(f"Wrote {listed([file.name for file in files])} to {folder}", err=True)
     return exit_code(verdict)
+
+
+def cluster_options(cluster: Cluster, namespace: str) -> str:
+    """As kubectl and latbench both take them."""
+    words = ["-n", namespace]
+    if cluster.context:
+        words += ["--context", cluster.context]
+    if cluster.kubeconfig:
+        words += ["--kubeconfig", str(cluster.kubeconfig)]
+    return shlex.join(words)
 
 
 def show_how_to_resume(benchmark: Object, cluster: Cluster) -> None:
     """After Ctrl-C, prints the commands that follow or cancel a benchmark which is still running."""
     name = benchmark["metadata"]["name"]
-    words = ["-n", benchmark["metadata"]["namespace"]]
-    if cluster.context:
-        words += ["--context", cluster.context]
-    if cluster.kubeconfig:
-        words += ["--kubeconfig", str(cluster.kubeconfig)]
-    options = shlex.join(words)
+    options = cluster_options(cluster, benchmark["metadata"]["namespace"])
     patch = shlex.quote('{"spec":{"cancel":true}}')
     echo(f"\n{name} goes on in the cluster.", err=True)
     echo(f"To follow it:\n  latbench show lb/{name} --wait {options}", err=True)

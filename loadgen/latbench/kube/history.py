@@ -1,6 +1,7 @@
 """A schedule's history in the cluster: one ConfigMap that nothing owns, so that it outlives the schedule."""
 
 import base64
+import hashlib
 import re
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -83,8 +84,14 @@ def run_request(schedule: Object) -> str | None:
     return schedule["metadata"].get("annotations", {}).get(RUN_NOW, "")[:_MAX_REQUEST_CHARACTERS] or None
 
 
-def annotate(api: Api, namespace: str, schedule: str, key: str, value: str) -> None:
-    api.patch(SCHEDULE_KIND, namespace, schedule, {"metadata": {"annotations": {key: value}}})
+def name_for_request(schedule: Object, request: str) -> str:
+    """The name of the run that this value of the run-now annotation starts."""
+    metadata = schedule["metadata"]
+    return f"{metadata['name']}-now-{hashlib.sha256(repr((metadata['uid'], request)).encode()).hexdigest()[:8]}"
+
+
+def annotate(api: Api, namespace: str, schedule: str, key: str, value: str) -> Object:
+    return api.patch(SCHEDULE_KIND, namespace, schedule, {"metadata": {"annotations": {key: value}}})
 
 
 def import_history(api: Api, namespace: str, schedule: str, runs: list[RunRecord]) -> History:

@@ -4,11 +4,11 @@ from datetime import datetime, timedelta
 from typing import NamedTuple
 
 from latbench.kube.api import Object
-from latbench.kube.history import RUN_NOW, run_request
+from latbench.kube.history import RUN_NOW, name_for_request, run_request
 from latbench.kube.status import status_of
 from latbench.spec.schedule import ScheduleSpec
 from latbench_operator.names import annotation, created_at, name_of
-from latbench_operator.schedule.runs import is_active, name_for_request, name_for_slot, new_run, slot_of
+from latbench_operator.schedule.runs import is_active, name_for_slot, new_run, slot_of
 from latbench_operator.schedule.status import ScheduleStatus
 
 

@@ -6,7 +6,7 @@ from datetime import UTC, datetime
 from latbench.kube.api import Api, Object
 from latbench.kube.status import status_of
 from latbench.spec.benchmark import KIND
-from latbench_operator.names import RELEASE, SCHEDULE, annotation, digest, name_of, reference
+from latbench_operator.names import RELEASE, SCHEDULE, annotation, name_of, reference
 
 _SLOT_FORMAT = "%Y%m%d-%H%M"
 _NEEDED_FIELDS = {
@@ -18,10 +18,6 @@ _NEEDED_FIELDS = {
 
 def name_for_slot(schedule: Object, slot: datetime) -> str:
     return f"{name_of(schedule)}-{slot.strftime(_SLOT_FORMAT)}"
-
-
-def name_for_request(schedule: Object, token: str) -> str:
-    return f"{name_of(schedule)}-now-{digest(schedule['metadata']['uid'], token)}"
 
 
 def slot_of(schedule: Object, name: str) -> datetime | None:
