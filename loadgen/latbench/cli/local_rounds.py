@@ -32,7 +32,7 @@ class LocalRounds:
     def allowance(self, config: RunConfig) -> Allowance:
         """A target's use goes on from its earlier rounds. The other targets' turns do not count."""
         target, spend = config.target_spec, self._latest(config.target).spend
-        held_s = 3600 * spend.gpu_hours / spend.gpus if spend and spend.gpus and spend.gpu_hours else 0
+        held_s = spend.held_s if spend else 0
         allowance = allowance_for(self._spec, target, time.time() - held_s, {}, {})
         sent = sum((record.sent for record in self._records[target.name]), Tally())
         allowance.earlier_request_cost = request_cost(target.price, sent)

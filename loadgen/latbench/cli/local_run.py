@@ -2,11 +2,12 @@
 
 import os
 import secrets
+import shlex
 import shutil
 import signal
 import tempfile
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, suppress
 from datetime import UTC, datetime
 from pathlib import Path
@@ -15,13 +16,16 @@ from latbench.analysis.group_run import GroupRun
 from latbench.archive import UploadFailed, run_folder, upload
 from latbench.cli.display import show_result
 from latbench.cli.local_config import local_config
+from latbench.cli.local_gate import LocalGate
 from latbench.cli.local_rounds import LocalRounds
 from latbench.cli.output import RECORDS_FILE, OutputFolder, exit_code
 from latbench.cli.progress import ProgressDisplay, describe_progress
 from latbench.driver import Allowance, Driver, Measurements, Progress, RunConfig, TargetState
 from latbench.errors import BadInput, CannotMeasure
 from latbench.redaction import literal_secrets, without_secrets
+from latbench.regression.gate import GATE_REASONS
 from latbench.report.records import append_records
+from latbench.result.formatting import listed
 from latbench.result.run import Result, TargetResult
 from latbench.spec.benchmark import BenchmarkSpec
 from latbench.verdict.budget import allowance_for
@@ -47,10 +51,12 @@ def _create_records(output: OutputFolder) -> list[Path]:
 
 
 class LocalRun:
-    def __init__(self, name: str, spec: BenchmarkSpec, folder: Path, keep_records: bool) -> None:
+    def __init__(
+        self, name: str, spec: BenchmarkSpec, folder: Path, keep_records: bool, gate: LocalGate | None = None
+    ) -> None:
         if spec.baseline and not spec.baseline_target:
             raise BadInput(
-                "baseline names an object in a cluster; remove it, and use `latbench compare` on the results;"
+                "baseline names an object in a cluster; remove it, and use --baseline or --history;"
                 " or name a target as baseline.target"
             )
         if spec.rerun:
@@ -66,6 +72,8 @@ class LocalRun:
         self._secrets = literal_secrets(spec.model_dump(mode="json", exclude_none=True))
         self._targets: dict[str, TargetResult] = {}
         self._rounds = LocalRounds(spec) if spec.baseline_target else None
+        self._gate = gate
+        self._is_confirming = False
         self._has_unwritten_stages = False
         self._write_failed = False
         self._next_write_s = 0.0
@@ -89,16 +97,40 @@ class LocalRun:
             if self._keeps_records:
                 self._write(_create_records)
             with self._display:
-                for config in self._rounds.turns(self._configs) if self._rounds else self._configs:
+                for config in self._turns():
                     if self.cancelled:
                         break
                     self._current, self._allowance = config.target_spec, self._allowance_of(config)
                     runner(config, self, self._keep_records if self._keeps_records else None)
             result = self._result(self.cancelled)
+            if self._gate:
+                result = self._gate.judge(result)
+                self._record(self._gate, result)
             self._publish(result, started_at)
         return 3 if self._write_failed else exit_code(result.verdict)
 
+    def _turns(self) -> Iterator[RunConfig]:
+        yield from self._rounds.turns(self._configs) if self._rounds else self._configs
+        if self._gate and not self.cancelled:
+            judged = self._gate.judge(self._result(cancelled=False))
+            for config in self._gate.confirmations(judged, self._configs):
+                assert config.repeat and config.repeat.stages
+                self._is_confirming = True
+                self._display.print(
+                    f"{config.target}: measuring {listed(config.repeat.stages)} again, to confirm a regression"
+                )
+                yield config
+
+    def _record(self, gate: LocalGate, result: Result) -> None:
+        try:
+            gate.record(result)
+        except BadInput as error:  # The result must still be written.
+            self._display.print(f"latbench: the run is not in its history: {error}")
+            self._write_failed = True
+
     def _allowance_of(self, config: RunConfig) -> Allowance:
+        if self._gate and self._is_confirming:
+            return self._gate.allowance(config, self._targets)
         if self._rounds:
             return self._rounds.allowance(config)
         finished = {name: target.spend for name, target in self._targets.items()}
@@ -106,12 +138,16 @@ class LocalRun:
 
     @property
     def _current_title(self) -> str:
+        if self._is_confirming:
+            return f"{self._current.name} (confirmation)"
         return f"{self._current.name} (round {self._rounds.number})" if self._rounds else self._current.name
 
     def _publish(self, result: Result, started_at: datetime) -> None:
         # The result is saved and shown before the report is rendered, so that a fault in the report loses neither.
         self._write(lambda output: output.write(result, "json"))
         show_result(result)
+        if self._gate and self._gate.history_file and result.verdict.reason in GATE_REASONS:
+            self._display.print(f"To accept it: latbench history accept {shlex.quote(str(self._gate.history_file))}")
         files = self._write(lambda output: output.write(result, "json", "html"))
         if not files:
             self._display.print("The result and the report could not both be saved; keep the table above")
@@ -171,6 +207,9 @@ class LocalRun:
             for problem in target.problems:
                 message = without_secrets(problem.stored(), self._secrets)["message"]
                 self._display.print(f"{target.name}: {message}")
+        if self._is_confirming:  # Its spend goes on from the first measurement's.
+            first, second = self._targets[target.name], target.model_copy(update={"spend": None})
+            target = first.model_copy(update={"confirmation": second, "spend": target.spend or first.spend})
         self._targets[target.name] = target
         if self._rounds:
             self._rounds.save(target)

@@ -1,7 +1,9 @@
-"""Reads the results and histories that a user names."""
+"""Reads the results and histories that a user names, and keeps a history in a file."""
 
+import fcntl
 import json
 import os
+from collections.abc import Callable
 from pathlib import Path
 
 from pydantic import ValidationError
@@ -9,6 +11,7 @@ from pydantic import ValidationError
 from latbench.errors import BadInput
 from latbench.regression.gate import history_of
 from latbench.regression.history import History, first_error, parse_history
+from latbench.regression.record import retained_history
 from latbench.result.run import MAX_RESULT_BYTES, Result
 from latbench.spec.benchmark import BenchmarkSpec
 
@@ -52,3 +55,22 @@ def read_history(paths: list[Path]) -> History:
         else:
             runs += history_of([_parse_result(document, path)]).runs
     return History().merged(runs)
+
+
+def change_history_file(path: Path, change: Callable[[History], History]) -> History:
+    """Creates the file if there is none. It is replaced whole, and by one process at a time."""
+    real = path.resolve()
+    if real.is_dir():
+        raise BadInput(f"{path} is a folder; name a history file, which is created if there is none")
+    try:
+        real.parent.mkdir(parents=True, exist_ok=True)
+        with real.with_name(f".{real.name}.lock").open("w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            stored = parse_history(_read_json(path), str(path)) if real.exists() else History()
+            history = retained_history(change(stored))
+            partial = real.with_name(f".{real.name}.partial")
+            partial.write_text(history.exported(), encoding="utf-8")
+            partial.replace(real)
+    except OSError as error:
+        raise BadInput(f"cannot write to {path}: {error.strerror}") from None
+    return history

@@ -14,3 +14,8 @@ class Spend(Data):
     """GPUs times hours. Absent where the number of GPUs is not known."""
     cost: Figure | None = None
     """The GPU hours, and all requests and tokens, at the target's price. Absent without a price."""
+
+    @property
+    def held_s(self) -> float:
+        """How long the GPUs counted."""
+        return 3600 * self.gpu_hours / self.gpus if self.gpus and self.gpu_hours else 0

@@ -30,7 +30,7 @@ def next_trial_status(ended: TargetStatus, trial: TrialStatus) -> TargetStatus:
 def repeat_status(ended: TargetStatus, repeat: Repeat, now: datetime) -> TargetStatus:
     """Sends a target that is Done through its phases again, with new pods. What it has used goes on counting."""
     spend, before = ended.spend, ended.repeat
-    held_s = 3600 * spend.gpu_hours / spend.gpus if spend and spend.gpus and spend.gpu_hours else 0
+    held_s = spend.held_s if spend else 0
     costs = [before and before.request_cost, ended.progress and ended.progress.request_cost]
     status = RepeatStatus(**dict(repeat), held_seconds=held_s, request_cost=sum(filter(None, costs)))
     return TargetStatus(name=ended.name, phase="Preparing", since=now, spend=spend, trial=ended.trial, repeat=status)
