@@ -1,4 +1,3 @@
-from latbench.spec.benchmark import KIND
 from support.cluster import conditions
 from support.deployed import SHORT
 from support.scheduled import Scheduled
@@ -12,24 +11,25 @@ TEMPLATE = {
 }
 
 
-def test_a_schedule_is_green_then_red_for_a_slower_server_and_green_once_that_is_accepted(ns, gpu_pools):
+def test_a_schedule_is_green_then_red_for_a_server_that_is_slower_twice_and_green_once_that_is_accepted(ns, gpu_pools):
     ns.serve("llm", "--slowdown=1")
     schedule, runs = Scheduled(ns, TEMPLATE), []
 
     def night():
         return schedule.after_valid_run(runs.append)
 
-    night()
     status = night()
     assert (status["historyRuns"], status["lastRun"]["phase"]) == (len(runs), "Passed"), status["message"]
-    assert status["message"].startswith("No regression")
 
     slower = ns.get("Deployment", "llm")
-    slower["spec"]["template"]["spec"]["containers"][0]["args"][-1] = "--slowdown=1.25"
+    slower["spec"]["template"]["spec"]["containers"][0]["args"][-1] = "--slowdown=1.5"
     ns.patch("Deployment", "llm", spec=slower["spec"])
     status = night()
     assert conditions(status)["Regressed"]["status"] == "True", status["message"]
-    assert "; --slowdown 1 to 1.25" in ns.get(KIND, status["lastRun"]["name"])["status"]["message"]
+    result = ns.result(status["lastRun"]["name"])
+    assert "in a second run" in result.verdict.reasons[0] and "; --slowdown 1 to 1.5" in result.verdict.reasons[0]
+    [first] = result.targets
+    assert first.confirmation.started > first.ended and first.confirmation.stages[0].requests.succeeded == 8
 
     ns.kubectl(*status["message"].partition("To accept it: kubectl ")[2].split())
     schedule.when(lambda status: conditions(status)["Regressed"]["status"] == "False")

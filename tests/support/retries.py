@@ -13,6 +13,7 @@ retries = []
 
 def problem_kinds(targets):
     """Of targets as a result holds them."""
+    targets = [*targets, *(target["confirmation"] for target in targets if "confirmation" in target)]
     stages = [stage for target in targets for stage in target.get("stages", [])]
     return {problem["kind"] for stage in stages for problem in stage.get("problems", [])}
 

@@ -6,7 +6,7 @@ from datetime import UTC, datetime
 from latbench.kube.history import annotate
 from latbench.spec.schedule import SCHEDULE_KIND
 from support.cluster import until
-from support.retries import retry_if_held_up
+from support.retries import problem_kinds, retry_if_held_up
 
 
 class Scheduled:
@@ -37,4 +37,7 @@ class Scheduled:
         return retry_if_held_up(lambda _: self.after(act), self.voiding_kinds)
 
     def voiding_kinds(self, status):
-        return self.ns.voiding_kinds(status["lastRun"]["name"])
+        last = status["lastRun"]
+        if last["reason"] == "Unconfirmed":  # Its first measurement was valid.
+            return problem_kinds(self.ns.result(last["name"]).stored()["targets"])
+        return self.ns.voiding_kinds(last["name"])
