@@ -12,13 +12,11 @@ import socket
 import sys
 from time import time_ns
 
-import gevent
-from gevent.event import Event
 from gevent.monkey import get_original
 
 from latbench.protocol.config import ClientConfig
 from latbench.protocol.reply import Reply
-from latbench.runner.loop_monitor import LoopMonitor
+from latbench.runner.event_loop import EventLoop
 from support.scripted import event
 
 GAP_NS = 600_000
@@ -38,7 +36,6 @@ def write_two_tokens(far, first_written_ns):
 
 def during_a_turn(*arguments):
     write_two_tokens(*arguments)
-    gevent.sleep(0)
 
 
 def during_a_poll(*arguments):
@@ -50,19 +47,18 @@ def during_a_poll(*arguments):
 
 
 def main(delay):
-    listener, ended = socket.create_server(("127.0.0.1", 0)), Event()
+    listener, event_loop, ended = socket.create_server(("127.0.0.1", 0)), EventLoop(), []
     url = f"http://127.0.0.1:{listener.getsockname()[1]}"
-    with LoopMonitor() as loop_monitor:
-        pool = ConnectionPool(ClientConfig([url]), url, loop_monitor, lambda _: ended.set())
-        for _ in range(30):
-            ended.clear()
-            pool.send(b"{}", reply := Reply(True, 2))
-            far, first_written_ns = _socket.socket(fileno=listener.accept()[0].detach()), []
-            far.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            gevent.sleep(0.003)
-            delay(far, first_written_ns)
-            ended.wait()
-            print(json.dumps([reply.times[0] - first_written_ns[0], reply.first_uncertainty_ns]))
+    pool = ConnectionPool(ClientConfig([url]), url, event_loop, ended.append)
+    for _ in range(30):
+        pool.send(b"{}", Reply(True, 2))
+        far, first_written_ns = _socket.socket(fileno=listener.accept()[0].detach()), []
+        far.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        event_loop.run(0.003, lambda: False)
+        delay(far, first_written_ns)
+        assert event_loop.run(30, lambda: bool(ended))
+        reply = ended.pop()
+        print(json.dumps([reply.times[0] - first_written_ns[0], reply.first_uncertainty_ns]))
 
 
 if __name__ == "__main__":

@@ -276,13 +276,49 @@ def test_endless_lines_on_many_streams_share_one_limit_and_spare_a_sound_reply()
     assert read((1, b"data: " + b" " * (7 << 20)), (2, whole[6:])).error is None
 
 
+@pytest.mark.parametrize("seed", range(40))
+def test_reads_that_are_parsed_together_give_what_they_give_one_by_one(seed):
+    rng = random.Random(seed)
+    kinds = [
+        chunk(event("a")),
+        chunk(event("")),
+        chunk(event("</think>")),
+        chunk(b": keep-alive\n\n"),
+        chunk(b"event: delta\n" + event("b")),
+        chunk(b"id: 1\n") + chunk(event("c")),
+        chunk(b": ping\r\n\r\n") + chunk(event("d")),
+        chunk(b": ping\r\n\r\n" + event("e")),
+    ]
+    reads = rng.choices(kinds[: rng.randint(1, len(kinds))], k=rng.randint(1, 48))
+    times_ns = [(number + 2) * MS for number in range(len(reads))]
+    apart, together = Reply(True, 100), Reply(True, 100)
+    for reply in apart, together:
+        reply.feed(HEAD + chunk(event("a")), MS)
+    for data, at_ns in zip(reads, times_ns, strict=True):
+        apart.feed(data, at_ns)
+    together.feed_events(reads, times_ns)
+    assert together.now_ns == apart.now_ns
+    for reply in apart, together:
+        reply.feed(chunk(event("z", "stop")) + b"0\r\n\r\n", 99 * MS)
+    assert essence(together) == essence(apart) and together.error is None
+
+
+def test_a_stream_is_urgent_for_its_first_and_its_last_token():
+    reply, tokens_until_urgent = Reply(True, 4), []
+    reply.feed(HEAD, MS)
+    for number in range(4):
+        tokens_until_urgent.append(reply.tokens_until_urgent)
+        reply.feed(chunk(event("a")), (number + 2) * MS)
+    assert tokens_until_urgent == [0, 2, 1, 0]
+
+
 def test_a_stream_that_is_read_many_tokens_at_a_time_becomes_urgent_a_read_before_its_end():
     reply, urgent = Reply(True, 100), []
     reply.feed(HEAD + chunk(event("a")), MS)
     for number in range(4):
         reply.feed(chunk(event("a")) * 20, (number + 2) * MS)
         reply.mark_late_read(len(reply.times) - 20, 200 * MS)
-        urgent.append(reply.is_urgent)
+        urgent.append(not reply.tokens_until_urgent)
     assert urgent == [False, False, False, True]
 
 

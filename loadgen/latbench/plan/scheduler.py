@@ -50,7 +50,7 @@ class _FollowUp(NamedTuple):
 def shuffled_rounds(choices: Sequence[T]) -> Iterator[T]:
     """Each choice once a round. In a fixed order, users that take turns would each meet the same pod every time."""
     while True:
-        yield from random.sample(choices, len(choices))
+        yield from choices if len(choices) == 1 else random.sample(choices, len(choices))
 
 
 def _is_refusal(reply: Reply) -> bool:

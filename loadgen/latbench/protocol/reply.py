@@ -6,7 +6,7 @@ import httptools
 
 from latbench.protocol.apis import CHAT, Api
 from latbench.protocol.error_replies import RETRY_HEADERS, error_message_in, retry_after_s
-from latbench.protocol.tokens import DEFAULT_TOLERANCE, MAX_ERROR_BYTES, TokenTimer
+from latbench.protocol.tokens import DEFAULT_TOLERANCE, MAX_ERROR_BYTES, NO_TIMES, TokenTimer
 from latbench.reasons import ErrorKind, http_error_kind
 
 _MAX_EVENT_BYTES = 8 << 20
@@ -21,8 +21,8 @@ class Reply(TokenTimer):
 
     __slots__ = (
         "_buffer _bytes_left _chunks _expects_stream _is_one_piece _may_be_stream _min_bytes_left _parser"
-        " _retry_headers connect_ns cookies keep_alive on_body round_trip_us setup_uncertainty_ns start_ns status"
-        " tls_ns"
+        " _retry_headers acks_sent connect_ns cookies keep_alive on_body round_trip_us setup_uncertainty_ns start_ns"
+        " status tls_ns"
     ).split()
 
     _all_buffered_bytes: ClassVar[int] = 0
@@ -53,6 +53,8 @@ class Reply(TokenTimer):
         self.status, self.keep_alive = 0, False
         self.start_ns = self.connect_ns = self.tls_ns = self.setup_uncertainty_ns = self.round_trip_us = 0
         """The connection fills these in. The uncertainty is how much of its set-up may be the worker's own delay."""
+        self.acks_sent = 0
+        """How many acknowledgements were sent for it, or 0 if that is not known."""
 
     @property
     def retry_after_s(self) -> float | None:
@@ -76,6 +78,18 @@ class Reply(TokenTimer):
             self.fail(ErrorKind.BAD_REPLY, "the reply is far larger than the tokens that were asked for")
         elif self._bytes_left < self._min_bytes_left:
             self.fail(ErrorKind.BAD_REPLY, "the reply's headers are over 64 KiB long")
+
+    def feed_events(self, reads: list[bytes], times_ns: list[int]) -> None:
+        """Like `feed` for each read, but faster. Each must have one blank line, at the end of its HTTP chunk."""
+        joined = b"".join(reads)
+        # A chunk's framing has two carriage returns. Any more could be blank lines, which would shift the times.
+        if joined.count(b"\r") != 2 * len(reads):
+            for data, now_ns in zip(reads, times_ns, strict=True):
+                self.feed(data, now_ns)
+            return
+        self._times_of_next_events = times = iter(times_ns)
+        self.feed(joined, next(times))
+        self.now_ns, self._times_of_next_events = times_ns[-1], NO_TIMES
 
     def fail(self, kind: str, message: str) -> None:
         super().fail(kind, message)

@@ -4,6 +4,7 @@ import contextlib
 from array import array
 from bisect import bisect_left
 from codecs import BOM_UTF8
+from collections.abc import Iterator
 
 from latbench.protocol.apis import Api
 from latbench.protocol.content import MAX_PIECE_CHARACTERS, ReplyContent
@@ -30,6 +31,7 @@ from latbench.protocol.events import (
 from latbench.reasons import ErrorKind
 
 MAX_ERROR_BYTES = 64 << 10
+NO_TIMES: Iterator[int] = iter(())
 _MAX_DATA_LINES = 256
 _MIN_URGENT_TOKENS = 6
 DEFAULT_TOLERANCE = 1_000_000, 0.01
@@ -42,9 +44,9 @@ class TokenTimer:
     __slots__ = (
         "_answer_index _can_take_fast_path _data_lines _decode_event _empty_finish_ns _empty_times"
         " _empty_tokens_before_read _empty_uncertainties_ns _first_count _late_read_ns _late_read_uncertainty_ns"
-        " _max_tokens _pieces _saw_done _token_usage _tokens_at_other_event _tolerance _urgent_tokens answer_ns"
-        " answer_uncertainty_ns api content done empty_events error events finish_reason first_uncertainty_ns id"
-        " now_ns parts sampled times untimed_gaps usage"
+        " _max_tokens _pieces _saw_done _times_of_next_events _token_usage _tokens_at_other_event _tolerance"
+        " _urgent_tokens answer_ns answer_uncertainty_ns api content done empty_events error events finish_reason"
+        " first_uncertainty_ns id now_ns parts sampled times untimed_gaps usage"
     ).split()
 
     def __init__(
@@ -59,6 +61,7 @@ class TokenTimer:
         self._can_take_fast_path = False  # whether further text can only be more of the answer
         self._saw_done = False
         self._data_lines: list[bytes] = []  # the start of an event that spans several lines
+        self._times_of_next_events = NO_TIMES  # while several reads are parsed at once
         self._answer_index = 0
         self._first_count = 0  # the server's running count at the first token event, where it sends one
         self._token_usage: Usage | None = None  # the usage that came with the latest token event
@@ -127,15 +130,12 @@ class TokenTimer:
         return True
 
     @property
-    def is_urgent(self) -> bool:
-        """Whether the next token's own time matters. Those in mid-stream can be read late, several at once."""
-        if self.done:
-            return False
-        if self.sampled or not self.answer_ns:
-            return True
-        if not self.untimed_gaps:
-            return False
-        return max(len(self.times), _completion_tokens(self.usage)) + self._urgent_tokens >= self._max_tokens
+    def tokens_until_urgent(self) -> int:
+        """How many more tokens may be read late. The first, the answer's first and the last are urgent."""
+        if self.done or not self.answer_ns:
+            return 0
+        received = max(len(self.times) + self.empty_events, _completion_tokens(self.usage))
+        return max(0, self._max_tokens - received - (self._urgent_tokens if self.untimed_gaps else 1))
 
     @property
     def last_uncertainty_ns(self) -> int:
@@ -162,9 +162,10 @@ class TokenTimer:
 
     def _read_lines(self, lines: list[bytes]) -> None:
         """A busy worker spends much of its time in this loop, so the usual token is handled without a method call."""
-        decode_event = self._decode_event
+        decode_event, add_piece, add_time = self._decode_event, self._pieces.append, self.times.append
         for line in lines:
             if not line:
+                self.now_ns = next(self._times_of_next_events, self.now_ns)
                 continue
             if self.done:
                 return
@@ -188,8 +189,8 @@ class TokenTimer:
                         self.usage = self._token_usage = event.usage
                     if choice.finish_reason is not None:
                         self._note_finish(choice.finish_reason)
-                    self._pieces.append(text)
-                    self.times.append(self.now_ns)
+                    add_piece(text)
+                    add_time(self.now_ns)
                     continue
             if self._data_lines:
                 self._read_data_line(data)

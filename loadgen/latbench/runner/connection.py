@@ -11,41 +11,59 @@ from typing import Any
 from latbench.protocol.address import Address
 from latbench.protocol.reply import Reply
 from latbench.reasons import ErrorKind
-from latbench.runner.loop_monitor import LoopMonitor
-from latbench.runner.transport import READ, READ_BYTES, Steps, Transport
+from latbench.runner.event_loop import READ, EventLoop, Priority
+from latbench.runner.transport import READ_BYTES, Steps, Transport
 
-_read_stamp = Struct("@ll").unpack
+_read_stamps = Struct("@ll").iter_unpack
 # Left to make its own buffer, each read would cut a few bytes from a large block, and the heap would fragment.
 _BUFFER = mmap(-1, READ_BYTES)  # a slice of it is bytes, in one step
 _BUFFERS = [_BUFFER]
-_MAX_UNPARSED_READS = 24
-_MAX_UNPARSED_BYTES = 4096
+_MAX_DEFERRED_READS = 48
+_MAX_DEFERRED_BYTES = 4096
 _NEGLIGIBLE_NS = 250_000
+_FAST_GAP_NS = 2_000_000
+_STAMP_ERROR_NS = 50_000
+"""Even a stamped time is off by a few microseconds, which add to those of a late read."""
 _CLIENT_LIMIT_ERRNOS = {errno.EMFILE, errno.ENFILE, errno.EADDRNOTAVAIL, errno.ENOBUFS, errno.ENOMEM}
+
+
+def _may_have_overslept(reply: Reply, tokens_before: int) -> bool:
+    """Whether the tokens of one read may have come apart, while the poll was slow to wake.
+
+    That matters for a first token, and in a stream so fast that its usual gap fits into one wait of the poll.
+    """
+    times = reply.times
+    if len(times) - tokens_before < 2:
+        return False
+    return not tokens_before or (times[-1] - times[0]) / (len(times) - 1) < _FAST_GAP_NS
 
 
 class Connection:
     """`on_idle` is called whenever it has no request: it has just opened, its reply has ended, or it has closed."""
 
     __slots__ = (
-        "_address _on_idle _peer _loop_monitor _reader _transport _unparsed _urgent _waiter closed reply idle_since_s"
+        "_address _deferred_reads _deferred_stamps _descriptor _event_loop _is_open _on_idle _peer _reads_to_defer"
+        " _socket _steps _tls _transport closed delays_acks idle_since_s reply"
     ).split()
 
     def __init__(
-        self, address: Address, peer: Any, loop_monitor: LoopMonitor, on_idle: Callable[["Connection"], None]
+        self, address: Address, peer: Any, event_loop: EventLoop, on_idle: Callable[["Connection"], None]
     ) -> None:
         self.reply: Reply | None = None
-        self.closed = self._urgent = False
+        self.closed = self.delays_acks = self._is_open = False
         self.idle_since_s = 0.0
         self._address = address
         self._peer = peer
-        self._loop_monitor = loop_monitor
+        self._event_loop = event_loop
         self._on_idle = on_idle
         self._transport = Transport()
-        self._reader: Any = None
-        self._waiter: Any = None
-        self._unparsed: list[tuple[bytes, bytes]] | None = None
-        """Reads of one event each, with their stamps. None until the reply's first token."""
+        self._descriptor = -1
+        self._steps: Steps | None = None
+        """What is left of connecting or writing, while that waits for the socket."""
+        self._deferred_reads: list[bytes] = []
+        """Reads of one event each, which are not parsed yet."""
+        self._deferred_stamps: list[bytes] = []
+        self._reads_to_defer = 0
 
     def open(self) -> None:
         self._run(self._open())
@@ -62,20 +80,11 @@ class Connection:
         self._on_idle(self)
 
     def close(self) -> None:
-        self._set_priority(False)
-        for part in (self._waiter, self._reader, self._transport.socket):
-            if part is not None:
-                part.close()
-        self._waiter = self._reader = None
+        self._event_loop.unwatch(self._descriptor)
+        if self._transport.socket is not None:
+            self._transport.socket.close()
+        self._descriptor, self._steps = -1, None
         self.closed = True
-
-    def _set_priority(self, urgent: bool) -> None:
-        """An urgent socket is also read in the middle of a long turn of the event loop."""
-        if urgent and not self._urgent:
-            self._loop_monitor.urgent.register(self._transport.socket.fileno(), READ, self._read)
-        elif self._urgent and not urgent:
-            self._loop_monitor.urgent.unregister(self._transport.socket.fileno())
-        self._urgent = urgent
 
     def _run(self, steps: Steps) -> None:
         """Takes the steps until one must wait for the socket, and has the event loop resume them then."""
@@ -85,17 +94,28 @@ class Connection:
             self._on_socket_error(error)
             return
         if wanted:
-            self._waiter = self._loop_monitor.loop.io(self._transport.socket.fileno(), wanted)
-            self._waiter.start(self._resume, steps)
-        elif not self.reply:
+            self._steps = steps
+            # A server may refuse a request before it has read all of it.
+            self._watch(wanted | READ, self._resume)
+            return
+        if self._steps:
+            self._steps = None
+            self._watch(READ, self._read)
+        if not self.reply:
             self._on_idle(self)
 
-    def _resume(self, steps: Steps) -> None:
-        self._waiter.close()
-        self._waiter = None
-        if self.reply and (unpolled_ns := self._loop_monitor.unpolled_ns(time_ns())) > _NEGLIGIBLE_NS:
+    def _watch(self, events: int, handler: Callable[[], None]) -> None:
+        self._descriptor = self._transport.socket.fileno()
+        self._event_loop.watch(self._descriptor, events, handler)
+
+    def _resume(self) -> None:
+        unpolled_ns = self._event_loop.unpolled_ns(self._descriptor, time_ns())
+        if self.reply and unpolled_ns > _NEGLIGIBLE_NS:
             self.reply.setup_uncertainty_ns += unpolled_ns
-        self._run(steps)
+        if self._is_open:
+            self._read()
+        if self._steps:
+            self._run(self._steps)
 
     def _on_socket_error(self, error: OSError) -> None:
         if isinstance(error, ssl.SSLCertVerificationError):
@@ -105,7 +125,7 @@ class Connection:
         else:
             if error.errno in _CLIENT_LIMIT_ERRNOS:
                 kind = ErrorKind.CLIENT_LIMIT
-            elif self._reader:
+            elif self._is_open:
                 kind = ErrorKind.DISCONNECTED
             else:
                 kind = ErrorKind.CONNECT_FAILED
@@ -115,8 +135,9 @@ class Connection:
         if isinstance(self._peer, OSError):
             raise self._peer.with_traceback(None)
         yield from self._transport.open(self._address, *self._peer)
-        self._reader = self._loop_monitor.loop.io(self._transport.socket.fileno(), READ)
-        self._reader.start(self._read)
+        self._is_open = True
+        self._socket, self._tls = self._transport.socket, self._transport.tls
+        self._watch(READ, self._read)
 
     def _write_request(self, request: bytes, reply: Reply) -> Steps:
         transport = self._transport
@@ -127,21 +148,14 @@ class Connection:
         writing = transport.write(transport.encrypt(request))
         reply.start_ns = reply.start_ns or time_ns()
         yield from writing
-        self._set_priority(True)
 
     def _read(self) -> None:
         """The hot path: one call for each token."""
-        loop_monitor, transport = self._loop_monitor, self._transport
-        loop_monitor.reads_until_urgent_poll -= 1
-        if not loop_monitor.reads_until_urgent_poll:
-            loop_monitor.poll_urgent()
-            if self.closed:
-                return
         try:
-            size, stamps, _, _ = transport.socket.recvmsg_into(_BUFFERS, 64)
+            size, stamps, _, _ = self._socket.recvmsg_into(_BUFFERS, 64)
             data = _BUFFER[:size]
-            transport.reads += 1
-            if transport.tls and data and not (data := transport.decrypt(transport.tls, data)):
+            if self._tls and data and not (data := self._transport.decrypt(self._tls, data)):
+                self._transport.reads += 1
                 return
         except BlockingIOError:
             return
@@ -150,61 +164,73 @@ class Connection:
             return
         # Parsing a stream's events in a row is much cheaper than each on its own, with the processor's cache cold.
         # A read that is one whole event in one HTTP chunk can wait: it has its stamp, and cannot end the reply.
-        unparsed = self._unparsed
         # Such a read's first blank line is followed only by the chunk's closing CRLF.
-        if (
-            unparsed is not None
-            and stamps
-            and len(unparsed) < _MAX_UNPARSED_READS
-            and 0 < data.find(b"\n\n") == len(data) - 4 < _MAX_UNPARSED_BYTES
-        ):
-            unparsed.append((data, stamps[0][2]))
+        if self._reads_to_defer and stamps and 0 < data.find(b"\n\n") == len(data) - 4 < _MAX_DEFERRED_BYTES:
+            self._reads_to_defer -= 1
+            self._deferred_reads.append(data)
+            self._deferred_stamps.append(stamps[0][2])
         else:
             self._handle_read(data, stamps)
 
     def _handle_read(self, data: bytes, stamps: list[tuple[int, int, bytes]]) -> None:
+        self._transport.reads += 1
         if reply := self.reply:
             self._parse_deferred(reply)
             self._parse(reply, data, stamps)
-            self._set_priority(reply.is_urgent)
+            self._plan_reads(reply)
             if not reply.done:
-                self._unparsed = [] if reply.times else None
                 return
-            reply.round_trip_us = self._transport.end_reply()
-        is_still_writing = self._waiter is not None
+            reply.round_trip_us, reply.acks_sent = self._transport.end_reply()
+        is_still_writing = self._steps is not None
         if is_still_writing or not (reply and reply.keep_alive):
             self.close()
         self._on_idle(self)
 
+    def _plan_reads(self, reply: Reply) -> None:
+        """Sets the socket's priority, and how many reads may wait to be parsed before that is looked at again."""
+        if tokens := reply.tokens_until_urgent:
+            priority = Priority.SAMPLED if reply.sampled else Priority.ORDINARY
+            self._reads_to_defer = min(tokens - 1, _MAX_DEFERRED_READS)
+        else:
+            priority = Priority.URGENT
+            self._reads_to_defer = _MAX_DEFERRED_READS if reply.times and not reply.done else 0
+        self._event_loop.set_priority(self._descriptor, priority)
+        if self.delays_acks and reply.times and not reply.done:
+            self._transport.delay_acks()
+
     def _parse_deferred(self, reply: Reply) -> None:
-        for data, stamp in self._unparsed or ():
-            seconds, nanoseconds = _read_stamp(stamp)
-            reply.feed(data, seconds * 1_000_000_000 + nanoseconds)
-        self._unparsed = None
+        if self._deferred_reads:
+            stamps = _read_stamps(b"".join(self._deferred_stamps))
+            times_ns = [seconds * 1_000_000_000 + nanoseconds for seconds, nanoseconds in stamps]
+            reply.feed_events(self._deferred_reads, times_ns)
+            self._transport.reads += len(times_ns)
+            self._deferred_reads.clear()
+            self._deferred_stamps.clear()
 
     def _parse(self, reply: Reply, data: bytes, stamps: list[tuple[int, int, bytes]]) -> None:
         tokens_before, events_before = len(reply.times), reply.events
         if not data:
             reply.closed()
         elif stamps:
-            seconds, nanoseconds = _read_stamp(stamps[0][2])
+            [(seconds, nanoseconds)] = _read_stamps(stamps[0][2])
             reply.feed(data, seconds * 1_000_000_000 + nanoseconds)
             if reply.events - events_before > 1:
                 self._check_for_merging(reply, tokens_before)
         else:
             reply.feed(data, time_ns())
-            self._loop_monitor.unstamped_reads += 1
-            if (unpolled_ns := self._loop_monitor.unpolled_ns(reply.now_ns, self._urgent)) > _NEGLIGIBLE_NS:
+            self._event_loop.note_unstamped_read()
+            if (unpolled_ns := self._event_loop.unpolled_ns(self._descriptor, reply.now_ns)) > _NEGLIGIBLE_NS:
                 reply.mark_late_read(tokens_before, unpolled_ns, stamped=False)
 
     def _check_for_merging(self, reply: Reply, tokens_before: int) -> None:
         """A read carries only its last packet's stamp. The kernel's count tells whether there was more than one."""
-        # A first token that comes with the second is the one sign of a poll that was slow to wake.
-        overslept = not tokens_before and len(reply.times) > 1
-        unpolled_ns = self._loop_monitor.unpolled_ns(reply.now_ns, self._urgent, overslept)
+        unpolled_ns = self._event_loop.unpolled_ns(
+            self._descriptor, reply.now_ns, _may_have_overslept(reply, tokens_before)
+        )
         if unpolled_ns <= _NEGLIGIBLE_NS:
             return
-        # A stream that has been read late before is not worth the system call, unless it is urgent.
-        assume_merged = reply.untimed_gaps and not self._urgent
-        if assume_merged or self._transport.has_merged():
-            self._loop_monitor.merged_reads += reply.mark_late_read(tokens_before, unpolled_ns)
+        # A stream that has been read late before is not worth the system call, unless it has a priority.
+        assume_merged = reply.untimed_gaps and not self._event_loop.priority_of(self._descriptor)
+        is_merged = assume_merged or self._transport.has_merged()
+        if is_merged and reply.mark_late_read(tokens_before, unpolled_ns + _STAMP_ERROR_NS):
+            self._event_loop.note_merged_read(unpolled_ns)

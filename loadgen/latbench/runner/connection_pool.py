@@ -10,13 +10,14 @@ from latbench.protocol.config import ClientConfig
 from latbench.protocol.keys import redact_reply
 from latbench.protocol.reply import Reply
 from latbench.runner.connection import Connection
-from latbench.runner.loop_monitor import LoopMonitor
+from latbench.runner.event_loop import EventLoop
 
 # Common servers close an idle connection after 5 s, unannounced, and a request that meets that is lost.
 _MAX_IDLE_S = 4.0
 # Spares keep set-up out of nearly all requests. Light loads get none: a server may hold a thread for each.
 _BUSY_PER_SPARE = 12
 _MAX_SPARES = 64
+_MIN_STREAMS_TO_DELAY_ACKS = 48
 
 
 def _find_peer(address: Address) -> Any:
@@ -36,10 +37,10 @@ def _find_peer(address: Address) -> Any:
 
 class ConnectionPool:
     def __init__(
-        self, client_config: ClientConfig, url: str, loop_monitor: LoopMonitor, on_reply: Callable[[Reply], None]
+        self, client_config: ClientConfig, url: str, event_loop: EventLoop, on_reply: Callable[[Reply], None]
     ) -> None:
         self._client_config = client_config
-        self._loop_monitor = loop_monitor
+        self._event_loop = event_loop
         self._on_reply = on_reply
         self._address = address_of(client_config, url)
         self._peer = _find_peer(self._address)
@@ -48,9 +49,16 @@ class ConnectionPool:
         self._idle: dict[Connection, None] = {}
         self._opening: set[Connection] = set()
         self._busy: dict[Reply, Connection] = {}
+        self._delays_acks = False
+        """Whether only every second token is acknowledged, which saves CPU time."""
+        self._ack_trial: Reply | None = None
+        """A server that uses Nagle's algorithm would then hold tokens back. So one warm-up request tries it first."""
 
-    def send(self, body: bytes, reply: Reply, header_lines: bytes = b"") -> None:
+    def send(self, body: bytes, reply: Reply, header_lines: bytes = b"", is_warmup: bool = False) -> None:
         self._busy[reply] = connection = self._take_connection()
+        if is_warmup and len(self._busy) >= _MIN_STREAMS_TO_DELAY_ACKS and not self._delays_acks:
+            self._ack_trial = self._ack_trial or reply
+        connection.delays_acks = self._delays_acks or reply is self._ack_trial
         connection.send(self._address.request(body, header_lines), reply)
         spares = min(len(self._busy) // _BUSY_PER_SPARE, _MAX_SPARES)
         if self._reuse and len(self._idle) + len(self._opening) < spares:
@@ -72,7 +80,7 @@ class ConnectionPool:
         self._opening.clear()
 
     def _new_connection(self) -> Connection:
-        return Connection(self._address, self._peer, self._loop_monitor, self._on_idle)
+        return Connection(self._address, self._peer, self._event_loop, self._on_idle)
 
     def _open_spare(self) -> None:
         spare = self._new_connection()
@@ -87,6 +95,14 @@ class ConnectionPool:
                 return connection
             connection.close()
         return self._new_connection()
+
+    def _end_ack_trial(self, reply: Reply) -> None:
+        """A server that waits for acknowledgements needs one for each packet, except its first and its closing one."""
+        self._ack_trial = None
+        if not reply.error and 0 < reply.acks_sent < len(set(reply.times)) - 2:
+            self._delays_acks = True
+            for connection in self._busy.values():
+                connection.delays_acks = True
 
     def _on_idle(self, connection: Connection) -> None:
         reply, connection.reply = connection.reply, None
@@ -104,5 +120,7 @@ class ConnectionPool:
             self._idle[connection] = None
         if reply:
             del self._busy[reply]
+            if reply is self._ack_trial:
+                self._end_ack_trial(reply)
             redact_reply(self._client_config, reply)
             self._on_reply(reply)

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from latbench.analysis.records import WorkerHealth
-from latbench.runner.loop_monitor import LoopMonitor
+from latbench.runner.event_loop import EventLoop
 
 
 class _ProcessStats(NamedTuple):
@@ -61,9 +61,9 @@ def _clock_step_s(earlier: _ProcessStats, later: _ProcessStats) -> float:
 
 
 class HealthRecorder:
-    def __init__(self, periods: int, loop_monitor: LoopMonitor) -> None:
+    def __init__(self, periods: int, event_loop: EventLoop) -> None:
         self._health = [WorkerHealth() for _ in range(periods)]
-        self._loop_monitor = loop_monitor
+        self._event_loop = event_loop
         self._process_stats = _read_process_stats()
         self._min_round_trip_us: int | None = None
 
@@ -73,18 +73,18 @@ class HealthRecorder:
 
     def update(self, period: int) -> dict[int, WorkerHealth]:
         """Adds all since the last call to this period. Returns its health and that of the one before, by number."""
-        health, loop_monitor = self._health[period], self._loop_monitor
+        health, event_loop = self._health[period], self._event_loop
         before, now = self._process_stats, _read_process_stats()
         self._process_stats = now
         health.seconds += now.at_s - before.at_s
         health.cpu_s += now.cpu_s - before.cpu_s
         health.starved_s += now.starved_s - before.starved_s
         health.throttled_s += now.throttled_s - before.throttled_s
-        health.longest_stall_s = max(health.longest_stall_s, loop_monitor.longest_stall_ns / 1e9)
-        health.merged_reads += loop_monitor.merged_reads
-        health.unstamped_reads += loop_monitor.unstamped_reads
+        health.longest_stall_s = max(health.longest_stall_s, event_loop.longest_stall_ns / 1e9)
+        health.merged_reads += event_loop.merged_reads
+        health.unstamped_reads += event_loop.unstamped_reads
         health.round_trip_us = self._min_round_trip_us
-        loop_monitor.merged_reads = loop_monitor.unstamped_reads = loop_monitor.longest_stall_ns = 0
+        event_loop.merged_reads = event_loop.unstamped_reads = event_loop.longest_stall_ns = 0
         for affected in self._health[: period + 1]:  # Earlier periods may still have requests in flight.
             affected.clock_step_s = max(affected.clock_step_s, _clock_step_s(before, now))
         return {number: self._health[number] for number in range(max(0, period - 1), period + 1)}

@@ -7,7 +7,6 @@ from typing import Any
 from urllib.parse import urlsplit
 
 import gevent
-from gevent.event import Event
 from msgspec.structs import replace
 
 from latbench.analysis.records import SentRequest
@@ -27,7 +26,7 @@ from latbench.protocol.reply import Reply
 from latbench.reasons import ErrorKind, FaultReason, ProblemKind, http_error_kind
 from latbench.result.stage import Problem
 from latbench.runner.connection_pool import ConnectionPool
-from latbench.runner.loop_monitor import LoopMonitor
+from latbench.runner.event_loop import EventLoop
 
 _USUAL_PROMPT_TOKENS = 256
 _CONNECT_TIMEOUT_S = 10
@@ -234,18 +233,17 @@ class Preflight:
             reply: Reply = PoolingReply(self._api, request.inputs, request.fields)
         else:
             reply = Reply(request.template.body["stream"], request.output_tokens, keep_parts, api=self._api)
-        ended = Event()
-        urls = self._client_config.urls
-        pool = ConnectionPool(self._client_config, urls[request.turn % len(urls)], LoopMonitor(), lambda _: ended.set())
+        urls, event_loop = self._client_config.urls, EventLoop()
+        pool = ConnectionPool(self._client_config, urls[request.turn % len(urls)], event_loop, lambda _: None)
         try:
             pool.send(request.body(self._api), reply, request.session.header_lines if request.session else b"")
-            if not ended.wait(_CONNECT_TIMEOUT_S) and not reply.connect_ns:
+            if not event_loop.run(_CONNECT_TIMEOUT_S, lambda: reply.done) and not reply.connect_ns:
                 pool.cut(reply, ErrorKind.CONNECT_FAILED, f"no connection within {_CONNECT_TIMEOUT_S} s")
-            if not ended.wait(self._timeout_s):
+            if not event_loop.run(self._timeout_s, lambda: reply.done):
                 pool.cut(reply, ErrorKind.TIMEOUT, f"no reply within {self._timeout_s:g} s")
             if not reply.error and not self.calibrations:
                 # llama.cpp closes the connection after a stream without saying so, which would lose the next request.
-                gevent.sleep(_CLOSE_WAIT_S)
+                event_loop.run(_CLOSE_WAIT_S, lambda: not pool.idle)
                 self._client_config.reuse_connections &= bool(pool.idle)
         finally:
             pool.retire()

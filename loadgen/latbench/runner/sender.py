@@ -8,6 +8,7 @@ from random import random
 from time import monotonic, time_ns
 
 from latbench.analysis.abort import QueueGauge
+from latbench.analysis.group_run import WARMUP
 from latbench.analysis.records import ITL_SAMPLE, Batch, SentRequest, open_age_s, pack, pack_token_times
 from latbench.plan.commands import StageGroup, WorkerConfig
 from latbench.plan.scheduler import ScheduledRequest, Scheduler, shuffled_rounds
@@ -16,8 +17,8 @@ from latbench.protocol.pooling_reply import PoolingReply
 from latbench.protocol.reply import Reply
 from latbench.reasons import ErrorKind
 from latbench.runner.connection_pool import ConnectionPool
+from latbench.runner.event_loop import EventLoop
 from latbench.runner.health import HealthRecorder
-from latbench.runner.loop_monitor import LoopMonitor
 
 _CUT_OFF = ErrorKind.CUT_OFF, "latbench ended the stage early and closed the request; the server was not at fault"
 _GAVE_UP = ErrorKind.GAVE_UP, "the client gave up, as workload.giveUp asks"
@@ -31,7 +32,7 @@ class Sender:
         client_config: ClientConfig,
         on_end: Callable[[SentRequest], None],
     ) -> None:
-        self.loop_monitor = LoopMonitor()
+        self.event_loop = EventLoop()
         self._stage_group, self._on_end = stage_group, on_end
         self._scheduler = Scheduler(stage_group, worker_config)
         self._in_flight: dict[Reply, SentRequest] = {}
@@ -48,15 +49,15 @@ class Sender:
     def update_target(self, client_config: ClientConfig) -> None:
         """Fresh connections also let a Service bring its new pods into the load."""
         old_pools = self._pools
-        self._pools = [ConnectionPool(client_config, url, self.loop_monitor, self._end) for url in client_config.urls]
+        self._pools = [ConnectionPool(client_config, url, self.event_loop, self._end) for url in client_config.urls]
         self._next_pools = shuffled_rounds(self._pools)
         for pool in old_pools:
             pool.retire()
 
     def start(self) -> None:
-        self._health_recorder = HealthRecorder(self._stage_group.period_count, self.loop_monitor)
+        self._health_recorder = HealthRecorder(self._stage_group.period_count, self.event_loop)
         self._origin_s, self._origin_ns = monotonic(), time_ns()
-        self.loop_monitor.on_turn = self._send_due
+        self.event_loop.send_due = self._send_due
 
     def retime(self, ends_s: list[float]) -> None:
         self._scheduler.retime(ends_s)
@@ -74,18 +75,18 @@ class Sender:
     def _now_s(self) -> float:
         return monotonic() - self._origin_s
 
-    def _send_due(self, limit: int) -> bool:
-        """Sends at most `limit` requests, and returns whether more may be due."""
+    def _send_due(self, limit: int) -> float:
+        """Sends at most `limit` requests, and returns the seconds until the next one is due."""
         while self._give_ups and self._give_ups[0][0] <= self._now_s():
             *_, reply = heapq.heappop(self._give_ups)
             if pool := self._pool_of.get(reply):
                 pool.cut(reply, *_GAVE_UP)
         for _ in range(limit):
-            if self._scheduler.next_s > self._now_s():
-                return False
+            if (wait_s := self._scheduler.next_s - self._now_s()) > 0:
+                return wait_s
             if due := self._scheduler.pop():
                 self._send(due)
-        return True
+        return 0
 
     def _send(self, due: ScheduledRequest) -> None:
         request = due.request
@@ -114,7 +115,8 @@ class Sender:
             request.messages = []  # thousands of open streams would otherwise each hold their prompt
         if request.give_up_s:
             heapq.heappush(self._give_ups, (now_s + request.give_up_s, id(reply), reply))
-        pool.send(body, reply, request.session.header_lines if request.session else b"")
+        header_lines = request.session.header_lines if request.session else b""
+        pool.send(body, reply, header_lines, is_warmup=due.period == WARMUP)
 
     def _end(self, reply: Reply) -> None:
         sent = self._in_flight.pop(reply)

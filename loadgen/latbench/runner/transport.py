@@ -12,12 +12,12 @@ from time import time_ns
 from typing import Any
 
 from latbench.protocol.address import Address
+from latbench.runner.event_loop import READ, WRITE
 
-READ, WRITE = 1, 2
 READ_BYTES = 1 << 16
 _LINUX = sys.platform == "linux"
 _SO_TIMESTAMPNS = 35
-_TCP_INFO = Struct("=148xII")  # tcpi_min_rtt, tcpi_data_segs_in
+_TCP_INFO = Struct("=136xI8xIII")  # tcpi_segs_out, tcpi_min_rtt, tcpi_data_segs_in, tcpi_data_segs_out
 Steps = Iterator[int]
 """Work that yields what it waits for: a readable or a writable socket."""
 
@@ -25,12 +25,12 @@ Steps = Iterator[int]
 class Transport:
     """TLS runs through memory buffers, so that the socket is still read with the kernel's stamps."""
 
-    __slots__ = "_incoming _outgoing reads socket tls tls_ns".split()
+    __slots__ = "_acks_sent _incoming _outgoing reads socket tls tls_ns".split()
 
     def __init__(self) -> None:
         self.socket: Any = None
         self.tls: ssl.SSLObject | None = None
-        self.tls_ns = 0
+        self.tls_ns = self._acks_sent = 0
         self.reads = 0
         """Whoever reads the socket counts it here, for `has_merged`."""
 
@@ -78,27 +78,37 @@ class Transport:
 
     def has_merged(self) -> bool:
         """Whether more packets came than there were reads, since the last time of asking."""
-        _, packets = self._tcp_info()
+        _, _, packets, _ = self._tcp_info()
         has_merged = packets != self.reads
         self.reads = packets
         return has_merged
 
-    def end_reply(self) -> int:
-        """Forgets the merged reads so far, and returns the least round trip in microseconds."""
-        round_trip_us, self.reads = self._tcp_info()
-        return round_trip_us
+    def delay_acks(self) -> None:
+        """Acknowledging a packet costs more than reading it. The kernel undoes this after a pause of 40 ms."""
+        if _LINUX:
+            self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_QUICKACK, 0)
 
-    def _tcp_info(self) -> tuple[int, int]:
-        """The least round trip in microseconds, and how many packets with data have arrived."""
+    def end_reply(self) -> tuple[int, int]:
+        """Forgets the merged reads so far. Returns the least round trip in microseconds, and the reply's ACKs."""
+        sent, round_trip_us, self.reads, sent_with_data = self._tcp_info()
+        acks_before, self._acks_sent = self._acks_sent, sent - sent_with_data
+        return round_trip_us, self._acks_sent - acks_before
+
+    def _tcp_info(self) -> tuple[int, int, int, int]:
         info = self.socket.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _TCP_INFO.size) if _LINUX else b""
         return _TCP_INFO.unpack(info.ljust(_TCP_INFO.size, b"\0"))
 
     def _receive(self) -> Generator[int, None, bytes]:
-        yield READ
+        while True:
+            try:
+                data: bytes = self.socket.recv(READ_BYTES)
+                break
+            except BlockingIOError:
+                yield READ
         self.reads += 1
-        if data := self.socket.recv(READ_BYTES):
-            return bytes(data)
-        raise ConnectionError("closed before the connection was set up")
+        if not data:
+            raise ConnectionError("closed before the connection was set up")
+        return data
 
     def _tunnel(self, request: bytes) -> Steps:
         yield from self.write(request)

@@ -7,7 +7,7 @@ from typing import Any
 
 import gevent
 import msgspec
-from gevent.queue import Empty, Queue
+from gevent.queue import Queue
 from locust import User, runners, task
 
 from latbench.analysis.records import Batch, SentRequest
@@ -70,17 +70,16 @@ class LoadUser(User):
                     sender.close()
 
     def _run(self, sender: Sender, periods: int) -> None:
-        with sender.loop_monitor:
-            sender.start()
-            settled = 0
-            while settled < periods:
-                try:
-                    self._apply(self._commands.get(timeout=_REPORT_S), sender)
-                except Empty:
-                    sender.expire()
-                    batch = sender.report(self._ended)
-                    self._ended, settled = [], batch.settled
-                    self._report(batch)
+        sender.start()
+        settled = 0
+        while settled < periods:
+            if sender.event_loop.run(_REPORT_S, is_done=lambda: not self._commands.empty()):
+                self._apply(self._commands.get(), sender)
+            else:
+                sender.expire()
+                batch = sender.report(self._ended)
+                self._ended, settled = [], batch.settled
+                self._report(batch)
 
     def _apply(self, command: Command, sender: Sender) -> None:
         if isinstance(command, Stop):
