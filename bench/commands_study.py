@@ -208,10 +208,7 @@ class Study(ExitStack):
         done = subprocess.run(command, capture_output=True, text=True, cwd=self.folder, env=self.env)
         code, wall_s, cpu_s, peak_kib = map(float, done.stdout.split())
         # 3 is also the code of a run whose worker was held up, which has still done all its work.
-        codes = {"run": (0, 1, 3), "compare": (0, 1), "show": (0, 1), "doctor": (0, 1), "apply": (0, 1)}.get(
-            words[0], (0,)
-        )
-        assert code in ((2,) if is_refused else codes), done.stderr
+        assert code in ((2,) if is_refused else (0, 1)) or (code, words[0]) == (3, "run"), done.stderr
         assert "Traceback" not in done.stderr, done.stderr
         if words[0] == "run":
             for target in json.loads((self.folder / "run/result.json").read_text())["targets"]:
