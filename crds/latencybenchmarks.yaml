@@ -323,6 +323,7 @@ spec:
                           items:
                             type: object
                             x-kubernetes-preserve-unknown-fields: true
+                            x-kubernetes-map-type: atomic
                         huggingFaceToken:
                           description: The token for a gated or private model.
                           required:
@@ -371,11 +372,13 @@ spec:
                           items:
                             type: object
                             x-kubernetes-preserve-unknown-fields: true
+                            x-kubernetes-map-type: atomic
                         podTemplate:
                           description: A partial pod template that is merged into the server's pods. The container is named
                             vllm or sglang.
                           type: object
                           x-kubernetes-preserve-unknown-fields: true
+                          x-kubernetes-map-type: atomic
                         schedulingTimeout:
                           description: 'How long to wait for a node, as when a pool scales up from zero. Waiting for another
                             target does not count. Default: 15m.'
@@ -403,10 +406,12 @@ spec:
                                 tensor parallel size replaces the tuner''s own.'
                               type: object
                               x-kubernetes-preserve-unknown-fields: true
+                              x-kubernetes-map-type: atomic
                             env:
                               description: A list of values for each environment variable.
                               type: object
                               x-kubernetes-preserve-unknown-fields: true
+                              x-kubernetes-map-type: atomic
                             models:
                               description: Variants of the model, such as a quantized one. The server's own model is always
                                 tried.
@@ -501,6 +506,7 @@ spec:
                           items:
                             type: object
                             x-kubernetes-preserve-unknown-fields: true
+                            x-kubernetes-map-type: atomic
                         huggingFaceToken:
                           description: The token for a gated or private model.
                           required:
@@ -549,11 +555,13 @@ spec:
                           items:
                             type: object
                             x-kubernetes-preserve-unknown-fields: true
+                            x-kubernetes-map-type: atomic
                         podTemplate:
                           description: A partial pod template that is merged into the server's pods. The container is named
                             vllm or sglang.
                           type: object
                           x-kubernetes-preserve-unknown-fields: true
+                          x-kubernetes-map-type: atomic
                         schedulingTimeout:
                           description: 'How long to wait for a node, as when a pool scales up from zero. Waiting for another
                             target does not count. Default: 15m.'
@@ -581,10 +589,12 @@ spec:
                                 tensor parallel size replaces the tuner''s own.'
                               type: object
                               x-kubernetes-preserve-unknown-fields: true
+                              x-kubernetes-map-type: atomic
                             env:
                               description: A list of values for each environment variable.
                               type: object
                               x-kubernetes-preserve-unknown-fields: true
+                              x-kubernetes-map-type: atomic
                             models:
                               description: Variants of the model, such as a quantized one. The server's own model is always
                                 tried.
@@ -763,6 +773,7 @@ spec:
                       description: Fields added to each request to this target. They override those of the workload.
                       type: object
                       x-kubernetes-preserve-unknown-fields: true
+                      x-kubernetes-map-type: atomic
                     price:
                       description: What the target costs.
                       type: object
@@ -935,6 +946,7 @@ spec:
                       a field.
                     type: object
                     x-kubernetes-preserve-unknown-fields: true
+                    x-kubernetes-map-type: atomic
                   api:
                     description: 'The endpoint under /v1: chat/completions, completions, responses, messages, embeddings or
                       rerank. Default: Chat.'
@@ -1205,6 +1217,7 @@ spec:
                             removes a field.
                           type: object
                           x-kubernetes-preserve-unknown-fields: true
+                          x-kubernetes-map-type: atomic
                         name:
                           description: The class's name in results.
                           maxLength: 40
@@ -1492,6 +1505,7 @@ spec:
                                 null removes a field.
                               type: object
                               x-kubernetes-preserve-unknown-fields: true
+                              x-kubernetes-map-type: atomic
                         sweep:
                           description: Repeats the stage for several rates, concurrencies, lengths, batch sizes or images.
                           type: object
@@ -2002,6 +2016,7 @@ spec:
                 description: A partial pod template that is merged into the load pods, for node selectors, resources or annotations.
                 type: object
                 x-kubernetes-preserve-unknown-fields: true
+                x-kubernetes-map-type: atomic
               ttlSecondsAfterFinished:
                 description: 'Deletes the benchmark and its result this long after it finished. Default: never.'
                 maximum: 2147483647
@@ -2163,6 +2178,7 @@ spec:
                 description: The fields that the spec leaves out, and that this run took from the schedule that is its baseline.
                 type: object
                 x-kubernetes-preserve-unknown-fields: true
+                x-kubernetes-map-type: atomic
               summary:
                 description: 'Once the run has finished: its headline stage. In a comparison, that is the winner''s.'
                 required:
@@ -2411,6 +2427,7 @@ spec:
                           description: What takes the place of load.search.
                           type: object
                           x-kubernetes-preserve-unknown-fields: true
+                          x-kubernetes-map-type: atomic
                         heldSeconds:
                           description: 'How long the earlier trials held their GPUs. Default: 0.'
                           type: number
@@ -2474,10 +2491,12 @@ spec:
                 description: 'The result''s verdict: passed, valid, reasons and notes.'
                 type: object
                 x-kubernetes-preserve-unknown-fields: true
+                x-kubernetes-map-type: atomic
               comparison:
                 description: The result's ranking of the targets, and the cheapest that meets the objectives.
                 type: object
                 x-kubernetes-preserve-unknown-fields: true
+                x-kubernetes-map-type: atomic
               spend:
                 description: The GPU hours and money that the run used.
                 type: object
@@ -2499,6 +2518,7 @@ spec:
                 description: The result's comparison with the baseline, with only the figures that changed.
                 type: object
                 x-kubernetes-preserve-unknown-fields: true
+                x-kubernetes-map-type: atomic
               abridged:
                 description: True when more was left out to keep the status within its budget. The stored result has it all.
                 type: boolean

@@ -279,6 +279,7 @@ spec:
                               items:
                                 type: object
                                 x-kubernetes-preserve-unknown-fields: true
+                                x-kubernetes-map-type: atomic
                             huggingFaceToken:
                               description: The token for a gated or private model.
                               required:
@@ -328,11 +329,13 @@ spec:
                               items:
                                 type: object
                                 x-kubernetes-preserve-unknown-fields: true
+                                x-kubernetes-map-type: atomic
                             podTemplate:
                               description: A partial pod template that is merged into the server's pods. The container is
                                 named vllm or sglang.
                               type: object
                               x-kubernetes-preserve-unknown-fields: true
+                              x-kubernetes-map-type: atomic
                             schedulingTimeout:
                               description: 'How long to wait for a node, as when a pool scales up from zero. Waiting for another
                                 target does not count. Default: 15m.'
@@ -360,10 +363,12 @@ spec:
                                     the tensor parallel size replaces the tuner''s own.'
                                   type: object
                                   x-kubernetes-preserve-unknown-fields: true
+                                  x-kubernetes-map-type: atomic
                                 env:
                                   description: A list of values for each environment variable.
                                   type: object
                                   x-kubernetes-preserve-unknown-fields: true
+                                  x-kubernetes-map-type: atomic
                                 models:
                                   description: Variants of the model, such as a quantized one. The server's own model is always
                                     tried.
@@ -458,6 +463,7 @@ spec:
                               items:
                                 type: object
                                 x-kubernetes-preserve-unknown-fields: true
+                                x-kubernetes-map-type: atomic
                             huggingFaceToken:
                               description: The token for a gated or private model.
                               required:
@@ -507,11 +513,13 @@ spec:
                               items:
                                 type: object
                                 x-kubernetes-preserve-unknown-fields: true
+                                x-kubernetes-map-type: atomic
                             podTemplate:
                               description: A partial pod template that is merged into the server's pods. The container is
                                 named vllm or sglang.
                               type: object
                               x-kubernetes-preserve-unknown-fields: true
+                              x-kubernetes-map-type: atomic
                             schedulingTimeout:
                               description: 'How long to wait for a node, as when a pool scales up from zero. Waiting for another
                                 target does not count. Default: 15m.'
@@ -539,10 +547,12 @@ spec:
                                     the tensor parallel size replaces the tuner''s own.'
                                   type: object
                                   x-kubernetes-preserve-unknown-fields: true
+                                  x-kubernetes-map-type: atomic
                                 env:
                                   description: A list of values for each environment variable.
                                   type: object
                                   x-kubernetes-preserve-unknown-fields: true
+                                  x-kubernetes-map-type: atomic
                                 models:
                                   description: Variants of the model, such as a quantized one. The server's own model is always
                                     tried.
@@ -721,6 +731,7 @@ spec:
                           description: Fields added to each request to this target. They override those of the workload.
                           type: object
                           x-kubernetes-preserve-unknown-fields: true
+                          x-kubernetes-map-type: atomic
                         price:
                           description: What the target costs.
                           type: object
@@ -895,6 +906,7 @@ spec:
                           a field.
                         type: object
                         x-kubernetes-preserve-unknown-fields: true
+                        x-kubernetes-map-type: atomic
                       api:
                         description: 'The endpoint under /v1: chat/completions, completions, responses, messages, embeddings
                           or rerank. Default: Chat.'
@@ -1168,6 +1180,7 @@ spec:
                                 null removes a field.
                               type: object
                               x-kubernetes-preserve-unknown-fields: true
+                              x-kubernetes-map-type: atomic
                             name:
                               description: The class's name in results.
                               maxLength: 40
@@ -1457,6 +1470,7 @@ spec:
                                     A null removes a field.
                                   type: object
                                   x-kubernetes-preserve-unknown-fields: true
+                                  x-kubernetes-map-type: atomic
                             sweep:
                               description: Repeats the stage for several rates, concurrencies, lengths, batch sizes or images.
                               type: object
@@ -1976,6 +1990,7 @@ spec:
                       annotations.
                     type: object
                     x-kubernetes-preserve-unknown-fields: true
+                    x-kubernetes-map-type: atomic
                   ttlSecondsAfterFinished:
                     description: 'Deletes the benchmark and its result this long after it finished. Default: never.'
                     maximum: 2147483647

@@ -87,6 +87,9 @@ def _structural(node: Object) -> Object:
     additional = node.get("additionalProperties")
     if additional is True:
         schema[FREE_FORM] = True
+        if "properties" not in node:
+            # Otherwise the API server records an owner for each field in it, and compares them all on every write.
+            schema["x-kubernetes-map-type"] = "atomic"
     elif additional:
         schema["additionalProperties"] = _structural(additional)
     return schema
