@@ -117,6 +117,14 @@ def test_an_inconclusive_target_leaves_the_verdict_open_only_where_it_could_deci
     assert build_result("c", spec, targets).verdict.phase == phase
 
 
+def test_any_target_does_not_excuse_a_target_that_could_not_be_measured_and_says_so():
+    spec = BenchmarkSpec(targets=[{"name": name, "url": "http://llm"} for name in "ab"], pass_when="AnyTarget")
+    lost = TargetResult(name="b", error={"reason": "Unreachable", "message": "refused"})
+    result = build_result("c", spec, [TargetResult(name="a", stages=[reports.stage(0, 10)]), lost])
+    assert (result.verdict.phase, result.targets[0].passed) == ("Error", True)
+    assert "AnyTarget excuses a target that fails, but b could not be measured" in result.verdict.notes[-1]
+
+
 def all_failed(kind, **fields):
     goals = [goal | {"met": False, "observedMs": None, "enoughSamples": False} for goal in stage()["objectives"]]
     fields = {

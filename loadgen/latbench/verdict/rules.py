@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from latbench.latency import LATENCIES
 from latbench.reasons import ProblemKind, VerdictReason
-from latbench.result.formatting import ObjectiveView, objective_views
+from latbench.result.formatting import ObjectiveView, listed, objective_views
 from latbench.result.run import Phase, TargetResult, Verdict
 from latbench.result.stage import StageResult
 from latbench.result.tuning import Tuning
@@ -217,11 +217,15 @@ def verdict_of(spec: BenchmarkSpec, targets: list[TargetResult], cancelled: bool
         phase = "Passed"
         reason = VerdictReason.OBJECTIVES_MET if has_objectives else VerdictReason.MEASURED
         causes = failures + undecided
+    notes = list(_notes(spec, targets))
+    if phase == "Error" and enough_passed:
+        unmeasured = listed([target.name for target in targets if any(_faults(target))])
+        notes.append(f"passWhen: AnyTarget excuses a target that fails, but {unmeasured} could not be measured")
     return Verdict(
         passed=phase == "Passed",
         valid=not faults and reason != VerdictReason.INCONCLUSIVE and any(target.stages for target in targets),
         phase=phase,
         reason=reason,
         reasons=[cause.message for cause in causes],
-        notes=list(_notes(spec, targets)),
+        notes=notes,
     )
