@@ -170,7 +170,7 @@ def unpack_run_record(config_map: Object) -> RunRecord:
 
 def pack_result(result: Result) -> list[Object]:
     """The contents of the ConfigMaps that hold it."""
-    packed = gzip.compress(result.model_dump_json(exclude_none=True).encode(), 6, mtime=0)
+    packed = gzip.compress(to_json(result, exclude_none=True), 6, mtime=0)
     return [_content(RESULT_KEY, packed[start : start + PART_BYTES]) for start in range(0, len(packed), PART_BYTES)]
 
 
