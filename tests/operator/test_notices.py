@@ -13,8 +13,10 @@ from latbench.kube.history import RUN_NOW, annotate, load_history
 from latbench.spec.benchmark import KIND
 from latbench_operator.metrics import Metrics
 from latbench_operator.notices import outbox as outbox_module
+from latbench_operator.notices.findings import notify_of_stall
 from latbench_operator.notices.notice import Notice
 from latbench_operator.notices.outbox import Outbox
+from latbench_operator.schedule.reconcile import ScheduleReconciler
 from latbench_operator.settings import NoticeSettings
 from support.cluster import Namespace, until
 from support.control_plane import render
@@ -220,6 +222,47 @@ def test_a_notice_that_cannot_be_stored_fails_nothing_and_is_posted_once_it_can_
     api.is_full = False
     sender.step()
     assert webhook.taken("team") == ["kept"]
+
+
+def test_a_stalled_schedule_is_posted_once_a_day_unless_it_is_silenced(bare, webhook, clock):
+    sender = Sender(bare, webhook)
+    for name in ("loud", "quiet"):
+        Scheduled(bare, SPEC, name, timeZone="Nowhere")
+        ScheduleReconciler(bare.api, Metrics()).reconcile(bare.name, name)
+    annotate(bare.api, bare.name, "quiet", "latbench.dev/notices", "off")
+    for hours, posts in ((0, 1), (23, 1), (2, 1), (1, 2)):
+        clock.skip(hours * 3600)
+        for name in ("loud", "quiet"):
+            notify_of_stall(bare.api, sender.outbox, bare.name, name)
+        sender.step()
+        assert len(webhook.posts) == posts
+    assert all(f"{bare.name}/loud cannot start runs" in post.message["text"] for post in webhook.posts)
+    assert "Nowhere is not a known time zone" in webhook.posts[0].message["text"]
+
+
+def test_the_chart_mounts_each_url_and_lets_an_operator_for_one_namespace_store_and_post(plane, bare, webhook):
+    notices = {"channels": [channel("team"), channel("errors")], "caConfigMap": {"name": "ca", "key": "pem"}}
+    policies = {"defaultDenyNamespaces": ["latbench"], "apiServerCidrs": ["192.0.2.1/32"]}
+    values = {"notices": notices, "watchNamespace": bare.name, "networkPolicy": policies}
+    bodies = {(body["kind"], body["metadata"]["name"]): body for body in render("latbench-operator", values, "one")}
+    pod = bodies["Deployment", "one-operator"]["spec"]["template"]["spec"]
+    assert bare.create("Pod", "operator", spec=pod | {"serviceAccountName": "default"})
+    assert {"name": "notices", "mountPath": NoticeSettings().folder, "readOnly": True} in pod["containers"][0][
+        "volumeMounts"
+    ]
+    mounted = [source for each in pod["volumes"][-1]["projected"]["sources"] for source in each.values()]
+    assert [(source["items"][0]["path"], source["optional"]) for source in mounted] == [
+        (path, True) for path in ("channels/team", "channels/errors", "ca.crt")
+    ]
+    egress = {name: body["spec"]["egress"] for (kind, name), body in bodies.items() if kind == "NetworkPolicy"}
+    assert [name for name in egress if {"ports": [{"port": 443}]} in egress[name]] == ["one-operator-latbench-operator"]
+    role = bodies["Role", "one-operator-latbench-notices"]
+    assert (role["metadata"]["namespace"], role["rules"][0]["verbs"]) == (
+        "latbench",
+        ["list", "create", "patch", "delete"],
+    )
+    with pytest.raises(RuntimeError, match="two channels named team"):
+        render("latbench-operator", {"notices": {"channels": [channel("team")] * 2}})
 
 
 def test_the_test_command_posts_to_each_channel_and_says_which_did_not_work(plane, webhook):

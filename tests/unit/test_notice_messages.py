@@ -14,13 +14,14 @@ from hypothesis import strategies as st
 from latbench.manifest.reader import parse_spec
 from latbench.regression.history import History, RunRecord, StageMetrics
 from latbench_operator.notices import webhook as webhook_module
-from latbench_operator.notices.findings import recovered_from
+from latbench_operator.notices.findings import findings_of, kind_of, recovered_from
 from latbench_operator.notices.notice import Notice
 from latbench_operator.notices.report_link import report_url
 from latbench_operator.notices.slack import slack_message
 from latbench_operator.notices.webhook import post, retry_after_s
 from latbench_operator.settings import NoticeSettings
-from support.nightly import SPEC
+from support import reports
+from support.nightly import SPEC, Schedule
 from support.webhook import SECRET, Webhook, accept, channel
 
 MARKUP = ["<!channel>", "<@U1>", "<#C1>", "<https://a.test|b>", "@here", "[a](b)", "www.a.test", "&", "𠀀", " ", "\n"]
@@ -65,6 +66,27 @@ def test_whatever_a_user_or_server_wrote_stays_text_within_slacks_limits(words, 
 def test_the_link_leads_to_the_site_that_serves_the_archive_or_else_to_its_cloud(location, url):
     sites = {"s3://own": "https://own.test/", "s3://own/team/": "https://team.test"}
     assert report_url(location, "llm", sites | {"results:/": "https://NAMESPACE.files.test"}) == url
+
+
+def regressed():
+    return Schedule(12).run(ttft=225, setup={"image": "vllm/vllm-openai:v0.36.0"})
+
+
+@pytest.mark.parametrize(
+    ("make", "kind", "words"),
+    [
+        (regressed, "Regression", "p50 TTFT +25% (133 to 167 ms) on h100/steady, and 2 more figures; image v0.35.0 to"),
+        (reports.unreachable, "Error", "pool-a: the server refused the connection"),
+        (lambda: reports.run(rates=(25,)), "Failure", "Add replicas"),
+        (reports.searched_pools, "Comparison", "is the cheapest that meets the objectives"),
+        (reports.run, None, ""),
+        (lambda: reports.run(targets=2, cancelled=True), None, ""),
+    ],
+)
+def test_a_notice_gives_the_finding_and_its_likely_cause(make, kind, words):
+    result = make()
+    assert kind_of(result.verdict, result, has_recovered=False) == kind
+    assert words in "\n".join(findings_of(result.verdict, result, None))
 
 
 def record(day, letter):

@@ -8,12 +8,14 @@ from latbench.kube.api import Api, Object
 from latbench.kube.history import ACCEPT, HISTORY_THREAD, load_history
 from latbench.kube.status import BenchmarkStatus
 from latbench.manifest.reader import parse_spec
+from latbench.regression.findings import largest_first
 from latbench.regression.history import History, RunRecord
 from latbench.regression.record import unresolved
 from latbench.result.formatting import counted
 from latbench.result.run import Result, Verdict
 from latbench.spec.benchmark import GROUP, BenchmarkSpec
 from latbench.spec.schedule import SCHEDULE_KIND
+from latbench.verdict.diagnosis import diagnose, explain
 from latbench.verdict.rules import SIMULATED
 from latbench_operator.names import annotation, name_of
 from latbench_operator.notices.notice import Notice
@@ -24,6 +26,7 @@ from latbench_operator.settings import NoticeKind
 NOTICES = f"{GROUP}/notices"
 """A schedule or benchmark gets no notices if this annotation is `off`."""
 _MAX_REASONS = 5
+_MAX_DIAGNOSIS_LINES = 3
 _STALL_CHECK_S = 3600
 _TITLES: dict[NoticeKind, str] = {
     "Regression": "regressed",
@@ -64,7 +67,7 @@ def _recovered_from(api: Api, schedule: Object, benchmark: Object, record: RunRe
     return recovered_from(history, record, parse_spec(benchmark["spec"], new=False))
 
 
-def _kind(verdict: Verdict, result: Result | None, has_recovered: bool) -> NoticeKind | None:
+def kind_of(verdict: Verdict, result: Result | None, has_recovered: bool) -> NoticeKind | None:
     if verdict.phase == "Cancelled":
         return None
     if result and result.regression and result.regression.outcome == "Regressed":
@@ -78,7 +81,20 @@ def _kind(verdict: Verdict, result: Result | None, has_recovered: bool) -> Notic
     return "Comparison" if result and len(result.targets) > 1 else None
 
 
-def _findings(verdict: Verdict, result: Result | None, ended: RunRecord | None) -> list[str]:
+def _diagnosis(result: Result) -> str:
+    """Where the time went in the stage that regressed most, or else in the first target that did not pass."""
+    findings = largest_first(result.regression.findings) if result.regression else []
+    worst = next((finding for finding in findings if finding.outcome == "Regressed"), None)
+    for target in result.targets:
+        if worst and worst.target == target.name and (stage := target.stage(worst.stage) or target.capacity_stage):
+            lines = diagnose(stage, target.setup)[:_MAX_DIAGNOSIS_LINES]
+            return " ".join([f"{target.name}/{stage.name}:", *lines]) if lines else ""
+        if not worst and not target.passed:
+            return " ".join(f"{target.name}/{line}" for line in explain(target)[:_MAX_DIAGNOSIS_LINES])
+    return ""
+
+
+def findings_of(verdict: Verdict, result: Result | None, ended: RunRecord | None) -> list[str]:
     """The gate's sentences name what changed in the set-up, and the verdict's name each fault's cause."""
     leading = []
     if result and result.regression and (verdict.passed or result.regression.outcome == "Regressed"):
@@ -88,6 +104,8 @@ def _findings(verdict: Verdict, result: Result | None, ended: RunRecord | None) 
     findings = reasons[:_MAX_REASONS]
     if len(reasons) > _MAX_REASONS:
         findings.append(f"The result has {counted(len(reasons) - _MAX_REASONS, 'more finding')}.")
+    if result and verdict.phase == "Failed" and (diagnosis := _diagnosis(result)):
+        findings.append(diagnosis)
     findings = recommendation + findings if verdict.passed else findings + recommendation
     if ended:
         findings.append(f"Before, in {ended.name}: {ended.summary or ended.reason}")
@@ -122,11 +140,11 @@ def notify_of_run(
     ended = None
     if schedule and record and verdict.passed:
         ended = HISTORY_THREAD.submit(_recovered_from, api, schedule, benchmark, record).result()
-    if not (kind := _kind(verdict, result, ended is not None)):
+    if not (kind := kind_of(verdict, result, ended is not None)):
         return
     subject = schedule or benchmark
     title = f"{_where(subject)} {_TITLES[kind]}" + (f": {verdict.reason}" if kind in ("Failure", "Error") else "")
-    notice = Notice(kind=kind, title=title, findings=_findings(verdict, result, ended))
+    notice = Notice(kind=kind, title=title, findings=findings_of(verdict, result, ended))
     if schedule and kind == "Regression":
         where = f"{name_of(schedule)} -n {schedule['metadata']['namespace']}"
         notice.details = [f"To accept it: kubectl annotate lbs {where} --overwrite {ACCEPT}={name_of(benchmark)}"]
