@@ -15,11 +15,16 @@ from support.largest import fullest_target, largest_spec
 from support.stage_hand import GPU_NODE, Coordinator, stop
 
 NAME = "largest"
+MAX_STEP_S = 600
 
 
 def peak_mb(process):
     [line] = [line for line in Path(f"/proc/{process.pid}/status").read_text().splitlines() if "VmHWM" in line]
     return int(line.split()[1]) >> 10
+
+
+def has_new_coordinator(ns):
+    return any("nodeName" not in pod["spec"] for pod in ns.children(NAME, "coordinator"))
 
 
 def measure(ns, operator):
@@ -35,13 +40,14 @@ def measure(ns, operator):
     print("| Until | Seconds | The operator's CPU seconds | Its peak MB |\n|---|---|---|---|")
     ns.benchmark(NAME, **spec)
     for number in range(1, len(spec["targets"]) + 1):
+        until(lambda: has_new_coordinator(ns), MAX_STEP_S, every_s=1)
         coordinator = Coordinator(ns, NAME)
         for worker in coordinator.workers:
             stop(ns, worker, exitCode=0)
         ns.api.patch("ConfigMap", ns.name, coordinator.arguments[-1], content)
         stop(ns, coordinator.pod, exitCode=0)
         row(f"Target {number} has saved")
-    status = until(lambda: "finishedAt" in (status := ns.status(NAME)) and status, 600, every_s=1)
+    status = until(lambda: "finishedAt" in (status := ns.status(NAME)) and status, MAX_STEP_S, every_s=1)
     row("Finished")
     result = ns.result(NAME)
     assert [[stage.name for stage in target.stages] for target in result.targets] == [stages] * len(spec["targets"])

@@ -5,6 +5,7 @@ Each key has one writer. A run carries the keys across an upgrade of the operato
 
 import json
 from contextlib import suppress
+from functools import lru_cache
 from typing import Annotated, Self
 
 from pydantic import Field, ValidationError
@@ -38,6 +39,12 @@ class Replica(Data):
     """False for a worker that only lends its GPUs to the leader of its group. Only that is stored."""
 
 
+@lru_cache(maxsize=8)
+def _run_config(text: str) -> RunConfig:
+    """It holds the whole spec and never changes, while the channel is read many times a minute."""
+    return RunConfig.model_validate_json(text)
+
+
 class ControlChannel(Data):
     benchmark: dict[str, str] | None = None
     """The benchmark's name and uid."""
@@ -63,8 +70,10 @@ class ControlChannel(Data):
         for key, text in config_map.get("data", {}).items():
             if name := names_by_key.get(key):
                 with suppress(ValidationError):
-                    parsed = cls.model_validate_json(f'{{"{key}": {text}}}')
-                    setattr(channel, name, getattr(parsed, name))
+                    if name == "run_config":
+                        channel.run_config = _run_config(text).model_copy()
+                    else:
+                        setattr(channel, name, getattr(cls.model_validate_json(f'{{"{key}": {text}}}'), name))
         return channel
 
     def content(self) -> Object:

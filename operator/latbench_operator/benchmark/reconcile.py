@@ -1,8 +1,10 @@
 """One pass over one benchmark: advance each target, and write the status once. Any pass can be repeated."""
 
+import json
 import math
 from collections.abc import Callable
 from datetime import UTC, datetime
+from functools import lru_cache
 from urllib.parse import quote
 
 from latbench.errors import BadInput
@@ -10,7 +12,7 @@ from latbench.kube.api import Api, ApiError, Object
 from latbench.kube.status import BenchmarkStatus, TargetStatus, status_of
 from latbench.manifest.reader import parse_spec
 from latbench.regression.rounds import round_spec
-from latbench.spec.benchmark import KIND
+from latbench.spec.benchmark import KIND, BenchmarkSpec
 from latbench_operator.benchmark.admission import admit
 from latbench_operator.benchmark.advance import advance, internal_error
 from latbench_operator.benchmark.archive import continue_archiving
@@ -30,6 +32,12 @@ from latbench_operator.waits import EventReason, Failure, Reason
 
 _REPRICE_RETRY_S = 30
 _EVENT_TYPES = {reason.value: reason.event for reason in Reason}
+
+
+@lru_cache(maxsize=8)
+def _running_spec(text: str) -> BenchmarkSpec:
+    """Checking a large spec takes longer than all the rest of a pass."""
+    return parse_spec(json.loads(text), new=False)
 
 
 def _cancel_cause(api: Api, benchmark: Object, status: BenchmarkStatus) -> str | None:
@@ -79,7 +87,7 @@ def _next_status(
     try:
         new_run.inherited = status.inherited if status.run else inherited_fields(api, benchmark)
         benchmark = benchmark | {"spec": (new_run.inherited or {}) | benchmark["spec"]}
-        spec = parse_spec(benchmark["spec"], new=not status.run)
+        spec = _running_spec(json.dumps(benchmark["spec"])) if status.run else parse_spec(benchmark["spec"])
         if not status.run:
             admit(spec, settings.limits)
             check_baseline(api, benchmark)
