@@ -178,3 +178,11 @@ def test_the_estimate_counts_the_rounds_and_their_restarts():
 def test_a_spec_that_cannot_be_run_in_rounds_is_refused(change, advice):
     with pytest.raises(BadInput, match=advice):
         parse_spec(SPEC | change)
+
+
+@pytest.mark.parametrize(
+    ("by", "claim"), [(0.1, "change is worse than main."), (0, "There is no regression against main.")]
+)
+def test_the_report_opens_with_how_the_candidate_compares(by, claim):
+    result, _ = run(slower(by))
+    assert f"<h1>{claim}</h1>" in html.render(result)

@@ -280,10 +280,9 @@ def _regression_tiles(run: RunView) -> Iterator[Tile]:
     findings = ordered_findings(run.result.regression) if run.result.regression else []
     for finding in findings[:1]:
         if finding.outcome == "Regressed":
-            cells = finding_cells(finding)
-            remark = f"{cells['Baseline']} to {cells['This run']}"
+            baseline, value, change, *_ = finding_cells(finding).values()
             name = f"{label(finding.figure)}, against the baseline"
-            yield Tile(name, cells["Change"] or "worse", "", remark, "bad wide")
+            yield Tile(name, change or "worse", "", f"{baseline} to {value}", "bad wide")
 
 
 def _range(spread: str) -> str:
