@@ -46,7 +46,11 @@ class VerdictReason(Explained):
         "SearchInterrupted",
         "A capacity search ended before it had its answer. Remove the cause that the message gives, and run it again.",
     )
-    REGRESSED = "Regressed", "A figure is worse than the baseline by more than `gate.minChange` and the noise."
+    REGRESSED = (
+        "Regressed",
+        "A figure is worse than the baseline by more than `gate.minChange` and the noise. Against a baseline target:"
+        " it is surely worse, and may be so by `gate.minChange` or more.",
+    )
     UNCONFIRMED = (
         "Unconfirmed",
         "A figure was worse than the baseline, and the run that should confirm that could not be measured or compared."
@@ -66,7 +70,7 @@ class VerdictReason(Explained):
     )
     COMPARISON_INCOMPLETE = (
         "ComparisonIncomplete",
-        "No regression was found, but part of the run could not be compared. The message says which part, and why.",
+        "No regression was found, but part of the run could not be compared, or was too noisy. The message says why.",
     )
     CANCELLED = "Cancelled", "The run was cancelled. The stages that had finished are kept."
 
