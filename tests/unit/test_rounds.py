@@ -13,6 +13,7 @@ from latbench.errors import BadInput
 from latbench.estimate import estimate_lines
 from latbench.manifest.reader import parse_spec
 from latbench.regression.pairs import Pair, exact_student_quantile, judge_pairs
+from latbench.regression.rounds import final_round, record_round
 from latbench.report import html
 from latbench.report.junit import render_junit
 from latbench.report.markdown import render_markdown
@@ -139,6 +140,12 @@ def test_objectives_fail_a_run_if_half_its_rounds_miss_them(missed_in, phase):
     result, _ = run(lambda _, number: {"objectives": [missed | {"observedMs": 180}]} if number in missed_in else {})
     assert result.verdict.phase == phase
     assert f"main did not meet the objectives in {len(missed_in)} of 4 rounds." in result.verdict.notes
+
+
+@pytest.mark.parametrize(("reason", "ends_the_run"), [("WorkerLost", False), ("Unreachable", True)])
+def test_only_a_fault_that_may_not_happen_again_lets_the_rounds_go_on(reason, ends_the_run):
+    record = record_round(parse_spec(SPEC), 1, TargetResult(name="main", error={"reason": reason, "message": "gone"}))
+    assert (record.left_out, bool(final_round([record]))) == ("gone", ends_the_run)
 
 
 def test_a_cancelled_run_keeps_its_rounds_and_passes_nothing():

@@ -7,7 +7,7 @@ from collections import defaultdict
 from typing import NamedTuple
 
 from latbench.latency import LATENCIES
-from latbench.reasons import VerdictReason
+from latbench.reasons import FaultReason, VerdictReason
 from latbench.regression.findings import is_gated
 from latbench.regression.history import Place, StageMetrics, latency_of, metric_of, with_metric
 from latbench.regression.pairs import Pair, judge_pairs, looks
@@ -79,7 +79,8 @@ def record_round(spec: BenchmarkSpec, number: int, measured: TargetResult, was_d
     to_judge = [current for current in stages_to_judge(result, spec) if current.target.name == target.name]
     # Objectives are judged on the typical round, as one of many is likely to miss by chance.
     failures = [cause for cause in target_failures(target, spec) if cause.reason != VerdictReason.OBJECTIVE_MISSED]
-    has_failed = bool(target.error or failures) and not was_disrupted
+    lost_a_worker = target.error and target.error.reason == FaultReason.WORKER_LOST
+    has_failed = bool(target.error or failures) and not (was_disrupted or lost_a_worker)
     causes = [target.error.message] if target.error else [failure.message for failure in failures]
     causes += [current.why_unusable for current in to_judge if current.why_unusable]
     stages = list(map(_all_figures, to_judge))
