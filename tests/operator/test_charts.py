@@ -95,13 +95,14 @@ def test_fractions_given_with_set_are_numbers_and_text_that_looks_like_one_stays
     assert (given["limits"], given["prometheus"]["gpuPeriodS"]) == ({"rate": 0.5}, 2.5)
 
 
-def test_each_example_of_values_gives_a_valid_search(plane):
+def test_each_example_of_values_gives_a_valid_search_or_gate(plane):
     examples = [yaml.safe_load(path.read_text()) for path in (COMPARE / "examples").iterdir()]
     benchmarks = [body for values in examples for body in render("latbench-compare", values)[1:]]
     plane.kubectl("create", "--dry-run=server", "-f", "-", text=yaml.safe_dump_all(benchmarks))
     for values, benchmark in zip(examples, benchmarks, strict=True):
         spec = parse_spec(benchmark["spec"])
-        assert spec.load.search.by == "Rate" and {target.name for target in spec.targets} == values["pools"].keys()
+        assert {target.name for target in spec.targets} == values["pools"].keys()
+        assert spec.baseline_target in values["pools"] if "baseline" in values else spec.load.search.by == "Rate"
 
 
 @pytest.mark.parametrize(
