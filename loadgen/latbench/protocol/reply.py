@@ -83,7 +83,7 @@ class Reply(TokenTimer):
         """Like `feed` for each read, but faster. Each must have one blank line, at the end of its HTTP chunk."""
         joined = b"".join(reads)
         # A chunk's framing has two carriage returns. Any more could be blank lines, which would shift the times.
-        if joined.count(b"\r") != 2 * len(reads):
+        if len(reads) < 2 or joined.count(b"\r") != 2 * len(reads):
             for data, now_ns in zip(reads, times_ns, strict=True):
                 self.feed(data, now_ns)
             return

@@ -58,7 +58,7 @@ class ConnectionPool:
         self._busy[reply] = connection = self._take_connection()
         if is_warmup and len(self._busy) >= _MIN_STREAMS_TO_DELAY_ACKS and not self._delays_acks:
             self._ack_trial = self._ack_trial or reply
-        connection.delays_acks = self._delays_acks or reply is self._ack_trial
+        connection.set_ack_delay(self._delays_acks or reply is self._ack_trial)
         connection.send(self._address.request(body, header_lines), reply)
         spares = min(len(self._busy) // _BUSY_PER_SPARE, _MAX_SPARES)
         if self._reuse and len(self._idle) + len(self._opening) < spares:
@@ -102,7 +102,7 @@ class ConnectionPool:
         if not reply.error and 0 < reply.acks_sent < len(set(reply.times)) - 2:
             self._delays_acks = True
             for connection in self._busy.values():
-                connection.delays_acks = True
+                connection.set_ack_delay(True)
 
     def _on_idle(self, connection: Connection) -> None:
         reply, connection.reply = connection.reply, None

@@ -15,6 +15,8 @@ import gevent
 from gevent.monkey import get_original
 
 READ, WRITE = select.POLLIN, select.POLLOUT
+NEGLIGIBLE_NS = 250_000
+"""A socket that was unpolled for no longer than this was read on time."""
 _LINUX = sys.platform == "linux"
 _PROMPT_WAIT_MS = 1  # a poll waits in whole milliseconds
 _BATCH_INTERVAL_MS = 2
@@ -25,7 +27,9 @@ _READS_PER_PRIORITY_POLL = 32
 _SENDS_PER_TURN = 32
 _SENDS_PER_PRIORITY_POLL = 6
 _MIN_STREAMS_TO_BATCH = 48
-_BATCHING_PAUSE_NS = 250_000_000
+_READS_PER_HARMED_READ = 200
+"""Batching may cost at most one read in so many its exact time."""
+_MAX_BATCHING_CREDIT = 20 * _READS_PER_HARMED_READ
 
 
 class Priority(IntEnum):
@@ -59,7 +63,7 @@ class EventLoop:
     """Waking for a token costs more than reading it, and the kernel stamps its arrival anyway.
 
     So with many streams, reads are batched: the loop waits for urgent sockets alone, and reads the others when it
-    wakes. That stops for a while whenever a read has held several packets.
+    wakes. Where that makes reads hold several packets, as with fast streams, it is seldom done.
     """
 
     def __init__(self) -> None:
@@ -70,7 +74,9 @@ class EventLoop:
         self._priorities: dict[int, Priority] = {}
         self._all, self._urgent = _Poller(), _Poller()
         self._pollers = {Priority.URGENT: self._urgent, Priority.SAMPLED: _Poller()}
-        self._ordinary_sockets = self._batch_after_ns = 0
+        self._ordinary_sockets = 0
+        self._batching_credit = 0
+        """Each read adds one, and each that batching may have harmed takes _READS_PER_HARMED_READ."""
         self._is_batching = False
         # When the latest poll returned, how long it slept, and when the poll before it returned.
         self._woke_ns = self._previous_woke_ns = self._slept_ns = 0
@@ -132,7 +138,7 @@ class EventLoop:
     def _poll(self, next_send_s: float) -> list[tuple[int, int]]:
         polled_ns, sockets = time_ns(), len(self._priorities)
         self._note_poll(polled_ns)
-        self._is_batching = self._ordinary_sockets >= _MIN_STREAMS_TO_BATCH and polled_ns > self._batch_after_ns
+        self._is_batching = self._ordinary_sockets >= _MIN_STREAMS_TO_BATCH and self._batching_credit > 0
         wait_ms = _PROMPT_WAIT_MS
         if self._is_batching:
             wait_ms = max(0, round(_BATCH_INTERVAL_MS - (polled_ns - self._woke_ns) / 1e6))
@@ -143,6 +149,7 @@ class EventLoop:
             ready = self._all.ready(0, sockets)
         else:
             ready = self._all.ready(wait_ms, sockets)
+        self._batching_credit = min(self._batching_credit + len(ready), _MAX_BATCHING_CREDIT)
         # Any time past the wait that was asked for counts as a delay, and not as sleep.
         self._previous_woke_ns = self._woke_ns
         self._woke_ns = self._any_poll_ns = min(time_ns(), polled_ns + wait_ms * 1_000_000 + _WAKE_UP_NS)
@@ -165,16 +172,18 @@ class EventLoop:
             self.longest_stall_ns = now_ns - self._any_poll_ns
         self._any_poll_ns = now_ns
 
-    def note_merged_read(self, unpolled_ns: int) -> None:
+    def note_merged_read(self) -> None:
         self.merged_reads += 1
-        may_be_due_to_batching = unpolled_ns < (_BATCH_INTERVAL_MS + 1) * 1_000_000
-        if may_be_due_to_batching:
-            self._batch_after_ns = self._woke_ns + _BATCHING_PAUSE_NS
+        self._charge_batching()
 
     def note_unstamped_read(self) -> None:
-        """Its time is that of the read, so it must not wait for a batch."""
         self.unstamped_reads += 1
-        self._batch_after_ns = self._woke_ns + _BATCHING_PAUSE_NS
+        self._charge_batching()
+
+    def _charge_batching(self) -> None:
+        """A read that follows a longer delay than batching causes would have been late anyway."""
+        if self._is_batching and self._woke_ns - self._previous_woke_ns < (_BATCH_INTERVAL_MS + 1) * 1_000_000:
+            self._batching_credit -= _READS_PER_HARMED_READ
 
     def priority_of(self, descriptor: int) -> Priority:
         return self._priorities[descriptor]

@@ -25,12 +25,13 @@ Steps = Iterator[int]
 class Transport:
     """TLS runs through memory buffers, so that the socket is still read with the kernel's stamps."""
 
-    __slots__ = "_acks_sent _incoming _outgoing reads socket tls tls_ns".split()
+    __slots__ = "_acks_sent _incoming _outgoing delays_acks reads socket tls tls_ns".split()
 
     def __init__(self) -> None:
         self.socket: Any = None
         self.tls: ssl.SSLObject | None = None
         self.tls_ns = self._acks_sent = 0
+        self.delays_acks = False
         self.reads = 0
         """Whoever reads the socket counts it here, for `has_merged`."""
 
@@ -83,9 +84,9 @@ class Transport:
         self.reads = packets
         return has_merged
 
-    def delay_acks(self) -> None:
-        """Acknowledging a packet costs more than reading it. The kernel undoes this after a pause of 40 ms."""
-        if _LINUX:
+    def renew_ack_delay(self) -> None:
+        """Acknowledging a packet costs more than reading it. The kernel ends the delay after a pause of 40 ms."""
+        if self.delays_acks and _LINUX:
             self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_QUICKACK, 0)
 
     def end_reply(self) -> tuple[int, int]:
