@@ -1,5 +1,6 @@
 """Figures drawn from repeated runs, and their form in a table."""
 
+from collections import Counter
 from statistics import median
 
 ACCURATE_MS = 1
@@ -57,6 +58,7 @@ def held(runs):
 
 def verdict(runs):
     valid = sum(run["valid"] for run in runs)
-    kinds = ", ".join(sorted({kind for run in runs for kind in run["problems"]}))
+    counts = Counter(kind for run in runs for kind in run["problems"])
+    kinds = ", ".join(kind if n == len(runs) else f"{kind} in {n}" for kind, n in sorted(counts.items()))
     word = {len(runs): "valid", 0: "invalid"}.get(valid, f"{valid} of {len(runs)} valid")
     return word + (f": {kinds}" if kinds else "")

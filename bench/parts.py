@@ -11,6 +11,7 @@ LADDER = (20, 100, 222, 350, 500, 750, 1000, 1250, 1500, 2000, 2500, 3000, 4000,
 WORKERS = (1, 2, 4, 8, 16, 32)
 RIVALS = ("latbench", "vllm-rs")
 FAR_OFF_MS = 5
+HEALTHY_RATE = 1000
 
 
 def _far_off(run):
@@ -48,6 +49,24 @@ def accuracy(run_store):
         if runs
     ]
     return [["Client", "Asked/s", "Sent/s", "p50 TTFT error", "p99 TTFT error", "p99 E2E error", "CPU %"], *rows]
+
+
+def cpu(run_store):
+    def us_a_token(runs, part):
+        costs = [
+            {"us": run[f"{part}_cpu_percent"] * 1e4 / (run["sent_per_s"] * Load().output_tokens)}
+            for run in runs
+            if f"{part}_cpu_percent" in run
+        ]
+        return spread(costs, "us")
+
+    rows = [
+        [TOOLS[tool].title, rate, us_a_token(runs, "client"), us_a_token(runs, "kernel")]
+        for rate in RATES[1:]
+        for tool in RIVALS
+        if us_a_token(runs := _at_rate(run_store, tool, rate), "kernel")
+    ]
+    return [["Client", "Requests/s", "CPU µs a token", "Of that in the kernel"], *rows]
 
 
 def _climb(run_store, tool):
@@ -111,7 +130,7 @@ def _own_table(run_store, loads, repeats):
 
 
 def requests(run_store):
-    loads = {f"{rate}/s": Load(rate=rate) for rate in sorted({*RATES, 350, 500})}  # those two show where ITL is sampled
+    loads = {f"{rate}/s": Load(rate=rate) for rate in (*RATES, 1000)}
     loads["222/s over TLS"] = Load(rate=222, server={"tls": True})
     loads["222/s, delays varied by ±50%"] = Load(rate=222, server={"jitter": 0.5})
     return _own_table(run_store, loads, repeats=3)
@@ -185,7 +204,7 @@ def _is_right(run):
 def validity(run_store):
     best, _ = _climb(run_store, "latbench")
     rows = []
-    for factor in (0.5, 1, 1.25, 1.5, 2, 3) if best else ():
+    for factor in (1, 1.25, 1.5, 2, 3) if best else ():
         for run in run_store.runs("latbench", Load(rate=round(factor * best), seconds=5)):
             right = "" if "error_ms" not in run else "yes" if _is_right(run) else "no"
             seen = [middle([run], *path) for path in (["load", "rate"], ["sent_per_s"], ["true_ms", "ttft", "p99"])]
@@ -195,9 +214,20 @@ def validity(run_store):
     return [head, *rows]
 
 
+def fast(run_store):
+    """With tokens 1 ms apart, one merged read is as large as the bound."""
+    rows = []
+    for rate, tokens in (10, 2000), (100, 200):
+        load = Load(rate=rate, seconds=3, output_tokens=tokens, server={"ttft_ms": 20, "itl_ms": 1})
+        if runs := run_store.runs("latbench", load, repeats=8):
+            valid = [run for run in runs if run["valid"]]
+            wrong = sum(not _is_right(run) for run in valid)
+            rows.append([f"{tokens:,}-token replies, {rate}/s", len(runs), len(valid), wrong, *_errors(valid)])
+    return [["Load", "Runs", "Valid", "Valid and wrong", "p99 TTFT error if valid", "p99 E2E error if valid"], *rows]
+
+
 def healthy(run_store):
-    best, _ = _climb(run_store, "latbench")
-    runs = run_store.runs("latbench", Load(rate=round(0.8 * best), seconds=5), repeats=20) if best else []
+    runs = run_store.runs("latbench", Load(rate=HEALTHY_RATE, seconds=5), repeats=20)
     row = [middle(runs, "load", "rate"), len(runs), *_errors(runs), spread(runs, "lag_p99_ms"), verdict(runs)]
     head = ["Requests/s", "Runs", "p99 TTFT error", "p99 E2E error", "p99 send lag", "Own verdict"]
     return [head, row] if runs else [head]
@@ -215,5 +245,5 @@ def conditions(run_store):
 
 PARTS = {
     part.__name__: part
-    for part in (accuracy, capacity, scale, requests, shapes, payloads, footprint, validity, healthy)
+    for part in (accuracy, cpu, capacity, scale, requests, shapes, payloads, footprint, validity, fast, healthy)
 }

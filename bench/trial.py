@@ -121,7 +121,7 @@ def _cpu(samples, measured):
 
 class Sample(NamedTuple):
     at_ns: int
-    cpu_s: dict  # "client" is the whole process tree; "referee" has a figure for each process
+    cpu_s: dict  # "client" is the whole process tree, "kernel" its system time; "referee" is by process
     peak_mb: dict  # "command" is the process that was started; "child" is its largest descendant
 
 
@@ -137,6 +137,7 @@ def _monitor(command, env, folder, referee_pids, spare_core):
                 children = root.children(recursive=True)
                 peak_mb = {"command": _peak_mb(root)} | ({"child": max(map(_peak_mb, children))} if children else {})
                 cpu_s = {"command": _cpu_s(root), "client": sum(map(_cpu_s, [root, *children]))}
+                cpu_s["kernel"] = sum(process.cpu_times().system for process in [root, *children])
                 cpu_s["referee"] = [_cpu_s(psutil.Process(pid)) for pid in referee_pids]
                 samples.append(Sample(time.time_ns(), cpu_s, peak_mb))
 
