@@ -21,7 +21,6 @@ _LINUX = sys.platform == "linux"
 _PROMPT_WAIT_MS = 1  # a poll waits in whole milliseconds
 _BATCH_INTERVAL_MS = 2
 _WAKE_UP_NS = 100_000
-_GEVENT_INTERVAL_S = 0.02
 _READS_PER_PRIORITY_POLL = 32
 # A burst of requests must not keep replies unread.
 _SENDS_PER_TURN = 32
@@ -66,7 +65,9 @@ class EventLoop:
     wakes. Where that makes reads hold several packets, as with fast streams, it is seldom done.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, gevent_interval_s: float = 0) -> None:
+        self._gevent_interval_s = gevent_interval_s
+        """How long the process's other greenlets may be kept waiting."""
         self.merged_reads = self.unstamped_reads = self.longest_stall_ns = 0
         self.send_due: Callable[[int], float] = lambda limit: math.inf
         """Sends at most so many requests that are due, and returns the seconds until the next one is."""
@@ -123,7 +124,7 @@ class EventLoop:
                 return False
             if now_s >= gevent_due_s:
                 gevent.idle()
-                gevent_due_s = monotonic() + _GEVENT_INTERVAL_S
+                gevent_due_s = monotonic() + self._gevent_interval_s
             self._turn()
         return True
 

@@ -20,6 +20,7 @@ from latbench.runner.connection_pool import ConnectionPool
 from latbench.runner.event_loop import EventLoop
 from latbench.runner.health import HealthRecorder
 
+_GEVENT_INTERVAL_S = 0.02
 _CUT_OFF = ErrorKind.CUT_OFF, "latbench ended the stage early and closed the request; the server was not at fault"
 _GAVE_UP = ErrorKind.GAVE_UP, "the client gave up, as workload.giveUp asks"
 
@@ -32,7 +33,7 @@ class Sender:
         client_config: ClientConfig,
         on_end: Callable[[SentRequest], None],
     ) -> None:
-        self.event_loop = EventLoop()
+        self.event_loop = EventLoop(_GEVENT_INTERVAL_S)
         self._stage_group, self._on_end = stage_group, on_end
         self._scheduler = Scheduler(stage_group, worker_config)
         self._in_flight: dict[Reply, SentRequest] = {}
