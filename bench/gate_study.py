@@ -116,15 +116,16 @@ def follow(schedules: list[Nights], nights: int, slowdown: float = 0) -> tuple[l
 
 def unchanged_servers(seeds: range) -> Iterator[tuple[str, str]]:
     """Each schedule is followed from its first night, with nothing accepted. The first quarter go on to night 60."""
+    few = seeds[: len(seeds) // 5]
     cases = {
-        "2% noise": (normal(0.02), 0.0),
-        "5% noise": (normal(0.05), 0.0),
-        "heavy-tailed 2% noise": (heavy_tailed, 0.0),
-        "5% noise, half of it lasting the night": (normal(0.05), 0.5),
-        "heavy-tailed, half of it lasting the night": (heavy_tailed, 0.5),
+        "5% noise": (normal(0.05), 0.0, seeds),
+        "heavy-tailed 2% noise": (heavy_tailed, 0.0, seeds),
+        "2% noise": (normal(0.02), 0.0, few),
+        "5% noise, half of it lasting the night": (normal(0.05), 0.5, few),
+        "heavy-tailed, half of it lasting the night": (heavy_tailed, 0.5, few),
     }
-    for name, (noise, lasting) in cases.items():
-        schedules = [Nights(seed, noise, lasting=lasting) for seed in (seeds[: len(seeds) // 4] if lasting else seeds)]
+    for name, (noise, lasting, own_seeds) in cases.items():
+        schedules = [Nights(seed, noise, lasting=lasting) for seed in own_seeds]
         for span, some, nights in (("1-20", schedules, 20), ("21-60", schedules[: len(schedules) // 4], 40)):
             shares, twice = follow(some, nights)
             outcome = f"red {fmean(shares):.2%}, measured twice {twice:.1%}; worst of {len(some)}: {max(shares):.0%}"
@@ -167,7 +168,7 @@ def replay(directories: list[str]) -> Iterator[tuple[str, str]]:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--first-seed", type=int, default=100_000)
+    parser.add_argument("--first-seed", type=int, default=200_000)
     parser.add_argument("--schedules", type=int, default=1000)
     parser.add_argument("--replay", nargs="+", metavar="DIR")
     options = parser.parse_args()

@@ -23,7 +23,7 @@ def test_a_regression_that_repeats_fails_and_every_format_has_both_values():
     result = Schedule(12).run(ttft=240, **second(250))
     assert result.verdict.reason == "Regressed"
     assert "in a second run" in result.verdict.reasons[0]
-    for name in ("json", "html", "markdown", "junit"):
+    for name in ("json", "html", "markdown", "junit", "csv"):
         assert "250" in FORMATS[name].render(result), name
 
 
@@ -43,7 +43,7 @@ def test_a_freak_that_is_named_as_a_baseline_counts_with_its_second_values():
 def test_a_slowdown_at_the_limit_is_not_absorbed_by_the_nights_that_it_gets_through():
     schedule = Schedule(10)
     for _ in range(10):
-        assert schedule.run(ttft=196, **second(188)).verdict.passed
+        assert schedule.run(ttft=196, **second(185)).verdict.passed
     assert schedule.run(ttft=196, **second(196)).verdict.reason == "Regressed"
 
 

@@ -20,7 +20,7 @@ def test_a_new_schedule_is_seldom_red_and_seldom_measured_twice():
 
 def test_slowdowns_are_caught_on_the_first_night():
     assert study.red_share(range(400), 0.15, NOISE) >= 0.99
-    assert study.red_share(range(400), 0.10, NOISE) >= 0.65
+    assert study.red_share(range(400), 0.10, NOISE) >= 0.75
 
 
 def test_an_outlier_in_the_history_does_not_blind_the_gate():

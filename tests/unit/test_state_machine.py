@@ -5,11 +5,13 @@ from typing import get_args
 
 import pytest
 
-from latbench.driver import Measurements, Progress, TargetState
+from latbench.driver import Measurements, Progress, Repeat, TargetState
 from latbench.kube.channel import ControlChannel, Replica
 from latbench.kube.status import TargetPhase, TargetStatus
 from latbench.manifest.reader import parse_spec
 from latbench.result.run import TargetResult
+from latbench.result.spend import Spend
+from latbench.spec.budget import Budget
 from latbench.spec.managed import Workload
 from latbench_operator import locks
 from latbench_operator.benchmark.children import refusal
@@ -20,7 +22,7 @@ from latbench_operator.pods.endpoints import Endpoint, not_found
 from latbench_operator.pods.original import Original
 from latbench_operator.settings import Settings
 from latbench_operator.state_machine.phases import PHASES, keeps_child, next_step
-from latbench_operator.state_machine.statuses import requeue_after_s, status_after
+from latbench_operator.state_machine.statuses import repeat_status, requeue_after_s, status_after
 from latbench_operator.waits import Failure, Reason, Wait
 from support.stage_hand import LIVE
 
@@ -508,3 +510,17 @@ def test_a_deadline_holds_for_its_phase_and_the_next_phase_gets_its_own():
 )
 def test_the_next_pass_is_due_by_the_timeout_and_sooner_for_what_is_not_watched(observation, expected_s):
     assert requeue_after_s(observation, next_step(observation)) == expected_s
+
+
+@pytest.mark.parametrize("target", [URL, MANAGED])
+@pytest.mark.parametrize(("budget_hours", "fault"), [(1.5, None), (1, "BudgetExhausted")])
+def test_a_confirmation_goes_on_from_what_the_first_run_used_and_not_from_when_it_began(target, budget_hours, fault):
+    observation = observed("Done", target)
+    observation.spec = observation.spec.model_copy(update={"budget": Budget(gpu_hours=budget_hours)})
+    observation.status.spend = Spend(gpus=1, gpu_hours=1, since=NOW.timestamp() - 5 * 3600)
+    observation.status = repeat_status(observation.status, Repeat(number=1, kind="Confirmation"), NOW)
+    observation.statuses = [observation.status]
+    decision = next_step(observation)
+    assert (decision.fault and decision.fault.reason) == fault
+    assert bool(decision.create) == (not fault)
+    assert status_after(observation, decision).spend.gpu_hours == pytest.approx(1)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from latbench.regression.band import Band
 from latbench.regression.baseline import differences
 from latbench.regression.conditions import SEARCH
-from latbench.regression.findings import largest_first, outcome_of
+from latbench.regression.findings import largest_first, narrowed, outcome_of
 from latbench.regression.formatting import describe_finding, listed
 from latbench.regression.history import History, StageMetrics
 from latbench.regression.stage_metrics import StageToJudge
@@ -15,6 +15,9 @@ from latbench.spec.benchmark import BenchmarkSpec
 from latbench.spec.gate import Gate
 from latbench.spec.load import Stage
 from latbench.spec.stages import expand_stages, first_stage_group
+
+# Once the noise is known, a second value repeats a regression from this share of the way to the band's limit.
+REPEAT_SHARE = 0.75
 
 
 def _groups(stages: list[Stage]) -> Iterator[list[Stage]]:
@@ -64,8 +67,10 @@ def stages_to_confirm(result: Result, history: History) -> dict[str, list[str]]:
 
 
 def with_second_value(finding: Finding, second: StageMetrics) -> Finding:
-    """Both runs are held against the same band."""
-    band = Band(finding.low, finding.baseline, finding.high, from_history=True)
+    """With little history the baseline itself may be off, for both runs alike, so the whole band applies."""
+    band = Band(finding.low, finding.baseline, finding.high, from_history=finding.method == "History")
+    if band.from_history:
+        band = narrowed(finding.figure, band, REPEAT_SHARE)
     value = second.values[finding.figure]
     confirmed = outcome_of(finding.figure, value, band) == "Regressed"
     update = {"confirmed": confirmed, "second_value": value, "outcome": "Regressed" if confirmed else "Unchanged"}

@@ -5,6 +5,7 @@ import io
 from collections.abc import Iterator
 from typing import Any
 
+from latbench.result.formatting import second_run_stages
 from latbench.result.run import Result
 
 _FIRST_COLUMNS = ["benchmark", "finishedAt", "target", "stage", "class", "turn"]
@@ -30,7 +31,7 @@ def _cells(value: Any, path: str = "") -> Iterator[tuple[str, Any]]:
 
 def _rows(result: Result) -> Iterator[dict[str, Any]]:
     run = result.stored()
-    for target in run["targets"]:
+    for target, measured in zip(run["targets"], result.targets, strict=True):
         shared = {"benchmark": run["name"], "finishedAt": run["finishedAt"], "target": target["name"]}
         target["setup"].pop("cacheConfig", None)
         for field in ("env", "resources"):
@@ -42,7 +43,7 @@ def _rows(result: Result) -> Iterator[dict[str, Any]]:
             about["currency"] = result.currency
         if not target["stages"]:
             yield shared | about
-        for stage in target["stages"]:
+        for stage in [*target["stages"], *(each.stored() for each in second_run_stages(measured))]:
             place = shared | {"stage": stage.pop("name")}
             summaries = {
                 "problems": " ".join(each["kind"] for each in stage["problems"]),

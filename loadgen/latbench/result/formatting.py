@@ -233,10 +233,15 @@ def outcome(stage: StageResult) -> StageOutcome:
     return "inconclusive" if is_inconclusive(stage) else "failed"
 
 
-def listed_stages(target: TargetResult) -> list[StageResult]:
-    """The stages that a table lists. Those of a confirmation run come last, and are named as such."""
+def second_run_stages(target: TargetResult) -> list[StageResult]:
+    """The stages of a confirmation run, named as such."""
     second = target.confirmation.steady_stages if target.confirmation else []
-    return target.steady_stages + [stage.model_copy(update={"name": stage.name + _SECOND_RUN}) for stage in second]
+    return [stage.model_copy(update={"name": stage.name + _SECOND_RUN}) for stage in second]
+
+
+def listed_stages(target: TargetResult) -> list[StageResult]:
+    """The stages that a table lists."""
+    return target.steady_stages + second_run_stages(target)
 
 
 def gated_outcome(result: Result, target: TargetResult, stage: StageResult) -> str:
