@@ -4,7 +4,7 @@ INSTALLED := .venv/.installed
 NUMBA := .cache/numba
 COMPILE := $(BIN)/uv pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate pyproject.toml
 
-.PHONY: help demo test test-timed test-untimed browser lint e2e clouds chaos scale cluster cluster-down generate bench steady-state capacity-study what-if-study tuning-study paired-study gpu-data real-search conformance lock dist release-check upgrade fixtures
+.PHONY: help demo test test-timed test-untimed browser lint e2e clouds chaos scale cluster cluster-down generate bench steady-state capacity-study what-if-study tuning-study gate-study paired-study gpu-data real-search conformance lock dist release-check upgrade fixtures
 
 help:
 	@sed -n 's/^\([-a-z0-9]*\):.*## \(.*\)/\1|\2/p' Makefile | awk -F'|' '{printf "make %-15s %s\n", $$1, $$2}'
@@ -77,6 +77,9 @@ capacity-study: $(INSTALLED) | $(NUMBA)/numba ## Run the capacity search on 210 
 
 what-if-study: $(INSTALLED) | $(NUMBA)/numba ## Check the predictions of latbench plan on simulated servers
 	OPENBLAS_NUM_THREADS=1 PYTHONPATH=tests:$(NUMBA) $(BIN)/python -m bench.what_if_study $(ARGS)
+
+gate-study: $(INSTALLED) ## Count the false alarms and catches of the regression gate on seeded nights
+	$(BIN)/python -m bench.gate_study $(ARGS)
 
 tuning-study: $(INSTALLED) | $(NUMBA)/numba ## Check the tuner's picks on simulated pools
 	OPENBLAS_NUM_THREADS=1 PYTHONPATH=tests:$(NUMBA) $(BIN)/python -m bench.tuning_study $(ARGS)
