@@ -42,17 +42,11 @@ def settings_of(values, webhook):
     return settings
 
 
-def measure(ns, name, ttft):
-    """Plays the run's coordinators until it has a result: one, or two if it is confirmed."""
-
-    def is_stored():
-        return "resultConfigMaps" in ns.status(name)
-
-    def has_new_coordinator():
-        return any("nodeName" not in pod["spec"] for pod in ns.children(name, "coordinator"))
-
-    while until(lambda: is_stored() or has_new_coordinator()) and not is_stored():
+def measure(ns, name, *ttfts):
+    """Plays the run and any confirmation run, and waits for its result."""
+    for ttft in ttfts:
         Coordinator(ns, name).finish(stage(ttftMs=latency(ttft)))
+    ns.when(name, lambda status: "resultConfigMaps" in status)
 
 
 def test_a_team_is_told_of_each_finding_in_order_across_a_restart_an_outage_and_deleted_runs(plane, bare, webhook):
@@ -66,9 +60,9 @@ def test_a_team_is_told_of_each_finding_in_order_across_a_restart_an_outage_and_
         annotate(bare.api, bare.name, "nightly", RUN_NOW, token)
         return schedule.when(lambda status: status.get("lastRunNow") == token)["active"]
 
-    def night(ttft):
+    def night(*ttfts):
         def act(name):
-            measure(bare, name, ttft)
+            measure(bare, name, *ttfts)
             stop(bare, new_pods(bare, name, "archiver")[0], exitCode=0)
 
         return schedule.after(act)["lastRun"]["name"]
@@ -78,8 +72,9 @@ def test_a_team_is_told_of_each_finding_in_order_across_a_restart_an_outage_and_
         [error] = webhook.wait_for("errors", 1)
         until(lambda: "NoticeSent" in other.events("typo"))
         night(180)
+        night(400, 180)  # Its confirmation run dismisses it, so nobody is told.
         webhook.answer = lambda _: (503, {}, f"no route to {webhook.url}")
-        slow = night(400)
+        slow = night(400, 400)
         location = bare.status(slow)["archive"]["location"]
         plane.api.delete(bare.get(KIND, slow))
         until(lambda: "NoticeFailed" in bare.events("nightly"))
@@ -88,9 +83,9 @@ def test_a_team_is_told_of_each_finding_in_order_across_a_restart_an_outage_and_
     webhook.answer = accept
     with plane.operator(values, settings=settings):
         regression, recovery = webhook.wait_for("team", 2)
-        schedule.when(lambda status: status["historyRuns"] == 3)
-        plane.api.delete(bare.get(KIND, unfinished := start("unfinished")))
         schedule.when(lambda status: status["historyRuns"] == 4)
+        plane.api.delete(bare.get(KIND, unfinished := start("unfinished")))
+        schedule.when(lambda status: status["historyRuns"] == 5)
 
     assert error.startswith(f"{other.name}/typo ended with an error: InvalidSpec\nbaseline.schedule: nothing has no")
     assert regression.startswith(f"{bare.name}/nightly regressed\n") and "no change of the recorded" in regression
@@ -100,7 +95,7 @@ def test_a_team_is_told_of_each_finding_in_order_across_a_restart_an_outage_and_
     assert recovery.startswith(f"{bare.name}/nightly has recovered\n") and f"Before, in {slow}" in recovery
     assert "Open the report" not in recovery
     assert len(webhook.taken("errors")) == 1
-    records = load_history(bare.api, bare.name, "nightly").runs[1:]
+    records = load_history(bare.api, bare.name, "nightly").runs[2:]
     assert [(run.name, run.phase, bool(run.stages)) for run in records] == [
         (slow, "Failed", True),
         (mended, "Passed", True),

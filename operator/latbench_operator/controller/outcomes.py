@@ -6,6 +6,7 @@ from latbench.errors import CannotMeasure
 from latbench.kube.api import Api, ApiError, Object
 from latbench.kube.status import BenchmarkStatus, status_of
 from latbench.kube.storage import read_stored_result
+from latbench.regression.history import RunRecord
 from latbench.spec.schedule import SCHEDULE_KIND
 from latbench_operator.names import SCHEDULE, label, name_of
 from latbench_operator.notices.findings import notify_of_run, wants_notices
@@ -23,6 +24,16 @@ def _schedule_of(api: Api, benchmark: Object) -> Object | None:
     return schedule if schedule and is_run_of(schedule, name_of(benchmark)) else None
 
 
+def _keep_if_allowed(api: Api, schedule: Object, benchmark: Object, record: RunRecord) -> None:
+    """Without a kept record, the schedule reads the run's result."""
+    try:
+        keep_record(api, schedule, benchmark, record)
+    except ApiError as error:
+        if error.is_outage:
+            raise
+        log.warning("%s/%s: cannot keep its record: %s", benchmark["metadata"]["namespace"], name_of(benchmark), error)
+
+
 def _hand_over(api: Api, outbox: Outbox, benchmark: Object, status: BenchmarkStatus) -> None:
     schedule = _schedule_of(api, benchmark)
     notifies = wants_notices(outbox, schedule or benchmark)
@@ -38,7 +49,7 @@ def _hand_over(api: Api, outbox: Outbox, benchmark: Object, status: BenchmarkSta
     if notifies:
         notify_of_run(api, outbox, benchmark, status, result, schedule, record)
     if schedule and record:
-        keep_record(api, schedule, benchmark, record)
+        _keep_if_allowed(api, schedule, benchmark, record)
 
 
 def hand_over(api: Api, outbox: Outbox, benchmark: Object, status: BenchmarkStatus) -> None:
@@ -48,8 +59,9 @@ def hand_over(api: Api, outbox: Outbox, benchmark: Object, status: BenchmarkStat
         return
     try:
         _hand_over(api, outbox, benchmark, status)
-    except Exception as error:  # Only an outage holds the run up, and its status could then not be written either.
-        if isinstance(error, ApiError) and error.is_outage:
+    except Exception as error:
+        # Only a failing API server holds the run up, and that would not take the status either.
+        if isinstance(error, ApiError) and error.status != 403:
             raise
         where = benchmark["metadata"]["namespace"], name_of(benchmark)
         log.warning("%s/%s: cannot hand its outcome over: %s", *where, error, exc_info=not isinstance(error, ApiError))

@@ -116,7 +116,12 @@ class Outbox:
         if not delivery.run or delivery.attempts:
             return False
         name, wanted = delivery.run
-        benchmark = self._api.get(KIND, delivery.subject["namespace"], name)
+        try:
+            benchmark = self._api.get(KIND, delivery.subject["namespace"], name)
+        except ApiError as error:
+            if error.status != 403:
+                raise
+            return False  # The operator no longer serves that namespace.
         if not benchmark or "deletionTimestamp" in benchmark["metadata"]:
             return False
         return run_id(benchmark) == wanted and not status_of(benchmark).finished_at
