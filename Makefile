@@ -4,7 +4,7 @@ INSTALLED := .venv/.installed
 NUMBA := .cache/numba
 COMPILE := $(BIN)/uv pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate pyproject.toml
 
-.PHONY: help demo test test-timed test-untimed browser lint e2e clouds chaos scale cluster cluster-down generate bench steady-state capacity-study what-if-study tuning-study gate-study paired-study gpu-data real-search conformance lock dist release-check upgrade fixtures
+.PHONY: help demo test test-timed test-untimed browser lint e2e clouds chaos scale largest cluster cluster-down generate bench steady-state capacity-study what-if-study tuning-study gate-study paired-study gpu-data real-search conformance lock dist release-check upgrade fixtures
 
 help:
 	@sed -n 's/^\([-a-z0-9]*\):.*## \(.*\)/\1|\2/p' Makefile | awk -F'|' '{printf "make %-15s %s\n", $$1, $$2}'
@@ -83,6 +83,9 @@ gate-study: $(INSTALLED) ## Count the false alarms and catches of the regression
 
 tuning-study: $(INSTALLED) | $(NUMBA)/numba ## Check the tuner's picks on simulated pools
 	OPENBLAS_NUM_THREADS=1 PYTHONPATH=tests:$(NUMBA) $(BIN)/python -m bench.tuning_study $(ARGS)
+
+largest: $(INSTALLED) ## Ten targets of the largest allowed size through the operator, on a loopback API server
+	PYTHONPATH=tests $(BIN)/python -m bench.largest_study
 
 paired-study: $(INSTALLED) ## Count the misses and false alarms of rounds against a baseline target
 	$(BIN)/python -m bench.paired_study $(ARGS)
