@@ -1,11 +1,11 @@
-"""Runs benchmarks, and keeps what this version stores in tests/fixtures/VERSION. After `make cluster`:
-
-PYTHONPATH=tests tests/cluster/cluster.sh exec .venv/bin/python -m release.store_fixtures
-"""
+"""Runs benchmarks side by side, and keeps what this version stores in tests/fixtures/VERSION. See `make fixtures`."""
 
 import json
 import os
 import tempfile
+import time
+from functools import partial
+from pathlib import Path
 
 import yaml
 
@@ -15,7 +15,8 @@ from latbench.spec.benchmark import KIND
 from latbench.spec.schedule import SCHEDULE_KIND
 from support.cluster import conditions, until
 from support.control_plane import ROOT
-from support.deployed import SHORT, Playground, shell
+from support.deployed import SHORT, Playground, service, shell, side_by_side
+from support.manual import manual
 from support.runs import LATBENCH, run_undisturbed
 from support.scheduled import Scheduled
 from support.stage_hand import GPU_NODE
@@ -28,9 +29,64 @@ MIX = [
     {"name": "short", **FEW_TOKENS},
     {"name": "chat", **FEW_TOKENS, "conversation": {"turns": 2, "thinkTime": "100ms"}},
 ]
+# The runs share the host's cores, and fixtures are kept for their form, not for their figures.
+LENIENT = {"workers": 1, "timingTolerance": {"absolute": "1s"}}
+ONE_AT_A_TIME = LENIENT | {"warmup": "0s", "stages": [{"name": "single", "concurrency": 1, "requests": 8}]}
 
 
-def serve(ns, slowdown):
+def measure_a_mix(ns):
+    ns.serve("chat")
+    ns.benchmark(
+        "mix",
+        targets=[service("chat", "prod") | {"price": {"perGpuHour": 1, "gpus": 1}}],
+        workload={"mix": MIX},
+        load=LENIENT | {"warmup": "2s", "stages": [{"name": "steady", "rate": 3, "duration": "10s"}]},
+        objectives=OBJECTIVES,
+    )
+    assert (status := ns.measured("mix"))["phase"] == "Passed", status["message"]
+
+
+def measure_a_url(ns, folder):
+    ns.serve("local")
+    ns.kubectl("rollout", "status", "deployment/local")
+    url = f"http://local.{ns.name}.svc.cluster.local:8000"
+    until(lambda: ns.find("EndpointSlice", "kubernetes.io/service-name=local")[0].get("endpoints"))
+    local = run_undisturbed(folder, url, workload=FEW_TOKENS, load=LENIENT)
+    assert local.code == 0, local.output
+
+
+def search_and_tune_pools(ns):
+    chart = ROOT / "charts/latbench-compare"
+    values = yaml.safe_load((chart / "examples/simulated.yaml").read_text().replace("step-ms=100", "step-ms=30")) | {
+        "objectives": [{"metric": "ttft", "percentile": 50, "max": "200ms"}],
+        "load": LENIENT | {"warmup": "1s", "search": {"tolerance": 0.5, "timeLimit": "90s"}},
+        "demand": {"rate": 100},
+        "budget": {"gpuHours": 10},
+    }
+    # One candidate beside the baseline: two replicas with a GPU each.
+    only_the_split = {"args": {"--max-num-seqs": [False], "--max-num-batched-tokens": [False]}}
+    values["pools"]["a100"] |= {"gpus": 2, "tune": only_the_split}
+    notes = shell("helm", "install", "gpus", chart, "-n", ns.name, "-f", "-", text=json.dumps(values))
+    status = ns.measured(name := notes.split("kubectl wait lb/")[1].split()[0])
+    a100, h100 = (result := ns.result(name)).targets
+    assert status["phase"] == "Passed" and a100.tuning.finished and result.spend, status["message"]
+    assert a100.capacity.model or h100.capacity.model, h100.capacity.message
+
+
+def compare_in_rounds(ns):
+    ns.serve("before", "--slowdown=0.5")
+    ns.serve("after", "--slowdown=0.75")
+    ns.benchmark(
+        "paired",
+        targets=[service("before"), service("after")],
+        workload=FEW_TOKENS,
+        load=ONE_AT_A_TIME,
+        baseline={"target": "before", "maxRounds": 4},
+    )
+    assert (status := ns.measured("paired"))["reason"] == "Regressed", status["message"]
+
+
+def serve_production(ns, slowdown):
     """On the GPU type that the operator tests' node has, so that runs there can be compared with these."""
     ns.serve("llm", f"--slowdown={slowdown}")
     pool = {"nodeSelector": {PRODUCT: GPU_NODE[PRODUCT]}, "tolerations": [{"operator": "Exists"}]}
@@ -39,73 +95,49 @@ def serve(ns, slowdown):
     until(lambda: len(ns.find("Pod", "app=llm")) == 1)
 
 
-def measure_a_mix(ns):
-    serve(ns, 3)
-    ns.await_scrapes(1)
-    ns.benchmark(
-        "mix",
-        targets=[{"name": "prod", "service": {"name": "llm"}, "price": {"perGpuHour": 1}}],
-        workload={"mix": MIX},
-        load={"warmup": "2s", "stages": [{"name": "steady", "rate": 3, "duration": "10s"}]},
-        objectives=OBJECTIVES,
-    )
-    assert (status := ns.measured("mix"))["phase"] == "Passed", status["message"]
-
-
-def compare_pools(ns):
-    chart = ROOT / "charts/latbench-compare"
-    # Slow servers, beside which a busy machine's pauses are small.
-    values = (chart / "examples/simulated.yaml").read_text().replace("step-ms=100", "step-ms=700")
-    values = yaml.safe_load(values.replace("seqs=2", "seqs=1").replace("seqs=4", "seqs=2")) | {
-        "workload": FEW_TOKENS,
-        "objectives": [{"metric": "ttft", "percentile": 50, "max": "1750ms"}],
-        # By rate, a search of servers this slow would take many minutes.
-        "load": {"warmup": "1s", "search": {"by": "Concurrency", "tolerance": 0.1, "timeLimit": "2m"}},
-    }
-    notes = shell("helm", "install", "gpus", chart, "-n", ns.name, "-f", "-", text=json.dumps(values))
-    status = ns.measured(notes.split("kubectl wait lb/")[1].split()[0])
-    assert status["phase"] == "Passed", status["message"]
-
-
-def record_a_regression(ns):
+def confirm_a_regression(ns):
     """The schedule is suspended, so that it stays as it is whenever it is opened."""
-    load = {"warmup": "0s", "stages": [{"name": "single", "concurrency": 1, "requests": 8}]}
-    template = {"targets": [{"name": "prod", "service": {"name": "llm"}}], "workload": FEW_TOKENS, "load": load}
+    serve_production(ns, 1)
+    template = {"targets": [service("llm", "prod")], "workload": FEW_TOKENS, "load": ONE_AT_A_TIME}
     schedule = Scheduled(ns, template | {"objectives": OBJECTIVES}, suspend=True, successfulRunsHistoryLimit=1)
-
     schedule.after_valid_run()
     schedule.after_valid_run()
     ns.kubectl("delete", "deployment,service", "llm", "--cascade=foreground")
-    serve(ns, 4.5)
+    serve_production(ns, 1.6)
     assert conditions(status := schedule.after_valid_run())["Regressed"]["status"] == "True", status["message"]
 
 
-def store(ns):
+def store(ns, local_result):
     def latbench(*words):
         return shell(*LATBENCH, *words, "-n", ns.name)
 
     objects = [*ns.find(SCHEDULE_KIND), *ns.find(KIND)]
     objects += ns.find("ConfigMap", "latbench.dev/component=result") + ns.find("ConfigMap", "latbench.dev/history")
-    (FOLDER / "results").mkdir(parents=True)
+    files = {"results/local.json": local_result.read_text(), "history.json": latbench("history", "export", "nightly")}
     for body in objects:
         del body["metadata"]["managedFields"], body["metadata"]["resourceVersion"]
         if body["kind"] == KIND:
             name = body["metadata"]["name"]
-            (FOLDER / f"results/{name}.json").write_text(latbench("report", f"lb/{name}", "--format=json"))
-    with tempfile.TemporaryDirectory() as folder:
-        local = run_undisturbed(folder, f"http://llm.{ns.name}.svc.cluster.local:8000", workload=FEW_TOKENS)
-        (FOLDER / "results/local.json").write_bytes((local.folder / "result.json").read_bytes())
-    (FOLDER / "objects.json").write_text(json.dumps(objects, indent=1) + "\n")
-    (FOLDER / "history.json").write_text(latbench("history", "export", "nightly"))
+            files[f"results/{name}.json"] = latbench("report", f"lb/{name}", "--format=json")
+    for name, content in {"objects.json": objects, "manual.json": manual()}.items():
+        files[name] = json.dumps(content, indent=1) + "\n"
+    (FOLDER / "results").mkdir(parents=True)
+    for name, text in files.items():
+        (FOLDER / name).write_text(text)
+
+
+def timed(step, *arguments):
+    started = time.monotonic()
+    step(*arguments)
+    print(f"{step.__name__}: {time.monotonic() - started:.0f} s", flush=True)
 
 
 if __name__ == "__main__":
-    assert not FOLDER.exists(), f"{FOLDER} exists, and a released version's fixtures never change"
-    os.environ["E2E_IMAGE"] = "latbench:dev"
     playground = Playground(Api.connect(os.environ["KUBECONFIG"]), security="baseline")
-    try:
-        for step in (measure_a_mix, compare_pools, record_a_regression, store):
-            print(step.__name__, flush=True)
-            step(playground)
-    finally:
-        playground.api.delete(playground.body)
+    with tempfile.TemporaryDirectory() as scratch:
+        steps = (search_and_tune_pools, confirm_a_regression, compare_in_rounds, measure_a_mix)
+        side_by_side(
+            *(partial(timed, step, playground) for step in steps), partial(timed, measure_a_url, playground, scratch)
+        )
+        timed(store, playground, Path(scratch, "out/result.json"))
+    print(f"Stored {FOLDER.relative_to(ROOT)}")

@@ -3,7 +3,6 @@
 import json
 import os
 import subprocess
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -17,7 +16,7 @@ from latbench.regression.changes import method_of
 from latbench.regression.unjudged import METHOD_CHANGED
 from latbench.spec.benchmark import KIND
 from support.cluster import conditions, until
-from support.deployed import SHORT, Playground, sent, shell, with_image
+from support.deployed import SHORT, Playground, sent, service, shell, side_by_side, with_image
 from support.docs import ROOT, block, follow
 from support.runs import LATBENCH
 from support.scheduled import Scheduled
@@ -31,19 +30,10 @@ WORKLOAD = SHORT | {"outputTokens": 2}
 COPY = {"name": "copy", "vllm": {"fromDeployment": "llm"}}
 
 
-def service(name, called=None):
-    return {"name": called or name, "service": {"name": name}}
-
-
 def spec(*targets, warmup="0s", **stage):
     load = {"warmup": warmup, "stages": [{"name": "steady", **stage}]}
     objectives = [{"metric": "ttft", "percentile": 50, "max": "10s"}]
     return {"targets": list(targets), "workload": WORKLOAD, "load": load, "objectives": objectives}
-
-
-def side_by_side(*steps):
-    with ThreadPoolExecutor(len(steps)) as pool:
-        return [future.result() for future in [pool.submit(step) for step in steps]]
 
 
 def latbench(ns, *words, previous=False):

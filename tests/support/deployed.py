@@ -3,6 +3,7 @@
 import os
 import subprocess
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from urllib.parse import quote
 
 from prometheus_client.parser import text_string_to_metric_families
@@ -19,6 +20,15 @@ def shell(*command, text=None):
     done = subprocess.run(command, input=text, capture_output=True, text=True)
     assert not done.returncode, done.stderr
     return done.stdout
+
+
+def side_by_side(*steps):
+    with ThreadPoolExecutor(len(steps)) as pool:
+        return [future.result() for future in [pool.submit(step) for step in steps]]
+
+
+def service(name, called=None):
+    return {"name": called or name, "service": {"name": name}}
 
 
 def with_image(text):
