@@ -3,6 +3,8 @@
 import json
 import os
 import subprocess
+import sys
+import time
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -18,7 +20,6 @@ from latbench.spec.benchmark import KIND
 from support.cluster import conditions, until
 from support.deployed import SHORT, Playground, sent, service, shell, side_by_side, with_image
 from support.docs import ROOT, block, follow
-from support.runs import LATBENCH
 from support.scheduled import Scheduled
 from support.stored import lost
 
@@ -28,6 +29,15 @@ PREVIOUS_VERSION = os.environ["E2E_IMAGE"].partition(":")[2]
 SLOW = "--slowdown=3"
 WORKLOAD = SHORT | {"outputTokens": 2}
 COPY = {"name": "copy", "vllm": {"fromDeployment": "llm"}}
+RUN_COMMANDS = """
+import json, sys
+from typer.testing import CliRunner
+from latbench import __version__
+from latbench.cli import app
+runs = [CliRunner().invoke(app, line, catch_exceptions=False) for line in sys.argv[1:]]
+assert not any(run.exit_code for run in runs), [run.output for run in runs if run.exit_code]
+print(json.dumps([__version__, *(run.stdout for run in runs)]))
+"""
 
 
 def spec(*targets, warmup="0s", **stage):
@@ -36,11 +46,19 @@ def spec(*targets, warmup="0s", **stage):
     return {"targets": list(targets), "workload": WORKLOAD, "load": load, "objectives": objectives}
 
 
-def latbench(ns, *words, previous=False):
+def latbench(ns, *lines, previous=False):
+    """What each command prints. One process runs them all, which spares a busy machine their imports."""
     env = os.environ | ({"PYTHONPATH": f"{PREVIOUS}/loadgen:{PREVIOUS}/operator"} if previous else {})
-    done = subprocess.run([*LATBENCH, *words, "-n", ns.name], env=env, capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout + done.stderr
-    return done.stdout
+    command = [sys.executable, "-c", RUN_COMMANDS, *(f"{line} -n {ns.name}" for line in lines)]
+    done = subprocess.run(command, env=env, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    version, *printed = json.loads(done.stdout)
+    assert version == (PREVIOUS_VERSION if previous else __version__)
+    return dict(zip(lines, printed, strict=True))
+
+
+def announce(step):
+    print(time.strftime("%H:%M:%S"), step, flush=True)
 
 
 def install_previous():
@@ -76,12 +94,15 @@ def upgrade(ns):
     """By the manual's commands. The runs in flight are still measuring when those begin."""
     for name in ("across", Scheduled(ns, None, "long").when(lambda status: "active" in status)["active"]):
         ns.when(name, lambda status: any(t.get("progress", {}).get("step") == "Measuring" for t in status["targets"]))
+    announce("Upgrading")
     done = follow(block("docs/start/install.md", "sh", "helm upgrade latbench"), ROOT)
     assert done.returncode == 0, done.stdout
+    announce("Upgraded")
 
 
 @pytest.fixture(scope="module")
 def upgraded():
+    announce(f"Installing {PREVIOUS_VERSION}")
     install_previous()
     ns = Playground(Api.connect(os.environ["KUBECONFIG"]), security="baseline")
     try:
@@ -92,6 +113,7 @@ def upgraded():
 
 
 def use_and_upgrade(ns):
+    announce("Storing a comparison and two histories")
     for name in ("llm", "shared"):
         ns.serve(name, SLOW)
     alike = Scheduled(ns, spec(COPY, concurrency=1, requests=6), "alike")
@@ -101,30 +123,35 @@ def use_and_upgrade(ns):
 
     objects = stored_objects(ns)
     names = [body["metadata"]["name"] for body in objects if body["kind"] == KIND]
-    results = {name: latbench(ns, "report", f"lb/{name}", "--format=json", previous=True) for name in names}
-    histories = {name: latbench(ns, "history", "export", name, previous=True) for name in ("alike", "unlike")}
+    reports = [f"report lb/{name} --format=json" for name in names]
+    exports = [f"history export {name}" for name in ("alike", "unlike")]
+    before = latbench(ns, *reports, *exports, previous=True)
 
+    announce("Starting the runs that the upgrade will meet")
     # The second target waits for the first, so the new operator starts it.
     ns.benchmark("across", **spec(service("shared", "a"), service("shared", "b"), concurrency=1, duration="30s"))
     long = Scheduled(ns, spec(COPY, concurrency=1, duration="30s"), "long")
     night_in_flight = long.after(lambda _: upgrade(ns))
-    after = {body["metadata"]["uid"]: ns.get(body["kind"], body["metadata"]["name"]) for body in objects}
-    reread = {name: latbench(ns, "report", f"lb/{name}", "--format=json") for name in names}
-    pages = [latbench(ns, "report", f"lb/{name}", "--output=-") for name in names]
+    # Before the next runs, for which a schedule may delete its oldest.
+    objects_after = [ns.get(body["kind"], body["metadata"]["name"]) for body in objects]
+    pages = [f"report lb/{name} --output=-" for name in names]
+    after = latbench(ns, *reports, *pages)
 
     def accept_and_go_on():
         first = unlike.after_valid_run()
         result = ns.result(first["lastRun"]["name"])
-        latbench(ns, "history", "accept", "unlike")
+        latbench(ns, "history accept unlike")
         return first, result, unlike.after_valid_run()
 
+    announce("Running each schedule again")
     nights = side_by_side(alike.after_valid_run, long.after_valid_run, accept_and_go_on)
+    after |= latbench(ns, *exports)
     return SimpleNamespace(
         ns=ns,
-        objects=[(body, after[body["metadata"]["uid"]]) for body in objects],
-        results=[(results[name], reread[name]) for name in names],
-        pages=pages,
-        histories=histories,
+        objects=list(zip(objects, objects_after, strict=True)),
+        results=[(json.loads(before[line]), json.loads(after[line])) for line in reports],
+        histories=[(json.loads(before[line])["runs"], json.loads(after[line])["runs"]) for line in exports],
+        pages=[after[line] for line in pages],
         night_in_flight=night_in_flight,
         next_night=dict(zip(("alike", "long", "unlike"), nights, strict=True)),
     )
@@ -133,22 +160,20 @@ def use_and_upgrade(ns):
 pytestmark = pytest.mark.timeout(600)
 
 
-def test_the_new_operator_runs_and_the_doctor_finds_no_fault(upgraded):
+def test_the_new_operator_runs_and_the_command_finds_it_and_the_old_helm_release(upgraded):
     [pod] = upgraded.ns.api.find("Pod", "latbench", "app.kubernetes.io/name=latbench-operator")
     assert pod["spec"]["containers"][0]["image"] == f"latbench:{__version__}"
     assert pod["status"]["containerStatuses"][0]["restartCount"] == 0
     assert "Traceback" not in shell("kubectl", "logs", "-n", "latbench", pod["metadata"]["name"])
-    assert f"{KIND} {__version__}" in latbench(upgraded.ns, "doctor")
+    doctor, comparison = latbench(upgraded.ns, "doctor", "show gpus").values()
+    assert f"{KIND} {__version__}" in doctor and "a100" in comparison
 
 
 def test_benchmarks_results_and_histories_open_whole(upgraded):
     assert len(upgraded.results) >= 5
-    assert [place for old, new in upgraded.objects for place in lost(old, new)] == []
-    assert [place for pair in upgraded.results for place in lost(*map(json.loads, pair))] == []
+    assert [place for old, new in upgraded.objects + upgraded.results for place in lost(old, new)] == []
     assert all("<html" in page for page in upgraded.pages)
-    assert "a100" in latbench(upgraded.ns, "show", "gpus")
-    for name, text in upgraded.histories.items():
-        old, new = (json.loads(each)["runs"] for each in (text, latbench(upgraded.ns, "history", "export", name)))
+    for old, new in upgraded.histories:
         assert len(new) > len(old) and lost(old, new[: len(old)]) == []
 
 

@@ -15,4 +15,4 @@ git archive "$PREVIOUS_COMMIT" | tar -x -C "$previous"
 "$CLUSTER" image "latbench:$(.venv/bin/latbench --version)" . --quiet
 "$CLUSTER" up
 "$CLUSTER" exec env "PREVIOUS_RELEASE=$previous" "E2E_IMAGE=latbench:$PREVIOUS_VERSION" \
-  .venv/bin/python -m pytest tests/release/test_upgrade.py "$@"
+  .venv/bin/python -m pytest tests/release/test_upgrade.py --capture=no "$@"
