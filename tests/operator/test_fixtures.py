@@ -14,23 +14,14 @@ from latbench.regression.files import read_result
 from latbench.spec.benchmark import GROUP, KIND
 from latbench.spec.schedule import SCHEDULE_KIND
 from support.cluster import conditions
+from support.confirming import is_confirming
 from support.control_plane import ROOT
 from support.runs import LATBENCH
 from support.scheduled import Scheduled
-from support.stage_hand import Coordinator, add_server, is_confirming
+from support.stage_hand import Coordinator, add_server
+from support.stored import lost, printed_by
 
 FIXTURES = ROOT / "tests/fixtures"
-
-
-def lost(old, new, path=""):
-    """The places where the new lacks or has changed what the old held. It may hold more."""
-    if isinstance(old, dict) and isinstance(new, dict):
-        return [place for key in old for place in lost(old[key], new.get(key), f"{path}.{key}")]
-    if isinstance(old, list) and isinstance(new, list) and len(old) == len(new):
-        return [place for n, pair in enumerate(zip(old, new, strict=True)) for place in lost(*pair, f"{path}[{n}]")]
-    if isinstance(old, float):  # Figures are read to eight digits.
-        return [] if new in (old, float(f"{old:.8g}")) else [path]
-    return [] if old == new else [path]
 
 
 def read(path):
@@ -71,7 +62,7 @@ def regressed_run(release):
 
 
 def test_this_version_has_fixtures():
-    assert (FIXTURES / __version__).is_dir(), "make them with tests/release/store_fixtures.py"
+    assert (FIXTURES / __version__).is_dir(), "run `make fixtures`"
 
 
 def test_its_files_are_shown_reported_compared_and_imported_whole(release, latbench):
@@ -85,9 +76,7 @@ def test_its_files_are_shown_reported_compared_and_imported_whole(release, latbe
     assert lost(read(history), json.loads(latbench("history", "export", "restored"))) == []
 
 
-def test_its_objects_are_served_whole_and_the_operator_leaves_them_alone_and_goes_on(
-    plane, bare, release, objects, latbench
-):
+def test_its_objects_are_served_whole_and_the_operator_leaves_them_alone_and_goes_on(plane, bare, release, objects):
     own = [body for body in objects if body["kind"] in (KIND, SCHEDULE_KIND)]
     elsewhere = [body | {"metadata": {"name": body["metadata"]["name"]}} for body in own]
     plane.kubectl(
@@ -117,7 +106,10 @@ def test_its_objects_are_served_whole_and_the_operator_leaves_them_alone_and_goe
         name = body["metadata"]["name"]
         if not name.endswith("nightly"):  # The schedule and its history have moved on.
             assert lost(body, bare.get(body["kind"], name)) == []
-        if body["kind"] == KIND:
-            stored = json.loads(latbench("report", f"lb/{name}", "--format=json"))
-            assert lost(read(release / f"results/{name}.json"), stored) == []
-            assert "<html" in latbench("report", f"lb/{name}", "--output=-")
+    names = [body["metadata"]["name"] for body in objects if body["kind"] == KIND]
+    lines = [f"report lb/{name} {option}" for name in names for option in ("--format=json", "--output=-")]
+    printed = printed_by(lines, bare.name, plane.env)
+    for name in names:
+        stored = json.loads(printed[f"report lb/{name} --format=json"])
+        assert lost(read(release / f"results/{name}.json"), stored) == []
+        assert "<html" in printed[f"report lb/{name} --output=-"]

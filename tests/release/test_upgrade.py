@@ -2,8 +2,6 @@
 
 import json
 import os
-import subprocess
-import sys
 import time
 from pathlib import Path
 from types import SimpleNamespace
@@ -21,23 +19,15 @@ from support.cluster import conditions, until
 from support.deployed import SHORT, Playground, sent, service, shell, side_by_side, with_image
 from support.docs import ROOT, block, follow
 from support.scheduled import Scheduled
-from support.stored import lost
+from support.stored import lost, printed_by
 
 PREVIOUS = Path(os.environ["PREVIOUS_RELEASE"])
 PREVIOUS_VERSION = os.environ["E2E_IMAGE"].partition(":")[2]
 # The nodes share the host's cores, and the previous release has no setting for the timing error that it allows.
 SLOW = "--slowdown=3"
 WORKLOAD = SHORT | {"outputTokens": 2}
-COPY = {"name": "copy", "vllm": {"fromDeployment": "llm"}}
-RUN_COMMANDS = """
-import json, sys
-from typer.testing import CliRunner
-from latbench import __version__
-from latbench.cli import app
-runs = [CliRunner().invoke(app, line, catch_exceptions=False) for line in sys.argv[1:]]
-assert not any(run.exit_code for run in runs), [run.output for run in runs if run.exit_code]
-print(json.dumps([__version__, *(run.stdout for run in runs)]))
-"""
+POOL = {"nvidia.com/gpu.product": "NVIDIA-H100-80GB-HBM3"}
+COPY = {"name": "copy", "vllm": {"fromDeployment": "llm", "nodeSelector": POOL}}
 
 
 def spec(*targets, warmup="0s", **stage):
@@ -47,14 +37,8 @@ def spec(*targets, warmup="0s", **stage):
 
 
 def latbench(ns, *lines, previous=False):
-    """What each command prints. One process runs them all, which spares a busy machine their imports."""
     env = os.environ | ({"PYTHONPATH": f"{PREVIOUS}/loadgen:{PREVIOUS}/operator"} if previous else {})
-    command = [sys.executable, "-c", RUN_COMMANDS, *(f"{line} -n {ns.name}" for line in lines)]
-    done = subprocess.run(command, env=env, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    version, *printed = json.loads(done.stdout)
-    assert version == (PREVIOUS_VERSION if previous else __version__)
-    return dict(zip(lines, printed, strict=True))
+    return printed_by(lines, ns.name, env, PREVIOUS_VERSION if previous else __version__)
 
 
 def announce(step):
@@ -206,7 +190,7 @@ def test_a_night_that_was_measured_differently_says_so_and_passes_once_accepted(
     assert (first["lastRun"]["phase"], first["lastRun"]["reason"]) == ("Error", "ComparisonIncomplete")
     assert conditions(first)["Regressed"]["status"] != "True"
     assert {each.cause for each in result.regression.unjudged} == {METHOD_CHANGED}
-    assert "latbench history accept unlike" in first["message"]
+    assert METHOD_CHANGED in first["message"] and "To accept it: kubectl annotate lbs unlike" in first["message"]
     assert second["lastRun"]["phase"] == "Passed" and second["message"].startswith("No regression")
 
 
