@@ -5,7 +5,7 @@ kind: CustomResourceDefinition
 metadata:
   name: latencybenchmarkschedules.latbench.dev
   labels:
-    app.kubernetes.io/version: 0.1.0
+    app.kubernetes.io/version: 0.2.0
 spec:
   group: latbench.dev
   scope: Namespaced

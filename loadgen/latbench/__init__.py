@@ -1,3 +1,3 @@
 """Measures the latency of LLM servers. This package is the load generator and the command line."""
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
