@@ -168,7 +168,7 @@ def replay(directories: list[str]) -> Iterator[tuple[str, str]]:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--first-seed", type=int, default=200_000)
+    parser.add_argument("--first-seed", type=int, default=300_000)
     parser.add_argument("--schedules", type=int, default=1000)
     parser.add_argument("--replay", nargs="+", metavar="DIR")
     options = parser.parse_args()

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from latbench.regression.band import Band
-from latbench.regression.baseline import differences
+from latbench.regression.baseline import LEVEL_RUNS, differences
 from latbench.regression.conditions import SEARCH
 from latbench.regression.findings import largest_first, narrowed, outcome_of
 from latbench.regression.formatting import describe_finding, listed
@@ -16,7 +16,7 @@ from latbench.spec.gate import Gate
 from latbench.spec.load import Stage
 from latbench.spec.stages import expand_stages, first_stage_group
 
-# Once the noise is known, a second value repeats a regression from this share of the way to the band's limit.
+# Once the level is fixed, a second value repeats a regression from this share of the way to the band's limit.
 REPEAT_SHARE = 0.75
 
 
@@ -67,9 +67,9 @@ def stages_to_confirm(result: Result, history: History) -> dict[str, list[str]]:
 
 
 def with_second_value(finding: Finding, second: StageMetrics) -> Finding:
-    """With little history the baseline itself may be off, for both runs alike, so the whole band applies."""
+    """With fewer runs the baseline itself may be off, for both runs alike, so the whole band applies."""
     band = Band(finding.low, finding.baseline, finding.high, from_history=finding.method == "History")
-    if band.from_history:
+    if finding.runs >= LEVEL_RUNS:
         band = narrowed(finding.figure, band, REPEAT_SHARE)
     value = second.values[finding.figure]
     confirmed = outcome_of(finding.figure, value, band) == "Regressed"
