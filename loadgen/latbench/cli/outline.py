@@ -108,7 +108,7 @@ def outline(name: str, spec: BenchmarkSpec, folder: Path) -> Iterator[str]:
     yield from (problem.message for problem in planner.input_data.problems)
     if search := spec.load.search:
         planner.templates(None)  # Raises if the workload cannot be planned.
-        yield f"A search by {search.by.lower()} chooses its own stages, and starts none after {search.time_limit}."
+        yield f"A search by {search.by.lower()} chooses its own stages, and has at most {search.time_limit} of load."
     else:
         yield from _timetable(planner)
     yield from estimate_lines(spec, planner.stages())
