@@ -83,7 +83,7 @@ class Outbox:
             if notice.kind not in channel.events:
                 continue
             name = f"{self.settings.outbox}-notice-{channel.name}-{key}"
-            metadata = _marks(delivery, "Pending") | {"name": name, "namespace": self.settings.namespace}
+            metadata: Object = _marks(delivery, "Pending") | {"name": name, "namespace": self.settings.namespace}
             metadata["labels"] |= {OUTBOX: self.settings.outbox, CHANNEL: channel.name}
             data = {_MESSAGE: json.dumps(slack_message(notice))}
             self._store({"kind": "ConfigMap", "metadata": metadata, "data": data})

@@ -173,7 +173,7 @@ def record_runs(
     `active` is the run that the schedule's status names as in progress.
     """
     source = _source(schedule, history_version(api, schedule["metadata"]["namespace"], name_of(schedule)))
-    kept, deleted = find_kept(api, schedule, runs), None if active in map(name_of, runs) else active
+    kept, deleted = find_kept(api, schedule, runs), None if active in [name_of(run) for run in runs] else active
     if known and known.source == source and not (kept or deleted or _unrecorded(runs, known.keys)):
         return known, []
     stored = HISTORY_THREAD.submit(_store, api, schedule, spec, _Found(runs, records_in(kept), deleted)).result()
