@@ -5,6 +5,7 @@ import time
 from chaos.world import HOME, OPERATOR, OPERATOR_PODS, SPARE_NODE, on_the_spare_node
 from latbench.spec.benchmark import KIND
 from support.cluster import until
+from support.webhook import accept
 
 WAYS = ("deleted", "force-deleted", "evicted", "SIGKILL")
 _FATES = {"deleted": "Lost", "force-deleted": "Lost", "evicted": "Evicted", "SIGKILL": "Crashed"}
@@ -66,9 +67,11 @@ def node_lost(trial):
     """The node of a server or of the load pods falls silent until the run has ended, with its pods dead or alive."""
     world, role = trial.world, trial.draw.choice(["server", "server", "coordinator"])
     fate = trial.draw.choice(["cut off", "powered off"])
+    if trial.milestone.startswith("archiv"):
+        role, trial.milestone, trial.delay_s = "archiver", "archiver", 0
     trial.how = f"the {role}'s is {fate}"
     if role == "server":
-        trial.replicas = trial.draw.choice([1, 2])
+        trial.replicas = trial.draw.choice([1, 2, 2])
         trial.server_pods = on_the_spare_node(evicted_after_s=60, one_replica_only=trial.replicas == 2)
         causes = _NO_REPLIES | _causes("Server", "evicted") | {"TargetEvicted", "PreflightFailed"}
     else:
@@ -110,14 +113,19 @@ def partition(trial):
         trial.until(trial.is_finished if is_lasting else lambda: time.monotonic() > end, "Finished")
 
 
-def operator_killed(trial):
-    world, trial.how = trial.world, trial.draw.choice(WAYS)
-    _begin(trial)
+def _kill_operator(trial):
+    world = trial.world
     with world.turns[OPERATOR], world.operator_cannot_act():
         for pod in world.api.find("Pod", HOME, OPERATOR_PODS):
             world.kill(pod, trial.how)
         time.sleep(3)  # For the kubelet to report it.
         world.scale(OPERATOR, 1, OPERATOR_PODS)
+
+
+def operator_killed(trial):
+    trial.how = trial.draw.choice(WAYS)
+    _begin(trial)
+    _kill_operator(trial)
 
 
 def two_operators(trial):
@@ -145,6 +153,20 @@ def prometheus_away(trial):
         world.scale("prometheus", 0, "app=prometheus")
         time.sleep(world.outage_s)
         world.scale("prometheus", 1, "app=prometheus")
+
+
+def webhook_away(trial):
+    """It refuses every notice until the run has ended, and the operator is then killed."""
+    world = trial.world
+    _begin(trial)
+    with world.turns["webhook"]:
+        world.webhook.answer = lambda _: (503, {}, "")
+        try:
+            trial.until(trial.is_finished, "Finished")
+            trial.how = "SIGKILL"
+            _kill_operator(trial)
+        finally:
+            world.webhook.answer = accept
 
 
 def permissions_withdrawn(trial):

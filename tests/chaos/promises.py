@@ -1,5 +1,7 @@
 """What must hold after any trial, judged by the witness and the cluster, not by latbench's word."""
 
+import re
+from collections import Counter
 from datetime import datetime
 
 from support.cluster import conditions
@@ -37,10 +39,10 @@ def _ending(status, result):
 
 def _true_cause(trial, ending, status, result):
     errors = {target.error.reason for target in result.targets if target.error}
-    if untrue := ({ending} - {"Passed", "HeldUp"} | errors) - trial.causes:
-        wanted = " or ".join(sorted(trial.causes)) or "a pass"
+    if untrue := ({ending} - {"Passed", "HeldUp"} | errors) - trial.true_reasons():
+        wanted = " or ".join(sorted(trial.true_reasons())) or "a pass"
         yield f"it ended with {' and '.join(untrue)}, not {wanted}: {status['message']}"
-    if ending in ("Passed", "HeldUp") and (errors or not trial.may_pass):
+    if ending in ("Passed", "HeldUp") and (errors or trial.findings or not trial.may_pass):
         yield "it passed"
 
 
@@ -88,7 +90,8 @@ def fixed_stages(trial, target, load):
     if target.passed and list(stages) != list(trial.plan):
         yield f"{target.name} passed without all of its stages"
     # The second stage starts only once the first is saved.
-    if of_stage(load, "second") and not ("first" in stages and stages["first"].requests.sent == PLAN["first"][1]):
+    has_first = "first" in stages and stages["first"].requests.sent == PLAN["first"][1]
+    if "first" in trial.plan and of_stage(load, "second") and not has_first:
         yield f"{target.name}'s finished first stage was lost"
     if len(stages) < (shown := trial.stages_done.get(target.name, 0)):
         yield f"the status showed {shown} finished stages of {target.name}, and the result has {len(stages)}"
@@ -100,6 +103,29 @@ def fixed_stages(trial, target, load):
             yield f"{name} passed with {stage.requests.succeeded} replies to {len(seen)} requests of {planned}"
         if seen and _was_hit(trial, load, seen):
             yield f"{name} passed though a pod of its target was killed under it"
+
+
+def _notice_owed(status):
+    """Words of its title, or None."""
+    if status["phase"] == "Passed":
+        return "has finished its comparison" if len(status["targets"]) > 1 else None
+    if conditions(status)["Passed"]["reason"] == "Regressed":
+        return "regressed"
+    return {"Failed": "failed", "Error": "ended with an error"}.get(status["phase"])
+
+
+def _notified(trial):
+    """A run that was deleted unseen may have finished first, and so may have a notice too."""
+    subject = f"{trial.ns.name}/{trial.name} "
+
+    def titles():
+        texts = [text.removeprefix(subject) for text in trial.world.webhook.taken("chaos") if text.startswith(subject)]
+        return Counter(re.split("[:\n]", text)[0] for text in texts)
+
+    owed = Counter(filter(None, map(_notice_owed, trial.finished.values())))
+    trial.until(lambda: owed <= titles(), f"the notices {dict(owed)}")
+    if (titles() - owed).total() > len(trial.deleted):
+        yield f"it had the notices {dict(titles())}, not {dict(owed)}"
 
 
 def _left_behind(trial, status):
@@ -117,6 +143,7 @@ def broken_promises(trial):
     trial.until(lambda: not _left_behind(trial, status), "its pods and ConfigMaps to go")
     result = status and trial.ns.result(trial.name)
     broken = [*_sent_once(trial, result), *_no_late_load(trial, status)]
+    broken += _notified(trial) if trial.world.webhook else []
     if not status:
         return "Deleted", broken
     ending = _ending(status, result)

@@ -3,15 +3,18 @@
 import csv
 import shutil
 import tempfile
+from itertools import pairwise
 from pathlib import Path
 from typing import ClassVar
 
-from chaos.promises import PLAN
+from chaos.promises import PLAN, fixed_stages, of_stage
 from chaos.trial import Trial
 from latbench.result.run import Result
 from latbench.spec.benchmark import KIND
 from support.cluster import conditions
 
+_SLOW = {"name": "X-Delay", "value": "1.5"}
+_ONE_STAGE = {"second": PLAN["second"]}
 _TWO_STAGES = {name: PLAN[name] for name in ("first", "second")}
 _TWO_STAGE_MILESTONES = tuple(milestone for milestone in Trial.milestones if milestone != "third")
 
@@ -99,6 +102,8 @@ class Search(Trial):
         stage, loads = target.capacity_stage, self.loads(target.name)
         window = stage.window.start - stage.window.warmup_seconds - 1, stage.window.drained
         seen = [request for load in loads for request in load if window[0] <= request.at <= window[1]]
+        if self.hit and any(request.pod == self.hit[0] for request in seen) and self.hit[1] < seen[-1].at:
+            yield f"{stage.name} gave the capacity, though a pod of its target was killed before its end"
         if len(seen) < stage.requests.succeeded:
             yield f"{stage.name} passed with {stage.requests.succeeded} replies to {len(seen)} requests"
         if self.kind != "service" and len({request.pod for request in seen}) < self.replicas:
@@ -129,6 +134,10 @@ class Tuning(Search):
         tune = {"env": {"CRASHES": ["yes", "no"]}, "args": fixed}
         return super().managed(env=[{"name": "CRASHES", "value": "yes"}], tune=tune, **fields)
 
+    def true_reasons(self):
+        """Where a fault leaves no winner, the baseline's crash is the target's error."""
+        return self.causes and self.causes | {"ServerOutOfMemory"}
+
     def loads_asked_for(self, target, result):
         """A screening and a confirmation, and once more each one that a fault cut short."""
         return 2 + bool(self.causes)
@@ -144,6 +153,95 @@ class Tuning(Search):
             yield from self.false_capacity(target)
             if not (target.tuning.winner and target.tuning.finished):
                 yield f"it passed with no winner: {target.tuning.message}"
+
+
+class Failure(Trial):
+    """It misses an objective, and so is always owed a notice. The fault comes as it ends."""
+
+    plan, milestones = _ONE_STAGE, ("last request", "Collecting", "finished")
+    findings = frozenset({"ObjectiveMissed"})
+
+    def set_up(self):
+        self.workers, self.delay_s = 1, self.delay_s / 4
+
+    def spec(self):
+        return super().spec() | {"objectives": [{"metric": "ttft", "percentile": 50, "max": "1ms"}]}
+
+    def has_reached_milestone(self):
+        if self.milestone == "last request":
+            return super().has_reached_milestone()
+        return any(target["phase"] == self.milestone for target in self.ns.status(self.name).get("targets", []))
+
+
+class Confirmation(Trial):
+    """It is far slower than its baseline, an earlier benchmark. The fault comes in either of its two measurements."""
+
+    plan, step_ms = _ONE_STAGE, 100
+    milestones = ("load pods", "preflight", "second", "last request")
+    findings = frozenset({"Regressed"})
+
+    def set_up(self):
+        self.workers, self.aim = 1, ("llm", self.draw.choice([0, 1, 1]))
+
+    def spec(self):
+        spec = super().spec()
+        spec["targets"][0]["headers"].append(_SLOW)
+        return spec | {"baseline": {"benchmark": "before"}}
+
+    def apply(self):
+        self.runs = ["before"]
+        self.ns.create(KIND, "before", spec=Trial.spec(self))
+        self.runs = []
+        status = self.until(lambda: "finishedAt" in (status := self.ns.status("before")) and status, "the baseline")
+        assert status["phase"] == "Passed", status["message"]
+        super().apply()
+
+    def loads_asked_for(self, target, result):
+        return 2
+
+    def broken_by(self, result):
+        [target], loads = result.targets, self.loads("llm")
+        yield from fixed_stages(self, target, loads[0] if loads else [])
+        if len(loads) == 2 and not (target.stages and target.confirmation):
+            yield "it was measured twice, and the result lacks one of them"
+        if (second := target.confirmation) and second.stages:
+            yield from fixed_stages(self, second, loads[-1])
+        if result.verdict.reason == "Regressed" and not (second and second.stages):
+            yield "the alarm stands on one measurement"
+
+
+class Rounds(Trial):
+    """One target is far slower than the other, which is its baseline. The fault comes in any round."""
+
+    names, plan, step_ms, patience_s = ("llm", "slow"), _ONE_STAGE, 100, 600
+    milestones, findings = Confirmation.milestones, Confirmation.findings
+    max_rounds = 6
+
+    def set_up(self):
+        self.workers, self.aim = 1, (self.draw.choice(self.names), self.draw.randrange(4))
+
+    def is_managed(self, target):
+        return self.kind == "vllm"
+
+    def spec(self):
+        spec = super().spec()
+        spec["targets"][1]["headers"].append(_SLOW)
+        return spec | {"baseline": {"target": "llm", "maxRounds": self.max_rounds}}
+
+    def loads_asked_for(self, target, result):
+        own = result and next(each for each in result.targets if each.name == target)
+        return len(own.rounds or []) if own else self.max_rounds
+
+    def broken_by(self, result):
+        planned = PLAN["second"][1]
+        for target in result.targets:
+            whole = sum(len(of_stage(load, "second")) == planned for load in self.loads(target.name))
+            compared = sum(not each.left_out for each in target.rounds or [])
+            if not whole - bool(self.causes) <= compared <= whole:
+                yield f"{target.name} was sent {whole} whole rounds, and {compared} are compared"
+        spans = sorted((load[0].at, load[-1].at) for name in self.names for load in self.loads(name))
+        if any(later[0] < earlier[1] for earlier, later in pairwise(spans)):
+            yield "two rounds overlapped"
 
 
 class Archive(Trial):

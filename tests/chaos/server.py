@@ -1,5 +1,6 @@
 """The simulator, made to tell the witness of each request. Target pods run this text with `python -c`."""
 
+import asyncio
 import json
 import os
 import socket
@@ -25,6 +26,7 @@ async def tell(request, handler):
         tokens = json.loads(await request.read())["max_tokens"]
         seen = [request.headers["X-Run"], tokens, request.remote, socket.gethostname(), time.time()]
         line.sendto(json.dumps(seen).encode(), (host, int(port)))
+        await asyncio.sleep(float(request.headers.get("X-Delay", 0)))
     return await handler(request)
 
 

@@ -18,8 +18,6 @@ _LOADS = {
     "second": {"rate": 2, "duration": "4s", "arrivals": "Constant"},
     "third": {"rate": 2, "rampTo": 4, "duration": "3s", "arrivals": "Constant"},
 }
-# Far less than the operator's own deadlines. The clock stands while the operator cannot act.
-PATIENCE_S = 300
 # So that every lane's workers fit the one node.
 _WORKER = {"name": "worker", "resources": {"requests": {"cpu": "40m"}}}
 _SERVER = Path(__file__).with_name("server.py").read_text()
@@ -34,6 +32,10 @@ class Trial:
     """Of the targets. The first is of the drawn kind, and latbench starts the others."""
     plan = PLAN
     step_ms = 600
+    patience_s = 300
+    """Far less than the operator's own deadlines. The clock stands while the operator cannot act."""
+    findings = frozenset()
+    """The true reasons for which it does not pass even without a fault."""
 
     def __init__(self, world, number, fault):
         self.world, self.number, self.fault, self.api = world, number, fault, world.api
@@ -52,6 +54,7 @@ class Trial:
         """The reasons that are true. With none, it must pass."""
         self.may_pass = True
         self.may_lack_server_figures = False
+        self.came_after_the_end = False
         self.hit = None
         """Which pod of a target was taken away, and when."""
         self.deleted = {}
@@ -61,6 +64,8 @@ class Trial:
         self.runs = []
         self.stages_done = {}
         """By target, the most that the status has shown."""
+        self.finished = {}
+        """By uid and spec.run, each last status that was seen."""
         self._deadline = None
         self.ns = Namespace(self.api, security="baseline")
         self.set_up()
@@ -112,7 +117,7 @@ class Trial:
         ]
         targets = [
             {"name": name, "headers": [{"name": "X-Run", "value": f"{self.run}/{name}"}]}
-            | (self.managed() if index else self.target)
+            | (self.managed() if index and self.is_managed(name) else self.target)
             for index, name in enumerate(self.names)
         ]
         load = {"warmup": "0s", "timeout": "10s", "maxAttempts": 1, "workers": self.workers, "stages": stages}
@@ -129,7 +134,7 @@ class Trial:
         return self.spec()
 
     def start_clock(self):
-        self.stages_done, self._deadline = {}, self.world.clock() + PATIENCE_S
+        self.stages_done, self._deadline = {}, self.world.clock() + self.patience_s
 
     def apply(self):
         self.ns.create(KIND, self.name, spec=self.next_spec())
@@ -150,6 +155,9 @@ class Trial:
         load = next(iter(self.loads(target)[index:]), [])
         return of_stage(load, stage) if stage else load
 
+    def true_reasons(self):
+        return self.causes | self.findings
+
     def loads_asked_for(self, target, result):
         return 1
 
@@ -162,10 +170,13 @@ class Trial:
         for target in result.targets:
             yield from fixed_stages(self, target, self.measured_load(target.name))
 
+    def is_managed(self, target):
+        return self.kind == "vllm" or target != self.names[0]
+
     def pods(self, role):
         """Of the target that the fault is aimed at."""
         target, _ = self.aim
-        if role == "server" and self.kind != "vllm" and target == self.names[0]:
+        if role == "server" and not self.is_managed(target):
             return self.ns.find("Pod", "app=llm")
         return [pod for pod in self.ns.children(self.name, role) if label(pod, TARGET) in (target, "")]
 
@@ -177,17 +188,19 @@ class Trial:
         for target in status.get("targets", []):
             done = target.get("progress", {}).get("stagesDone", 0)
             self.stages_done[target["name"]] = max(self.stages_done.get(target["name"], 0), done)
+        if "finishedAt" in status:
+            self.finished[benchmark["metadata"]["uid"], status["run"]] = status
         return "finishedAt" in status
 
     def until(self, probe, what="it"):
         """Like support.cluster.until, on a clock that stands while the operator cannot act."""
-        deadline = self._deadline or self.world.clock() + PATIENCE_S
+        deadline = self._deadline or self.world.clock() + self.patience_s
 
         def look():
             assert self.world.clock() < deadline, f"gave up waiting for {what}"
             return probe()
 
-        return until(look, timeout_s=10 * PATIENCE_S, every_s=0.5)
+        return until(look, timeout_s=10 * self.patience_s, every_s=0.5)
 
     def has_reached_milestone(self):
         match self.milestone:
@@ -205,6 +218,7 @@ class Trial:
     def await_moment(self):
         self.until(lambda: self.has_reached_milestone() or self.is_finished(), self.milestone)
         time.sleep(self.delay_s)
+        self.came_after_the_end = self.is_finished()
 
     def running(self, role):
         return [pod for pod in self.pods(role) if pod["status"]["phase"] == "Running"]

@@ -1,16 +1,20 @@
 """What the trials share: the cluster, its operator, and the witness."""
 
+import json
 import os
 import subprocess
+import tempfile
 import threading
 import time
 from collections import defaultdict
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from chaos.witness import Witness
+from chaos.witness import HOST, Witness
 from latbench.kube.api import Api, ApiError
 from support.cluster import until
+from support.control_plane import ROOT
+from support.webhook import Webhook, channel
 
 CLUSTER = Path(__file__).parents[1] / "cluster/cluster.sh"
 HOME = "latbench"
@@ -61,6 +65,7 @@ class World:
         self.witness = Witness()
         self.turns = defaultdict(threading.Lock)
         """By shared thing, so that one trial at a time disturbs it."""
+        self.webhook = None
         self._outages = []
 
     @contextmanager
@@ -81,6 +86,15 @@ class World:
 
     def cluster(self, *args):
         return subprocess.run([CLUSTER, *args], capture_output=True, text=True)
+
+    def listen_for_notices(self):
+        with tempfile.TemporaryDirectory() as folder:
+            self.webhook = Webhook(Path(folder), host=HOST)
+        url = {"chaos": f"{self.webhook.url}/chaos"}
+        self.api.create({"kind": "Secret", "metadata": {"name": "slack", "namespace": HOME}, "stringData": url})
+        upgrade = ["helm", "upgrade", "latbench", ROOT / "charts/latbench-operator", "-n", HOME, "--reuse-values"]
+        channels = f"notices.channels={json.dumps([channel('chaos')])}"
+        subprocess.run([*upgrade, "--set-json", channels, "--wait"], check=True, stdout=subprocess.DEVNULL)
 
     def set_spare_node_aside(self):
         taints = self.api.get("Node", None, SPARE_NODE)["spec"]["taints"]

@@ -39,12 +39,12 @@ def accept(_):
 class Webhook(ThreadingHTTPServer):
     """`folder` is as the kubelet would mount it, with a URL of this server for each channel."""
 
-    def __init__(self, folder, *channels, tls=None):
-        super().__init__(("127.0.0.1", 0), _Handler)
+    def __init__(self, folder, *channels, tls=None, host="127.0.0.1"):
+        super().__init__((host, 0), _Handler)
         self.folder, self.posts, self.answer = folder, [], accept
         if tls:
             self.socket = tls.wrap_socket(self.socket, server_side=True)
-        self.url = f"{'https' if tls else 'http'}://127.0.0.1:{self.server_port}/{SECRET}"
+        self.url = f"{'https' if tls else 'http'}://{host}:{self.server_port}/{SECRET}"
         (folder / "channels").mkdir(exist_ok=True)
         for channel in channels:
             (folder / "channels" / channel).write_text(f"{self.url}/{channel}\n")
