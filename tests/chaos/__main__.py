@@ -33,6 +33,7 @@ trials = {
 world = World(options.seed, options.outage)
 world.set_spare_node_aside()
 world.listen_for_notices()
+world.watch_benchmarks()
 outcomes = run(world, trials, options.lanes, write)
 for field in ("scenario", "fault"):
     for name in sorted({getattr(outcome, field) for outcome in outcomes}):

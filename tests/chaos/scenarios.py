@@ -13,7 +13,9 @@ from latbench.result.run import Result
 from latbench.spec.benchmark import KIND
 from support.cluster import conditions
 
-_SLOW = {"name": "X-Delay", "value": "1.5"}
+_SLOW = {"name": "X-Delay", "value": "0.8"}
+# A gate does not judge a rate that had no warm-up.
+_ONE_AT_A_TIME = {"second": {"concurrency": 1, "requests": PLAN["second"][1]}}
 _ONE_STAGE = {"second": PLAN["second"]}
 _TWO_STAGES = {name: PLAN[name] for name in ("first", "second")}
 _TWO_STAGE_MILESTONES = tuple(milestone for milestone in Trial.milestones if milestone != "third")
@@ -77,7 +79,7 @@ class Search(Trial):
     """The server takes every load up to the search's limit, so a load that is found to fail is a false finding."""
 
     milestones = ("applied", "load pods", "preflight", "request 4", "request 12", "request 30", "request 60")
-    step_ms = 150
+    step_ms = 300
     plan: ClassVar = {}
     search = (("by", "Concurrency"), ("max", 4), ("timeLimit", "90s"))
 
@@ -170,13 +172,14 @@ class Failure(Trial):
     def has_reached_milestone(self):
         if self.milestone == "last request":
             return super().has_reached_milestone()
-        return any(target["phase"] == self.milestone for target in self.ns.status(self.name).get("targets", []))
+        status = self.world.watched.get(self.uid, {}).get("status", {})
+        return any(target["phase"] == self.milestone for target in status.get("targets", []))
 
 
 class Confirmation(Trial):
     """It is far slower than its baseline, an earlier benchmark. The fault comes in either of its two measurements."""
 
-    plan, step_ms = _ONE_STAGE, 100
+    plan, stage_loads, step_ms = _ONE_STAGE, _ONE_AT_A_TIME, 150
     milestones = ("load pods", "preflight", "second", "last request")
     findings = frozenset({"Regressed"})
 
@@ -213,7 +216,8 @@ class Confirmation(Trial):
 class Rounds(Trial):
     """One target is far slower than the other, which is its baseline. The fault comes in any round."""
 
-    names, plan, step_ms, patience_s = ("llm", "slow"), _ONE_STAGE, 100, 600
+    names, patience_s = ("llm", "slow"), 600
+    plan, stage_loads, step_ms = _ONE_STAGE, _ONE_AT_A_TIME, 150
     milestones, findings = Confirmation.milestones, Confirmation.findings
     max_rounds = 6
 
@@ -229,8 +233,9 @@ class Rounds(Trial):
         return spec | {"baseline": {"target": "llm", "maxRounds": self.max_rounds}}
 
     def loads_asked_for(self, target, result):
-        own = result and next(each for each in result.targets if each.name == target)
-        return len(own.rounds or []) if own else self.max_rounds
+        if not result:
+            return self.max_rounds
+        return sum(len(each.rounds or []) for each in result.targets if each.name == target)
 
     def broken_by(self, result):
         planned = PLAN["second"][1]
@@ -261,11 +266,15 @@ class Archive(Trial):
 
     def spec(self):
         archive = {"persistentVolumeClaim": {"claimName": "archive"}, "records": self.records}
-        return super().spec() | {"archive": archive}
+        spec = super().spec()
+        # It would otherwise end before a fault could hit it.
+        late = {"name": "archiver", "command": ["sh", "-c", 'sleep 6; exec latbench "$@"', "--"]}
+        spec["podTemplate"]["spec"]["containers"].append(late)
+        return spec | {"archive": archive}
 
     def has_reached_milestone(self):
         if self.milestone == "archiving":
-            return "archive" in self.ns.status(self.name)
+            return "archive" in self.world.watched.get(self.uid, {}).get("status", {})
         return self.running("archiver") if self.milestone == "archiver" else super().has_reached_milestone()
 
     def broken_by(self, result):

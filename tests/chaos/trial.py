@@ -30,7 +30,7 @@ class Trial:
     """A moment is one of these, and up to two seconds more."""
     names = ("llm",)
     """Of the targets. The first is of the drawn kind, and latbench starts the others."""
-    plan = PLAN
+    plan, stage_loads = PLAN, _LOADS
     step_ms = 600
     patience_s = 300
     """Far less than the operator's own deadlines. The clock stands while the operator cannot act."""
@@ -46,7 +46,7 @@ class Trial:
         self.milestone, self.delay_s = self.draw.choice(self.milestones), self.draw.uniform(0, 2)
         self.aim = self.names[0], 0
         """The target whose milestone it is, and the index of its load."""
-        self.name = NAME
+        self.name, self.uid = NAME, None
         self.server_image = os.environ["E2E_IMAGE"]
         self.target, self.load_pods, self.server_pods = {}, {}, {}
         self.how = ""
@@ -112,7 +112,7 @@ class Trial:
 
     def spec(self):
         stages = [
-            {"name": name, **_LOADS[name], "workload": {"outputTokens": tokens}}
+            {"name": name, **self.stage_loads[name], "workload": {"outputTokens": tokens}}
             for name, (tokens, _) in self.plan.items()
         ]
         targets = [
@@ -137,7 +137,7 @@ class Trial:
         self.stages_done, self._deadline = {}, self.world.clock() + self.patience_s
 
     def apply(self):
-        self.ns.create(KIND, self.name, spec=self.next_spec())
+        self.uid = self.ns.create(KIND, self.name, spec=self.next_spec())["metadata"]["uid"]
         self.start_clock()
 
     def loads(self, target):
@@ -181,7 +181,9 @@ class Trial:
         return [pod for pod in self.ns.children(self.name, role) if label(pod, TARGET) in (target, "")]
 
     def is_finished(self):
-        benchmark = self.ns.get(KIND, self.name)
+        benchmark = self.world.watched.get(self.uid)
+        if not benchmark or "finishedAt" in benchmark["status"]:
+            benchmark = self.ns.get(KIND, self.name)
         status = benchmark["status"]
         if status.get("run") != benchmark["spec"]["run"]:
             return False
@@ -200,7 +202,7 @@ class Trial:
             assert self.world.clock() < deadline, f"gave up waiting for {what}"
             return probe()
 
-        return until(look, timeout_s=10 * self.patience_s, every_s=0.5)
+        return until(look, timeout_s=10 * self.patience_s, every_s=0.3)
 
     def has_reached_milestone(self):
         match self.milestone:

@@ -11,7 +11,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from chaos.witness import HOST, Witness
-from latbench.kube.api import Api, ApiError
+from latbench.kube.api import API_VERSION, Api, ApiError
 from support.cluster import until
 from support.control_plane import ROOT
 from support.webhook import Webhook, channel
@@ -66,6 +66,8 @@ class World:
         self.turns = defaultdict(threading.Lock)
         """By shared thing, so that one trial at a time disturbs it."""
         self.webhook = None
+        self.watched = {}
+        """By uid, each benchmark as it was last seen."""
         self._outages = []
 
     @contextmanager
@@ -86,6 +88,27 @@ class World:
 
     def cluster(self, *args):
         return subprocess.run([CLUSTER, *args], capture_output=True, text=True)
+
+    def on_node(self, node, *command):
+        """As `cluster.sh node`, which takes too long to start."""
+        pid = (Path(os.environ["CLUSTER_DIR"]) / "run/nodes" / node / "pid").read_text().strip()
+        return subprocess.run(["nsenter", "-t", pid, "--net", "--mount", *command], capture_output=True, text=True)
+
+    def watch_benchmarks(self):
+        """Spares the lanes their polling, which on a busy machine would make their faults late."""
+        command = ["kubectl", "get", "--raw", f"/apis/{API_VERSION}/latencybenchmarks?watch=true"]
+
+        def watch():
+            while True:
+                with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as process:
+                    for line in process.stdout:
+                        with suppress(ValueError, KeyError):  # An error, or a line that an outage cut short.
+                            benchmark = json.loads(line)["object"]
+                            self.watched[benchmark["metadata"]["uid"]] = benchmark
+                self.watched.clear()
+                time.sleep(1)
+
+        threading.Thread(target=watch, daemon=True).start()
 
     def listen_for_notices(self):
         with tempfile.TemporaryDirectory() as folder:
@@ -112,11 +135,11 @@ class World:
             f"chain {hook} {{ type filter hook {hook} priority -1; {rules}}}; "
             for hook in ("input", "forward", "output")
         )
-        self.cluster("node", node, "nft", f"table {table} {{ {chains}}}").check_returncode()
+        self.on_node(node, "nft", f"table {table} {{ {chains}}}").check_returncode()
         try:
             yield
         finally:
-            self.cluster("node", node, "nft", f"delete table {table}").check_returncode()
+            self.on_node(node, "nft", f"delete table {table}").check_returncode()
 
     def await_spare_node(self):
         def is_back():
@@ -145,7 +168,7 @@ class World:
             [status, *_] = pod["status"].get("containerStatuses", [{}])
             container = status.get("containerID", "").removeprefix("containerd://")
             kill = ["ctr", "-n", "k8s.io", "task", "kill", "-s", "KILL", container]
-            return not self.cluster("node", pod["spec"]["nodeName"], *kill).returncode
+            return not self.on_node(pod["spec"]["nodeName"], *kill).returncode
         with suppress(ApiError):
             if how == "evicted":
                 eviction = {"apiVersion": "policy/v1", "kind": "Eviction"}
