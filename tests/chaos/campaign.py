@@ -45,7 +45,7 @@ def _try(world, number, scenario, fault, on_outcome):
     except Exception:
         ending, broken = "Unfinished", [traceback.format_exc(limit=-3)]
     setting = f"{trial.kind} x{trial.replicas}, {trial.how or '-'}, at {trial.milestone} + {trial.delay_s:.1f} s"
-    setting += ", after its end" if trial.came_after_the_end else ""
+    setting += ", too late" if trial.missed else ""
     seconds = round(time.monotonic() - began)
     outcome = Outcome(number, scenario.__name__, fault.__name__, setting, ending, broken, seconds)
     lines = [

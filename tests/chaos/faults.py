@@ -24,6 +24,13 @@ def _begin(trial):
     trial.await_moment()
 
 
+def _kill(trial, pod):
+    """Returns whether there was a pod to kill."""
+    is_killed = bool(pod and trial.world.kill(pod, trial.how))
+    trial.missed |= not is_killed
+    return is_killed
+
+
 def _causes(role, how):
     """A pod that is gone before the operator looks can only be called lost."""
     return {f"{role}{_FATES[how]}", f"{role}Lost"}
@@ -32,7 +39,7 @@ def _causes(role, how):
 def _load_pod_killed(trial, role):
     _begin(trial)
     trial.how = trial.draw.choice(WAYS)
-    if (pod := trial.victim(role)) and trial.world.kill(pod, trial.how):
+    if _kill(trial, trial.victim(role)):
         trial.causes = _causes(role.capitalize(), trial.how)
 
 
@@ -47,9 +54,7 @@ def worker_killed(trial):
 def target_killed(trial):
     trial.replicas, trial.how = trial.draw.choice([1, 2]), trial.draw.choice(WAYS)
     _begin(trial)
-    if not (pod := trial.victim("server")):
-        return
-    if trial.world.kill(pod, trial.how):
+    if _kill(trial, pod := trial.victim("server")):
         trial.hit = pod["metadata"]["name"], time.time()
         trial.causes = _causes("Server", trial.how) if trial.how == "SIGKILL" else {"TargetEvicted"}
         if "app" not in pod["metadata"]["labels"]:
@@ -59,7 +64,7 @@ def target_killed(trial):
 def archiver_killed(trial):
     trial.milestone, trial.delay_s, trial.how = "archiver", 0, trial.draw.choice(WAYS)
     _begin(trial)
-    if (pod := trial.victim("archiver")) and trial.world.kill(pod, trial.how) and trial.how == "SIGKILL":
+    if _kill(trial, trial.victim("archiver")) and trial.how == "SIGKILL":
         trial.causes = {"UploadFailed"}
 
 
@@ -82,7 +87,7 @@ def node_lost(trial):
     if not trial.victim(role):
         return
     pods = [pod for pod in trial.ns.find("Pod") if pod["spec"].get("nodeName") == SPARE_NODE]
-    trial.how += "" if pods else ", which had none of its pods"
+    trial.missed |= not pods
     with world.dropping(SPARE_NODE, "iifname eth0", "oifname eth0"):
         trial.causes = causes
         if lost := [pod for pod in trial.running("server") if pod["spec"]["nodeName"] == SPARE_NODE]:
@@ -107,6 +112,7 @@ def partition(trial):
     if other != "API server":
         peers = [peer["status"]["podIP"] for peer in trial.running(other)]
         matches = [f"ip saddr {one} ip daddr {two}" for peer in peers for one, two in ((own, peer), (peer, own))]
+    trial.missed |= not matches
     with trial.world.dropping(pod["spec"]["nodeName"], *matches):
         trial.causes, trial.may_lack_server_figures = causes, (role, other) == ("coordinator", "server")
         end = time.monotonic() + seconds

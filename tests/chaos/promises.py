@@ -38,7 +38,8 @@ def _ending(status, result):
 
 
 def _true_cause(trial, ending, status, result):
-    errors = {target.error.reason for target in result.targets if target.error}
+    measured = [each for target in result.targets for each in (target, target.confirmation) if each]
+    errors = {each.error.reason for each in measured if each.error}
     if untrue := ({ending} - {"Passed", "HeldUp"} | errors) - trial.true_reasons():
         wanted = " or ".join(sorted(trial.true_reasons())) or "a pass"
         yield f"it ended with {' and '.join(untrue)}, not {wanted}: {status['message']}"

@@ -199,6 +199,10 @@ class Confirmation(Trial):
         assert status["phase"] == "Passed", status["message"]
         super().apply()
 
+    def true_reasons(self):
+        """A fault in the second measurement leaves the regression unconfirmed."""
+        return super().true_reasons() | ({"Unconfirmed"} if self.causes else set())
+
     def loads_asked_for(self, target, result):
         return 2
 

@@ -54,7 +54,8 @@ class Trial:
         """The reasons that are true. With none, it must pass."""
         self.may_pass = True
         self.may_lack_server_figures = False
-        self.came_after_the_end = False
+        self.missed = False
+        """Whether the fault found the run finished, or its pod gone."""
         self.hit = None
         """Which pod of a target was taken away, and when."""
         self.deleted = {}
@@ -220,7 +221,7 @@ class Trial:
     def await_moment(self):
         self.until(lambda: self.has_reached_milestone() or self.is_finished(), self.milestone)
         time.sleep(self.delay_s)
-        self.came_after_the_end = self.is_finished()
+        self.missed = self.is_finished()
 
     def running(self, role):
         return [pod for pod in self.pods(role) if pod["status"]["phase"] == "Running"]
@@ -228,6 +229,7 @@ class Trial:
     def victim(self, role):
         """A pod in that role that is running, or None if the benchmark ends first."""
         pods = self.until(lambda: self.running(role) or self.is_finished(), f"a {role}")
+        self.missed |= pods is True
         return None if pods is True else pods[self.draw.randrange(100) % len(pods)]
 
     def discard(self):
