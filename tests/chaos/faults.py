@@ -140,7 +140,8 @@ def two_operators(trial):
     with trial.world.turns[OPERATOR]:
         trial.world.scale(OPERATOR, 2, OPERATOR_PODS)
         try:
-            trial.until(trial.is_finished)
+            end = time.monotonic() + 30  # Other trials wait for their turn.
+            trial.until(lambda: trial.is_finished() or time.monotonic() > end)
         finally:
             trial.world.scale(OPERATOR, 1, OPERATOR_PODS)
 

@@ -200,8 +200,9 @@ class Trial:
         deadline = self._deadline or self.world.clock() + self.patience_s
 
         def look():
-            assert self.world.clock() < deadline, f"gave up waiting for {what}"
-            return probe()
+            found = probe()
+            assert found or self.world.clock() < deadline, f"gave up waiting for {what}"
+            return found
 
         return until(look, timeout_s=10 * self.patience_s, every_s=0.3)
 
