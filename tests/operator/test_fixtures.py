@@ -90,7 +90,7 @@ def test_its_objects_are_served_whole_and_the_operator_leaves_them_alone_and_goe
     with plane.operator({}):
         # The old schedule's next run, as slow as its last, is judged by the old history.
         schedule = Scheduled(bare, None)
-        again = Measurements(target=red.targets[0], finished=True)
+        again = Measurements(target=red.targets[0].model_copy(update={"confirmation": None}), finished=True)
 
         def measure_twice(name):
             (first := Coordinator(bare, name)).save(again)

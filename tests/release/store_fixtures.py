@@ -49,16 +49,18 @@ def measure_a_mix(ns):
 def measure_a_url(ns, folder):
     ns.serve("local")
     ns.kubectl("rollout", "status", "deployment/local")
-    url = f"http://local.{ns.name}.svc.cluster.local:8000"
-    until(lambda: ns.find("EndpointSlice", "kubernetes.io/service-name=local")[0].get("endpoints"))
+    [pod] = ns.find("Pod", "app=local")
+    url = f"http://{pod['status']['podIP']}:8000"
     local = run_undisturbed(folder, url, workload=FEW_TOKENS, load=LENIENT)
     assert local.code == 0, local.output
 
 
 def search_and_tune_pools(ns):
     chart = ROOT / "charts/latbench-compare"
-    values = yaml.safe_load((chart / "examples/simulated.yaml").read_text().replace("step-ms=100", "step-ms=30")) | {
-        "objectives": [{"metric": "ttft", "percentile": 50, "max": "200ms"}],
+    # Fast servers, whose searches are short.
+    text = (chart / "examples/simulated.yaml").read_text().replace("step-ms=100", "step-ms=20")
+    values = yaml.safe_load(text.replace("seqs=4", "seqs=8").replace("seqs=2", "seqs=6")) | {
+        "objectives": [{"metric": "ttft", "percentile": 50, "max": "300ms"}],
         "load": LENIENT | {"warmup": "1s", "search": {"tolerance": 0.5, "timeLimit": "90s"}},
         "demand": {"rate": 100},
         "budget": {"gpuHours": 10},
@@ -67,7 +69,7 @@ def search_and_tune_pools(ns):
     only_the_split = {"args": {"--max-num-seqs": [False], "--max-num-batched-tokens": [False]}}
     values["pools"]["a100"] |= {"gpus": 2, "tune": only_the_split}
     notes = shell("helm", "install", "gpus", chart, "-n", ns.name, "-f", "-", text=json.dumps(values))
-    status = ns.measured(name := notes.split("kubectl wait lb/")[1].split()[0])
+    status = ns.finished(name := notes.split("kubectl wait lb/")[1].split()[0], timeout_s=600)
     a100, h100 = (result := ns.result(name)).targets
     assert status["phase"] == "Passed" and a100.tuning.finished and result.spend, status["message"]
     assert a100.capacity.model or h100.capacity.model, h100.capacity.message
@@ -83,7 +85,7 @@ def compare_in_rounds(ns):
         load=ONE_AT_A_TIME,
         baseline={"target": "before", "maxRounds": 4},
     )
-    assert (status := ns.measured("paired"))["reason"] == "Regressed", status["message"]
+    assert (status := ns.finished("paired", timeout_s=600))["reason"] == "Regressed", status["message"]
 
 
 def serve_production(ns, slowdown):
@@ -105,6 +107,7 @@ def confirm_a_regression(ns):
     ns.kubectl("delete", "deployment,service", "llm", "--cascade=foreground")
     serve_production(ns, 1.6)
     assert conditions(status := schedule.after_valid_run())["Regressed"]["status"] == "True", status["message"]
+    assert ns.result(status["lastRun"]["name"]).targets[0].confirmation
 
 
 def store(ns, local_result):
