@@ -116,3 +116,7 @@ def test_a_first_token_that_is_read_with_the_second_is_doubted_by_no_less_than_i
     late = [(error_ns, uncertainty_ns) for error_ns, uncertainty_ns in map(json.loads, lines) if error_ns > 300_000]
     assert late
     assert all(uncertainty_ns >= error_ns for error_ns, uncertainty_ns in late), late
+
+
+def test_a_worker_that_batches_its_reads_goes_on_when_the_clock_is_set_back():
+    subprocess.check_call([sys.executable, "-m", "support.clock_set_back"], cwd=Path(__file__).parents[1], timeout=60)

@@ -142,7 +142,8 @@ class EventLoop:
         self._is_batching = self._ordinary_sockets >= _MIN_STREAMS_TO_BATCH and self._batching_credit > 0
         wait_ms = _PROMPT_WAIT_MS
         if self._is_batching:
-            wait_ms = max(0, round(_BATCH_INTERVAL_MS - (polled_ns - self._woke_ns) / 1e6))
+            awake_ms = abs(polled_ns - self._woke_ns) / 1e6  # the wall clock may have been set back
+            wait_ms = max(0, round(_BATCH_INTERVAL_MS - awake_ms))
         if next_send_s * 1000 < wait_ms:
             wait_ms = math.ceil(next_send_s * 1000)
         if self._is_batching:
