@@ -118,5 +118,10 @@ def test_a_first_token_that_is_read_with_the_second_is_doubted_by_no_less_than_i
     assert all(uncertainty_ns >= error_ns for error_ns, uncertainty_ns in late), late
 
 
+def test_acknowledgements_are_not_delayed_if_a_server_that_waits_for_them_fills_its_packets():
+    command = [sys.executable, "-m", "support.ack_trial"]
+    assert subprocess.check_output(command, cwd=Path(__file__).parents[1], timeout=60).strip() == b"False"
+
+
 def test_a_worker_that_batches_its_reads_goes_on_when_the_clock_is_set_back():
     subprocess.check_call([sys.executable, "-m", "support.clock_set_back"], cwd=Path(__file__).parents[1], timeout=60)

@@ -21,8 +21,8 @@ class Reply(TokenTimer):
 
     __slots__ = (
         "_buffer _bytes_left _chunks _expects_stream _is_one_piece _may_be_stream _min_bytes_left _parser"
-        " _retry_headers acks_sent connect_ns cookies keep_alive on_body round_trip_us setup_uncertainty_ns start_ns"
-        " status tls_ns"
+        " _retry_headers connect_ns cookies keep_alive nagle_packets on_body round_trip_us setup_uncertainty_ns"
+        " start_ns status tls_ns"
     ).split()
 
     _all_buffered_bytes: ClassVar[int] = 0
@@ -53,8 +53,8 @@ class Reply(TokenTimer):
         self.status, self.keep_alive = 0, False
         self.start_ns = self.connect_ns = self.tls_ns = self.setup_uncertainty_ns = self.round_trip_us = 0
         """The connection fills these in. The uncertainty is how much of its set-up may be the worker's own delay."""
-        self.acks_sent = 0
-        """How many acknowledgements were sent for it, or 0 if that is not known."""
+        self.nagle_packets = 0
+        """How many packets Nagle's algorithm allows: one for each ACK, and all full ones. 0 if that is not known."""
 
     @property
     def retry_after_s(self) -> float | None:

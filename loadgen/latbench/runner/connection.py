@@ -131,7 +131,7 @@ class Connection:
 
     def _on_reply_end(self) -> None:
         if reply := self.reply:
-            reply.round_trip_us, reply.acks_sent = self._transport.end_reply()
+            reply.round_trip_us, reply.nagle_packets = self._transport.end_reply()
         is_still_writing = self._steps is not None
         if is_still_writing or not (reply and reply.keep_alive):
             self.close()

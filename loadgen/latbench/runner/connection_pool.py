@@ -97,9 +97,9 @@ class ConnectionPool:
         return self._new_connection()
 
     def _end_ack_trial(self, reply: Reply) -> None:
-        """A server that waits for acknowledgements needs one for each packet, except its first and its closing one."""
+        """Nagle's algorithm also lets the first and the closing packet through. Any more show that it is off."""
         self._ack_trial = None
-        if not reply.error and 0 < reply.acks_sent < len(set(reply.times)) - 2:
+        if not reply.error and 0 < reply.nagle_packets < len(set(reply.times)) - 2:
             self._delays_acks = True
             for connection in self._busy.values():
                 connection.set_ack_delay(True)

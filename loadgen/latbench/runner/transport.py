@@ -17,7 +17,8 @@ from latbench.runner.event_loop import READ, WRITE
 READ_BYTES = 1 << 16
 _LINUX = sys.platform == "linux"
 _SO_TIMESTAMPNS = 35
-_TCP_INFO = Struct("=136xI8xIII")  # tcpi_segs_out, tcpi_min_rtt, tcpi_data_segs_in, tcpi_data_segs_out
+# tcpi_snd_mss, tcpi_bytes_received, tcpi_segs_out, tcpi_min_rtt, tcpi_data_segs_in, tcpi_data_segs_out
+_TCP_INFO = Struct("=16xI108xQI8xIII")
 Steps = Iterator[int]
 """Work that yields what it waits for: a readable or a writable socket."""
 
@@ -25,12 +26,12 @@ Steps = Iterator[int]
 class Transport:
     """TLS runs through memory buffers, so that the socket is still read with the kernel's stamps."""
 
-    __slots__ = "_acks_sent _incoming _outgoing delays_acks reads socket tls tls_ns".split()
+    __slots__ = "_incoming _nagle_packets _outgoing delays_acks reads socket tls tls_ns".split()
 
     def __init__(self) -> None:
         self.socket: Any = None
         self.tls: ssl.SSLObject | None = None
-        self.tls_ns = self._acks_sent = 0
+        self.tls_ns = self._nagle_packets = 0
         self.delays_acks = False
         self.reads = 0
         """Whoever reads the socket counts it here, for `has_merged`."""
@@ -79,7 +80,7 @@ class Transport:
 
     def has_merged(self) -> bool:
         """Whether more packets came than there were reads, since the last time of asking."""
-        _, _, packets, _ = self._tcp_info()
+        _, _, _, _, packets, _ = self._tcp_info()
         has_merged = packets != self.reads
         self.reads = packets
         return has_merged
@@ -90,12 +91,13 @@ class Transport:
             self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_QUICKACK, 0)
 
     def end_reply(self) -> tuple[int, int]:
-        """Forgets the merged reads so far. Returns the least round trip in microseconds, and the reply's ACKs."""
-        sent, round_trip_us, self.reads, sent_with_data = self._tcp_info()
-        acks_before, self._acks_sent = self._acks_sent, sent - sent_with_data
-        return round_trip_us, self._acks_sent - acks_before
+        """Forgets the merged reads so far. Returns the least round trip in microseconds, and `Reply.nagle_packets`."""
+        full_packet_bytes, received_bytes, sent, round_trip_us, self.reads, sent_with_data = self._tcp_info()
+        acks, full_packets = sent - sent_with_data, received_bytes // (full_packet_bytes or 1)
+        before, self._nagle_packets = self._nagle_packets, acks + full_packets
+        return round_trip_us, self._nagle_packets - before
 
-    def _tcp_info(self) -> tuple[int, int, int, int]:
+    def _tcp_info(self) -> tuple[int, ...]:
         info = self.socket.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _TCP_INFO.size) if _LINUX else b""
         return _TCP_INFO.unpack(info.ljust(_TCP_INFO.size, b"\0"))
 
