@@ -100,7 +100,7 @@ def finding_cells(finding: Finding) -> dict[str, str]:
     cells = {
         "Baseline": amount(figure, finding.baseline) + unit(figure),
         "Candidate" if has_rounds else "This run": _value(figure, finding.value) + second,
-        "Change": "" if finding.change is None else f"{finding.change:+.1%}",
+        "Change": "" if finding.change is None else f"{finding.change:+z.1%}",
     }
     if has_rounds:
         limit = finding.low if figure in HIGHER_IS_BETTER else finding.high

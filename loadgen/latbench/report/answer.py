@@ -67,7 +67,8 @@ def _one_target_headline(target: TargetResult, stage: StageResult) -> Headline:
     name = target.name
     load = describe_load(stage)
     if capacity := target.capacity:
-        detail = f"{capacity.message[:1].upper()}{capacity.message[1:]}."
+        messages = [target.tuning.message, capacity.message] if target.tuning else [capacity.message]
+        detail = " ".join(f"{message[:1].upper()}{message[1:]}." for message in messages)
         if not capacity.stage:
             return Headline(f"No load was found at which {name} meets the objectives.", detail)
         bound = "up to" if capacity.limited_by == "Server" else "at least"
@@ -166,6 +167,8 @@ def headline(run: RunView) -> Headline:
         twice = ", and a second run confirms it" if any(each.confirmed for each in regression.findings) else ""
         return Headline(f"This run is worse than its baseline{twice}.", regression.summary)
     measured = _measured_headline(run)
+    if regression and any(each.confirmed is False for each in regression.findings):
+        return Headline(measured.claim, f"{measured.detail} A regression did not repeat in a second run.".lstrip())
     if regression and not measured.detail:
         return Headline(measured.claim, regression.summary)
     return measured

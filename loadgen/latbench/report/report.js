@@ -35,12 +35,13 @@
 
   const hasInterval = (point) => point.low && point.high;
 
-  function xAxis(chart, { points, limits }) {
+  function xAxis(chart, { points, limits }, width) {
     const scale = X_SCALES[chart.scale];
     const axis = { label: chart.spans ? null : chart.xLabel, labelAnchor: "center", labelArrow: false, tickSize: 3, tickSpacing: 85 };
     if (chart.scale === "percentile") {
       const highest = d3.max([...points, ...limits], (point) => point.x);
-      axis.ticks = [50, 90, 95, 99, 99.9].filter((percentile) => percentile <= highest).map(scale.position);
+      const percentiles = width < 300 ? [50, 95, 99, 99.9] : [50, 90, 95, 99, 99.9];
+      axis.ticks = percentiles.filter((percentile) => percentile <= highest).map(scale.position);
     }
     return { ...axis, ...scale.axis };
   }
@@ -164,7 +165,7 @@
       marginLeft: 48,
       marginRight: 10,
       ariaLabel: `${chart.title}: ${chart.yLabel} by ${chart.xLabel}`,
-      x: { ...xAxis(chart, data), ...equal.axis },
+      x: { ...xAxis(chart, data, width), ...equal.axis },
       y: { ...yAxis(chart, data), ...equal.axis, ...(equal.axis && { label: chart.yLabel }) },
       color: { type: "identity" },
       marks: [

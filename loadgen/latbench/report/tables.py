@@ -1,5 +1,6 @@
 """The report's tables of figures. A row maps headings to cells."""
 
+import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -112,8 +113,8 @@ def latencies(stage: StageResult) -> Iterator[Row]:
     for metric in metrics_of([stage]):
         if latency := stage.latency(metric):
             figures = {name: number(getattr(latency, name)) for name in ("mean", "p50", "p90", "p95", "p99", "max")}
-            name = Cell(LATENCIES[metric].label, LATENCIES[metric].title, "name")
-            yield {"Milliseconds": name, **figures, "Samples": f"{latency.count:,}"}
+            name = Cell(LATENCIES[metric].label, f"{LATENCIES[metric].title}, ms", "name")
+            yield {"Metric": name, **figures, "Samples": f"{latency.count:,}"}
 
 
 def parts(target: TargetResult) -> Iterator[Row]:
@@ -185,7 +186,7 @@ def ordered_findings(regression: Regression) -> list[Finding]:
     """Regressions first, and the largest changes first among each outcome. Those within the noise come last."""
 
     def order(finding: Finding) -> tuple[int, bool, bool]:
-        has_not_moved = finding.value == finding.baseline
+        has_not_moved = math.isclose(finding.value or 0, finding.baseline, abs_tol=1e-9)
         return list(_FINDING_TONES).index(finding.outcome), finding.confirmed is None, has_not_moved
 
     return sorted(largest_first(regression.findings), key=order)
