@@ -95,7 +95,7 @@ def run(rates=(10,), targets=1, text="made-up-8b", target=None, cancelled=False,
 
 def searched_pools(tolerance=0.08, prices=(1.1, 1.45, 3.9)):
     """Three pools whose searches found 14, 26 and 34 requests/s, and one that is too slow at any load."""
-    pools = {"l4": (0.8, 14), "l40s": (1.5, 26), "h100": (2, 34), "t4": (0.1, None)}
+    pools = {"small": (0.8, 14), "medium": (1.5, 26), "large": (2, 34), "tiny": (0.1, None)}
     spec = {
         "targets": [
             {"name": name, "url": "http://127.0.0.1:1", "price": {"perGpuHour": price, "gpus": 1}}

@@ -211,16 +211,16 @@ def texts_of(result, capsys):
 
 def test_every_format_gives_a_comparison_its_ranges_prices_workload_and_each_loser_s_reason(capsys):
     for text in texts_of(reports.searched_pools(), capsys):
-        assert "l40s costs 8,468 USD a month on 8 replicas (range 7,410 to 8,468)" in text
+        assert "medium costs 8,468 USD a month on 8 replicas (range 7,410 to 8,468)" in text
         assert "23.9 to 28.1" in text and "3.90 USD a GPU hour" in text
         assert "average 800 prompt tokens and 100 output tokens" in text
-        assert "It costs 33% more than l40s. It needs 14 replicas at 1.10 USD an hour, and l40s needs 8" in text
+        assert "It costs 33% more than medium. It needs 14 replicas at 1.10 USD an hour, and medium needs 8" in text
         assert "In rate-1, p95 TTFT is 820 ms; the limit is 400 ms." in text
 
 
 def test_every_format_explains_a_tie_between_costs_that_look_far_apart(capsys):
     for text in texts_of(reports.searched_pools(tolerance=0.25), capsys):
-        assert "it may cost as little as 8,833 USD, and l40s as much as 10,585" in text
+        assert "it may cost as little as 8,833 USD, and medium as much as 10,585" in text
 
 
 def test_every_format_shows_a_slowdown_that_is_within_the_noise(capsys):
