@@ -16,7 +16,7 @@ $(INSTALLED): requirements-dev.txt
 	$(BIN)/python -m compileall -q loadgen operator
 	touch $@
 
-demo: $(INSTALLED) ## Compare three simulated GPU pools, and write a report
+demo: $(INSTALLED) ## On simulated servers: rank two pools by cost, ask what if, and catch a slowdown
 	@$(BIN)/python examples/demo.py
 
 test: $(INSTALLED) ## Unit, integration and operator tests; the last on a real kube-apiserver

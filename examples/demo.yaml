@@ -1,21 +1,20 @@
-# Which pool serves 100 requests/s within the objectives at the lowest cost?
-# `make demo` starts three simulators and runs this against them. The pools and their prices are made up.
+# Which pool serves 200 requests/s within the objective at the lowest cost?
+# `make demo` starts two simulators and runs this against them. The pools and their prices are made up.
 apiVersion: latbench.dev/v1alpha1
 kind: LatencyBenchmark
 metadata: {name: demo}
 spec:
   targets:
-    - {name: sim-small, url: "http://127.0.0.1:8001", price: {perGpuHour: 1.10, gpus: 1}}
-    - {name: sim-medium, url: "http://127.0.0.1:8002", price: {perGpuHour: 1.45, gpus: 1}}
-    - {name: sim-large, url: "http://127.0.0.1:8003", price: {perGpuHour: 3.40, gpus: 1}}
-  workload: {promptTokens: 200, outputTokens: 16}
+    - {name: sim-small, url: "http://127.0.0.1:8001", price: {perGpuHour: 1.20, gpus: 1}}
+    - {name: sim-large, url: "http://127.0.0.1:8002", price: {perGpuHour: 1.90, gpus: 1}}
+  workload: {promptTokens: 100, outputTokens: 5}
   load:
-    # Seconds, so that the demo is quick. A real comparison takes minutes a stage, or `search: {}` in their place.
-    warmup: 500ms
-    stages:
-      - {sweep: {rate: [16, 26, 36]}, duration: 2s, arrivals: Constant}
+    # These make the demo quick, and let it share a busy machine. For a real comparison, keep only `search: {}`.
+    search: {tolerance: 0.4, timeLimit: 1m}
+    warmup: 0s
+    timingTolerance: {absolute: 2s}
   objectives:
-    - {metric: ttft, percentile: 90, max: 250ms}
-    - {metric: e2e, percentile: 90, max: 750ms}
-  demand: {rate: 100}
+    - {metric: ttft, percentile: 90, max: 500ms}
+  demand: {rate: 200}
+  currency: USD
   passWhen: AnyTarget

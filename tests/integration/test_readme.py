@@ -37,14 +37,23 @@ def test_the_first_benchmark_runs_against_the_simulator(tmp_path):
     assert done.returncode == int(stage["ttftMs"]["p95"] > 300), done.stdout
 
 
-def test_the_demo_measures_three_pools_and_names_its_report(tmp_path):
-    """As `make demo` runs it once it has installed, with one short stage."""
-    shorter = {"16, 26, 36": 16, "duration: 2s": "duration: 250ms", "warmup: 500ms": "warmup: 0s"}
-    (tmp_path / "demo.yaml").write_text(rewritten((ROOT / "examples/demo.yaml").read_text(), shorter))
-    script = shlex.join([sys.executable, str(shutil.copy(ROOT / "examples/demo.py", tmp_path))])
-    done = retry_if_held_up(lambda _: follow(script, tmp_path), lambda _: problem_kinds(targets(tmp_path)))
-    assert [target["stages"][0]["requests"]["succeeded"] for target in targets(tmp_path)] == [4, 4, 4], done.stdout
-    # This shorter run has other stages than the README's, so only the table's head is compared.
-    shown = block("README.md", "text", "sim-medium").partition("rate-16")[0]
+def test_the_demo_ranks_two_pools_answers_a_question_and_catches_a_slowdown(tmp_path):
+    """As `make demo` runs it once it has installed, in a path with spaces. One short stage stands for each search."""
+    (folder := tmp_path / "my files").mkdir()
+    shorter = {
+        "demo.yaml": {"search: {tol.*}": "stages: [{rate: 8, requests: 8}]", "percentile: 90": "percentile: 10"},
+        "demo-gate.yaml": {"requests: 60": "requests: 18"},
+    }
+    for name, changes in shorter.items():
+        (folder / name).write_text(rewritten((ROOT / "examples" / name).read_text(), changes))
+    done = follow(shlex.join([sys.executable, str(shutil.copy(ROOT / "examples/demo.py", folder))]), folder)
+    assert done.returncode == 0, done.stdout
+    assert [target["stages"][0]["requests"]["succeeded"] for target in targets(folder)] == [8, 8], done.stdout
+    assert "at 200 requests/s" in done.stdout and "at 3 requests/s" in done.stdout, done.stdout
+    # The rows are in the order of their changes, which varies. So only the table's head is compared.
+    shown = block("README.md", "text", "sim-large").partition("sim-large")[0]
     assert missing_lines(shown, done.stdout) == [], done.stdout
-    assert done.stdout.endswith(f"Open {(tmp_path / 'results/demo/report.html').as_uri()}\n")
+    assert "Failed (Regressed)" in done.stdout
+    for report in ("report.html", "gate/report.html"):
+        assert (folder / "results/demo" / report).is_file()
+        assert (folder / "results/demo" / report).as_uri() in done.stdout
