@@ -7,6 +7,7 @@ from pathlib import Path
 import psutil
 
 from latbench.driver import Measurements
+from latbench.kube.channel import ControlChannel
 from latbench.kube.storage import pack_measurements, unpack_measurements
 from latbench.spec.size import json_bytes
 from support.cluster import Namespace, until
@@ -45,11 +46,12 @@ def measure(ns, operator):
         for worker in coordinator.workers:
             stop(ns, worker, exitCode=0)
         ns.api.patch("ConfigMap", ns.name, coordinator.arguments[-1], content)
-        stop(ns, coordinator.pod, exitCode=0)
+        ns.api.patch("ConfigMap", ns.name, coordinator.arguments[-2], ControlChannel(finished=True).content())
         row(f"Target {number} has saved")
     status = until(lambda: "finishedAt" in (status := ns.status(NAME)) and status, MAX_STEP_S, every_s=1)
     row("Finished")
     result = ns.result(NAME)
+    assert not any(target.error and target.error.reason == "CoordinatorCrashed" for target in result.targets)
     assert [[stage.name for stage in target.stages] for target in result.targets] == [stages] * len(spec["targets"])
     print(
         f"\nThe result takes {len(status['resultConfigMaps'])} ConfigMaps, and the status {json_bytes(status)} bytes."
