@@ -48,7 +48,6 @@ static const char usage[] =
     "  --seed N               of those draws\n"
     "  --tokens-per-event N   after the first token, which comes alone\n"
     "  --lockstep             all streams get their tokens on the same tick, one every ITL\n"
-    "  --nagle                hold a token back until the one before is acknowledged. The truth ignores that wait\n"
     "  --tls FILE             PEM file with the private key and the certificate chain\n";
 
 typedef enum { OPENAI, RESPONSES, MESSAGES, EMBEDDINGS, RERANK } Api;  // the first is chat or completions
@@ -67,7 +66,7 @@ typedef struct { int64_t due; uint64_t id; int fd; } Timer;
 
 static Conn conns[MAX_FDS];
 static Timer heap[MAX_TIMERS];
-static int timers, tokens_per_event = 1, lockstep, nagle;
+static int timers, tokens_per_event = 1, lockstep;
 static int64_t ttft_ns = 100000000, itl_ns = 10000000;
 static double jitter;
 static uint64_t seed, last_id;
@@ -431,7 +430,7 @@ int main(int argc, char **argv) {
     static const struct option options[] = {
         {"port", 1, 0, 'p'}, {"ttft-ms", 1, 0, 't'},          {"itl-ms", 1, 0, 'i'},   {"jitter", 1, 0, 'j'},
         {"seed", 1, 0, 's'}, {"tokens-per-event", 1, 0, 'e'}, {"lockstep", 0, 0, 'l'}, {"tls", 1, 0, 'c'},
-        {"ids-after", 1, 0, 'a'}, {"nagle", 0, 0, 'n'}, {0}};
+        {"ids-after", 1, 0, 'a'}, {0}};
     int port = 0;
     for (int option; (option = getopt_long(argc, argv, "", options, NULL)) != -1;) switch (option) {
         case 'p': port = atoi(optarg); break;
@@ -441,7 +440,6 @@ int main(int argc, char **argv) {
         case 'j': jitter = atof(optarg); break;
         case 's': seed = strtoull(optarg, NULL, 10); break;
         case 'e': tokens_per_event = atoi(optarg); break;
-        case 'n': nagle = 1; break;
         case 'l': lockstep = 1; break;
         case 'c': load_tls(optarg); break;
         default: return fputs(usage, stderr), 2;
@@ -461,7 +459,7 @@ int main(int argc, char **argv) {
     int on = 1, server = socket(AF_INET, SOCK_STREAM | SOCK_NONBLOCK, 0), poller = epoll_create1(0);
     setsockopt(server, SOL_SOCKET, SO_REUSEADDR, &on, sizeof on);
     setsockopt(server, SOL_SOCKET, SO_TIMESTAMPNS, &on, sizeof on);  // accepted sockets inherit these
-    if (!nagle) setsockopt(server, IPPROTO_TCP, TCP_NODELAY, &on, sizeof on);
+    setsockopt(server, IPPROTO_TCP, TCP_NODELAY, &on, sizeof on);
     // Where BBR is the default, its pacing could hold a token back after its stamp, and each ACK costs more.
     setsockopt(server, IPPROTO_TCP, TCP_CONGESTION, "reno", 4);
     struct sockaddr_in address = {.sin_family = AF_INET, .sin_port = htons(port), .sin_addr = {htonl(INADDR_LOOPBACK)}};

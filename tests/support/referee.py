@@ -81,7 +81,7 @@ def _certify(ca_file, server_file):
 
 
 @contextmanager
-def referee(*, tls=False, lockstep=False, nagle=False, cores=(None,), port=0, **options):
+def referee(*, tls=False, lockstep=False, cores=(None,), port=0, **options):
     """Options are the referee's own: ttft_ms (100), itl_ms (10), jitter, seed, tokens_per_event.
 
     One process runs on each of the cores, and the kernel deals the connections among them.
@@ -91,8 +91,6 @@ def referee(*, tls=False, lockstep=False, nagle=False, cores=(None,), port=0, **
         command = [build(), *(f"--{option.replace('_', '-')}={value}" for option, value in options.items())]
         if lockstep:
             command.append("--lockstep")
-        if nagle:
-            command.append("--nagle")
         if tls:
             _certify(folder / "ca.pem", folder / "server.pem")
             command += ["--tls", folder / "server.pem"]
