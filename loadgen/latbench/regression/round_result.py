@@ -178,7 +178,7 @@ def _compare(spec: BenchmarkSpec, records: Records, result: Result) -> Regressio
 
 def _as_cancelled(last: RoundRecord) -> RoundRecord:
     """A round that was cut short has not failed."""
-    return last._replace(has_failed=False, left_out="the run was cancelled") if last.left_out else last
+    return last._replace(has_failed=False, left_out="the run was cancelled") if last.has_failed else last
 
 
 def result_of_rounds(
