@@ -31,7 +31,8 @@ class WorkerPool:
         self._runner: Any = new_environment(LoadUser).create_master_runner(bind, port)
         self._runner.register_message(REPORT_MESSAGE, lambda msg, **_: self._reports.put((msg.node_id, msg.data)))
         # Locust stops every user once all workers have fallen silent. One that comes back would take no command.
-        self._runner.environment.events.test_stopping.add_listener(lambda **_: self.lost.update(self._numbers.values()))
+        stopping: Any = self._runner.environment.events.test_stopping
+        stopping.add_listener(lambda **_: self.lost.update(self._numbers.values()))
         self.port: int = self._runner.server.port
 
     def wait_for_workers(self, worker_config: WorkerConfig) -> None:
