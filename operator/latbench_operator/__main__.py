@@ -9,6 +9,7 @@ import kopf
 from latbench.kube.api import Api
 from latbench_operator.controller.crd_check import await_crds
 from latbench_operator.controller.handlers import kopf_settings, register_handlers
+from latbench_operator.controller.work_queue import finish_passes
 from latbench_operator.metrics import Metrics
 from latbench_operator.pods.state import base_url
 from latbench_operator.settings import settings_from_environment
@@ -28,13 +29,16 @@ def main() -> None:
         # The chart cannot know the cluster's address family, so it gives only the port.
         every_address = "::" if settings.is_ipv6 else "0.0.0.0"
         metrics.serve(every_address + metrics_address if metrics_address.startswith(":") else metrics_address)
-    kopf.run(
-        settings=kopf_settings(),
-        standalone=True,
-        clusterwide=not settings.namespace,
-        namespaces=[settings.namespace] if settings.namespace else [],
-        liveness_endpoint=f"{base_url('http', pod_ip, 8080)}/healthz" if pod_ip else None,
-    )
+    try:
+        kopf.run(
+            settings=kopf_settings(),
+            standalone=True,
+            clusterwide=not settings.namespace,
+            namespaces=[settings.namespace] if settings.namespace else [],
+            liveness_endpoint=f"{base_url('http', pod_ip, 8080)}/healthz" if pod_ip else None,
+        )
+    finally:
+        finish_passes()
 
 
 if __name__ == "__main__":

@@ -141,6 +141,7 @@ def broken_promises(trial):
     if trial.run not in trial.deleted:
         trial.until(trial.is_finished, "Finished")
         status = trial.ns.status(trial.name)
+        assert "resultConfigMaps" in status, f"it has no result: {status['message']}"
     trial.until(lambda: not _left_behind(trial, status), "its pods and ConfigMaps to go")
     result = status and trial.ns.result(trial.name)
     broken = [*_sent_once(trial, result), *_no_late_load(trial, status)]

@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from weakref import WeakSet
 
 from latbench.kube.api import ApiError
 
@@ -14,7 +15,14 @@ Key = tuple[str, str]
 _MIN_PAUSE_S = 0.05
 _MIN_BACKOFF_S = 0.5
 _MAX_BACKOFF_S = 10
+_ALL_THREADS: WeakSet[ThreadPoolExecutor] = WeakSet()
 log = logging.getLogger(__name__)
+
+
+def finish_passes() -> None:
+    """Call it before Python exits. From then on no thread takes work, which a pass would take for a defect."""
+    for threads in list(_ALL_THREADS):
+        threads.shutdown(cancel_futures=True)
 
 
 class WorkQueue:
@@ -24,6 +32,7 @@ class WorkQueue:
         """`reconcile(namespace, name)` may block. It returns the seconds until it is due again; infinity for never."""
         self._reconcile = reconcile
         self._threads = ThreadPoolExecutor(16)
+        _ALL_THREADS.add(self._threads)
         self._loops: dict[Key, tuple[asyncio.Event, asyncio.Task[None]]] = {}
         self._started: dict[Key, float] = {}
 
