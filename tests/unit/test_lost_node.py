@@ -6,7 +6,9 @@ from unittest.mock import Mock
 import pytest
 
 from latbench.kube.channel import ControlChannel
+from latbench.kube.status import BenchmarkStatus
 from latbench_operator.benchmark.archive import _advance_upload
+from latbench_operator.benchmark.children import clean_up
 from latbench_operator.pods.endpoints import Endpoint
 from latbench_operator.pods.replicas import follow_replicas
 from latbench_operator.settings import Settings
@@ -73,3 +75,12 @@ def test_an_archiver_that_its_node_never_removes_makes_way_for_another(overdue_s
 def test_an_archiver_that_replaces_a_lost_one_has_the_whole_time_to_find_a_node():
     wait, _ = upload_after(400, creationTimestamp=(BEGAN + timedelta(seconds=390)).isoformat())
     assert (wait.reason, wait.timeout_s) == ("Unschedulable", 390 + 300)
+
+
+@pytest.mark.parametrize(("ready", "labels", "calls"), [(SILENT, ["claim"], 1), ({}, ["claim"], 0), (SILENT, [], 0)])
+def test_an_evicted_pod_that_would_draw_the_archiver_to_its_lost_node_is_removed(ready, labels, calls):
+    api, coordinator = Mock(), pod("coordinator", **ready) | {"kind": "Pod"}
+    coordinator["metadata"]["labels"] = {f"latbench.dev/{name}": "x" for name in labels}
+    coordinator["metadata"]["deletionTimestamp"] = BEGAN.isoformat()
+    clean_up(api, [coordinator], None, BenchmarkStatus(), BEGAN + timedelta(seconds=1))
+    assert [call.kwargs for call in api.delete.call_args_list] == [{"force": True}] * calls

@@ -6,6 +6,7 @@ from datetime import datetime
 from latbench.kube.api import Api, ApiError, Object
 from latbench.kube.status import BenchmarkStatus, TrialStatus
 from latbench.redaction import masked_log
+from latbench_operator.manifests.archive_access import CLAIM
 from latbench_operator.manifests.platforms import adapted, needs_account_pull_secret
 from latbench_operator.names import (
     COMPONENT,
@@ -19,7 +20,7 @@ from latbench_operator.names import (
     pass_number,
     run_id,
 )
-from latbench_operator.pods.state import may_run
+from latbench_operator.pods.state import may_run, node_silent_since
 from latbench_operator.state_machine.phases import keeps_child
 from latbench_operator.waits import Failure, Reason, Wait
 
@@ -113,6 +114,12 @@ def _is_lock(child: Object) -> bool:
     return label(child, COMPONENT) == "ticket"
 
 
+def _ties_archive_to_lost_node(child: Object, now: datetime) -> bool:
+    """Such a pod stays until its node comes back, and until then no archiver of its claim would find a node."""
+    is_leaving = label(child, CLAIM) and "deletionTimestamp" in child["metadata"]
+    return bool(is_leaving and node_silent_since(child) and not may_run(child, now))
+
+
 def clean_up(
     api: Api, children: list[Object], benchmark: Object | None, status: BenchmarkStatus, now: datetime
 ) -> bool:
@@ -125,6 +132,8 @@ def clean_up(
     is_complete = True
     # Locks go last, since their deletion wakes the targets that wait.
     for child in sorted(children, key=_is_lock):
+        if _ties_archive_to_lost_node(child, now):
+            api.delete(child, force=True)
         if _is_wanted(child, benchmark, status) or "deletionTimestamp" in child["metadata"]:
             continue
         if _is_lock(child) and owning_target(child) in still_sending:

@@ -12,6 +12,8 @@ from latbench_operator.pods.state import LATBENCH_CONTAINER
 
 _MOUNT = "/mnt/archive"
 IMAGE_GROUP_ID = 10001
+CLAIM = f"{GROUP}/claim"
+"""This label draws the pods that write to one claim to one node."""
 
 
 def _folder(benchmark: Object, archive: Archive, mount: str) -> str:
@@ -35,7 +37,7 @@ def archive_template(benchmark: Object, archive: Archive, volume: str = "archive
     mounts = []
     if claim := archive.persistent_volume_claim:
         # Most claims attach to one node at a time, so all pods that write to one go to the same node.
-        labels = {f"{GROUP}/claim": digest(claim.claim_name)}
+        labels = {CLAIM: digest(claim.claim_name)}
         same_node = {"labelSelector": {"matchLabels": labels}, "topologyKey": "kubernetes.io/hostname"}
         spec = {
             "affinity": {"podAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": [same_node]}},
