@@ -8,6 +8,7 @@ from latbench.kube.api import Api, Object
 from latbench.kube.history import ACCEPT, HISTORY_THREAD, load_history
 from latbench.kube.status import BenchmarkStatus
 from latbench.manifest.reader import parse_spec
+from latbench.reasons import ProblemKind
 from latbench.regression.findings import largest_first
 from latbench.regression.history import History, RunRecord
 from latbench.regression.record import unresolved
@@ -118,7 +119,7 @@ def _with_whereabouts(notice: Notice, outbox: Outbox, benchmark: Object, status:
     details = [f"Details: {command} {name} -n {namespace}"]
     archived = next((condition for condition in status.conditions if condition.type == "Archived"), None)
     url = None
-    if status.archive and archived and archived.reason in ("Archived", "RecordsNotArchived"):
+    if status.archive and archived and archived.reason in ("Archived", ProblemKind.RECORDS_NOT_ARCHIVED):
         details.append(f"Archived in {status.archive.location}")
         url = report_url(status.archive.location, namespace, outbox.settings.report_urls)
     elif archived:
