@@ -59,5 +59,5 @@ def test_the_largest_spec_leaves_room_in_etcd_for_any_status(plane, bare):
             "apply", "-n", bare.name, "-f", "-", "--dry-run=server", "-o", "json", "--show-managed-fields", text=text
         )
     )
-    # The API server keeps the names of the status's fields too.
-    assert 3 * len(text) < json_bytes(stored) < ETCD_BYTES - 2 * STATED["A benchmark's status"]
+    # kubectl stores the manifest a second time, in an annotation. The API server keeps the status's field names too.
+    assert 1.8 * len(text) < json_bytes(stored) < ETCD_BYTES - 2 * STATED["A benchmark's status"]
