@@ -9,10 +9,10 @@ from support.cluster import Namespace, conditions, until
 from support.confirming import is_confirming
 from support.nightly import SPEC, latency
 from support.scheduled import Scheduled
-from support.stage_hand import Coordinator, new_pods, remove, stage, start
+from support.stage_hand import SLOW_TO_STOP, Coordinator, new_pods, remove, stage, start
 
 STAGES = [{"name": name, "rate": 10, "duration": "100s"} for name in ("light", "steady")]
-MANAGED = {"targets": [{"name": "h100", "vllm": {"model": "m"}}], "load": {"stages": STAGES}}
+MANAGED = {"targets": [{"name": "h100", "vllm": {"model": "m", **SLOW_TO_STOP}}], "load": {"stages": STAGES}}
 
 
 @pytest.fixture

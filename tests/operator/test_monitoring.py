@@ -4,6 +4,7 @@ import json
 import re
 import time
 from datetime import timedelta
+from functools import partial
 from string import Template
 
 import requests
@@ -83,6 +84,11 @@ def test_an_operator_that_starts_anew_feeds_every_alert_and_panel(plane, bare, t
             return []
         return [] if reply.status_code == 503 else reply.json()["data"]["result"]
 
+    def once_scraped(series, also="vector(1)"):
+        """Asks as of a scrape that had the series. A later one that takes over a second would hide them all."""
+        stamps = until(lambda: ask(f"timestamp({series}) and on () {also}"))
+        return partial(ask, time=stamps[0]["value"][1])
+
     def alerts():
         return {(each["metric"]["alertname"], each["metric"].get("schedule")) for each in ask("ALERTS")}
 
@@ -92,15 +98,15 @@ def test_an_operator_that_starts_anew_feeds_every_alert_and_panel(plane, bare, t
         with plane.operator({}):
             wanted = {("Regressed", "red"), ("ObjectivesMissed", "missed"), ("ScheduleStalled", "stalled")}
             until(lambda: alerts() == {(f"Latbench{alert}", name) for alert, name in wanted}, explain=alerts)
-            [p95] = until(lambda: ask('latbench_latency_seconds{schedule="red", metric="ttft", percentile="95"}'))
+            then = once_scraped("latbench_capacity", also="count(latbench_schedule_stalled) == 5")
+            [p95] = then('latbench_latency_seconds{schedule="red", metric="ttft", percentile="95"}')
             assert (p95["value"][1], p95["metric"]["namespace"]) == ("0.225", bare.name)
-            [change] = ask('latbench_change_ratio{schedule="red", figure="ttft.p95"}')
+            [change] = then('latbench_change_ratio{schedule="red", figure="ttft.p95"}')
             assert round(float(change["value"][1]), 2) == 0.25
 
-            until(lambda: ask("latbench_capacity") and len(ask("latbench_schedule_stalled")) == 5)
             rules = {rule["alert"]: rule["expr"] for rule in objects["PrometheusRule"]["spec"]["groups"][0]["rules"]}
             next_year = rules["LatbenchRunOverdue"].replace("time()", "time() + 365 * 86400")
-            assert {each["metric"]["schedule"] for each in ask(next_year)} == {"red", "missed", "idle"}
+            assert {each["metric"]["schedule"] for each in then(next_year)} == {"red", "missed", "idle"}
 
             dashboard = json.loads(objects["ConfigMap"]["data"]["latbench.json"])
             queries = [target["expr"] for panel in dashboard["panels"] for target in panel.get("targets", [])]
@@ -112,7 +118,7 @@ def test_an_operator_that_starts_anew_feeds_every_alert_and_panel(plane, bare, t
             def fills_its_panel(query):
                 schedule = "search" if "capacity" in query else "red"
                 values = {"namespace": bare.name, "schedule": schedule, "benchmark": ".+", "percentile": 95}
-                return ask(Template(query).substitute(values))
+                return then(Template(query).substitute(values))
 
             # The report is dated ahead, so that a slow machine does not see it expire.
             coordinator, live = (
@@ -121,13 +127,15 @@ def test_an_operator_that_starts_anew_feeds_every_alert_and_panel(plane, bare, t
             )
             report = Progress(stage="probe", step="Measuring", live=live, at=time.time() + 3600)
             bare.patch("ConfigMap", coordinator.arguments[1], data={"progress": report.model_dump_json()})
-            [p95] = until(lambda: ask('latbench_live_latency_seconds{metric="ttft", percentile="95"}'))
+            then = once_scraped("latbench_live_latency_seconds")
+            [p95] = then('latbench_live_latency_seconds{metric="ttft", percentile="95"}')
             assert (p95["value"][1], p95["metric"]["benchmark"]) == ("0.052", "once")
             assert [query for query in queries if "_live_" in query and not fills_its_panel(query)] == []
-            assert not ask("latbench_benchmark_latency_seconds")
+            assert not then("latbench_benchmark_latency_seconds")
 
             finish_search(coordinator)
-            [p95] = until(lambda: ask('latbench_benchmark_latency_seconds{metric="ttft", percentile="95"}'))
+            then = once_scraped("latbench_benchmark_latency_seconds")
+            [p95] = then('latbench_benchmark_latency_seconds{metric="ttft", percentile="95"}')
             assert (p95["value"][1], p95["metric"]["stage"]) == ("0.07", "search")
             assert [query for query in queries if bool(fills_its_panel(query)) == ("_live_" in query)] == []
 

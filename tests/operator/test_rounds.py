@@ -7,7 +7,7 @@ from latbench.spec.schedule import SCHEDULE_KIND
 from support.cluster import Namespace, until
 from support.nightly import SPEC, latency
 from support.scheduled import Scheduled
-from support.stage_hand import Coordinator, add_server, new_pods, place, remove, set_status, stage, start
+from support.stage_hand import SLOW_TO_STOP, Coordinator, add_server, new_pods, place, remove, set_status, stage, start
 
 LOAD = {"stages": [{"name": "steady", "rate": 5, "duration": "20s"}], "workers": 1}
 
@@ -33,7 +33,8 @@ def measure(ns, name, target, number, ttft_ms):
 
 def test_managed_servers_take_turns_on_one_gpu_past_an_eviction_and_a_restart(plane, bare):
     ns = Namespace(plane.api, security="baseline")
-    targets = [{"name": name, "vllm": {"model": "Qwen/Qwen3-4B", "image": f"vllm:{name}"}} for name in ("new", "old")]
+    shared = {"model": "Qwen/Qwen3-4B", **SLOW_TO_STOP}
+    targets = [{"name": name, "vllm": shared | {"image": f"vllm:{name}"}} for name in ("new", "old")]
     turns = [(name, number) for number in range(1, 6) for name in (["old", "new"] if number % 2 else ["new", "old"])]
 
     def take(target, number):

@@ -4,7 +4,7 @@ import subprocess
 
 from latbench.kube.history import RUN_NOW, annotate, history_name
 from support.cluster import conditions
-from support.confirming import measure_and_confirm
+from support.confirming import is_confirming, measure_and_confirm
 from support.nightly import SPEC, latency
 from support.runs import LATBENCH
 from support.scheduled import Scheduled
@@ -42,8 +42,12 @@ def test_a_night_that_cannot_be_compared_fails_until_accepted_and_an_unlike_cana
     schedule.when(lambda status: conditions(status)["Passed"]["reason"] == "Accepted")
 
     def lose_history_and_finish(name):
+        first, slow = Coordinator(ns, name), stage(ttftMs=latency(2000))
         ns.api.delete(ns.get("ConfigMap", history_name("nightly")))
-        Coordinator(ns, name).finish(stage(ttftMs=latency(2000)))
+        first.finish(slow)
+        # A pass over the schedule rebuilds the history from its runs. If one comes first, this run has regressed.
+        if is_confirming(ns, name, first):
+            Coordinator(ns, name).finish(slow)
 
     assert conditions(schedule.after(lose_history_and_finish))["Passed"]["status"] == "False"
 

@@ -40,7 +40,7 @@ def copy_each_kind(ns):
     ns.create("Deployment", "cached", spec={"selector": {"matchLabels": {"app": "cached"}}, "template": pod})
     for field in ("fromDeployment", "fromLeaderWorkerSet", "fromInferenceService"):
         ns.benchmark(field.lower(), targets=[{"name": "a", "vllm": {field: "cached"}}])
-        ns.when(field.lower(), lambda status: status["targets"][0].get("reason"))
+        ns.when(field.lower(), lambda status: status["targets"][0].keys() & {"reason", "error"})
 
 
 # These come first: they start operators of their own, and the others share one.

@@ -3,6 +3,7 @@
 import pytest
 
 from support.cluster import Namespace, until
+from support.control_plane import paused
 from support.stacks import install_kind, template, variables
 from support.stage_hand import Coordinator, add_server, new_pods, start
 
@@ -50,17 +51,19 @@ def test_a_statefulsets_copy_has_its_gpu_type_and_webhook_labels_and_a_volume_of
     assert volume["ephemeral"]["volumeClaimTemplate"]["spec"]["dataSource"]["name"] == "models-llm-0"
 
 
-def test_a_leaderworkersets_copy_is_one_endpoint_with_all_of_its_gpus(ns):
+def test_a_leaderworkersets_copy_is_one_endpoint_with_all_of_its_gpus(ns, operator):
     ns.benchmark("group", targets=[{"name": "a", "vllm": {"fromLeaderWorkerSet": "llm", "args": ["--seed=1"]}}])
     assert "LeaderWorkerSet llm does not exist" in ns.target_when("group", reason="TargetNotFound")["message"]
-    install_kind(ns.api, "LeaderWorkerSet")
     join = ["sh", "-c", "ray start --block --address=$(LWS_LEADER_ADDRESS):6379"]
     group = {
         "size": 3,
         "leaderTemplate": template({"role": "leader"}, gpus=8, args=["m", "-tp=8", "-pp=3"]),
         "workerTemplate": template(gpus=8, command=join),
     }
-    ns.create("LeaderWorkerSet", "llm", spec={"replicas": 4, "leaderWorkerTemplate": group})
+    # The operator waits 5 s for a target, and the API server holds the first objects of a new kind back for 2 s.
+    with paused(operator):
+        install_kind(ns.api, "LeaderWorkerSet")
+        ns.create("LeaderWorkerSet", "llm", spec={"replicas": 4, "leaderWorkerTemplate": group})
     [leader] = new_pods(ns, "group", "server")
     assert not own_labels(leader) and leader["spec"]["containers"][0]["args"][-1] == "--seed=1"
     start(ns, leader)

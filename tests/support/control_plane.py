@@ -4,6 +4,7 @@ import json
 import os
 import re
 import secrets
+import signal
 import socket
 import subprocess
 import sys
@@ -55,6 +56,15 @@ def process(command, log, env=None):
             started.kill()
 
 
+@contextmanager
+def paused(started):
+    started.send_signal(signal.SIGSTOP)
+    try:
+        yield
+    finally:
+        started.send_signal(signal.SIGCONT)
+
+
 class ControlPlane(ExitStack):
     """It has no scheduler, kubelet or garbage collector: tests play those parts."""
 
@@ -87,7 +97,7 @@ class ControlPlane(ExitStack):
             f"--service-account-key-file={folder}/server.pem --service-account-signing-key-file={folder}/server.pem",
             f"--service-account-issuer=https://test --token-auth-file={folder}/tokens.csv --authorization-mode=RBAC",
             "--enable-admission-plugins=OwnerReferencesPermissionEnforcement",
-            f"--audit-policy-file={folder}/audit.json --audit-log-path={self.audit_log}",
+            f"--audit-policy-file={folder}/audit.json --audit-log-path={self.audit_log} --audit-log-maxsize=9999",
         )
         self.kubeconfig = self._kubeconfig("admin", token)
         self.api = Api.connect(self.kubeconfig)
@@ -126,8 +136,8 @@ class ControlPlane(ExitStack):
         return run("kubectl", *args, text=text, env=self.env)
 
     def calls(self, account):
-        """What a service account has asked of any object, from the audit log."""
-        events = map(json.loads, self.audit_log.read_text().splitlines())
+        """What a service account has asked of any object, from the audit log. Its last line may be half written."""
+        events = map(json.loads, self.audit_log.read_text().split("\n")[:-1])
         return [event for event in events if event["user"]["username"].endswith(f":{account}") and "objectRef" in event]
 
     def account(self, namespace, name):

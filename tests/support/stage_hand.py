@@ -17,6 +17,8 @@ RESTRICTED = {
     "capabilities": {"drop": ["ALL"]},
     "seccompProfile": {"type": "RuntimeDefault"},
 }
+# For a server that the operator must wait for until the test removes it.
+SLOW_TO_STOP = {"podTemplate": {"spec": {"terminationGracePeriodSeconds": 600}}}
 LIVE = LiveFigures(
     requests={"succeeded": 9, "failed": 1},
     requests_per_second=4.5,
