@@ -58,7 +58,7 @@ def _of_size(size):
 RESOURCES = {
     "Targets": lambda n: benchmark(targets=[TARGET | {"name": f"t{at}"} for at in range(n)]),
     "Stages, each value of a sweep counted": lambda n: _stages({"rate": 1}, {"sweep": {"rate": [2] * (n - 1)}}),
-    "Targets times stages, in a schedule": lambda n: schedule(
+    "Targets times stages, in a schedule or with `baseline.target`": lambda n: schedule(
         targets=[TARGET, TARGET | {"name": "b"}], load={"stages": [{"rate": 1}] * ((n + 1) // 2)}
     ),
     "Classes in a mix": lambda n: _workload(mix=[{"name": f"c{at}"} for at in range(n)]),
