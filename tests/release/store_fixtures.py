@@ -85,7 +85,8 @@ def compare_in_rounds(ns):
         load=ONE_AT_A_TIME,
         baseline={"target": "before", "maxRounds": 4},
     )
-    assert (status := ns.finished("paired", timeout_s=600))["reason"] == "Regressed", status["message"]
+    status = ns.finished("paired", timeout_s=600)
+    assert conditions(status)["Passed"]["reason"] == "Regressed", status["message"]
 
 
 def serve_production(ns, slowdown):
