@@ -53,6 +53,10 @@ class _Poller:
         )
         return ready
 
+    def close(self) -> None:
+        if _LINUX:
+            self._set.close()
+
 
 def _do_nothing() -> None:
     """The handler of a socket that was closed after the poll that found it ready."""
@@ -127,6 +131,11 @@ class EventLoop:
                 gevent_due_s = monotonic() + self._gevent_interval_s
             self._turn()
         return True
+
+    def close(self) -> None:
+        """Frees the pollers' descriptors now. Handlers refer back to the loop, so it would wait for a collection."""
+        for poller in (self._all, *self._pollers.values()):
+            poller.close()
 
     def _turn(self) -> None:
         ready, handlers = self._poll(self.send_due(_SENDS_PER_TURN)), self._handlers

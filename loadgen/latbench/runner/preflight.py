@@ -247,6 +247,7 @@ class Preflight:
                 self._client_config.reuse_connections &= bool(pool.idle)
         finally:
             pool.retire()
+            event_loop.close()
         self.sent_requests.append(SentRequest(request, reply, 0, 0, 0))
         return reply
 

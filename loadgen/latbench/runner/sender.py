@@ -72,6 +72,7 @@ class Sender:
     def close(self) -> None:
         for pool in self._pools:
             pool.retire()
+        self.event_loop.close()
 
     def _now_s(self) -> float:
         return monotonic() - self._origin_s
