@@ -11,11 +11,14 @@ import pytest
 from latbench.analysis.group_run import GroupRun
 from latbench.analysis.percentiles import Sample, bounding_ranks
 from latbench.analysis.record_store import RecordStore
-from latbench.analysis.records import SentRequest, WorkerHealth, pack
+from latbench.analysis.records import SentRequest, WorkerHealth, pack, pack_token_times
 from latbench.analysis.stage import analyse
+from latbench.capacity.evidence import Probe, ProbeOutcome
+from latbench.capacity.model_input import observation_of
 from latbench.capacity.probing import find_capacity
 from latbench.driver import RunConfig
 from latbench.manifest.reader import parse_spec
+from latbench.performance.steps import DoesNotFit
 from latbench.plan.commands import WorkerConfig
 from latbench.plan.input_data import InputData
 from latbench.plan.planner import Planner
@@ -96,6 +99,14 @@ def test_a_buffered_stream_is_flagged_and_has_no_decode_speed():
     for events in (200, 1):
         stage, _ = measure([sent_request_of(gap_ms=0, events=events, tokens=200)])
         assert "StreamBuffered" in kinds(stage) and stage.tpot_ms is stage.itl_ms is None and misleads(stage)
+
+
+def test_bunched_tokens_are_blamed_on_a_worker_too_only_if_it_read_late():
+    for merged_reads, names_worker in (0, False), (20, True):
+        health = WorkerHealth(seconds=10, merged_reads=merged_reads)
+        stage, _ = measure([sent_request_of(gap_ms=0, events=200, tokens=200)], health=health)
+        [problem] = [problem for problem in stage.problems if problem.kind == "StreamBuffered"]
+        assert ("give the workers more CPU" in problem.message) == names_worker
 
 
 def test_percentiles_come_from_all_workers_requests_together():
@@ -306,6 +317,29 @@ def first_steps_of_a_search(**spec):
         return (group_run := GroupRun(spec, [stage], stage_group, record_store)), analyse(group_run, 1, [])
 
     return list(islice(find_capacity(spec.load.search, RunConfig(spec=spec, target="t", workers=1), run), 4))
+
+
+@pytest.mark.parametrize(("in_one_piece", "keeps_model"), [(1, True), (10, False)])
+def test_a_search_keeps_its_model_when_only_a_few_replies_come_in_one_piece(in_one_piece, keeps_model):
+    spec = spec_of()
+    planner, record_store = Planner(spec, InputData()), RecordStore(1)
+    stage_group = planner.stage_group(planner.stages(), 0)
+    request = first_request(stage_group, stage_group.periods[1], 0, WorkerConfig(0, 1, [], False))
+    replies = [sent_request_of(at / 5, events=1, tokens=2) for at in range(in_one_piece)]
+    replies += [sent_request_of(at / 5) for at in range(in_one_piece, 40)]
+    sent_requests = [SentRequest(request, *reply) for reply in replies]
+    batch = pack(sent_requests)
+    batch.token_times = pack_token_times(sent_requests, 10**18)
+    record_store.add(0, batch)
+    group_run = GroupRun(spec, planner.stages(), stage_group, record_store)
+    stage = analyse(group_run, 1, [])
+    assert "OnePiece" in kinds(stage)
+    outcome = ProbeOutcome(Probe("Rate", 5, 40, 0, purpose="Ramp"), {}, 0.2, 8)
+    if keeps_model:
+        assert len(observation_of(outcome, group_run, stage).requests.sent_s) == 40
+    else:
+        with pytest.raises(DoesNotFit, match="as they are made"):
+            observation_of(outcome, group_run, stage)
 
 
 def test_a_search_counts_conversations_and_does_not_fail_a_probe_that_drew_none_of_a_class():

@@ -115,9 +115,14 @@ def _count_problems(successes: Records) -> Iterator[Problem]:
         yield Problem.of(ProblemKind.EMPTY_EVENTS, message)
 
 
-def _one_piece_problems(successes: Records) -> Iterator[Problem]:
+def one_piece_count(successes: Records) -> int:
+    """How many streamed replies of several tokens showed all their text at once."""
     lacks_tpot = (successes["ttft_ms"] > 0) & (successes["output_tokens"] > 1) & np.isnan(successes["tpot_ms"])
-    if count := int((lacks_tpot & (successes["mismatch"] == Mismatch.NONE)).sum()):
+    return int((lacks_tpot & (successes["mismatch"] == Mismatch.NONE)).sum())
+
+
+def _one_piece_problems(successes: Records) -> Iterator[Problem]:
+    if count := one_piece_count(successes):
         message = f"{count} of {len(successes)} replies showed all their text at once. {_NO_TPOT}"
         yield Problem.of(ProblemKind.ONE_PIECE, message)
 
@@ -145,6 +150,8 @@ def reply_problems(stage: StageResult, records: Records, buffered: bool) -> Iter
             "tokens arrived in bunches, so something buffers the stream: TTFT includes its delay, and TPOT and ITL"
             " are left out. Turn off the proxy's response buffering"
         )
+        if stage.client.merged_reads >= len(successes):
+            message += ". The cause may also be a worker, which often read late: give the workers more CPU"
         yield Problem.of(ProblemKind.STREAM_BUFFERED, message)
     else:
         yield from _one_piece_problems(successes)

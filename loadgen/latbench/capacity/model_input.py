@@ -6,6 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from latbench.analysis.group_run import GroupRun
+from latbench.analysis.warnings import one_piece_count
 from latbench.capacity.evidence import ProbeOutcome
 from latbench.latency import LATENCIES
 from latbench.performance.prediction import Goal
@@ -20,6 +21,8 @@ from latbench.spec.benchmark import BenchmarkSpec
 from latbench.spec.objective import Objective
 
 MAX_FAILED_SHARE = 0.002
+_MAX_ONE_PIECE_SHARE = 0.05
+"""A short reply now and then comes in one piece from any server, and the others still show its steps."""
 _MAX_LENGTH_ERROR = 0.01
 
 
@@ -73,7 +76,8 @@ def _refuse_unless_usable(outcome: ProbeOutcome, group_run: GroupRun, result: St
         raise DoesNotFit("the model's capacity overloaded the server")
     if not len(records) or (~records["ok"]).mean() > MAX_FAILED_SHARE:
         raise DoesNotFit("requests failed, which the model does not predict")
-    if result.has_problem(ProblemKind.STREAM_BUFFERED, ProblemKind.ONE_PIECE) or records["hidden_tokens"].any():
+    many_in_one_piece = one_piece_count(records[records["ok"]]) > _MAX_ONE_PIECE_SHARE * len(records)
+    if result.has_problem(ProblemKind.STREAM_BUFFERED) or many_in_one_piece or records["hidden_tokens"].any():
         raise DoesNotFit("tokens do not reach the client as they are made")
 
 
