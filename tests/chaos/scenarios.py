@@ -104,8 +104,11 @@ class Search(Trial):
         stage, loads = target.capacity_stage, self.loads(target.name)
         window = stage.window.start - stage.window.warmup_seconds - 1, stage.window.drained
         seen = [request for load in loads for request in load if window[0] <= request.at <= window[1]]
-        if self.hit and any(request.pod == self.hit[0] for request in seen) and self.hit[1] < seen[-1].at:
-            yield f"{stage.name} gave the capacity, though a pod of its target was killed before its end"
+        if self.hit and any(request.pod == self.hit[0] for request in seen):
+            # A container that crashed comes back, and the search then repeats its probe on all of the replicas.
+            is_back = self.how == "SIGKILL" and self.hit[1] < seen[0].at
+            if self.hit[1] < seen[-1].at and not is_back:
+                yield f"{stage.name} gave the capacity, though a pod of its target was killed under it"
         if len(seen) < stage.requests.succeeded:
             yield f"{stage.name} passed with {stage.requests.succeeded} replies to {len(seen)} requests"
         if self.kind != "service" and len({request.pod for request in seen}) < self.replicas:
