@@ -185,6 +185,14 @@ def test_a_late_read_is_uncertain_only_if_the_rest_came_after_it(monkeypatch, re
     assert (reply.error, reply.setup_uncertainty_ns) == (None, uncertainty_ns)
 
 
+def test_a_server_may_also_have_waited_for_a_later_read_than_the_first(monkeypatch):
+    data, reply = http(vectors([0.125] * 24_000)), PoolingReply(EMBEDDINGS, 1, {})
+    for start, end, arrived_ns, read_ns in (0, 65536, 100, 150), (65536, 131072, 120, 1400), (131072, None, 1410, 1450):
+        monkeypatch.setattr(pooling_reply, "time_ns", lambda read_ns=read_ns: read_ns)
+        reply.feed(data[start:end], arrived_ns)
+    assert (reply.error, reply.setup_uncertainty_ns) == (None, 1280)
+
+
 _KEYS = st.sampled_from("data results index embedding score usage prompt_tokens meta tokens input_tokens".split())
 _JSON = st.recursive(
     st.none() | st.integers(-2, 2) | st.floats() | st.text(max_size=8),

@@ -18,20 +18,23 @@ _QUOTED_BYTES = 160
 class PoolingReply(Reply):
     """It has no tokens. Its one time is that of its last byte."""
 
-    __slots__ = ("_fields", "_inputs", "_large_read_ns")
+    __slots__ = ("_fields", "_first_large_read_ns", "_inputs", "_large_read_ns")
 
     def __init__(self, api: Api, inputs: int, fields: Fields) -> None:
         super().__init__(False, inputs * _TOKENS_PER_INPUT, api=api)
         self._inputs, self._fields = inputs, fields
-        self._large_read_ns = 0
+        self._first_large_read_ns = self._large_read_ns = 0
+        """The second is when the latest read was made, if it was large."""
 
     def feed(self, data: bytes, now_ns: int) -> None:
-        """A large read may have emptied a full socket, for which the server was waiting. That wait is uncertain."""
-        if now_ns > self._large_read_ns > 0:
-            self.setup_uncertainty_ns += max(0, self._large_read_ns - self.now_ns)
-            self._large_read_ns = 0
-        if len(data) >= _LARGE_READ_BYTES and not self._large_read_ns:
-            self._large_read_ns = time_ns()
+        """A packet that came after a large read may have been waiting for the room that the read made.
+
+        So its gap from the packet before is uncertain, for as long as much data lay unread.
+        """
+        if self._large_read_ns and now_ns > self._first_large_read_ns:
+            self.setup_uncertainty_ns += max(0, min(now_ns, self._large_read_ns) - self.now_ns)
+        self._large_read_ns = time_ns() if len(data) >= _LARGE_READ_BYTES else 0
+        self._first_large_read_ns = self._first_large_read_ns or self._large_read_ns
         super().feed(data, now_ns)
 
     @property

@@ -15,6 +15,7 @@ from latbench.protocol.address import Address
 from latbench.runner.event_loop import READ, WRITE
 
 READ_BYTES = 1 << 16
+_RECEIVE_BUFFER_BYTES = 4 << 20
 _LINUX = sys.platform == "linux"
 _SO_TIMESTAMPNS = 35
 # tcpi_snd_mss, tcpi_bytes_received, tcpi_segs_out, tcpi_min_rtt, tcpi_data_segs_in, tcpi_data_segs_out
@@ -42,6 +43,7 @@ class Transport:
         self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         if _LINUX:
             self.socket.setsockopt(socket.SOL_SOCKET, _SO_TIMESTAMPNS, 1)
+            self._enlarge_receive_buffer()
         while (code := self.socket.connect_ex(peer)) not in (0, errno.EISCONN):
             if code == errno.EALREADY:
                 yield WRITE
@@ -96,6 +98,14 @@ class Transport:
         acks, full_packets = sent - sent_with_data, received_bytes // (full_packet_bytes or 1)
         before, self._nagle_packets = self._nagle_packets, acks + full_packets
         return round_trip_us, self._nagle_packets - before
+
+    def _enlarge_receive_buffer(self) -> None:
+        """Lets a large reply arrive whole, and so get its true time, while the worker is busy with another.
+
+        Linux grows the buffer to fit a low-water mark, and keeps that size. SO_RCVBUF is usually capped at 208 KiB.
+        """
+        self.socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, _RECEIVE_BUFFER_BYTES)
+        self.socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, 1)
 
     def _tcp_info(self) -> tuple[int, ...]:
         info = self.socket.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _TCP_INFO.size) if _LINUX else b""
