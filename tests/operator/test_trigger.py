@@ -67,6 +67,24 @@ def test_it_waits_for_a_run_in_progress_and_exits_with_its_own_runs_verdict(ns, 
     assert "second run" in (tmp_path / "junit.xml").read_text() and (tmp_path / "summary.md").exists()
 
 
+@pytest.mark.parametrize("restored", ["finished", "active"])
+def test_an_old_request_that_comes_back_does_not_give_its_verdict(ns, trigger, restored):
+    schedule = Scheduled(ns, SPEC, suspend=True)
+    annotate(ns.api, ns.name, "nightly", RUN_NOW, "finished")
+    Coordinator(ns, schedule.when(lambda status: status.get("active"))["active"]).finish(stage())
+    schedule.when(lambda status: status.get("lastRun") and not status.get("active"))
+    annotate(ns.api, ns.name, "nightly", RUN_NOW, "active")
+    active = schedule.when(lambda status: status.get("lastRunNow") == "active")["active"]
+
+    waiting = trigger("--timeout", "2m")
+    line_with(waiting, f"waits for {active}")
+    annotate(ns.api, ns.name, "nightly", RUN_NOW, restored)
+    if restored == "finished":
+        Coordinator(ns, active).finish(stage())
+    code, output = end(waiting)
+    assert code == 3 and "withdrawn" in output, output
+
+
 def test_it_gives_up_at_its_timeout_and_asks_nothing_of_a_stalled_schedule(ns, trigger):
     schedule = Scheduled(ns, SPEC, timeZone="Nowhere")
     schedule.when(lambda status: "Nowhere" in status["message"])

@@ -71,17 +71,25 @@ def _requested_run(api: "Api", schedule: "Object") -> "Object":
 
     names: dict[str, None] = {}
     runs: list[Object] = []
+    own_name = name_for_request(schedule, schedule["metadata"]["annotations"][RUN_NOW])
+
+    def serves_request(run: "Object") -> bool:
+        """A manifest that is applied again can bring back an old request, whose run began before this one."""
+        name = run["metadata"]["name"]
+        was_active = name == schedule.get("status", {}).get("active")
+        return name == own_name or not (was_active or "finishedAt" in run.get("status", {}))
 
     def is_waiting(latest: "Object") -> bool:
         metadata = latest["metadata"]
         if request := metadata.get("annotations", {}).get(RUN_NOW):
             names[name_for_request(latest, request)] = None
         try:
-            runs.extend(filter(None, (api.get(KIND, metadata["namespace"], name) for name in names)))
+            found = [run for name in names if (run := api.get(KIND, metadata["namespace"], name))]
         except ApiError as error:
             if error.is_outage or error.status >= 500:  # The wait for the schedule limits how long this may last.
                 return True
             raise
+        runs.extend(filter(serves_request, found))
         if not runs and run_request(latest) in (None, latest.get("status", {}).get("lastRunNow")):
             message = f"the request for a run of {metadata['name']} was withdrawn, or its run was deleted"
             raise CannotMeasure(FaultReason.DELETED, message)
