@@ -87,7 +87,7 @@ class Nights:
         if self.settings.confirm and any(finding.outcome == "Regressed" for finding in findings):
             self.confirmations += 1
             second = self._measure(night)
-            findings, _ = apply_confirmations(findings, _to_judge(record.stages), _to_judge(second.stages))
+            findings, _ = apply_confirmations(findings, _to_judge(record.stages), _to_judge(second.stages), {})
         record = with_outcomes(record, findings)
         self.history.runs.append(record)
         return FIGURES[0] in record.stages[0].regressed if slowdown else record.regressed

@@ -41,9 +41,9 @@ def test_a_freak_passes_after_its_stage_is_measured_again_on_a_new_server(ns):
         assert status["progress"] == "confirming, 0%"
         assert status["message"].startswith("h100, confirming a regression: waiting for pod")
         remove(ns, old_server)
-        new_server, second = measure(name, steady(183))
+        new_server, second = measure(name, stage("light"), steady(183))
         assert new_server["metadata"]["name"] != old_server["metadata"]["name"]
-        assert second.run_config.repeat.stages == ["steady"]
+        assert second.run_config.repeat.stages == ["light", "steady"]
 
     schedule = Scheduled(ns, MANAGED)
     schedule.after(lambda name: measure(name, stage("light"), steady(180)))

@@ -16,7 +16,8 @@ def second(ttft=180, **fields):
 
 
 def search(rate, **fields):
-    return {"capacity": {"rate": rate, "limitedBy": "Server", "message": "m", "probes": 5, "loadSeconds": 9}} | fields
+    capacity = {"rate": rate, "stage": "steady", "limitedBy": "Server", "message": "m", "probes": 5, "loadSeconds": 9}
+    return {"capacity": capacity} | fields
 
 
 def test_a_regression_that_repeats_fails_and_every_format_has_both_values():
@@ -25,6 +26,20 @@ def test_a_regression_that_repeats_fails_and_every_format_has_both_values():
     assert "in a second run" in result.verdict.reasons[0]
     for name in ("json", "html", "markdown", "junit", "csv"):
         assert "250" in FORMATS[name].render(result), name
+
+
+def test_a_second_run_with_too_many_errors_does_not_dismiss_the_first():
+    confirmation = night(0, ttft=170, failed=200).targets[0].stored()
+    schedule = Schedule(12)
+    first = night(13, ttft=240, target={"confirmation": confirmation})
+    verdict = gate(first, schedule.history, Gate(percentiles=[50])).verdict
+    assert verdict.reason == "Unconfirmed" and "200 of 1000 requests failed" in verdict.reasons[0]
+
+
+def test_a_regression_from_an_accepted_run_stays_red():
+    schedule = Schedule(3)
+    schedule.history = schedule.history.accepting("night-3")
+    assert {schedule.run(ttft=600, **second(600)).verdict.reason for _ in range(6)} == {"Regressed"}
 
 
 def test_a_freak_passes_with_a_note_and_sets_no_level():
@@ -54,6 +69,7 @@ def test_a_slowdown_at_the_limit_is_not_absorbed_by_the_nights_that_it_gets_thro
         ({"stages": [stage(problems=[{"kind": "ClientLate", "effect": "Invalid", "message": "late"}])]}, "late"),
         ({"setup": {"replicas": 1, "gpuProduct": "A100"}}, "its GPU type differed"),
         ({"setup": {"replicas": 1, "gpuProduct": "H100", "image": "rolled:back"}}, "its image differed"),
+        ({"stages": [stage(problems=[{"kind": "ServerCrashed", "effect": "Failed", "message": "crash"}])]}, "crash"),
     ],
 )
 def test_a_second_run_that_cannot_be_compared_is_neither_a_pass_nor_a_baseline(fields, cause):
@@ -69,7 +85,7 @@ def test_a_search_is_confirmed_by_another_search(again, reason):
     spec = SPEC | {"load": {"search": {}}}
     schedule = Schedule(12, spec=spec, target=search(40))
     first = gate(night(13, spec=spec, target=search(30)), schedule.history, Gate())
-    assert stages_to_confirm(first, schedule.history) == {"h100": ["search"]}
+    assert stages_to_confirm(first) == {"h100": ["search"]}
     assert schedule.run(spec=spec, target=search(30) | second(**search(again))["target"]).verdict.reason == reason
 
 
@@ -90,7 +106,7 @@ def test_a_regression_from_two_nights_or_with_a_cause_or_with_errors_stays_red(g
     assert {schedule.run(**later).verdict.reason for _ in range(6)} == {"Regressed"}
 
 
-def test_a_stage_is_confirmed_with_what_leads_into_it_and_after_a_bad_night_with_all_before_it():
+def test_a_stage_is_confirmed_with_all_the_stages_before_it():
     written = [
         {"name": "warm", "rate": 1, "judge": False},
         {"name": "other", "rate": 2},
@@ -101,12 +117,10 @@ def test_a_stage_is_confirmed_with_what_leads_into_it_and_after_a_bad_night_with
 
     def run(ttft, **spec):
         stages = [stage(each["name"], ttft if each["name"] == "steady" else 180) for each in written[1:]]
-        before = schedule.history
         result = schedule.run(spec=SPEC | {"load": {"stages": written}} | spec, target={"stages": stages})
-        return stages_to_confirm(result, before)
+        return stages_to_confirm(result)
 
     schedule = Schedule()
     assert run(180) == run(180) == {}
-    assert run(300) == {"h100": ["warm", "ramp", "steady"]}
     assert run(300) == {"h100": ["warm", "other", "ramp", "steady"]}
     assert run(300, gate={"confirm": False}) == {}

@@ -2,8 +2,10 @@
 
 import random
 
+import numpy as np
 import pytest
 
+from latbench.analysis.percentiles import Sample
 from latbench.regression.gate import gate, history_of, without_baseline
 from latbench.regression.history import History
 from latbench.regression.precheck import why_incomparable
@@ -188,3 +190,13 @@ def test_a_spec_that_could_not_be_compared_is_known_before_it_runs(change, said)
 def test_a_spec_like_an_earlier_run_is_comparable_though_the_schedule_was_edited_since():
     edited = BenchmarkSpec.model_validate(SPEC | {"workload": {"promptTokens": 4000}})
     assert why_incomparable(BenchmarkSpec.model_validate(SPEC), Schedule(1).history, edited) is None
+
+
+def test_a_stage_with_no_latency_to_compare_stops_a_canary_and_is_noted_in_a_schedule():
+    figures = Sample(np.linspace(100, 101, 4)).summary().stored()
+    short = {"planned": 4, "objectives": [], **dict.fromkeys(("ttftMs", "tpotMs", "e2eMs"), figures)}
+    schedule = Schedule(2, **short)
+    canary = gate(night(9, **short), schedule.history, Gate(), required=True).verdict
+    assert canary.reason == "ComparisonIncomplete" and "too few samples for any gated latency" in canary.reasons[0]
+    assert gate(night(9, **short), schedule.history, Gate(metrics=["throughput"]), required=True).verdict.passed
+    assert "No latency of h100/steady was compared" in " ".join(schedule.run(**short).verdict.notes)

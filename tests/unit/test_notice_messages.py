@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from latbench.manifest.reader import parse_spec
 from latbench.regression.history import History, RunRecord, StageMetrics
 from latbench_operator.notices import webhook as webhook_module
-from latbench_operator.notices.findings import findings_of, kind_of, recovered_from
+from latbench_operator.notices.findings import findings_of, kind_of, recovered_from, title_of
 from latbench_operator.notices.notice import Notice
 from latbench_operator.notices.report_link import report_url
 from latbench_operator.notices.slack import slack_message
@@ -87,6 +87,14 @@ def test_a_notice_gives_the_finding_and_its_likely_cause(make, kind, words):
     result = make()
     assert kind_of(result.verdict, result, has_recovered=False) == kind
     assert words in "\n".join(findings_of(result.verdict, result, None))
+
+
+def test_a_pass_that_is_due_to_a_new_baseline_is_not_called_a_recovery():
+    schedule = Schedule()
+    *_, result = [schedule.run(ttft=ttft) for ttft in (100, 180, 180, 180, 180)]
+    ended = recovered_from(schedule.history, schedule.history.runs[-1], parse_spec(SPEC))
+    assert title_of("Recovery", result.verdict) == "passes again, with a new baseline"
+    assert "were all worse than the one run" in findings_of(result.verdict, result, ended)[-1]
 
 
 def record(day, letter):

@@ -5,8 +5,10 @@ import random
 from pathlib import Path
 from xml.etree.ElementTree import fromstring
 
+import numpy as np
 import pytest
 
+from latbench.analysis.percentiles import Sample
 from latbench.cli.local_rounds import LocalRounds
 from latbench.driver import RunConfig
 from latbench.errors import BadInput
@@ -91,6 +93,17 @@ def test_a_slower_target_fails_in_every_format_with_its_range_and_what_differs()
         assert words in result.verdict.reasons[0]
     assert "Likely range" in render_markdown(result) and "Likely range" in html.render(result)
     assert fromstring(render_junit(result)).get("failures") == "4"
+
+
+def test_a_stage_too_short_for_any_latency_does_not_pass_and_a_missing_percentile_is_named():
+    def few(count):
+        figures = Sample(np.linspace(100, 101, count)).summary().stored()
+        return lambda *_: {"planned": count, "objectives": [], **dict.fromkeys(("ttftMs", "tpotMs", "e2eMs"), figures)}
+
+    verdict = run(few(4))[0].verdict
+    assert verdict.reason == "ComparisonIncomplete" and "too few samples for any gated latency" in verdict.reasons[0]
+    verdict = run(few(100))[0].verdict
+    assert verdict.passed and "The stage steady has too few requests to compare p99." in verdict.notes
 
 
 def test_a_run_that_cannot_tell_is_an_error_and_says_what_to_change():

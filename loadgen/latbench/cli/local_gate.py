@@ -38,7 +38,7 @@ class LocalGate:
         return gate(result, self._history, self._spec.gate or Gate(), required=not self.history_file)
 
     def confirmations(self, judged: Result, configs: list[RunConfig]) -> Iterator[RunConfig]:
-        self._to_confirm = stages_to_confirm(judged, self._history)
+        self._to_confirm = stages_to_confirm(judged)
         for config in configs:
             if stages := self._to_confirm.get(config.target):
                 yield config.model_copy(update={"repeat": Repeat(number=1, kind="Confirmation", stages=stages)})

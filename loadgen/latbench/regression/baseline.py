@@ -46,10 +46,10 @@ def _outvote(level: list[EarlierValue], later: list[EarlierValue | None], place:
     """The later runs, if they take the level's place.
 
     A level of one run may itself be a freak. It is taken for one when several in a row regress on the same set-up,
-    unless their requests fail.
+    unless their requests fail or someone accepted it.
     """
     latest = [each for each in later[-OUTVOTING_RUNS:] if each]
-    if len(level) != 1 or len(latest) < OUTVOTING_RUNS:
+    if len(level) != 1 or level[0].run.accepted or len(latest) < OUTVOTING_RUNS:
         return []
     for each in latest:
         old = next(old for old in each.run.stages if old.place == place)

@@ -1,13 +1,13 @@
 """A regression is measured a second time, and stands only if it repeats. This chooses the stages, and judges them."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from latbench.regression.band import Band
 from latbench.regression.baseline import LEVEL_RUNS, differences
 from latbench.regression.conditions import SEARCH
 from latbench.regression.findings import largest_first, narrowed, outcome_of
 from latbench.regression.formatting import describe_finding, listed
-from latbench.regression.history import History, StageMetrics
+from latbench.regression.history import StageMetrics
 from latbench.regression.stage_metrics import StageToJudge
 from latbench.result.regression import Finding, Unjudged
 from latbench.result.run import Result, TargetResult
@@ -26,42 +26,25 @@ def _groups(stages: list[Stage]) -> Iterator[list[Stage]]:
         stages = stages[len(group) :]
 
 
-def _with_lead_in(stages: list[Stage], regressed: set[str], whole: bool) -> list[Stage]:
-    """The regressed stages, those that a ramp joins to them, and the earlier ones that only prepare the server."""
+def _with_earlier_stages(stages: list[Stage], regressed: set[str]) -> list[Stage]:
+    """Up to the last regressed stage and any that a ramp joins to it. Earlier ones may be the cause, as with a leak."""
     groups = list(_groups(stages))
     while groups and not any(stage.name in regressed for stage in groups[-1]):
         groups.pop()
-    needed = [group for group in groups if any(stage.name in regressed or not stage.judge for stage in group)]
-    # Leaving a stage out must not join its neighbours by a ramp.
-    if whole or list(_groups([stage for group in needed for stage in group])) != needed:
-        needed = groups
-    return [stage for group in needed for stage in group]
+    return [stage for group in groups for stage in group]
 
 
-def _was_worse_last_time(history: History, target: str, stages: set[str]) -> bool:
-    last = history.last_gated
-    return any(
-        old.target == target and old.stage in stages and (old.regressed or old.dismissed)
-        for old in (last.stages if last else [])
-    )
-
-
-def stages_to_confirm(result: Result, history: History) -> dict[str, list[str]]:
-    """By target, the stages of a gated result to measure again.
-
-    A stage that was worse in the last run too gets all the stages before it. They may be the cause, as with a leak.
-    """
+def stages_to_confirm(result: Result) -> dict[str, list[str]]:
+    """By target, the stages of a gated result to measure again."""
     spec = BenchmarkSpec.model_validate(result.spec)
     if not (result.regression and (spec.gate or Gate()).confirm):
         return {}
-    history = history.with_target_renamed([target.name for target in result.targets])
     wanted = {}
     for target in result.targets:
         findings = [each for each in result.regression.findings if each.target == target.name]
         regressed = {each.stage for each in findings if each.outcome == "Regressed"}
         if regressed and not (target.confirmation or target.kept_from or target.rounds):
-            whole = _was_worse_last_time(history, target.name, regressed)
-            stages = _with_lead_in(expand_stages(spec.load), regressed, whole)
+            stages = _with_earlier_stages(expand_stages(spec.load), regressed)
             wanted[target.name] = [str(stage.name) for stage in stages] or sorted(regressed)
     return wanted
 
@@ -89,8 +72,10 @@ def _why_not_confirmable(figure: str, first: StageToJudge, second: StageToJudge)
     return None
 
 
-def _why_not_dismissable(first: StageToJudge, second: StageToJudge) -> str | None:
-    """A second run on another image or driver says nothing in favour of the first one's."""
+def _why_not_dismissable(first: StageToJudge, second: StageToJudge, failure: str | None) -> str | None:
+    """A second run that failed, or had another image or driver, says nothing in favour of the first one's server."""
+    if failure:
+        return f"it was usual in that figure, but failed: {failure}"
     fields = [field for field in first.setup if field in second.setup]
     fields += sorted(field for field in first.setup.keys() ^ second.setup.keys() if field.startswith("--"))
     changed = [field for field in fields if first.setup.get(field) != second.setup.get(field)]
@@ -103,9 +88,12 @@ def _was_to_be_measured(second: TargetResult, stage: str) -> bool:
 
 
 def apply_confirmations(
-    findings: list[Finding], firsts: list[StageToJudge], seconds: list[StageToJudge]
+    findings: list[Finding], firsts: list[StageToJudge], seconds: list[StageToJudge], failures: Mapping[str, str]
 ) -> tuple[list[Finding], list[Unjudged]]:
-    """The findings after the confirmation runs, less those that could be neither confirmed nor dismissed."""
+    """The findings after the confirmation runs, less those that could be neither confirmed nor dismissed.
+
+    `failures` has, by target, what went wrong with the server in its second run.
+    """
     first_at, second_at = ({each.metrics.place: each for each in run} for run in (firsts, seconds))
     kept: list[Finding] = []
     undecided: dict[tuple[str, str, str], list[Finding]] = {}
@@ -116,7 +104,8 @@ def apply_confirmations(
             why = _why_not_confirmable(finding.figure, first_at[place], second)
             if not why:
                 judged = with_second_value(finding, second.metrics)
-                why = None if judged.confirmed else _why_not_dismissable(first_at[place], second)
+                if not judged.confirmed:
+                    why = _why_not_dismissable(first_at[place], second, failures.get(finding.target))
                 finding = finding if why else judged
         if why:
             undecided.setdefault((*place, why), []).append(finding)

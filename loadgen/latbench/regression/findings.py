@@ -1,11 +1,11 @@
 """Judges each figure of a run against its baseline."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from latbench.regression.band import HIGHER_IS_BETTER, Band, band_of
 from latbench.regression.baseline import Baseline, baseline_of
-from latbench.regression.history import History, RunRecord, StageMetrics, metric_of
+from latbench.regression.history import History, RunRecord, StageMetrics, latency_of, metric_of
 from latbench.result.regression import BaselineRuns, Finding, FindingOutcome
 from latbench.spec.gate import Gate
 
@@ -13,6 +13,11 @@ from latbench.spec.gate import Gate
 def is_gated(figure: str, settings: Gate) -> bool:
     metric, percentile = metric_of(figure), figure.partition(".p")[2]
     return metric in settings.metrics and (not percentile or percentile in map(str, settings.percentiles))
+
+
+def lacks_latency(figures: Iterable[str], settings: Gate) -> bool:
+    """Whether a latency is gated, and none is among these figures."""
+    return any(map(latency_of, settings.metrics)) and not any(map(latency_of, figures))
 
 
 def _size(finding: Finding) -> float:

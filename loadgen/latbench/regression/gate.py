@@ -13,12 +13,13 @@ from latbench.regression.formatting import describe_change, describe_finding
 from latbench.regression.history import History, RunRecord, metric_of, with_metric
 from latbench.regression.methods import without_moved_figures
 from latbench.regression.stage_metrics import StageToJudge, record_of_stages, stages_to_judge, was_measured_validly
-from latbench.regression.unjudged import Review, explain_unjudged
+from latbench.regression.unjudged import NEW_BASELINE, Review, explain_unjudged
 from latbench.result.formatting import counted
 from latbench.result.regression import Change, Finding, Regression
 from latbench.result.run import Result, Verdict
 from latbench.spec.benchmark import BenchmarkSpec
 from latbench.spec.gate import Gate
+from latbench.verdict.rules import server_failures
 
 GATE_REASONS = (
     VerdictReason.REGRESSED,
@@ -110,6 +111,11 @@ def _second_stages(result: Result, review: Review) -> list[StageToJudge]:
     return [_with_stand_ins(each, review.history, review.settings) for each in stages if each.target.name in names]
 
 
+def _second_failures(result: Result, spec: BenchmarkSpec) -> dict[str, str]:
+    seconds = [target.confirmation for target in result.targets if target.confirmation]
+    return {second.name: causes[0].message for second in seconds if (causes := server_failures(second, spec))}
+
+
 def _notes_on_freaks(review: Review, findings: list[Finding]) -> Iterator[str]:
     """What to know about a run, or a baseline, that was unlike the others."""
     stages = {metrics.place: metrics for metrics in review.run.stages}
@@ -126,13 +132,14 @@ def _notes_on_freaks(review: Review, findings: list[Finding]) -> Iterator[str]:
         new = next((each for each in own if each.runs == OUTVOTING_RUNS), None)
         if new and baseline_of(new.figure, metrics, review.history.of_stage(metrics)).was_outvoted:
             yield (
-                f"A new baseline starts on {target}/{stage}: the last {OUTVOTING_RUNS} runs were all worse than the"
+                f"{NEW_BASELINE} on {target}/{stage}: the last {OUTVOTING_RUNS} runs were all worse than the"
                 " one run that it had, with no change of the recorded set-up."
             )
 
 
-def _compare(review: Review, second_stages: list[StageToJudge]) -> Regression:
-    findings, unconfirmed = apply_confirmations(review.findings, review.to_judge, second_stages)
+def _compare(result: Result, review: Review) -> Regression:
+    second_stages, second_failures = _second_stages(result, review), _second_failures(result, review.spec)
+    findings, unconfirmed = apply_confirmations(review.findings, review.to_judge, second_stages, second_failures)
     unjudged, uncertainties, notes = explain_unjudged(review)
     unjudged = unconfirmed + unjudged
     uncertainties[:0] = [
@@ -226,7 +233,7 @@ def gate(result: Result, history: History, settings: Gate, *, required: bool = F
         cause = f"The run is neither compared nor added to the baseline, as it ended with {result.verdict.reason}."
         return apply_to_verdict(result, _not_compared(cause), required=True)
     review = _review(result, history, settings, required)
-    return apply_to_verdict(result, _compare(review, _second_stages(result, review)), required)
+    return apply_to_verdict(result, _compare(result, review), required)
 
 
 def without_baseline(result: Result, cause: str) -> Result:

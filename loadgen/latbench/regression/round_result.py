@@ -5,9 +5,10 @@ from statistics import fmean
 
 from latbench.regression.changes import changes_between, recorded_setup
 from latbench.regression.conditions import judged_stage_names
-from latbench.regression.findings import largest_first
+from latbench.regression.findings import lacks_latency, largest_first
 from latbench.regression.formatting import describe_change, describe_finding, label, listed
 from latbench.regression.gate import apply_to_verdict
+from latbench.regression.history import latency_of
 from latbench.regression.pairs import looks
 from latbench.regression.rounds import (
     Pairs,
@@ -19,6 +20,7 @@ from latbench.regression.rounds import (
     is_decided,
     pairs_of,
 )
+from latbench.regression.unjudged import NO_LATENCY
 from latbench.result.formatting import counted
 from latbench.result.regression import Change, Finding, Regression, Round, Unjudged
 from latbench.result.run import Result, Tally, TargetResult, Totals
@@ -107,6 +109,20 @@ def _unjudged(spec: BenchmarkSpec, records: Records, target: str, pairs: Pairs, 
     return unjudged
 
 
+def _stages_without_latency(spec: BenchmarkSpec, target: str, own: list[Finding]) -> Iterator[Unjudged]:
+    for stage in dict.fromkeys(finding.stage for finding in own):
+        if lacks_latency((finding.figure for finding in own if finding.stage == stage), spec.gate or Gate()):
+            cause = f"Cannot tell whether {target}/{stage} is worse than {spec.baseline_target}: {NO_LATENCY}"
+            yield Unjudged(target=target, stage=stage, figures=[], cause=cause)
+
+
+def _notes_on_missing_percentiles(spec: BenchmarkSpec, findings: list[Finding]) -> Iterator[str]:
+    for stage in dict.fromkeys(finding.stage for finding in findings if latency_of(finding.figure)):
+        compared = {finding.figure.partition(".")[2] for finding in findings if finding.stage == stage}
+        if missing := [f"p{each}" for each in (spec.gate or Gate()).percentiles if f"p{each}" not in compared]:
+            yield f"The stage {stage} has too few requests to compare {listed(missing)}."
+
+
 def _sentence(spec: BenchmarkSpec, findings: list[Finding], changes: list[Change]) -> str:
     """About one candidate's findings, led by the largest."""
     worst, *rest = largest_first(findings)
@@ -157,6 +173,8 @@ def _compare(spec: BenchmarkSpec, records: Records, result: Result) -> Regressio
             reasons.append(_sentence(spec, regressed, changes))
         elif not (is_whole and is_decided(target, pairs, findings)):
             unjudged += _unjudged(spec, records, target, pairs, own)
+        elif without_latency := list(_stages_without_latency(spec, target, own)):
+            unjudged += without_latency
         elif improved := [finding for finding in own if finding.outcome == "Improved"]:
             improvements.append(f"Improved: {_sentence(spec, improved, changes)}")
     all_clear = (
@@ -166,7 +184,7 @@ def _compare(spec: BenchmarkSpec, records: Records, result: Result) -> Regressio
         outcome="Regressed" if reasons else "Improved" if improvements else "Unchanged",
         summary=[*reasons, *(each.cause for each in unjudged), *improvements, all_clear][0],
         reasons=[*reasons, *dict.fromkeys(each.cause for each in unjudged)],
-        notes=[*improvements, *_notes(spec, result, findings)],
+        notes=[*improvements, *_notes(spec, result, findings), *_notes_on_missing_percentiles(spec, findings)],
         changes=changes,
         findings=findings,
         unjudged=unjudged or None,

@@ -7,7 +7,7 @@ from collections import defaultdict
 from typing import NamedTuple
 
 from latbench.latency import LATENCIES
-from latbench.reasons import FaultReason, VerdictReason
+from latbench.reasons import FaultReason
 from latbench.regression.findings import is_gated
 from latbench.regression.history import Place, StageMetrics, latency_of, metric_of, with_metric
 from latbench.regression.pairs import Pair, judge_pairs, looks
@@ -17,7 +17,7 @@ from latbench.result.run import Tally, TargetResult
 from latbench.spec.benchmark import BenchmarkSpec
 from latbench.spec.gate import MIN_ROUNDS, Gate
 from latbench.verdict.build import build_result
-from latbench.verdict.rules import target_failures
+from latbench.verdict.rules import server_failures
 
 MAX_LEFT_OUT = 2
 """Of each target's rounds. One more ends the run."""
@@ -78,7 +78,7 @@ def record_round(spec: BenchmarkSpec, number: int, measured: TargetResult, was_d
     target = result.targets[0]
     to_judge = [current for current in stages_to_judge(result, spec) if current.target.name == target.name]
     # Objectives are judged on the typical round, as one of many is likely to miss by chance.
-    failures = [cause for cause in target_failures(target, spec) if cause.reason != VerdictReason.OBJECTIVE_MISSED]
+    failures = server_failures(target, spec)
     lost_a_worker = target.error and target.error.reason == FaultReason.WORKER_LOST
     has_failed = bool(target.error or failures) and not (was_disrupted or lost_a_worker)
     causes = [target.error.message] if target.error else [failure.message for failure in failures]

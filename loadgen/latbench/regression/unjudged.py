@@ -11,10 +11,11 @@ from latbench.reasons import ProblemKind
 from latbench.regression.baseline import baseline_of, differences
 from latbench.regression.changes import method_of, spec_names_another_server
 from latbench.regression.conditions import SPEC_CONDITIONS, differing_fields
-from latbench.regression.findings import findings_of, is_gated, largest_first
+from latbench.regression.findings import findings_of, is_gated, lacks_latency, largest_first
 from latbench.regression.formatting import MAX_LISTED, describe_finding, label, listed
 from latbench.regression.history import (
     History,
+    Place,
     RunRecord,
     StageHistory,
     StageMetrics,
@@ -31,6 +32,8 @@ METHOD_CHANGED = (
     "the baseline is from a release of latbench that measured these figures differently for such a load,"
     " so a change in them may not be the server's"
 )
+NEW_BASELINE = "A new baseline starts"
+NO_LATENCY = "it or its baseline has too few samples for any gated latency; lengthen the stage, or edit gate"
 _NO_EARLIER_RUN = "there is no earlier valid run"
 _NO_EARLIER_FIGURE = "no earlier valid run has these figures"
 
@@ -236,6 +239,15 @@ def _notes_on_unusable_stages(review: Review, unjudged: list[Unjudged]) -> Itera
             yield f"{target}/{stage} is neither compared nor added to the baseline: {current.why_unusable}"
 
 
+def _stages_without_latency(review: Review, unjudged: list[Unjudged]) -> Iterator[Place]:
+    """Those that were judged by their throughput and errors alone, and for no cause that is given already."""
+    explained = {(each.target, each.stage) for each in unjudged}
+    for current in review.to_judge:
+        judged, place = review.judged_figures(current.metrics), current.metrics.place
+        if judged and not current.target.capacity and place not in explained and lacks_latency(judged, review.settings):
+            yield place
+
+
 def explain_unjudged(review: Review) -> Explanation:
     unjudged = []
     places_by_cause, new_stages = defaultdict(list), defaultdict(list)
@@ -248,11 +260,17 @@ def explain_unjudged(review: Review) -> Explanation:
                 places_by_cause[cause.text].append(f"{target}/{described}")
             elif not current.why_unusable:
                 new_stages[target, cause.text].append(described)
+    notes = list(_notes_on_unusable_stages(review, unjudged))
+    for target, stage in list(_stages_without_latency(review, unjudged)):
+        if review.required:
+            unjudged.append(Unjudged(target=target, stage=stage, figures=[], cause=NO_LATENCY))
+            places_by_cause[NO_LATENCY].append(f"{target}/{stage}")
+        else:
+            notes.append(f"No latency of {target}/{stage} was compared: {NO_LATENCY}.")
     reasons = [f"Could not tell whether {listed(places)} regressed: {text}" for text, places in places_by_cause.items()]
     if unjudged:
         reasons.append(_advice(review, unjudged))
-    notes = list(_notes_on_unusable_stages(review, unjudged))
-    lead = "Not compared" if review.required else "A new baseline starts"
+    lead = "Not compared" if review.required else NEW_BASELINE
     notes += [f"{lead} on {target}, as {text}: {', '.join(stages)}." for (target, text), stages in new_stages.items()]
     if dropped := review.dropped_stages():
         notes.append(f"The baseline has stages that this run's spec does not judge: {listed(dropped)}.")

@@ -139,6 +139,11 @@ def target_failures(target: TargetResult, spec: BenchmarkSpec) -> Iterator[Cause
         yield Cause(VerdictReason.NOTHING_SUCCEEDED, f"{target.name}: no measured request succeeded")
 
 
+def server_failures(target: TargetResult, spec: BenchmarkSpec) -> list[Cause]:
+    """Its failures without the missed objectives, such as a crash or too many errors."""
+    return [cause for cause in target_failures(target, spec) if cause.reason != VerdictReason.OBJECTIVE_MISSED]
+
+
 def target_passes(target: TargetResult, spec: BenchmarkSpec) -> bool:
     return not any([*_faults(target), *target_failures(target, spec), *_undecided(target)])
 

@@ -6,7 +6,6 @@ from latbench.kube.history import HISTORY_THREAD, load_history
 from latbench.kube.status import spec_in_effect, status_of
 from latbench.kube.storage import read_result
 from latbench.manifest.reader import parse_spec
-from latbench.regression.confirmation import stages_to_confirm
 from latbench.regression.gate import gate, history_of, without_baseline
 from latbench.regression.history import History
 from latbench.regression.precheck import why_incomparable
@@ -82,19 +81,6 @@ def _compare_with_baseline(api: Api, benchmark: Object, result: Result) -> Resul
         return without_baseline(result, str(error))
     settings = Gate.model_validate(benchmark["spec"].get("gate", {}))
     return gate(result, history, settings, required=not _is_scheduled(benchmark))
-
-
-def _stages_to_confirm(api: Api, benchmark: Object, result: Result) -> dict[str, list[str]]:
-    schedule = Baseline.model_validate(benchmark["spec"]["baseline"]).schedule
-    history = load_history(api, benchmark["metadata"]["namespace"], schedule) if schedule else History()
-    return stages_to_confirm(result, history)
-
-
-def confirmations_needed(api: Api, benchmark: Object, result: Result) -> dict[str, list[str]]:
-    """By target, the stages of a gated result to measure again."""
-    if not (result.regression and result.regression.outcome == "Regressed"):
-        return {}
-    return HISTORY_THREAD.submit(_stages_to_confirm, api, benchmark, result).result()
 
 
 def apply_gate(api: Api, benchmark: Object, result: Result) -> Result:

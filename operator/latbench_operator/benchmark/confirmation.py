@@ -5,10 +5,10 @@ from datetime import datetime
 from latbench.driver import Repeat
 from latbench.kube.api import Api, Object
 from latbench.kube.status import TargetStatus
+from latbench.regression.confirmation import stages_to_confirm
 from latbench.result.run import Result, TargetResult
 from latbench.spec.benchmark import BenchmarkSpec
 from latbench.tuning.candidates import BASELINE
-from latbench_operator.benchmark.baseline import confirmations_needed
 from latbench_operator.benchmark.measurements import stored_measurements
 from latbench_operator.names import ChildNames
 from latbench_operator.state_machine.statuses import repeat_status
@@ -27,10 +27,10 @@ def _confirming(
 
 
 def start_confirmations(
-    api: Api, benchmark: Object, spec: BenchmarkSpec, statuses: list[TargetStatus], result: Result, now: datetime
+    spec: BenchmarkSpec, statuses: list[TargetStatus], result: Result, now: datetime
 ) -> list[TargetStatus] | None:
     """The targets' next statuses, or None if the gated result is final. No target is confirmed twice."""
-    needed = confirmations_needed(api, benchmark, result)
+    needed = stages_to_confirm(result)
     if not any(status.name in needed and not status.repeat for status in statuses):
         return None
     return [

@@ -82,7 +82,7 @@ def finish(
         # With a time that is already recorded, a second try or a second operator makes the same ConfigMaps.
         result.finished_at = max(target.since or now for target in status.targets)
         result = apply_gate(api, benchmark, result)
-        if confirming := start_confirmations(api, benchmark, spec, status.targets, result, now):
+        if confirming := start_confirmations(spec, status.targets, result, now):
             return unfinished_status(benchmark, status.model_copy(update={"targets": confirming}), now), 0
         if status.cancelled_because:
             result.verdict.reasons.insert(0, status.cancelled_because)

@@ -12,6 +12,7 @@ from latbench.reasons import ProblemKind
 from latbench.regression.findings import largest_first
 from latbench.regression.history import History, RunRecord
 from latbench.regression.record import unresolved
+from latbench.regression.unjudged import NEW_BASELINE
 from latbench.result.formatting import counted
 from latbench.result.run import Result, Verdict
 from latbench.spec.benchmark import GROUP, BenchmarkSpec
@@ -95,6 +96,10 @@ def _diagnosis(result: Result) -> str:
     return ""
 
 
+def _new_baseline_notes(verdict: Verdict) -> list[str]:
+    return [note for note in verdict.notes if note.startswith(NEW_BASELINE)][:_MAX_REASONS]
+
+
 def findings_of(verdict: Verdict, result: Result | None, ended: RunRecord | None) -> list[str]:
     """The gate's sentences name what changed in the set-up, and the verdict's name each fault's cause."""
     leading = []
@@ -110,7 +115,15 @@ def findings_of(verdict: Verdict, result: Result | None, ended: RunRecord | None
     findings = recommendation + findings if verdict.passed else findings + recommendation
     if ended:
         findings.append(f"Before, in {ended.name}: {ended.summary or ended.reason}")
+        findings += _new_baseline_notes(verdict)
     return findings + [note for note in verdict.notes if note == SIMULATED]
+
+
+def title_of(kind: NoticeKind, verdict: Verdict) -> str:
+    """To follow the name of the schedule or benchmark."""
+    if kind == "Recovery" and _new_baseline_notes(verdict):  # The server may be as slow as it was.
+        return "passes again, with a new baseline"
+    return _TITLES[kind] + (f": {verdict.reason}" if kind in ("Failure", "Error") else "")
 
 
 def _with_whereabouts(notice: Notice, outbox: Outbox, benchmark: Object, status: BenchmarkStatus) -> Notice:
@@ -144,7 +157,7 @@ def notify_of_run(
     if not (kind := kind_of(verdict, result, ended is not None)):
         return
     subject = schedule or benchmark
-    title = f"{_where(subject)} {_TITLES[kind]}" + (f": {verdict.reason}" if kind in ("Failure", "Error") else "")
+    title = f"{_where(subject)} {title_of(kind, verdict)}"
     notice = Notice(kind=kind, title=title, findings=findings_of(verdict, result, ended))
     if schedule and kind == "Regression":
         where = f"{name_of(schedule)} -n {schedule['metadata']['namespace']}"
