@@ -4,7 +4,8 @@ model: Qwen/Qwen3-4B
 # Settings that all pools share: any field of a managed server, such as gpus, huggingFaceToken or modelCache.
 server: {}
 
-# Settings for the pools of one engine, such as image and args. They override those of server.
+# Settings for the pools of one engine, such as image. They override those of server.
+# The lists args, env and tolerations are joined.
 vllm: {}
 sglang: {}
 
