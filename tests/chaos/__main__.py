@@ -32,6 +32,8 @@ trials = {
 }
 world = World(options.seed, options.outage)
 world.set_spare_node_aside()
+# After an outage of the API server, nodes can be unready for far longer than the test cluster's 20 s.
+world.set_values({"loadPods": {"schedulingTimeout": "3m"}})
 world.listen_for_notices()
 world.watch_benchmarks()
 outcomes = run(world, trials, options.lanes, write)

@@ -8,6 +8,8 @@ from support.cluster import until
 from support.webhook import accept
 
 WAYS = ("deleted", "force-deleted", "evicted", "SIGKILL")
+_NAMESPACE_DELAY_S = 5
+"""Kubernetes waits this long before it deletes anything in a deleted namespace."""
 _FATES = {"deleted": "Lost", "force-deleted": "Lost", "evicted": "Evicted", "SIGKILL": "Crashed"}
 _NO_REPLIES = {"Unreachable", "ServerUnavailable", "TooManyErrors", "NothingSucceeded", "ErrorsRanAway", "UsersStuck"}
 _PARTITIONS = {
@@ -262,7 +264,7 @@ def namespace_deleted_with_no_operator(trial):
         for pod in world.api.find("Pod", HOME, OPERATOR_PODS):
             world.kill(pod, "force-deleted")
         trial.api.delete(trial.ns.body)
-        trial.deleted[trial.run] = time.time()
+        trial.deleted[trial.run] = time.time() + _NAMESPACE_DELAY_S
         try:
             until(lambda: not trial.api.get("Namespace", None, trial.ns.name), 180 + world.outage_s, every_s=0.5)
         finally:

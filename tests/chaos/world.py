@@ -115,9 +115,12 @@ class World:
             self.webhook = Webhook(Path(folder), host=HOST)
         url = {"chaos": f"{self.webhook.url}/chaos"}
         self.api.create({"kind": "Secret", "metadata": {"name": "slack", "namespace": HOME}, "stringData": url})
+        self.set_values({"notices": {"channels": [channel("chaos")]}})
+
+    def set_values(self, values):
         upgrade = ["helm", "upgrade", "latbench", ROOT / "charts/latbench-operator", "-n", HOME, "--reuse-values"]
-        channels = f"notices.channels={json.dumps([channel('chaos')])}"
-        subprocess.run([*upgrade, "--set-json", channels, "--wait"], check=True, stdout=subprocess.DEVNULL)
+        command = [*upgrade, "--values", "-", "--wait"]
+        subprocess.run(command, input=json.dumps(values), text=True, check=True, stdout=subprocess.DEVNULL)
 
     def set_spare_node_aside(self):
         taints = self.api.get("Node", None, SPARE_NODE)["spec"]["taints"]
