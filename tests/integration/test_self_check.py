@@ -125,3 +125,8 @@ def test_acknowledgements_are_not_delayed_if_a_server_that_waits_for_them_fills_
 
 def test_a_worker_that_batches_its_reads_goes_on_when_the_clock_is_set_back():
     subprocess.check_call([sys.executable, "-m", "support.clock_set_back"], cwd=Path(__file__).parents[1], timeout=60)
+
+
+@pytest.mark.parametrize("reply", ["ends_with_the_connection", "kept_alive"])
+def test_a_server_that_closes_only_tls_has_closed_the_connection(reply):
+    subprocess.check_call([sys.executable, "-m", "support.tls_close", reply], cwd=Path(__file__).parents[1], timeout=60)

@@ -174,6 +174,12 @@ def test_a_late_read_doubts_only_the_tokens_that_its_stamp_is_not_for():
     assert reply.mark_late_read(2, 5) and reply.last_uncertainty_ns == 5
 
 
+def test_a_late_read_that_ends_with_a_comment_doubts_the_token_before_it():
+    reply = Reply(True, 9)
+    reply.feed(HEAD + chunk(event("a")) + chunk(b": ping\n\n"), MS)
+    assert reply.events == 2 and reply.mark_late_read(0, 7) and reply.first_uncertainty_ns == 7
+
+
 def test_a_late_read_keeps_its_doubt_when_empty_events_prove_to_be_tokens():
     reply = Reply(True, 9)
     reply.feed(HEAD + chunk(event({"role": "assistant"}) + event("")), 10 * MS)

@@ -198,8 +198,11 @@ class TokenTimer:
                 self._read_event(event, data)
 
     def _read_other_line(self, line: bytes) -> None:
-        """A line that does not start with `data:`. Comments and ids are ignored."""
-        if line.startswith(b"error:"):
+        """A line that does not start with `data:`. Ids are ignored."""
+        if line.startswith(b":"):  # A comment is no token, but a read's stamp may be that of its packet.
+            self.events += 1
+            self._tokens_at_other_event = len(self.times)
+        elif line.startswith(b"error:"):
             self.fail(ErrorKind.ERROR_EVENT, error_message_in(line.removeprefix(b"error:")))
         elif line.startswith(BOM_UTF8 + b"data:"):
             self._read_lines([line.removeprefix(BOM_UTF8)])

@@ -1,7 +1,7 @@
 """Reads the replies of one open connection, with the kernel's arrival time for each packet.
 
 Parsing a stream's events in a row is much cheaper than each on its own, with the processor's cache cold. So a read
-of whole events is deferred: it has its stamp, and it cannot end the reply.
+of whole events is deferred: it has its stamp, and the HTTP reply goes on. An error event is found when that ends.
 """
 
 from collections.abc import Callable

@@ -7,6 +7,7 @@ import socket
 import ssl
 import sys
 from collections.abc import Generator, Iterator
+from contextlib import suppress
 from struct import Struct
 from time import time_ns
 from typing import Any
@@ -74,10 +75,16 @@ class Transport:
         self._incoming.write(data)
         plain = b""
         try:
-            while self._incoming.pending and (record := tls.read(READ_BYTES)):
+            while self._incoming.pending:
+                if not (record := tls.read(READ_BYTES)):
+                    raise ssl.SSLZeroReturnError
                 plain += record
-        except (ssl.SSLWantReadError, ssl.SSLZeroReturnError):
+        except ssl.SSLWantReadError:
             pass
+        except ssl.SSLZeroReturnError:
+            # The server has closed TLS, and may wait for us before it closes TCP. This makes the next read the last.
+            with suppress(OSError):
+                self.socket.shutdown(socket.SHUT_RD)
         return plain
 
     def has_merged(self) -> bool:
