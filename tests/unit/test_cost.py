@@ -148,6 +148,11 @@ def test_a_hosted_api_is_not_recommended_past_the_limit_that_it_showed():
     assert (found.winner, found.ranking[1].unranked) == ("big", "it meets the objectives only up to 2 requests/s")
 
 
+def test_a_tie_with_a_hosted_api_near_its_limit_says_that_it_may_not_serve_the_demand():
+    found = compare({"big": 99, "api": TOKENS}, [POOLS[1], searched("api", 10)], demand={"rate": 7.99})
+    assert found.tied == ["api", "big"] and "api, which may not serve the demand" in found.ranking[1].explanation
+
+
 def test_a_search_gives_its_rate_but_conversations_give_their_measured_requests():
     targets = [searched("a", 2, measured=6)]
     assert compare({"a": 1}, targets).ranking[0].capacity_per_second == 2

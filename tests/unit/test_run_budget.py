@@ -8,9 +8,10 @@ import pytest
 
 from latbench.estimate import estimate_lines
 from latbench.manifest.reader import parse_spec
-from latbench.result.run import Fault
+from latbench.result.run import Fault, TargetResult
 from latbench.result.spend import Spend
-from latbench.verdict.budget import allowance_for, spend_until, time_left_s, why_exhausted
+from latbench.spec.target import Price
+from latbench.verdict.budget import allowance_for, priced_spend, spend_until, time_left_s, why_exhausted
 from latbench.verdict.build import build_result
 from latbench_operator.manifests.idle_stop import MAX_SILENCE_S, probe_script
 from latbench_operator.pods.state import IDLE_STOP_MESSAGE
@@ -106,3 +107,14 @@ def test_a_pool_whose_tuning_was_cut_short_is_ranked_at_its_best_so_far_and_no_w
     comparison = build_result("cut-short", spec, [target], cancelled=not error).comparison
     assert (comparison.ranking, comparison.winner) == (result.comparison.ranking, None)
     assert comparison.undecided == ["h100"] and "So far" in comparison.recommendation
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "gpu_hours", "cost"),
+    [(None, {"perGpuHour": 3}, None, None), ({"perGpuHour": 3}, {"perGpuHour": 3, "gpus": 8}, 8, 24)],
+)
+def test_the_spend_follows_a_corrected_gpu_count_and_is_not_zero_when_unknown(before, after, gpu_hours, cost):
+    spec = parse_spec({"targets": [{"name": "a", "url": "http://h", "price": before}]})
+    target = TargetResult(name="a", spend=spend_until(4600, allowance_for(spec, spec.targets[0], 1000, {}, {})))
+    spend = priced_spend(target, Price.model_validate(after))
+    assert (spend.gpu_hours, spend.cost) == (gpu_hours, cost)

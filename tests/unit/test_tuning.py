@@ -22,6 +22,7 @@ from latbench.tuning.choice import MAX_CONFIRMATIONS, MAX_FAILURES_AT_FIRST, MAX
 from latbench.tuning.conclusion import conclude
 from latbench.tuning.standing import standings
 from latbench.tuning.trials import PlannedTrial, record_trial
+from latbench.verdict.build import build_result
 from support.modelled import modelled_target
 from support.reports import HOSTILE
 from support.tuned import flags_of, run_trials, server_with, tuned_result
@@ -259,6 +260,46 @@ def test_the_settings_for_a_copied_deployment_leave_its_replicas_and_command_alo
     server["fromDeployment"], server["model"] = "qwen", None
     pasted = tuning_views(Result.model_validate(stored))["h100"].settings_to_paste()
     assert yaml.safe_load(pasted["To add to the container of Deployment qwen"]).keys() == {"name", "args", "resources"}
+
+
+def tuned_pool(rate_of, fields, others=(), **spec):
+    """A pool of 4 GPUs, whose set-up is its winner's, and other targets with a capacity of 5."""
+    targets = [{"name": "h100", "vllm": {"gpus": 4, "tune": {}} | fields, "price": {"perGpuHour": 2.5}}, *others]
+    spec = BenchmarkSpec.model_validate({"targets": targets, "load": {"search": {}}} | spec)
+    server = spec.targets[0].vllm
+    tuning = conclude(server, Search(), run_trials(server, rate_of))
+    winner = with_settings(server, candidates_of(server)[tuning.winner])
+    target = modelled_target("h100", rate_of(winner), 3)
+    target.tuning = tuning
+    target.setup = target.setup.model_copy(update={"gpus_per_replica": winner.gpus, "replicas": winner.replicas})
+    return build_result("made-up", spec, [target, *(modelled_target(each["name"], 5, 3) for each in others)])
+
+
+def test_the_settings_to_paste_are_those_that_were_measured():
+    def rate_of(server):
+        return 30 if server.gpus == 4 and "--enforce-eager" not in flags_of(server) else 20
+
+    def pasted(setup, **fields):
+        tune = {"args": ONE_BATCH | {"--enforce-eager": [True, False]}}
+        result = tuned_pool(rate_of, {"args": ["--enforce-eager"], "tune": tune} | fields)
+        result.targets[0].setup = result.targets[0].setup.model_copy(update=setup)
+        return tuning_views(result)["h100"].settings_to_paste().values()
+
+    values, deployment = pasted({"image": "rocm:1"}, model="m", podTemplate={"spec": {"priorityClassName": "low"}})
+    assert values.endswith('all pools share: ["--enforce-eager"]') and deployment.endswith("your podTemplate sets.")
+    [container] = yaml.safe_load(deployment)["spec"]["template"]["spec"]["containers"]
+    assert (container["image"], container["volumeMounts"][0]["mountPath"]) == ("rocm:1", "/dev/shm")
+    _, copy = pasted({"args": ["--data-parallel-size=2", "--tensor-parallel-size=2"]}, fromDeployment="prod")
+    assert yaml.safe_load(copy)["args"] == ["--tensor-parallel-size=2"]
+
+
+@pytest.mark.parametrize(("demand", "tied"), [(2, ["l40s", "h100"]), (400, None)])
+def test_a_pool_does_not_lose_where_a_smaller_split_may_serve_the_demand_for_less(demand, tied):
+    rival = {"name": "l40s", "url": "http://h", "price": {"perGpuHour": 3, "gpus": 1}}
+    rates = {4: 40, 2: 50, 1: 47}
+    comparison = tuned_pool(lambda s: rates[s.gpus], {"model": "m"}, [rival], demand={"rate": demand}).comparison
+    assert comparison.tied == tied
+    assert ("h100 may cost as little as 1,825 a month" in comparison.recommendation) == bool(tied)
 
 
 def test_the_chart_has_every_candidate_with_a_capacity_at_its_cost():

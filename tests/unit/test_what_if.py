@@ -93,6 +93,13 @@ def test_a_prediction_is_marked_has_a_range_and_agrees_with_queueing_theory(plan
     assert comparison["predictedFor"] == "p99 E2E within 10000s and replies of 20 tokens"
 
 
+def test_the_range_of_a_predicted_cost_reaches_that_of_the_lowest_predicted_capacity(plan, monkeypatch):
+    monkeypatch.setattr(what_if, "_possible_rates", lambda *arguments: [arguments[-1], arguments[-1] / 1.14])
+    one = ranking(plan("--format=json", "--prompt-tokens=110"))["one"]
+    at_lowest = one["cost"]["perThousandRequests"] * one["capacityPerSecond"] / one["capacityLow"]
+    assert one["costHigh"] == pytest.approx(at_lowest, rel=0.001)
+
+
 def test_an_objective_on_another_metric_leaves_the_benchmarks_own_in_force(plan):
     assert ranking(plan("--format=json", "--objective=ttft:95:100s"))["one"]["binding"] == "p95 E2E within 1s"
 

@@ -70,7 +70,7 @@ def _at_prediction(measured: Candidate, predicted: PredictedCapacity, question: 
         target=measured.target.model_copy(update={"capacity": capacity.model_copy(update={"rate": predicted.rate})}),
         stage=stage.model_copy(update=lengths),
         per_second=predicted.rate,
-        tolerance=predicted.high / predicted.rate - 1,
+        tolerance=max(predicted.high / predicted.rate - 1, 1 - predicted.low / predicted.rate),
         predicted=True,
     )
 

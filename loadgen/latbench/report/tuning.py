@@ -1,5 +1,6 @@
 """What the tuner found, as lines, a table, a chart, and the winner's settings to paste."""
 
+import json
 import math
 from collections.abc import Iterator
 from typing import Any
@@ -10,7 +11,7 @@ from latbench.report.charts import Chart, ChartSeries, DotStyle
 from latbench.report.tables import Row
 from latbench.result.base import clip
 from latbench.result.formatting import cost_heading, counted, number
-from latbench.result.run import Result, TargetResult
+from latbench.result.run import Result, Setup, TargetResult
 from latbench.result.tuning import Agreement, Setting, Tuning
 from latbench.spec.benchmark import BenchmarkSpec
 from latbench.spec.managed import ManagedServer
@@ -145,23 +146,28 @@ class TuningView:
         """YAML, by where it goes. Empty where the baseline wins."""
         if not (self.tuning.winner and self._target_spec.managed):
             return {}
-        server = with_changes(self._target_spec.managed, self._changes(self.tuning.winner))
+        changes = self._changes(self.tuning.winner)
+        server = with_changes(self._target_spec.managed, changes)
         fields = server.model_dump(include={"model", "gpus", "replicas", "args", "env"}, exclude_none=True)
+        values, deployment = _yaml({"pools": {self.target.name: fields}}), _yaml(_deployment(server, self.target.setup))
+        if removed := [setting.name for setting, value in changes if setting.kind == "Flag" and value == "false"]:
+            values += f"\n# Also remove from the args that all pools share: {json.dumps(removed)}"
+        if server.pod_template:
+            deployment += "\n# Also add what your podTemplate sets."
         where = "In a Deployment" if server.model else f"To add to the container of {server.original}"
-        return {
-            "In a values file, in place of tune": _yaml({"pools": {self.target.name: fields}}),
-            where: _yaml(_deployment(server)),
-        }
+        return {"In a values file, in place of tune": values, where: deployment}
 
 
-def _deployment(server: ManagedServer) -> dict[str, Any]:
+def _deployment(server: ManagedServer, setup: Setup) -> dict[str, Any]:
     """Of a copy, only what is added to the original's container. Its replicas are not the original's."""
     launch, args = server.launch, server.args or []
     if server.gpus and (server.gpus > 1 or server.original) and not sets_parallel_sizes(launch, args):
-        args = [f"{launch.tensor_parallel_flag}={server.gpus}", *args]
+        # A copy's other parallel sizes may take some of its GPUs.
+        size = (setup.flags.get(launch.tensor_parallel_flag) or str(server.gpus)).split()[-1]
+        args = [f"{launch.tensor_parallel_flag}={size}", *args]
     container: dict[str, Any] = {"name": launch.container}
     if server.model:
-        container |= {"image": server.image or launch.image, "command": list(launch.command)}
+        container |= {"image": server.image or setup.image or launch.image, "command": list(launch.command)}
         args = [server.model, *launch.args, *args]
     gpus = server.gpus or (1 if server.model else None)
     resources = {"limits": {server.gpu_resource or "nvidia.com/gpu": gpus}} if gpus else None
@@ -170,7 +176,9 @@ def _deployment(server: ManagedServer) -> dict[str, Any]:
     }
     if not server.model:
         return container
-    return {"spec": {"replicas": server.replicas, "template": {"spec": {"containers": [container]}}}}
+    container["volumeMounts"] = [{"name": "shm", "mountPath": "/dev/shm"}]
+    pod = {"containers": [container], "volumes": [{"name": "shm", "emptyDir": {"medium": "Memory"}}]}
+    return {"spec": {"replicas": server.replicas, "template": {"spec": pod}}}
 
 
 def tuning_views(result: Result) -> dict[str, TuningView]:

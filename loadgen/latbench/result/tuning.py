@@ -102,3 +102,13 @@ class Tuning(Data):
     settings: list[Setting]
     candidates: list[CandidateResult]
     trials: list[Trial]
+
+    def rates_by_split(self) -> dict[int, float]:
+        """By GPUs for each replica, the highest capacity known. The baseline's own split is left out."""
+        rates: dict[int, float] = {}
+        for candidate in self.candidates:
+            for setting, choice in zip(self.settings, candidate.choices, strict=True):
+                if setting.kind == "Gpus" and choice >= 0 and candidate.rate:
+                    gpus = int(setting.values[choice])
+                    rates[gpus] = max(rates.get(gpus, 0), candidate.rate)
+        return rates

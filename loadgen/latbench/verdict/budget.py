@@ -51,7 +51,10 @@ def priced_spend(target: TargetResult, price: Price | None) -> Spend | None:
         return None
     sent = [each.totals.everything for each in (target, target.confirmation) if each and each.totals]
     for_requests = request_cost(price, sum(sent, Tally()))
-    return spend.model_copy(update={"cost": _cost(price, spend.gpu_hours, for_requests)})
+    if price and price.gpus and spend.gpus and price.gpus != spend.gpus:
+        spend = spend.model_copy(update={"gpus": price.gpus, "gpu_hours": price.gpus * spend.held_s / 3600})
+    lacks_gpu_hours = rents_gpus(price) and spend.gpu_hours is None
+    return spend.model_copy(update={"cost": None if lacks_gpu_hours else _cost(price, spend.gpu_hours, for_requests)})
 
 
 def total_spend(spends: Iterable[Spend | None]) -> Spend | None:

@@ -38,6 +38,13 @@ class Excluded(NamedTuple):
     """False only if it was measured, and missed the objectives."""
 
 
+class Split(NamedTuple):
+    """Another number of GPUs for each replica, and what the demand would cost with it."""
+
+    cost_per_s: float
+    gpus: int
+
+
 @dataclass(frozen=True)
 class Candidate:
     """A target with a load at which it meets the objectives."""
@@ -124,7 +131,27 @@ class Candidate:
 
     def best_score(self, basis: Basis, demand: Demand) -> float:
         highest = math.inf if self.why_limit_not_found else self.per_second * (1 + self.relative_error)
-        return self.at(highest).score(basis, demand)
+        split = self.cheaper_split(demand) if basis == "MonthlyCost" else None
+        return min(self.at(highest).score(basis, demand), split.cost_per_s if split else math.inf)
+
+    def cheaper_split(self, demand: Demand) -> Split | None:
+        """The tuner's winner has the most capacity. For a small demand, a split into smaller replicas can cost less."""
+        tuning, own_gpus = self.target.tuning, self.target.setup.gpus_per_replica
+        offer = self.sizing_offer(demand)
+        if not (tuning and own_gpus and demand.rate and offer and offer.scales) or self.predicted:
+            return None
+        splits = []
+        for gpus, rate in tuning.rates_by_split().items():
+            size = gpus / own_gpus
+            other = replace(
+                offer,
+                rent_per_s=offer.rent_per_s * size,
+                usable_per_s=offer.usable_per_s * size * rate / self.per_second,
+                measured_replicas=offer.measured_replicas / size,
+            )
+            if size < 1 and (cost_per_s := other.cost_per_s(demand.rate)) < offer.cost_per_s(demand.rate) * (1 - 1e-9):
+                splits.append(Split(cost_per_s, gpus))
+        return min(splits, default=None)
 
 
 def stages_with_other_workloads(spec: BenchmarkSpec) -> set[str | None]:

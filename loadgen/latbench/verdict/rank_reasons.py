@@ -1,5 +1,7 @@
 """Says why each target has its place in a ranking."""
 
+import math
+
 from latbench.result.cost import Basis
 from latbench.result.formatting import counted, money, number, objective_name, objective_views, price
 from latbench.result.run import TargetResult
@@ -67,8 +69,12 @@ def why_tied(candidate: Candidate, leader: Candidate, spec: BenchmarkSpec, basis
     demand = spec.demand or Demand()
     if candidate.why_limit_not_found:
         return f"It ties with {leader.name}, as its limit was not found."
+    if (split := candidate.cheaper_split(demand)) and split.cost_per_s <= leader.worst_score(basis, demand):
+        return f"It ties with {leader.name}, as smaller replicas may make it as cheap."
     if candidate.score(basis, demand) == leader.score(basis, demand):
         return f"It ties with {leader.name} exactly."
+    if leader.worst_score(basis, demand) == math.inf:
+        return f"It ties with {leader.name}, which may not serve the demand, within the error of its capacity."
     own = ranked_figure(candidate.best_score(basis, demand), basis)
     leaders = ranked_figure(leader.worst_score(basis, demand), basis)
     if basis == "Capacity":

@@ -9,7 +9,7 @@ from latbench.result.formatting import counted, describe_range, listed, money, n
 from latbench.result.run import TargetResult
 from latbench.spec.benchmark import BenchmarkSpec, Demand
 from latbench.verdict.candidates import Candidate, stages_with_other_workloads
-from latbench.verdict.cost import gpus_are_assumed, rents_gpus, replicas_of
+from latbench.verdict.cost import MONTH_S, gpus_are_assumed, rents_gpus, replicas_of
 
 MAX_UNRANKED_NAMED = 3
 
@@ -149,7 +149,7 @@ def _caveats(comparison: Comparison, ranked: list[Candidate], unpriced: list[str
     open_ended = [each.name for each in ranked if each.name in leaders and each.why_limit_not_found]
     if comparison.tied and open_ended:
         yield f"They tie because the limit of {listed(open_ended)} was not found."
-    elif comparison.tied:
+    elif comparison.tied and not any(each.cheaper_split(demand) for each in ranked if each.name in leaders):
         searched = any(each.tolerance for each in ranked if each.name in leaders)
         yield f"{'A lower load.search.tolerance' if searched else 'load.search'} may break the tie."
     best_score = ranked[0].score(comparison.basis, demand)
@@ -157,6 +157,12 @@ def _caveats(comparison: Comparison, ranked: list[Candidate], unpriced: list[str
     rivals = [each.name for each in never_failed if each.at(math.inf).score(comparison.basis, demand) < best_score]
     if rivals and not comparison.undecided:
         yield f"{listed(rivals)} passed the heaviest stage and may be cheaper; load.search would tell."
+    for each in ranked:
+        if split := each.cheaper_split(demand):
+            yield (
+                f"{each.name} may cost as little as {money(MONTH_S * split.cost_per_s, comparison.currency)} a month"
+                f" on smaller replicas, which the tuner also tried; to be sure, add a pool with gpus: {split.gpus}."
+            )
     if unpriced:
         yield f"This leaves out {listed(unpriced)}, for lack of a price."
     if assumed := [each.name for each in ranked if gpus_are_assumed(each.price, each.target.setup)]:
