@@ -158,7 +158,8 @@ spec:
                               pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
                               type: string
                             port:
-                              description: 'The port of the API. Default: the only port, or the one named http, or else 8000.'
+                              description: 'The port of the API. Default: the only port, or the one named http, or 8000, or
+                                a pod''s --port.'
                               maximum: 65535
                               minimum: 1
                               type: integer
@@ -180,7 +181,8 @@ spec:
                               pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
                               type: string
                             port:
-                              description: 'The port of the API. Default: the only port, or the one named http, or else 8000.'
+                              description: 'The port of the API. Default: the only port, or the one named http, or 8000, or
+                                a pod''s --port.'
                               maximum: 65535
                               minimum: 1
                               type: integer

@@ -9,6 +9,7 @@ from latbench_operator.manifests.clones import cloned_template, finished_clone
 from latbench_operator.pods.original import Original
 from latbench_operator.pods.roles import role_of
 from latbench_operator.pods.setup import setup_of
+from latbench_operator.pods.state import container_port
 from support.stacks import template, variables
 from support.stage_hand import stage
 
@@ -103,6 +104,42 @@ def test_a_copy_that_would_join_production_is_refused():
     with pytest.raises(BadInput, match="Dynamo"):
         copy_of(template({"nvidia.com/dynamo-component-type": "worker"}))
     assert copy_of(template(args=["--served-model-name=llm-2.5"]))
+
+
+def with_pod_fields(body, **fields):
+    return body | {"spec": body["spec"] | fields}
+
+
+def test_a_copy_shares_neither_productions_devices_nor_its_cache_server():
+    with pytest.raises(BadInput, match="ResourceClaim gpu-0"):
+        copy_of(with_pod_fields(template(), resourceClaims=[{"name": "gpu", "resourceClaimName": "gpu-0"}]))
+    assert copy_of(with_pod_fields(template(), resourceClaims=[{"name": "gpu", "resourceClaimTemplateName": "one"}]))
+    with pytest.raises(BadInput, match="LMCACHE_REMOTE_URL"):
+        copy_of(template(env=[{"name": "LMCACHE_REMOTE_URL", "value": "lm://cache:81"}]))
+
+
+def test_a_copy_has_neither_productions_priority_nor_its_controller_nor_its_address():
+    body = template({"app": "llm"}, env=[{"name": "LMCACHE_ENABLE_CONTROLLER", "value": "True"}])
+    spec = copy_of(with_pod_fields(body, priorityClassName="production", hostNetwork=True))["spec"]
+    assert "priorityClassName" not in spec
+    assert spec["containers"][0]["env"] == [{"name": "LMCACHE_ENABLE_CONTROLLER", "value": "False"}]
+    [term] = spec["affinity"]["podAntiAffinity"]["requiredDuringSchedulingIgnoredDuringExecution"]
+    assert term == {"topologyKey": "kubernetes.io/hostname", "labelSelector": {"matchLabels": {"app": "llm"}}}
+
+
+@pytest.mark.parametrize(
+    ("labels", "container", "port"),
+    [
+        ({}, {"args": ["--port", "8081", "--kv-port=5"]}, 8081),
+        ({}, {"command": ["sh", "-c", "vllm serve m --port=8082"]}, 8082),
+        ({}, {"readinessProbe": {"tcpSocket": {"port": 8083}}}, 8083),
+        ({"serving.kserve.io/inferenceservice": "llm"}, {}, 8080),
+        ({}, {}, 8000),
+    ],
+)
+def test_a_port_that_is_not_declared_is_found(labels, container, port):
+    pod = {"metadata": {"labels": labels}, "spec": {"containers": [{"name": "server", **container}]}}
+    assert container_port(pod) == port
 
 
 def test_a_copy_reads_the_labels_that_it_lost_and_registers_under_no_name_of_productions():

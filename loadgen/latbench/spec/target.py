@@ -23,7 +23,7 @@ class InCluster(Model):
     name: ObjectName
     """The object's name."""
     port: Port | None = None
-    """The port of the API. Default: the only port, or the one named http, or else 8000."""
+    """The port of the API. Default: the only port, or the one named http, or 8000, or a pod's --port."""
     scheme: Literal["http", "https"] = "http"
     """https if the server uses TLS."""
 

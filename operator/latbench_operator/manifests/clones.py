@@ -13,7 +13,7 @@ from latbench_operator.names import label
 from latbench_operator.pods.original import KSERVE_CONTAINER, KSERVE_LABEL, Original
 from latbench_operator.pods.roles import DYNAMO_COMPONENT, LWS_GROUP_INDEX, LWS_NAME, LWS_WORKER_INDEX, has_gpus
 from latbench_operator.pods.state import container_port, main_container
-from latbench_operator.pods.variables import command_words, literal_values
+from latbench_operator.pods.variables import command_words, is_switched_on, literal_values
 
 # Any other label could be one by which a Service, an InferencePool or a router selects production's pods.
 _WEBHOOK_LABELS = (
@@ -32,6 +32,16 @@ _DROPPED_ANNOTATIONS = (
     "leaderworkerset.sigs.k8s.io/",
     "scheduling.k8s.io/group-name",
 )
+_DROPPED_FIELDS = (
+    "readinessGates",  # No controller would open them.
+    "hostname",
+    "subdomain",
+    # With production's priority, the copy could evict other pods, and production could not take its GPUs back.
+    "priorityClassName",
+    "priority",
+    "preemptionPolicy",
+)
+_LMCACHE_CONTROLLER, _LMCACHE_SERVER = "LMCACHE_ENABLE_CONTROLLER", "LMCACHE_REMOTE_URL"
 _KNATIVE_SIDECAR = "queue-proxy"
 _LABEL_REFERENCE = re.compile(r"metadata\.labels\['(.+)'\]")
 _GPU_MEMORY_LABELS = ("karpenter.k8s.aws/instance-gpu-memory", "eks.amazonaws.com/instance-gpu-memory")
@@ -89,6 +99,14 @@ def _kserve_changes(server: ManagedServer, template: Object, name: str) -> Objec
     return {"metadata": {"labels": {KSERVE_LABEL: name}}, "spec": {"containers": [container]}}
 
 
+def _apart_from_original(template: Object) -> Object:
+    """On the host's network and the original's node, the copy's address would be production's."""
+    required = "requiredDuringSchedulingIgnoredDuringExecution"
+    terms = template["spec"].get("affinity", {}).get("podAntiAffinity", {}).get(required, [])
+    term = {"topologyKey": "kubernetes.io/hostname", "labelSelector": {"matchLabels": template["metadata"]["labels"]}}
+    return {"spec": {"affinity": {"podAntiAffinity": {required: [*terms, term]}}}}
+
+
 def cloned_template(server: ManagedServer, original: Original, member: int, name: str) -> Object:
     """`member` is the pod's place in its group, and `name` stands for the copy where the original's name would."""
     template = original.templates[member]
@@ -120,18 +138,44 @@ def cloned_template(server: ManagedServer, original: Original, member: int, name
         },
         "spec": template["spec"] | {"containers": containers, "initContainers": init_containers},
     }
-    # No controller would open the copy's readiness gates.
-    changes: Object = dict.fromkeys(["readinessGates", "hostname", "subdomain"]) | {"terminationGracePeriodSeconds": 10}
+    changes: Object = dict.fromkeys(_DROPPED_FIELDS) | {"terminationGracePeriodSeconds": 10}
+    if is_switched_on(main, _LMCACHE_CONTROLLER):  # The copy would register with production's router.
+        controller_off = {"name": _LMCACHE_CONTROLLER, "value": "False"}
+        changes["containers"] = [{"name": server.launch.container, "env": [controller_off]}]
     if server.node_selector is not None:
         changes |= {"nodeSelector": None, "nodeName": None, "affinity": {"nodeAffinity": None}}
     if gpu_type := _same_gpu_type(server, original, template):
         changes["nodeSelector"] = gpu_type
     kserve = _kserve_changes(server, template, name) if KSERVE_LABEL in labels else None
-    return overlay(clone, {"spec": changes}, volume_changes(server, original, template), kserve)
+    apart = _apart_from_original(template) if template["spec"].get("hostNetwork") and labels else None
+    return overlay(clone, {"spec": changes}, volume_changes(server, original, template), kserve, apart)
+
+
+def _named_claims(pod: Object) -> set[str]:
+    return {
+        claim["resourceClaimName"] for claim in pod["spec"].get("resourceClaims", []) if "resourceClaimName" in claim
+    }
+
+
+def _refuse_if_shared(server: ManagedServer, original: Original, pod: Object) -> None:
+    engine = server.launch.name
+    cache_server = literal_values(main_container(pod)).get(_LMCACHE_SERVER)
+    for template in original.templates:
+        if claims := _named_claims(pod) & _named_claims(template):
+            raise BadInput(
+                f"{original.workload} names the ResourceClaim {min(claims)}, so a copy would run on production's own"
+                f" devices; give it resourceClaims of its own in {engine}.podTemplate"
+            )
+        if cache_server and cache_server == literal_values(main_container(template)).get(_LMCACHE_SERVER):
+            raise BadInput(
+                f"{original.workload} keeps its KV cache on a server, from which a copy would evict production's"
+                f" entries; set {_LMCACHE_SERVER} in {engine}.env to another server, or measure it as a service target"
+            )
 
 
 def finished_clone(server: ManagedServer, original: Original, pod: Object) -> Object:
-    """The last step, after the user's changes. Raises BadInput if the pod would join one of the original's."""
+    """The last step, after the user's changes. Raises BadInput if the pod would join the original, or share with it."""
+    _refuse_if_shared(server, original, pod)
     if original.service_name:
         address = re.compile(rf"{re.escape(original.workload.name)}(-\d+)+\.{re.escape(original.service_name)}\b")
         main = main_container(pod)

@@ -1,5 +1,6 @@
 """Reads a pod: its main container, its port and GPUs, its owner and its state."""
 
+import re
 from datetime import datetime
 
 from latbench.engines import LAUNCHES
@@ -7,8 +8,11 @@ from latbench.kube.api import Object
 from latbench.kube.gpus import gpu_counts
 from latbench.spec.managed import Workload
 from latbench_operator.names import label, parse_time
+from latbench_operator.pods.original import KSERVE_LABEL
 
 DEFAULT_PORT = 8000
+_KSERVE_PORT = 8080
+_PORT_FLAG = re.compile(r"(?<!\S)--(?:http_)?port[=\s]+(\d{1,5})\b")
 IDLE_STOP_MESSAGE = "latbench: no sign of the operator or of any load"
 """What a managed server's liveness probe leaves as the termination message."""
 LATBENCH_CONTAINER = "latbench"
@@ -53,11 +57,24 @@ def api_port(ports: list[Object], number_key: str) -> Object | None:
     return next(iter(named + usual), None)
 
 
+def _undeclared_port(pod: Object) -> int:
+    """From the server's flags, or else from its readiness probe."""
+    main = main_container(pod)
+    in_flags = _PORT_FLAG.findall(" ".join([*main.get("command", []), *main.get("args", [])]))
+    probe = main.get("readinessProbe") or {}
+    probed = (probe.get("httpGet") or probe.get("tcpSocket") or {}).get("port")
+    if in_flags:
+        return int(in_flags[-1])
+    if probed and isinstance(probed, int):
+        return probed
+    return _KSERVE_PORT if label(pod, KSERVE_LABEL) else DEFAULT_PORT
+
+
 def container_port(pod: Object) -> int:
     ports = main_container(pod).get("ports", [])
     # A Dynamo worker has no API. Its metrics are on the port named system.
     port = api_port(ports, "containerPort") or next((port for port in ports if port.get("name") == "system"), None)
-    return int(port["containerPort"]) if port else DEFAULT_PORT
+    return int(port["containerPort"]) if port else _undeclared_port(pod)
 
 
 def base_url(scheme: str, address: str, port: int) -> str:
