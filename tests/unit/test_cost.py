@@ -4,7 +4,7 @@ import pytest
 
 from latbench.result.capacity import Capacity
 from latbench.result.run import Fault, Setup, Tally, TargetResult
-from latbench.result.stage import Moment, ObjectiveOutcome, Problem
+from latbench.result.stage import GiveUps, Moment, ObjectiveOutcome, Problem
 from latbench.spec.benchmark import BenchmarkSpec
 from latbench.spec.target import Price
 from latbench.verdict.budget import request_cost
@@ -157,6 +157,12 @@ def test_a_search_gives_its_rate_but_conversations_give_their_measured_requests(
     targets = [searched("a", 2, measured=6)]
     assert compare({"a": 1}, targets).ranking[0].capacity_per_second == 2
     assert compare({"a": 1}, targets, workload={"conversation": {"turns": 3}}).ranking[0].capacity_per_second == 6
+
+
+def test_clients_that_gave_up_are_not_priced_as_whole_replies():
+    target = searched("a", 10, measured=5)
+    target.capacity_stage.give_ups = GiveUps.model_construct()
+    assert compare({"a": 1}, [target]).ranking[0].capacity_per_second == 5
 
 
 def test_without_a_search_the_best_sound_stage_is_a_lower_bound():

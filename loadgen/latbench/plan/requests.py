@@ -97,7 +97,7 @@ class Request:
 
 
 def _is_structured(fields: dict[str, Any]) -> bool:
-    if not _STRUCTURED_OUTPUT_FIELDS.isdisjoint(fields):
+    if any(fields.get(name) is not None for name in _STRUCTURED_OUTPUT_FIELDS):
         return True
     match fields.get("text") or fields.get("output_config"):  # where Responses and Messages have their formats
         case {"format": {"type": kind}}:

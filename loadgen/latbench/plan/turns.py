@@ -9,6 +9,7 @@ from latbench.plan.commands import QUANTILE_COUNT, Quantiles
 from latbench.plan.prompts import passage, question
 from latbench.plan.requests import FRAMING_TOKENS, Request, next_request
 from latbench.plan.session import Session, id_header
+from latbench.protocol.events import assistant_message
 from latbench.protocol.reply import Reply
 
 # Odd and far apart, so that no two of these texts start alike.
@@ -145,7 +146,9 @@ def _continued(request: Request, reply: Reply, added_tokens: int | None = None) 
     cacheable_tokens = counted_tokens + reply.output_tokens - 1 if reply.usage else 0
     turn = next_request(request, reply.api, reply.parts or [], cacheable_tokens, added_tokens)
     earlier_tokens = (counted_tokens or request.context_tokens) + reply.output_tokens
-    turn.context_tokens = earlier_tokens + turn.added_tokens + FRAMING_TOKENS
+    # Each tool call gets the whole of the new text as its result.
+    calls = assistant_message(reply.parts or []).get("tool_calls", []) if reply.content.called_tool else []
+    turn.context_tokens = earlier_tokens + max(len(calls), 1) * (turn.added_tokens + FRAMING_TOKENS)
     return turn
 
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import msgspec
 
 from latbench.datasets.rows import Content, Message
-from latbench.protocol.events import Delta, assistant_message
+from latbench.protocol.events import DECODE_ERRORS, Delta, assistant_message
 
 Fields = dict[str, Any]
 """Part of a request's JSON body."""
@@ -22,9 +22,24 @@ class Reuse(NamedTuple):
     whole: bool
 
 
+def arguments_object(arguments: Any) -> Fields | None:
+    """A tool call's arguments. None where the output limit cut them short."""
+    try:
+        return arguments if isinstance(arguments, dict) else msgspec.json.decode(str(arguments), type=Fields)
+    except DECODE_ERRORS:
+        return None
+
+
+def with_whole_arguments(call: Fields) -> Fields:
+    """Servers refuse an earlier call whose arguments are no JSON object."""
+    return call if arguments_object(call.get("arguments")) is not None else call | {"arguments": "{}"}
+
+
 def chat_turn(deltas: list[Delta], user_content: Content) -> list[Message]:
     """If the model called tools, the user's text stands in for the result of each call."""
     answer = assistant_message(deltas)
+    for call in answer.get("tool_calls", []):
+        call["function"] = with_whole_arguments(call["function"])
     tool_results = [
         {"role": "tool", "tool_call_id": call["id"], "content": user_content} for call in answer.get("tool_calls", [])
     ]

@@ -12,12 +12,12 @@ from latbench.protocol.chat_form import (
     Reuse,
     add_nested,
     already_translated,
+    arguments_object,
     calls_in,
     chat_turn,
     without_server_calls,
 )
 from latbench.protocol.events import (
-    DECODE_ERRORS,
     MAX_COUNT,
     Choice,
     CompletionDetails,
@@ -234,20 +234,12 @@ def _content(content: Content | None) -> Content:
     return list(map(_block, content)) if isinstance(content, list) else content or ""
 
 
-def _tool_input(arguments: Any) -> Fields:
-    """It must be an object, also where the output limit cut the arguments short."""
-    try:
-        return arguments if isinstance(arguments, dict) else msgspec.json.decode(str(arguments), type=Fields)
-    except DECODE_ERRORS:
-        return {}
-
-
 def _assistant_content(message: Message) -> Content:
     """Empty where the reply ended before its answer began. Anthropic refuses a text that is blank."""
     text = content_text(message.get("content"))
     text = "" if text.isspace() else text
     calls = [
-        {"type": "tool_use", "id": call_id, "name": name, "input": _tool_input(arguments)}
+        {"type": "tool_use", "id": call_id, "name": name, "input": arguments_object(arguments) or {}}
         for call_id, name, arguments in calls_in(message)
     ]
     thinking = message.get("thinking_blocks")

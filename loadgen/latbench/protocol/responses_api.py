@@ -12,6 +12,7 @@ from latbench.protocol.chat_form import (
     add_nested,
     already_translated,
     calls_in,
+    with_whole_arguments,
     without_server_calls,
 )
 from latbench.protocol.events import (
@@ -194,6 +195,7 @@ def next_turn(deltas: list[Delta], user_content: Content) -> list[Message]:
     answer = assistant_message(without_server_calls(deltas))
     ending = next((delta for delta in reversed(deltas) if isinstance(delta, _Ending)), _Ending())
     items = _items_to_send_back(ending.output) or _input_items(answer)
+    items = [with_whole_arguments(item) if item.get("type") == "function_call" else item for item in items]
     outputs = [
         {"type": f"{item['type']}_output", "call_id": item.get("call_id"), "output": _input_content(user_content)}
         for item in items

@@ -26,8 +26,8 @@ def searched_rate(spec: BenchmarkSpec, target: TargetResult, stage: StageResult)
     """The rate that a search established with this stage. Unlike the stage's throughput, it has no random error."""
     if not target.capacity or target.capacity.stage != stage.name:
         return None
-    # Where the workload has conversations, a search's rate counts those.
-    return None if has_conversations(spec) else target.capacity.rate
+    # Where the workload has conversations, a search's rate counts those. It also counts the clients that gave up.
+    return None if has_conversations(spec) or stage.give_ups else target.capacity.rate
 
 
 def unknown_gpu_count(target: TargetResult) -> str | None:
