@@ -48,7 +48,7 @@ e2e: $(INSTALLED) ## Tests on a three-node cluster (root, cgroup v1), or on E2E_
 clouds: $(INSTALLED) ## Further tests on that cluster, set up as the clouds' clusters are
 	tests/cluster/run.sh clouds $(ARGS)
 
-chaos: $(INSTALLED) ## A hundred benchmarks on that cluster, each with a seeded fault
+chaos: $(INSTALLED) ## 200 benchmarks on that cluster, each with a seeded fault
 	tests/cluster/run.sh chaos $(ARGS)
 
 scale: $(INSTALLED) ## The operator's delays there, and its memory with 2,000 benchmarks stored
