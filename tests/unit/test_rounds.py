@@ -103,7 +103,7 @@ def test_a_stage_too_short_for_any_latency_does_not_pass_and_a_missing_percentil
     verdict = run(few(4))[0].verdict
     assert verdict.reason == "ComparisonIncomplete" and "too few samples for any gated latency" in verdict.reasons[0]
     verdict = run(few(100))[0].verdict
-    assert verdict.passed and "The stage steady has too few requests to compare p99." in verdict.notes
+    assert verdict.passed and "The stage steady has too few requests to compare their p99." in verdict.notes
 
 
 def test_a_run_that_cannot_tell_is_an_error_and_says_what_to_change():

@@ -117,10 +117,11 @@ def _stages_without_latency(spec: BenchmarkSpec, target: str, own: list[Finding]
 
 
 def _notes_on_missing_percentiles(spec: BenchmarkSpec, findings: list[Finding]) -> Iterator[str]:
-    for stage in dict.fromkeys(finding.stage for finding in findings if latency_of(finding.figure)):
-        compared = {finding.figure.partition(".")[2] for finding in findings if finding.stage == stage}
+    per_request = [each for each in findings if (latency := latency_of(each.figure)) and not latency.is_pooled]
+    for stage in dict.fromkeys(finding.stage for finding in per_request):
+        compared = {finding.figure.partition(".")[2] for finding in per_request if finding.stage == stage}
         if missing := [f"p{each}" for each in (spec.gate or Gate()).percentiles if f"p{each}" not in compared]:
-            yield f"The stage {stage} has too few requests to compare {listed(missing)}."
+            yield f"The stage {stage} has too few requests to compare their {listed(missing)}."
 
 
 def _sentence(spec: BenchmarkSpec, findings: list[Finding], changes: list[Change]) -> str:
