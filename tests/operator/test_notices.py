@@ -202,21 +202,46 @@ def test_a_notice_waits_for_its_run_to_finish_or_go(bare, webhook, clock):
     assert webhook.taken("team") == ["other", "early"]
 
 
-def test_a_notice_that_cannot_be_stored_fails_nothing_and_is_posted_once_it_can_be(bare, webhook, clock):
-    class Refusing(Api):
-        def create(self, body):
-            if self.is_full and body["kind"] == "ConfigMap":
-                raise ApiError(403, "exceeded quota")
-            return super().create(body)
+class FullQuota(Api):
+    is_full = True
 
-    api = Refusing(bare.api.configuration)
-    api.is_full, sender = True, Sender(bare, webhook, api)
+    def create(self, body):
+        if self.is_full and body["kind"] == "ConfigMap":
+            raise ApiError(403, "exceeded quota")
+        return super().create(body)
+
+
+def test_notices_that_cannot_be_stored_are_still_posted_once_and_in_order(bare, webhook, clock):
+    api = FullQuota(bare.api.configuration)
+    api.is_full, sender = False, Sender(bare, webhook, api)
+    sender.add("stored")
+    api.is_full = True
+    for _ in range(2):
+        sender.add("stored", "refused")
+        sender.step()
+        sender.step()
+    assert webhook.taken("team") == ["stored", "refused"]
+    assert (sender.gauges, bare.events("default")) == ([0, 0], {"NoticeFailed", "NoticeSent"})
+    clock.skip(25 * 3600)
+    sender.step()
+    assert sender.outbox.entries("team") == []
+
+
+def test_a_notice_that_can_be_neither_stored_nor_posted_is_stored_later_and_outlasts_a_restart(bare, webhook, clock):
+    sender = Sender(bare, webhook, api := FullQuota(bare.api.configuration))
+    sender.add("posted")
+    sender.step()
+    webhook.answer = lambda _: (503, {}, "")
     sender.add("kept")
     sender.step()
-    assert (sender.gauges, bare.events("default")) == ([1, 1], {"NoticeFailed"})
+    assert sender.gauges == [1, 1]
     api.is_full = False
     sender.step()
-    assert webhook.taken("team") == ["kept"]
+    webhook.answer, restarted = accept, Sender(bare, webhook)
+    clock.skip(60)
+    restarted.step()
+    restarted.step()
+    assert webhook.taken("team") == ["posted", "kept"]
 
 
 def test_a_stalled_schedule_is_posted_once_a_day_unless_it_is_silenced(bare, webhook, clock):

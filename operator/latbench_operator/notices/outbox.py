@@ -51,6 +51,10 @@ class Entry(NamedTuple):
     def is_sent(self) -> bool:
         return label(self.config_map, DELIVERY) == "Sent"
 
+    @property
+    def is_stored(self) -> bool:
+        return "resourceVersion" in self.config_map["metadata"]
+
 
 def backoff_s(attempts: int) -> float:
     return min(2.0 ** min(attempts, 20), _MAX_BACKOFF_S)
@@ -68,7 +72,7 @@ class Outbox:
     def __init__(self, api: Api, settings: NoticeSettings, metrics: Metrics) -> None:
         self._api, self.settings, self._metrics = api, settings, metrics
         self._unstored: dict[str, Object] = {}
-        """By name, the ConfigMaps that the API server refused. They are offered again, and no run waits for that."""
+        """By name, the ConfigMaps that the API server refused. They are posted from here, and offered to it again."""
 
     def add(self, notice: Notice, key: str, subject: Object, benchmark: Object | None = None) -> None:
         """Adding a key again changes the text of a notice that still waits, and posts nothing twice."""
@@ -88,17 +92,26 @@ class Outbox:
             data = {_MESSAGE: json.dumps(slack_message(notice))}
             self._store({"kind": "ConfigMap", "metadata": metadata, "data": data})
 
+    def _write(self, config_map: Object) -> None:
+        """The patch comes first, as a full quota refuses even to create an object that exists."""
+        try:
+            self._api.patch("ConfigMap", self.settings.namespace, name_of(config_map), {"data": config_map["data"]})
+        except ApiError as error:
+            if error.status != 404:
+                raise
+            self._api.create(config_map)
+
     def _store(self, config_map: Object) -> None:
         name = name_of(config_map)
+        config_map["metadata"] = self._unstored.get(name, config_map)["metadata"]
         try:
-            if not self._api.create(config_map):
-                self._api.patch("ConfigMap", self.settings.namespace, name, {"data": config_map["data"]})
+            self._write(config_map)
             self._unstored.pop(name, None)
         except ApiError as error:
             if error.is_outage:
                 raise
             if name not in self._unstored:
-                message = f"the notice cannot be stored in namespace {self.settings.namespace}, and waits: {error}"
+                message = f"the notice cannot be stored in namespace {self.settings.namespace}: {error}"
                 self._report(_entry(config_map).delivery, NoticeReason.NOTICE_FAILED, message)
             self._unstored[name] = config_map
 
@@ -110,7 +123,8 @@ class Outbox:
         """Oldest first."""
         selector = f"{OUTBOX}={self.settings.outbox},{CHANNEL}={channel}"
         found = self._api.find("ConfigMap", self.settings.namespace, selector, metadata_only=True)
-        return sorted(map(_entry, found), key=lambda entry: entry.delivery.queued_at)
+        by_name = {name_of(config_map): config_map for config_map in (*self._unstored_of(channel), *found)}
+        return sorted(map(_entry, by_name.values()), key=lambda entry: entry.delivery.queued_at)
 
     def _waits_for_its_run(self, delivery: Delivery) -> bool:
         if not delivery.run or delivery.attempts:
@@ -131,12 +145,16 @@ class Outbox:
 
         def save(state: str, pause_s: float, **metadata: str) -> Object:
             delivery.next_attempt_at = datetime.now(UTC) + timedelta(seconds=pause_s)
-            change = {"metadata": _marks(delivery, state) | metadata}
-            return self._api.patch("ConfigMap", self.settings.namespace, name, change)
+            marks = _marks(delivery, state)
+            if entry.is_stored:
+                return self._api.patch("ConfigMap", self.settings.namespace, name, {"metadata": marks | metadata})
+            for field, values in marks.items():
+                entry.config_map["metadata"][field] |= values
+            return entry.config_map
 
         # Of two operators, only one gets past this write. If that one dies, the attempt is made again.
         delivery.attempts += 1
-        version = entry.config_map["metadata"]["resourceVersion"]
+        version = entry.config_map["metadata"].get("resourceVersion")
         claimed = save(label(entry.config_map, DELIVERY), TIMEOUT_S + 5, resourceVersion=version)
         failure = post(self.settings, channel, json.loads(claimed["data"][_MESSAGE]), name)
         delivery.error = failure.cause if failure else None
@@ -150,14 +168,19 @@ class Outbox:
             save("Sent", 0)
             self._report(delivery, NoticeReason.NOTICE_SENT, f"posted to channel {channel.name}")
 
+    def _forget(self, entry: Entry) -> None:
+        self._unstored.pop(name_of(entry.config_map), None)
+        if entry.is_stored:
+            self._api.delete(entry.config_map)
+
     def _unstored_of(self, channel: str) -> list[Object]:
         return [config_map for config_map in self._unstored.copy().values() if label(config_map, CHANNEL) == channel]
 
     def _update_metrics(self, channel: str, entries: list[Entry]) -> None:
-        unsent, unstored = [entry.delivery for entry in entries if not entry.is_sent], len(self._unstored_of(channel))
+        unsent = [entry for entry in entries if not entry.is_sent]
         self._metrics.channels[self.settings.namespace, channel] = [
-            Gauge("notices_unsent", {}, len(unsent) + unstored),
-            Gauge("notices_failing", {}, sum(bool(delivery.error) for delivery in unsent) + unstored),
+            Gauge("notices_unsent", {}, len(unsent)),
+            Gauge("notices_failing", {}, sum(bool(entry.delivery.error) or not entry.is_stored for entry in unsent)),
         ]
 
     def deliver(self, _namespace: str, name: str) -> float:
@@ -165,7 +188,7 @@ class Outbox:
         channel = next(channel for channel in self.settings.channels if channel.name == name)
         for config_map in self._unstored_of(name):
             self._store(config_map)
-        entries: list[Entry] = []
+        entries = [*map(_entry, self._unstored_of(name))]  # These are counted even if the stored ones cannot be listed.
         try:
             entries = self.entries(name)
         finally:
@@ -175,7 +198,7 @@ class Outbox:
             due_in_s = (entry.delivery.next_attempt_at - now).total_seconds()
             if entry.is_sent:
                 if now - entry.delivery.next_attempt_at > _KEEP_SENT:
-                    self._api.delete(entry.config_map)
+                    self._forget(entry)
             elif due_in_s > 0:
                 pause_s = min(pause_s, due_in_s)
                 if entry.delivery.blocks_others:
