@@ -10,7 +10,10 @@ import pytest
 import requests
 
 from latbench.driver import Progress
+from latbench.kube.api import Api
 from latbench.spec.benchmark import KIND
+from latbench_operator.benchmark.reconcile import reconcile
+from latbench_operator.settings import Settings
 from support.cluster import Namespace, until
 from support.stage_hand import (
     Coordinator,
@@ -93,6 +96,26 @@ def test_a_pod_replaced_under_its_name_while_the_operator_is_away_voids_the_stag
         status = bare.finished("unseen")
     assert (status["phase"], status["verdict"]["reason"]) == ("Error", "TargetEvicted")
     assert [one.valid for one in bare.result("unseen").targets[0].stages] == [True, False]
+
+
+def test_a_managed_server_that_goes_with_its_last_reply_in_the_middle_of_a_pass_voids_the_stage(plane, bare):
+    class LosesTheServer(Api):
+        def get(self, kind, namespace, name):
+            if name.endswith("-link"):  # The pass has listed the pods by now.
+                remove(ns, server)
+                coordinator.finish(between("last", time.time() - 1, time.time()))
+            return super().get(kind, namespace, name)
+
+    ns = Namespace(plane.api, security="baseline")
+    with plane.operator({}):
+        ns.benchmark("cut", targets=[{"name": "own", "vllm": {"model": "m"}}])
+        [server] = new_pods(ns, "cut", "server")
+        start(ns, server)
+        coordinator = Coordinator(ns, "cut")
+    reconcile(LosesTheServer(plane.api.configuration), Settings(image="unused"), lambda *_: None, ns.name, "cut")
+    with plane.operator({}):
+        status = ns.finished("cut")
+    assert (status["phase"], status["verdict"]["reason"]) == ("Error", "TargetEvicted")
 
 
 def test_a_cancel_stops_the_load_with_no_operator_and_taking_it_back_makes_no_pass(plane, bare):

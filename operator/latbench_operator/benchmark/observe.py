@@ -114,7 +114,11 @@ def observe(api: Api, observation: Observation) -> None:
     else:
         observation.channel_config_map = api.get("ConfigMap", namespace, child_names.name("link"))
         observation.channel = ControlChannel.read(observation.channel_config_map or {})
-    observation.endpoint = _endpoint(api, namespace, observation.target, observation.own_pods("server"))
+    servers = observation.own_pods("server")
+    if managed and phase == "Running":
+        # The pods must be newer than the channel. Otherwise a load could be seen to finish, and a lost pod not be seen.
+        servers = find_pods(api, namespace, child_names.labels("server"))
+    observation.endpoint = _endpoint(api, namespace, observation.target, servers)
     if phase == "Running":
         observation.wanted_replicas = _wanted_replicas(api, namespace, observation.target_pods)
         if not observation.channel.setup:
