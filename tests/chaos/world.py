@@ -30,6 +30,7 @@ def on_the_spare_node(evicted_after_s, one_replica_only=False):
     spare = {"matchFields": [{"key": "metadata.name", "operator": "In", "values": [SPARE_NODE]}]}
     anywhere = {"matchExpressions": [{"key": "kubernetes.io/hostname", "operator": "Exists"}]}
     apart = {"topologyKey": "kubernetes.io/hostname", "labelSelector": {"matchLabels": {"role": "server"}}}
+    apart["matchLabelKeys"] = ["app", "latbench.dev/target"]  # Only from the other replicas of its own target.
     required = "requiredDuringSchedulingIgnoredDuringExecution"
     nodes = {
         "preferredDuringSchedulingIgnoredDuringExecution": [{"weight": 100, "preference": spare}],
