@@ -227,7 +227,7 @@ class ProblemKind(StrEnum):
     SERVER_CRASHED = (
         "ServerCrashed",
         "Failed",
-        "A container of the target crashed under load, even if other replicas took over. Read the server's log.",
+        "A container of the target crashed in the run, even if other replicas took over. Read the server's log.",
     )
     SERVER_OUT_OF_MEMORY = (
         "ServerOutOfMemory",

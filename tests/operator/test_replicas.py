@@ -2,9 +2,10 @@
 
 from datetime import UTC, datetime
 
+from latbench.driver import Measurements
 from latbench.kube.channel import Downtime
 from latbench.result.capacity import Capacity
-from latbench.result.run import TargetResult
+from latbench.result.run import Fault, TargetResult
 from latbench_operator.pods.disruptions import mark_crash
 from support.cluster import until
 from support.stage_hand import Coordinator, add_replica, add_server, add_stateful_server, between, remove, set_status
@@ -74,6 +75,18 @@ def test_a_crash_fails_the_stages_that_it_touched_though_no_request_failed(ns):
     restarted(ns, pod, 1, 1150, 1250)
     assert passed_stages(ns, "crash", coordinator) == [True, False, False, True]
     assert "shard-0 crashed (out of memory)" in ns.status("crash")["message"]
+
+
+def test_a_crash_on_the_first_request_is_named(ns):
+    pod = add_stateful_server(ns)[0]
+    ns.benchmark("first", targets=SHARDS)
+    coordinator = Coordinator(ns, "first")
+    restarted(ns, pod, 1, 1150, 1160)
+    error = Fault(reason="PreflightFailed", message="a first, small request failed")
+    coordinator.save(Measurements(target=TargetResult(name="prod", error=error), finished=True))
+    status = ns.finished("first")
+    assert (status["phase"], status["verdict"]["reason"]) == ("Error", "ServerCrashed")
+    assert "shard-0 crashed (out of memory), and a first, small request failed" in status["message"]
 
 
 def test_a_crash_after_the_load_does_not_hide_one_under_it(ns):

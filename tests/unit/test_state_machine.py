@@ -9,7 +9,7 @@ from latbench.driver import Measurements, Progress, Repeat, TargetState
 from latbench.kube.channel import ControlChannel, Replica
 from latbench.kube.status import TargetPhase, TargetStatus
 from latbench.manifest.reader import parse_spec
-from latbench.result.run import TargetResult
+from latbench.result.run import Fault, TargetResult
 from latbench.result.spend import Spend
 from latbench.spec.budget import Budget
 from latbench.spec.managed import Workload
@@ -24,7 +24,7 @@ from latbench_operator.settings import Settings
 from latbench_operator.state_machine.phases import PHASES, keeps_child, next_step
 from latbench_operator.state_machine.statuses import repeat_status, requeue_after_s, status_after
 from latbench_operator.waits import Failure, Reason, Wait
-from support.stage_hand import LIVE
+from support.stage_hand import LIVE, stage
 
 NOW = datetime(2026, 1, 1, tzinfo=UTC)
 URL = {"url": "http://llm"}
@@ -424,6 +424,24 @@ SAVED = Measurements(target=TargetResult(name="t"))
 def test_collecting_seals_the_measurements_after_the_load_pods_and_prometheus(seen, phase, seals):
     decision = next_step(observed("Collecting", **seen))
     assert (decision.phase, decision.seal_measurements) == (phase, seals)
+
+
+@pytest.mark.parametrize(
+    ("error", "failed", "server", "age_s", "phase"),
+    [
+        ("PreflightFailed", None, pod("server", 0), 4, "Collecting"),
+        (None, 1, pod("server", 0), 4, "Collecting"),
+        (None, 1, pod("server", 0), 5, "Done"),
+        (None, 1, pod("server", 0, exit_code=1), 0, "Done"),
+        (None, 0, pod("server", 0), 0, "Done"),
+        ("KeyRefused", None, pod("server", 0), 0, "Done"),
+    ],
+)
+def test_collecting_gives_the_kubelet_time_to_report_a_crash(error, failed, server, age_s, phase):
+    stages = [] if failed is None else [stage(requests={"planned": 1, "sent": 1, "succeeded": 0, "failed": failed})]
+    target = TargetResult(name="t", stages=stages, error=error and Fault(reason=error, message="m"))
+    seen = {"measurements": Measurements(target=target), "endpoint": Endpoint([server])}
+    assert next_step(observed("Collecting", age_s=age_s, **seen)).phase == phase
 
 
 def test_a_fault_while_collecting_ends_in_done():

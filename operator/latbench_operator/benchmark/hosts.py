@@ -1,15 +1,15 @@
 """What a target's nodes and sidecars say about its result."""
 
 from latbench.kube.api import Object
-from latbench.reasons import FaultReason, ProblemKind
+from latbench.reasons import ProblemKind
 from latbench.result.base import MAX_TEXT, clip
 from latbench.result.run import TargetResult
 from latbench.result.stage import Problem
 from latbench_operator.manifests.server_node import busy_cores, min_node_cpus
+from latbench_operator.pods.disruptions import CONNECTION_FAULTS
 from latbench_operator.pods.state import all_containers
 
 _MESH_ADVICE = "allow plain text on the server's port with a PeerAuthentication (portLevelMtls, mode PERMISSIVE)"
-_CONNECTION_FAULTS = (FaultReason.UNREACHABLE, FaultReason.PREFLIGHT_FAILED)
 
 
 def note_small_node(target: TargetResult) -> None:
@@ -33,7 +33,7 @@ def name_mesh(target: TargetResult, pods: list[Object], is_sent_to_pods: bool) -
     if not any(map(_has_istio_sidecar, pods)):
         return
     cause = "its pods have Istio's sidecar, which under STRICT mutual TLS refuses requests to a pod's address"
-    if target.error and target.error.reason in _CONNECTION_FAULTS and is_sent_to_pods:
+    if target.error and target.error.reason in CONNECTION_FAULTS and is_sent_to_pods:
         advice = f"; {cause}: use a `service` target, or {_MESH_ADVICE}"
         target.error.message = clip(target.error.message, MAX_TEXT - len(advice)) + advice
     elif target.server and target.server.missing:

@@ -5,7 +5,7 @@ import math
 from latbench.driver import Eviction
 from latbench.kube.api import Object
 from latbench.kube.channel import Downtime
-from latbench.reasons import ProblemKind
+from latbench.reasons import FaultReason, ProblemKind
 from latbench.result.run import Fault, TargetResult
 from latbench.result.stage import Problem, StageResult
 from latbench_operator.names import parse_time
@@ -14,6 +14,7 @@ from latbench_operator.pods.start_failure import REASONS
 from latbench_operator.pods.state import termination
 from latbench_operator.waits import OUT_OF_MEMORY_REASONS, Reason
 
+CONNECTION_FAULTS = (FaultReason.UNREACHABLE, FaultReason.PREFLIGHT_FAILED)
 _CRASH_UNCERTAINTY_S = 2
 _PROBLEM_OF_EXIT = {
     reason: ProblemKind.SERVER_OUT_OF_MEMORY if reason in OUT_OF_MEMORY_REASONS else ProblemKind.SERVER_CRASHED
@@ -39,6 +40,15 @@ def mark_eviction(target: TargetResult, eviction: Eviction) -> None:
         target.capacity = None
 
 
+def _failed_before_the_load(target: TargetResult) -> bool:
+    return bool(not target.stages and target.error and target.error.reason in CONNECTION_FAULTS)
+
+
+def ended_on_failed_requests(target: TargetResult) -> bool:
+    """A crash may be the cause."""
+    return _failed_before_the_load(target) or any(stage.requests.failed for stage in target.stages[-1:])
+
+
 def _overlaps(stage: StageResult, downtime: Downtime) -> bool:
     """A crash's time is known only to the second. Near a stage's end, failed requests show that it was inside."""
     start = downtime.start - _CRASH_UNCERTAINTY_S if stage.requests.failed else downtime.start
@@ -50,6 +60,8 @@ def mark_crash(target: TargetResult, pod: str, downtime: Downtime) -> None:
     problem = Problem.of(ProblemKind.SERVER_CRASHED, f"pod {pod} crashed ({downtime.how})")
     affected = [stage for stage in target.stages if _overlaps(stage, downtime)]
     _add_problem(affected, problem)
+    if target.error and _failed_before_the_load(target):
+        target.error = Fault(reason=problem.kind, message=f"{problem.message}, and {target.error.message}")
     if affected and target.capacity:
         target.problems.append(problem)  # A search expects probes to fail, so a stage's problem would not fail it.
 
