@@ -2,6 +2,8 @@
 
 import json
 
+import pytest
+
 from support.runs import run
 from support.scripted import event, events_for, scripted, usage
 
@@ -41,6 +43,39 @@ def test_a_wrong_path_is_named_and_not_blamed_on_the_model(tmp_path):
         error = run(tmp_path, f"{server.url}/wrong").target["error"]
     assert error["reason"] == "NotFound" and "set the target's model" not in error["message"]
     assert "POST /wrong/v1/chat/completions" in error["message"] and "/wrong/chat/completions" in error["message"]
+
+
+def fail_listings(server, failures):
+    """Each failure is an HTTP status, or None to close the connection with no reply."""
+    failures = list(failures)
+
+    class Failing(server.RequestHandlerClass):
+        def do_GET(self):
+            if not (failures and self.path.endswith("/models")):
+                super().do_GET()
+            elif status := failures.pop(0):
+                self.answer(status, {})
+            else:
+                self.close_connection = True
+
+    server.RequestHandlerClass = Failing
+
+
+@pytest.mark.parametrize("failure", [None, 503])
+def test_a_list_of_models_that_fails_once_is_read_again(tmp_path, failure):
+    with scripted() as server:
+        fail_listings(server, [failure])
+        found = run(tmp_path, server.url, workload=SHORT)
+    assert (found.code, found.target["setup"]["model"]) == (0, "hosted")
+
+
+def test_a_list_of_models_that_never_arrives_is_not_blamed_on_the_model(tmp_path):
+    with scripted() as server:
+        fail_listings(server, [None, None])
+        error = run(tmp_path, server.url).target["error"]
+        assert error["reason"] == "Unreachable" and "GET /v1/models: ConnectionError" in error["message"]
+        fail_listings(server, [None, None])
+        assert run(tmp_path, server.url, target={"model": "hosted"}, workload=SHORT).code == 0
 
 
 def test_no_load_goes_to_a_server_that_cuts_the_usual_prompt(tmp_path):

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import time
 from dataclasses import dataclass, field
 from typing import Any
 from urllib.parse import urlsplit
@@ -21,6 +22,10 @@ from latbench.reasons import FaultReason, http_error_kind
 
 _TIMEOUT_S = 30  # A busy server that missed this would seem to list no model.
 _MAX_BYTES = 16 << 20
+_RETRY_WAIT_S = 1
+# These stand where a reply's HTTP status would.
+_NO_REPLY, _NOT_JSON = 0, -1
+BUSY_ERRORS = frozenset(map(http_error_kind, (408, 429, 502, 503, 504, 529)))
 # AWS's API Gateway answers an unknown path with 403.
 WRONG_PATH_ERRORS = frozenset(map(http_error_kind, (403, 404, 405)))
 
@@ -33,6 +38,7 @@ class Discovery:
     engine: Engine | None = None
     version: str | None = None
     _why_unlisted: str = "the server lists no model"
+    _listing_had_no_reply: bool = False
     _can_tokenize: bool = True
     _session: requests.Session = field(default_factory=requests.Session)
 
@@ -55,6 +61,10 @@ class Discovery:
         for add_version in version_choices(self.client_config.urls[0]):
             url = api_url(self.client_config.urls[0], "models", add_version)
             status, listing = self._request(url)
+            if status == _NO_REPLY or http_error_kind(status) in BUSY_ERRORS:
+                time.sleep(_RETRY_WAIT_S)  # Without the list, the engine and its context length would stay unknown.
+                status, listing = self._request(url)
+            self._listing_had_no_reply = status == _NO_REPLY
             if status == 200:
                 models = listing.get("data") if isinstance(listing, dict) else listing  # Together sends a bare list.
                 return models if isinstance(models, list) else []
@@ -85,6 +95,9 @@ class Discovery:
         return model in self.context_tokens or adapter in self.context_tokens
 
     def no_model_error(self) -> CannotMeasure:
+        if self._listing_had_no_reply:
+            advice = "check that the server stayed up; if it never answers this request, set the target's model"
+            return CannotMeasure(FaultReason.UNREACHABLE, f"{self._why_unlisted}; {advice}")
         return CannotMeasure(FaultReason.MODEL_NEEDED, f"{self._why_unlisted}; set the target's model")
 
     def count_tokens(self, model: str, messages: list[Message]) -> int | None:
@@ -121,5 +134,7 @@ class Discovery:
                 message = redact(self.client_config, error_message_in(content), max_characters=200)
                 return status, f"HTTP {status}: {message}"
             return 200, json.loads(content.decode(errors="replace"))
-        except (OSError, ValueError, RecursionError, urllib3.exceptions.HTTPError) as error:
-            return 0, type(error).__name__
+        except (OSError, urllib3.exceptions.HTTPError) as error:
+            return _NO_REPLY, type(error).__name__
+        except (ValueError, RecursionError) as error:
+            return _NOT_JSON, type(error).__name__

@@ -19,7 +19,7 @@ from latbench.protocol.address import generation_url, version_choices
 from latbench.protocol.apis import CHAT, EMBEDDINGS, RERANK, Api
 from latbench.protocol.calibration import FIRST_PROBE_WORDS, LONG_PROMPT_TOKENS, LengthCalibrator, PromptsCut
 from latbench.protocol.config import ClientConfig
-from latbench.protocol.discovery import WRONG_PATH_ERRORS, Discovery
+from latbench.protocol.discovery import BUSY_ERRORS, WRONG_PATH_ERRORS, Discovery
 from latbench.protocol.negotiation import REJECTIONS, RequestForm, error_of, negotiate, request_forms
 from latbench.protocol.pooling_reply import PoolingReply
 from latbench.protocol.reply import Reply
@@ -35,7 +35,6 @@ _CLOSE_WAIT_S = 0.02
 _MIN_TIMEOUT_S = 120
 _RETRY_WAITS_S = (0.5, 1, 2)
 _MAX_RETRY_AFTER_S = 60
-_BUSY_ERRORS = frozenset(map(http_error_kind, (408, 429, 502, 503, 504, 529)))
 # These may mean that the server is busy, or that it rejects a field.
 _UNCLEAR_ERRORS = frozenset({http_error_kind(500), ErrorKind.ERROR_EVENT})
 # How servers answer an API that their model does not have. TEI sends 424.
@@ -129,7 +128,7 @@ class Preflight:
         reply = self._send_to_any_path(_plain_body(self._api), RequestForm({}, self._api.limit_fields[0], 1))
         kind, message = reply.error or ("", "")
         lacks_model = kind == http_error_kind(404) and "model" in message.lower().replace(self._path().lower(), "")
-        if kind in _ADVICE and not lacks_model:
+        if (kind in _ADVICE or kind in BUSY_ERRORS) and not lacks_model:
             return self._error(reply)
         return self._discovery.no_model_error()
 
@@ -208,7 +207,7 @@ class Preflight:
         busy_waits_s = iter(_RETRY_WAITS_S)
         while True:
             reply = self.send(new_request(), keep_parts)
-            if reply.error_kind in _BUSY_ERRORS:
+            if reply.error_kind in BUSY_ERRORS:
                 wait_s = next(busy_waits_s, None)
             elif reply.error_kind in _UNCLEAR_ERRORS:
                 wait_s = next(self._unclear_error_waits_s, None)
