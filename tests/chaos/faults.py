@@ -206,7 +206,10 @@ def quota_full(trial):
     trial.until(lambda: trial.ns.get("ResourceQuota", "full")["status"].get("used"))
     if not trial.runs:
         trial.apply()
-    trial.causes, trial.may_pass = set() if lifted else {"QuotaExceeded"}, lifted
+    # The operator does not wait for a quota that could never hold a managed server and its load pods.
+    least_pods = 2 + trial.workers
+    too_small = resource == "pods" and any(map(trial.is_managed, trial.names)) and used + room < least_pods
+    trial.causes, trial.may_pass = {"QuotaExceeded"} if too_small or not lifted else set(), lifted
     if lifted:
         time.sleep(lifted_after_s)
         trial.api.delete(quota)

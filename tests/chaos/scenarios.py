@@ -39,8 +39,14 @@ class Comparison(Trial):
     def broken_by(self, result):
         yield from super().broken_by(result)
         winner = result.comparison and result.comparison.winner
-        if any(target.name == winner and not target.passed for target in result.targets):
-            yield f"{winner} won, and did not pass"
+        cancelled = result.verdict.phase == "Cancelled"
+        if winner and cancelled and any(len(target.stages) < len(self.plan) for target in result.targets):
+            yield f"{winner} won a comparison that was cut short"
+        for target in result.targets:
+            # No target of a cancelled run is marked as passed, even if the cancel came after its last stage.
+            may_win = all(stage.passed for stage in target.stages) if cancelled else target.passed
+            if target.name == winner and not may_win:
+                yield f"{winner} won, and did not pass"
         if result.verdict.passed and winner != "llm":
             yield f"it passed with {winner} as the winner"
 

@@ -256,6 +256,17 @@ def test_an_interrupted_search_is_not_ranked_and_the_recommendation_says_that_it
     assert found.recommendation.startswith("There is no winner, as big could not be measured in full")
 
 
+@pytest.mark.parametrize(("finished", "winner", "undecided"), [(2, "cheap", None), (1, None, ["dear"])])
+def test_a_cancelled_comparison_has_a_winner_only_if_every_stage_had_finished(finished, winner, undecided):
+    prices = {"cheap": 1, "dear": 10}
+    listed = [{"name": name, "url": "http://llm", "price": {"perGpuHour": price}} for name, price in prices.items()]
+    spec = BenchmarkSpec.model_validate({"targets": listed, "load": {"stages": [{"rate": 5}, {"rate": 10}]}})
+    stages = [stage_at(rate, name=f"rate-{rate}") for rate in (5, 10)]
+    targets = [TargetResult(name="cheap", stages=stages), TargetResult(name="dear", stages=stages[:finished])]
+    found = compare_targets(spec, targets, cancelled=True)
+    assert (found.winner, found.undecided) == (winner, undecided)
+
+
 def test_a_range_of_rates_that_is_narrower_than_the_capacities_error_is_not_reported():
     def cheapest(rate_of_b, demand=5):
         found = compare({"a": 1, "b": 2.1}, [searched("a", 10), searched("b", rate_of_b)], demand={"rate": demand})
