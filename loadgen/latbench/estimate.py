@@ -12,7 +12,7 @@ from latbench.performance.simulation import MAX_PERCENTILE, MODELLED_METRICS
 from latbench.plan.defaults import planned_length_s
 from latbench.plan.sizing import longest_s
 from latbench.spec.benchmark import BenchmarkSpec
-from latbench.spec.gate import MIN_ROUNDS
+from latbench.spec.gate import MIN_ROUNDS, Gate
 from latbench.spec.load import Stage
 from latbench.spec.managed import ManagedServer
 from latbench.spec.search import Search
@@ -67,6 +67,11 @@ def _further_trials_s(spec: BenchmarkSpec, search: Search, screenings: int) -> f
     return confirmations_s + screenings * (RESTART_S + expected_search_s(spec, screening))
 
 
+def _may_confirm_regression(spec: BenchmarkSpec, is_scheduled: bool) -> bool:
+    has_history = is_scheduled or bool(spec.baseline and not spec.baseline_target)
+    return has_history and (spec.gate or Gate()).confirm
+
+
 def _line(title: str, expected: float | None, most: float, budget: float | None, unit: str = "") -> str:
     about = "" if expected is None else f"about {expected:.2f}{unit}, and "
     if budget and budget < most:
@@ -75,7 +80,7 @@ def _line(title: str, expected: float | None, most: float, budget: float | None,
     return f"{title}: {about}up to {most:.2f}{unit} at the time limits."
 
 
-def estimate_lines(spec: BenchmarkSpec, stages: list[Stage]) -> Iterator[str]:
+def estimate_lines(spec: BenchmarkSpec, stages: list[Stage], is_scheduled: bool = False) -> Iterator[str]:
     """The expected and the most GPU time and cost. `stages` is empty for a search, or where they are not known."""
     search, budget = spec.load.search, spec.budget
     load_s = expected_search_s(spec, search) if search else expected_stages_s(spec, stages)
@@ -88,14 +93,17 @@ def estimate_lines(spec: BenchmarkSpec, stages: list[Stage]) -> Iterator[str]:
         price = (target.price and target.price.per_gpu_hour) or 0
         expected_s = min(STARTUP_S, max_startup_s) + (load_s or 0)
         expected_s += (rounds - 1) * (min(RESTART_S, max_startup_s) + (load_s or 0))
-        most_s = spec.max_rounds * (max_startup_s + max_load_s)
+        max_measurements = spec.max_rounds
         rounds_s += expected_s
         if search and target.managed and target.managed.tune:
             screenings = _expected_screenings(target.managed)
             expected_s += _further_trials_s(spec, search, screenings)
-            most_s *= MAX_TRIALS
+            max_measurements *= MAX_TRIALS
             trials = screenings + USUAL_CONFIRMATIONS
             tuned.append(f"Tuning {target.name}: about {trials} trials in {math.ceil(expected_s / 60)} minutes.")
+        if _may_confirm_regression(spec, is_scheduled):
+            max_measurements += 1
+        most_s = max_measurements * (max_startup_s + max_load_s)
         expected, most = gpus * expected_s / 3600, gpus * most_s / 3600
         hours += expected
         max_hours += most

@@ -136,6 +136,9 @@ HOSTED = {"name": "api", "url": "https://llm.example.com", "price": {"perRequest
         {"pools": PRICED, "currency": "EUR"},
         {"pools": TUNED, "load": {"search": {"tolerance": 0.07}}},
         {"pools": PRICED, "server": {"tune": {}}},
+        {"pools": PRICED, "schedule": {"cron": "0 2 * * *"}},
+        {"pools": PRICED, "schedule": {"cron": "0 2 * * *"}, "gate": {"confirm": False}},
+        {"pools": TUNED, "baseline": {"benchmark": "earlier"}},
         {"pools": PRICED, "load": {"search": {"tolerance": 0.02, "timeLimit": "1h"}}, "budget": {"gpuHours": 2}},
         {"pools": {"a": PRICED["a"]}, "targets": [HOSTED], "budget": {"cost": 90}},
         {"pools": {"a": {"fromDeployment": "llm"}}, "workload": {"conversation": {"turns": 2}}},
@@ -150,9 +153,13 @@ HOSTED = {"name": "api", "url": "https://llm.example.com", "price": {"perRequest
 def test_the_charts_notes_estimate_what_validate_does(plane, values):
     args = ("install", "gpus", COMPARE, "--dry-run=client", "-f", "-", "-o", "json")
     release = json.loads(run("helm", *args, text=json.dumps(values), env=plane.env))
-    [benchmark] = [body for body in yaml.safe_load_all(release["manifest"]) if body["kind"] == KIND]
-    expected = "\n".join(estimate_lines(parse_spec(benchmark["spec"]), []))
+    [resource] = [body for body in yaml.safe_load_all(release["manifest"]) if body["kind"].startswith(KIND)]
+    is_scheduled = "schedule" in values
+    spec = parse_spec(resource["spec"]["template"] if is_scheduled else resource["spec"])
+    expected = "\n".join(estimate_lines(spec, [], is_scheduled))
     assert expected.count("Tuning") == sum(
         "tune" in values.get("server", pool) for pool in values.get("pools", {}).values()
     )
-    assert expected and release["info"]["notes"].startswith(f"{expected}\n\nThe comparison is")
+    assert expected and release["info"]["notes"].startswith(
+        f"{expected}\n\nThe comparison {'runs at' if is_scheduled else 'is'}"
+    )

@@ -1,3 +1,4 @@
+import json
 import os
 import random
 import shutil
@@ -6,6 +7,7 @@ import time
 
 import pytest
 
+from latbench.cli.local_commands import validate
 from latbench.estimate import estimate_lines
 from latbench.manifest.reader import parse_spec
 from latbench.result.run import Fault, TargetResult
@@ -68,6 +70,26 @@ def test_the_estimate_of_a_search_counts_the_start_and_every_gpu():
         "GPU hours: about 0.57, and up to 18.00 at the time limits.",
         "Cost of the GPUs: about 1.70 USD, and up to 54.00 USD at the time limits.",
     ]
+
+
+@pytest.mark.parametrize(
+    ("is_scheduled", "fields", "most"),
+    [
+        (False, {}, "9.00"),
+        (False, {"baseline": {"benchmark": "earlier"}}, "18.00"),
+        (False, {"baseline": {"benchmark": "earlier"}, "gate": {"confirm": False}}, "9.00"),
+        (True, {}, "18.00"),
+        (True, {"gate": {"confirm": False}}, "9.00"),
+    ],
+)
+def test_the_most_gpu_hours_include_a_regressions_confirmation(tmp_path, capsys, is_scheduled, fields, most):
+    spec = {"targets": [pool("a")], "load": {"search": {}}, **fields}
+    manifest = {"apiVersion": "latbench.dev/v1alpha1", "kind": "LatencyBenchmark", "metadata": {"name": "b"}}
+    if is_scheduled:
+        manifest["kind"], spec = "LatencyBenchmarkSchedule", {"schedule": "0 2 * * *", "template": spec}
+    (path := tmp_path / "m.yaml").write_text(json.dumps({**manifest, "spec": spec}))
+    validate(path)
+    assert f"GPU hours: about 0.28, and up to {most} at the time limits." in capsys.readouterr().out
 
 
 def test_a_servers_probe_fails_only_after_a_long_silence_and_says_so(tmp_path):

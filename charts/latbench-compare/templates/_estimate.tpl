@@ -14,6 +14,8 @@ For the GPU time and cost of these stages: helm get manifest {{ .Release.Name }}
 {{- $load := minf $limit (mulf $usual (maxf (mulf $ratio $ratio) $constants.minSearchShare)) }}
 {{- $screeningRatio := minf $ratio (divf $constants.tolerance $constants.screeningTolerance) }}
 {{- $screening := minf $limit (mulf $usual (maxf (mulf $screeningRatio $screeningRatio) $constants.minSearchShare)) }}
+{{- $hasHistory := or (include "compare.cron" .) $spec.baseline }}
+{{- $mayConfirmRegression := and $hasHistory (dig "confirm" true ($spec.gate | default dict)) }}
 {{- $hours := 0.0 }}{{ $maxHours := 0.0 }}{{ $cost := 0.0 }}{{ $maxCost := 0.0 }}
 {{- $copies := list }}{{ $charged := list }}{{ $tuned := list }}
 {{- range $spec.targets }}
@@ -31,16 +33,18 @@ For the GPU time and cost of these stages: helm get manifest {{ .Release.Name }}
 {{- $gpus = $price.gpus | default $gpus }}
 {{- if $isCharged }}{{ $charged = append $charged .name }}{{ end }}
 {{- $seconds := addf (minf $constants.startupSeconds $maxStartup) $load }}
-{{- $maxSeconds := addf $maxStartup $limit }}
+{{- $maxMeasurements := 1 }}
 {{- if hasKey $server "tune" }}
 {{- $flags := get $constants.flags (ternary "vllm" "sglang" (hasKey . "vllm")) }}
 {{- $screenings := include "compare.screenings" (dict "server" $server "flags" $flags "constants" $constants) | int }}
 {{- $confirmations := mulf (sub $constants.usualConfirmations 1) (addf $constants.restartSeconds $load) }}
 {{- $seconds = addf $seconds $confirmations (mulf $screenings (addf $constants.restartSeconds $screening)) }}
-{{- $maxSeconds = mulf $constants.maxTrials $maxSeconds }}
+{{- $maxMeasurements = $constants.maxTrials }}
 {{- $minutes := divf $seconds 60 | ceil | int }}
 {{- $tuned = append $tuned (printf "Tuning %s: about %d trials in %d minutes." .name (add $screenings $constants.usualConfirmations) $minutes) }}
 {{- end }}
+{{- if $mayConfirmRegression }}{{ $maxMeasurements = add1 $maxMeasurements }}{{ end }}
+{{- $maxSeconds := mulf $maxMeasurements (addf $maxStartup $limit) }}
 {{- $expected := divf (mulf $gpus $seconds) 3600 }}
 {{- $most := divf (mulf $gpus $maxSeconds) 3600 }}
 {{- $hours = addf $hours $expected }}

@@ -87,7 +87,9 @@ def validate(file: ManifestFile) -> None:
     """
     from latbench.cli.outline import outline
     from latbench.manifest.reader import read_manifest
+    from latbench.spec.schedule import SCHEDULE_KIND
 
     for manifest in read_manifest(file):
         if manifest.spec:
-            print(*outline(manifest.name, manifest.spec, file.parent), sep="\n")
+            is_scheduled = manifest.kind == SCHEDULE_KIND
+            print(*outline(manifest.name, manifest.spec, file.parent, is_scheduled), sep="\n")

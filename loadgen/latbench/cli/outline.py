@@ -86,7 +86,7 @@ def _size_cells(period: Period) -> list[str]:
     return [count, _clock(seconds) + at_least if math.isfinite(seconds) else "-"]
 
 
-def outline(name: str, spec: BenchmarkSpec, folder: Path) -> Iterator[str]:
+def outline(name: str, spec: BenchmarkSpec, folder: Path, is_scheduled: bool = False) -> Iterator[str]:
     workers = workers_for(spec)
     yield f"{name} is valid. Targets: {', '.join(target.name for target in spec.targets)}. Workers for each: {workers}."
     left_out = [field for field in ("workload", "load") if field not in spec.model_fields_set]
@@ -99,7 +99,7 @@ def outline(name: str, spec: BenchmarkSpec, folder: Path) -> Iterator[str]:
     location = spec.data_file.location(folder) if spec.data_file else None
     if spec.data_file and not location:
         yield "Its file is in the cluster, so the file and the plan are checked when it runs."
-        yield from estimate_lines(spec, expand_stages(spec.load))
+        yield from estimate_lines(spec, expand_stages(spec.load), is_scheduled)
         return
     file = read_file(spec, location)
     planner = Planner(spec, prepare(spec, file))
@@ -111,7 +111,7 @@ def outline(name: str, spec: BenchmarkSpec, folder: Path) -> Iterator[str]:
         yield f"A search by {search.by.lower()} chooses its own stages, and has at most {search.time_limit} of load."
     else:
         yield from _timetable(planner)
-    yield from estimate_lines(spec, planner.stages())
+    yield from estimate_lines(spec, planner.stages(), is_scheduled)
 
 
 def _timetable(planner: Planner) -> Iterator[str]:
