@@ -12,7 +12,7 @@ from latbench.performance.simulation import MAX_PERCENTILE, MODELLED_METRICS
 from latbench.plan.defaults import planned_length_s
 from latbench.plan.sizing import longest_s
 from latbench.spec.benchmark import BenchmarkSpec
-from latbench.spec.gate import MIN_ROUNDS, Gate
+from latbench.spec.gate import MIN_ROUNDS
 from latbench.spec.load import Stage
 from latbench.spec.managed import ManagedServer
 from latbench.spec.search import Search
@@ -69,7 +69,7 @@ def _further_trials_s(spec: BenchmarkSpec, search: Search, screenings: int) -> f
 
 def _may_confirm_regression(spec: BenchmarkSpec, is_scheduled: bool) -> bool:
     has_history = is_scheduled or bool(spec.baseline and not spec.baseline_target)
-    return has_history and (spec.gate or Gate()).confirm
+    return has_history and spec.gate_settings.confirm
 
 
 def _line(title: str, expected: float | None, most: float, budget: float | None, unit: str = "") -> str:

@@ -13,7 +13,6 @@ from latbench.regression.precheck import why_incomparable
 from latbench.regression.record import run_record_of
 from latbench.result.run import Result, Tally, TargetResult
 from latbench.spec.benchmark import BenchmarkSpec
-from latbench.spec.gate import Gate
 from latbench.verdict.budget import allowance_for, request_cost
 
 
@@ -35,7 +34,7 @@ class LocalGate:
 
     def judge(self, result: Result) -> Result:
         """The first run of a history starts its baseline. Any other run must have something to compare with."""
-        return gate(result, self._history, self._spec.gate or Gate(), required=not self.history_file)
+        return gate(result, self._history, self._spec.gate_settings, required=not self.history_file)
 
     def confirmations(self, judged: Result, configs: list[RunConfig]) -> Iterator[RunConfig]:
         self._to_confirm = stages_to_confirm(judged)

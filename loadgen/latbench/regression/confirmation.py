@@ -12,7 +12,6 @@ from latbench.regression.stage_metrics import StageToJudge
 from latbench.result.regression import Finding, Unjudged
 from latbench.result.run import Result, TargetResult
 from latbench.spec.benchmark import BenchmarkSpec
-from latbench.spec.gate import Gate
 from latbench.spec.load import Stage
 from latbench.spec.stages import expand_stages, first_stage_group
 
@@ -37,7 +36,7 @@ def _with_earlier_stages(stages: list[Stage], regressed: set[str]) -> list[Stage
 def stages_to_confirm(result: Result) -> dict[str, list[str]]:
     """By target, the stages of a gated result to measure again."""
     spec = BenchmarkSpec.model_validate(result.spec)
-    if not (result.regression and (spec.gate or Gate()).confirm):
+    if not (result.regression and spec.gate_settings.confirm):
         return {}
     wanted = {}
     for target in result.targets:

@@ -25,7 +25,7 @@ from latbench.result.formatting import counted
 from latbench.result.regression import Change, Finding, Regression, Round, Unjudged
 from latbench.result.run import Result, Tally, TargetResult, Totals
 from latbench.spec.benchmark import BenchmarkSpec
-from latbench.spec.gate import MIN_ROUNDS, Gate
+from latbench.spec.gate import MIN_ROUNDS
 from latbench.verdict.build import build_result
 
 _NOTEWORTHY_LIMIT_FACTOR = 1.1
@@ -111,7 +111,7 @@ def _unjudged(spec: BenchmarkSpec, records: Records, target: str, pairs: Pairs, 
 
 def _stages_without_latency(spec: BenchmarkSpec, target: str, own: list[Finding]) -> Iterator[Unjudged]:
     for stage in dict.fromkeys(finding.stage for finding in own):
-        if lacks_latency((finding.figure for finding in own if finding.stage == stage), spec.gate or Gate()):
+        if lacks_latency((finding.figure for finding in own if finding.stage == stage), spec.gate_settings):
             cause = f"Cannot tell whether {target}/{stage} is worse than {spec.baseline_target}: {NO_LATENCY}"
             yield Unjudged(target=target, stage=stage, figures=[], cause=cause)
 
@@ -120,7 +120,7 @@ def _notes_on_missing_percentiles(spec: BenchmarkSpec, findings: list[Finding]) 
     per_request = [each for each in findings if (latency := latency_of(each.figure)) and not latency.is_pooled]
     for stage in dict.fromkeys(finding.stage for finding in per_request):
         compared = {finding.figure.partition(".")[2] for finding in per_request if finding.stage == stage}
-        if missing := [f"p{each}" for each in (spec.gate or Gate()).percentiles if f"p{each}" not in compared]:
+        if missing := [f"p{each}" for each in spec.gate_settings.percentiles if f"p{each}" not in compared]:
             yield f"The stage {stage} has too few requests to compare their {listed(missing)}."
 
 
@@ -149,7 +149,7 @@ def _notes(spec: BenchmarkSpec, result: Result, findings: list[Finding]) -> Iter
         yield f"The stages' own figures, and the objectives, are those of round {max(shown.values())}."
     else:
         yield f"The stages' own figures are those of {', '.join(f'round {n} of {name}' for name, n in shown.items())}."
-    noteworthy = _NOTEWORTHY_LIMIT_FACTOR * (spec.gate or Gate()).min_change
+    noteworthy = _NOTEWORTHY_LIMIT_FACTOR * spec.gate_settings.min_change
     latencies = [each for each in findings if ".p" in each.figure]
     if coarse := {label(f.figure): limit for f in latencies if (limit := f.high / f.baseline - 1) > noteworthy}:
         yield (

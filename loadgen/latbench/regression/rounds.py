@@ -15,7 +15,7 @@ from latbench.regression.stage_metrics import StageToJudge, stages_to_judge
 from latbench.result.regression import Finding
 from latbench.result.run import Tally, TargetResult
 from latbench.spec.benchmark import BenchmarkSpec
-from latbench.spec.gate import MIN_ROUNDS, Gate
+from latbench.spec.gate import MIN_ROUNDS
 from latbench.verdict.build import build_result
 from latbench.verdict.rules import server_failures
 
@@ -103,7 +103,7 @@ def _only_repeats(pairs: Pairs, place: Place, figure: str) -> bool:
 
 def pairs_of(spec: BenchmarkSpec, records: Records) -> Pairs:
     """Each gated figure that the baseline has in enough rounds, with the rounds in which the candidate has it too."""
-    settings = spec.gate or Gate()
+    settings = spec.gate_settings
     baselines: dict[tuple[str, str], dict[int, tuple[float, float]]] = defaultdict(dict)
     for record in records[str(spec.baseline_target)]:
         for metrics in record.stages:
@@ -125,7 +125,7 @@ def pairs_of(spec: BenchmarkSpec, records: Records) -> Pairs:
 
 
 def findings_of_pairs(spec: BenchmarkSpec, pairs: Pairs) -> list[Finding]:
-    min_change, test_count = (spec.gate or Gate()).min_change, len(pairs) * len(looks(spec.max_rounds))
+    min_change, test_count = spec.gate_settings.min_change, len(pairs) * len(looks(spec.max_rounds))
     return [
         judge_pairs(place, figure, own, min_change, test_count)
         for (place, figure), own in pairs.items()

@@ -115,6 +115,11 @@ class BenchmarkSpec(Model):
         return self.load.replay.trace if self.load.replay else self.workload.sessions or self.workload.dataset
 
     @property
+    def gate_settings(self) -> Gate:
+        """`gate`, or the defaults if it is not given."""
+        return self.gate or Gate()
+
+    @property
     def baseline_target(self) -> str | None:
         return self.baseline.target if self.baseline else None
 

@@ -49,4 +49,4 @@ def schedule_gauges(spec: ScheduleSpec, history: History, created: datetime) -> 
         yield Gauge("schedule_last_run_info", {"phase": last.phase, "reason": last.reason}, 1)
         yield Gauge("schedule_last_run_timestamp_seconds", {}, last.finished_at.timestamp())
     if history.last_gated:
-        yield from _figure_gauges(history.last_gated, history, spec.template.gate or Gate())
+        yield from _figure_gauges(history.last_gated, history, spec.template.gate_settings)
