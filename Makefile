@@ -26,12 +26,13 @@ else
 	$(MAKE) --no-print-directory --jobs=2 --keep-going --output-sync test-timed test-untimed
 endif
 
-# The integration tests time real requests and mostly wait. The others run beside them, at the lowest priority.
+# The integration tests time real requests and mostly wait. The others run beside them, at a lower priority.
+# At the lowest priority they would get 2% of a core on a busy machine.
 test-timed:
 	$(BIN)/pytest tests/integration
 
 test-untimed:
-	nice -n 19 $(BIN)/pytest tests/unit tests/operator
+	nice -n 5 $(BIN)/pytest tests/unit tests/operator
 
 browser: $(INSTALLED) ## Open reports in headless Chromium, which must be installed
 	$(BIN)/pytest tests/browser $(ARGS)
