@@ -98,7 +98,7 @@ def test_https_is_tunnelled_through_the_proxy(tmp_path):
 
 def test_a_buffering_proxy_is_flagged_and_is_no_fault_of_the_client(tmp_path):
     with scripted(lambda handler, body: handler.stream([b"".join(events_for(body))], gap_s=0.3)) as server:
-        found = run_undisturbed(tmp_path, server.url, workload=SHORT)
+        found = run_undisturbed(tmp_path, server.url, workload=SHORT, load={"timingTolerance": None})
     assert "StreamBuffered" in found.problems and "tpotMs" not in found.stage and found.stage["valid"]
 
 

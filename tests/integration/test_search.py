@@ -4,7 +4,7 @@ import pytest
 
 from support.referee import referee
 from support.retries import retry_if_held_up
-from support.runs import finish, run, start, wait_for_line, write_manifest
+from support.runs import BUSY_MACHINE, finish, run, start, wait_for_line, write_manifest
 from support.simulator import simulator
 
 WORKLOAD = {"promptTokens": 50, "outputTokens": 5}
@@ -22,7 +22,7 @@ def was_disturbed(capacity):
 
 
 def search(folder, url, objective, **settings):
-    load = {"maxAttempts": None, "search": {"tolerance": 0.3, "timeLimit": "90s", **settings}}
+    load = BUSY_MACHINE | {"maxAttempts": None, "search": {"tolerance": 0.3, "timeLimit": "90s", **settings}}
     found = retry_if_held_up(
         lambda _: run(folder, url, stages=None, load=load, workload=WORKLOAD, objectives=[objective]),
         lambda found: found.problems.keys() if was_disturbed(found.target["capacity"]) else set(),
@@ -52,7 +52,7 @@ def test_a_reply_that_would_outlast_the_time_limit_is_cut_off(tmp_path, url):
 
 def test_a_cancelled_search_keeps_the_bound_that_its_probes_support(tmp_path, url):
     manifest = write_manifest(
-        tmp_path, url, None, load={"search": {"by": "Concurrency"}}, workload={"outputTokens": 15}
+        tmp_path, url, None, load=BUSY_MACHINE | {"search": {"by": "Concurrency"}}, workload={"outputTokens": 15}
     )
 
     def cancel_in_the_second_probe(_attempt):

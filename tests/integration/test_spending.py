@@ -1,7 +1,7 @@
 import pytest
 
 from support.retries import retry_if_held_up
-from support.runs import run
+from support.runs import BUSY_MACHINE, run
 from support.simulator import simulator
 
 STAGES = [{"name": "short", "concurrency": 1, "requests": 3}, {"name": "long", "concurrency": 4, "duration": "5m"}]
@@ -21,7 +21,7 @@ def test_a_run_stops_at_the_cost_of_its_requests_keeps_its_stages_and_does_not_p
 
 
 def test_a_search_that_uses_up_its_budget_reports_the_bound_that_it_has(tmp_path):
-    settings = {"load": {"search": {"by": "Concurrency"}}, "target": {"price": {"perRequest": 0.01}}}
+    settings = {"load": BUSY_MACHINE | {"search": {"by": "Concurrency"}}, "target": {"price": {"perRequest": 0.01}}}
     with simulator() as url:
         done = retry_if_held_up(
             lambda _: run(tmp_path, url, stages=None, workload={"outputTokens": 15}, budget={"cost": 0.3}, **settings),

@@ -10,6 +10,8 @@ from pathlib import Path
 from support.retries import retry_if_held_up
 
 LATBENCH = [sys.executable, "-m", "latbench"]
+# For tests that are not about timing error. A busy machine holds a worker up for 5 to 15 ms at a time.
+BUSY_MACHINE = {"timingTolerance": {"absolute": "50ms"}}
 
 
 def write_manifest(folder, url, stages=({"concurrency": 2, "requests": 6},), target=(), load=(), **spec):
@@ -74,6 +76,7 @@ def run(folder, url, env=None, **spec):
     return finish(start(manifest, env=env), manifest)
 
 
-def run_undisturbed(folder, url, **spec):
+def run_undisturbed(folder, url, load=(), **spec):
     """A shared machine can hold a worker up, and latbench then rightly voids the stage. Runs again, as a user would."""
-    return retry_if_held_up(lambda _: run(folder, url, **spec), lambda found: found.problems.keys())
+    load = BUSY_MACHINE | dict(load)
+    return retry_if_held_up(lambda _: run(folder, url, load=load, **spec), lambda found: found.problems.keys())
